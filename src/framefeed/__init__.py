@@ -1,0 +1,9 @@
+"""Exact video frames for robot-learning training, at the speed of the codec."""
+
+from framefeed.errors import FramefeedError
+from framefeed.storage.source import ByteSpan
+from framefeed.video.frames import Frames
+from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
+from framefeed.video.video import Video
+
+__all__ = ["ByteSpan", "Decoder", "FramefeedError", "Frames", "GopGroup", "Video", "gop_groups", "scatter"]

@@ -1,0 +1,47 @@
+"""Checks on what callers pass, shared by all fronts."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.errors import BadIndexError, BadTypeError, BadValueError
+
+IntArray = NDArray[np.int64]
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= minimum:
+            return int(operator.index(value))
+    except TypeError:
+        pass
+    raise BadValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def one_of(name: str, value: Any, *allowed: Any) -> None:
+    if value not in allowed:
+        raise BadValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def checked_indices(indices: Any, count: int, source: str, noun: str) -> IntArray:
+    """`indices` as a fresh array within `range(count)`. Negative ones count from the end."""
+    if hasattr(indices, "__iter__") and not hasattr(indices, "shape"):
+        indices = list(indices)
+    array = np.asarray(indices)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise BadTypeError(
+            f"{source}: {noun} numbers must be a flat sequence of 64-bit integers, "
+            f"not {array.dtype} of shape {array.shape}."
+        )
+    if array.size:
+        low, high = int(array.min()), int(array.max())
+        if low < -count or high >= count:
+            raise BadIndexError(
+                f"{source}: there is no {noun} {high if high >= count else low}. "
+                f"It has {count} {noun}s, numbered from 0."
+            )
+        if low < 0:
+            return array.astype(np.int64) % count
+    return array.astype(np.int64)

@@ -1,0 +1,58 @@
+"""Work done, counted so that tests and users can see it without a clock."""
+
+from dataclasses import dataclass, fields
+
+from framefeed.process import process_lock
+
+_lock = process_lock()
+
+
+@dataclass
+class Counters:
+    """Totals since the owner was made. Thread-safe. A pickled or forked copy counts on by itself."""
+
+    packets_decoded: int = 0
+    bytes_read: int = 0
+    read_requests: int = 0
+    cache_hits: int = 0
+    peak_parallel_decodes: int = 0
+
+    def __post_init__(self) -> None:
+        self._decoding = 0
+
+    def __getitem__(self, name: str) -> int:
+        return {field.name: int(getattr(self, field.name)) for field in fields(self)}[name]
+
+    def _count_read(self, size: int) -> None:
+        with _lock.get():
+            self.bytes_read += size
+            self.read_requests += 1
+
+    def _count_hits(self, frames: int) -> None:
+        with _lock.get():
+            self.cache_hits += frames
+
+    def _count_packets(self, packets: int) -> None:
+        with _lock.get():
+            self.packets_decoded += packets
+
+    def _count_decoding(self, change: int) -> None:
+        with _lock.get():
+            self._decoding += change
+            self.peak_parallel_decodes = max(self.peak_parallel_decodes, self._decoding)
+
+    def _take(self) -> "Counters":
+        """The counts so far, leaving zeros. A worker process sends them along with each batch."""
+        with _lock.get():
+            taken = Counters(*(getattr(self, field.name) for field in fields(self)))
+            for field in fields(self):
+                setattr(self, field.name, 0)
+        return taken
+
+    def _merge(self, other: "Counters") -> None:
+        with _lock.get():
+            self.packets_decoded += other.packets_decoded
+            self.bytes_read += other.bytes_read
+            self.read_requests += other.read_requests
+            self.cache_hits += other.cache_hits
+            self.peak_parallel_decodes = max(self.peak_parallel_decodes, other.peak_parallel_decodes)

@@ -1,0 +1,1 @@
+"""requests -> index -> plan -> fetch -> decode -> deliver. `read.py` runs the stages."""

@@ -1,0 +1,146 @@
+"""Decoders behind one interface, and the pool that keeps idle ones by codec configuration."""
+
+import io
+import threading
+from abc import ABC, abstractmethod
+from typing import Any, TypeAlias, cast
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from framefeed.engine.bitstream import NalInspector
+from framefeed.engine.index import MAX_PIXELS, CodecConfig
+from framefeed.storage.source import Buffer
+
+Picture: TypeAlias = av.VideoFrame | NDArray[Any]
+"""A decoded picture: FFmpeg's frame, or finished planes of shape (channels, height, width)."""
+
+# Bounds the memory of idle decoders, which keep their reference pictures' buffers.
+SPARE_IDLE_DECODERS = 4
+
+
+class CodecError(Exception):
+    """A decoder refused its input. The decode stage adds the source and the frame."""
+
+
+class Codec(ABC):
+    """One decoder, used by one thread at a time."""
+
+    config: CodecConfig
+    inspector: NalInspector | None = None
+
+    @abstractmethod
+    def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
+        """Take one packet, or None to drain, and give the pictures that are ready.
+
+        Each comes with the tag of its own packet, and is None if it is known to be damaged.
+        """
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget all pictures, ready for a keyframe."""
+
+
+class FfmpegCodec(Codec):
+    def __init__(self, config: CodecConfig) -> None:
+        self.config = config
+        if config.codec in ("h264", "hevc"):
+            self.inspector = NalInspector(config)
+        # "explode" reports damage that FFmpeg would otherwise paint over.
+        options = {"err_detect": "crccheck+explode", "max_pixels": str(MAX_PIXELS)}
+        if config.codec == "h264":
+            # Without this, a stream that does not state its reorder depth loses a picture while FFmpeg
+            # works the depth out.
+            options["strict"] = "1"
+        elif config.codec == "av1":
+            options["max_frame_delay"] = "1"
+        try:
+            self._context = context = self._create_context()
+            context.thread_count = 1
+            context.options = options
+            context.extradata = config.extradata or None
+            context.width, context.height = config.width, config.height
+            context.colorspace, context.color_range = config.colorspace, config.color_range
+            context.open()
+        except (av.FFmpegError, ValueError, OverflowError) as error:
+            raise CodecError(f"no {config.codec} decoder accepts its parameters ({error})") from None
+        # Tags rise across resets, so that a picture left over from an earlier run matches no packet.
+        self._tag_base = 0
+
+    def _create_context(self) -> av.VideoCodecContext:
+        # In PyAV's wheels, the decoder called "av1" works only with hardware.
+        name = "libdav1d" if self.config.codec == "av1" else self.config.codec
+        context = av.CodecContext.create(name, "r")
+        if context.type != "video":
+            raise ValueError("it is not a video codec")
+        return cast(av.VideoCodecContext, context)
+
+    def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
+        packet = None
+        if data is not None:
+            # Allocated by size, a packet has the zero padding that FFmpeg reads past its end.
+            packet = av.Packet(len(data))
+            packet.update(data)  # type: ignore[arg-type]
+            packet.pts = self._tag_base + tag
+        try:
+            frames = self._context.decode(packet)
+        except av.FFmpegError as error:
+            raise CodecError(f"the {self.config.codec} decoder says: {error.strerror}") from None
+        return [
+            (frame.pts - self._tag_base, None if frame.is_corrupt else frame)
+            for frame in frames
+            if frame.pts is not None
+        ]
+
+    def reset(self) -> None:
+        self._context.flush_buffers()
+        self._tag_base += 1 << 32
+
+
+class ImageCodec(Codec):
+    """Whole image files. Pillow decodes them, as it does for lerobot: FFmpeg's JPEG pixels differ."""
+
+    def __init__(self, config: CodecConfig) -> None:
+        self.config = config
+
+    def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
+        if data is None:
+            return []
+        try:
+            with Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"]) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise CodecError(f"the image is larger than the limit of {MAX_PIXELS} pixels")
+                pixels = np.asarray(image.convert("RGB") if image.mode == "P" else image)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise CodecError(f"it is not a whole PNG, JPEG, TIFF, WebP or BMP image ({error})") from None
+        return [(tag, pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1))]
+
+    def reset(self) -> None:
+        pass
+
+
+class CodecPool:
+    """Idle decoders. One in use is not in the pool, so it cannot be evicted. Thread-safe."""
+
+    def __init__(self, threads: int) -> None:
+        self._limit = 2 * threads + SPARE_IDLE_DECODERS
+        self._idle: list[Codec] = []
+        self._lock = threading.Lock()
+
+    def take(self, config: CodecConfig) -> Codec:
+        with self._lock:
+            for position in reversed(range(len(self._idle))):
+                if self._idle[position].config == config:
+                    return self._idle.pop(position)
+        return self._create(config)
+
+    def _create(self, config: CodecConfig) -> Codec:
+        return ImageCodec(config) if config.codec == "image" else FfmpegCodec(config)
+
+    def give_back(self, codec: Codec) -> None:
+        codec.reset()
+        with self._lock:
+            self._idle.append(codec)
+            del self._idle[: -self._limit]

@@ -1,0 +1,189 @@
+"""Stage 4, decode: packets to pictures, each matched to its packet by a tag. Knows nothing of files."""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import CancelledError
+from itertools import chain
+
+from framefeed.counters import Counters
+from framefeed.engine.codecs import Codec, CodecError, CodecPool, FfmpegCodec, Picture
+from framefeed.engine.index import CodecConfig, Packets
+from framefeed.storage.source import Buffer
+
+# H.264 and HEVC hold back at most 16 pictures, so this many more packets push any picture out.
+MAX_REORDER = 17
+
+
+class DecodeError(Exception):
+    """The picture of `packet`, or of any later packet, cannot be given."""
+
+    def __init__(self, packet: int, cause: str) -> None:
+        super().__init__(cause)
+        self.packet = packet
+
+
+class Pass:
+    """One decoder's way from a keyframe through the packets after it. Used by one thread at a time."""
+
+    def __init__(self, pool: CodecPool, counters: Counters, first_packet: int) -> None:
+        self._pool = pool
+        self._counters = counters
+        self._first_packet = self._next_packet = first_packet
+        self._codec: Codec | None = None
+        self._queue: deque[Buffer] = deque()
+        self._leading: frozenset[int] = frozenset()
+        self._inside: set[int] = set()
+        """Packets whose pictures the decoder still holds."""
+        self._ready: dict[int, Picture] = {}
+        """Pictures that came out after the last wanted one, kept for the next call."""
+        self._finished = False
+        self._reusable = True
+        self._met_damage = False
+
+    @property
+    def stop_packet(self) -> int:
+        """The packet after the last one that was added."""
+        return self._next_packet + len(self._queue)
+
+    def can_give(self, first_packet: int, wanted: Collection[int]) -> bool:
+        """Whether going on from here serves a run that would start at `first_packet`."""
+        if self._met_damage:
+            return False
+        return self._first_packet <= first_packet < self._next_packet and all(
+            packet in self._ready
+            or (not self._finished and (packet in self._inside or packet >= self._next_packet))
+            for packet in wanted
+        )
+
+    def add(self, packets: Packets, leading: frozenset[int]) -> None:
+        """Queue the packets from `stop_packet` on."""
+        if self._codec is None and not self._finished:
+            try:
+                self._codec = self._pool.take(packets.config)
+            except CodecError as error:
+                raise DecodeError(self._first_packet, str(error)) from None
+        self._queue.extend(packets.data)
+        self._leading = leading
+
+    def pictures(
+        self, wanted: Collection[int], stop: threading.Event, *, everything: bool, stay_open: bool
+    ) -> Iterator[tuple[int, Picture]]:
+        """Yield (packet, picture) for each wanted packet, or for all queued ones if `everything`.
+
+        With `stay_open`, queued packets past the last wanted one push the pictures out, in place of a
+        drain, and a later call can go on. The pictures are sound only if the iterator ends without error.
+        """
+        missing, last = set(wanted), max(wanted)
+        if last >= self.stop_packet:
+            raise DecodeError(self.stop_packet, "the file ends before its data, so it was cut off")
+        output: list[tuple[int, Picture]] = list(self._ready.items())
+        self._ready = {}
+        sent = 0
+        try:
+            while True:
+                for packet, picture in output:
+                    if packet in missing or everything:
+                        missing.discard(packet)
+                        yield packet, picture
+                    elif stay_open and not missing:
+                        self._ready[packet] = picture
+                if self._finished or (stay_open and not missing):
+                    break
+                if stop.is_set():
+                    raise CancelledError
+                if not self._queue:
+                    output = self._finish(last)
+                    continue
+                packet, data = self._next_packet, self._queue.popleft()
+                self._next_packet += 1
+                if self._is_disposable(data) and not (everything or packet in missing or packet > last):
+                    output = []
+                else:
+                    sent += 1
+                    output = self._send(packet, data, last)
+        finally:
+            self._counters._count_packets(sent)
+        if missing:
+            raise DecodeError(min(missing), "its packet gave no picture")
+
+    def _is_disposable(self, data: Buffer) -> bool:
+        assert self._codec is not None
+        if self._codec.inspector is None:
+            return False
+        disposable, reconfigures = self._codec.inspector.inspect(data)
+        self._reusable &= not reconfigures
+        return disposable and self._reusable
+
+    def _send(self, packet: int, data: Buffer | None, last: int) -> list[tuple[int, Picture]]:
+        """Decode one packet. Damage is an error only where a picture up to packet `last` may rest on it."""
+        assert self._codec is not None
+        if data is not None:
+            self._inside.add(packet)
+        try:
+            if data is not None and not len(data):
+                raise CodecError("its packet is empty")
+            output = self._codec.decode(data, packet)
+        except CodecError as error:
+            if packet not in self._leading:
+                self._damaged(packet, str(error), last)
+            return []
+        sound = []
+        for tag, picture in output:
+            if tag in self._inside and tag not in self._leading:
+                self._inside.remove(tag)
+                if picture is None:
+                    self._damaged(tag, "the decoder marks its picture as damaged", last)
+                else:
+                    sound.append((tag, picture))
+        return sound
+
+    def _damaged(self, packet: int, cause: str, last: int) -> None:
+        self._reusable, self._met_damage = False, True
+        if packet <= last:
+            raise DecodeError(packet, cause)
+        self._queue.clear()
+        self._inside = {inside for inside in self._inside if inside < packet}
+
+    def _finish(self, last: int) -> list[tuple[int, Picture]]:
+        """Drain the pictures that the decoder still holds, and return it to the pool."""
+        assert self._codec is not None
+        output = self._send(last, None, last) if self._inside else []
+        if self._reusable:
+            self._pool.give_back(self._codec)
+        self._codec = None
+        self._finished = True
+        return output
+
+
+class Cursor:
+    """Where a reader of one stream stopped, so that reading on need not start again from the keyframe."""
+
+    def __init__(self) -> None:
+        self._parked: deque[Pass] = deque(maxlen=1)
+
+    def park(self, decode_pass: Pass) -> None:
+        self._parked.append(decode_pass)
+
+    def take(self) -> Pass | None:
+        """The parked pass, for this thread alone."""
+        try:
+            return self._parked.pop()
+        except IndexError:
+            return None
+
+
+def display_order(config: CodecConfig, data: Iterable[Buffer]) -> list[int]:
+    """Which of these packets a decode from the first one shows, and in what order.
+
+    For indexing, where a container does not say.
+    """
+    codec = FfmpegCodec(config)
+    shown: list[int] = []
+    for packet, part in enumerate(chain(data, [None])):
+        # A damaged packet keeps its place in the numbering, and fails when it is read.
+        try:
+            shown += [tag for tag, _ in codec.decode(part, packet)]
+        except CodecError:
+            shown += [] if part is None else [packet]
+    return list(dict.fromkeys(shown))

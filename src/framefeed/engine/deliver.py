@@ -1,0 +1,100 @@
+"""Stage 5, deliver: convert each picture once, and write it to its places in the output."""
+
+import threading
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.engine.buffers import BufferPool
+from framefeed.engine.codecs import Picture
+from framefeed.engine.index import Orientation
+from framefeed.engine.pixels import PixelFormat, convert
+from framefeed.errors import BadValueError
+
+
+class Canvas(ABC):
+    """The output of a read: blocks of `block_len` frames each. Slots count frames through all blocks.
+
+    A block is one independent array, such as a whole batch or one sample's window. It gets its memory,
+    and its shape, from the first picture that reaches it.
+    """
+
+    def __init__(self, pixels: PixelFormat, block_len: int) -> None:
+        self.pixels = pixels
+        self.block_len = block_len
+
+    @abstractmethod
+    def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        """Called from many decode threads at once, never twice for one slot."""
+
+    @abstractmethod
+    def take(self, block: int) -> Any:
+        """Hand over a finished block, of shape (block_len, channels, height, width), and forget it."""
+
+
+def mixed_shapes_error(one: tuple[int, ...], other: tuple[int, ...]) -> BadValueError:
+    return BadValueError(
+        f"pictures of shapes {one} and {other} cannot share one array. "
+        "Pass image_size=(height, width), or read them separately."
+    )
+
+
+class ArrayCanvas(Canvas):
+    """Blocks are NumPy arrays."""
+
+    def __init__(self, pixels: PixelFormat, block_len: int, buffers: BufferPool) -> None:
+        super().__init__(pixels, block_len)
+        self._buffers = buffers
+        self._blocks: dict[int, NDArray[Any]] = {}
+        self._lock = threading.Lock()
+
+    def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        wanted = self.pixels
+        planes = convert(picture, wanted, orientation)
+        if wanted.bgr:
+            planes = planes[::-1]
+        if wanted.rotate and any(orientation):
+            planes = [_upright(plane, orientation) for plane in planes]
+        height, width = planes[0].shape
+        shape = (len(planes), *(wanted.size or (height, width)))
+        dtype = np.dtype(np.float32) if wanted.to_float else planes[0].dtype
+        first = inner = self._frame(slots[0], shape, dtype)
+        if shape[1:] != (height, width):
+            first.fill(0)
+            top, left = (shape[1] - height) // 2, (shape[2] - width) // 2
+            inner = first[:, top : top + height, left : left + width]
+        for channel, plane in enumerate(planes):
+            if wanted.to_float:
+                wanted.to_float(plane, inner[channel])
+            else:
+                inner[channel] = plane
+        for slot in slots[1:]:
+            self._frame(slot, shape, dtype)[...] = first
+
+    def _frame(self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        number, position = divmod(slot, self.block_len)
+        block = self._blocks.get(number)
+        if block is None:
+            with self._lock:
+                if number not in self._blocks:
+                    self._blocks[number] = self._buffers.empty((self.block_len, *shape), dtype)
+                block = self._blocks[number]
+        if block.shape[1:] != shape:
+            raise mixed_shapes_error(block.shape[1:], shape)
+        if block.dtype != dtype:
+            raise BadValueError(
+                f"{block.dtype} and {dtype} pictures cannot share one array. Read them separately."
+            )
+        frame: NDArray[Any] = block[position]
+        return frame
+
+    def take(self, block: int) -> NDArray[Any]:
+        return self._blocks.pop(block)
+
+
+def _upright(plane: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
+    if orientation.transpose:
+        plane = plane.T
+    return plane[:: -1 if orientation.flip_rows else 1, :: -1 if orientation.flip_columns else 1]

@@ -1,0 +1,163 @@
+"""Colour conversion and resizing of one picture, into planes."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+from PIL import Image
+
+from framefeed.arguments import whole_number
+from framefeed.engine.codecs import Picture
+from framefeed.engine.index import MAX_PIXELS, Orientation
+from framefeed.errors import BadValueError
+
+Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
+Size: TypeAlias = tuple[int, int]
+
+_FULL_RANGE = 2
+_AV_MAJOR = int(av.__version__.partition(".")[0])
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    """What a caller wants of each picture."""
+
+    content: Literal["rgb", "deep", "depth"] = "rgb"
+    """8-bit RGB; 16-bit RGB, or a grey stream's own values; or LeRobot's 12-bit depth codes."""
+    size: Size | None = None
+    letterbox: bool = False
+    bgr: bool = False
+    rotate: bool = True
+    to_float: Callable[[NDArray[Any], NDArray[np.float32]], object] | None = None
+    """Writes a plane's float32 values. None keeps the plane's own type."""
+
+
+def unit_floats(plane: NDArray[Any], out: NDArray[np.float32]) -> None:
+    """8-bit values as 0 to 1; deeper ones as they are."""
+    if plane.dtype == np.uint8:
+        np.divide(plane, np.float32(255), out=out)
+    else:
+        out[...] = plane
+
+
+def checked_size(image_size: Any) -> Size | None:
+    if image_size is None:
+        return None
+    if not isinstance(image_size, tuple | list) or len(image_size) != 2:
+        raise BadValueError(f"image_size must be (height, width), not {image_size!r}.")
+    height, width = (whole_number("Each side of image_size", side, 1) for side in image_size)
+    if height * width > MAX_PIXELS:
+        raise BadValueError(f"image_size {image_size!r} is past the limit of {MAX_PIXELS} pixels.")
+    return height, width
+
+
+def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> Size:
+    """The size to scale a picture to, before it is turned upright and padded."""
+    if wanted.size is None:
+        return stored
+    height, width = wanted.size[::-1] if orientation.transpose and wanted.rotate else wanted.size
+    if wanted.letterbox:
+        scale = min(height / stored[0], width / stored[1])
+        return max(1, round(stored[0] * scale)), max(1, round(stored[1] * scale))
+    return height, width
+
+
+def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
+    """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged."""
+    if isinstance(picture, np.ndarray):
+        return _resize(picture, fitted_size(picture.shape[1:], wanted, orientation), wanted)
+    stored = picture.height, picture.width
+    size = fitted_size(stored, wanted, orientation)
+    name = picture.format.name
+    if wanted.content == "depth" or (wanted.content == "deep" and name.startswith("gray")):
+        bits = 12 if wanted.content == "depth" else picture.format.components[0].bits
+        grey = "gray" if bits == 8 else f"gray{bits}le"
+        frame = picture if name == grey else _reformat(picture, grey, stored)
+        plane = plane_view(frame.planes[0], np.uint8 if bits == 8 else np.uint16)
+        return _resize(plane.astype(np.uint16, copy=False)[None], size, wanted)
+    if wanted.content == "deep":
+        return _reformat(picture, "rgb48le", size).to_ndarray().transpose(2, 0, 1)
+    if size != stored or _planar_is_exact(name, stored, picture.colorspace, picture.color_range):
+        return _planar_rgb(picture, size)
+    return _packed_rgb(picture)
+
+
+def plane_view(plane: av.video.plane.VideoPlane, dtype: type[np.generic] = np.uint8) -> NDArray[Any]:
+    strides = plane.line_size, 1 if dtype is np.uint8 else 2
+    return np.ndarray((plane.height, plane.width), dtype, plane, 0, strides)  # type: ignore[arg-type]
+
+
+def _planar_rgb(frame: av.VideoFrame, size: Size) -> Planes:
+    green, blue, red = _reformat(frame, "gbrp", size).planes
+    return plane_view(red), plane_view(green), plane_view(blue)
+
+
+def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
+    return _reformat(frame, "rgb24", (frame.height, frame.width)).to_ndarray().transpose(2, 0, 1)
+
+
+@lru_cache(maxsize=256)
+def _planar_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
+    """Whether FFmpeg's planar RGB equals its packed RGB, which defines our pixels, for such pictures.
+
+    Planar output saves a transposition that costs three times the conversion. But it takes another
+    route for some formats, sizes, processors and versions, and at some widths leaves the last columns
+    unwritten. So each kind of picture is tried once, on noise.
+    """
+    if name not in ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p", "gbrp"):
+        return False
+    noise = av.VideoFrame(size[1], size[0], name)
+    noise.colorspace, noise.color_range = colorspace, color_range
+    random = np.random.default_rng(0)
+    for plane in noise.planes:
+        plane.update(random.bytes(plane.buffer_size))
+    return np.array_equal(_planar_rgb(noise, size), _packed_rgb(noise))
+
+
+class _Reformatters(threading.local):
+    """Each thread keeps a scaler for each kind of picture, since setting one up costs more than a frame."""
+
+    def __init__(self) -> None:
+        self.of = lru_cache(maxsize=16)(_new_reformatter)
+
+
+def _new_reformatter(
+    name: str, stored: Size, colorspace: int, color_range: int, target: str, size: Size
+) -> tuple[VideoReformatter, dict[str, Any]]:
+    options: dict[str, Any] = {"format": target, "height": size[0], "width": size[1]}
+    if not target.startswith("gray"):
+        options["src_color_range"] = _FULL_RANGE if name.startswith(("yuvj", "gray")) else color_range
+        options["dst_color_range"] = _FULL_RANGE
+        if _AV_MAJOR < 17:
+            # These versions apply the source's matrix only if the destination's differs, and RGB has none.
+            options["dst_colorspace"] = 5 if colorspace == 1 else 1
+    if _AV_MAJOR >= 17:
+        options["threads"] = 1
+    return VideoReformatter(), options
+
+
+_reformatters = _Reformatters()
+
+
+def _reformat(frame: av.VideoFrame, target: str, size: Size) -> av.VideoFrame:
+    stored = frame.height, frame.width
+    reformatter, options = _reformatters.of(
+        frame.format.name, stored, frame.colorspace, frame.color_range, target, size
+    )
+    return reformatter.reformat(frame, **options)
+
+
+def _resize(planes: NDArray[Any], size: Size, wanted: PixelFormat) -> Planes:
+    if planes.shape[1:] == size:
+        return planes
+    if planes.dtype == np.uint8 and wanted.content == "rgb":
+        return [np.asarray(Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR)) for p in planes]
+    # Depth takes the nearest sample: a blend of near and far is a surface that does not exist.
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(planes.shape[1:], size))
+    return planes[:, rows[:, None], columns]

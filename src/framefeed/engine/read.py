@@ -1,0 +1,230 @@
+"""Runs the stages: from a batch's requests to pictures on their canvases."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from framefeed.arguments import IntArray, whole_number
+from framefeed.counters import Counters
+from framefeed.engine.buffers import BufferPool
+from framefeed.engine.codecs import CodecPool, Picture
+from framefeed.engine.decode import MAX_REORDER, Cursor, DecodeError, Pass
+from framefeed.engine.deliver import ArrayCanvas, Canvas
+from framefeed.engine.index import Packets, Stream
+from framefeed.engine.pixels import PixelFormat
+from framefeed.engine.plan import Run, Target, join_overlapping, plan_gops
+from framefeed.engine.store import FrameStore, Loader, Shelf, compact
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.process import ProcessLocal
+from framefeed.threads import Job, default_parallelism
+
+# Decoders and idle output memory belong to the process, so a thousand open videos hold no more than one.
+_codecs = ProcessLocal(lambda: CodecPool(default_parallelism()))
+_buffers = ProcessLocal(BufferPool)
+
+
+@dataclass(frozen=True)
+class Request:
+    """These frames of one stream go to these slots of a canvas. Any order; duplicates are welcome."""
+
+    stream: Stream
+    frame_ids: IntArray
+    canvas: Canvas
+    slots: IntArray
+    describe: Callable[[int], str] | None = None
+    """What an error should call a slot, such as its episode and camera."""
+    cursor: Cursor | None = None
+    """Given when the caller reads in order: go on from it, and leave it where this read stops."""
+
+
+class Engine:
+    """One reader's settings and counters. Thread-safe, fork-safe and pickles."""
+
+    def __init__(self, decode_parallelism: int | None, counters: Counters) -> None:
+        if decode_parallelism is not None:
+            decode_parallelism = whole_number("decode_parallelism", decode_parallelism, 1)
+        self._parallelism = decode_parallelism
+        self.counters = counters
+
+    @property
+    def parallelism(self) -> int:
+        return self._parallelism or default_parallelism()
+
+    @property
+    def codecs(self) -> CodecPool:
+        return _codecs.get()
+
+    def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
+        return ArrayCanvas(pixels, block_len, _buffers.get())
+
+    def plan(self, requests: list[Request], store: FrameStore | None = None) -> "Reading":
+        """Plan the requests and announce their reads to storage. Nothing is decoded yet."""
+        reading = Reading(self)
+        for request in requests:
+            shelf = store.shelf(request.stream, request.canvas.pixels) if store else None
+            reading.add(request, shelf)
+        return reading
+
+    def read(self, requests: list[Request], store: FrameStore | None = None) -> None:
+        self.plan(requests, store).start().wait()
+
+
+class Reading:
+    """The planned work of one batch."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.stop = threading.Event()
+        self.works: list[Work] = []
+
+    def add(self, request: Request, shelf: Shelf | None) -> None:
+        packets, starts = request.stream.locate(request.frame_ids)
+        runs = plan_gops(request.frame_ids.tolist(), request.slots.tolist(), packets, starts)
+        kept = shelf.find(packets) if shelf else {}
+        if kept:
+            self.engine.counters._count_hits(len(kept))
+            hits = {packet: run.targets.pop(packet) for run in runs for packet in kept.keys() & run.targets}
+            runs = [Run(run.first_packet, max(run.targets) + 1, run.targets) for run in runs if run.targets]
+            self.works += [KeptWork(self, request, {p: target}, kept[p]) for p, target in hits.items()]
+        self.works += _decode_works(self, request, join_overlapping(runs), shelf)
+
+    def start(self) -> Job:
+        """Decode and deliver everything. The longest runs go first, so that threads finish together."""
+        works, self.works = sorted(self.works, key=lambda work: -work.cost), []
+        return self.submit([work.deliver for work in works])
+
+    def submit(self, tasks: list[Callable[[], None]]) -> Job:
+        return Job("decode", self.engine.parallelism, tasks, self.stop)
+
+
+class Work:
+    """Some of a request's pictures, which one thread produces in one go."""
+
+    cost = 0
+
+    def __init__(self, reading: Reading, request: Request, targets: dict[int, Target]) -> None:
+        self.request = request
+        self.targets = targets
+        self._engine = reading.engine
+        self._stop = reading.stop
+
+    def pictures(self) -> Iterator[tuple[Target, Picture]]:
+        """Each target's picture, in display order. It is valid until the thread takes another."""
+        raise NotImplementedError
+
+    def deliver(self) -> None:
+        self.deliver_from(self.pictures())
+
+    def deliver_from(self, pictures: Iterator[tuple[Target, Picture]]) -> None:
+        request, counters = self.request, self._engine.counters
+        counters._count_decoding(1)
+        try:
+            for target, picture in pictures:
+                try:
+                    request.canvas.put(picture, request.stream.orientation, target.slots)
+                except FramefeedError as error:
+                    raise self._named(error.within(self._frame_name(target)), target) from None
+        finally:
+            counters._count_decoding(-1)
+
+    def _frame_name(self, target: Target) -> str:
+        return f"{self.request.stream.name}, frame {target.frame_id}"
+
+    def _named(self, error: FramefeedError, target: Target) -> FramefeedError:
+        describe = self.request.describe
+        return error.within(describe(target.slots[0])) if describe else error
+
+
+class DecodeWork(Work):
+    def __init__(
+        self,
+        reading: Reading,
+        request: Request,
+        run: Run,
+        shelf: Shelf | None,
+        decode_pass: Pass,
+        fetch: Callable[[], Packets],
+        stay_open: bool,
+    ) -> None:
+        super().__init__(reading, request, run.targets)
+        self.cost = run.stop_packet - decode_pass.stop_packet
+        self._run = run
+        self._shelf = shelf
+        self._pass = decode_pass
+        self._fetch = fetch
+        self._stay_open = stay_open
+
+    def pictures(self) -> Iterator[tuple[Target, Picture]]:
+        request, run, targets = self.request, self._run, self.targets
+        shelf = self._shelf if self._shelf and self._shelf.has_room() else None
+        receipts = []
+        try:
+            self._pass.add(self._fetch(), request.stream.leading_packets(run.first_packet, run.stop_packet))
+            known = shelf.find(list(range(run.first_packet, run.stop_packet))) if shelf else {}
+            for packet, picture in self._pass.pictures(
+                targets, self._stop, everything=shelf is not None, stay_open=self._stay_open
+            ):
+                if shelf and packet not in known:
+                    picture = compact(picture, request.canvas.pixels, request.stream.orientation)
+                    if (receipt := shelf.write(packet, picture)) is not None:
+                        receipts.append(receipt)
+                if packet in targets:
+                    yield targets[packet], picture
+        except DecodeError as error:
+            target = targets[min((p for p in targets if p >= error.packet), default=max(targets))]
+            message = (
+                f"{self._frame_name(target)} cannot be decoded. At packet {error.packet}, {error}. "
+                "Copy or encode the file again, or leave this part of it out."
+            )
+            raise self._named(BadValueError(message), target) from None
+        except FramefeedError as error:
+            raise self._named(error, next(iter(targets.values()))) from error.__cause__
+        if shelf:
+            shelf.publish(receipts)
+        if self._stay_open and request.cursor:
+            request.cursor.park(self._pass)
+
+
+class KeptWork(Work):
+    def __init__(self, reading: Reading, request: Request, targets: dict[int, Target], load: Loader) -> None:
+        super().__init__(reading, request, targets)
+        self._load = load
+
+    def pictures(self) -> Iterator[tuple[Target, Picture]]:
+        (target,) = self.targets.values()
+        if (picture := self._load()) is not None:
+            yield target, picture
+            return
+        self._engine.counters._count_hits(-1)
+        again = Reading(self._engine)
+        again.stop = self._stop
+        frame_ids = np.full(len(target.slots), target.frame_id)
+        request = self.request
+        again.add(
+            Request(request.stream, frame_ids, request.canvas, np.array(target.slots), request.describe), None
+        )
+        yield from again.works.pop().pictures()
+
+
+def _decode_works(reading: Reading, request: Request, runs: list[Run], shelf: Shelf | None) -> list[Work]:
+    if not runs:
+        return []
+    new_pass = partial(Pass, reading.engine.codecs, reading.engine.counters)
+    passes = [new_pass(run.first_packet) for run in runs]
+    if request.cursor:
+        parked = request.cursor.take()
+        if parked and parked.can_give(runs[0].first_packet, runs[0].targets):
+            passes[0] = parked
+        last = runs[-1]
+        gop = request.stream.gop(max(target.frame_id for target in last.targets.values()))
+        last.stop_packet = max(last.stop_packet, min(gop.stop_packet, last.stop_packet + MAX_REORDER))
+        # A pass that was parked further on has those packets already.
+        runs[0].stop_packet = max(runs[0].stop_packet, passes[0].stop_packet)
+    fetches = request.stream.fetch([(one.stop_packet, run.stop_packet) for one, run in zip(passes, runs)])
+    return [
+        DecodeWork(reading, request, run, shelf, one, fetch, bool(request.cursor) and run is runs[-1])
+        for run, one, fetch in zip(runs, passes, fetches)
+    ]

@@ -1,0 +1,53 @@
+"""Every error that framefeed raises, each also a built-in that a caller would catch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name taken from a dataset cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class FramefeedError(Exception):
+    """The base of all framefeed errors. The message names the source, the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+    def within(self, context: str) -> "FramefeedError":
+        """Put `context`, such as the episode and camera, in front of a copy of this error."""
+        return type(self)(f"{context}: {self}")
+
+
+class BadValueError(FramefeedError, ValueError):
+    """An argument, or the content of a file, cannot be used."""
+
+
+class BadTypeError(FramefeedError, TypeError):
+    """An argument is of the wrong kind."""
+
+
+class BadIndexError(FramefeedError, IndexError):
+    """A frame or sample number is out of range."""
+
+
+class StorageError(FramefeedError, OSError):
+    """Bytes could not be read."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """A file or object does not exist."""
+
+
+class UnavailableError(FramefeedError, RuntimeError):
+    """A feature needs a package or a device that this machine lacks."""
+
+
+@contextmanager
+def errors_within(context: str) -> Iterator[None]:
+    """Name `context` in any framefeed error that the block raises."""
+    try:
+        yield
+    except FramefeedError as error:
+        raise error.within(context) from error.__cause__

@@ -1,0 +1,1 @@
+"""Bytes from wherever they lie. Nothing here knows about video."""

@@ -1,0 +1,134 @@
+"""What the layers above may ask of a file and of a folder."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+from framefeed.arguments import whole_number
+from framefeed.counters import Counters
+from framefeed.errors import BadValueError
+
+Buffer: TypeAlias = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class ByteSpan:
+    """`length` bytes from `offset` of a larger object, such as a video inside a tar. Immutable; pickles."""
+
+    source: "Location"
+    offset: int
+    length: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "offset", whole_number("offset", self.offset, 0))
+        object.__setattr__(self, "length", whole_number("length", self.length, 0))
+
+
+Location: TypeAlias = str | os.PathLike[str] | ByteSpan
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to reach storage, and where to count the reads."""
+
+    counters: Counters = field(default_factory=Counters)
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+
+class Source(ABC):
+    """One version of one file. Thread-safe, fork-safe, pickles, and needs no closing."""
+
+    name: str
+    """What errors call it."""
+    size: int
+    identity: str
+    """Differs whenever the bytes may differ."""
+    merge_gap: int = 4096
+    """Ranges closer than this many bytes are cheaper to read as one."""
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> Buffer:
+        """Exactly these bytes, which must lie within `size`, or a `StorageError`."""
+
+    def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
+        """Announce a read, and return the call that completes it. Slow storage begins at once."""
+        return partial(self.read, offset, length)
+
+
+class Folder(ABC):
+    """A dataset's root. Thread-safe, fork-safe and pickles."""
+
+    name: str
+
+    def open(self, relative: str) -> Source:
+        """The file at a path that may come from untrusted metadata, or a `MissingFileError`."""
+        parts = relative.replace("\\", "/").split("/")
+        if not parts[0] or ".." in parts or "\0" in relative or ":" in parts[0]:
+            raise BadValueError(
+                f"{self.name}: the path {relative!r} leaves the dataset's folder. "
+                "Paths in the metadata must be relative, without '..'."
+            )
+        return self._open("/".join(part for part in parts if part not in ("", ".")))
+
+    @abstractmethod
+    def _open(self, relative: str) -> Source: ...
+
+    @abstractmethod
+    def files_under(self, relative: str) -> list[str]:
+        """Every file at any depth below a subfolder, sorted, relative to the root."""
+
+    @abstractmethod
+    def open_width(self) -> int:
+        """How many of its files are worth opening at once."""
+
+
+class SpanSource(Source):
+    """Part of another source."""
+
+    def __init__(self, whole: Source, offset: int, length: int) -> None:
+        self.name = f"{whole.name}[{offset}:{offset + length}]"
+        if offset + length > whole.size:
+            raise BadValueError(
+                f"{self.name}: the span ends past the object's {whole.size} bytes. "
+                "Check its offset and length."
+            )
+        self.size = length
+        self.identity = f"{whole.identity}[{offset}:{offset + length}]"
+        self.merge_gap = whole.merge_gap
+        self._whole = whole
+        self._offset = offset
+
+    def read(self, offset: int, length: int) -> Buffer:
+        return self._whole.read(self._offset + offset, length)
+
+    def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
+        return self._whole.start_read(self._offset + offset, length)
+
+
+class SourceFile(io.RawIOBase):
+    """A source as a seekable file, for libraries that want one. Not thread-safe."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._source.size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._source.size - self._position)
+        size = left if size < 0 else min(size, left)
+        data = bytes(self._source.read(self._position, size)) if size else b""
+        self._position += size
+        return data

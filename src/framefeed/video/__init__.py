@@ -1,0 +1,1 @@
+"""Video containers as streams for the engine, and the fronts built on them."""

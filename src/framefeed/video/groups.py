@@ -1,0 +1,175 @@
+"""Fetch in one place, decode in another: GOP groups, their decoder, and the way back to requests."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from framefeed.arguments import checked_indices
+from framefeed.counters import Counters
+from framefeed.engine.read import Engine, Request
+from framefeed.errors import BadTypeError, BadValueError
+from framefeed.storage.locations import open_source
+from framefeed.storage.source import Access, Location
+from framefeed.threads import map_parallel
+from framefeed.video.bundle import BundleStream, pack_bundle
+from framefeed.video.frames import Frames, pixel_format
+from framefeed.video.indexes import cached_stream
+from framefeed.video.stream import TimedStream
+from framefeed.video.video import Video
+
+_OPEN_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class GopGroup:
+    """What one request needs of one GOP. Plain data: it pickles, and outlives its source."""
+
+    gop_data: bytes = field(repr=False)
+    """The GOP's encoded packets and codec parameters, versioned and checksummed."""
+    source_index: int
+    """The request's position in the call to `gop_groups`."""
+    source_name: str
+    frame_ids: list[int]
+    """Sorted and unique."""
+    frame_positions: list[list[int]]
+    """For each of `frame_ids`, its positions in the request."""
+    first_frame_id: int
+    gop_len: int
+
+
+def gop_groups(
+    requests: Iterable[tuple[Location | Video, Iterable[int]]],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[GopGroup]:
+    """Fetch one group for each (source, frame numbers) request and each GOP that it touches.
+
+    Groups come by request, and then in frame order. Nothing is decoded. A source may be an open `Video`,
+    whose stream and counters are then used.
+    """
+    pairs = list(requests)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise BadTypeError("gop_groups takes a list of (source, frame numbers) pairs.")
+    access = Access(storage_options=storage_options)
+    streams = map_parallel("open", _OPEN_WIDTH, partial(_open, access), [source for source, _ in pairs])
+    planned = []
+    for source_index, (stream, (_, indices)) in enumerate(zip(streams, pairs)):
+        positions = defaultdict(list)
+        for position, frame_id in enumerate(checked_indices(indices, len(stream), stream.name, "frame").tolist()):
+            positions[frame_id].append(position)
+        if not positions:
+            raise BadValueError(f"{stream.name}: request {source_index} asks for no frames. Leave it out.")
+        by_gop = defaultdict(list)
+        for frame_id in sorted(positions):
+            by_gop[stream.gop(frame_id)].append(frame_id)
+        fetches = stream.fetch([(gop.first_packet, gop.stop_packet) for gop in by_gop])
+        planned += [(source_index, stream, positions, *each) for each in zip(by_gop.items(), fetches)]
+    groups = []
+    for source_index, stream, positions, (gop, frame_ids), fetch in planned:
+        packets = fetch()
+        for frame_id, packet in zip(frame_ids, stream.locate(np.array(frame_ids))[0]):
+            if packet >= gop.first_packet + len(packets.data):
+                raise BadValueError(
+                    f"{stream.name}, frame {frame_id}: the file ends before its data, so it was cut off. "
+                    "Copy the file again, or leave this part of it out."
+                )
+        data, places = pack_bundle(stream, gop, packets), [positions[frame_id] for frame_id in frame_ids]
+        groups.append(GopGroup(data, source_index, stream.name, frame_ids, places, *gop[:2]))
+    return groups
+
+
+def _open(access: Access, source: Location | Video) -> TimedStream:
+    return source._stream if isinstance(source, Video) else cached_stream(open_source(source, access))
+
+
+class Decoder:
+    """Decodes GOP groups from any sources, on at most `decode_parallelism` threads.
+
+    Thread-safe, survives a fork, and pickles. Threads and decoders are shared by the process and
+    bounded, so leaving the `with` block only ends the use of this object.
+    """
+
+    def __init__(self, device: str = "cpu", decode_parallelism: int | None = None) -> None:
+        self._engine = Engine(decode_parallelism, Counters())
+        self._closed = False
+
+    @property
+    def counters(self) -> Counters:
+        return self._engine.counters
+
+    def decode_groups(
+        self,
+        groups: Iterable[GopGroup],
+        as_bgr: bool = False,
+        *,
+        image_size: tuple[int, int] | None = None,
+        letterbox: bool = False,
+        dtype: Any = "uint8",
+        rotate: bool = True,
+    ) -> list[Frames]:
+        """One `Frames` for each group, matching its `frame_ids`. The options are those of `Video`."""
+        if self._closed:
+            raise BadValueError("This Decoder is closed. Make a new one.")
+        pixels = pixel_format(image_size, letterbox, dtype, rotate=rotate, bgr=as_bgr)
+        requests, times = [], []
+        for group in groups:
+            stream = BundleStream(group.gop_data, f"{group.source_name} (GOP of frame {group.first_frame_id})")
+            frame_ids = np.array(group.frame_ids, np.int64)
+            within = frame_ids - stream.first_frame_id
+            if not len(within) or within.min() < 0 or within.max() >= len(stream):
+                raise BadValueError(
+                    f"{stream.name}: frame_ids {list(group.frame_ids)} are not among the {len(stream)} frames "
+                    f"from {stream.first_frame_id} that gop_data holds. Fetch them with gop_groups."
+                )
+            canvas = self._engine.canvas(pixels, len(frame_ids))
+            requests.append(Request(stream, frame_ids, canvas, np.arange(len(frame_ids))))
+            times.append(stream.times_ns[within])
+        self._engine.read(requests)
+        return [Frames(each.canvas.take(0), each.frame_ids, when) for each, when in zip(requests, times)]
+
+    def close(self) -> None:
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def scatter(groups: Sequence[GopGroup], decoded: Sequence[Frames]) -> list[Frames]:
+    """One `Frames` for each request, in its own order and with its duplicates, in memory of its own."""
+    if len(groups) != len(decoded) or any(
+        list(group.frame_ids) != frames.indices.tolist() for group, frames in zip(groups, decoded)
+    ):
+        raise BadValueError("scatter needs the groups, and what decode_groups made of them, in one order.")
+    by_request: dict[int, list[tuple[GopGroup, Frames]]] = defaultdict(list)
+    for group, frames in zip(groups, decoded):
+        by_request[group.source_index].append((group, frames))
+    return [_gather(parts) for _, parts in sorted(by_request.items())]
+
+
+def _gather(parts: list[tuple[GopGroup, Frames]]) -> Frames:
+    name, like = parts[0][0].source_name, parts[0][1].data
+    places = sorted(
+        (position, part, row)
+        for part, (group, _) in enumerate(parts)
+        for row, positions in enumerate(group.frame_positions)
+        for position in positions
+    )
+    if [place[0] for place in places] != list(range(len(places))):
+        raise BadValueError(f"{name}: groups are missing or repeated. Pass those of one gop_groups call.")
+    if any(frames.data.shape[1:] != like.shape[1:] for _, frames in parts):
+        raise BadValueError(f"{name}: its frames differ in size. Pass image_size to decode_groups.")
+    shape = (len(places), *like.shape[1:])
+    data = np.empty(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_empty(shape)
+    indices, times = np.empty((2, len(places)), np.int64)
+    for position, part, row in places:
+        frames = parts[part][1]
+        data[position] = frames.data[row]
+        indices[position], times[position] = frames.indices[row], frames.timestamps_ns[row]
+    return Frames(data, indices, times)

@@ -1,0 +1,118 @@
+"""A container's packet table, and the checks that turn it into an index."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.engine.codecs import CodecError
+from framefeed.engine.decode import display_order
+from framefeed.engine.index import (
+    MAX_PACKET_BYTES,
+    MAX_PACKETS,
+    MAX_PIXELS,
+    CodecConfig,
+    Orientation,
+    StreamIndex,
+    start_packets,
+)
+from framefeed.storage.source import Source
+
+
+class ContainerError(Exception):
+    """A container cannot be indexed. The caller adds the file's name and the remedy."""
+
+
+@dataclass
+class Track:
+    """One video stream as its container describes it. The first four arrays are in decode order."""
+
+    offsets: IntArray
+    sizes: IntArray
+    is_key: NDArray[np.bool_]
+    show_times: IntArray
+    """Any values that sort the packets into display order."""
+    packet_of_frame: IntArray
+    times_ns: IntArray
+    configs: tuple[CodecConfig, ...]
+    config_starts: tuple[int, ...] = (0,)
+    orientation: Orientation = Orientation()
+
+
+def check_packet_count(count: int) -> None:
+    if count > MAX_PACKETS:
+        raise ContainerError(f"it lists {count} packets, past the limit of {MAX_PACKETS}")
+
+
+def choose_stream(asked: int | None, pixels_by_stream: dict[int, int]) -> int:
+    """The stream that was asked for, or else the one with the largest picture."""
+    if not pixels_by_stream:
+        raise ContainerError("it has no video stream")
+    if asked is None:
+        return max(pixels_by_stream, key=pixels_by_stream.__getitem__)
+    if asked not in pixels_by_stream:
+        raise ContainerError(f"stream_index={asked} is none of its video streams, {list(pixels_by_stream)}")
+    return asked
+
+
+def orientation_of(a: int, b: int, c: int, d: int) -> Orientation:
+    """From a display matrix, which shows the stored point (x, y) at (ax + cy, bx + dy)."""
+    if abs(b) + abs(c) > abs(a) + abs(d):
+        return Orientation(True, b < 0, c < 0)
+    return Orientation(False, d < 0, a < 0)
+
+
+def to_ns(ticks: IntArray, ticks_per_s: int, seconds: int = 1) -> IntArray:
+    """Times in units of `seconds / ticks_per_s`, rounded, without overflow on the way."""
+    whole, part = np.divmod(ticks * seconds, ticks_per_s)
+    return whole * 10**9 + (part * 10**9 + ticks_per_s // 2) // ticks_per_s
+
+
+def shown_packets(source: Source, track: Track, first: int, stop: int) -> IntArray:
+    """Decode these packets to learn which of them show, and in what order."""
+    ranges = zip(track.offsets[first:stop].tolist(), track.sizes[first:stop].tolist())
+    data = (source.read(offset, size) for offset, size in ranges if offset + size <= source.size)
+    try:
+        return first + np.array(display_order(track.configs[0], data), np.int64)
+    except CodecError as error:
+        raise ContainerError(str(error)) from None
+
+
+def build_index(source: Source, track: Track) -> StreamIndex:
+    for config in track.configs:
+        if config.width * config.height > MAX_PIXELS:
+            raise ContainerError(
+                f"its {config.width}x{config.height} pictures are past the limit of {MAX_PIXELS} pixels"
+            )
+    if not len(track.packet_of_frame):
+        raise ContainerError("its video stream has no frames")
+    if track.sizes.max() > MAX_PACKET_BYTES or track.offsets.min() < 0:
+        raise ContainerError(f"it lists a packet before its start or larger than {MAX_PACKET_BYTES} bytes")
+    if not track.is_key.any():
+        raise ContainerError("its video stream has no keyframe")
+    if any(not track.is_key[start] for start in track.config_starts[1:]):
+        raise ContainerError("its codec parameters change between keyframes")
+    starts = start_packets(track.is_key, track.show_times)
+    packet_of_frame, times_ns = track.packet_of_frame, track.times_ns
+    if starts.min() < 0:
+        # The stream begins in mid-GOP, or with leading pictures. Only a decoder knows which of those
+        # need pictures from before the cut, and so never show.
+        first_key = int(track.is_key.argmax())
+        orphans = packet_of_frame[starts[packet_of_frame] < 0]
+        if len(orphans) and orphans.max() > first_key:
+            starts[shown_packets(source, track, first_key, int(orphans.max()) + 1)] = first_key
+        shown = starts[packet_of_frame] >= 0
+        packet_of_frame, times_ns = packet_of_frame[shown], times_ns[shown]
+        if not len(times_ns):
+            raise ContainerError("none of its frames follows a keyframe")
+    return StreamIndex(
+        track.configs,
+        track.config_starts,
+        track.orientation,
+        track.offsets,
+        track.sizes.astype(np.int32),
+        starts,
+        packet_of_frame.astype(np.int32),
+        times_ns,
+    )

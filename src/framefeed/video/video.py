@@ -1,0 +1,150 @@
+"""Frame-exact access to one video."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from framefeed.arguments import IntArray, checked_indices
+from framefeed.counters import Counters
+from framefeed.engine.decode import Cursor
+from framefeed.engine.index import nearest
+from framefeed.engine.read import Engine, Request
+from framefeed.errors import BadValueError
+from framefeed.process import ProcessLocal
+from framefeed.storage.locations import open_source
+from framefeed.storage.source import Access, Location
+from framefeed.video.frames import Frames, no_frames, pixel_format
+from framefeed.video.stream import FileStream, TimedStream, index_video
+
+
+class Video:
+    """One video stream, read by frame number or by time.
+
+    Frame n is the nth picture that a decode from the start shows. A `Video` is thread-safe, survives a
+    fork, pickles, and holds no open file. The caller owns every array that it returns.
+
+    Args:
+        source: A path, a URL, or a `ByteSpan` of a larger object.
+        stream_index: Which of the container's streams to read. The default has the largest picture.
+        rotate: Whether to apply the rotation and mirroring that the container asks for.
+        decode_parallelism: The most decodes at once. The default is this process's share of the cores.
+    """
+
+    def __init__(
+        self,
+        source: Location,
+        *,
+        stream_index: int | None = None,
+        rotate: bool = True,
+        decode_parallelism: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        engine = Engine(decode_parallelism, Counters())
+        file = open_source(source, Access(engine.counters, storage_options))
+        self._attach(FileStream(file, index_video(file, stream_index), stream_index), engine, rotate)
+
+    @classmethod
+    def _of_stream(cls, stream: TimedStream, engine: Engine) -> Self:
+        video = cls.__new__(cls)
+        video._attach(stream, engine, True)
+        return video
+
+    def _attach(self, stream: TimedStream, engine: Engine, rotate: bool) -> None:
+        self._stream = stream
+        self._engine = engine
+        self._rotate = rotate
+        self._cursor = ProcessLocal(Cursor)
+        self._last_read = -1
+
+    @property
+    def counters(self) -> Counters:
+        return self._engine.counters
+
+    @property
+    def timestamps_ns(self) -> IntArray:
+        """When each frame shows, on the container's clock. Read-only."""
+        return _read_only(self._stream.times_ns)
+
+    @property
+    def keyframes(self) -> IntArray:
+        """The first frame of each GOP. Read-only."""
+        return _read_only(self._stream.keyframes())
+
+    def __len__(self) -> int:
+        return len(self._stream)
+
+    def __repr__(self) -> str:
+        return f"Video({self._stream.name!r}, {len(self)} frames)"
+
+    def frames_at_indices(
+        self,
+        indices: Iterable[int],
+        image_size: tuple[int, int] | None = None,
+        *,
+        letterbox: bool = False,
+        dtype: Any = "uint8",
+    ) -> Frames:
+        """These frames, in this order, with any duplicates. Negative numbers count from the end.
+
+        `image_size` is (height, width), and `letterbox` pads to it in black and keeps the aspect ratio.
+        `dtype="uint16"` keeps more than 8 bits: RGB scaled to 65535, or one channel of a grey stream's
+        own values.
+        """
+        frame_ids = checked_indices(indices, len(self), self._stream.name, "frame")
+        pixels = pixel_format(image_size, letterbox, dtype, rotate=self._rotate)
+        if not len(frame_ids):
+            return no_frames(pixels)
+        canvas = self._engine.canvas(pixels, len(frame_ids))
+        cursor = self._cursor_for(int(frame_ids.min()), int(frame_ids.max()))
+        self._engine.read([Request(self._stream, frame_ids, canvas, np.arange(len(frame_ids)), cursor=cursor)])
+        return Frames(canvas.take(0), frame_ids, self._stream.times_ns[frame_ids])
+
+    def frames_at_times(
+        self,
+        times_s: Iterable[float],
+        tolerance_s: float = 0.02,
+        image_size: tuple[int, int] | None = None,
+        *,
+        letterbox: bool = False,
+        dtype: Any = "uint8",
+    ) -> Frames:
+        """The frame nearest each time on the clock of `timestamps_ns`, which must be within tolerance."""
+        times_ns = self._stream.times_ns
+        try:
+            times = np.fromiter(times_s, np.float64)
+        except (TypeError, ValueError):
+            raise BadValueError(f"{self._stream.name}: times_s must be a flat sequence of seconds.") from None
+        wanted_ns = np.rint(np.nan_to_num(times).clip(-4e9, 4e9) * 1e9).astype(np.int64)
+        order = np.argsort(times_ns, kind="stable") if (times_ns[1:] < times_ns[:-1]).any() else None
+        frame_ids = nearest(times_ns, wanted_ns) if order is None else order[nearest(times_ns[order], wanted_ns)]
+        # The slack covers the rounding of both sides to nanoseconds, and of a large time to a float.
+        slack_s = 1e-9 + np.spacing(np.abs(np.nan_to_num(times)))
+        near = (np.abs(times_ns[frame_ids] - wanted_ns) / 1e9 <= tolerance_s + slack_s) & np.isfinite(times)
+        if not near.all():
+            bad = int(near.argmin())
+            raise BadValueError(
+                f"{self._stream.name}: no frame lies within {tolerance_s} s of {times[bad]} s. The nearest is "
+                f"frame {frame_ids[bad]}, at {times_ns[frame_ids[bad]] / 1e9} s. "
+                "Raise tolerance_s, or choose from timestamps_ns."
+            )
+        return self.frames_at_indices(frame_ids, image_size, letterbox=letterbox, dtype=dtype)
+
+    def _cursor_for(self, first: int, last: int) -> Cursor | None:
+        """The cursor, if this read seems to be part of a pass through the video.
+
+        Keeping a decoder open can cost a few packets past the last target, which a random read is spared.
+        """
+        previous, self._last_read = self._last_read, last
+        if previous < 0:
+            in_order = first == 0 < last
+        else:
+            gop = self._stream.gop(previous)
+            in_order = previous < first <= gop.first_frame_id + gop.frame_count
+        return self._cursor.get() if in_order else None
+
+
+def _read_only(array: IntArray) -> IntArray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
