@@ -42,7 +42,7 @@ class BufferPool:
             block = np.empty(size, np.uint8)
         # The memoryview makes `lease`, not `block`, the base that every view and tensor keeps alive.
         lease = np.frombuffer(block.data, dtype)
-        weakref.finalize(lease, _release, weakref.ref(idle), block).atexit = False  # type: ignore[misc]
+        weakref.finalize(lease, _release, weakref.ref(idle), block).atexit = False
         return lease.reshape(shape)
 
 

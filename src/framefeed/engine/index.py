@@ -42,6 +42,9 @@ class Orientation(NamedTuple):
     flip_columns: bool = False
 
 
+UPRIGHT = Orientation()
+
+
 class Gop(NamedTuple):
     """Consecutive frames that decode from one keyframe, and the packets that they need."""
 
@@ -64,7 +67,7 @@ class Stream(ABC):
     name: str
     identity: str
     """Differs whenever the packets may differ. Caches are keyed on it."""
-    orientation: Orientation = Orientation()
+    orientation: Orientation = UPRIGHT
 
     @abstractmethod
     def __len__(self) -> int:

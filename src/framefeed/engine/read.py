@@ -7,23 +7,16 @@ from functools import partial
 
 import numpy as np
 
-from framefeed.arguments import IntArray, whole_number
+from framefeed.arguments import IntArray
 from framefeed.counters import Counters
-from framefeed.engine.buffers import BufferPool
 from framefeed.engine.codecs import CodecPool, Picture
 from framefeed.engine.decode import MAX_REORDER, Cursor, DecodeError, Pass
-from framefeed.engine.deliver import ArrayCanvas, Canvas
+from framefeed.engine.deliver import Canvas
 from framefeed.engine.index import Packets, Stream
-from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.plan import Run, Target, join_overlapping, plan_gops
-from framefeed.engine.store import FrameStore, Loader, Shelf, compact
+from framefeed.engine.store import Loader, Shelf, WritableShelf, compact
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.process import ProcessLocal
-from framefeed.threads import Job, default_parallelism
-
-# Decoders and idle output memory belong to the process, so a thousand open videos hold no more than one.
-_codecs = ProcessLocal(lambda: CodecPool(default_parallelism()))
-_buffers = ProcessLocal(BufferPool)
+from framefeed.threads import Job
 
 
 @dataclass(frozen=True)
@@ -40,43 +33,13 @@ class Request:
     """Given when the caller reads in order: go on from it, and leave it where this read stops."""
 
 
-class Engine:
-    """One reader's settings and counters. Thread-safe, fork-safe and pickles."""
-
-    def __init__(self, decode_parallelism: int | None, counters: Counters) -> None:
-        if decode_parallelism is not None:
-            decode_parallelism = whole_number("decode_parallelism", decode_parallelism, 1)
-        self._parallelism = decode_parallelism
-        self.counters = counters
-
-    @property
-    def parallelism(self) -> int:
-        return self._parallelism or default_parallelism()
-
-    @property
-    def codecs(self) -> CodecPool:
-        return _codecs.get()
-
-    def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
-        return ArrayCanvas(pixels, block_len, _buffers.get())
-
-    def plan(self, requests: list[Request], store: FrameStore | None = None) -> "Reading":
-        """Plan the requests and announce their reads to storage. Nothing is decoded yet."""
-        reading = Reading(self)
-        for request in requests:
-            shelf = store.shelf(request.stream, request.canvas.pixels) if store else None
-            reading.add(request, shelf)
-        return reading
-
-    def read(self, requests: list[Request], store: FrameStore | None = None) -> None:
-        self.plan(requests, store).start().wait()
-
-
 class Reading:
     """The planned work of one batch."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, codecs: CodecPool, counters: Counters, parallelism: int) -> None:
+        self.codecs = codecs
+        self.counters = counters
+        self.parallelism = parallelism
         self.stop = threading.Event()
         self.works: list[Work] = []
 
@@ -85,7 +48,7 @@ class Reading:
         runs = plan_gops(request.frame_ids.tolist(), request.slots.tolist(), packets, starts)
         kept = shelf.find(packets) if shelf else {}
         if kept:
-            self.engine.counters._count_hits(len(kept))
+            self.counters._count_hits(len(kept))
             hits = {packet: run.targets.pop(packet) for run in runs for packet in kept.keys() & run.targets}
             runs = [Run(run.first_packet, max(run.targets) + 1, run.targets) for run in runs if run.targets]
             self.works += [KeptWork(self, request, {p: target}, kept[p]) for p, target in hits.items()]
@@ -97,7 +60,7 @@ class Reading:
         return self.submit([work.deliver for work in works])
 
     def submit(self, tasks: list[Callable[[], None]]) -> Job:
-        return Job("decode", self.engine.parallelism, tasks, self.stop)
+        return Job("decode", self.parallelism, tasks, self.stop)
 
 
 class Work:
@@ -108,7 +71,7 @@ class Work:
     def __init__(self, reading: Reading, request: Request, targets: dict[int, Target]) -> None:
         self.request = request
         self.targets = targets
-        self._engine = reading.engine
+        self._counters = reading.counters
         self._stop = reading.stop
 
     def pictures(self) -> Iterator[tuple[Target, Picture]]:
@@ -119,7 +82,7 @@ class Work:
         self.deliver_from(self.pictures())
 
     def deliver_from(self, pictures: Iterator[tuple[Target, Picture]]) -> None:
-        request, counters = self.request, self._engine.counters
+        request, counters = self.request, self._counters
         counters._count_decoding(1)
         try:
             for target, picture in pictures:
@@ -159,7 +122,7 @@ class DecodeWork(Work):
 
     def pictures(self) -> Iterator[tuple[Target, Picture]]:
         request, run, targets = self.request, self._run, self.targets
-        shelf = self._shelf if self._shelf and self._shelf.has_room() else None
+        shelf = self._shelf if isinstance(self._shelf, WritableShelf) and self._shelf.has_room() else None
         receipts = []
         try:
             self._pass.add(self._fetch(), request.stream.leading_packets(run.first_packet, run.stop_packet))
@@ -192,14 +155,15 @@ class KeptWork(Work):
     def __init__(self, reading: Reading, request: Request, targets: dict[int, Target], load: Loader) -> None:
         super().__init__(reading, request, targets)
         self._load = load
+        self._codecs = reading.codecs
 
     def pictures(self) -> Iterator[tuple[Target, Picture]]:
         (target,) = self.targets.values()
         if (picture := self._load()) is not None:
             yield target, picture
             return
-        self._engine.counters._count_hits(-1)
-        again = Reading(self._engine)
+        self._counters._count_hits(-1)
+        again = Reading(self._codecs, self._counters, 1)
         again.stop = self._stop
         frame_ids = np.full(len(target.slots), target.frame_id)
         request = self.request
@@ -212,7 +176,7 @@ class KeptWork(Work):
 def _decode_works(reading: Reading, request: Request, runs: list[Run], shelf: Shelf | None) -> list[Work]:
     if not runs:
         return []
-    new_pass = partial(Pass, reading.engine.codecs, reading.engine.counters)
+    new_pass = partial(Pass, reading.codecs, reading.counters)
     passes = [new_pass(run.first_packet) for run in runs]
     if request.cursor:
         parked = request.cursor.take()

@@ -15,8 +15,9 @@ import numpy as np
 
 from framefeed.engine.codecs import Picture
 from framefeed.engine.deliver import Canvas
+from framefeed.engine.engine import Engine
 from framefeed.engine.plan import Target
-from framefeed.engine.read import Engine, KeptWork, Reading, Request, Work
+from framefeed.engine.read import KeptWork, Reading, Request, Work
 from framefeed.engine.store import FrameStore, copy_of
 from framefeed.threads import Job
 
@@ -97,7 +98,9 @@ class StagedReading:
             numbers = [number for canvas, number in blocks if canvas is request.canvas]
             mine = np.isin(request.slots // request.canvas.block_len, numbers)
             if mine.any():
-                requests.append(replace(request, frame_ids=request.frame_ids[mine], slots=request.slots[mine]))
+                requests.append(
+                    replace(request, frame_ids=request.frame_ids[mine], slots=request.slots[mine])
+                )
         reading = self._engine.plan(requests, self._store)
         works, reading.works = [_PausedWork(work, stage_of) for work in reading.works], []
         count = stage_of[blocks[-1]] + 1

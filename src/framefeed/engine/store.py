@@ -87,17 +87,19 @@ def scratch_for(form: Form) -> Scratch:
     return _scratches.of(form)
 
 
+def unpack(form: Form, arrays: list[NDArray[Any]], into: Scratch | None = None) -> Picture:
+    scratch = into or scratch_for(form)
+    for source, destination in zip(arrays, scratch.arrays):
+        destination[...] = source
+    return scratch.picture
+
+
 def copy_of(picture: Picture) -> Picture:
     """A loaded picture in memory of its own."""
-    if isinstance(picture, np.ndarray):
-        return picture.copy()
-    if picture.format.name not in _YUV_LAYOUTS or picture.pts is not None:
+    if isinstance(picture, av.VideoFrame) and picture.pts is not None:
         return picture  # It is a decoder's, not a scratch picture.
     form, arrays = pack(picture)
-    copy = _new_scratch(form)
-    for source, destination in zip(arrays, copy.arrays):
-        destination[...] = source
-    return copy.picture
+    return unpack(form, arrays, _new_scratch(form))
 
 
 Loader = Callable[[], Picture | None]
@@ -111,6 +113,8 @@ class Shelf(ABC):
     def find(self, packets: list[int]) -> dict[int, Loader]:
         """Those of the packets whose pictures are kept."""
 
+
+class WritableShelf(Shelf):
     @abstractmethod
     def has_room(self) -> bool:
         """Whether it is worth decoding pictures for the sake of keeping them."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from framefeed.arguments import checked_indices
 from framefeed.counters import Counters
-from framefeed.engine.read import Engine, Request
+from framefeed.engine.engine import Engine
+from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location
@@ -59,7 +60,9 @@ def gop_groups(
     planned = []
     for source_index, (stream, (_, indices)) in enumerate(zip(streams, pairs)):
         positions = defaultdict(list)
-        for position, frame_id in enumerate(checked_indices(indices, len(stream), stream.name, "frame").tolist()):
+        for position, frame_id in enumerate(
+            checked_indices(indices, len(stream), stream.name, "frame").tolist()
+        ):
             positions[frame_id].append(position)
         if not positions:
             raise BadValueError(f"{stream.name}: request {source_index} asks for no frames. Leave it out.")
@@ -93,13 +96,20 @@ class Decoder:
     bounded, so leaving the `with` block only ends the use of this object.
     """
 
-    def __init__(self, device: str = "cpu", decode_parallelism: int | None = None) -> None:
-        self._engine = Engine(decode_parallelism, Counters())
+    def __init__(
+        self, device: Any = "cpu", decode_parallelism: int | None = None, *, hardware_decode: str = "auto"
+    ) -> None:
+        self._engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         self._closed = False
 
     @property
     def counters(self) -> Counters:
         return self._engine.counters
+
+    @property
+    def decode_routes(self) -> Mapping[str, str]:
+        """On a GPU, the route that each stream read so far took, and why."""
+        return self._engine.decode_routes
 
     def decode_groups(
         self,
@@ -117,13 +127,15 @@ class Decoder:
         pixels = pixel_format(image_size, letterbox, dtype, rotate=rotate, bgr=as_bgr)
         requests, times = [], []
         for group in groups:
-            stream = BundleStream(group.gop_data, f"{group.source_name} (GOP of frame {group.first_frame_id})")
+            stream = BundleStream(
+                group.gop_data, f"{group.source_name} (GOP of frame {group.first_frame_id})"
+            )
             frame_ids = np.array(group.frame_ids, np.int64)
             within = frame_ids - stream.first_frame_id
             if not len(within) or within.min() < 0 or within.max() >= len(stream):
                 raise BadValueError(
-                    f"{stream.name}: frame_ids {list(group.frame_ids)} are not among the {len(stream)} frames "
-                    f"from {stream.first_frame_id} that gop_data holds. Fetch them with gop_groups."
+                    f"{stream.name}: frame_ids {list(group.frame_ids)} are not among the {len(stream)} "
+                    f"frames from {stream.first_frame_id} that gop_data holds. Fetch them with gop_groups."
                 )
             canvas = self._engine.canvas(pixels, len(frame_ids))
             requests.append(Request(stream, frame_ids, canvas, np.arange(len(frame_ids))))

@@ -19,9 +19,13 @@ _CODEC_OF_ENTRY = {
     }.items()
     for kind in kinds
 }
-_CODEC_OF_OBJECT_TYPE = {0x20: "mpeg4", 0x21: "h264", 0x23: "hevc", 0x6C: "mjpeg", 0x6D: "png"} | dict.fromkeys(
-    range(0x60, 0x66), "mpeg2video"
-)
+_CODEC_OF_OBJECT_TYPE = {
+    0x20: "mpeg4",
+    0x21: "h264",
+    0x23: "hevc",
+    0x6C: "mjpeg",
+    0x6D: "png",
+} | dict.fromkeys(range(0x60, 0x66), "mpeg2video")
 _VISUAL_FIELDS_SIZE = 78
 _LIMITED, _FULL = 1, 2
 

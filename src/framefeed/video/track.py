@@ -12,6 +12,7 @@ from framefeed.engine.index import (
     MAX_PACKET_BYTES,
     MAX_PACKETS,
     MAX_PIXELS,
+    UPRIGHT,
     CodecConfig,
     Orientation,
     StreamIndex,
@@ -37,7 +38,7 @@ class Track:
     times_ns: IntArray
     configs: tuple[CodecConfig, ...]
     config_starts: tuple[int, ...] = (0,)
-    orientation: Orientation = Orientation()
+    orientation: Orientation = UPRIGHT
 
 
 def check_packet_count(count: int) -> None:
@@ -66,7 +67,8 @@ def orientation_of(a: int, b: int, c: int, d: int) -> Orientation:
 def to_ns(ticks: IntArray, ticks_per_s: int, seconds: int = 1) -> IntArray:
     """Times in units of `seconds / ticks_per_s`, rounded, without overflow on the way."""
     whole, part = np.divmod(ticks * seconds, ticks_per_s)
-    return whole * 10**9 + (part * 10**9 + ticks_per_s // 2) // ticks_per_s
+    times_ns: IntArray = whole * 10**9 + (part * 10**9 + ticks_per_s // 2) // ticks_per_s
+    return times_ns
 
 
 def shown_packets(source: Source, track: Track, first: int, stop: int) -> IntArray:

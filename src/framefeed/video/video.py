@@ -8,8 +8,9 @@ import numpy as np
 from framefeed.arguments import IntArray, checked_indices
 from framefeed.counters import Counters
 from framefeed.engine.decode import Cursor
+from framefeed.engine.engine import Engine
 from framefeed.engine.index import nearest
-from framefeed.engine.read import Engine, Request
+from framefeed.engine.read import Request
 from framefeed.errors import BadValueError
 from framefeed.process import ProcessLocal
 from framefeed.storage.locations import open_source
@@ -39,8 +40,10 @@ class Video:
         rotate: bool = True,
         decode_parallelism: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        device: Any = "cpu",
+        hardware_decode: str = "auto",
     ) -> None:
-        engine = Engine(decode_parallelism, Counters())
+        engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         file = open_source(source, Access(engine.counters, storage_options))
         self._attach(FileStream(file, index_video(file, stream_index), stream_index), engine, rotate)
 
@@ -60,6 +63,11 @@ class Video:
     @property
     def counters(self) -> Counters:
         return self._engine.counters
+
+    @property
+    def decode_routes(self) -> Mapping[str, str]:
+        """On a GPU, the route that each stream read so far took, and why."""
+        return self._engine.decode_routes
 
     @property
     def timestamps_ns(self) -> IntArray:
@@ -97,7 +105,9 @@ class Video:
             return no_frames(pixels)
         canvas = self._engine.canvas(pixels, len(frame_ids))
         cursor = self._cursor_for(int(frame_ids.min()), int(frame_ids.max()))
-        self._engine.read([Request(self._stream, frame_ids, canvas, np.arange(len(frame_ids)), cursor=cursor)])
+        self._engine.read(
+            [Request(self._stream, frame_ids, canvas, np.arange(len(frame_ids)), cursor=cursor)]
+        )
         return Frames(canvas.take(0), frame_ids, self._stream.times_ns[frame_ids])
 
     def frames_at_times(
@@ -117,15 +127,17 @@ class Video:
             raise BadValueError(f"{self._stream.name}: times_s must be a flat sequence of seconds.") from None
         wanted_ns = np.rint(np.nan_to_num(times).clip(-4e9, 4e9) * 1e9).astype(np.int64)
         order = np.argsort(times_ns, kind="stable") if (times_ns[1:] < times_ns[:-1]).any() else None
-        frame_ids = nearest(times_ns, wanted_ns) if order is None else order[nearest(times_ns[order], wanted_ns)]
+        frame_ids = (
+            nearest(times_ns, wanted_ns) if order is None else order[nearest(times_ns[order], wanted_ns)]
+        )
         # The slack covers the rounding of both sides to nanoseconds, and of a large time to a float.
         slack_s = 1e-9 + np.spacing(np.abs(np.nan_to_num(times)))
         near = (np.abs(times_ns[frame_ids] - wanted_ns) / 1e9 <= tolerance_s + slack_s) & np.isfinite(times)
         if not near.all():
             bad = int(near.argmin())
             raise BadValueError(
-                f"{self._stream.name}: no frame lies within {tolerance_s} s of {times[bad]} s. The nearest is "
-                f"frame {frame_ids[bad]}, at {times_ns[frame_ids[bad]] / 1e9} s. "
+                f"{self._stream.name}: no frame lies within {tolerance_s} s of {times[bad]} s. "
+                f"The nearest is frame {frame_ids[bad]}, at {times_ns[frame_ids[bad]] / 1e9} s. "
                 "Raise tolerance_s, or choose from timestamps_ns."
             )
         return self.frames_at_indices(frame_ids, image_size, letterbox=letterbox, dtype=dtype)

@@ -1,0 +1,141 @@
+"""The frame cache: decoded frames shared by the threads, workers and ranks of a machine.
+
+It keeps the first frames that fit and never evicts. Under a global shuffle each frame is wanted once an
+epoch, so holding a fixed fraction f hits f of the time, where LRU evicts each frame before its turn.
+"""
+
+import hashlib
+import os
+import warnings
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import av
+import PIL
+
+from framefeed.engine import cache_file
+from framefeed.engine.cache_file import CacheFile
+from framefeed.engine.codecs import Picture
+from framefeed.engine.index import Stream
+from framefeed.engine.pixels import PixelFormat
+from framefeed.engine.store import Form, FrameStore, Loader, Shelf, WritableShelf, shelf_name
+from framefeed.errors import BadValueError, StorageError, printable
+from framefeed.process import ProcessLocal
+from framefeed.storage import shared_file
+
+SUFFIX = ".ffcache"
+_LIBRARIES = f"{cache_file.VERSION}|{av.__version__}|{av.library_versions['libswscale']}|{PIL.__version__}"
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(f"{_LIBRARIES}|{text}".encode(errors="surrogateescape"), digest_size=16).digest()
+
+
+def _warn(where: object, error: OSError) -> None:
+    message = f"The frame cache in {where} takes no more frames: {error}. Reading goes on, more slowly."
+    warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+
+
+def _open(name: str, folder: Path | None, slots: int, budget: int) -> CacheFile | None:
+    prepare = partial(cache_file.prepare, slots, budget)
+    try:
+        if folder is None:
+            descriptor = shared_file.open_memory_file(f"framefeed-{name}", cache_file.is_sound, prepare)
+            return CacheFile(descriptor, durable=False, budget=None)
+        descriptor = shared_file.open_disk_file(folder / f"{name}{SUFFIX}", cache_file.is_sound, prepare)
+        return CacheFile(descriptor, durable=True, budget=budget)
+    except OSError as error:
+        _warn(folder or "memory", error)
+        return None
+
+
+class FrameCache(FrameStore):
+    """Thread-safe, fork-safe, and pickles as the way to find the same cache again."""
+
+    def __init__(
+        self,
+        dataset: str,
+        size: int | str | None,
+        cache_dir: str | os.PathLike[str] | None,
+        frames: int,
+        settings: str,
+    ) -> None:
+        given = None if size in (None, "auto") else shared_file.byte_count("cache", size)
+        folder = None if cache_dir is None else _cache_folder(cache_dir, dataset)
+        if folder is None:
+            shared_file.require_memory_files()
+            budget = shared_file.available_memory() // 2 if given is None else given
+        else:
+            # What is stored already counts as room, or each run would take half of what the last one left.
+            stored = sum(path.stat().st_size for path in folder.glob(f"*{SUFFIX}"))
+            budget = (shared_file.available_disk(folder) + stored) // 2 if given is None else given
+        # The table stays under half full, and under 2% of the budget, for frames of 4 KiB and more.
+        slots = 1 << (2 * min(frames, budget // 4096)).bit_length()
+        name = _digest(f"{dataset}|{given}" if folder is None else f"{dataset}|{settings}|{slots}").hex()
+        self._where = folder or "memory"
+        self._file = ProcessLocal(partial(_open, name, folder, slots, budget))
+        self._file.get()  # This process holds the memory, so that it outlasts each epoch's workers.
+
+    def shelf(self, stream: Stream, wanted: PixelFormat) -> Shelf:
+        return _CacheShelf(self._file.get(), _digest(shelf_name(stream, wanted)), self._where)
+
+
+def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
+    folder = Path(cache_dir).expanduser().resolve()
+    if folder.is_relative_to(os.path.realpath(dataset)):
+        raise BadValueError(
+            f"cache_dir {folder} lies inside the dataset, which is never written to. Move it."
+        )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"cache_dir {folder} cannot be made: {error.strerror}. Choose another.") from None
+    return folder
+
+
+class _CacheShelf(WritableShelf):
+    def __init__(self, file: CacheFile | None, digest: bytes, where: object) -> None:
+        self._file = file
+        self._digest = digest
+        self._where = where
+        self._form: Form | None = None
+
+    def find(self, packets: list[int]) -> dict[int, Loader]:
+        if self._file is None:
+            return {}
+        slots = self._file.find(self._digest, packets)
+        return {packet: partial(self._load, self._file, packet, slot) for packet, slot in slots.items()}
+
+    def _load(self, file: CacheFile, packet: int, slot: int) -> Picture | None:
+        with suppress(OSError):
+            if loaded := file.load(self._digest, packet, slot, self._form):
+                self._form, picture = loaded
+                return picture
+            file.remove(slot)
+        return None
+
+    def has_room(self) -> bool:
+        return self._file is not None and not self._file.is_full
+
+    def write(self, packet: int, picture: Picture) -> tuple[int, int] | None:
+        if self._file is None or self._file.is_full:
+            return None
+        try:
+            offset = self._file.append(self._digest, packet, picture)
+        except OSError as error:
+            self._give_up(self._file, error)
+            return None
+        return None if offset is None else (packet, offset)
+
+    def publish(self, receipts: list[Any]) -> None:
+        if self._file and receipts:
+            try:
+                self._file.enter(self._digest, receipts)
+            except OSError as error:
+                self._give_up(self._file, error)
+
+    def _give_up(self, file: CacheFile, error: OSError) -> None:
+        file.is_full = True
+        _warn(self._where, error)

@@ -1,0 +1,1 @@
+"""LeRobot datasets, v2.0 to v3.0, read where they lie."""

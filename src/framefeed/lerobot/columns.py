@@ -1,0 +1,113 @@
+"""One table column for all chosen rows: filled piece by piece, and read by array gathers."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError
+
+MAX_ROW_VALUES = 1 << 24
+
+
+class NumberColumn:
+    """As lerobot gives them: floats as float32, integers as int64, and a shape of [1] as a scalar."""
+
+    def __init__(self, dtype: type[np.generic], shape: tuple[int, ...], rows: int) -> None:
+        self._shape = () if shape == (1,) else shape
+        if math.prod(shape) > MAX_ROW_VALUES:
+            raise BadValueError(f"its shape {shape} is past the limit of {MAX_ROW_VALUES} values a row.")
+        # The system gives memory only to the pages that get filled.
+        self.values: NDArray[Any] = np.empty((rows, *self._shape), dtype)
+        self._is_null = np.zeros(rows, bool)
+        self._has_nulls = False
+
+    def fill(self, first_row: int, array: Any) -> None:
+        place: Any = slice(first_row, first_row + len(array))
+        if array.null_count:
+            self._is_null[place] = nulls = np.array(array.is_null().to_pylist())
+            self._has_nulls = True
+            place, array = first_row + np.flatnonzero(~nulls), array.drop_null()
+        if not (count := len(array)):
+            return
+        while True:
+            if isinstance(array, pa.ExtensionArray):
+                array = array.storage
+            if not (isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)):
+                break
+            if not isinstance(array, pa.FixedSizeListArray):
+                lengths = np.diff(array.offsets.to_numpy())
+                if len(lengths) and lengths.min() != lengths.max():
+                    raise BadValueError("its rows differ in length. Pad them to the declared shape.")
+            array = array.flatten()
+        kind = array.type
+        if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+            raise BadValueError(f"it holds {kind}, not numbers. Correct its dtype in meta/info.json.")
+        if array.null_count or len(array) != count * math.prod(self._shape):
+            raise BadValueError(
+                f"its rows hold {(len(array) - array.null_count) / count:g} values, but meta/info.json "
+                f"declares the shape {list(self._shape or [1])}. Correct one of them."
+            )
+        values = array.to_numpy(zero_copy_only=False).reshape(count, *self._shape)
+        if values.dtype.kind == "f" and self.values.dtype.kind != "f" and (values % 1 != 0).any():
+            raise BadValueError(
+                "it holds fractions, but meta/info.json declares integers. Correct its dtype."
+            )
+        self.values[place] = values
+
+    def gather(self, rows: IntArray) -> Any:
+        values = self.values.take(rows, axis=0)
+        if not (self._has_nulls and self._is_null[rows].any()):
+            return values
+        if rows.ndim > 1:
+            raise BadValueError("a window of it has rows with no value. Leave it out of delta_timestamps.")
+        return [None if self._is_null[row] else values[i, ...].copy() for i, row in enumerate(rows)]
+
+
+class ObjectColumn:
+    """Strings, language rows and the like. They stay in Arrow until a sample asks for one."""
+
+    def __init__(self, rows: int) -> None:
+        self._pieces: dict[int, Any] = {}
+        self._first_row_of_piece = np.empty(rows, np.int64)
+
+    def fill(self, first_row: int, array: Any) -> None:
+        self._pieces[first_row] = array
+        self._first_row_of_piece[first_row : first_row + len(array)] = first_row
+
+    def gather(self, rows: IntArray) -> list[Any]:
+        if rows.ndim > 1:
+            return [self.gather(window) for window in rows]
+        firsts = self._first_row_of_piece[rows].tolist()
+        return [_to_python(self._pieces[first][row - first]) for first, row in zip(firsts, rows.tolist())]
+
+
+def _to_python(scalar: Any) -> Any:
+    """Like `as_py`, but JSON values, such as a language row's tool calls, are parsed."""
+    if not scalar.is_valid:
+        return None
+    if isinstance(scalar, pa.StructScalar):
+        return {name: _to_python(value) for name, value in scalar.items()}
+    if isinstance(scalar, pa.ListScalar) and not isinstance(scalar, pa.MapScalar):
+        return [_to_python(value) for value in scalar.values]
+    if getattr(scalar.type, "extension_name", None) == "arrow.json":
+        try:
+            return json.loads(scalar.as_py())
+        except (ValueError, RecursionError) as error:
+            raise BadValueError(f"it holds a value that is not JSON ({error}). Correct it.") from None
+    return scalar.as_py()
+
+
+def new_column(feature: dict[str, Any], rows: int) -> NumberColumn | ObjectColumn:
+    for prefixes, dtype in (
+        (("float", "double"), np.float32),
+        (("int", "uint"), np.int64),
+        ("bool", np.bool_),
+    ):
+        if feature["dtype"].startswith(prefixes):
+            return NumberColumn(dtype, feature["shape"], rows)
+    return ObjectColumn(rows)

@@ -1,0 +1,184 @@
+"""`LeRobotDataset`: lerobot's items, read a whole batch at a time."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray, one_of
+from framefeed.counters import Counters
+from framefeed.engine.engine import Engine
+from framefeed.engine.pixels import PixelFormat, unit_floats
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
+from framefeed.lerobot.images import ImageCamera
+from framefeed.lerobot.locate import locate_dataset
+from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.selection import RowOfIndex, Selection
+from framefeed.lerobot.table import Table
+from framefeed.lerobot.videos import VideoCamera
+from framefeed.loading.batch import CameraWindows, Gathered
+from framefeed.loading.dataset import ImageSize, SampleDataset, chosen_cameras, sized_formats
+from framefeed.loading.windows import window_rows, window_steps
+from framefeed.storage.source import Access
+
+
+class LeRobotDataset(SampleDataset):
+    """A LeRobot v2.0, v2.1 or v3.0 dataset, with lerobot 0.7.1's read-side arguments and items.
+
+    Thread-safe, survives a fork, and pickles. The caller owns every array that it returns. Nothing is
+    ever written into the dataset. `force_cache_sync`, `download_videos`, `video_backend` and
+    `video_decoder_cache_size` are accepted and have no effect.
+
+    Args, beyond lerobot's:
+        cameras: The cameras to read. The others are not touched, and are left out of `meta`.
+        image_size: (height, width) for all cameras, or a dict by camera.
+        letterbox: Keep the aspect ratio within `image_size`, and pad with zeros.
+        cache: How much of the decoded frames to keep: bytes, a size such as "8GiB", or "auto".
+        cache_dir: Keep them in this folder, between runs, and not in memory.
+        decode_parallelism: The most decodes at once. The default is this process's share of the cores.
+        array_type: "torch", or "numpy", which needs no torch.
+    """
+
+    def __init__(
+        self,
+        repo_id: str | os.PathLike[str],
+        root: str | os.PathLike[str] | None = None,
+        episodes: Iterable[int] | None = None,
+        episode_filter: Callable[[dict[str, Any]], bool] | None = None,
+        image_transforms: Callable[[Any], Any] | None = None,
+        delta_timestamps: Mapping[str, Sequence[float]] | None = None,
+        tolerance_s: float = 1e-4,
+        revision: str | None = None,
+        force_cache_sync: bool = False,
+        download_videos: bool = True,
+        video_backend: str | None = None,
+        return_uint8: bool = False,
+        depth_output_unit: str = "mm",
+        *,
+        repo_type: str = "dataset",
+        token: str | bool | None = None,
+        video_decoder_cache_size: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        subfolder: str | None = None,
+        cameras: Sequence[str] | None = None,
+        image_size: ImageSize = None,
+        letterbox: bool = False,
+        cache: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        decode_parallelism: int | None = None,
+        array_type: str = "torch",
+        device: Any = "cpu",
+        hardware_decode: str = "auto",
+    ) -> None:
+        one_of("depth_output_unit", depth_output_unit, "mm", "m")
+        one_of("repo_type", repo_type, "dataset", "bucket")
+        if not isinstance(tolerance_s, int | float | np.floating) or not tolerance_s >= 0:
+            raise BadValueError(f"tolerance_s must be a number of seconds from 0, not {tolerance_s!r}.")
+        engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
+        self.repo_id = os.fspath(repo_id)
+        folder = locate_dataset(self.repo_id, root, subfolder, Access(engine.counters, storage_options))
+        super().__init__(folder.name, engine, array_type, image_transforms)
+        self.meta = meta = Metadata(self.repo_id, folder, revision, depth_output_unit)
+        self.root, self.revision, self.fps = meta.root, meta.revision, meta.fps
+        self.delta_timestamps = delta_timestamps
+        self.tolerance_s = tolerance_s
+        self.depth_output_unit = depth_output_unit
+
+        all_cameras = meta.camera_keys
+        left_out = set(all_cameras) - set(chosen_cameras(cameras, all_cameras, folder.name))
+        steps = window_steps(delta_timestamps, meta.features, meta.fps, tolerance_s, meta._info_name)
+        self._steps = {key: value for key, value in steps.items() if key not in left_out}
+        self.features = meta.features = {k: v for k, v in meta.features.items() if k not in left_out}
+
+        self._selection = Selection(meta, episodes, episode_filter)
+        self._edges = self._selection.edges
+        self.episodes = self._selection.asked
+        self._table = Table(meta, self._selection)
+        self._cameras = {
+            key: VideoCamera(key, meta, self._selection, self._table, tolerance_s)
+            if key in meta.video_keys
+            else ImageCamera(key, self._selection, self._table)
+            for key in meta.camera_keys
+        }
+        self._depth_keys = set(meta.depth_keys)
+        formats = {key: self._pixel_format(key, return_uint8) for key in meta.camera_keys}
+        self._formats = sized_formats(formats, image_size, letterbox, folder.name)
+        for key, pixels in self._formats.items():
+            if pixels.size:
+                self.features[key] = _resized_feature(self.features[key], pixels.size)
+        self._use_cache(cache, cache_dir, meta.total_frames * len(all_cameras), (image_size, letterbox))
+
+    def _pixel_format(self, key: str, return_uint8: bool) -> PixelFormat:
+        """lerobot ignores rotation tags, and `return_uint8` for anything but colour video."""
+        feature, unit = self.features[key], self.depth_output_unit
+        is_video = feature["dtype"] == "video"
+        if key not in self._depth_keys:
+            return PixelFormat(rotate=False, to_float=None if is_video and return_uint8 else unit_floats)
+        if is_video:
+            values = DepthVideoValues.of(feature, unit, f"{self.meta._info_name}, camera {key!r}")
+            return PixelFormat("depth", rotate=False, to_float=values)
+        return PixelFormat("depth", rotate=False, to_float=DepthImageValues(unit_change(feature, unit)))
+
+    @property
+    def num_frames(self) -> int:
+        return len(self)
+
+    @property
+    def num_episodes(self) -> int:
+        return self.meta.total_episodes if self.episodes is None else len(self.episodes)
+
+    @property
+    def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
+        """From an item's `index` to its position here, or None if all episodes are read."""
+        return None if self.episodes is None else RowOfIndex(self._selection)
+
+    def __repr__(self) -> str:
+        return f"LeRobotDataset({self._name!r}, {self.num_episodes} episodes, {len(self)} samples)"
+
+    def _gather(self, rows: IntArray) -> Gathered:
+        slots = self._selection.slots_of(rows)
+        self._table.load(slots)
+        first_rows, stop_rows = self._edges[slots], self._edges[slots + 1]
+        windows, pads = {}, {}
+        for key, steps in self._steps.items():
+            windows[key], pads[f"{key}_is_pad"] = window_rows(rows, steps, first_rows, stop_rows)
+        episodes = self._selection.numbers[slots].tolist()
+        columns = {}
+        for key, column in self._table.columns.items():
+            try:
+                columns[key] = column.gather(windows.get(key, rows))
+            except FramefeedError as error:
+                raise error.within(
+                    f"{self._name}, column {key!r}, episodes {sorted(set(episodes))}"
+                ) from None
+        task_numbers = self._table.numbers("task_index", rows).tolist()
+        tasks = list(map(self.meta.tasks._sentence, task_numbers, episodes))
+        cameras = []
+        for key, camera in self._cameras.items():
+            window = windows.get(key, rows[:, None])
+            length = window.shape[1]
+            # lerobot drops the time axis of a video window of one frame, and keeps that of an image's.
+            has_time_axis = length > 1 or (key in windows and isinstance(camera, ImageCamera))
+            shares = list(camera.shares(window.reshape(-1), slots.repeat(length)))
+            describe = partial(_describe, key, episodes, length)
+            is_depth = key in self._depth_keys
+            cameras.append(
+                CameraWindows(key, self._formats[key], length, has_time_axis, is_depth, shares, describe)
+            )
+        return Gathered(len(rows), columns | pads | {"task": tasks}, cameras)
+
+
+def _describe(key: str, episodes: list[int], window_len: int, slot: int) -> str:
+    return f"episode {episodes[slot // window_len]}, camera {key!r}"
+
+
+def _resized_feature(feature: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+    """Policies are built from the declared shapes, so those must be the shapes that they will get."""
+    shape = feature["shape"]
+    if len(shape) != 3:
+        return feature
+    channels_first = shape[0] <= 4 < shape[2]
+    return feature | {"shape": (shape[0], *size) if channels_first else (*size, shape[2])}

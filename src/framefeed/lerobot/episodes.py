@@ -1,0 +1,106 @@
+"""The table of episodes, in one shape for every layout."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from framefeed.errors import BadValueError, MissingFileError
+from framefeed.lerobot.files import ParquetFile, read_json_lines
+from framefeed.storage.source import Folder
+from framefeed.threads import map_parallel
+
+
+class EpisodeTable:
+    """`meta.episodes`: a string gives a column as a list, and an integer gives a row as a dict."""
+
+    def __init__(self, table: Any, name: str) -> None:
+        self._table = table
+        self._name = name
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._table.column_names)
+
+    def __len__(self) -> int:
+        return int(self._table.num_rows)
+
+    def __getitem__(self, key: str | int) -> Any:
+        if isinstance(key, str):
+            return self._table[key].to_pylist()
+        return self._table.slice(range(len(self))[key], 1).to_pylist()[0]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (row for batch in self._table.to_batches(1024) for row in batch.to_pylist())
+
+    def _numbers(self, column: str, dtype: type[np.generic] = np.int64) -> NDArray[Any]:
+        if column not in self._table.column_names:
+            raise BadValueError(f"{self._name} has no {column!r}. Restore it from the dataset's source.")
+        try:
+            values = self._table[column].cast(pa.float64()).to_numpy()
+        except pa.ArrowException as error:
+            raise BadValueError(f"{self._name}: {column!r} must hold numbers ({error}).") from None
+        whole = dtype is np.int64
+        good = (np.abs(values) < 1 << 40) & ((values >= 0) & (values == np.floor(values)) if whole else True)
+        if not good.all():
+            raise BadValueError(
+                f"{self._name}: {column!r} is {values[good.argmin()]} in entry {good.argmin() + 1}, where "
+                f"{'a whole number from 0' if whole else 'a time'} is needed. Correct it."
+            )
+        numbers: NDArray[Any] = values.astype(dtype)
+        return numbers
+
+
+def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
+    """Sorted by episode, with `length`, `dataset_from_index` and `dataset_to_index`."""
+    name = f"{folder.name}/meta/episodes" + ("" if v3 else ".jsonl")
+    try:
+        table = _v3_table(folder, name) if v3 else _v2_table(folder)
+    except (pa.ArrowException, OverflowError) as error:
+        raise BadValueError(f"{name}: its entries disagree in type ({error}). Correct them.") from None
+    if not table.num_rows:
+        raise BadValueError(f"{name} lists no episodes. Finish or finalize the recording first.")
+    numbers = EpisodeTable(table, name)._numbers("episode_index")
+    order = np.argsort(numbers, kind="stable")
+    numbers, table = numbers[order], table.take(order)
+    if len(repeated := numbers[1:][np.diff(numbers) == 0]):
+        raise BadValueError(f"{name} lists episode {repeated[0]} twice. Remove one entry.")
+    episodes = EpisodeTable(table, name)
+    if v3:
+        firsts, stops = episodes._numbers("dataset_from_index"), episodes._numbers("dataset_to_index")
+        lengths = episodes._numbers("length") if "length" in table.column_names else stops - firsts
+        if (wrong := (lengths != stops - firsts) | (lengths < 0)).any():
+            at = wrong.argmax()
+            raise BadValueError(
+                f"{name}: episode {numbers[at]} has length {lengths[at]}, but rows {firsts[at]} to "
+                f"{stops[at]}. Correct one of them."
+            )
+    else:
+        lengths = episodes._numbers("length")
+        firsts = lengths.cumsum() - lengths
+    checked = {"episode_index": numbers, "length": lengths}
+    checked |= {"dataset_from_index": firsts, "dataset_to_index": firsts + lengths}
+    return EpisodeTable(pa.table({key: table[key] for key in table.column_names} | checked), name)
+
+
+def _v2_table(folder: Folder) -> Any:
+    rows = read_json_lines(folder.open("meta/episodes.jsonl"))
+    return pa.Table.from_struct_array(pa.array(rows)) if rows else pa.table({})
+
+
+def _v3_table(folder: Folder, name: str) -> Any:
+    def read(path: str) -> Any:
+        file = ParquetFile(folder.open(path))
+        return file.read([column for column in file.schema.names if not column.startswith("stats/")])
+
+    # Names that start with a dot are what archivers and file managers leave behind.
+    paths = [
+        path for path in folder.files_under("meta/episodes") if path.endswith(".parquet") and "/." not in path
+    ]
+    if not paths:
+        raise MissingFileError(f"{name} holds no Parquet files. Copy the dataset's meta folder again.")
+    return pa.concat_tables(
+        map_parallel("open", folder.open_width(), read, paths), promote_options="permissive"
+    )

@@ -1,0 +1,96 @@
+"""A dataset's JSON and Parquet files, with errors that name them."""
+
+import json
+import re
+import string
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.storage.source import Source, SourceFile
+
+MAX_JSON_BYTES = 1 << 30
+
+
+@contextmanager
+def _parsing(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except FramefeedError:
+        raise
+    except (ValueError, RecursionError, OSError, pa.ArrowException) as error:
+        raise BadValueError(
+            f"{name} is not valid {kind}: {error}. Restore it from the dataset's source."
+        ) from None
+
+
+def _text(source: Source) -> str:
+    if source.size > MAX_JSON_BYTES:
+        raise BadValueError(f"{source.name} is past the limit of {MAX_JSON_BYTES} bytes for metadata.")
+    with _parsing(source.name, "UTF-8"):
+        return SourceFile(source).read().decode("utf-8-sig")
+
+
+def _object(text: str, name: str) -> dict[str, Any]:
+    with _parsing(name, "JSON"):
+        value = json.loads(text)
+        if not isinstance(value, dict):
+            raise ValueError("it must hold an object")
+    return value
+
+
+def read_json(source: Source) -> dict[str, Any]:
+    return _object(_text(source), source.name)
+
+
+def read_json_lines(source: Source) -> list[dict[str, Any]]:
+    lines = enumerate(re.split("\r\n?|\n", _text(source)), 1)
+    return [_object(line, f"{source.name}, line {number},") for number, line in lines if line.strip()]
+
+
+class ParquetFile:
+    """A Parquet file's footer, and reads of its row groups. Thread-safe."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.name = source.name
+        with _parsing(self.name, "Parquet"):
+            file = pq.ParquetFile(SourceFile(source))
+            self.metadata = file.metadata
+            self.schema = file.schema_arrow
+
+    def group_lengths(self) -> list[int]:
+        return [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
+
+    def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
+        """An Arrow table of these columns, from these row groups or from all."""
+        if missing := [column for column in columns if column not in self.schema.names]:
+            raise BadValueError(
+                f"{self.name} has no column {missing[0]!r}. "
+                "Restore the file, or take the feature out of meta/info.json."
+            )
+        with _parsing(self.name, "Parquet"):
+            file = pq.ParquetFile(SourceFile(self.source), metadata=self.metadata, pre_buffer=False)
+            groups = range(self.metadata.num_row_groups) if groups is None else groups
+            # A name also selects the columns that it is a dotted prefix of.
+            return file.read_row_groups(groups, list(columns), use_threads=False).select(columns)
+
+
+def check_template(template: Any, names: Sequence[str], where: str) -> str:
+    """A path template that is safe to fill: only these names, and only plain number formats."""
+    try:
+        fields = [part[1:] for part in string.Formatter().parse(template) if part[1] is not None]
+    except (ValueError, TypeError):
+        raise BadValueError(f"{where} must be a path template, not {template!r}.") from None
+    for name, spec, conversion in fields:
+        spec_pattern = "s?" if name == "video_key" else r"\d{0,2}d?"
+        if name not in names or conversion or not re.fullmatch(spec_pattern, spec or ""):
+            raise BadValueError(
+                f"{where} is {template!r}, whose field {name!r} cannot be filled. "
+                f"Use only {list(names)}, with formats such as :03d."
+            )
+    return str(template)

@@ -1,0 +1,78 @@
+"""Cameras stored as image files inside Parquet, as streams in which every row is a keyframe."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from framefeed.arguments import IntArray
+from framefeed.engine.index import CodecConfig, Gop, Packets, Stream
+from framefeed.errors import BadValueError
+from framefeed.lerobot.selection import Selection
+from framefeed.lerobot.table import DataFile, Table
+from framefeed.lerobot.videos import places_by_file
+from framefeed.loading.batch import StreamShare
+from framefeed.lru import Lru
+from framefeed.process import ProcessLocal
+
+# Parquet cannot give one row by itself, so whole row groups of encoded images are kept, up to this size.
+MAX_GROUP_BYTES = 1 << 30
+
+_groups: ProcessLocal[Lru[Any]] = ProcessLocal(
+    lambda: Lru(MAX_GROUP_BYTES, lambda array: 4096 + array.nbytes)
+)
+
+
+class _ImageStream(Stream):
+    def __init__(self, file: DataFile, key: str) -> None:
+        self._file = file
+        self._key = key
+        self.name = file.parquet.name
+        self.identity = f"{file.parquet.source.identity}#{key}"
+
+    def __len__(self) -> int:
+        return int(self._file.group_edges[-1])
+
+    def locate(self, frame_ids: IntArray) -> tuple[list[int], list[int]]:
+        return frame_ids.tolist(), frame_ids.tolist()
+
+    def gop(self, frame_id: int) -> Gop:
+        return Gop(frame_id, 1, frame_id, frame_id + 1)
+
+    def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
+        return [partial(self._image, row) for row, _ in spans]
+
+    def _image(self, row: int) -> Packets:
+        group = int(self._file.group_edges.searchsorted(row, "right")) - 1
+        images = _groups.get().get((self.identity, group), partial(self._read_group, group))
+        image = images[row - int(self._file.group_edges[group])]
+        if not image.is_valid:
+            raise BadValueError(f"{self.name}, row {row}: the image's bytes are not in the file. Embed them.")
+        return Packets(CodecConfig("image"), [memoryview(image.as_buffer())])
+
+    def _read_group(self, group: int) -> Any:
+        column = self._file.parquet.read([self._key], [group])[self._key]
+        if pa.types.is_struct(column.type) and (field := column.type.get_field_index("bytes")) >= 0:
+            column = column.flatten()[field]
+        if not (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
+            raise BadValueError(
+                f"{self.name}: the column holds {column.type}, not images. Correct its dtype."
+            )
+        return column
+
+
+class ImageCamera:
+    def __init__(self, key: str, selection: Selection, table: Table) -> None:
+        self._key = key
+        self._selection = selection
+        self._table = table
+
+    def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
+        """The frames of these rows, whose episodes are `slots`, file by file."""
+        table = self._table
+        file_rows = rows - self._selection.edges[slots] + table.start_of_slot[slots]
+        for places in places_by_file(table.file_of_slot[slots]):
+            yield StreamShare(
+                _ImageStream(table.file(int(slots[places[0]])), self._key), file_rows[places], places
+            )

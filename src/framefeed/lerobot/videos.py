@@ -1,0 +1,142 @@
+"""Cameras stored as video: from rows to frames, through real timestamps."""
+
+import warnings
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.engine.index import nearest
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, printable
+from framefeed.lerobot.layout import Files
+from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.selection import Selection
+from framefeed.lerobot.table import Table
+from framefeed.loading.batch import StreamShare
+from framefeed.threads import map_parallel
+from framefeed.video.indexes import cached_stream
+from framefeed.video.stream import FileStream
+
+
+def places_by_file(files: IntArray) -> list[IntArray]:
+    """The positions that have each file number."""
+    order = files.argsort(kind="stable")
+    ordered = files[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(files)]
+    return [order[begin:end] for begin, end in pairwise(edges)]
+
+
+class VideoCamera:
+    def __init__(
+        self, key: str, meta: Metadata, selection: Selection, table: Table, tolerance_s: float
+    ) -> None:
+        self._key = key
+        self._selection = selection
+        self._table = table
+        self._tolerance_s = tolerance_s
+        self._fps = meta.fps
+        self._open_width = meta._folder.open_width
+        try:
+            self._files = Files(meta, key)
+            from_s, limit_s = _episode_times(meta, key, self._files.of_episode)
+        except FramefeedError as error:
+            raise error.within(f"camera {key!r} cannot be found in its files") from None
+        self._file_of_slot = self._files.of_episode[selection.positions]
+        self._from_s, self._limit_s = from_s[selection.positions], limit_s[selection.positions]
+        self._was_opened = np.zeros(len(self._files), bool)
+        self._warned = False
+
+    def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
+        """The frames of these rows, whose episodes are `slots`, file by file."""
+        stored_s = self._table.numbers("timestamp", rows)
+        times_s = self._from_s[slots] + stored_s
+        # Past 2,048 s, float32 itself cannot hold a time to within the default tolerance.
+        tolerance_s = np.maximum(self._tolerance_s, np.spacing(stored_s) / 2, dtype=np.float64) + 1e-9
+        wanted_ns = np.rint(np.nan_to_num(times_s).clip(-4e9, 4e9) * 1e9).astype(np.int64)
+        by_file = places_by_file(self._file_of_slot[slots])
+        streams = self._streams([int(slots[places[0]]) for places in by_file])
+        found_ns = np.empty_like(wanted_ns)
+        shares = []
+        for stream, places in zip(streams, by_file):
+            frame_ids = nearest(stream.times_ns, wanted_ns[places])
+            found_ns[places] = stream.times_ns[frame_ids]
+            shares.append(StreamShare(stream, frame_ids, places))
+        found_s = found_ns / 1e9
+        near = np.abs(found_s - times_s) <= tolerance_s
+        good = near & (found_s < self._limit_s[slots])
+        if not good.all():
+            at = int(good.argmin())
+            raise self._time_error(int(rows[at]), int(slots[at]), times_s[at], found_s[at], near[at])
+        return iter(shares)
+
+    def _streams(self, slots: list[int]) -> list[FileStream]:
+        files = self._file_of_slot[slots]
+        if self._was_opened[files].all():
+            return [self.stream(slot) for slot in slots]
+        streams = map_parallel("open", self._open_width(), self.stream, slots)
+        self._was_opened[files] = True
+        for slot, stream in zip(slots, streams):
+            if not self._warned and (cause := self._late_start(slot, stream)):
+                self._warned = True
+                message = (
+                    f"{self.describe(slot)}: {cause} As in lerobot, each row gets the frame at its time."
+                )
+                warnings.warn(printable(message), stacklevel=2)
+        return streams
+
+    def stream(self, slot: int) -> FileStream:
+        try:
+            return cached_stream(self._files.open(int(self._file_of_slot[slot])))
+        except MissingFileError as error:
+            raise MissingFileError(
+                f"{self.describe(slot)}: {error} To go without it, pass cameras=."
+            ) from None
+        except FramefeedError as error:
+            raise error.within(self.describe(slot)) from None
+
+    def describe(self, slot: int) -> str:
+        return f"episode {self._selection.numbers[slot]}, camera {self._key!r}"
+
+    def _late_start(self, slot: int, stream: FileStream) -> str | None:
+        first, stop = self._selection.edges[slot : slot + 2].tolist()
+        late_s = (
+            self._from_s[slot] + self._table.numbers("timestamp", np.array(first)) - stream.times_ns[0] / 1e9
+        )
+        if len(stream) != stop - first or not late_s * self._fps > 0.5:
+            return None
+        return (
+            f"It has as many rows as {stream.name} has frames, but its timestamps start "
+            f"{late_s * self._fps:.0f} frame(s) late, so its last row has no frame."
+        )
+
+    def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> BadValueError:
+        stream = self.stream(slot)
+        if near:
+            cause = "That frame is the next episode's: the metadata lists frames that the video lacks."
+        elif late := self._late_start(slot, stream):
+            cause = f"{late} Start the timestamps at 0."
+        elif time_s > stream.times_ns[-1] / 1e9 + 0.5 / self._fps:
+            cause = "The video ends there: it lacks frames that the metadata lists, or the offset is wrong."
+        else:
+            cause = "The timestamps or the offset disagree with the video. If harmless, raise tolerance_s."
+        return BadValueError(
+            f"{self.describe(slot)}: row {row - self._selection.edges[slot]} needs a frame of "
+            f"{stream.name} within tolerance_s={self._tolerance_s} of {time_s:.6f} s, and the nearest is at "
+            f"{found_s:.6f} s. {cause} To go without the episode, pass episodes=."
+        )
+
+
+def _episode_times(meta: Metadata, key: str, files: IntArray) -> tuple[np.ndarray, np.ndarray]:
+    """When each episode starts in its file, and the time from which frames surely belong to another."""
+    episodes, column = meta.episodes, f"videos/{key}/from_timestamp"
+    limit_s = np.full(len(episodes), np.inf)
+    if not meta._v3 or (len(episodes) == 1 and column not in episodes.column_names):
+        return np.zeros(len(episodes)), limit_s
+    from_s = episodes._numbers(column, np.float64)
+    order = np.lexsort((from_s, files))
+    followed = (np.diff(files[order]) == 0) & (np.diff(from_s[order]) > 0)
+    limit_s[order[:-1][followed]] = from_s[order[1:][followed]]
+    if f"videos/{key}/to_timestamp" in episodes.column_names:
+        limit_s = np.maximum(limit_s, episodes._numbers(f"videos/{key}/to_timestamp", np.float64))
+    return from_s, limit_s - 0.25 / meta.fps

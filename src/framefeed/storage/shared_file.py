@@ -1,0 +1,129 @@
+"""Files that the processes of one machine share: in memory, or in a cache folder."""
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from framefeed.errors import BadValueError, UnavailableError
+
+_LOCK_PATIENCE_S = 10.0
+_UNITS = {"": 1} | {
+    prefix + infix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def byte_count(name: str, value: object) -> int:
+    """A number of bytes, from an integer or from text such as "8GiB" or "500 MB"."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,9})?(?:e\+\d\d)?) *([kmgt]i?)?b?", str(value).strip().lower())
+    if match is None:
+        raise BadValueError(
+            f'{name} must be a number of bytes, a size such as "8GiB", or "auto", not {value!r}.'
+        )
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def available_memory() -> int:
+    """What the machine, and the container if there is one, can still give."""
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    available = int(fields["MemAvailable"].split()[0]) * 1024
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            available = min(available, int(Path("/sys/fs/cgroup", name).read_text()))
+    return available
+
+
+def available_disk(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+@contextmanager
+def locked(descriptor: int) -> Iterator[None]:
+    """Exclude other processes. The lock dies with its holder, and a stopped holder is a `TimeoutError`."""
+    deadline = time.monotonic() + _LOCK_PATIENCE_S
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise TimeoutError("another process holds its lock") from None
+            time.sleep(0.0002)
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+@contextmanager
+def _folder_locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with locked(descriptor):
+            yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _closed_on_error(descriptor: int) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        os.close(descriptor)
+        raise
+
+
+def require_memory_files() -> None:
+    if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
+        raise UnavailableError("A frame cache in memory needs Linux. Pass cache_dir= to keep it on disk.")
+
+
+def open_memory_file(name: str, is_sound: Callable[[int], bool], prepare: Callable[[int], None]) -> int:
+    """A descriptor of the memory file that this user's processes know by `name`, made if there is none.
+
+    The file has no path, so the kernel frees it when its last holder exits or is killed, and the size
+    of /dev/shm does not limit it. Other processes find it among the holders' descriptors.
+    """
+    with _folder_locked(Path("/proc")):
+        for link in _descriptor_links():
+            with suppress(OSError):
+                if os.readlink(link) == f"/memfd:{name} (deleted)":
+                    descriptor = os.open(link, os.O_RDWR)
+                    # The holder may have closed it, and used the number again, since the first look.
+                    same = os.readlink(f"/proc/self/fd/{descriptor}") == f"/memfd:{name} (deleted)"
+                    if same and os.fstat(descriptor).st_uid == os.geteuid() and is_sound(descriptor):
+                        return descriptor
+                    os.close(descriptor)
+        descriptor = os.memfd_create(name)
+        with _closed_on_error(descriptor):
+            prepare(descriptor)
+        return descriptor
+
+
+def _descriptor_links() -> Iterator[str]:
+    for process in ("self", str(os.getppid()), *filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):
+            if os.stat(f"/proc/{process}").st_uid == os.geteuid():
+                yield from (f"/proc/{process}/fd/{number}" for number in os.listdir(f"/proc/{process}/fd"))
+
+
+def open_disk_file(path: Path, is_sound: Callable[[int], bool], prepare: Callable[[int], None]) -> int:
+    """A descriptor of `path`. An unsound file is replaced, never cut short under another reader."""
+    with _folder_locked(path.parent):
+        with suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+            if is_sound(descriptor):
+                return descriptor
+            os.close(descriptor)
+            path.unlink()
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        with _closed_on_error(descriptor):
+            prepare(descriptor)
+        return descriptor
