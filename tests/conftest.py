@@ -38,3 +38,8 @@ def torch():
 def painted(tmp_path_factory):
     """A v3.0 dataset with episodes of 20, 13 and 17 frames, in videos "cam" and "wrist". Do not change it."""
     return make_dataset(tmp_path_factory.mktemp("painted"), videos=("cam", "wrist"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache_home(tmp_path_factory):
+    os.environ["FRAMEFEED_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache_home"))
