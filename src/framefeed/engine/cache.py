@@ -8,12 +8,11 @@ import hashlib
 import os
 import warnings
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import av
-import PIL
 
 from framefeed.engine import cache_file
 from framefeed.engine.cache_file import CacheFile
@@ -26,11 +25,20 @@ from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
 
 SUFFIX = ".ffcache"
-_LIBRARIES = f"{cache_file.VERSION}|{av.__version__}|{av.library_versions['libswscale']}|{PIL.__version__}"
+
+
+@cache
+def _libraries() -> str:
+    """The versions that kept pixels depend on. Video needs no Pillow."""
+    try:
+        from PIL import __version__ as pillow
+    except ImportError:
+        pillow = ""
+    return f"{cache_file.VERSION}|{av.__version__}|{av.library_versions['libswscale']}|{pillow}"
 
 
 def _digest(text: str) -> bytes:
-    return hashlib.blake2b(f"{_LIBRARIES}|{text}".encode(errors="surrogateescape"), digest_size=16).digest()
+    return hashlib.blake2b(f"{_libraries()}|{text}".encode(errors="surrogateescape"), digest_size=16).digest()
 
 
 def _warn(where: object, error: OSError) -> None:

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias, cast
 import av
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from framefeed.engine.bitstream import NalInspector
 from framefeed.engine.index import MAX_PIXELS, CodecConfig
@@ -108,6 +107,8 @@ class ImageCodec(Codec):
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
         if data is None:
             return []
+        from PIL import Image  # Late, since video needs no Pillow.
+
         try:
             with Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"]) as image:
                 if image.width * image.height > MAX_PIXELS:

@@ -10,7 +10,6 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
-from PIL import Image
 
 from framefeed.arguments import whole_number
 from framefeed.engine.codecs import Picture
@@ -157,6 +156,8 @@ def _resize(planes: NDArray[Any], size: Size, wanted: PixelFormat) -> Planes:
     if planes.shape[1:] == size:
         return planes
     if planes.dtype == np.uint8 and wanted.content == "rgb":
+        from PIL import Image  # Late, since video needs no Pillow.
+
         return [np.asarray(Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR)) for p in planes]
     # Depth takes the nearest sample: a blend of near and far is a surface that does not exist.
     rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(planes.shape[1:], size))
