@@ -69,7 +69,8 @@ def _keys(digest: bytes, packets: list[int]) -> NDArray[np.uint64]:
     mixed = (np.array(packets, np.uint64) + np.uint64(int.from_bytes(digest[:8]))) * np.uint64(
         0x9E3779B97F4A7C15
     )
-    return (mixed ^ mixed >> np.uint64(32)) | np.uint64(1 << 63)
+    keys: NDArray[np.uint64] = (mixed ^ mixed >> np.uint64(32)) | np.uint64(1 << 63)
+    return keys
 
 
 class CacheFile:
@@ -78,7 +79,7 @@ class CacheFile:
     def __init__(self, descriptor: int, *, durable: bool, budget: int | None) -> None:
         """Takes over `descriptor`. A `budget` of None is that of the file's maker."""
         self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, os.close, descriptor).atexit = False
         _, _, self._slots, makers_budget = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))
         self._budget = makers_budget if budget is None else budget
         mapping = mmap.mmap(descriptor, _table_end(self._slots), access=mmap.ACCESS_READ)
@@ -117,7 +118,7 @@ class CacheFile:
         else:
             guessed = True
         picture, arrays = scratch_for(guess)
-        parts = [
+        parts: list[Any] = [
             array if array.flags.c_contiguous else np.empty(array.shape, array.dtype) for array in arrays
         ]
         size = os.preadv(self._descriptor, [header, *parts], offset)

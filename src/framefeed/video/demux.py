@@ -78,9 +78,9 @@ def _read_track(source: Source, container: Any, video: Any, *, has_show_times: b
             orientation = _orientation(packet)
     if not rows:
         raise ContainerError("its video stream has no frames")
-    offsets, sizes, is_key, times, shows = np.array(rows, np.int64).reshape(-1, 5).T.copy()
+    offsets, sizes, is_key, times, visible = np.array(rows, np.int64).reshape(-1, 5).T.copy()
     order = np.argsort(times, kind="stable")
-    order = order[shows[order] == 1]
+    order = order[visible[order] == 1]
     times_ns = to_ns(times[order], video.time_base.denominator, video.time_base.numerator)
     track = Track(offsets, sizes, is_key == 1, times, order, times_ns, (config,))
     track.orientation = orientation or Orientation()
