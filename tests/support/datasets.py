@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
 from support.media import paint, write_video
 
@@ -36,6 +35,8 @@ def edit_column(path, name, change):
 
 
 def _image(number, size, image_format):
+    from PIL import Image  # Late, since the GPU tests run without Pillow.
+
     file = io.BytesIO()
     Image.fromarray(paint(number, size)).save(file, image_format)
     return {"bytes": file.getvalue(), "path": None}

@@ -3,14 +3,15 @@
 import io
 import threading
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias, cast
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias, cast
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.engine.bitstream import NalInspector
-from framefeed.engine.index import MAX_PIXELS, CodecConfig
+from framefeed.engine.index import MAX_PIXELS, CodecConfig, Stream
 from framefeed.storage.source import Buffer
 
 Picture: TypeAlias = av.VideoFrame | NDArray[Any]
@@ -122,6 +123,18 @@ class ImageCodec(Codec):
         pass
 
 
+class CodecSource(Protocol):
+    """Where the decode stage gets its decoders. Thread-safe."""
+
+    def for_stream(self, stream: Stream) -> "CodecSource":
+        """The source to use for this stream's packets."""
+
+    def take(self, config: CodecConfig, packets: Sequence[Buffer] = ()) -> Codec:
+        """A decoder that is ready for `packets`, which start at a keyframe."""
+
+    def give_back(self, codec: Codec) -> None: ...
+
+
 class CodecPool:
     """Idle decoders. One in use is not in the pool, so it cannot be evicted. Thread-safe."""
 
@@ -130,7 +143,10 @@ class CodecPool:
         self._idle: list[Codec] = []
         self._lock = threading.Lock()
 
-    def take(self, config: CodecConfig) -> Codec:
+    def for_stream(self, stream: Stream) -> "CodecPool":
+        return self
+
+    def take(self, config: CodecConfig, packets: Sequence[Buffer] = ()) -> Codec:
         with self._lock:
             for position in reversed(range(len(self._idle))):
                 if self._idle[position].config == config:

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from itertools import chain
 
 from framefeed.counters import Counters
-from framefeed.engine.codecs import Codec, CodecError, CodecPool, FfmpegCodec, Picture
+from framefeed.engine.codecs import Codec, CodecError, CodecSource, FfmpegCodec, Picture
 from framefeed.engine.index import CodecConfig, Packets
 from framefeed.storage.source import Buffer
 
@@ -26,7 +26,7 @@ class DecodeError(Exception):
 class Pass:
     """One decoder's way from a keyframe through the packets after it. Used by one thread at a time."""
 
-    def __init__(self, pool: CodecPool, counters: Counters, first_packet: int) -> None:
+    def __init__(self, pool: CodecSource, counters: Counters, first_packet: int) -> None:
         self._pool = pool
         self._counters = counters
         self._first_packet = self._next_packet = first_packet
@@ -60,7 +60,7 @@ class Pass:
         """Queue the packets from `stop_packet` on."""
         if self._codec is None and not self._finished:
             try:
-                self._codec = self._pool.take(packets.config)
+                self._codec = self._pool.take(packets.config, packets.data)
             except CodecError as error:
                 raise DecodeError(self._first_packet, str(error)) from None
         self._queue.extend(packets.data)

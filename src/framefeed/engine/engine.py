@@ -44,6 +44,10 @@ class Engine:
     def codecs(self) -> CodecPool:
         return _codecs.get()
 
+    def own_format(self, pixels: PixelFormat) -> PixelFormat:
+        """`pixels` as this engine makes them. Kept frames are filed under it."""
+        return pixels
+
     def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
         return ArrayCanvas(pixels, block_len, _buffers.get())
 

@@ -69,6 +69,11 @@ class Stream(ABC):
     """Differs whenever the packets may differ. Caches are keyed on it."""
     orientation: Orientation = UPRIGHT
 
+    @property
+    def whole_name(self) -> str:
+        """The name of the stream that this one is all or part of."""
+        return self.name
+
     @abstractmethod
     def __len__(self) -> int:
         """The number of frames."""

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import av
 import numpy as np
@@ -23,6 +23,15 @@ _FULL_RANGE = 2
 _AV_MAJOR = int(av.__version__.partition(".")[0])
 
 
+class Converter(Protocol):
+    """Converts in place of this module, to slightly other pixels, so kept frames must come from it too."""
+
+    @property
+    def identity(self) -> str: ...
+
+    def compact(self, picture: Picture, wanted: "PixelFormat", orientation: Orientation) -> Picture: ...
+
+
 @dataclass(frozen=True)
 class PixelFormat:
     """What a caller wants of each picture."""
@@ -35,6 +44,7 @@ class PixelFormat:
     rotate: bool = True
     to_float: Callable[[NDArray[Any], NDArray[np.float32]], object] | None = None
     """Writes a plane's float32 values. None keeps the plane's own type."""
+    converter: Converter | None = None
 
 
 def unit_floats(plane: NDArray[Any], out: NDArray[np.float32]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
-from framefeed.engine.codecs import CodecPool, Picture
+from framefeed.engine.codecs import CodecSource, Picture
 from framefeed.engine.decode import MAX_REORDER, Cursor, DecodeError, Pass
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.index import Packets, Stream
@@ -36,7 +36,7 @@ class Request:
 class Reading:
     """The planned work of one batch."""
 
-    def __init__(self, codecs: CodecPool, counters: Counters, parallelism: int) -> None:
+    def __init__(self, codecs: CodecSource, counters: Counters, parallelism: int) -> None:
         self.codecs = codecs
         self.counters = counters
         self.parallelism = parallelism
@@ -176,7 +176,7 @@ class KeptWork(Work):
 def _decode_works(reading: Reading, request: Request, runs: list[Run], shelf: Shelf | None) -> list[Work]:
     if not runs:
         return []
-    new_pass = partial(Pass, reading.codecs, reading.counters)
+    new_pass = partial(Pass, reading.codecs.for_stream(request.stream), reading.counters)
     passes = [new_pass(run.first_packet) for run in runs]
     if request.cursor:
         parked = request.cursor.take()

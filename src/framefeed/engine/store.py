@@ -31,9 +31,8 @@ class Form(NamedTuple):
     color_range: int = 0
 
 
-def compact(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Picture:
-    """The picture itself if its YUV is smaller than what `wanted` makes of it, or else the latter."""
-    if (
+def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> bool:
+    return (
         isinstance(picture, av.VideoFrame)
         and wanted.content == "rgb"
         and wanted.size in (None, (picture.height, picture.width))
@@ -41,7 +40,14 @@ def compact(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> 
         and picture.format.name in _YUV_LAYOUTS
         and picture.height % 2 == 0
         and not picture.interlaced_frame
-    ):
+    )
+
+
+def compact(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Picture:
+    """The picture itself if its YUV is smaller than what `wanted` makes of it, or else the latter."""
+    if wanted.converter:
+        return wanted.converter.compact(picture, wanted, orientation)
+    if keeps_yuv(picture, wanted, orientation):
         return picture
     planes = np.ascontiguousarray(convert(picture, wanted, orientation))
     return planes.astype(planes.dtype.newbyteorder("="), copy=False)
@@ -135,4 +141,5 @@ class FrameStore(ABC):
 
 def shelf_name(stream: Stream, wanted: PixelFormat) -> str:
     """All that the bytes of a compact picture depend on, besides its packet and the libraries."""
-    return f"{stream.identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{wanted.rotate}"
+    name = f"{stream.identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{wanted.rotate}"
+    return f"{name}|{wanted.converter.identity}" if wanted.converter else name

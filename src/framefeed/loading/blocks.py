@@ -95,6 +95,7 @@ class BlockPool(FrameStore):
     def _load(self, rows: IntArray, last_batch: int) -> tuple[Job, list[tuple[str, _KeepingCanvas, int]]]:
         requests, entries = [], []
         for camera in self._gather(rows).cameras:
+            camera = replace(camera, pixels=self._engine.own_format(camera.pixels))
             for request in camera.requests(_KeepingCanvas(camera.pixels)):
                 frame_ids, firsts = np.unique(request.frame_ids, return_index=True)
                 packets = request.stream.locate(frame_ids)[0]
