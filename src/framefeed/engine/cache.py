@@ -19,7 +19,7 @@ from framefeed.engine.cache_file import CacheFile
 from framefeed.engine.codecs import Picture
 from framefeed.engine.index import Stream
 from framefeed.engine.pixels import PixelFormat
-from framefeed.engine.store import Form, FrameStore, Loader, Shelf, WritableShelf, shelf_name
+from framefeed.engine.store import FrameStore, Loader, Shelf, WritableShelf, shelf_name
 from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
@@ -108,7 +108,6 @@ class _CacheShelf(WritableShelf):
         self._file = file
         self._digest = digest
         self._where = where
-        self._form: Form | None = None
 
     def find(self, packets: list[int]) -> dict[int, Loader]:
         if self._file is None:
@@ -118,8 +117,7 @@ class _CacheShelf(WritableShelf):
 
     def _load(self, file: CacheFile, packet: int, slot: int) -> Picture | None:
         with suppress(OSError):
-            if loaded := file.load(self._digest, packet, slot, self._form):
-                self._form, picture = loaded
+            if (picture := file.load(self._digest, packet, slot)) is not None:
                 return picture
             file.remove(slot)
         return None

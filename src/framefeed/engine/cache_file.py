@@ -1,40 +1,39 @@
 """The frame cache's file. Format version 1, little-endian:
 
     header   64 bytes: magic "FFFRAMES", u64 version, u64 slots, u64 budget
-    table    slots + 32 pairs of u64 key and u64 record offset; a key lies within 32 of key % slots
-    records  each a 16-byte shelf digest, u64 packet, six u32 of `Form`, u32 CRC-32, and the pixels
+    table    slots + 32 pairs of u64 key and u64 record offset. A key lies within 32 of key % slots, before
+             any empty slot. Key 0 is an empty slot, and key 1 one whose record was found damaged.
+    records  each a 16-byte shelf digest, u64 packet, six u32 of `Form`, 12 spare bytes and a u32 CRC-32;
+             the pixels; and 64 to 127 spare bytes, up to a multiple of 64
 
 The file only grows, and no byte of a record is written twice. A record enters the table after it is
 whole, which is enough against `kill -9`. After a power loss the table may point anywhere, so a record
-names its own frame, and on disk each process checks its CRC before it first trusts it. All writing and
-all reading of records is by system call: a full disk is then an error, where a mapping would be a crash.
+names its own frame, and on disk each process reads it and checks its CRC before it first trusts it.
+Only trusted bytes are touched through the mapping, and all writing is by system call: a full or failing
+disk is then an error, where through a mapping it would be a crash.
 """
 
-import mmap
 import os
 import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from framefeed.engine.codecs import Picture
-from framefeed.engine.index import MAX_PIXELS
-from framefeed.engine.store import LAYOUTS, Form, pack, scratch_for
+from framefeed.engine.store import LAYOUTS, PADDING, Form, pack, unpack
+from framefeed.storage.mapping import map_file
 from framefeed.storage.shared_file import locked
 
 VERSION = 1
 _MAGIC = b"FFFRAMES"
 _HEADER = struct.Struct("<8sQQQ32x")
 _ENTRY = struct.Struct("<QQ")
-_RECORD = struct.Struct("<16sQ6II")
+_RECORD = struct.Struct("<16sQ6I12xI")
 _REACH = 32
-_STEPS = np.arange(_REACH)
+_EMPTY, _DAMAGED = 0, 1
 
 
 def _table_end(slots: int) -> int:
@@ -64,17 +63,13 @@ def _checksum(parts: Sequence[Any]) -> int:
     return reduce(lambda checksum, part: zlib.crc32(part, checksum), parts, 0)
 
 
-def _keys(digest: bytes, packets: list[int]) -> NDArray[np.uint64]:
-    # Unsigned arithmetic wraps. The multiplier spreads consecutive packets over the table.
-    mixed = (np.array(packets, np.uint64) + np.uint64(int.from_bytes(digest[:8]))) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
-    keys: NDArray[np.uint64] = (mixed ^ mixed >> np.uint64(32)) | np.uint64(1 << 63)
-    return keys
+def _key(digest: bytes, packet: int) -> int:
+    # The multiplier spreads consecutive packets over the table.
+    return ((int.from_bytes(digest[:8]) + packet) * 0x9E3779B97F4A7C15 >> 24) % (1 << 63) | 1 << 63
 
 
 class CacheFile:
-    """One process's view of the file. Thread-safe. Writing raises `OSError` when the disk does."""
+    """One process's view of the file. Thread-safe. Raises `OSError` when the disk does."""
 
     def __init__(self, descriptor: int, *, durable: bool, budget: int | None) -> None:
         """Takes over `descriptor`. A `budget` of None is that of the file's maker."""
@@ -82,57 +77,55 @@ class CacheFile:
         weakref.finalize(self, os.close, descriptor).atexit = False
         _, _, self._slots, makers_budget = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))
         self._budget = makers_budget if budget is None else budget
-        mapping = mmap.mmap(descriptor, _table_end(self._slots), access=mmap.ACCESS_READ)
-        self._table = np.frombuffer(mapping, "<u8", offset=_HEADER.size).reshape(-1, 2)
+        self._bytes = map_file(descriptor, max(self._budget, os.fstat(descriptor).st_size))
+        self._table = self._bytes[_HEADER.size : _table_end(self._slots)].data.cast("Q")
         self._durable = durable
-        self._checked: dict[int, int] = {}
+        self._trusted: set[int] = set()
         self._lock = threading.Lock()
         self.is_full = False
 
-    def _reach(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-        return (keys % np.uint64(self._slots)).astype(np.int64)[:, None] + _STEPS
+    def _slot(self, key: int, stops: tuple[int, ...]) -> int | None:
+        """The first slot within the key's reach that holds one of `stops`."""
+        home = key % self._slots
+        for slot in range(home, home + _REACH):
+            if self._table[2 * slot] in stops:
+                return slot
+        return None
 
-    def find(self, digest: bytes, packets: list[int]) -> dict[int, int]:
+    def find(self, digest: bytes, packets: Iterable[int]) -> dict[int, int]:
         """The table slot of each packet that has one."""
-        keys = _keys(digest, packets)
-        reach = self._reach(keys)
-        which, step = np.nonzero(self._table[reach, 0] == keys[:, None])
-        return {packets[i]: slot for i, slot in zip(which.tolist(), reach[which, step].tolist())}
+        found = {}
+        for packet in packets:
+            key = _key(digest, packet)
+            slot = self._slot(key, (key, _EMPTY))
+            if slot is not None and self._table[2 * slot] == key:
+                found[packet] = slot
+        return found
 
-    def load(self, digest: bytes, packet: int, slot: int, guess: Form | None) -> tuple[Form, Picture] | None:
-        """The picture, or None if its record is damaged. A right `guess` of its form saves a read."""
-        offset = int(self._table[slot, 1])
-        header = bytearray(_RECORD.size)
-        if not _table_end(self._slots) <= offset < 1 << 62:
+    def load(self, digest: bytes, packet: int, slot: int) -> Picture | None:
+        """The picture, or None if its record is damaged."""
+        offset = self._table[2 * slot + 1]
+        if not _table_end(self._slots) <= offset < len(self._bytes) - _RECORD.size:
             return None
-        if guess is None:
-            os.preadv(self._descriptor, [header], offset)
-            owner, number, *fields, _ = _RECORD.unpack(header)
-            guess = Form(*fields)
-            fits = guess.layout < len(LAYOUTS) and guess.channels <= 4 and guess.colorspace <= 17
-            if (owner, number) != (digest, packet) or not fits or guess.color_range > 2:
-                return None
-            if not 0 < guess.height * guess.width * guess.channels <= 4 * MAX_PIXELS:
-                return None
-            guessed = False
-        else:
-            guessed = True
-        picture, arrays = scratch_for(guess)
-        parts: list[Any] = [
-            array if array.flags.c_contiguous else np.empty(array.shape, array.dtype) for array in arrays
-        ]
-        size = os.preadv(self._descriptor, [header, *parts], offset)
-        *identity, checksum = _RECORD.unpack(header)
-        if identity != [digest, packet, *guess] or size != len(header) + sum(part.nbytes for part in parts):
-            return self.load(digest, packet, slot, None) if guessed else None
-        if self._durable and self._checked.get(slot) != offset:
-            if _checksum([header[:-4], *parts]) != checksum:
-                return None
-            self._checked[slot] = offset
-        for array, part in zip(arrays, parts):
-            if part is not array:
-                array[...] = part
-        return guess, picture
+        if self._durable and offset not in self._trusted and not self._check(offset):
+            return None
+        owner, number, *fields, _ = _RECORD.unpack_from(self._bytes.data, offset)
+        form, begin = Form(*fields), offset + _RECORD.size
+        end = begin + form.nbytes
+        if (owner, number) != (digest, packet) or end + PADDING > len(self._bytes):
+            return None
+        return unpack(form, self._bytes[begin:end])
+
+    def _check(self, offset: int) -> bool:
+        header = os.pread(self._descriptor, _RECORD.size, offset).ljust(_RECORD.size, b"\xff")
+        _, _, *fields, checksum = _RECORD.unpack(header)
+        form, begin = Form(*fields), offset + _RECORD.size
+        if form.layout >= len(LAYOUTS) or begin + form.nbytes + PADDING > os.fstat(self._descriptor).st_size:
+            return False
+        if _checksum([header[:-4], os.pread(self._descriptor, form.nbytes, begin)]) != checksum:
+            return False
+        self._trusted.add(offset)
+        return True
 
     def append(self, digest: bytes, packet: int, picture: Picture) -> int | None:
         """Write a record and give its offset, or None if the budget is spent."""
@@ -140,28 +133,34 @@ class CacheFile:
         header = _RECORD.pack(digest, packet, *form, 0)
         if self._durable:
             header = _RECORD.pack(digest, packet, *form, _checksum([header[:-4], *arrays]))
-        size = len(header) + sum(array.nbytes for array in arrays)
+        padding = bytes(PADDING + -form.nbytes % 64)
         with self._lock, locked(self._descriptor):
             offset = os.fstat(self._descriptor).st_size
-            if offset + size > self._budget:
+            offset += -offset % 64
+            end = offset + len(header) + form.nbytes + len(padding)
+            if end > self._budget:
                 self.is_full = True
                 return None
-            os.ftruncate(self._descriptor, offset + size)
-        _write(self._descriptor, [header, *arrays], offset)
+            os.ftruncate(self._descriptor, end)
+        _write(self._descriptor, [header, *arrays, padding], offset)
+        if self._durable:
+            self._trusted.add(offset)
         return offset
 
     def enter(self, digest: bytes, records: list[tuple[int, int]]) -> None:
         """Put (packet, offset) pairs in the table."""
-        keys = _keys(digest, [packet for packet, _ in records])
         with self._lock, locked(self._descriptor):
-            for key, reach, (_, offset) in zip(keys.tolist(), self._reach(keys), records):
-                present = self._table[reach, 0].tolist()
-                if key not in present and 0 in present:
-                    self._set(int(reach[present.index(0)]), key, offset)
+            for packet, offset in records:
+                key = _key(digest, packet)
+                slot = self._slot(key, (key, _EMPTY, _DAMAGED))
+                if slot is not None and self._table[2 * slot] != key:
+                    # Readers take no lock, so the offset must be there before the key is.
+                    self._set(2 * slot + 1, offset)
+                    self._set(2 * slot, key)
 
     def remove(self, slot: int) -> None:
         with self._lock, locked(self._descriptor):
-            self._set(slot, 0, 0)
+            self._set(2 * slot, _DAMAGED)
 
-    def _set(self, slot: int, key: int, offset: int) -> None:
-        _write(self._descriptor, [_ENTRY.pack(key, offset)], _HEADER.size + slot * _ENTRY.size)
+    def _set(self, word: int, value: int) -> None:
+        _write(self._descriptor, [struct.pack("<Q", value)], _HEADER.size + 8 * word)

@@ -2,6 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from framefeed.engine.buffers import BufferPool
 from framefeed.engine.codecs import Picture
 from framefeed.engine.index import Orientation
-from framefeed.engine.pixels import PixelFormat, convert
+from framefeed.engine.pixels import PixelFormat, Planes, convert
 from framefeed.errors import BadValueError
 
 
@@ -52,26 +53,35 @@ class ArrayCanvas(Canvas):
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         wanted = self.pixels
-        planes = convert(picture, wanted, orientation)
-        if wanted.bgr:
-            planes = planes[::-1]
-        if wanted.rotate and any(orientation):
-            planes = [_upright(plane, orientation) for plane in planes]
+        turned = wanted.rotate and any(orientation)
+        as_converted = not (turned or wanted.bgr or wanted.to_float or wanted.letterbox)
+        planes = convert(
+            picture, wanted, orientation, partial(self._frame, slots[0]) if as_converted else np.empty
+        )
+        if as_converted and isinstance(planes, np.ndarray):
+            first = self._frame(slots[0], planes.shape, planes.dtype)
+            first[...] = planes  # NumPy skips this where the conversion has written to `first` itself.
+        else:
+            planes = planes[::-1] if wanted.bgr else planes
+            first = self._write([_upright(p, orientation) for p in planes] if turned else planes, slots[0])
+        for slot in slots[1:]:
+            self._frame(slot, first.shape, first.dtype)[...] = first
+
+    def _write(self, planes: Planes, slot: int) -> NDArray[Any]:
+        wanted = self.pixels
         height, width = planes[0].shape
         shape = (len(planes), *(wanted.size or (height, width)))
-        dtype = np.dtype(np.float32) if wanted.to_float else planes[0].dtype
-        first = inner = self._frame(slots[0], shape, dtype)
+        frame = inner = self._frame(slot, shape, np.dtype(np.float32) if wanted.to_float else planes[0].dtype)
         if shape[1:] != (height, width):
-            first.fill(0)
+            frame.fill(0)
             top, left = (shape[1] - height) // 2, (shape[2] - width) // 2
-            inner = first[:, top : top + height, left : left + width]
+            inner = frame[:, top : top + height, left : left + width]
         for channel, plane in enumerate(planes):
             if wanted.to_float:
                 wanted.to_float(plane, inner[channel])
             else:
                 inner[channel] = plane
-        for slot in slots[1:]:
-            self._frame(slot, shape, dtype)[...] = first
+        return frame
 
     def _frame(self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         number, position = divmod(slot, self.block_len)

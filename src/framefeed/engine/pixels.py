@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from framefeed.arguments import whole_number
 from framefeed.engine.codecs import Picture
 from framefeed.engine.index import MAX_PIXELS, Orientation
+from framefeed.engine.swscale import ALIGNMENT, PlanarConverter
 from framefeed.errors import BadValueError
 
 Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
 Size: TypeAlias = tuple[int, int]
 
 _FULL_RANGE = 2
+_UINT8 = np.dtype(np.uint8)
 _AV_MAJOR = int(av.__version__.partition(".")[0])
 
 
@@ -77,8 +79,16 @@ def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> 
     return height, width
 
 
-def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
-    """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged."""
+def convert(
+    picture: Picture,
+    wanted: PixelFormat,
+    orientation: Orientation,
+    place: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]] = np.empty,
+) -> Planes:
+    """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged.
+
+    Where the conversion can write into any contiguous array, it asks `place` for one.
+    """
     if isinstance(picture, np.ndarray):
         return _resize(picture, fitted_size(picture.shape[1:], wanted, orientation), wanted)
     stored = picture.height, picture.width
@@ -92,19 +102,20 @@ def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> 
         return _resize(plane.astype(np.uint16, copy=False)[None], size, wanted)
     if wanted.content == "deep":
         return _reformat(picture, "rgb48le", size).to_ndarray().transpose(2, 0, 1)
-    if size != stored or _planar_is_exact(name, stored, picture.colorspace, picture.color_range):
-        return _planar_rgb(picture, size)
-    return _packed_rgb(picture)
+    if size != stored:
+        green, blue, red = _reformat(picture, "gbrp", size).planes
+        return plane_view(red), plane_view(green), plane_view(blue)
+    kind = name, stored, picture.colorspace, picture.color_range
+    if picture.interlaced_frame or not _planar_is_exact(*kind):
+        return _packed_rgb(picture)
+    planes = place((3, *stored), _UINT8)
+    _scalers.planar(*kind).convert(picture, planes)
+    return planes
 
 
 def plane_view(plane: av.video.plane.VideoPlane, dtype: type[np.generic] = np.uint8) -> NDArray[Any]:
     strides = plane.line_size, 1 if dtype is np.uint8 else 2
     return np.ndarray((plane.height, plane.width), dtype, plane, 0, strides)  # type: ignore[arg-type]
-
-
-def _planar_rgb(frame: av.VideoFrame, size: Size) -> Planes:
-    green, blue, red = _reformat(frame, "gbrp", size).planes
-    return plane_view(red), plane_view(green), plane_view(blue)
 
 
 def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
@@ -115,25 +126,27 @@ def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
 def _planar_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
     """Whether FFmpeg's planar RGB equals its packed RGB, which defines our pixels, for such pictures.
 
-    Planar output saves a transposition that costs three times the conversion. But it takes another
-    route for some formats, sizes, processors and versions, and at some widths leaves the last columns
-    unwritten. So each kind of picture is tried once, on noise.
+    Planar output saves a transposition that costs three times the conversion. But FFmpeg takes another
+    route to it for some formats, sizes, processors and versions, so each kind is tried once, on noise.
     """
-    if name not in ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p", "gbrp"):
+    if name.replace("yuvj", "yuv") not in ("yuv420p", "yuv422p", "yuv444p", "gbrp") or size[1] % ALIGNMENT:
         return False
     noise = av.VideoFrame(size[1], size[0], name)
     noise.colorspace, noise.color_range = colorspace, color_range
     random = np.random.default_rng(0)
     for plane in noise.planes:
         plane.update(random.bytes(plane.buffer_size))
-    return np.array_equal(_planar_rgb(noise, size), _packed_rgb(noise))
+    planes = np.zeros((3, *size), np.uint8)
+    PlanarConverter(name, size, colorspace, color_range).convert(noise, planes)
+    return np.array_equal(planes, _packed_rgb(noise))
 
 
-class _Reformatters(threading.local):
+class _Scalers(threading.local):
     """Each thread keeps a scaler for each kind of picture, since setting one up costs more than a frame."""
 
     def __init__(self) -> None:
-        self.of = lru_cache(maxsize=16)(_new_reformatter)
+        self.reformatter = lru_cache(maxsize=16)(_new_reformatter)
+        self.planar = lru_cache(maxsize=16)(PlanarConverter)
 
 
 def _new_reformatter(
@@ -151,12 +164,12 @@ def _new_reformatter(
     return VideoReformatter(), options
 
 
-_reformatters = _Reformatters()
+_scalers = _Scalers()
 
 
 def _reformat(frame: av.VideoFrame, target: str, size: Size) -> av.VideoFrame:
     stored = frame.height, frame.width
-    reformatter, options = _reformatters.of(
+    reformatter, options = _scalers.reformatter(
         frame.format.name, stored, frame.colorspace, frame.color_range, target, size
     )
     return reformatter.reformat(frame, **options)

@@ -1,5 +1,6 @@
 """Stage 2, plan: from one stream's share of a batch to runs of packets. Pure; no I/O and no codecs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,10 +25,10 @@ class Run:
     """By packet index, in decode order."""
 
 
-def plan_gops(frame_ids: list[int], slots: list[int], packets: list[int], starts: list[int]) -> list[Run]:
-    """One run for each GOP that is asked for, in file order. The four lists are parallel."""
+def plan_gops(wanted: Iterable[tuple[int, int, int, int]]) -> list[Run]:
+    """One run for each GOP, in file order, from (start packet, packet, slot, frame id) for each slot."""
     runs: list[Run] = []
-    for start, packet, slot, frame_id in sorted(zip(starts, packets, slots, frame_ids)):
+    for start, packet, slot, frame_id in sorted(wanted):
         if not runs or runs[-1].first_packet != start:
             runs.append(Run(start, start, {}))
         run = runs[-1]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,10 @@ from framefeed.engine.plan import Run, Target, join_overlapping, plan_gops
 from framefeed.engine.store import Loader, Shelf, WritableShelf, compact
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.threads import Job
+
+KEPT_PER_WORK = 16
+# While a cache has room, a GOP this short is finished, since its keyframe is nearly all of its cost.
+SHORT_GOP = 4
 
 
 @dataclass(frozen=True)
@@ -45,14 +49,16 @@ class Reading:
 
     def add(self, request: Request, shelf: Shelf | None) -> None:
         packets, starts = request.stream.locate(request.frame_ids)
-        runs = plan_gops(request.frame_ids.tolist(), request.slots.tolist(), packets, starts)
-        kept = shelf.find(packets) if shelf else {}
-        if kept:
+        wanted = list(zip(starts, packets, request.slots.tolist(), request.frame_ids.tolist()))
+        if kept := shelf.find(packets) if shelf else None:
             self.counters._count_hits(len(kept))
-            hits = {packet: run.targets.pop(packet) for run in runs for packet in kept.keys() & run.targets}
-            runs = [Run(run.first_packet, max(run.targets) + 1, run.targets) for run in runs if run.targets]
-            self.works += [KeptWork(self, request, {p: target}, kept[p]) for p, target in hits.items()]
-        self.works += _decode_works(self, request, join_overlapping(runs), shelf)
+            # Cached pictures depend on nothing, so they are one "GOP" that can be cut anywhere.
+            (hits,) = plan_gops([(0, *place[1:]) for place in wanted if place[1] in kept])
+            targets = list(hits.targets.items())
+            for begin in range(0, len(targets), KEPT_PER_WORK):
+                self.works.append(KeptWork(self, request, dict(targets[begin : begin + KEPT_PER_WORK]), kept))
+            wanted = [place for place in wanted if place[1] not in kept]
+        self.works += _decode_works(self, request, join_overlapping(plan_gops(wanted)), shelf)
 
     def start(self) -> Job:
         """Decode and deliver everything. The longest runs go first, so that threads finish together."""
@@ -75,7 +81,7 @@ class Work:
         self._stop = reading.stop
 
     def pictures(self) -> Iterator[tuple[Target, Picture]]:
-        """Each target's picture, in display order. It is valid until the thread takes another."""
+        """Each target's picture, in display order."""
         raise NotImplementedError
 
     def deliver(self) -> None:
@@ -152,25 +158,27 @@ class DecodeWork(Work):
 
 
 class KeptWork(Work):
-    def __init__(self, reading: Reading, request: Request, targets: dict[int, Target], load: Loader) -> None:
+    def __init__(
+        self, reading: Reading, request: Request, targets: dict[int, Target], loaders: dict[int, Loader]
+    ) -> None:
         super().__init__(reading, request, targets)
-        self._load = load
+        self._loaders = loaders
         self._codecs = reading.codecs
 
     def pictures(self) -> Iterator[tuple[Target, Picture]]:
-        (target,) = self.targets.values()
-        if (picture := self._load()) is not None:
-            yield target, picture
-            return
+        for packet, target in sorted(self.targets.items(), key=lambda item: item[1].frame_id):
+            if (picture := self._loaders[packet]()) is not None:
+                yield target, picture
+            else:
+                yield from self._decoded(target)
+
+    def _decoded(self, target: Target) -> Iterator[tuple[Target, Picture]]:
         self._counters._count_hits(-1)
         again = Reading(self._codecs, self._counters, 1)
         again.stop = self._stop
         frame_ids = np.full(len(target.slots), target.frame_id)
-        request = self.request
-        again.add(
-            Request(request.stream, frame_ids, request.canvas, np.array(target.slots), request.describe), None
-        )
-        yield from again.works.pop().pictures()
+        again.add(replace(self.request, frame_ids=frame_ids, slots=np.array(target.slots)), None)
+        return again.works.pop().pictures()
 
 
 def _decode_works(reading: Reading, request: Request, runs: list[Run], shelf: Shelf | None) -> list[Work]:
@@ -178,6 +186,12 @@ def _decode_works(reading: Reading, request: Request, runs: list[Run], shelf: Sh
         return []
     new_pass = partial(Pass, reading.codecs.for_stream(request.stream), reading.counters)
     passes = [new_pass(run.first_packet) for run in runs]
+    if isinstance(shelf, WritableShelf) and shelf.has_room():
+        for run in runs:
+            if run.stop_packet - run.first_packet < SHORT_GOP:
+                gop = request.stream.gop(run.targets[run.stop_packet - 1].frame_id)
+                if gop.stop_packet - gop.first_packet <= SHORT_GOP:
+                    run.stop_packet = max(run.stop_packet, gop.stop_packet)
     if request.cursor:
         parked = request.cursor.take()
         if parked and parked.can_give(runs[0].first_packet, runs[0].targets):

@@ -17,8 +17,8 @@ from framefeed.engine.codecs import Picture
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
 from framefeed.engine.plan import Target
-from framefeed.engine.read import KeptWork, Reading, Request, Work
-from framefeed.engine.store import FrameStore, copy_of
+from framefeed.engine.read import Reading, Request, Work
+from framefeed.engine.store import FrameStore
 from framefeed.threads import Job
 
 Block: TypeAlias = tuple[Canvas, int]
@@ -59,8 +59,7 @@ class _PausedWork:
             while frame_id not in self._held:
                 target, picture = next(self._pictures)
                 self._to_come -= 1
-                outlives = self._last_stage[target.frame_id] > stage and isinstance(self._work, KeptWork)
-                self._held[target.frame_id] = copy_of(picture) if outlives else picture
+                self._held[target.frame_id] = picture
             yield Target(frame_id, slots), self._held[frame_id]
             if self._last_stage[frame_id] == stage:
                 del self._held[frame_id]

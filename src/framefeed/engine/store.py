@@ -1,9 +1,7 @@
 """Decoded frames kept for later, in the most compact form that gives the same output again."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import av
@@ -15,9 +13,11 @@ from framefeed.engine.index import Orientation, Stream
 from framefeed.engine.pixels import PixelFormat, convert, plane_view
 
 # FFmpeg converts these to RGB without regard to chroma siting, which a rebuilt frame would lose,
-# provided that the height is even.
-_YUV_LAYOUTS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+# provided that the sides are even.
+_YUV_LAYOUTS = ("yuv420p", "yuvj420p")
 LAYOUTS = (*_YUV_LAYOUTS, "uint8", "uint16", "int32", "float32")
+# FFmpeg's vector code reads a little past the end of a plane.
+PADDING = 64
 
 
 class Form(NamedTuple):
@@ -30,6 +30,11 @@ class Form(NamedTuple):
     colorspace: int = 0
     color_range: int = 0
 
+    @property
+    def nbytes(self) -> int:
+        area, name = self.height * self.width, LAYOUTS[self.layout]
+        return area * 3 // 2 if name in _YUV_LAYOUTS else area * self.channels * np.dtype(name).itemsize
+
 
 def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> bool:
     return (
@@ -38,7 +43,7 @@ def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -
         and wanted.size in (None, (picture.height, picture.width))
         and (wanted.size is None or not orientation.transpose)
         and picture.format.name in _YUV_LAYOUTS
-        and picture.height % 2 == 0
+        and picture.height % 2 == picture.width % 2 == 0
         and not picture.interlaced_frame
     )
 
@@ -54,62 +59,27 @@ def compact(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> 
 
 
 def pack(picture: Picture) -> tuple[Form, list[NDArray[Any]]]:
-    """A compact picture as contiguous arrays, which may share its memory."""
+    """A compact picture as flat arrays of bytes, which may share its memory."""
     if isinstance(picture, np.ndarray):
         planes = picture.astype(np.uint8) if picture.dtype == bool else picture
-        return Form(LAYOUTS.index(planes.dtype.name), *planes.shape), [planes]
+        return Form(LAYOUTS.index(planes.dtype.name), *planes.shape), [planes.reshape(-1).view(np.uint8)]
     layout = LAYOUTS.index(picture.format.name)
     form = Form(layout, 3, picture.height, picture.width, picture.colorspace, picture.color_range)
-    return form, [np.ascontiguousarray(plane_view(plane)) for plane in picture.planes]
+    return form, [plane_view(plane).ravel() for plane in picture.planes]
 
 
-class Scratch(NamedTuple):
-    """A picture to unpack into, with views of its memory in the order that `pack` gives."""
-
-    picture: Picture
-    arrays: list[NDArray[Any]]
-
-
-def _new_scratch(form: Form) -> Scratch:
+def unpack(form: Form, data: NDArray[np.uint8]) -> Picture:
+    """A picture that borrows the packed bytes. `PADDING` more must be readable after them."""
     name = LAYOUTS[form.layout]
     if name not in _YUV_LAYOUTS:
-        planes = np.empty((form.channels, form.height, form.width), name)
-        return Scratch(planes, [planes])
-    frame = av.VideoFrame(form.width, form.height, name)
+        return data.view(name).reshape(form.channels, form.height, form.width)
+    frame = av.VideoFrame.from_numpy_buffer(data.reshape(-1, form.width), name)
     frame.colorspace, frame.color_range = form.colorspace, form.color_range
-    return Scratch(frame, [plane_view(plane) for plane in frame.planes])
-
-
-class _Scratches(threading.local):
-    def __init__(self) -> None:
-        self.of = lru_cache(maxsize=8)(_new_scratch)
-
-
-_scratches = _Scratches()
-
-
-def scratch_for(form: Form) -> Scratch:
-    """This thread's picture of that form. It is overwritten by the thread's next load."""
-    return _scratches.of(form)
-
-
-def unpack(form: Form, arrays: list[NDArray[Any]], into: Scratch | None = None) -> Picture:
-    scratch = into or scratch_for(form)
-    for source, destination in zip(arrays, scratch.arrays):
-        destination[...] = source
-    return scratch.picture
-
-
-def copy_of(picture: Picture) -> Picture:
-    """A loaded picture in memory of its own."""
-    if isinstance(picture, av.VideoFrame) and picture.pts is not None:
-        return picture  # It is a decoder's, not a scratch picture.
-    form, arrays = pack(picture)
-    return unpack(form, arrays, _new_scratch(form))
+    return frame
 
 
 Loader = Callable[[], Picture | None]
-"""Gives a kept picture, valid until the thread's next load, or None if it turns out to be damaged."""
+"""Gives a kept picture, which must not be written to, or None if it turns out to be damaged."""
 
 
 class Shelf(ABC):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +14,11 @@ from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import Orientation, Stream
 from framefeed.engine.pixels import PixelFormat
-from framefeed.engine.store import Form, FrameStore, Loader, Shelf, compact, pack, shelf_name, unpack
+from framefeed.engine.store import PADDING, Form, FrameStore, Loader, Shelf, compact, pack, shelf_name, unpack
 from framefeed.loading.batch import Gathered
 from framefeed.threads import Job
 
-Kept = tuple[Form, list[NDArray[Any]]]
+Kept = tuple[Form, NDArray[np.uint8]]
 
 
 class _KeepingCanvas(Canvas):
@@ -31,7 +30,7 @@ class _KeepingCanvas(Canvas):
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         form, arrays = pack(compact(picture, self.pixels, orientation))
-        self.kept[slots[0]] = form, [array.copy() for array in arrays]
+        self.kept[slots[0]] = form, np.concatenate([*arrays, np.zeros(PADDING, np.uint8)])[:-PADDING]
 
     def take(self, block: int) -> Kept:
         return self.kept[block]
