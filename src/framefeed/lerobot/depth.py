@@ -68,10 +68,10 @@ class DepthVideoValues:
         low, high = self.nearest_m, self.farthest_m
         if self.logarithmic:
             low, high = math.log(low + self.shift_m), math.log(high + self.shift_m)
-        values = np.arange(_CODES, dtype=np.float32) * np.float32((high - low) / (_CODES - 1)) + np.float32(
-            low
-        )
+        step = np.float32((high - low) / (_CODES - 1))
+        values = np.arange(_CODES, dtype=np.float32) * step + np.float32(low)
         if self.logarithmic:
+            # Rounded from float64. torch's float32 exp is one step away for about one code in a hundred.
             values = np.exp(values, dtype=np.float64).astype(np.float32) - np.float32(self.shift_m)
         values = values.clip(np.float32(self.nearest_m), np.float32(self.farthest_m))
         if self.unit == "mm":

@@ -35,6 +35,10 @@ class EpisodeTable:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (row for batch in self._table.to_batches(1024) for row in batch.to_pylist())
 
+    def to_pandas(self) -> Any:
+        """Needs pandas."""
+        return self._table.to_pandas()
+
     def _numbers(self, column: str, dtype: type[np.generic] = np.int64) -> NDArray[Any]:
         if column not in self._table.column_names:
             raise BadValueError(f"{self._name} has no {column!r}. Restore it from the dataset's source.")

@@ -16,15 +16,16 @@ from framefeed.storage.source import Folder
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
+_OPTIONAL_INFO = ("robot_type", "storage_format", "tools", "data_path", "video_path")
 
 
 class Info(dict[str, Any]):
     """meta/info.json, by key or by attribute."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
+        if name not in self and name not in _OPTIONAL_INFO:
             raise AttributeError(name)
-        return self[name]
+        return self.get(name)
 
 
 class Metadata:
@@ -47,7 +48,10 @@ class Metadata:
             ) from None
         self._v3 = self.info["codebase_version"] == "v3.0"
         self.fps: float = self.info["fps"]
-        self.robot_type: str | None = self.info.get("robot_type")
+        self.robot_type: str | None = self.info.robot_type
+        self.chunks_size: int = self.info.chunks_size
+        self.data_path: str | None = self.info.data_path
+        self.video_path: str | None = self.info.video_path
         self.features: dict[str, dict[str, Any]] = dict(self.info["features"])
         self.episodes = read_episodes(folder, v3=self._v3)
         self.tasks = Tasks(folder, v3=self._v3)
@@ -70,6 +74,9 @@ class Metadata:
                 factor = 1000.0**change
                 stats[key] = {name: v if name == "count" else v * factor for name, v in stats[key].items()}
         return stats
+
+    def get_task_index(self, task: str) -> int | None:
+        return self.tasks._number(task)
 
     def _keys(self, *dtypes: str) -> list[str]:
         return [key for key, feature in self.features.items() if feature["dtype"] in dtypes]

@@ -38,6 +38,9 @@ class Tasks:
         numbers: list[int] = {"task_index": self._numbers}[column].tolist()
         return numbers
 
+    def _number(self, sentence: str) -> int | None:
+        return int(self._numbers[self.index.index(sentence)]) if sentence in self.index else None
+
     def _sentence(self, number: int, episode: int) -> str:
         if number not in self._by_number:
             raise BadValueError(
