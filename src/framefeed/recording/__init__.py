@@ -1,0 +1,1 @@
+"""MCAP recordings as a front on the engine."""

@@ -1,0 +1,208 @@
+"""Which keyframe each message of a video topic decodes from, worked out only where it is asked for.
+
+Note [Lost messages]
+A recorder that falls behind drops messages, and a decoder then paints the next pictures over whatever
+it has, with no error. H.264 numbers its reference pictures, so such a loss shows in the headers, and the
+chain from the keyframe counts as broken until the next one.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.recording.headers import NEEDED_SETS, Headers, ParameterSet, Role, frame_numbering
+from framefeed.recording.messages import MessageError
+
+T = TypeVar("T")
+
+_KEYS = (Role.KEY, Role.OPEN_KEY)
+
+
+class Fault(IntEnum):
+    """Why a frame has no keyframe to start from. Negative, to stand in for one."""
+
+    NO_KEYFRAME = -1
+    LOST_MESSAGE = -2
+    NO_PICTURE = -3
+    NO_PARAMETERS = -4
+    UNREADABLE = -5
+
+
+class _Table(Generic[T]):
+    """Numbers distinct values from 1."""
+
+    def __init__(self) -> None:
+        self._values: list[T] = []
+        self._ids: dict[T, int] = {}
+
+    def id_of(self, value: T) -> int:
+        if value not in self._ids:
+            self._values.append(value)
+            self._ids[value] = len(self._values)
+        return self._ids[value]
+
+    def __getitem__(self, number: Any) -> T:
+        return self._values[int(number) - 1]
+
+
+class Chain:
+    """Keeps 19 bytes for each message that it has seen. Not thread-safe; pickles if `inspect` does."""
+
+    def __init__(self, count: int, inspect: Callable[[int], tuple[Headers, int]]) -> None:
+        self._inspect = inspect
+        # In all of these 0 means "not known yet", so untouched pages take no memory.
+        self._headers_id = np.zeros(count, np.int32)
+        self._slice_bits = np.zeros(count, np.int32)
+        self._sets_id = np.zeros(count, np.int32)
+        """For a keyframe, the parameter sets in force."""
+        self._anchor = np.zeros(count, np.int32)
+        """One more than the last keyframe, if all is sound from there to here, or else a `Fault`."""
+        self._last_reference = np.zeros(count, np.uint16)
+        """H.264's frame_num of the last reference picture up to here."""
+        self._roles = np.zeros(count, np.uint8)
+        self._headers: _Table[Headers] = _Table()
+        self._sets: _Table[tuple[ParameterSet, ...]] = _Table()
+
+    def unseen(self, numbers: IntArray) -> IntArray:
+        unseen: IntArray = numbers[self._headers_id[numbers] == 0]
+        return unseen
+
+    def headers(self, number: int) -> Headers:
+        if not self._headers_id[number]:
+            try:
+                headers, self._slice_bits[number] = self._inspect(number)
+            except MessageError:
+                headers = Headers("", Role.UNREADABLE)
+            self._headers_id[number] = self._headers.id_of(headers)
+        return self._headers[self._headers_id[number]]
+
+    def start(self, number: int) -> int:
+        """The message at which decoding must start for this one's picture, or a `Fault`."""
+        key = self._resolve(number)
+        role = self._roles[number]
+        if role == Role.NO_PICTURE.value:
+            return Fault.NO_PICTURE
+        if key < 0 or role != Role.LEADING.value:
+            return key
+        if not key or self._roles[key] == Role.KEY.value:
+            return Fault.NO_KEYFRAME
+        earlier = self._resolve(key - 1)
+        return earlier if earlier < 0 or self._follows(key, earlier) else Fault.LOST_MESSAGE
+
+    def broken_at(self, number: int) -> int:
+        """The first message of the stretch that shares this one's fault."""
+        if self._resolve(number) >= 0 and self._roles[number] == Role.LEADING.value:
+            number = max(self._resolve(number) - 1, 0)
+        fault = self._resolve(number)
+        while number and fault < 0 and self._anchor[number - 1] == fault:
+            if self.headers(number).role in (*_KEYS, Role.UNREADABLE):
+                break
+            number -= 1
+        return number
+
+    def not_shown(self, first: int, stop: int) -> list[int]:
+        """The messages of a sound run that give no picture when decoding starts at `first`."""
+        roles, anchors = self._roles[first:stop], self._anchor[first:stop]
+        leading = (roles == Role.LEADING.value) & (anchors == first + 1)
+        numbers: list[int] = (first + np.flatnonzero(leading | (roles == Role.NO_PICTURE.value))).tolist()
+        return numbers
+
+    def _resolve(self, number: int) -> int:
+        first = number
+        while first and not self._anchor[first] and self.headers(first).role not in _KEYS:
+            first -= 1
+        for each in range(first + bool(self._anchor[first]), number + 1):
+            key = self._step(each)
+            self._anchor[each] = key + (key >= 0)
+        return self._key_of(number)
+
+    def _key_of(self, number: int) -> int:
+        anchor = int(self._anchor[number])
+        return anchor - (anchor > 0)
+
+    def _step(self, number: int) -> int:
+        """A message's keyframe, given that it is one or that the message before it is resolved."""
+        headers = self.headers(number)
+        role = headers.role
+        if role is Role.BIDIRECTIONAL:
+            leads = number and int(self._roles[number - 1]) in (Role.OPEN_KEY, Role.LEADING)
+            role = Role.LEADING if leads else Role.INTER
+        self._roles[number] = role
+        if role is Role.UNREADABLE:
+            return Fault.UNREADABLE
+        if role in _KEYS:
+            key = number
+            if self.missing_sets(key):
+                return Fault.NO_PARAMETERS
+        else:
+            key = self._key_of(number - 1) if number else Fault.NO_KEYFRAME
+            if key < 0:
+                return key
+            if role is not Role.NO_PICTURE and not self._follows(number, key):
+                return Fault.LOST_MESSAGE
+        if numbering := self._numbering(key):
+            if role is not Role.NO_PICTURE and (headers.is_reference or key == number):
+                self._last_reference[number] = (int(self._slice_bits[number]) >> numbering[0]) % numbering[1]
+            else:
+                self._last_reference[number] = self._last_reference[number - 1]
+        return key
+
+    def _follows(self, number: int, key: int) -> bool:
+        """Whether nothing is missing just before this message. See Note [Lost messages]."""
+        if self.headers(number).codec != self.headers(key).codec:
+            return False
+        if (numbering := self._numbering(key)) is None:
+            return True
+        shift, modulus, may_repeat = numbering
+        step = ((int(self._slice_bits[number]) >> shift) - int(self._last_reference[number - 1])) % modulus
+        return step == 1 or (may_repeat and not step)
+
+    def _numbering(self, key: int) -> tuple[int, int, bool] | None:
+        sequences = [data for kind, _, data in self.sets(key) if kind == 7]
+        try:
+            return frame_numbering(sequences[0]) if len(sequences) == 1 else None
+        except MessageError:
+            return None  # The decoder refuses it too.
+
+    def missing_sets(self, key: int) -> list[str]:
+        present = {kind for kind, _, _ in self.sets(key)}
+        needed = NEEDED_SETS.get(self.headers(key).codec, {})
+        return [name for kind, name in needed.items() if kind not in present]
+
+    def sets(self, key: int) -> tuple[ParameterSet, ...]:
+        """The parameter sets in force at a keyframe.
+
+        Where they are not repeated, only reading back to their message proves that they have not changed.
+        """
+        if not self._sets_id[key]:
+            codec, first = self.headers(key).codec, key
+            needed = NEEDED_SETS.get(codec, {}).keys()
+            missing = needed - {kind for kind, _, _ in self.headers(key).sets_before}
+            sets: tuple[ParameterSet, ...] = ()
+            while missing and first:
+                first -= 1
+                if (headers := self.headers(first)).codec == codec:
+                    missing -= {kind for kind, _, _ in headers.sets_before + headers.sets_after}
+                    if self._sets_id[first]:
+                        sets = self._sets[self._sets_id[first]]
+                        break
+            for number in range(first, key + 1):
+                if (headers := self.headers(number)).codec == codec:
+                    sets = _updated(sets, headers.sets_before)
+                    if headers.role in _KEYS and (not first or needed <= {kind for kind, _, _ in sets}):
+                        self._sets_id[number] = self._sets.id_of(sets)
+                    if number < key:
+                        sets = _updated(sets, headers.sets_after)
+            self._sets_id[key] = self._sets.id_of(sets)
+        return self._sets[self._sets_id[key]]
+
+
+def _updated(old: tuple[ParameterSet, ...], new: tuple[ParameterSet, ...]) -> tuple[ParameterSet, ...]:
+    if not new:
+        return old
+    replaced = {each[:2] for each in new}
+    kept = [each for each in old if each[:2] not in replaced]
+    return tuple(sorted(dict.fromkeys([*kept, *new]), key=lambda each: each[0]))

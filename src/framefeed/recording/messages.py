@@ -1,0 +1,156 @@
+"""Message bytes to objects, by the schema in the file: protobuf, JSON, ROS 1 and ROS 2's CDR."""
+
+import dataclasses
+import json
+import operator
+import re
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any, TypeAlias
+
+from framefeed.recording.records import Schema
+from framefeed.storage.source import Buffer
+
+Decode: TypeAlias = Callable[[Buffer], Any]
+
+MAX_ROS_SCHEMA_BYTES = 1 << 18
+# rosbags writes out code for each element of a fixed array of strings or messages.
+MAX_ROS_ARRAY_LENGTH = 1024
+
+
+class MessageError(Exception):
+    """A message cannot be used. The caller adds the file, the topic and the message's number."""
+
+
+@lru_cache(maxsize=256)
+def decoder_for(schema: Schema, encoding: str) -> Decode:
+    # The libraries report malformed input with errors of every kind, down to failed assertions.
+    try:
+        return partial(_guarded, _build(schema, encoding), schema.name or encoding)
+    except Exception as error:
+        return partial(_refuse, f"its schema, {schema.name!r}, cannot be used ({str(error)[:200]})")
+
+
+def _guarded(decode: Decode, name: str, payload: Buffer) -> Any:
+    try:
+        return decode(payload)
+    except Exception as error:
+        raise MessageError(f"its bytes are not a whole {name} message ({error!r:.200})") from None
+
+
+def _refuse(cause: str, payload: Buffer) -> Any:
+    raise MessageError(cause)
+
+
+def _build(schema: Schema, encoding: str) -> Decode:
+    if encoding == "json":
+        return lambda payload: json.loads(bytes(payload))
+    if encoding == "protobuf":
+        return _protobuf(schema)
+    if encoding in ("cdr", "ros1") and schema.encoding in ("ros1msg", "ros2msg", "ros2idl"):
+        # Some converters call every channel "cdr". A ROS 1 definition can only describe ROS 1 bytes.
+        return _ros(schema, encoding == "ros1" or schema.encoding == "ros1msg")
+    raise ValueError(
+        f"{encoding!r} with a {schema.encoding!r} schema is none of protobuf, JSON, ROS 1 and ROS 2's CDR"
+    )
+
+
+def _protobuf(schema: Schema) -> Decode:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    pool = descriptor_pool.DescriptorPool()
+    files = {file.name: file for file in descriptor_pb2.FileDescriptorSet.FromString(schema.data).file}
+
+    def add(name: str) -> None:
+        if file := files.pop(name, None):
+            for dependency in file.dependency:
+                add(dependency)
+            pool.Add(file)
+
+    for name in list(files):
+        add(name)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(schema.name)).FromString  # type: ignore[return-value]
+
+
+def _ros(schema: Schema, is_ros1: bool) -> Decode:
+    from rosbags.typesys import Stores, get_types_from_idl, get_types_from_msg, get_typestore
+
+    if len(schema.data) > MAX_ROS_SCHEMA_BYTES:
+        raise ValueError(f"it is past the limit of {MAX_ROS_SCHEMA_BYTES} bytes")
+    package, _, short_name = re.sub("/msg/", "/", schema.name).rpartition("/")
+    name, text = f"{package}/msg/{short_name}", schema.data.decode(errors="replace")
+    types = {}
+    if schema.encoding == "ros2idl":
+        for part in filter(str.strip, re.split(r"(?m)^=+\nIDL: .*$", text)):
+            types |= get_types_from_idl(part)
+    else:
+        types |= get_types_from_msg(text, name)
+    _check_ros_types(types)
+    store = get_typestore(Stores.EMPTY)
+    store.register({key: value for key, value in types.items() if key not in store.fielddefs})
+    store.get_msgdef(name)
+    return partial(store.deserialize_ros1 if is_ros1 else store.deserialize_cdr, typename=name)
+
+
+def _check_ros_types(types: dict[str, Any]) -> None:
+    """Refuse definitions that would cost time out of all proportion to their bytes."""
+    from rosbags.interfaces import Nodetype
+
+    @cache
+    def takes_room(name: str) -> bool:
+        if name not in types:
+            return True
+        fields = [kind for key, kind in types[name][1] if key != "structure_needs_at_least_one_member"]
+        return any(node != Nodetype.NAME or takes_room(detail) for node, detail in fields)
+
+    for _, fields in types.values():
+        for key, (node, detail) in fields:
+            if node in (Nodetype.ARRAY, Nodetype.SEQUENCE):
+                (element_node, element), length = detail
+                is_number = element_node == Nodetype.BASE and element[0] != "string"
+                if node == Nodetype.ARRAY and not 0 < length <= (
+                    1 << 31 if is_number else MAX_ROS_ARRAY_LENGTH
+                ):
+                    raise ValueError(f"the length of {key!r} is past the limit of {MAX_ROS_ARRAY_LENGTH}")
+                if element_node == Nodetype.NAME and not takes_room(element):
+                    raise ValueError(f"{key!r} is a list of empty messages")
+
+
+def field_names(message: Any) -> list[str]:
+    """In the order of the definition. Empty for anything that is not a message."""
+    if isinstance(message, dict):
+        return list(message)
+    if dataclasses.is_dataclass(message):
+        constant = getattr(type(message), "__dict__", {})
+        return [field.name for field in dataclasses.fields(message) if field.name not in constant]
+    return [field.name for field in message.DESCRIPTOR.fields] if hasattr(message, "DESCRIPTOR") else []
+
+
+def optional_field(message: Any, name: str) -> Any:
+    return message.get(name) if isinstance(message, dict) else getattr(message, name, None)
+
+
+def field(message: Any, name: str) -> Any:
+    if (value := optional_field(message, name)) is None:
+        raise MessageError(f"it has no field {name!r}, only {field_names(message)}")
+    return value
+
+
+def whole_field(message: Any, name: str) -> int:
+    try:
+        return operator.index(field(message, name))
+    except TypeError:
+        raise MessageError(f"its field {name!r} is not a whole number") from None
+
+
+def capture_time_ns(message: Any) -> int:
+    """The time in a ROS header, or in a Foxglove `timestamp`."""
+    stamp = optional_field(optional_field(message, "header"), "stamp")
+    stamp = optional_field(message, "timestamp") if stamp is None else stamp
+    for seconds, nanos in (("sec", "nanosec"), ("seconds", "nanos"), ("sec", "nsec"), ("secs", "nsecs")):
+        if optional_field(stamp, nanos) is not None:
+            time_ns = whole_field(stamp, seconds) * 10**9 + whole_field(stamp, nanos)
+            if not 0 <= time_ns < 1 << 63:
+                raise MessageError(f"its capture time, {time_ns} ns, is out of range")
+            return time_ns
+    raise MessageError("it carries no capture time in header.stamp or timestamp")
