@@ -2,6 +2,7 @@
 
 from framefeed.errors import FramefeedError
 from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.recording.episode import Episode
 from framefeed.storage.source import ByteSpan
 from framefeed.video.frames import Frames
 from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
@@ -10,6 +11,7 @@ from framefeed.video.video import Video
 __all__ = [
     "ByteSpan",
     "Decoder",
+    "Episode",
     "FramefeedError",
     "Frames",
     "GopGroup",

@@ -154,6 +154,10 @@ class CodecPool:
         return self._create(config)
 
     def _create(self, config: CodecConfig) -> Codec:
+        if config.codec.startswith("robot/"):
+            from framefeed.engine.raw_codec import RobotCodec  # Late, since it builds on this file.
+
+            return RobotCodec(config)
         return ImageCodec(config) if config.codec == "image" else FfmpegCodec(config)
 
     def give_back(self, codec: Codec) -> None:
