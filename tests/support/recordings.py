@@ -189,7 +189,7 @@ def by_time(*topics):
 
 
 def make_recording(path, frames=60, **options):
-    """Two seconds at 30 fps: H.264 on "/camera/front", frame n painted n, and three joints on "/joint_states"."""
+    """30 fps of H.264 on CAMERA, with frame n painted n, and three joints on JOINTS."""
     return write_recording(
         path, by_time(video_messages(painted_packets(frames)), joint_messages(frames)), **options
     )

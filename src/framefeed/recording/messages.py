@@ -79,7 +79,7 @@ def _ros(schema: Schema, is_ros1: bool) -> Decode:
         raise ValueError(f"it is past the limit of {MAX_ROS_SCHEMA_BYTES} bytes")
     package, _, short_name = re.sub("/msg/", "/", schema.name).rpartition("/")
     name, text = f"{package}/msg/{short_name}", schema.data.decode(errors="replace")
-    types = {}
+    types: dict[str, Any] = {}
     if schema.encoding == "ros2idl":
         for part in filter(str.strip, re.split(r"(?m)^=+\nIDL: .*$", text)):
             types |= get_types_from_idl(part)
