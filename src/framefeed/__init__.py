@@ -2,6 +2,7 @@
 
 from framefeed.errors import FramefeedError
 from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.recording.dataset import RecordingDataset
 from framefeed.recording.episode import Episode
 from framefeed.storage.source import ByteSpan
 from framefeed.video.frames import Frames
@@ -16,6 +17,7 @@ __all__ = [
     "Frames",
     "GopGroup",
     "LeRobotDataset",
+    "RecordingDataset",
     "Video",
     "gop_groups",
     "scatter",
