@@ -121,7 +121,9 @@ def columns(tmp_path_factory):
 @pytest.fixture(scope="session")
 def language(tmp_path_factory):
     folder = tmp_path_factory.mktemp("language")
-    return _annotate(_record(folder / "set", {"observation.images.top": _camera("video")}), folder / "staging")
+    return _annotate(
+        _record(folder / "set", {"observation.images.top": _camera("video")}), folder / "staging"
+    )
 
 
 @pytest.fixture(scope="session")
