@@ -12,7 +12,7 @@ import av
 import numpy as np
 from mcap.writer import CompressionType, Writer
 
-from support.media import ENCODERS, encoder_options, paint
+from support.media import ENCODERS, encoder_options, paint, painted_numbers
 
 START_NS = 1_700_000_000 * 10**9
 CAMERA, JOINTS = "/camera/front", "/joint_states"
@@ -41,8 +41,6 @@ class Message(NamedTuple):
     time_ns: int
     fields: dict
     stamp_ns: int | None = None
-    channel: int = 0
-    """Tells apart channels of one topic."""
 
 
 def tick_ns(number, fps=30):
@@ -78,6 +76,11 @@ def video_messages(
         Message(topic, type_name, encoding, tick_ns(n, fps), name | {"data": data}, tick_ns(shown, fps))
         for n, (shown, data) in enumerate(packets)
     ]
+
+
+def numbers(frames):
+    """What is painted in each of an episode's frames."""
+    return [painted_numbers(frame.data) for frame in frames]
 
 
 def image_file(pixels, kind="PNG"):
@@ -175,7 +178,7 @@ def write_recording(path, messages, *, compression="zstd", chunk_size=4096, **wr
         writer.start()
         channels = {}
         for message in messages:
-            key = message.topic, message.type_name, message.encoding, message.channel
+            key = message.topic, message.type_name, message.encoding
             if key not in channels:
                 schema = writer.register_schema(*_schema(message.type_name, message.encoding))
                 channels[key] = writer.register_channel(message.topic, message.encoding, schema)

@@ -93,7 +93,9 @@ def _raw(config: CodecConfig, data: Buffer) -> Picture:
     rows = np.frombuffer(data, np.uint8, step * row_count).reshape(row_count, step)[:, :row_bytes]
     if not layout:
         return rows.view(dtype).astype(dtype.newbyteorder("="))[None]
-    frame = _frame(layout + byte_order if layout.endswith(("48", "16")) else layout, width, height, rows)
+    if layout.endswith("48"):  # Older FFmpeg goes through YUV, and loses contrast. Keep the high bytes.
+        layout, rows = layout.replace("48", "24"), rows[:, int(byte_order == "le") :: 2]
+    frame = _frame(layout + byte_order if layout.endswith("16") else layout, width, height, rows)
     # Scaling before the colours are interpolated would take another route through FFmpeg.
     return frame.reformat(format="rgb24") if is_bayer else frame
 

@@ -1,10 +1,4 @@
-"""Which keyframe each message of a video topic decodes from, worked out only where it is asked for.
-
-Note [Lost messages]
-A recorder that falls behind drops messages, and a decoder then paints the next pictures over whatever
-it has, with no error. H.264 numbers its reference pictures, so such a loss shows in the headers, and the
-chain from the keyframe counts as broken until the next one.
-"""
+"""Which keyframe each message of a video topic decodes from, worked out only where it is asked for."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -13,12 +7,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.recording.headers import NEEDED_SETS, Headers, ParameterSet, Role, frame_numbering
+from framefeed.recording.headers import HEAD_BYTES, NEEDED_SETS, Headers, ParameterSet, Role
 from framefeed.recording.messages import MessageError
+from framefeed.recording.references import follows
 
 T = TypeVar("T")
 
 _KEYS = (Role.KEY, Role.OPEN_KEY)
+_MAX_LOOK_BACK = 64
 
 
 class Fault(IntEnum):
@@ -49,19 +45,17 @@ class _Table(Generic[T]):
 
 
 class Chain:
-    """Keeps 19 bytes for each message that it has seen. Not thread-safe; pickles if `inspect` does."""
+    """Keeps 33 bytes for each message that it has seen. Not thread-safe; pickles if `inspect` does."""
 
-    def __init__(self, count: int, inspect: Callable[[int], tuple[Headers, int]]) -> None:
+    def __init__(self, count: int, inspect: Callable[[int], tuple[Headers, bytes]]) -> None:
         self._inspect = inspect
         # In all of these 0 means "not known yet", so untouched pages take no memory.
         self._headers_id = np.zeros(count, np.int32)
-        self._slice_bits = np.zeros(count, np.int32)
+        self._heads = np.zeros((count, HEAD_BYTES), np.uint8)
         self._sets_id = np.zeros(count, np.int32)
         """For a keyframe, the parameter sets in force."""
         self._anchor = np.zeros(count, np.int32)
         """One more than the last keyframe, if all is sound from there to here, or else a `Fault`."""
-        self._last_reference = np.zeros(count, np.uint16)
-        """H.264's frame_num of the last reference picture up to here."""
         self._roles = np.zeros(count, np.uint8)
         self._headers: _Table[Headers] = _Table()
         self._sets: _Table[tuple[ParameterSet, ...]] = _Table()
@@ -73,7 +67,8 @@ class Chain:
     def headers(self, number: int) -> Headers:
         if not self._headers_id[number]:
             try:
-                headers, self._slice_bits[number] = self._inspect(number)
+                headers, head = self._inspect(number)
+                self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
             except MessageError:
                 headers = Headers("", Role.UNREADABLE)
             self._headers_id[number] = self._headers.id_of(headers)
@@ -134,38 +129,21 @@ class Chain:
         if role is Role.UNREADABLE:
             return Fault.UNREADABLE
         if role in _KEYS:
-            key = number
-            if self.missing_sets(key):
-                return Fault.NO_PARAMETERS
-        else:
-            key = self._key_of(number - 1) if number else Fault.NO_KEYFRAME
-            if key < 0:
-                return key
-            if role is not Role.NO_PICTURE and not self._follows(number, key):
-                return Fault.LOST_MESSAGE
-        if numbering := self._numbering(key):
-            if role is not Role.NO_PICTURE and (headers.is_reference or key == number):
-                self._last_reference[number] = (int(self._slice_bits[number]) >> numbering[0]) % numbering[1]
-            else:
-                self._last_reference[number] = self._last_reference[number - 1]
-        return key
+            return Fault.NO_PARAMETERS if self.missing_sets(number) else number
+        key = self._key_of(number - 1) if number else Fault.NO_KEYFRAME
+        if key < 0 or role is Role.NO_PICTURE or self._follows(number, key):
+            return key
+        return Fault.LOST_MESSAGE
 
     def _follows(self, number: int, key: int) -> bool:
         """Whether nothing is missing just before this message. See Note [Lost messages]."""
-        if self.headers(number).codec != self.headers(key).codec:
+        codec = self.headers(key).codec
+        if self.headers(number).codec != codec:
             return False
-        if (numbering := self._numbering(key)) is None:
-            return True
-        shift, modulus, may_repeat = numbering
-        step = ((int(self._slice_bits[number]) >> shift) - int(self._last_reference[number - 1])) % modulus
-        return step == 1 or (may_repeat and not step)
-
-    def _numbering(self, key: int) -> tuple[int, int, bool] | None:
-        sequences = [data for kind, _, data in self.sets(key) if kind == 7]
-        try:
-            return frame_numbering(sequences[0]) if len(sequences) == 1 else None
-        except MessageError:
-            return None  # The decoder refuses it too.
+        for previous in range(number - 1, max(key, number - _MAX_LOOK_BACK) - 1, -1):
+            if self.headers(previous).is_reference:
+                return follows(codec, self.sets(key), *(self._heads[n].tobytes() for n in (number, previous)))
+        return True
 
     def missing_sets(self, key: int) -> list[str]:
         present = {kind for kind, _, _ in self.sets(key)}

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
 from framefeed.engine.index import MAX_PACKETS
 from framefeed.errors import BadValueError, printable
 from framefeed.lru import Lru
@@ -25,6 +29,8 @@ from framefeed.storage.source import Buffer, Source
 KEPT_CHUNK_BYTES = 16 << 20
 _AHEAD_BYTES = KEPT_CHUNK_BYTES // 4
 _AHEAD_CHUNKS = 16
+_HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
+"""A message record's opcode, length, channel, sequence number, log time and publish time."""
 
 _chunks: ProcessLocal[Lru[Buffer | str]] = ProcessLocal(
     lambda: Lru(KEPT_CHUNK_BYTES, lambda chunk: min(4096 + len(chunk), KEPT_CHUNK_BYTES // 2))
@@ -43,6 +49,7 @@ class Container:
         self.name = source.name
         self._places: dict[str, Places] = {}
         self._decoders: ProcessLocal[dict[int, Callable[[Buffer], Any]]] = ProcessLocal(dict)
+        self._checked: set[tuple[str, int]] = set()
         self._token = uuid.uuid4().int
         with self._refusing():
             _check_magic(source)
@@ -118,19 +125,14 @@ class Container:
         data = _chunks.get().get((self._token, chunk), partial(self._load, chunk))
         if isinstance(data, str):
             raise MessageError(data)
-        begin = offset + PREFIX.size + MESSAGE_HEAD.size
-        if offset >= 0 and begin <= len(data):
-            opcode, length = PREFIX.unpack_from(data, offset)
-            channel_id, _, time_ns, _ = MESSAGE_HEAD.unpack_from(data, offset + PREFIX.size)
-            end = offset + PREFIX.size + length
-            if (
-                opcode == records.MESSAGE
-                and begin <= end <= len(data)
-                and channel_id in self.topics[topic]
-                and time_ns == int(places.times_ns[number])
-            ):
-                return self._decoded(channel_id, memoryview(data)[begin:end])
-        raise MessageError("the file's index points to something other than its message")
+        if (topic, chunk) not in self._checked:
+            first, stop = places.chunks.searchsorted(np.array([chunk, chunk + 1], np.int32))
+            if not _agree(data, places.offsets[first:stop], places.times_ns[first:stop], self.topics[topic]):
+                raise MessageError("the file's index disagrees with the messages in its chunk")
+            self._checked.add((topic, chunk))
+        end = offset + PREFIX.size + PREFIX.unpack_from(data, offset)[1]
+        channel_id = MESSAGE_HEAD.unpack_from(data, offset + PREFIX.size)[0]
+        return self._decoded(channel_id, memoryview(data)[offset + _HEAD.itemsize : end])
 
     def _decoded(self, channel_id: int, payload: Buffer) -> tuple[str, Any]:
         definitions, decoders = self._layout.definitions, self._decoders.get()
@@ -168,6 +170,17 @@ class Container:
                 yield finish()
         while started:
             yield finish()
+
+
+def _agree(data: Buffer, offsets: NDArray[np.int32], times_ns: IntArray, channels: list[int]) -> bool:
+    """Whether a chunk holds just these messages there. No checksum covers a message index, and one wrong
+    offset would give its neighbours the wrong numbers."""
+    if offsets[0] < 0 or offsets[-1] + _HEAD.itemsize > len(data) or (offsets[1:] == offsets[:-1]).any():
+        return False
+    heads = np.ndarray(len(data) - _HEAD.itemsize + 1, _HEAD, data, 0, (1,))[offsets]
+    sound = (heads["f0"] == records.MESSAGE) & np.isin(heads["f2"], channels) & (heads["f4"] == times_ns)
+    sound &= (heads["f1"] >= MESSAGE_HEAD.size) & (heads["f1"] <= len(data) - PREFIX.size - offsets)
+    return bool(sound.all())
 
 
 def _check_magic(source: Source) -> None:

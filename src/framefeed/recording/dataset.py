@@ -32,7 +32,7 @@ _COUNTING_KEYS = ("frame_index", "episode_index", "index", "task_index")
 
 
 class Span(NamedTuple):
-    """Where an episode lies: its recording, its first sample's time on the dataset's clock, and its length."""
+    """Where an episode lies: its recording, its first sample's time on the clock, and its length."""
 
     recording: str
     start_ns: int

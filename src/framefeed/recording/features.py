@@ -15,7 +15,7 @@ _MAX_DEPTH = 32
 
 
 class FieldPath:
-    """A topic and the way to numbers inside its messages. Its first message fixes how many, and their order."""
+    """A topic and the way to numbers in its messages. The first message fixes their count and order."""
 
     def __init__(self, text: Any, topics: Collection[str], source: str) -> None:
         fitting = [

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from framefeed.engine.bitstream import nal_units
@@ -17,10 +16,10 @@ NEEDED_SETS = {
     "hevc": {32: "VPS", 33: "SPS", 34: "PPS"},
     "av1": {1: "sequence header"},
 }
-SLICE_BITS = 18
+HEAD_BYTES = 20
 _MAX_SET_BYTES = 1 << 12
 _MAX_SETS = 320
-_START_CODE = b"\0\0\0\1"
+START_CODE = b"\0\0\0\1"
 
 
 class Role(IntEnum):
@@ -41,15 +40,16 @@ class Headers(NamedTuple):
     codec: str
     role: Role
     is_reference: bool = True
+    """Whether the next picture's numbering goes on from this one's."""
     sets_before: tuple[ParameterSet, ...] = ()
     sets_after: tuple[ParameterSet, ...] = ()
     """Those that follow the picture, for the next one."""
 
 
-class _Bits:
+class Bits:
     def __init__(self, data: Buffer, *, escaped: bool = True) -> None:
         plain = bytes(data).replace(b"\0\0\3", b"\0\0") if escaped else bytes(data)
-        self._value, self._left = int.from_bytes(plain + b"\0\0\0"), 8 * len(plain) + 24
+        self._value, self._left = int.from_bytes(plain), 8 * len(plain)
 
     def take(self, count: int) -> int:
         self._left -= count
@@ -61,22 +61,26 @@ class _Bits:
         zeros = self._left - (self._value & (1 << self._left) - 1).bit_length()
         return self.take(2 * zeros + 1) - 1
 
+    def skip_golombs(self, count: int) -> None:
+        for _ in range(count):
+            self.golomb()
 
-def read_headers(codec: str, data: Buffer) -> tuple[Headers, int]:
-    """The headers and, for H.264, the `SLICE_BITS` bits of the slice header that begin with frame_num."""
+
+def read_headers(codec: str, data: Buffer) -> tuple[Headers, bytes]:
+    """The headers, and the head of the first slice if that tells what the picture rests on."""
     if codec not in ("h264", "hevc", "vp9", "av1"):
-        return Headers(codec, Role.KEY), 0
+        return Headers(codec, Role.KEY), b""
     if not len(data):
         if codec == "h264":  # If a picture was lost here, the next one's frame_num tells.
-            return Headers(codec, Role.NO_PICTURE), 0
+            return Headers(codec, Role.NO_PICTURE, False), b""
         raise MessageError("its packet is empty")
     if codec == "vp9":
-        return _vp9(data), 0
+        return _vp9(data), b""
     if codec == "av1":
-        return _av1(data), 0
+        return _av1(data), b""
     if not bytes(data[:16]).lstrip(b"\0").startswith(b"\1") or data[0] or data[1]:
         raise MessageError("its packet does not begin with a start code, so it is not in Annex B form")
-    return _h264(data) if codec == "h264" else (_hevc(data), 0)
+    return _h264(data) if codec == "h264" else _hevc(data)
 
 
 def _add_set(sets: list[ParameterSet], kind: int, number: int, unit: Buffer, prefix: bytes) -> None:
@@ -85,22 +89,22 @@ def _add_set(sets: list[ParameterSet], kind: int, number: int, unit: Buffer, pre
     sets.append((kind, number, prefix + (bytes(unit).rstrip(b"\0") if prefix else bytes(unit))))
 
 
-def _h264(data: Buffer) -> tuple[Headers, int]:
+def _h264(data: Buffer) -> tuple[Headers, bytes]:
     before: list[ParameterSet] = []
     after: list[ParameterSet] = []
-    role, is_reference, recovers, slice_bits = Role.NO_PICTURE, False, False, 0
+    role, is_reference, recovers, head = Role.NO_PICTURE, False, False, b""
     for unit in nal_units(memoryview(data), 0):
         kind = unit[0] & 31
         if kind in (7, 8):
-            number = _Bits(unit[1:8]).golomb() if kind == 8 else 0
-            _add_set(before if role is Role.NO_PICTURE else after, kind, number, unit, _START_CODE)
+            number = Bits(unit[1:8]).golomb() if kind == 8 else 0
+            _add_set(before if role is Role.NO_PICTURE else after, kind, number, unit, START_CODE)
         elif kind == 6 and role is Role.NO_PICTURE:
             recovers |= _recovers_at_once(unit)
         elif kind in (1, 2, 5) and role is Role.NO_PICTURE:
-            bits = _Bits(unit[1:16])
+            bits = Bits(unit[1:16])
             if bits.golomb():
                 raise MessageError("its packet lacks the first slice of its picture")
-            slice_type, _, slice_bits = bits.golomb() % 5, bits.golomb(), bits.take(SLICE_BITS)
+            slice_type, head = bits.golomb() % 5, b"" if kind == 5 else bytes(unit[:HEAD_BYTES])
             is_reference = bool(unit[0] & 0x60)
             if kind == 5:
                 role = Role.KEY
@@ -108,7 +112,7 @@ def _h264(data: Buffer) -> tuple[Headers, int]:
                 role = Role.OPEN_KEY
             else:
                 role = Role.BIDIRECTIONAL if slice_type == 1 else Role.INTER
-    return Headers("h264", role, is_reference, tuple(before), tuple(after)), slice_bits
+    return Headers("h264", role, is_reference, tuple(before), tuple(after)), head
 
 
 def _recovers_at_once(unit: Buffer) -> bool:
@@ -128,66 +132,28 @@ def _recovers_at_once(unit: Buffer) -> bool:
     return False
 
 
-@lru_cache(maxsize=64)
-def frame_numbering(sps: bytes) -> tuple[int, int, bool] | None:
-    """How to read frame_num from the slice bits: a shift and a modulus, and whether two fields may repeat it.
-
-    None if the H.264 sequence parameter set allows gaps, so that they prove nothing.
-    """
-    bits = _Bits(sps[len(_START_CODE) + 1 :])
-    profile, _, _ = bits.take(8), bits.take(16), bits.golomb()
-    plane_bits = 0
-    if profile in (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244):
-        chroma = bits.golomb()
-        plane_bits = 2 * bits.take(1) if chroma == 3 else 0
-        bits.golomb(), bits.golomb(), bits.take(1)
-        for position in range((12 if chroma == 3 else 8) * bits.take(1)):
-            scale = 8
-            for _ in range((16 if position < 6 else 64) * bits.take(1)):
-                code = bits.golomb()
-                if not (scale := (scale + ((code + 1) // 2 if code % 2 else -code // 2)) % 256):
-                    break
-    width = bits.golomb() + 4
-    order_type = bits.golomb()
-    if order_type == 0:
-        bits.golomb()
-    elif order_type == 1:
-        bits.take(1), bits.golomb(), bits.golomb()
-        for _ in range(bits.golomb()):
-            bits.golomb()
-    _, allows_gaps, _, _, only_frames = (
-        bits.golomb(),
-        bits.take(1),
-        bits.golomb(),
-        bits.golomb(),
-        bits.take(1),
-    )
-    if width > 16:
-        raise MessageError("its parameter sets are malformed")
-    return None if allows_gaps else (SLICE_BITS - plane_bits - width, 1 << width, not only_frames)
-
-
-def _hevc(data: Buffer) -> Headers:
+def _hevc(data: Buffer) -> tuple[Headers, bytes]:
     before: list[ParameterSet] = []
     after: list[ParameterSet] = []
-    role = Role.NO_PICTURE
+    role, head = Role.NO_PICTURE, b""
     for unit in nal_units(memoryview(data), 0):
         kind = unit[0] >> 1 & 63
         if 32 <= kind <= 34:
-            number = _Bits(unit[2:8]).golomb() if kind == 34 else 0
-            _add_set(before if role is Role.NO_PICTURE else after, kind, number, unit, _START_CODE)
+            number = Bits(unit[2:8]).golomb() if kind == 34 else 0
+            _add_set(before if role is Role.NO_PICTURE else after, kind, number, unit, START_CODE)
         elif kind < 32 and role is Role.NO_PICTURE:
             if len(unit) < 3 or not unit[2] & 0x80:
                 raise MessageError("its packet lacks the first slice of its picture")
+            head = b"" if kind in (19, 20) else bytes(unit[:HEAD_BYTES])
             if 16 <= kind <= 21:
                 role = Role.OPEN_KEY if kind == 21 else Role.KEY
             else:
                 role = Role.LEADING if kind in (8, 9) else Role.INTER
-    return Headers("hevc", role, True, tuple(before), tuple(after))
+    return Headers("hevc", role, role is not Role.NO_PICTURE, tuple(before), tuple(after)), head
 
 
 def _vp9(data: Buffer) -> Headers:
-    bits = _Bits(data[:1], escaped=False)
+    bits = Bits(data[:1], escaped=False)
     if bits.take(2) != 2:
         raise MessageError("its packet is not a VP9 frame")
     bits.take(int(bits.take(2) == 3))

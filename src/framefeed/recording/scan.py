@@ -63,15 +63,17 @@ class ScannedLayout(Layout):
                 self._add_chunk(window, position, end)
                 loose_begin, needs_index = None, self._damage is not None
             elif opcode == records.MESSAGE:
+                check_size(f"the message at byte {position}", end - position)
+                head = window.read(position, min(PREFIX.size + MESSAGE_HEAD.size, end - position))
+                if not is_finished and window.read(end - 1, 2) == b"\0\0":
+                    # A crash can leave zeros for the last bytes written, and these may begin inside it.
+                    self.cut_at = position
+                    return
                 if loose_begin is None or end - loose_begin > _LOOSE_CHUNK_BYTES:
-                    check_size(f"the message at byte {position}", end - position)
                     loose_begin, needs_index = position, False
                     self._ranges.extend((position, 0))
                 self._ranges[-1] = end - loose_begin
-                head = window.read(
-                    position + PREFIX.size, min(MESSAGE_HEAD.size, end - position - PREFIX.size)
-                )
-                self._add_message(head, position - loose_begin)
+                self._add_message(head[PREFIX.size :], position - loose_begin)
             elif opcode in (records.SCHEMA, records.CHANNEL):
                 self.definitions.add(opcode, self._body(window, position, end))
             elif opcode in (records.DATA_END, records.FOOTER):

@@ -29,7 +29,7 @@ def _packet(container: Container, topic: str, number: int) -> Packet:
     return packet_of(*container.message(topic, number))
 
 
-def _inspect(container: Container, topic: str, number: int) -> tuple[Headers, int]:
+def _inspect(container: Container, topic: str, number: int) -> tuple[Headers, bytes]:
     config, data = _packet(container, topic, number)
     return read_headers(config.codec, data)
 

@@ -1,0 +1,213 @@
+"""`RecordingDataset`: alignment, gaps, windows, the loader and the cache."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import framefeed as ff
+from support.media import painted_numbers
+from support.recordings import (
+    CAMERA,
+    JOINTS,
+    Message,
+    by_time,
+    joint_messages,
+    make_recording,
+    painted_packets,
+    tick_ns,
+    video_messages,
+    write_recording,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+STATE = {"state": f"{JOINTS}.position"}
+
+
+def load(paths, fps=30, **options):
+    return ff.RecordingDataset(paths, fps, **{"features": STATE, "array_type": "numpy"} | options)
+
+
+def pairs(dataset):
+    """Each item's painted number and first joint."""
+    return [(painted_numbers(item[CAMERA]), item["state"][0]) for item in dataset[:]]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    return [make_recording(folder / "a.mcap"), make_recording(folder / "b.mcap", 40)]
+
+
+@pytest.fixture
+def record(tmp_path):
+    return lambda *topics: write_recording(tmp_path / "a.mcap", by_time(*topics))
+
+
+def test_items_are_shaped_like_lerobots(runs, painted):
+    dataset = load(runs, cameras={"cam": CAMERA}, task=["lift", "drop"])
+    item, theirs = dataset[65], ff.LeRobotDataset(painted, array_type="numpy")[0]
+    assert (len(dataset), dataset.num_episodes, dataset.gaps) == (100, 2, [])
+    for key in item.keys() - {"state", "task"}:
+        assert (item[key].dtype, item[key].shape) == (theirs[key].dtype, theirs[key].shape), key
+    assert painted_numbers(item.pop("cam")) == 5
+    assert item.pop("state").tolist() == [5, 5.25, 5.5]
+    counts = {"frame_index": 5, "episode_index": 1, "index": 65, "task_index": 1}
+    assert item == counts | {"timestamp": np.float32(5 / 30), "task": "drop"}
+    assert dataset.features["state"] == {
+        "dtype": "float32",
+        "shape": (3,),
+        "names": ["base", "elbow", "wrist"],
+    }
+    assert dataset.spans[1] == (str(runs[1]), tick_ns(0), 40)
+
+
+def test_windows_stay_inside_their_episode(runs):
+    item = load(runs, 10, delta_timestamps={CAMERA: [-0.1, 0], "state": [0, 0.1, 0.2]})[18]
+    assert painted_numbers(item[CAMERA]) == [51, 54]
+    assert item["state"][:, 0].tolist() == [54, 57, 57]
+    assert item["state_is_pad"].tolist() == [False, False, True]
+
+
+def test_topics_at_other_rates_and_phases(record):
+    joints = [
+        m._replace(time_ns=m.time_ns - 47 * 10**6) for m in joint_messages(220, fps=100, encoding="ros1")
+    ]
+    dataset = load(record(video_messages(painted_packets()), joints), 10)
+    assert pairs(dataset) == [(3 * n, 10 * n + 5) for n in range(20)]
+
+
+def test_the_capture_clock_puts_b_frames_and_late_messages_in_place(record):
+    joints = [m._replace(time_ns=m.time_ns + 3600 * 10**9, stamp_ns=m.time_ns) for m in joint_messages(40)]
+    path = record(video_messages(painted_packets(40, b_frames=2)), joints)
+    assert pairs(load(path, clock="capture")) == [(n, n) for n in range(40)]
+    with pytest.raises(ff.FramefeedError, match=r'share no stretch of time.*clock="capture"'):
+        load(path)
+
+
+def test_gaps_end_episodes_and_are_reported(record):
+    joints = joint_messages(60)
+    path = record(video_messages(painted_packets()), joints[:20] + joints[23:])
+    with pytest.warns(UserWarning, match="1 gap.*joint_states"):
+        dataset = load(path, delta_timestamps={"index": [1 / 30]})
+    assert pairs(dataset) == [(n, n) for n in range(60) if not 20 <= n < 23]
+    assert [gap[1:4] for gap in dataset.gaps] == [(JOINTS, tick_ns(20), tick_ns(22))]
+    assert (dataset[19]["index_is_pad"], dataset[20]["episode_index"], dataset[20]["frame_index"]) == (
+        True,
+        1,
+        0,
+    )
+    with pytest.raises(ff.FramefeedError, match="no message lies within"):
+        load(path, on_gap="raise")
+    assert pairs(load(path, tolerance_s=0.07))[19:24] == [(19, 19), (20, 19), (21, 19), (22, 23), (23, 23)]
+
+
+def test_undecodable_frames_and_dead_topics_are_gaps(record):
+    messages = [m for n, m in enumerate(video_messages(painted_packets())) if n >= 3 and n != 30]
+    with pytest.warns(UserWarning, match="4 gap"):
+        dataset = load(record(messages, joint_messages(150)))
+    assert pairs(dataset) == [(n, n) for n in [*range(12, 30), *range(36, 60)]]
+    for gap, cause in zip(dataset.gaps, ["mid-GOP", "no message", "never recorded", "stops before"]):
+        assert cause in gap.cause
+
+
+def test_joints_keep_their_order_by_name(record):
+    joints = joint_messages(10)
+    joints[4] = joints[4]._replace(fields={key: values[::-1] for key, values in joints[4].fields.items()})
+    dataset = load(record(joints), features={"x": [f"{JOINTS}.position", f"{JOINTS}.velocity[0]"]})
+    assert dataset[4]["x"].tolist() == [4, 4.25, 4.5, -4]
+    joints[6] = joints[6]._replace(fields=joints[6].fields | {"name": ["a", "b", "c"]})
+    with pytest.raises(ff.FramefeedError, match="message 6: it lists the joints"):
+        load(record(joints))
+
+
+@pytest.mark.parametrize("encoding", ["protobuf", "json"])
+def test_nested_fields(record, encoding):
+    poses = [
+        Message(
+            "/arm.tip",
+            "foxglove.PoseInFrame",
+            encoding,
+            tick_ns(n),
+            {"pose": {"position": {"z": 2, "y": 0, "x": n}}},
+        )
+        for n in range(5)
+    ]
+    features = {"xyz": "/arm.tip.pose.position", "z": "/arm.tip.pose.position.z"}
+    item = load(record(poses), features=features, clock="capture")[3]
+    assert (item["xyz"].tolist(), item["z"].tolist()) == ([3, 0, 2], [2])
+
+
+@pytest.mark.parametrize(("encoding", "value"), [("16UC1", np.uint16(1500)), ("32FC1", np.float32(1.5))])
+def test_depth_is_float32_in_the_unit_asked_for_and_skips_transforms(record, encoding, value):
+    fields = {"width": 6, "height": 4, "encoding": encoding, "data": np.full(24, value).tobytes()}
+    depth = [Message("/depth", "sensor_msgs/Image", "cdr", tick_ns(n), fields) for n in range(5)]
+    path = record(video_messages(painted_packets()[:5]), depth)
+    for unit, expected in (("mm", 1500), ("m", 1.5)):
+        item = load(path, features=None, depth_output_unit=unit, image_transforms=lambda x: x * 0)[2]
+        assert (item["/depth"].dtype, item["/depth"].tolist()) == (np.float32, [[[expected] * 6] * 4])
+        assert not item[CAMERA].any()
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_the_loader_and_the_cache(runs, shuffle):
+    dataset = load(runs, cache="16MiB", image_size=(32, 48), return_uint8=True)
+    loader = pickle.loads(pickle.dumps(dataset)).to_dataloader(16, shuffle, seed=0)
+    for _ in range(2):
+        decoded, seen = loader.dataset.counters.packets_decoded, []
+        for batch in loader:
+            assert (batch[CAMERA].dtype, batch[CAMERA].shape[1:]) == (np.uint8, (3, 32, 48))
+            assert painted_numbers(batch[CAMERA]) == batch["state"][:, 0].tolist()
+            seen += batch["index"].tolist()
+        assert sorted(seen) == list(range(100)) != seen
+    assert loader.dataset.counters.packets_decoded == decoded
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_torch_workers(runs, torch):
+    dataset = load(runs, array_type="torch")
+    batches = list(torch.utils.data.DataLoader(dataset, 50, num_workers=1))
+    assert painted_numbers(torch.cat([batch[CAMERA] for batch in batches])) == [*range(60), *range(40)]
+
+
+def test_opening_reads_each_chunk_once(runs):
+    assert load(runs[0]).counters.bytes_read < 1.1 * runs[0].stat().st_size
+
+
+def test_a_real_robots_joints(data):
+    features = {"state": "io_teleop/joint_states.position"}
+    item = load(data / "mcap/robocodec_test_0.mcap", features=features, clock="capture")[0]
+    assert (item["state"].shape, item["/camera/cam_high"].shape) == ((28,), (3, 480, 640))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"fps": 0}, "fps must be"),
+        ({"paths": []}, "paths is empty"),
+        ({"paths": 3}, "Expected a path"),
+        ({"clock": "wall"}, "clock must be"),
+        ({"tolerance_s": -1}, "tolerance_s must be"),
+        ({"task": ["one"]}, "each of the 2"),
+        ({"cameras": [JOINTS]}, "unknown as a camera's"),
+        ({"cameras": [], "features": None}, "one or more"),
+        ({"features": [JOINTS]}, "must be a dict"),
+        ({"features": {"index": f"{JOINTS}.position"}}, "distinct keys"),
+        ({"features": {"x": "/other.position"}}, "not a topic followed by fields"),
+        ({"features": {"x": f"{JOINTS}.pos"}}, "no field 'pos', only .'header', 'name', 'position'"),
+        ({"features": {"x": f"{JOINTS}.name"}}, "where a number should be"),
+        ({"features": {"x": f"{JOINTS}.effort"}}, "holds 0 numbers"),
+        ({"features": {"x": f"{JOINTS}.position[3]"}}, "element 3"),
+        ({"delta_timestamps": {"state": [0.01]}}, "multiple of 1/30"),
+    ],
+)
+def test_bad_arguments(runs, options, cause):
+    with pytest.raises(ff.FramefeedError, match=cause):
+        load(**{"paths": runs} | options)
+
+
+def test_a_wild_time_is_refused_quickly(record):
+    joints = joint_messages(5)
+    with pytest.raises(ff.FramefeedError, match="past the limit"):
+        load(record([joints[0]._replace(time_ns=0), *joints]))
