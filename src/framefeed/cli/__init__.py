@@ -1,0 +1,1 @@
+"""The `framefeed` command line: one file a command, and what they share."""

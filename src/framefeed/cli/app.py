@@ -1,0 +1,45 @@
+"""The `framefeed` program: its commands, and how it ends."""
+
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from framefeed.cli.bench import bench
+from framefeed.cli.cache import cache
+from framefeed.cli.check import check
+from framefeed.cli.frames import frames
+from framefeed.cli.info import info
+from framefeed.cli.show import show
+from framefeed.cli.terminal import complain
+from framefeed.cli.train import train
+from framefeed.errors import FramefeedError
+
+ERROR_STATUS = 2
+
+app = typer.Typer(
+    help="Inspect, check and train on LeRobot datasets, MCAP recordings and videos, local or remote.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (info, check, show, frames, bench, cache):
+    app.command()(command)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The status is 0, 1 if `check` found faults, 2 on an error, or 130 after Ctrl-C."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: complain("warning", message)
+        try:
+            app(arguments, prog_name="framefeed")
+        except SystemExit as stop:
+            if isinstance(stop.code, str):
+                raise
+            return stop.code or 0
+        except FramefeedError as error:
+            complain("error", error)
+            return ERROR_STATUS
+    return 0

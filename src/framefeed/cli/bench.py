@@ -1,0 +1,124 @@
+"""`framefeed bench`: speed on the user's own data, where the time goes, and what would help."""
+
+import resource
+import sys
+from contextlib import closing
+from time import perf_counter
+from typing import Annotated, Any
+
+import typer
+
+from framefeed.cli import options
+from framefeed.cli.peer import measure_lerobot
+from framefeed.cli.stages import profile_stages
+from framefeed.cli.subject import Subject
+from framefeed.cli.terminal import byte_size, counted, print_json, print_table, progress, say
+from framefeed.cli.workloads import DatasetWorkload, Settings, VideoWorkload, samples_per_s
+from framefeed.errors import BadValueError
+from framefeed.threads import default_parallelism
+
+# A smaller gain cannot be told from the noise of so short a run.
+_WORTHWHILE = 1.2
+
+
+def bench(
+    source: options.SourceArgument,
+    batch_size: Annotated[int, typer.Option(min=1, max=4096)] = 32,
+    window: Annotated[int, typer.Option(min=1, max=256, help="Frames of each camera in a sample.")] = 1,
+    actions: Annotated[int, typer.Option(min=1, max=4096, help="Action steps in a sample.")] = 100,
+    image_size: options.ImageSize = None,
+    seconds: Annotated[float, typer.Option(help="The length of each measurement.")] = 3,
+    compare: Annotated[bool, typer.Option(help="Measure lerobot too, if it is installed.")] = True,
+    decode_parallelism: options.Parallelism = None,
+    camera: options.Cameras = None,
+    tolerance_s: options.Tolerance = 1e-4,
+    storage_option: options.StorageOptions = None,
+    revision: options.Revision = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure speed, and find the setting that helps most. Gives the wait, memory and each stage's time."""
+    if not 0 < seconds <= 3600:
+        raise BadValueError(f"--seconds must be above 0 and at most 3600, not {seconds}.")
+    settings = Settings(batch_size, window, actions, options.parse_size(image_size), seconds)
+    start = perf_counter()
+    subject = Subject(
+        source,
+        camera,
+        storage_option,
+        revision,
+        tolerance_s=tolerance_s,
+        decode_parallelism=decode_parallelism,
+    )
+    subject.require_cameras()
+    workload = (DatasetWorkload if subject.kind == "dataset" else VideoWorkload)(subject, settings)
+    with closing(workload.batches()) as batches:
+        samples = next(batches)
+        first_batch_s = perf_counter() - start
+    report: dict[str, Any] = {"source": subject.name, "kind": subject.kind, "cameras": subject.cameras}
+    report |= {
+        "batch_size": samples,
+        "window": window,
+        "threads": decode_parallelism or default_parallelism(),
+    }
+    with progress("Measuring", 2) as advance:
+        rate = samples_per_s(workload.batches(), seconds)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        advance(1)
+        stages_ms, packets = profile_stages(workload, seconds / 2)
+    report |= {"samples_per_s": round(rate, 1), "first_batch_s": round(first_batch_s, 3)}
+    report |= {"peak_memory_bytes": peak, "packets_per_sample": round(packets / samples, 2)}
+    report |= {"stage_ms_per_batch": stages_ms, "trials": []}
+    trials = workload.trials()
+    with progress("Trying other settings", len(trials)) as advance:
+        for run in trials:
+            trial = run()
+            speeds = {
+                "samples_per_s": round(trial.samples_per_s, 1),
+                "gain": round(trial.samples_per_s / rate, 2),
+            }
+            report["trials"].append({"setting": trial.setting, **speeds, "price": trial.price})
+            advance(1)
+    best = max(report["trials"], key=lambda each: each["gain"])
+    report["best_setting"] = best["setting"] if best["gain"] >= _WORTHWHILE else None
+    report["lerobot"] = None
+    if compare and isinstance(workload, DatasetWorkload):
+        with progress("Measuring lerobot", 1):
+            same = {"delta_timestamps": workload.delta_timestamps, "tolerance_s": tolerance_s}
+            report["lerobot"] = measure_lerobot(subject, settings, same)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
+
+
+def _print(report: dict[str, Any]) -> None:
+    sample = f"{counted(len(report['cameras']), 'camera')} x {counted(report['window'], 'frame')}"
+    threads = counted(report["threads"], "thread")
+    say(f"{report['source']}: batches of {report['batch_size']}, {sample}, {threads}")
+    say()
+    say(f"Speed        {report['samples_per_s']:,.0f} samples/s")
+    say(f"First batch  {report['first_batch_s']:.2f} s after opening")
+    say(f"Peak memory  {byte_size(report['peak_memory_bytes'])}")
+    say(f"Decoded      {report['packets_per_sample']:g} pictures a sample")
+    if (peer := report["lerobot"]) and "skipped" in peer:
+        say(f"lerobot      not measured: {peer['skipped']}")
+    elif peer:
+        ratio = report["samples_per_s"] / max(peer["samples_per_s"], 0.1)
+        speed = f"{peer['samples_per_s']:,.0f} samples/s with num_workers={peer['num_workers']}"
+        say(f"lerobot      {speed}; framefeed runs at {ratio:.1f}x")
+    say()
+    stages = report["stage_ms_per_batch"]
+    rows = ([stage, f"{ms:.2f}", f"{ms / sum(stages.values()):.0%}"] for stage, ms in stages.items())
+    print_table(["stage, on one thread", "ms a batch", "share"], rows)
+    say()
+    rows = (
+        [f"{each['setting']}: {each['price']}", f"{each['samples_per_s']:,.0f}", f"{each['gain']:.1f}x"]
+        for each in report["trials"]
+    )
+    print_table(["setting", "samples/s", "gain"], rows)
+    say()
+    say(
+        f"What helps most: {report['best_setting']}."
+        if report["best_setting"]
+        else "None of these helps much."
+    )

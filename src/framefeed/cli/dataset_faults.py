@@ -1,0 +1,244 @@
+"""The faults of a LeRobot dataset. Rows and frames are found by the reader's own code, so the two agree."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.cli.faults import Faults, cause, cut_frames
+from framefeed.cli.probe import decoded_sizes
+from framefeed.cli.subject import Subject
+from framefeed.cli.terminal import counted, progress
+from framefeed.engine.pixels import Size
+from framefeed.errors import FramefeedError
+from framefeed.lerobot.columns import NumberColumn
+from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.lerobot.depth import camera_info
+from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.selection import Selection
+from framefeed.lerobot.table import Table
+from framefeed.lerobot.videos import VideoCamera, places_by_file
+from framefeed.video.stream import FileStream
+
+_CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "avc1": "h264", "h265": "hevc"}
+
+
+def check_dataset(subject: Subject, faults: Faults, decode: bool) -> None:
+    dataset, errors = subject.readable_dataset()
+    numbers = dataset._selection.numbers.tolist()
+    for key, error in errors.items():
+        faults.add(error, key, *numbers)
+    _check_metadata(dataset.meta, faults)
+    unreadable = _check_data_files(dataset, faults)
+    if len(unreadable) == len(numbers):
+        return
+    if unreadable:
+        readable = [number for number in numbers if number not in unreadable]
+        dataset = subject.dataset(cameras=dataset.meta.camera_keys, episodes=readable)
+        dataset._table.load(np.arange(len(readable)))
+    _check_rows(dataset, faults)
+    for key in dataset.meta.camera_keys:
+        with progress(key, len(dataset)) as advance:
+            _CameraCheck(dataset, key, faults, decode, advance).run()
+
+
+def _check_metadata(meta: Metadata, faults: Faults) -> None:
+    declared = meta.info.get("total_episodes", meta.total_episodes)
+    if declared != meta.total_episodes:
+        message = f"{meta._info_name} counts {declared!r} episodes, but {meta.total_episodes} are listed."
+        faults.add(f"{message} Correct it, or restore the list.", stops_training=False)
+    try:
+        stats = meta.stats or {}
+    except FramefeedError as error:
+        faults.add(error, None, *meta.episodes["episode_index"])
+        return
+    for key in filter(_is_policy_input, stats):
+        if any(v.dtype.kind not in "fiub" or not np.isfinite(v).all() for v in stats[key].values()):
+            message = f"The statistics of {key!r} are not all finite, so nor is anything normalised by them."
+            faults.add(f"{message} Compute them again.", None, *meta.episodes["episode_index"])
+
+
+def _is_policy_input(key: str) -> bool:
+    return key in ("action", "observation.state", "observation.environment_state")
+
+
+def _check_data_files(dataset: LeRobotDataset, faults: Faults) -> set[int]:
+    """Load every row, and give the episodes whose rows cannot be loaded."""
+    table, numbers, unreadable = dataset._table, dataset._selection.numbers, set[int]()
+    with progress("Rows", len(numbers)) as advance:
+        for slots in places_by_file(table.file_of_slot):
+            episodes, opened = numbers[slots].tolist(), False
+            try:
+                table.file(int(slots[0]))
+                opened = True
+                table.load(slots)
+            except FramefeedError as error:
+                blamed = (
+                    _blame(dataset.meta, episodes, cause(error)) if opened else [(episodes, cause(error))]
+                )
+                for some, message in blamed:
+                    faults.add(message, None, *some)
+                    unreadable.update(some)
+            advance(len(slots))
+    return unreadable
+
+
+def _blame(meta: Metadata, episodes: list[int], message: str) -> Iterator[tuple[list[int], str]]:
+    """Narrow down, by halves, which episodes of one file fail to load."""
+    halves = [episodes[: len(episodes) // 2], episodes[len(episodes) // 2 :]] if len(episodes) > 1 else []
+    messages = [_load_error(meta, half) for half in halves]
+    if len(set(messages)) <= 1:
+        yield episodes, message
+        return
+    for half, narrower in zip(halves, messages):
+        if narrower:
+            yield from _blame(meta, half, narrower)
+
+
+def _load_error(meta: Metadata, episodes: list[int]) -> str | None:
+    try:
+        Table(meta, Selection(meta, episodes, None)).load(np.arange(len(episodes)))
+    except FramefeedError as error:
+        return cause(error)
+    return None
+
+
+def _check_rows(dataset: LeRobotDataset, faults: Faults) -> None:
+    table, edges = dataset._table, dataset._edges.tolist()
+    for slot, episode in enumerate(dataset._selection.numbers.tolist()):
+        rows = np.arange(edges[slot], edges[slot + 1])
+        for task in np.unique(table.numbers("task_index", rows)).tolist():
+            try:
+                dataset.meta.tasks._sentence(task, episode)
+            except FramefeedError as error:
+                faults.add(error, None, episode)
+        if not (rising := np.diff(table.numbers("timestamp", rows)) > 0).all():
+            message = f"Its timestamps do not rise at row {rising.argmin() + 1}. Correct them."
+            faults.add(message, None, episode)
+        for key, column in table.columns.items():
+            if _is_policy_input(key) and isinstance(column, NumberColumn):
+                finite = np.isfinite(column.values[rows]).reshape(len(rows), -1).all(axis=1)
+                if (bad := column._is_null[rows] | ~finite).any():
+                    message = f"{key!r} is missing, NaN or infinite in {counted(int(bad.sum()), 'row')}"
+                    faults.add(f"{message}, from row {bad.argmax()}. Correct the values.", None, episode)
+
+
+class _CameraCheck:
+    def __init__(
+        self, dataset: LeRobotDataset, key: str, faults: Faults, decode: bool, advance: Callable[[int], None]
+    ) -> None:
+        self._dataset = dataset
+        self._key = key
+        self._camera = dataset._cameras[key]
+        self._faults = faults
+        self._decode = decode
+        self._advance = advance
+        self._slots_by_size: dict[Size, list[int]] = defaultdict(list)
+
+    def run(self) -> None:
+        camera, table = self._camera, self._dataset._table
+        is_video = isinstance(camera, VideoCamera)
+        for slots in places_by_file(
+            camera._file_of_slot if isinstance(camera, VideoCamera) else table.file_of_slot
+        ):
+            try:
+                if isinstance(camera, VideoCamera):
+                    self._check_description(camera.stream(int(slots[0])), slots)
+                    self._check_offsets(camera, slots)
+                else:
+                    table.file(int(slots[0])).parquet.read([self._key], [])
+            except FramefeedError as error:
+                self._add(error, slots)
+                self._advance(int(np.diff(self._dataset._edges)[slots].sum()))
+                continue
+            for slot in slots.tolist():
+                try:
+                    if is_video or self._decode:
+                        self._check_frames(slot)
+                except FramefeedError as error:
+                    self._add(error, [slot])
+                self._advance(len(self._rows(slot)))
+        self._check_sizes()
+
+    def _add(self, message: object, slots: Any, stops_training: bool = True) -> None:
+        episodes = self._dataset._selection.numbers[slots].tolist()
+        self._faults.add(message, self._key, *episodes, stops_training=stops_training)
+
+    def _rows(self, slot: int) -> IntArray:
+        return np.arange(*self._dataset._edges[slot : slot + 2])
+
+    def _check_description(self, stream: FileStream, slots: IntArray) -> None:
+        meta = self._dataset.meta
+        declared = camera_info(meta.features[self._key])
+        codec = str(declared.get("video.codec") or "")
+        for config in stream.index.configs:
+            if config.height and config.width and not self._decode:
+                self._slots_by_size[config.height, config.width] += slots.tolist()
+            if codec and _CODEC_OF_ENCODER.get(codec, codec) != config.codec:
+                message = f"The video is {config.codec}, but {meta._info_name} says {codec}. Correct it."
+                self._add(message, slots, stops_training=False)
+        fps = declared.get("video.fps")
+        if len(stream) > 1 and isinstance(fps, int | float):
+            period_s = float(np.median(np.diff(stream.times_ns))) / 1e9
+            if period_s > 0 and abs(period_s * fps - 1) > 0.05:
+                message = f"The video has {1 / period_s:.3g} fps, but {meta._info_name} says {fps}."
+                self._add(f"{message} Correct it.", slots, stops_training=False)
+
+    def _check_offsets(self, camera: VideoCamera, slots: IntArray) -> None:
+        """Each episode of a file must keep to a stretch of its own, and to the one that it declares."""
+        dataset, half_frame_s = self._dataset, 0.5 / self._dataset.fps
+        times_s = [dataset._table.numbers("timestamp", self._rows(slot)) for slot in slots.tolist()]
+        firsts_s = camera._from_s[slots] + [each.min() for each in times_s]
+        lasts_s = camera._from_s[slots] + [each.max() for each in times_s]
+        name = camera.stream(int(slots[0])).name
+        latest = None
+        for at in firsts_s.argsort(kind="stable").tolist():
+            if latest is not None and firsts_s[at] < lasts_s[latest] + half_frame_s:
+                self._add(
+                    f"They overlap in {name}: one runs to {lasts_s[latest]:.3f} s and the other starts at "
+                    f"{firsts_s[at]:.3f} s, so one of them gets the other's frames. Correct from_timestamp.",
+                    slots[[latest, at]],
+                )
+            if latest is None or lasts_s[at] > lasts_s[latest]:
+                latest = at
+        episodes, column = dataset.meta.episodes, f"videos/{self._key}/to_timestamp"
+        if column in episodes.column_names:
+            to_s = episodes._numbers(column, np.float64)[dataset._selection.positions[slots]]
+            for at in np.flatnonzero(lasts_s > to_s + half_frame_s).tolist():
+                self._add(
+                    f"Its rows run to {lasts_s[at]:.3f} s of {name}, past its to_timestamp of "
+                    f"{to_s[at]:.3f} s. Correct its from_timestamp or to_timestamp.",
+                    slots[[at]],
+                )
+
+    def _check_frames(self, slot: int) -> None:
+        rows = self._rows(slot)
+        for stream, frame_ids, _ in self._camera.shares(rows, np.full(len(rows), slot)):
+            if len(cut_frames(stream, frame_ids)):
+                self._add(f"{stream.name} is cut off before these frames. Copy it again.", [slot])
+            elif self._decode:
+                for size in decoded_sizes(self._dataset._engine, stream, frame_ids):
+                    self._slots_by_size[size].append(slot)
+
+    def _check_sizes(self) -> None:
+        """Pictures of the declared size are right. If there are none, the commonest are."""
+        meta, found = self._dataset.meta, self._slots_by_size
+        shape = meta.shapes[self._key]
+        declared = [size for size in found if size in (shape[:2], shape[1:])]
+        usual = max(declared or found, key=lambda size: len(found[size]), default=None)
+        for size, slots in found.items():
+            if usual is not None and size != usual:
+                self._add(
+                    f"Its pictures are {size[0]}x{size[1]} and the others {usual[0]}x{usual[1]}, so they "
+                    "cannot share a batch. Encode them again, or pass image_size=.",
+                    slots,
+                )
+            elif not declared:
+                self._add(
+                    f"Its pictures are {size[0]}x{size[1]}, but {meta._info_name} declares the shape "
+                    f"{list(shape)}, from which policies are built. Correct it.",
+                    slots,
+                    stops_training=False,
+                )

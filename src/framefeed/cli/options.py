@@ -1,0 +1,68 @@
+"""Options that several commands take, and their parsing."""
+
+import json
+import re
+from typing import Annotated, Any
+
+import typer
+
+from framefeed.engine.pixels import checked_size
+from framefeed.errors import BadValueError
+
+SourceArgument = Annotated[
+    str, typer.Argument(help="A LeRobot dataset, an MCAP recording or a video: a path, a URL or a Hub id.")
+]
+Cameras = Annotated[
+    list[str] | None, typer.Option("--camera", metavar="NAME", help="Only this camera. May be repeated.")
+]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option("--storage-option", metavar="KEY=VALUE", help="For remote storage. May be repeated."),
+]
+Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag or commit.")]
+Tolerance = Annotated[
+    float, typer.Option("--tolerance-s", min=0, help="How far a frame may be from its row's time.")
+]
+ImageSize = Annotated[str | None, typer.Option(metavar="HxW", help="Resize, such as 224x224.")]
+Parallelism = Annotated[int | None, typer.Option(min=1, help="The most decodes at once.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d{1,9})[x×,](\d{1,9})", text.strip().lower())):
+        raise BadValueError(f"--image-size must be a height and a width, such as 224x224, not {text!r}.")
+    return checked_size((int(match[1]), int(match[2])))
+
+
+def parse_numbers(option: str, text: str, limit: int) -> list[int]:
+    """From a list such as "-2,0,10:50:5", whose ranges are Python's. At most `limit` numbers."""
+    numbers: list[int] = []
+    for part in text.replace(" ", "").split(","):
+        if not re.fullmatch(r"-?\d{1,15}(:-?\d{1,15}(:-?[1-9]\d{0,14})?)?", part):
+            raise BadValueError(f"{option} takes numbers and ranges, such as 0,5,10:50:2, not {part!r}.")
+        ends = [int(end) for end in part.split(":")]
+        more = ends if len(ends) == 1 else range(*ends)
+        if not more:
+            raise BadValueError(f"{option}: the range {part} is empty. Its end is not included.")
+        if len(numbers) + len(more) > limit:
+            raise BadValueError(f"{option} is past the limit of {limit:,} numbers.")
+        numbers += more
+    return numbers
+
+
+def parse_storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
+    """Values may be secrets, so errors omit them, and digits are a number only where one is needed."""
+    options = {}
+    for pair in pairs or []:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise BadValueError("--storage-option takes KEY=VALUE, such as anon=true.")
+        is_json = key in ("retries", "timeout_s") or value in ("true", "false") or value.startswith("{")
+        try:
+            options[key] = json.loads(value) if is_json else value
+        except (ValueError, RecursionError):
+            raise BadValueError(f"--storage-option {key}: its value is not valid JSON.") from None
+    return options or None

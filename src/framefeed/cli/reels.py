@@ -1,0 +1,114 @@
+"""One camera's frames in a video, a recording or a dataset's episode, as pictures for people."""
+
+import io
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.cli.probe import decodable
+from framefeed.cli.subject import Subject
+from framefeed.errors import BadValueError, StorageError
+from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.video.video import Video
+
+
+@dataclass(frozen=True)
+class Reel:
+    camera: str
+    times_ns: IntArray
+    read: Callable[[Sequence[int]], list[NDArray[Any]]]
+    """Gives (height, width, channels) uint8 pictures, or (height, width) uint16 depth in millimetres."""
+    decodable: Callable[[IntArray], NDArray[np.bool_]]
+
+
+def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
+    """A reel for each chosen camera. In a dataset, of this episode or else the first."""
+    subject.require_cameras()
+    subject.refuse_unless_dataset("--episode", episode)
+    if subject.kind != "dataset":
+        videos = {camera: subject.video(camera) for camera in subject.cameras}
+        return [
+            Reel(camera, video.timestamps_ns, partial(_of_video, video), partial(decodable, video._stream))
+            for camera, video in videos.items()
+        ]
+    episode = episode_number(subject, episode)
+    table = subject.dataset(cameras=[], episodes=[episode])._table
+    table.load(np.zeros(1, np.int64))
+    times_s = np.nan_to_num(table.numbers("timestamp", slice(None)).astype(np.float64)).clip(-4e9, 4e9)
+    times_ns = np.rint(times_s * 1e9).astype(np.int64)
+    datasets = {camera: subject.dataset(cameras=[camera], episodes=[episode]) for camera in subject.cameras}
+    return [
+        Reel(camera, times_ns, partial(_of_dataset, dataset, camera), partial(np.ones_like, dtype=bool))
+        for camera, dataset in datasets.items()
+    ]
+
+
+def episode_number(subject: Subject, asked: int | None) -> int:
+    numbers = subject.tables._selection.numbers.tolist()
+    if asked is not None and asked not in numbers:
+        raise BadValueError(
+            f"{subject.name} has no episode {asked} with frames. It has {numbers[0]} to {numbers[-1]}."
+        )
+    return int(numbers[0]) if asked is None else asked
+
+
+def _of_video(video: Video, indices: Sequence[int]) -> list[NDArray[Any]]:
+    frames = video.frames_at_indices(indices).data
+    # A recording's depth is in millimetres if it is in integers, and in metres if not.
+    scale = 1000 if frames.dtype.kind == "f" else 1
+    return [_picture(frame) if frame.dtype == np.uint8 else _depth(frame * scale) for frame in frames]
+
+
+def _of_dataset(dataset: LeRobotDataset, camera: str, indices: Sequence[int]) -> list[NDArray[Any]]:
+    frames = [item[camera] for item in dataset.__getitems__(indices)]
+    # Only 8-bit images are scaled to 1. Deeper ones keep their values, though they are not called depth.
+    is_deep = dataset.meta.depth_keys or any(f.dtype != np.uint8 and f.max() > 1 for f in frames)
+    return list(map(_depth if is_deep else _picture, frames))
+
+
+def _depth(frame: NDArray[Any]) -> NDArray[np.uint16]:
+    return np.asarray(np.rint(np.nan_to_num(frame[0])).clip(0, 65535), np.uint16)
+
+
+def _picture(frame: NDArray[Any]) -> NDArray[Any]:
+    if frame.dtype != np.uint8:
+        frame = np.rint(frame * 255).astype(np.uint8)
+    return (frame.repeat(3, axis=0) if len(frame) == 1 else frame).transpose(1, 2, 0)
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    if os.path.lexists(path) and not overwrite:
+        raise StorageError(f"{path} exists. Pass --overwrite to replace it, or choose another --output.")
+
+
+def write_file(path: Path, data: bytes | memoryview, overwrite: bool) -> None:
+    """The whole file or none of it. A link is replaced, never followed."""
+    target = path.with_name(f".{path.name}.{os.getpid()}.part") if overwrite else path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = target.open("xb")
+        try:
+            with file:
+                file.write(data)
+            target.replace(path)
+        except BaseException:
+            with suppress(OSError):
+                target.unlink()
+            raise
+    except (OSError, ValueError) as error:
+        raise StorageError(f"{path} cannot be written: {error}. Choose another --output.") from None
+
+
+def encoded(image: Any, image_format: str, **options: Any) -> memoryview:
+    """A Pillow image as a file's bytes."""
+    buffer = io.BytesIO()
+    image.save(buffer, image_format, **options)
+    return buffer.getbuffer()

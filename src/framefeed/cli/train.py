@@ -1,0 +1,36 @@
+"""`framefeed train`: lerobot's trainer on our reader."""
+
+from typing import Annotated
+
+import typer
+
+from framefeed.cli import options
+from framefeed.lerobot import trainer
+
+
+def train(
+    context: typer.Context,
+    cache: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep decoded frames: a size such as 8GiB, or auto.")
+    ] = None,
+    cache_dir: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Keep them on disk, between runs.")
+    ] = None,
+    image_size: options.ImageSize = None,
+    letterbox: Annotated[bool, typer.Option("--letterbox", help="Keep the aspect ratio, and pad.")] = False,
+    camera: options.Cameras = None,
+    decode_parallelism: options.Parallelism = None,
+) -> None:
+    """Run lerobot-train on framefeed's reader.
+
+    All other arguments go to the trainer as they are: see `lerobot-train --help`.
+    """
+    reader_options = {
+        "cache": cache,
+        "cache_dir": cache_dir,
+        "image_size": options.parse_size(image_size),
+        "letterbox": letterbox,
+        "cameras": camera or None,
+        "decode_parallelism": decode_parallelism,
+    }
+    trainer.train(context.args, reader_options)

@@ -1,0 +1,219 @@
+"""What `framefeed bench` reads: shuffled batches of a dataset, or random frames of a video or recording."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from operator import itemgetter
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.cli.probe import decodable
+from framefeed.cli.subject import Subject
+from framefeed.cli.terminal import byte_size
+from framefeed.engine.engine import Engine
+from framefeed.engine.pixels import PixelFormat, Size
+from framefeed.engine.read import Request
+from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.storage.shared_file import available_memory
+
+SMALL = (224, 224)
+_REDRAWS = 100
+_TRIAL_CACHE_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch_size: int
+    window: int
+    actions: int
+    image_size: Size | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    setting: str
+    samples_per_s: float
+    price: str
+
+
+Batches = Generator[int, None, None]
+"""Reads a batch at each step, without end, and gives its number of samples."""
+
+
+def samples_per_s(batches: Batches, seconds: float) -> float:
+    """Over about this long, after half as long in which files are indexed and pools fill."""
+    with closing(batches):
+        _rate(batches, seconds / 2)
+        return _rate(batches, seconds)
+
+
+def _rate(batches: Batches, seconds: float) -> float:
+    start, samples = perf_counter(), next(batches)
+    while perf_counter() - start < seconds:
+        samples += next(batches)
+    return samples / (perf_counter() - start)
+
+
+class Workload(ABC):
+    def __init__(self, subject: Subject, settings: Settings) -> None:
+        self._subject = subject
+        self._settings = settings
+        self._random = np.random.default_rng(0)
+
+    @abstractmethod
+    def batches(self) -> Batches: ...
+
+    @abstractmethod
+    def requests(self, engine: Engine) -> list[Request]:
+        """Those of one random batch, on `engine`'s canvases."""
+
+    @abstractmethod
+    def trials(self) -> list[Callable[[], Trial]]:
+        """Other settings, each measured when it is called."""
+
+    def _shrinks(self, shapes: list[tuple[int, ...]]) -> bool:
+        return self._settings.image_size is None and any(np.prod(s) > 3 * np.prod(SMALL) for s in shapes)
+
+
+class DatasetWorkload(Workload):
+    def __init__(self, subject: Subject, settings: Settings) -> None:
+        super().__init__(subject, settings)
+        fps = subject.tables.fps
+        self.delta_timestamps = {
+            key: [step / fps for step in range(1 - settings.window, 1)] for key in subject.cameras
+        }
+        if "action" in subject.tables.features:
+            self.delta_timestamps["action"] = [step / fps for step in range(settings.actions)]
+        self._dataset = self._open()
+
+    def _open(self, **changes: Any) -> LeRobotDataset:
+        options = {"image_size": self._settings.image_size, "delta_timestamps": self.delta_timestamps}
+        return self._subject.dataset(cameras=self._subject.cameras, **(options | changes))
+
+    def _read(self, dataset: LeRobotDataset, **order: Any) -> Batches:
+        order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
+        loader = dataset.to_dataloader(self._settings.batch_size, **order)
+        while True:
+            yield from map(len, map(itemgetter("task"), loader))  # No name holds a batch's memory.
+
+    def batches(self) -> Batches:
+        return self._read(self._dataset)
+
+    def requests(self, engine: Engine) -> list[Request]:
+        rows = self._some_rows(self._settings.batch_size)
+        return [
+            request
+            for camera in self._dataset._gather(rows).cameras
+            for request in camera.requests(engine.canvas(camera.pixels, camera.window_len * len(rows)))
+        ]
+
+    def _some_rows(self, count: int) -> IntArray:
+        return self._random.choice(len(self._dataset), min(count, len(self._dataset)), replace=False)
+
+    def trials(self) -> list[Callable[[], Trial]]:
+        shapes = [self._dataset.meta.shapes[key] for key in self._subject.cameras]
+        trials = {
+            self._cached: sys.platform == "linux",
+            self._blocks: True,
+            self._small: self._shrinks(shapes),
+        }
+        return [trial for trial, applies in trials.items() if applies]
+
+    def _blocks(self) -> Trial:
+        # The pool's size sets the mixing and the first wait, not the decoding, and a small one fills quickly.
+        batches = self._read(self._dataset, shuffle="blocks", pool_blocks=4)
+        rate = samples_per_s(batches, self._settings.seconds)
+        return Trial('shuffle="blocks"', rate, "batches mix fewer episodes")
+
+    def _small(self) -> Trial:
+        rate = samples_per_s(self._read(self._open(image_size=SMALL)), self._settings.seconds)
+        return Trial(f"image_size={SMALL}", rate, "smaller pictures")
+
+    def _cached(self) -> Trial:
+        """Times a few cached batches, and scales that to the share of the data that `cache="auto"` holds."""
+        settings = self._settings
+        sample_bytes = self._cached_bytes() * (settings.window + 1)
+        room = available_memory() // 2
+        budget = min(_TRIAL_CACHE_BYTES, room // 2)
+        # Frames on the way to a target are kept too, so most of the budget is left for them.
+        rows = self._some_rows(max(1, min(8 * settings.batch_size, int(budget / sample_bytes / 4))))
+        dataset = self._open(cache=budget)
+        sampler = np.resize(rows, max(len(rows), 64 * settings.batch_size)).tolist()
+        for _ in dataset.to_dataloader(settings.batch_size, sampler=rows.tolist()):
+            pass
+        warm = samples_per_s(self._read(dataset, sampler=sampler), settings.seconds)
+        needed = len(dataset) * self._cached_bytes()
+        if needed <= room:
+            return Trial('cache="auto"', warm, f"{byte_size(needed)} of memory; after the first epoch")
+        share, cold = room / needed, samples_per_s(self.batches(), settings.seconds / 2)
+        price = (
+            f"{byte_size(room)} of memory holds {share:.0%} of the frames; estimated, after the first epoch"
+        )
+        return Trial('cache="auto"', 1 / (share / warm + (1 - share) / cold), price)
+
+    def _cached_bytes(self) -> float:
+        """About what one frame of each camera takes: full-size colour video is kept as 4:2:0."""
+        meta = self._dataset.meta
+        is_yuv = set(meta.video_keys) - set(meta.depth_keys) if self._settings.image_size is None else set()
+        per_value = {
+            key: 0.5 if key in is_yuv else 2 if key in meta.depth_keys else 1 for key in meta.camera_keys
+        }
+        return max(1.0, sum(float(np.prod(meta.shapes[key])) * size for key, size in per_value.items()))
+
+
+class VideoWorkload(Workload):
+    """A sample is a window of consecutive frames from each camera."""
+
+    def __init__(self, subject: Subject, settings: Settings) -> None:
+        super().__init__(subject, settings)
+        self._videos = [subject.video(camera) for camera in subject.cameras]
+        self._pixels = PixelFormat(size=settings.image_size)
+
+    def _requests(self, engine: Engine, pixels: PixelFormat, places: Any) -> list[Request]:
+        """`places` says how far through the source each sample lies, from 0 to 1."""
+        requests = []
+        for video in self._videos:
+            lasts = (places * len(video)).astype(np.int64)
+            frame_ids = (lasts[:, None] - np.arange(self._settings.window)).clip(0).reshape(-1)
+            for _ in range(_REDRAWS):  # After these, reading a lost frame says why it is lost.
+                if not (lost := ~decodable(video._stream, frame_ids)).any():
+                    break
+                frame_ids[lost] = self._random.integers(len(video), size=lost.sum())
+            canvas = engine.canvas(pixels, len(frame_ids))
+            requests.append(Request(video._stream, frame_ids, canvas, np.arange(len(frame_ids))))
+        return requests
+
+    def requests(self, engine: Engine) -> list[Request]:
+        return self._requests(engine, self._pixels, self._random.random(self._settings.batch_size))
+
+    def _read(self, pixels: PixelFormat, *, together: bool = False) -> Batches:
+        engine, count = self._videos[0]._engine, self._settings.batch_size
+        while True:
+            places = self._random.random(count)
+            if together:
+                places = (places[0] + (np.arange(count) / len(self._videos[0]))) % 1
+            engine.read(self._requests(engine, pixels, places))
+            yield count
+
+    def batches(self) -> Batches:
+        return self._read(self._pixels)
+
+    def trials(self) -> list[Callable[[], Trial]]:
+        engine = self._videos[0]._engine
+        engine.read(requests := self.requests(engine))
+        shapes = [request.canvas.take(0).shape[1:] for request in requests]
+        return [self._neighbours, self._small] if self._shrinks(shapes) else [self._neighbours]
+
+    def _neighbours(self) -> Trial:
+        rate = samples_per_s(self._read(self._pixels, together=True), self._settings.seconds)
+        return Trial("neighbouring frames in each call", rate, "no shuffle within a batch")
+
+    def _small(self) -> Trial:
+        rate = samples_per_s(self._read(PixelFormat(size=SMALL)), self._settings.seconds)
+        return Trial(f"image_size={SMALL}", rate, "smaller pictures")

@@ -1,0 +1,35 @@
+import pytest
+
+
+def bench(run, source, *flags):
+    done = run("bench", source, "--seconds=0.02", "--batch-size=4", "--no-compare", "--json", *flags)
+    assert done.status == 0, done.err
+    report = done.json
+    assert min(report[key] for key in ("samples_per_s", "peak_memory_bytes", "packets_per_sample")) > 0
+    assert list(report["stage_ms_per_batch"]) == ["index", "plan", "fetch", "decode", "deliver"]
+    assert min(report["stage_ms_per_batch"].values()) > 0
+    assert report["best_setting"] in (None, max(report["trials"], key=lambda each: each["gain"])["setting"])
+    return report
+
+
+def test_a_dataset(run, painted):
+    report = bench(run, painted, "--batch-size=50", "--window=2")
+    assert report["packets_per_sample"] == 2  # A batch of every sample decodes each camera's frames once.
+    assert [trial["setting"] for trial in report["trials"]] == ['cache="auto"', 'shuffle="blocks"']
+
+
+def test_a_cache_that_holds_part_is_called_an_estimate(run, painted, monkeypatch):
+    monkeypatch.setattr("framefeed.cli.workloads.available_memory", lambda: 50 * 2 * 64 * 96 * 3 // 2)
+    assert "holds 50% of the frames; estimated" in bench(run, painted)["trials"][0]["price"]
+
+
+@pytest.mark.parametrize("name", ["clip", "recording"])
+def test_videos_and_recordings(run, request, name):
+    assert len(bench(run, request.getfixturevalue(name), "--image-size=32x32")["trials"]) == 1
+
+
+def test_the_report_in_words(run, painted):
+    out = run("bench", painted, "--seconds=0.01", "--camera=cam").out
+    assert all(
+        words in out for words in ("samples/s", "First batch", "Peak memory", "decode", "not measured")
+    )

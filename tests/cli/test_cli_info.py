@@ -1,0 +1,42 @@
+import shutil
+
+from support.datasets import make_dataset
+
+
+def test_a_video(run, clip):
+    assert run("info", clip, "--json").json["cameras"] == {
+        "video": {
+            "frames": 60,
+            "fps": 30.0,
+            "files": 1,
+            "files_opened": 1,
+            "codecs": ["h264"],
+            "sizes": [{"height": 64, "width": 96}],
+            "gop": {"min": 12, "median": 12, "max": 12},
+            "pictures_per_frame": 6.5,
+        }
+    }
+    assert "video h264 64x96 30 60 1 12 6.5" in " ".join(run("info", clip).out.split())
+
+
+def test_a_dataset_of_video_and_images(run, tmp_path):
+    root = make_dataset(tmp_path / "set", "v2.1", [2] * 18, ["cam"], ["still"])
+    report = run("info", root, "--json").json
+    assert (report["format"], report["episodes"], report["samples"]) == ("v2.1", 18, 36)
+    assert (report["cameras"]["still"]["codecs"], report["pictures_per_sample"]) == (["image"], 2.5)
+    assert [report["cameras"]["cam"][key] for key in ("files", "files_opened")] == [18, 16]
+    assert run("info", root, "--json", "--all-files").json["cameras"]["cam"]["files_opened"] == 18
+
+
+def test_a_recording_is_known_by_its_content(run, recording):
+    cameras = run("info", shutil.copy(recording, "nameless"), "--json").json["cameras"]
+    assert {key: (each["frames"], each["fps"], each["gop"]["max"]) for key, each in cameras.items()} == {
+        "/front": (60, 30.0, 12),
+        "/side": (27, 15.0, 12),
+    }
+
+
+def test_a_missing_camera_does_not_hide_the_others(run, painted):
+    shutil.rmtree(shutil.copytree(painted, "set") + "/videos/wrist")
+    done = run("info", "set", "--json")
+    assert (done.status, list(done.json["cameras"]), list(done.json["errors"])) == (2, ["cam"], ["wrist"])

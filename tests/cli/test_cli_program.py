@@ -1,0 +1,99 @@
+"""What all commands share: entry points, errors, sources and the demo."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from support.datasets import make_dataset
+
+ROOT = Path(__file__).parents[2]
+COMMANDS = [["info"], ["check"], ["show"], ["frames", "--fps=1"], ["bench", "--seconds=0.01"]]
+
+
+def python(*arguments, folder):
+    path = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])
+    environment = os.environ | {"PYTHONPATH": path}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_module_runs_without_torch(painted, tmp_path):
+    done = python("-X", "importtime", "-m", "framefeed", "info", painted, folder=tmp_path)
+    assert (done.returncode, "3 episodes" in done.stdout) == (0, True)
+    assert " torch" not in done.stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
+@pytest.mark.parametrize("source", ["absent", "./a/absent.mp4", ".", "text.mcap", ""])
+def test_a_bad_source_gets_one_line(run, command, source):
+    Path("text.mcap").write_text("hello")
+    done = run(*command, source)
+    assert (done.status, done.out) == (2, "")
+    assert done.err.startswith("error: ") and done.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["info", "--camera=nose"], "no camera 'nose'"),
+        (["info", "--storage-option=hunter2"], "KEY=VALUE"),
+        (["info", "--storage-option=key={hunter2"], "not valid JSON"),
+        (["frames"], "either --fps or --indices"),
+        (["frames", "--fps=0"], "fps must be"),
+        (["frames", "--fps=nan"], "fps must be"),
+        (["frames", "--indices=1,,2"], "numbers and ranges"),
+        (["frames", "--indices=5:5"], "is empty"),
+        (["frames", "--indices=0:999999999999"], "past the limit"),
+        (["frames", "--indices=20"], "no frame 20"),
+        (["frames", "--indices=0", "--episode=3"], "no episode 3"),
+        (["show", "--sample=50"], "no sample 50"),
+        (["show", "--window=1"], "--sample"),
+        (["show", "--output=sheet.jpg"], ".png"),
+        (["show", "--count=256", "--width=4096"], "past the limit"),
+        (["bench", "--image-size=224"], "224x224"),
+        (["bench", "--seconds=nan"], "--seconds"),
+    ],
+)
+def test_a_bad_option_gets_one_line(run, painted, arguments, words):
+    done = run(*arguments, painted)
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
+    assert words in done.err and "hunter2" not in done.err
+    assert not os.listdir()
+
+
+def test_names_from_a_dataset_stay_text(run, tmp_path):
+    root = make_dataset(tmp_path / "set", videos=[], images=["[bold]\x1b[2J/../x"])
+    for command in COMMANDS:
+        done = run(*command, root)
+        assert done.status == 0 and "\x1b" not in done.out + done.err
+    assert r"[bold]\x1b[2J/../x" in run("info", root).out
+    assert sorted(os.listdir("frames")) == ["bold_2J_.._x", "manifest.json"]
+
+
+@pytest.mark.parametrize("version", [None, "0.6.1", "0.7.0", "0.8.0"])
+def test_train_names_an_unsupported_lerobot(run, monkeypatch, version):
+    import importlib.metadata
+
+    def installed(name):
+        if version is None:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return version
+
+    monkeypatch.setattr(importlib.metadata, "version", installed)
+    done = run("train", "--policy.type=act", "--steps", "3")
+    assert (done.status, done.err.count("\n")) == (2, 1)
+    assert (version or "not installed") in done.err and "pip install 'lerobot[training]>=0.7.1" in done.err
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_the_demo_reads_and_draws(painted, tmp_path, own):
+    done = python(ROOT / "examples/demo.py", *[painted] * own, folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "samples/s" in done.stdout and (tmp_path / ".demo/dataset").exists() != own
+    with Image.open(tmp_path / ".demo/sheet.png") as sheet:
+        assert sheet.width > 1000

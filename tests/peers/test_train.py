@@ -1,0 +1,135 @@
+"""`framefeed train` against plain `lerobot-train`: a few CPU steps of a small ACT policy."""
+
+import json
+import sys
+
+import pytest
+import torch
+from lerobot.policies.act.modeling_act import ACTPolicy
+from lerobot.scripts import lerobot_train
+
+import framefeed as ff
+from framefeed.cli.app import main
+from support.datasets import edit_json, make_dataset
+
+SMALL_ACT = [
+    "--dataset.repo_id=test/set", "--policy.type=act", "--policy.device=cpu", "--policy.push_to_hub=false",
+    "--policy.pretrained_backbone_weights=null", "--policy.dim_model=32", "--policy.n_heads=2",
+    "--policy.dim_feedforward=32", "--policy.n_encoder_layers=1", "--policy.n_vae_encoder_layers=1",
+    "--policy.chunk_size=5", "--policy.n_action_steps=5", "--batch_size=4", "--steps", "3",
+    "--num_workers=0", "--save_checkpoint=false", "--trackio.enable=false",
+]  # fmt: skip
+TOP = "observation.images.top"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs a trainer, and gives what the policy saw and the loss for each batch."""
+    forward, steps, runs = ACTPolicy.forward, [], []
+
+    def spy(policy, batch):
+        result = forward(policy, batch)
+        shapes = {key: tuple(batch[key].shape[1:]) for key in policy.config.image_features}
+        steps.append({"train": policy.training, "index": batch["index"].tolist(), "shapes": shapes})
+        steps[-1]["loss"] = result[0].item()
+        return result
+
+    def run(trainer, root, *arguments):
+        steps.clear()
+        runs.append(tmp_path / f"run{len(runs)}")
+        if root is not None:
+            arguments = [*SMALL_ACT, f"--dataset.root={root}", f"--output_dir={runs[-1]}", *arguments]
+        if trainer == "lerobot":
+            monkeypatch.setattr(sys, "argv", ["lerobot-train", *arguments])
+            lerobot_train.main()
+        else:
+            run.status = main(["train", *arguments])
+        return list(steps)
+
+    monkeypatch.setattr(ACTPolicy, "forward", spy)
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_same_losses_and_capped_evaluation(run, cameras, monkeypatch):
+    arguments = ["--dataset.eval_split=0.5", "--eval_steps=3", "--max_eval_samples=6"]
+    expected = run("lerobot", cameras, *arguments)
+    assert [len(step["index"]) for step in expected if not step["train"]] == [4, 2]
+    assert len({step["loss"] for step in expected}) == 5
+    monkeypatch.delattr(lerobot_train.LeRobotDataset, "__init__")  # Its reader must play no part.
+    assert run("framefeed", cameras, *arguments) == expected
+
+
+def test_same_losses_with_a_worker_and_a_cache(run, cameras, tmp_path):
+    arguments = ["--dataset.exclude_episodes=[1]", "--num_workers=1", "--persistent_workers=false"]
+    expected = run("lerobot", cameras, *arguments[:1])
+    assert len(expected) == 3
+    assert (
+        run("framefeed", cameras, *arguments, "--cache=8MiB", "--cache-dir", str(tmp_path / "c")) == expected
+    )
+    cached = ff.LeRobotDataset(cameras, cache="8MiB", cache_dir=tmp_path / "c")
+    cached.__getitems__(expected[0]["index"])
+    assert (cached.counters.cache_hits, cached.counters.packets_decoded) == (12, 0)
+
+
+def test_augmentation_applies_to_the_same_samples(run, cameras):
+    arguments = ["--dataset.image_transforms.enable=true"]
+    expected = run("lerobot", cameras, *arguments)
+    ours = run("framefeed", cameras, *arguments)
+    assert [step["index"] for step in ours] == [step["index"] for step in expected]
+    assert ours != run("framefeed", cameras)
+
+
+def test_same_losses_with_language_columns(run, language):
+    expected = run("lerobot", language)
+    assert len(expected) == 3
+    assert run("framefeed", language) == expected
+
+
+def test_v21_trains_as_its_conversion_does(run, data, g1):
+    arguments = ["--batch_size=1", "--steps=2", "--dataset.episodes=[2,5]"]
+    expected = run("lerobot", g1, *arguments)
+    assert len(expected) == 2
+    assert run("framefeed", data / "lerobot/g1_v21", *arguments) == expected
+
+
+def test_image_size_shapes_the_policy_and_a_resumed_run(run, cameras, tmp_path):
+    flags = ["--image-size", "32x48", "--camera", TOP]
+    whole = run("framefeed", cameras, *flags, "--save_checkpoint=true", "--save_freq=2")
+    assert [step["shapes"] for step in whole] == [{TOP: (3, 32, 48)}] * 3
+    saved = tmp_path / "run0/checkpoints/000002/pretrained_model"
+    assert json.loads((saved / "config.json").read_text())["input_features"][TOP]["shape"] == [3, 32, 48]
+    resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--save_checkpoint=false"]
+    assert run("framefeed", None, *resume, *flags) == whole[2:]
+
+
+def test_resuming_at_another_size_warns(run, cameras, tmp_path, capsys):
+    run("framefeed", cameras, "--image-size=32x48", "--save_checkpoint=true", "--steps=1")
+    saved = tmp_path / "run0/checkpoints/last/pretrained_model/train_config.json"
+    run("framefeed", None, f"--config_path={saved}", "--resume=true")
+    assert "repeat it when you resume" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--dataset.streaming=true", "--job.target=a10g-small"])
+def test_flags_that_would_bypass_the_reader_are_refused(run, cameras, capsys, flag):
+    assert (run("framefeed", cameras, flag), run.status) == ([], 2)
+    assert flag.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_missing_statistics_are_named(run, tmp_path, capsys):
+    root = make_dataset(tmp_path / "set", videos=[TOP])
+    (root / "meta/stats.json").unlink()
+    assert (run("framefeed", root), run.status) == ([], 2)
+    assert "meta/stats.json" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_gaps_in_episode_numbers(run, tmp_path, capsys):
+    root = make_dataset(tmp_path / "set", "v2.1", videos=[TOP])
+    first, _, last = (root / "meta/episodes.jsonl").read_text().splitlines()
+    (root / "meta/episodes.jsonl").write_text(f"{first}\n{last}\n")
+    edit_json(root / "meta/info.json", lambda info: info.update(total_frames=37))
+    steps = run("framefeed", root, "--batch_size=37", "--steps=1")
+    assert sorted(steps[0]["index"]) == [*range(20), *range(33, 50)]
+    assert torch.tensor(steps[0]["loss"]).isfinite()
+    assert (run("framefeed", root, "--dataset.episodes=[1]"), run.status) == ([], 2)
+    assert "gaps in its episode numbers" in capsys.readouterr().err
