@@ -35,11 +35,18 @@ class Canvas(ABC):
         """Hand over a finished block, of shape (block_len, channels, height, width), and forget it."""
 
 
-def mixed_shapes_error(one: tuple[int, ...], other: tuple[int, ...]) -> BadValueError:
-    return BadValueError(
-        f"pictures of shapes {one} and {other} cannot share one array. "
-        "Pass image_size=(height, width), or read them separately."
-    )
+def check_same_kind(
+    shape: tuple[int, ...], dtype: np.dtype[Any], other_shape: tuple[int, ...], other_dtype: np.dtype[Any]
+) -> None:
+    if shape != other_shape:
+        raise BadValueError(
+            f"pictures of shapes {shape} and {other_shape} cannot share one array. "
+            "Pass image_size=(height, width), or read them separately."
+        )
+    if dtype != other_dtype:
+        raise BadValueError(
+            f"{dtype} and {other_dtype} pictures cannot share one array. Read them separately."
+        )
 
 
 class ArrayCanvas(Canvas):
@@ -91,12 +98,7 @@ class ArrayCanvas(Canvas):
                 if number not in self._blocks:
                     self._blocks[number] = self._buffers.empty((self.block_len, *shape), dtype)
                 block = self._blocks[number]
-        if block.shape[1:] != shape:
-            raise mixed_shapes_error(block.shape[1:], shape)
-        if block.dtype != dtype:
-            raise BadValueError(
-                f"{block.dtype} and {dtype} pictures cannot share one array. Read them separately."
-            )
+        check_same_kind(block.shape[1:], block.dtype, shape, dtype)
         frame: NDArray[Any] = block[position]
         return frame
 

@@ -1,17 +1,21 @@
 """The engine as the fronts see it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from framefeed.arguments import one_of, whole_number
 from framefeed.counters import Counters
 from framefeed.engine.buffers import BufferPool
-from framefeed.engine.codecs import CodecPool
+from framefeed.engine.codecs import CodecPool, CodecSource
 from framefeed.engine.deliver import ArrayCanvas, Canvas
+from framefeed.engine.gpu import open_backend
 from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import Reading, Request
 from framefeed.engine.store import FrameStore
 from framefeed.process import ProcessLocal
 from framefeed.threads import default_parallelism
+
+if TYPE_CHECKING:
+    from framefeed.engine.gpu.device import Device
 
 # Decoders and idle output memory belong to the process, so a thousand open videos hold no more than one.
 _codecs = ProcessLocal(lambda: CodecPool(default_parallelism()))
@@ -28,27 +32,39 @@ class Engine:
         device: Any = "cpu",
         hardware_decode: str = "auto",
     ) -> None:
-        one_of("device", str(device), "cpu")
         one_of("hardware_decode", hardware_decode, "auto", "require", "off")
-        self.decode_routes: dict[str, str] = {}
         if decode_parallelism is not None:
             decode_parallelism = whole_number("decode_parallelism", decode_parallelism, 1)
         self._parallelism = decode_parallelism
         self.counters = counters
+        self._gpu = open_backend(device, hardware_decode)
+
+    @property
+    def device(self) -> "Device | None":
+        """None on the CPU."""
+        return self._gpu.device if self._gpu else None
+
+    @property
+    def decode_routes(self) -> dict[str, str]:
+        return self._gpu.routes.copy() if self._gpu else {}
 
     @property
     def parallelism(self) -> int:
-        return self._parallelism or default_parallelism()
+        if self._parallelism:
+            return self._parallelism
+        return self._gpu.limit_threads(default_parallelism()) if self._gpu else default_parallelism()
 
     @property
-    def codecs(self) -> CodecPool:
-        return _codecs.get()
+    def codecs(self) -> CodecSource:
+        return self._gpu.codecs(_codecs.get()) if self._gpu else _codecs.get()
 
     def own_format(self, pixels: PixelFormat) -> PixelFormat:
         """`pixels` as this engine makes them. Kept frames are filed under it."""
-        return pixels
+        return self._gpu.own_format(pixels) if self._gpu else pixels
 
     def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
+        if self._gpu:
+            return self._gpu.canvas(pixels, block_len)
         return ArrayCanvas(pixels, block_len, _buffers.get())
 
     def plan(self, requests: list[Request], store: FrameStore | None = None) -> Reading:

@@ -1,10 +1,16 @@
-"""The two kinds of array that a dataset can give. torch is imported only when it is asked for."""
+"""The kinds of array that a dataset can give. torch is imported only when it is asked for."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from framefeed.errors import UnavailableError
+from framefeed.errors import BadValueError, UnavailableError
+
+if TYPE_CHECKING:
+    from framefeed.engine.gpu.device import Device
+
+ArrayType: TypeAlias = "str | Device"
+"""Either "numpy" or "torch", or else the GPU on which torch's tensors belong."""
 
 
 def import_torch(purpose: str, alternative: str) -> Any:
@@ -15,11 +21,19 @@ def import_torch(purpose: str, alternative: str) -> Any:
     return torch
 
 
-def as_array_type(value: Any, array_type: str) -> Any:
-    """A NumPy array as the kind asked for, sharing its memory. Anything else as it is."""
-    if array_type == "torch" and isinstance(value, np.ndarray):
+def array_type_on(device: "Device | None", array_type: str) -> ArrayType:
+    if device and array_type == "numpy":
+        raise BadValueError('NumPy arrays cannot lie on a GPU. Pass array_type="torch", or device="cpu".')
+    return device or array_type
+
+
+def as_array_type(value: Any, array_type: ArrayType) -> Any:
+    """A NumPy array as the kind asked for, sharing its memory on the CPU. Anything else as it is."""
+    if array_type == "numpy" or not isinstance(value, np.ndarray):
+        return value
+    if isinstance(array_type, str):
         return import_torch('array_type="torch"', 'pass array_type="numpy"').from_numpy(value)
-    return value
+    return array_type.tensor_of(value)
 
 
 def is_tensor(value: Any) -> bool:

@@ -13,7 +13,7 @@ from framefeed.engine.read import Request
 from framefeed.engine.staged import StagedReading
 from framefeed.engine.store import FrameStore
 from framefeed.errors import BadValueError
-from framefeed.loading.arrays import as_array_type, contiguous, empty_batch
+from framefeed.loading.arrays import ArrayType, as_array_type, contiguous, empty_batch
 from framefeed.threads import Job
 
 
@@ -54,7 +54,7 @@ class Gathered:
 class Delivery:
     """The form in which the caller wants the samples."""
 
-    array_type: str
+    array_type: ArrayType
     collated: bool
     transform: Callable[[Any], Any] | None
 

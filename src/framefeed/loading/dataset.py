@@ -14,7 +14,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, checked_size
 from framefeed.engine.store import FrameStore
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.loading.arrays import import_torch
+from framefeed.loading.arrays import array_type_on, import_torch
 from framefeed.loading.batch import Delivery, Gathered, PendingBatch
 from framefeed.loading.loader import Loader
 
@@ -39,7 +39,7 @@ class SampleDataset(ABC):
             import_torch('array_type="torch"', 'pass array_type="numpy"')
         self._name = name
         self._engine = engine
-        self._array_type = array_type
+        self._array_type = array_type_on(engine.device, array_type)
         self._cache: FrameCache | None = None
         self.set_image_transforms(image_transforms)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray, one_of
+from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, checked_size
 
 
@@ -29,11 +30,12 @@ class Frames:
 def pixel_format(
     image_size: Any, letterbox: bool, dtype: Any, *, rotate: bool, bgr: bool = False
 ) -> PixelFormat:
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
     one_of("dtype", name, "uint8", "uint16")
     return PixelFormat("rgb" if name == "uint8" else "deep", checked_size(image_size), letterbox, bgr, rotate)
 
 
-def no_frames(pixels: PixelFormat) -> Frames:
+def no_frames(pixels: PixelFormat, engine: Engine) -> Frames:
     data = np.empty((0, 3, *(pixels.size or (0, 0))), np.uint8 if pixels.content == "rgb" else np.uint16)
-    return Frames(data, np.empty(0, np.int64), np.empty(0, np.int64))
+    nothing = np.empty((2, 0), np.int64)
+    return Frames(engine.device.tensor_of(data) if engine.device else data, *nothing)

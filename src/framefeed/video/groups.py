@@ -89,6 +89,16 @@ def _open(access: Access, source: Location | Video) -> TimedStream:
     return source._stream if isinstance(source, Video) else cached_stream(open_source(source, access))
 
 
+class _GroupStream(BundleStream):
+    def __init__(self, group: GopGroup) -> None:
+        super().__init__(group.gop_data, f"{group.source_name} (GOP of frame {group.first_frame_id})")
+        self._source_name = group.source_name
+
+    @property
+    def whole_name(self) -> str:
+        return self._source_name
+
+
 class Decoder:
     """Decodes GOP groups from any sources, on at most `decode_parallelism` threads.
 
@@ -127,9 +137,7 @@ class Decoder:
         pixels = pixel_format(image_size, letterbox, dtype, rotate=rotate, bgr=as_bgr)
         requests, times = [], []
         for group in groups:
-            stream = BundleStream(
-                group.gop_data, f"{group.source_name} (GOP of frame {group.first_frame_id})"
-            )
+            stream = _GroupStream(group)
             frame_ids = np.array(group.frame_ids, np.int64)
             within = frame_ids - stream.first_frame_id
             if not len(within) or within.min() < 0 or within.max() >= len(stream):

@@ -102,7 +102,7 @@ class Video:
         frame_ids = checked_indices(indices, len(self), self._stream.name, "frame")
         pixels = pixel_format(image_size, letterbox, dtype, rotate=self._rotate)
         if not len(frame_ids):
-            return no_frames(pixels)
+            return no_frames(pixels, self._engine)
         canvas = self._engine.canvas(pixels, len(frame_ids))
         cursor = self._cursor_for(int(frame_ids.min()), int(frame_ids.max()))
         self._engine.read(
