@@ -47,7 +47,7 @@ class Scale(NamedTuple):
 
 
 FULL = Scale((900, 1600), 960, (1, 7, 14), 5, 1.5, 8192)
-TINY = Scale((64, 96), 120, (1, 2), 2, 0.01, 64)
+TINY = Scale((64, 96), 120, (1, 2), 2, 0.01, 256)
 
 
 def clip(scale):
@@ -163,6 +163,7 @@ def measure(contender, load, scale, stand_in):
             from support.stand_in_gpu import stand_in_gpu
 
             stack.enter_context(stand_in_gpu())
+            torch.set_num_threads(1)
         trainer = Trainer(torch, "cpu" if stand_in else "cuda", scale.matrix)
         rows = []
         if load == "matmul":

@@ -259,6 +259,18 @@ def test_paused_readers_neither_exceed_the_limit_nor_block_others(gpu, clip, mon
     assert len(sessions) == 0
 
 
+def test_recordings(gpu, tmp_path):
+    recordings = pytest.importorskip("support.recordings")
+    path = tmp_path / "run.mcap"
+    recordings.make_recording(path, 30)
+    episode = ff.Episode(path, device="cuda")
+    frames = [frame.data for frame in episode.frames(episode.cameras[0], fps=10)]
+    assert painted_numbers(torch.stack(frames)) == list(range(0, 30, 3))
+    assert route(episode).startswith("nvdec: ")
+    dataset = ff.RecordingDataset([path], fps=30, device="cuda")
+    assert_same(dataset.to_dataloader(8, True, num_workers=1), list(dataset.to_dataloader(8, True)))
+
+
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     """Open GOPs, and a camera of images."""
