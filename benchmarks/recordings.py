@@ -59,6 +59,8 @@ def random_frames(count):
 
 
 def framefeed_reader():
+    from google.protobuf import descriptor_pb2, message_factory  # noqa: F401
+
     import framefeed as ff
 
     def read(path, work, _):
@@ -73,7 +75,7 @@ def framefeed_reader():
 
 
 def mcap_frames_reader():
-    import av  # noqa: F401  It would be imported inside the timed part otherwise.
+    import av  # noqa: F401
     import mcap_frames
     import numpy as np
 
@@ -116,7 +118,7 @@ def peak_rss_mb():
 
 
 def run_one(peer, path, work, setting, check):
-    """Runs in a process of its own. The time is from opening the file, after the imports."""
+    """Runs in a process of its own. The time is from opening the file, after all imports, even late ones."""
     if work == "timestamps":
         import framefeed as ff
 

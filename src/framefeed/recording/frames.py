@@ -22,7 +22,8 @@ from framefeed.threads import Job
 # Decoded frames that wait for their turn.
 MAX_AHEAD_BYTES = 64 << 20
 MAX_AHEAD_FRAMES = 256
-_LOCATED_AT_ONCE = 4
+_PIECES_A_THREAD = 4
+_LOCATED_AT_ONCE = 8
 _SKIPPED = (Fault.NO_KEYFRAME, Fault.LOST_MESSAGE, Fault.NO_PICTURE, Fault.NO_PARAMETERS)
 
 
@@ -115,7 +116,7 @@ class FrameSequence:
         room, held = 2, 0  # In frames. The first one tells how many fit.
         try:
             while following or pieces:
-                while following and len(pieces) < 2 * self._engine.parallelism and held <= room // 2:
+                while following and len(pieces) < _PIECES_A_THREAD * self._engine.parallelism and held <= room // 2:
                     piece = _Piece(following[1], [], cursor, waits=cursor is not None or following[1] < 0)
                     while following and following[1] == piece.start and len(piece.frame_ids) < room // 2:
                         piece.frame_ids.append(following[0])

@@ -161,10 +161,10 @@ class TopicStream(TimedStream):
             return Packets(config, data)
         if not self._is_video:
             raise self._error(first, "its topic changes from whole images to video")
-        with self._lock.get():
-            headers = self._chain.headers(first)
-            is_key = headers.role in (Role.KEY, Role.OPEN_KEY)
-            sets = b"".join(each[2] for each in self._chain.sets(first)) if is_key else b""
+        # All this is known since `locate`, so decode threads need not wait for one that reads chunks.
+        headers = self._chain.headers(first)
+        is_key = headers.role in (Role.KEY, Role.OPEN_KEY)
+        sets = b"".join(each[2] for each in self._chain.sets(first)) if is_key else b""
         if config.codec != "av1":
             return Packets(config._replace(extradata=sets), data)
         if not headers.sets_before:  # dav1d takes its sequence header only from a packet.
