@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import Table
 from framefeed.lerobot.videos import VideoCamera, places_by_file
+from framefeed.threads import map_parallel
 from framefeed.video.stream import FileStream
 
 _CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "avc1": "h264", "h265": "hevc"}
@@ -64,11 +66,22 @@ def _is_policy_input(key: str) -> bool:
     return key in ("action", "observation.state", "observation.environment_state")
 
 
+def _by_file(
+    dataset: LeRobotDataset, file_of_slot: IntArray, open_together: Callable[[list[IntArray]], object]
+) -> Iterator[IntArray]:
+    """Each file's episodes. Files are first opened many at a time, which hides remote storage's latency."""
+    files, width = places_by_file(file_of_slot), dataset.meta._folder.open_width()
+    for first in range(0, len(files), width):
+        with suppress(FramefeedError):  # The check of the file at fault meets it again.
+            open_together(files[first : first + width])
+        yield from files[first : first + width]
+
+
 def _check_data_files(dataset: LeRobotDataset, faults: Faults) -> set[int]:
     """Load every row, and give the episodes whose rows cannot be loaded."""
     table, numbers, unreadable = dataset._table, dataset._selection.numbers, set[int]()
     with progress("Rows", len(numbers)) as advance:
-        for slots in places_by_file(table.file_of_slot):
+        for slots in _by_file(dataset, table.file_of_slot, lambda some: table.load(np.concatenate(some))):
             episodes, opened = numbers[slots].tolist(), False
             try:
                 table.file(int(slots[0]))
@@ -140,9 +153,8 @@ class _CameraCheck:
     def run(self) -> None:
         camera, table = self._camera, self._dataset._table
         is_video = isinstance(camera, VideoCamera)
-        for slots in places_by_file(
-            camera._file_of_slot if isinstance(camera, VideoCamera) else table.file_of_slot
-        ):
+        file_of_slot = camera._file_of_slot if isinstance(camera, VideoCamera) else table.file_of_slot
+        for slots in _by_file(self._dataset, file_of_slot, self._index_videos):
             try:
                 if isinstance(camera, VideoCamera):
                     self._check_description(camera.stream(int(slots[0])), slots)
@@ -151,7 +163,7 @@ class _CameraCheck:
                     table.file(int(slots[0])).parquet.read([self._key], [])
             except FramefeedError as error:
                 self._add(error, slots)
-                self._advance(int(np.diff(self._dataset._edges)[slots].sum()))
+                self._advance(int((self._dataset._edges[slots + 1] - self._dataset._edges[slots]).sum()))
                 continue
             for slot in slots.tolist():
                 try:
@@ -161,6 +173,11 @@ class _CameraCheck:
                     self._add(error, [slot])
                 self._advance(len(self._rows(slot)))
         self._check_sizes()
+
+    def _index_videos(self, files: list[IntArray]) -> None:
+        if isinstance(self._camera, VideoCamera):
+            width = self._dataset.meta._folder.open_width()
+            map_parallel("open", width, self._camera.stream, [int(slots[0]) for slots in files])
 
     def _add(self, message: object, slots: Any, stops_training: bool = True) -> None:
         episodes = self._dataset._selection.numbers[slots].tolist()
