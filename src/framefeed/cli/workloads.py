@@ -1,6 +1,5 @@
 """What `framefeed bench` reads: shuffled batches of a dataset, or random frames of a video or recording."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -18,8 +17,9 @@ from framefeed.cli.terminal import byte_size
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, Size
 from framefeed.engine.read import Request
+from framefeed.errors import UnavailableError
 from framefeed.lerobot.dataset import LeRobotDataset
-from framefeed.storage.shared_file import available_memory
+from framefeed.storage.shared_file import available_memory, require_memory_files
 
 SMALL = (224, 224)
 _REDRAWS = 100
@@ -118,12 +118,13 @@ class DatasetWorkload(Workload):
 
     def trials(self) -> list[Callable[[], Trial]]:
         shapes = [self._dataset.meta.shapes[key] for key in self._subject.cameras]
-        trials = {
-            self._cached: sys.platform == "linux",
-            self._blocks: True,
-            self._small: self._shrinks(shapes),
-        }
-        return [trial for trial, applies in trials.items() if applies]
+        trials: list[Callable[[], Trial]] = [self._blocks]
+        trials += [self._small] if self._shrinks(shapes) else []
+        try:
+            require_memory_files()
+        except UnavailableError:
+            return trials
+        return [self._cached, *trials]
 
     def _blocks(self) -> Trial:
         # The pool's size sets the mixing and the first wait, not the decoding, and a small one fills quickly.
