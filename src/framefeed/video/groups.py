@@ -1,14 +1,14 @@
 """Fetch in one place, decode in another: GOP groups, their decoder, and the way back to requests."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from framefeed.arguments import checked_indices
+from framefeed.arguments import checked_indices, whole_number
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
@@ -21,6 +21,8 @@ from framefeed.video.frames import Frames, pixel_format
 from framefeed.video.indexes import cached_stream
 from framefeed.video.stream import TimedStream
 from framefeed.video.video import Video
+
+T = TypeVar("T")
 
 _OPEN_WIDTH = 16
 
@@ -52,7 +54,7 @@ def gop_groups(
     Groups come by request, and then in frame order. Nothing is decoded. A source may be an open `Video`,
     whose stream and counters are then used.
     """
-    pairs = list(requests)
+    pairs = list(requests) if isinstance(requests, Iterable) else [requests]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise BadTypeError("gop_groups takes a list of (source, frame numbers) pairs.")
     access = Access(storage_options=storage_options)
@@ -136,9 +138,9 @@ class Decoder:
             raise BadValueError("This Decoder is closed. Make a new one.")
         pixels = pixel_format(image_size, letterbox, dtype, rotate=rotate, bgr=as_bgr)
         requests, times = [], []
-        for group in groups:
+        for group in _listed(groups, GopGroup, "decode_groups"):
             stream = _GroupStream(group)
-            frame_ids = np.array(group.frame_ids, np.int64)
+            frame_ids = np.array([whole_number("Each of frame_ids", n, 0) for n in group.frame_ids], np.int64)
             within = frame_ids - stream.first_frame_id
             if not len(within) or within.min() < 0 or within.max() >= len(stream):
                 raise BadValueError(
@@ -161,8 +163,16 @@ class Decoder:
         self.close()
 
 
-def scatter(groups: Sequence[GopGroup], decoded: Sequence[Frames]) -> list[Frames]:
+def _listed(values: Iterable[T], kind: type[T], function: str) -> list[T]:
+    items = list(values) if isinstance(values, Iterable) else None
+    if items is None or not all(isinstance(item, kind) for item in items):
+        raise BadTypeError(f"{function} takes a list of {kind.__name__} objects. Put a single one in a list.")
+    return items
+
+
+def scatter(groups: Iterable[GopGroup], decoded: Iterable[Frames]) -> list[Frames]:
     """One `Frames` for each request, in its own order and with its duplicates, in memory of its own."""
+    groups, decoded = _listed(groups, GopGroup, "scatter"), _listed(decoded, Frames, "scatter")
     if len(groups) != len(decoded) or any(
         list(group.frame_ids) != frames.indices.tolist() for group, frames in zip(groups, decoded)
     ):
@@ -170,6 +180,11 @@ def scatter(groups: Sequence[GopGroup], decoded: Sequence[Frames]) -> list[Frame
     by_request: dict[int, list[tuple[GopGroup, Frames]]] = defaultdict(list)
     for group, frames in zip(groups, decoded):
         by_request[group.source_index].append((group, frames))
+    if missing := [number for number in range(len(by_request)) if number not in by_request]:
+        raise BadValueError(
+            f"scatter has no group of request {missing[0]}, so later results would shift. "
+            "Pass all the groups of one gop_groups call."
+        )
     return [_gather(parts) for _, parts in sorted(by_request.items())]
 
 
