@@ -40,6 +40,14 @@ class MissingFileError(StorageError, FileNotFoundError):
     """A file or object does not exist."""
 
 
+class AccessDeniedError(StorageError, PermissionError):
+    """A service wants other credentials."""
+
+
+class CannotListError(StorageError):
+    """A folder's files can be read, but not listed."""
+
+
 class UnavailableError(FramefeedError, RuntimeError):
     """A feature needs a package or a device that this machine lacks."""
 

@@ -17,6 +17,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _pools: ProcessLocal[dict[tuple[str, int], ThreadPoolExecutor]] = ProcessLocal(dict)
+_running = threading.local()
+
+
+def stop_requested() -> bool:
+    """Whether the job whose task this thread runs has failed or been cancelled."""
+    stop: threading.Event | None = getattr(_running, "stop", None)
+    return stop is not None and stop.is_set()
 
 
 @cache
@@ -66,6 +73,7 @@ class Job:
         self._futures = [pool.submit(self._drain) for _ in range(min(width, len(self._tasks)))]
 
     def _drain(self) -> None:
+        _running.stop = self._stop
         while not self._stop.is_set():
             try:
                 task = self._tasks.popleft()
