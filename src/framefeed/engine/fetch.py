@@ -38,22 +38,29 @@ def fetch_ranges(
 ) -> list[Callable[[], list[Buffer]]]:
     """For each group of (offset, size) ranges, a call that gives their bytes.
 
-    Ranges merge within and across groups when they come in file order. A group ends early at the
-    first range that lies past the end of the source.
+    Ranges merge within and across groups when they come in file order; across groups, only within the
+    source's `max_waste`. A group ends early at the first range that lies past the end of the source.
     """
     reads: list[_Read] = []
     calls: list[Callable[[], list[Buffer]]] = []
+    wanted = wasted = 0
     for group in groups:
-        parts = []
+        parts: list[tuple[_Read, int, int]] = []
         for offset, size in group:
             end = offset + size
             if end > source.size:
                 break
-            if not (
+            wanted += size
+            gap = max(0, offset - reads[-1].end) if reads else 0
+            if (
                 reads
-                and reads[-1].begin <= offset <= reads[-1].end + source.merge_gap
+                and reads[-1].begin <= offset
+                and gap <= source.merge_gap
                 and end - reads[-1].begin <= MAX_MERGED_BYTES
+                and (parts or not gap or not wasted + gap > source.max_waste * wanted)
             ):
+                wasted += gap
+            else:
                 reads.append(_Read(offset))
             read = reads[-1]
             read.end = max(read.end, end)

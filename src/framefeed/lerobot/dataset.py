@@ -23,6 +23,7 @@ from framefeed.loading.batch import CameraWindows, Gathered
 from framefeed.loading.dataset import ImageSize, SampleDataset, chosen_cameras, sized_formats
 from framefeed.loading.windows import window_rows, window_steps
 from framefeed.storage.source import Access
+from framefeed.storage.urls import shown
 
 
 class LeRobotDataset(SampleDataset):
@@ -78,8 +79,10 @@ class LeRobotDataset(SampleDataset):
         if not isinstance(tolerance_s, int | float | np.floating) or not tolerance_s >= 0:
             raise BadValueError(f"tolerance_s must be a number of seconds from 0, not {tolerance_s!r}.")
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        self.repo_id = os.fspath(repo_id)
-        folder = locate_dataset(self.repo_id, root, subfolder, Access(engine.counters, storage_options))
+        self.repo_id = shown(os.fspath(repo_id))
+        access = Access(engine.counters, storage_options)
+        folder = locate_dataset(repo_id, root, subfolder, access, revision, token, repo_type)
+        self._is_remote = folder.is_remote
         super().__init__(folder.name, engine, array_type, image_transforms)
         self.meta = meta = Metadata(self.repo_id, folder, revision, depth_output_unit)
         self.root, self.revision, self.fps = meta.root, meta.revision, meta.fps

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError, MissingFileError
-from framefeed.lerobot.files import ParquetFile, read_json_lines
+from framefeed.lerobot.files import ParquetFile, numbered_files, read_json_lines
 from framefeed.storage.source import Folder
 from framefeed.threads import map_parallel
 
@@ -101,7 +101,9 @@ def _v3_table(folder: Folder, name: str) -> Any:
 
     # Names that start with a dot are what archivers and file managers leave behind.
     paths = [
-        path for path in folder.files_under("meta/episodes") if path.endswith(".parquet") and "/." not in path
+        path
+        for path in numbered_files(folder, "meta/episodes")
+        if path.endswith(".parquet") and "/." not in path
     ]
     if not paths:
         raise MissingFileError(f"{name} holds no Parquet files. Copy the dataset's meta folder again.")

@@ -4,16 +4,25 @@ import json
 import re
 import string
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from framefeed.errors import BadValueError, FramefeedError
-from framefeed.storage.source import Source, SourceFile
+from framefeed.engine.fetch import fetch_ranges
+from framefeed.errors import (
+    AccessDeniedError,
+    BadValueError,
+    CannotListError,
+    FramefeedError,
+    MissingFileError,
+)
+from framefeed.storage.read_ahead import Announced
+from framefeed.storage.source import Folder, Source, SourceFile
 
 MAX_JSON_BYTES = 1 << 30
+MAX_UNLISTED_FILES = 1000
 
 
 @contextmanager
@@ -74,10 +83,52 @@ class ParquetFile:
                 "Restore the file, or take the feature out of meta/info.json."
             )
         with _parsing(self.name, "Parquet"):
-            file = pq.ParquetFile(SourceFile(self.source), metadata=self.metadata, pre_buffer=False)
             groups = range(self.metadata.num_row_groups) if groups is None else groups
+            source = self._announced(columns, groups) if self.source.is_remote else self.source
+            file = pq.ParquetFile(SourceFile(source), metadata=self.metadata, pre_buffer=False)
             # A name also selects the columns that it is a dotted prefix of.
             return file.read_row_groups(groups, list(columns), use_threads=False).select(columns)
+
+    def _announced(self, columns: Sequence[str], groups: Sequence[int]) -> Source:
+        """Arrow reads one column chunk after another. This asks for all of them at once."""
+        prefixes = tuple(f"{column}." for column in columns)
+        ranges = []
+        for group in map(self.metadata.row_group, groups):
+            for chunk in map(group.column, range(group.num_columns)):
+                if f"{chunk.path_in_schema}.".startswith(prefixes):
+                    begin = min(
+                        chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset
+                    )
+                    if begin >= 0 and chunk.total_compressed_size > 0:
+                        ranges.append((begin, chunk.total_compressed_size))
+        ranges.sort()
+        return Announced(self.source, ranges, fetch_ranges(self.source, ([each] for each in ranges)))
+
+
+def numbered_files(folder: Folder, relative: str) -> list[str]:
+    """The files under a v3.0 folder. Where listing is impossible, its usual names are tried in order."""
+    with suppress(CannotListError):
+        return folder.files_under(relative)
+    found: list[str] = []
+    chunk = file = 0
+    while len(found) < MAX_UNLISTED_FILES:
+        path = f"{relative}/chunk-{chunk:03d}/file-{file:03d}.parquet"
+        try:
+            folder.open(path)
+        except (MissingFileError, AccessDeniedError):
+            # A bucket that forbids listing answers 403 for what it lacks.
+            if not found:
+                raise
+            if not file:
+                return found
+            chunk, file = chunk + 1, 0
+        else:
+            found.append(path)
+            file += 1
+    raise BadValueError(
+        f"{folder.name}/{relative} is past the limit of {MAX_UNLISTED_FILES} files for a server that "
+        "cannot list them. Read it from a bucket."
+    )
 
 
 def check_template(template: Any, names: Sequence[str], where: str) -> str:

@@ -15,9 +15,11 @@ from framefeed.lerobot.videos import places_by_file
 from framefeed.loading.batch import StreamShare
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
+from framefeed.threads import shared_pool
 
 # Parquet cannot give one row by itself, so whole row groups of encoded images are kept, up to this size.
 MAX_GROUP_BYTES = 1 << 30
+_GROUPS_AT_ONCE = 8
 
 _groups: ProcessLocal[Lru[Any]] = ProcessLocal(
     lambda: Lru(MAX_GROUP_BYTES, lambda array: 4096 + array.nbytes)
@@ -41,12 +43,22 @@ class _ImageStream(Stream):
         return Gop(frame_id, 1, frame_id, frame_id + 1)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
+        if self._file.parquet.source.is_remote:
+            for group in {self._group_of(row) for row, _ in spans}:
+                if _groups.get().peek((self.identity, group)) is None:
+                    # A failure here is met again, and reported, by the thread that needs the image.
+                    shared_pool("images", _GROUPS_AT_ONCE).submit(self._images, group)
         return [partial(self._image, row) for row, _ in spans]
 
+    def _group_of(self, row: int) -> int:
+        return int(self._file.group_edges.searchsorted(row, "right")) - 1
+
+    def _images(self, group: int) -> Any:
+        return _groups.get().get((self.identity, group), partial(self._read_group, group))
+
     def _image(self, row: int) -> Packets:
-        group = int(self._file.group_edges.searchsorted(row, "right")) - 1
-        images = _groups.get().get((self.identity, group), partial(self._read_group, group))
-        image = images[row - int(self._file.group_edges[group])]
+        group = self._group_of(row)
+        image = self._images(group)[row - int(self._file.group_edges[group])]
         if not image.is_valid:
             raise BadValueError(f"{self.name}, row {row}: the image's bytes are not in the file. Embed them.")
         return Packets(CodecConfig("image"), [memoryview(image.as_buffer())])

@@ -26,6 +26,7 @@ class SampleDataset(ABC):
 
     _edges: IntArray
     """Each episode's first sample, and then the number of samples."""
+    _is_remote = False
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from framefeed.loading.arrays import import_torch, is_tensor
 from framefeed.loading.batch import PendingBatch
 from framefeed.loading.blocks import BlockPool
 from framefeed.loading.order import Order, rank_and_world_size
-from framefeed.loading.prefetch import prefetched
+from framefeed.loading.prefetch import lookahead, prefetched
 from framefeed.loading.workers import Workers
 
 if TYPE_CHECKING:
@@ -175,7 +175,8 @@ class Loader:
             return dataset._plan(numbered[1], self._collate_fn is None, pool or dataset._cache)
 
         interrupt = pool.cancel if pool else lambda: None
-        with closing(prefetched(plan, enumerate(batches), self._prefetch, 1, interrupt)) as finished:
+        ahead = lookahead(self.batch_size, dataset._is_remote and not pool)
+        with closing(prefetched(plan, enumerate(batches), self._prefetch, ahead, interrupt)) as finished:
             yield from map(self._finished, finished)
 
     def _sampled(self) -> Iterator[IntArray]:

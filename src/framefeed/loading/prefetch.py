@@ -4,35 +4,52 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from framefeed.loading.batch import PendingBatch
 
 T = TypeVar("T")
+
+_REMOTE_BATCHES = 8
+_REMOTE_SAMPLES = 64
+_REMOTE_PLANNERS = 4
+
+
+class Lookahead(NamedTuple):
+    batches: int
+    planners: int
+    """With one, batches are planned in order."""
+
+
+def lookahead(batch_size: int, is_remote: bool) -> Lookahead:
+    """Planning a remote batch waits for the indexes of its new files, so several are planned at once."""
+    if not is_remote:
+        return Lookahead(1, 1)
+    return Lookahead(max(_REMOTE_BATCHES, _REMOTE_SAMPLES // batch_size), _REMOTE_PLANNERS)
 
 
 def prefetched(
     plan: Callable[[T], PendingBatch],
     batches: Iterable[T],
     decode_ahead: int,
-    plan_ahead: int,
+    plan_ahead: Lookahead,
     interrupt: Callable[[], None],
 ) -> Generator[Any, None, None]:
     """Yield each batch finished, in order. Closing the generator leaves nothing running.
 
-    One thread plans, which also sets slow storage reading, up to `plan_ahead` batches ahead of the
-    decoding. Another starts each batch as soon as it is planned and within `decode_ahead` of the trainer.
+    Planning, which also sets slow storage reading, runs `plan_ahead` of the decoding. One thread starts
+    each batch as soon as it is planned and within `decode_ahead` of the trainer.
     `batches` is advanced on the caller's thread, so a sampler draws its random numbers repeatably.
     `interrupt` makes a waiting `plan` return.
     """
     source = iter(batches)
     planned: deque[Future[PendingBatch]] = deque()
     started: deque[Future[PendingBatch]] = deque()
-    planner = ThreadPoolExecutor(1, "framefeed-plan")
+    planner = ThreadPoolExecutor(plan_ahead.planners, "framefeed-plan")
     starter = ThreadPoolExecutor(1, "framefeed-start")
 
     def top_up() -> None:
-        room = decode_ahead + plan_ahead - len(planned) - len(started)
+        room = decode_ahead + plan_ahead.batches - len(planned) - len(started)
         planned.extend(planner.submit(plan, batch) for batch in islice(source, room))
         while planned and len(started) < decode_ahead:
             started.append(starter.submit(_start, planned.popleft()))

@@ -1,6 +1,7 @@
 """What the layers above may ask of a file and of a folder."""
 
 import io
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 from framefeed.arguments import whole_number
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError
+from framefeed.storage.urls import shown
 
 Buffer: TypeAlias = bytes | memoryview
 
@@ -26,6 +28,10 @@ class ByteSpan:
     def __post_init__(self) -> None:
         object.__setattr__(self, "offset", whole_number("offset", self.offset, 0))
         object.__setattr__(self, "length", whole_number("length", self.length, 0))
+
+    def __repr__(self) -> str:
+        source = shown(self.source) if isinstance(self.source, str) else self.source
+        return f"ByteSpan({source!r}, {self.offset}, {self.length})"
 
 
 Location: TypeAlias = str | os.PathLike[str] | ByteSpan
@@ -49,6 +55,16 @@ class Source(ABC):
     """Differs whenever the bytes may differ."""
     merge_gap: int = 4096
     """Ranges closer than this many bytes are cheaper to read as one."""
+    max_waste: float = math.inf
+    """The unwanted bytes that joining separate reads may add, as a share of the wanted ones."""
+    is_remote: bool = False
+    is_versioned: bool = True
+    """Whether `identity` will mean the same bytes in a later run."""
+
+    def _like(self, other: "Source") -> None:
+        """Take on the traits of the source that this one reads through."""
+        self.merge_gap, self.max_waste = other.merge_gap, other.max_waste
+        self.is_remote, self.is_versioned = other.is_remote, other.is_versioned
 
     @abstractmethod
     def read(self, offset: int, length: int) -> Buffer:
@@ -63,6 +79,7 @@ class Folder(ABC):
     """A dataset's root. Thread-safe, fork-safe and pickles."""
 
     name: str
+    is_remote: bool = False
 
     def open(self, relative: str) -> Source:
         """The file at a path that may come from untrusted metadata, or a `MissingFileError`."""
@@ -79,7 +96,7 @@ class Folder(ABC):
 
     @abstractmethod
     def files_under(self, relative: str) -> list[str]:
-        """Every file at any depth below a subfolder, sorted, relative to the root."""
+        """Every file at any depth below a subfolder, sorted, relative to the root, or a `CannotListError`."""
 
     @abstractmethod
     def open_width(self) -> int:
@@ -98,7 +115,7 @@ class SpanSource(Source):
             )
         self.size = length
         self.identity = f"{whole.identity}[{offset}:{offset + length}]"
-        self.merge_gap = whole.merge_gap
+        self._like(whole)
         self._whole = whole
         self._offset = offset
 

@@ -3,7 +3,9 @@
 from framefeed.engine.index import StreamIndex
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
+from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Source
+from framefeed.video.index_file import load_index, save_index
 from framefeed.video.stream import FileStream, index_video
 
 # At 28 bytes a frame, this holds the indexes of 19 million frames.
@@ -18,6 +20,18 @@ def index_cost(index: StreamIndex) -> int:
 _indexes = ProcessLocal(lambda: Lru(MAX_INDEX_BYTES, index_cost))
 
 
+def stored_index(source: Source, stream_index: int | None) -> StreamIndex:
+    """A remote file's index comes from the cache folder if it is there, and is put there if not."""
+    if not source.is_remote:
+        return index_video(source, stream_index)
+    key = f"{source.identity}#{stream_index}"
+    if (index := load_index(key) if source.is_versioned else None) is None:
+        index = index_video(ReadAhead(source), stream_index)
+        if source.is_versioned:
+            save_index(key, index)
+    return index
+
+
 def cached_stream(source: Source) -> FileStream:
     """The default video stream of `source`."""
-    return FileStream(source, _indexes.get().get(source.identity, lambda: index_video(source, None)))
+    return FileStream(source, _indexes.get().get(source.identity, lambda: stored_index(source, None)))

@@ -16,7 +16,8 @@ from framefeed.process import ProcessLocal
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location
 from framefeed.video.frames import Frames, no_frames, pixel_format
-from framefeed.video.stream import FileStream, TimedStream, index_video
+from framefeed.video.indexes import stored_index
+from framefeed.video.stream import FileStream, TimedStream
 
 
 class Video:
@@ -45,7 +46,7 @@ class Video:
     ) -> None:
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         file = open_source(source, Access(engine.counters, storage_options))
-        self._attach(FileStream(file, index_video(file, stream_index), stream_index), engine, rotate)
+        self._attach(FileStream(file, stored_index(file, stream_index), stream_index), engine, rotate)
 
     @classmethod
     def _of_stream(cls, stream: TimedStream, engine: Engine) -> Self:

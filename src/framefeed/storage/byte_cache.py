@@ -1,0 +1,170 @@
+"""A bounded cache of remote files' bytes on disk, which makes later epochs local.
+
+Each version of an object has one sparse file: a checksum for each block, and then the blocks. A block
+counts only if its checksum matches, so readers need no lock, and a torn write or a full disk is a miss.
+A shuffled epoch reads everything once, which would flush an LRU cache, so a full cache takes nothing more
+until some file has lain unused for a while.
+"""
+
+import hashlib
+import os
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from framefeed.process import ProcessLocal
+from framefeed.storage.cache_home import cache_home
+from framefeed.storage.shared_file import available_disk, locked
+from framefeed.storage.source import Buffer, Source
+
+FORMAT = "v1"
+BLOCK_BYTES = 1 << 14
+IDLE_S = 600.0
+_RECOUNT_S = 30.0
+_PAGE = 4096
+_ENTRY = struct.Struct("<I4s")
+_PRESENT = b"ffb1"
+
+
+@contextmanager
+def _opened(path: str | Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+class _Space:
+    """The bytes in use, which all processes count in one file."""
+
+    def __init__(self, folder: Path, limit: int | None) -> None:
+        self._folder = folder
+        self._asked = limit
+        self._limit = 0
+        self._is_full = True
+        self._recount_at = 0.0
+
+    def has_room(self) -> bool:
+        if self._is_full and time.monotonic() >= self._recount_at:
+            self._recount_at = time.monotonic() + _RECOUNT_S
+            with suppress(OSError):
+                self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self._folder.mkdir(0o700, exist_ok=True)
+                with self.ledger() as ledger:
+                    used = self._recount()
+                    os.pwrite(ledger, used.to_bytes(8, "little"), 0)
+                self._is_full = used + BLOCK_BYTES > self._limit
+        return not self._is_full
+
+    @contextmanager
+    def ledger(self) -> Iterator[int]:
+        """Held by whoever changes the folder."""
+        try:
+            with _opened(self._folder / "used", os.O_RDWR | os.O_CREAT) as descriptor, locked(descriptor):
+                yield descriptor
+        except OSError:
+            self._is_full = True
+            raise
+
+    def claim(self, ledger: int, size: int) -> bool:
+        used = int.from_bytes(os.pread(ledger, 8, 0), "little") + size
+        self._is_full = used > self._limit
+        if not self._is_full:
+            os.pwrite(ledger, used.to_bytes(8, "little"), 0)
+        return not self._is_full
+
+    def _recount(self) -> int:
+        files = sorted(
+            (status.st_mtime, status.st_blocks * 512, path)
+            for path in self._folder.glob("*.blocks")
+            for status in [path.stat()]
+        )
+        used = sum(size for _, size, _ in files)
+        self._limit = (used + available_disk(self._folder)) // 2 if self._asked is None else self._asked
+        for used_at, size, path in files:
+            if used > self._limit or (used > 0.9 * self._limit and used_at < time.time() - IDLE_S):
+                path.unlink()
+                used -= size
+        return used
+
+
+_spaces: ProcessLocal[dict[tuple[Path, int | None], _Space]] = ProcessLocal(dict)
+
+
+class CachedSource(Source):
+    def __init__(self, source: Source, limit: int | None) -> None:
+        self._like(source)
+        self.name, self.size, self.identity = source.name, source.size, source.identity
+        self._source = source
+        self._space_key = cache_home() / "bytes" / FORMAT, limit
+        digest = hashlib.sha256(source.identity.encode(errors="backslashreplace")).hexdigest()
+        self._path = str(self._space_key[0] / f"{digest}.blocks")
+        self._blocks_at = -(-(self.size // BLOCK_BYTES + 1) * _ENTRY.size // _PAGE) * _PAGE
+        self._touch_at = 0.0
+
+    def _space(self) -> _Space:
+        spaces, key = _spaces.get(), self._space_key
+        return spaces.get(key) or spaces.setdefault(key, _Space(*key))
+
+    def read(self, offset: int, length: int) -> Buffer:
+        return self.start_read(offset, length)()
+
+    def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
+        blocks = range(offset // BLOCK_BYTES, -(-(offset + length) // BLOCK_BYTES))
+        checksums: list[int | None] = [None] * len(blocks) if length else []
+        with suppress(OSError), _opened(self._path, os.O_RDONLY) as file:
+            checksums = _checksums(file, blocks)
+            if time.time() > self._touch_at:
+                self._touch_at = time.time() + IDLE_S / 10
+                os.utime(file)
+        if None not in checksums:
+            return partial(self._from_disk, blocks, offset, length)
+        if not self._space().has_room():
+            return self._source.start_read(offset, length)
+        fetch = self._source.start_read(*self._extent(blocks))
+        return lambda: self._keep(blocks, fetch(), repair=False)[offset % BLOCK_BYTES :][:length]
+
+    def _extent(self, blocks: range) -> tuple[int, int]:
+        begin = blocks.start * BLOCK_BYTES
+        return begin, min(self.size, blocks.stop * BLOCK_BYTES) - begin
+
+    def _from_disk(self, blocks: range, offset: int, length: int) -> Buffer:
+        if not length:
+            return b""
+        begin, size = self._extent(blocks)
+        with suppress(OSError), _opened(self._path, os.O_RDONLY) as file:
+            data = memoryview(os.pread(file, size, self._blocks_at + begin))
+            if len(data) == size and _checksums(file, blocks) == [zlib.crc32(part) for part in _split(data)]:
+                return data[offset - begin :][:length]
+        return self._keep(blocks, self._source.read(begin, size), repair=True)[offset - begin :][:length]
+
+    def _keep(self, blocks: range, fetched: Buffer, *, repair: bool) -> memoryview:
+        data, space = memoryview(fetched), self._space()
+        entries = b"".join(_ENTRY.pack(zlib.crc32(part), _PRESENT) for part in _split(data))
+        space.has_room()
+        with (
+            suppress(OSError),
+            space.ledger() as ledger,
+            _opened(self._path, os.O_RDWR | os.O_CREAT) as file,
+        ):
+            missing = _checksums(file, blocks).count(None)
+            table_bytes = 0 if os.fstat(file).st_size else self._blocks_at
+            if space.claim(ledger, table_bytes + missing * BLOCK_BYTES) if missing else repair:
+                os.pwrite(file, data, self._blocks_at + blocks.start * BLOCK_BYTES)
+                os.pwrite(file, entries, blocks.start * _ENTRY.size)
+        return data
+
+
+def _split(data: memoryview) -> list[memoryview]:
+    return [data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES)]
+
+
+def _checksums(file: int, blocks: range) -> list[int | None]:
+    size = len(blocks) * _ENTRY.size
+    table = os.pread(file, size, blocks.start * _ENTRY.size).ljust(size, b"\0")
+    return [checksum if mark == _PRESENT else None for checksum, mark in _ENTRY.iter_unpack(table)]

@@ -1,0 +1,200 @@
+"""s3://, gs:// and az://, through obstore."""
+
+import os
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from framefeed.counters import Counters
+from framefeed.errors import BadValueError, CannotListError, FramefeedError
+from framefeed.lru import Lru
+from framefeed.process import ProcessLocal
+from framefeed.storage.cloud_config import (
+    PUBLIC_REMEDY,
+    REMEDIES,
+    SERVICES,
+    aws_setting,
+    store_config,
+    with_aws_profile,
+)
+from framefeed.storage.links import Link, LinkRoute
+from framefeed.storage.obstore_runtime import obstore
+from framefeed.storage.options import RemoteOptions
+from framefeed.storage.remote import RemoteFolder
+from framefeed.storage.route import BROKEN, UNUSABLE, Reply, Route, refusal, retried
+
+LINK_LIFETIME = timedelta(hours=1)
+_MAX_STORES = 64
+_PLACE_KEYS = ("endpoint", "aws_endpoint_url_s3", "base_url", "account_name")
+# What a signed link cannot carry.
+_NEEDS_HEADERS = (
+    "skip_signature",
+    "request_payer",
+    "s3_express",
+    "sse_customer_key_base64",
+    "client_options",
+)
+
+# A store holds connections and credentials, which a thousand `Video`s of one bucket should share.
+_stores: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(_MAX_STORES, lambda _: 1))
+
+
+def _failure(error: Exception) -> Reply:
+    """obstore gives the status only in its message, which goes no further. See Note [Secrets]."""
+    text = str(error).partition("\n")[0]
+    status = re.search(r"status code: (\d{3})", text)
+    if status and int(status[1]) >= 429:
+        return Reply(int(status[1]))
+    if re.search(r"(?i)token request|credential|/api/token|metadata/identity", text.partition("code: ")[0]):
+        return Reply(401)
+    if status:
+        return Reply(int(status[1]))
+    if "non-partial response" in text:
+        return Reply(200)
+    if "redirect" in text:
+        return Reply(UNUSABLE, cause="the bucket is in another region")
+    if re.search(r"(?i)\bpath\b.*(empty|illegal|segment)|could not parse path", text):
+        return Reply(UNUSABLE, cause="its key has an empty part or a control character")
+    return Reply(BROKEN, cause="the connection broke, stalled, or gave other bytes than were asked for")
+
+
+def _attempt(call: Callable[[], Reply]) -> Reply:
+    try:
+        return call()
+    except FramefeedError:
+        raise
+    except Exception as error:
+        return _failure(error)
+
+
+class _Bucket:
+    """Pickles as its configuration."""
+
+    def __init__(self, scheme: str, bucket: str, options: RemoteOptions) -> None:
+        self.name = f"{scheme}://{bucket}"
+        self.options = options
+        self._bucket = bucket
+        self._service = SERVICES[scheme]
+        self._config = store_config(self._service, options.service)
+        self.remedy = f"{REMEDIES[self._service]} {PUBLIC_REMEDY}"
+        self.signs_links = self._service == "S3" and not any(
+            aws_setting(self._config, key) for key in _NEEDS_HEADERS
+        )
+        prefixes = ("AWS_", "GOOGLE_", "AZURE_")
+        variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+        self._key = repr((self.name, self._config, options.timeout_s, variables))
+        places = [str(self._config.get(key, "")) for key in _PLACE_KEYS]
+        places += [value for key, value in variables if re.search("ENDPOINT|BASE_URL|ACCOUNT_NAME", key)]
+        self.place = f"{self.name}@{','.join(re.sub('//.*@|[?].*', '', place) for place in places)}"
+
+    def store(self) -> Any:
+        return _stores.get().get((self._key, self._config.get("region")), self._new_store)
+
+    def move_to(self, region: str) -> None:
+        self._config = self._config | {"region": region}
+
+    def _new_store(self) -> Any:
+        new = getattr(obstore.get()._store, f"{self._service}Store")
+        config = with_aws_profile(self.name, self._config) if self._service == "S3" else dict(self._config)
+        patience = timedelta(seconds=self.options.timeout_s)
+        client = {"allow_http": True, "connect_timeout": patience, "read_timeout": patience, "timeout": "1h"}
+        try:
+            client |= config.pop("client_options", {})
+            return new(self._bucket, client_options=client, retry_config={"max_retries": 0}, **config)
+        except Exception as error:
+            named = re.search(r"key: ['\"](\w+)['\"]", str(error))
+            cause = f"it does not know the key {named[1]!r}" if named else type(error).__name__
+        raise BadValueError(
+            f"{self.name}: obstore's {self._service}Store refuses storage_options or the environment "
+            f"({cause}). {REMEDIES[self._service]}"
+        )
+
+    def route(self, key: str) -> Route:
+        return (_SignedRoute if self.signs_links else _DirectRoute)(self, key)
+
+    def keys_under(self, prefix: str) -> list[str]:
+        keys: list[str] = []
+
+        def list_all() -> Reply:
+            keys[:] = [entry["path"] for entry in obstore.get().list(self.store(), prefix).collect()]
+            return Reply(200)
+
+        name = f"{self.name}/{prefix}"
+        reply = retried(name, self.options, partial(_attempt, list_all))
+        if reply.status in (401, 403):
+            raise CannotListError(f"{name}: listing is denied ({reply.status}). {self.remedy}")
+        if not reply.is_good:
+            raise refusal(name, reply, self.remedy)
+        return keys
+
+
+class _BucketRoute(Route):
+    def __init__(self, bucket: _Bucket, key: str) -> None:
+        super().__init__(f"{bucket.name}/{key}", f"{bucket.place}/{key}", bucket.options, bucket.remedy)
+        self._bucket = bucket
+        self._key = key
+
+
+class _DirectRoute(_BucketRoute):
+    """obstore makes the request, on a thread that waits for it."""
+
+    def ask(self, begin: int, end: int) -> Reply:
+        return _attempt(partial(self._get, begin, end))
+
+    def _get(self, begin: int, end: int) -> Reply:
+        result = obstore.get().get(self._bucket.store(), self._key, options={"range": (begin, end)})
+        meta, (first, stop) = result.meta, result.range
+        headers = {"content-range": f"bytes {first}-{stop - 1}/{meta['size']}", "etag": meta["e_tag"] or ""}
+        return Reply(206, headers, memoryview(result.bytes()))
+
+
+class _SignedRoute(_BucketRoute, LinkRoute):
+    """obstore signs a link, and the cheaper HTTP thread reads it. Only S3 lets every reader sign."""
+
+    def _new_link(self) -> Link | Reply:
+        store = self._bucket.store()
+        try:
+            return Link(obstore.get().sign(store, "GET", self._key, LINK_LIFETIME))
+        except Exception as error:
+            return _failure(error)
+
+    def ask(self, begin: int, end: int) -> Reply:
+        reply = super().ask(begin, end)
+        region = reply.headers.get("x-amz-bucket-region", "")
+        if reply.status in (301, 400) and re.fullmatch(r"[a-z0-9-]+", region):
+            self._bucket.move_to(region)
+            return super().ask(begin, end)
+        return reply
+
+
+def _bucket_and_key(scheme: str, url: str, options: RemoteOptions) -> tuple[_Bucket, str]:
+    bucket, _, key = url.partition("://")[2].partition("/")
+    if not re.fullmatch(r"[\w$][\w.-]*", bucket, re.ASCII):
+        raise BadValueError(
+            f"A URL must look like {scheme}://bucket/key. Put any credentials in storage_options."
+        )
+    return _Bucket(scheme, bucket, options), key.strip("/")
+
+
+def cloud_route(scheme: str, url: str, options: RemoteOptions) -> Route:
+    bucket, key = _bucket_and_key(scheme, url, options)
+    if not key:
+        raise BadValueError(f"{bucket.name} is a bucket. Give the URL of an object in it.")
+    return bucket.route(key)
+
+
+class CloudFolder(RemoteFolder):
+    def __init__(self, scheme: str, url: str, options: RemoteOptions, counters: Counters) -> None:
+        self._bucket, key = _bucket_and_key(scheme, url, options)
+        self._prefix = f"{key}/" if key else ""
+        super().__init__(f"{self._bucket.name}/{key}".rstrip("/"), counters)
+
+    def route(self, relative: str) -> Route:
+        return self._bucket.route(self._prefix + relative)
+
+    def files_under(self, relative: str) -> list[str]:
+        return sorted(
+            key.removeprefix(self._prefix) for key in self._bucket.keys_under(self._prefix + relative)
+        )

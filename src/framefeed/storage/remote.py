@@ -1,0 +1,201 @@
+"""Remote files and folders, each file pinned to the version that was first seen."""
+
+import re
+import secrets
+from abc import abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from framefeed.counters import Counters
+from framefeed.errors import MissingFileError, StorageError
+from framefeed.lru import Lru
+from framefeed.process import ProcessLocal
+from framefeed.storage.byte_cache import CachedSource
+from framefeed.storage.fetch_ahead import AnnouncedRead
+from framefeed.storage.route import BROKEN, Reply, Route, refusal, retried
+from framefeed.storage.source import Buffer, Folder, Source
+from framefeed.threads import shared_pool
+
+WAITING_THREADS = 64
+# The request that learns a file's size and version also brings its start: a container's header, or the
+# whole of a small table.
+HEAD_BYTES = 16 << 10
+TABLE_HEAD_BYTES = 64 << 10
+_MAX_KEPT_HEAD_BYTES = 1 << 24
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18})")
+
+_heads: ProcessLocal[Lru[Buffer]] = ProcessLocal(
+    lambda: Lru(_MAX_KEPT_HEAD_BYTES, lambda head: len(head) + 1024)
+)
+
+
+def _version(reply: Reply) -> str:
+    return reply.headers.get("etag", "").removeprefix("W/") or reply.headers.get("last-modified", "")
+
+
+def _whole_size(reply: Reply) -> int | None:
+    found = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))
+    return int(found[3]) if found else None
+
+
+def _as_range(reply: Reply, begin: int, end: int) -> Reply:
+    """Make a 206 mean exactly these bytes, as far as the object reaches."""
+    size = len(reply.body)
+    if reply.status == 200 and begin == 0 and size <= end:
+        # A server may send the whole of an object that the range covers.
+        if reply.headers.get("content-length", str(size or "")) != str(size):
+            return reply
+        return Reply(
+            206, {**reply.headers, "content-range": f"bytes 0-{max(0, size - 1)}/{size}"}, reply.body
+        )
+    if reply.status == 206:
+        found = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))
+        if not found or int(found[1]) != begin:
+            return Reply(BROKEN, cause="the server sent other bytes than were asked for, or no size")
+        if size != min(end, int(found[3])) - begin:
+            return Reply(BROKEN, cause="the answer was cut short")
+    return reply
+
+
+class RemoteFile(Source):
+    """Every answer's version and size are compared with the first's, so two versions never mix."""
+
+    is_remote = True
+    merge_gap = 96 << 10
+    max_waste = 0.2
+
+    def __init__(self, route: Route, counters: Counters) -> None:
+        self.name = route.name
+        self._route = route
+        self._counters = counters
+        is_table = route.name.endswith((".json", ".jsonl", ".parquet"))
+        reply = self._reply(0, TABLE_HEAD_BYTES if is_table else HEAD_BYTES)
+        # No range of an empty object can be satisfied.
+        head = b"" if reply.status == 416 else self._body(reply)
+        self.size = (_whole_size(reply) or 0) if len(head) else 0
+        self._version = _version(reply)
+        self.is_versioned = bool(self._version)
+        self.identity = f"{route.place}:{self.size}:{self._version or secrets.token_hex(16)}"
+        self._head_len = len(head)
+        _heads.get().get(self.identity, lambda: head)
+
+    def read(self, offset: int, length: int) -> Buffer:
+        if (kept := self._kept(offset, length)) is not None:
+            return kept
+        return self._same_version(self._reply(offset, offset + length))
+
+    def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
+        if (kept := self._kept(offset, length)) is not None:
+            return lambda: kept
+        begin = partial(self._begin, offset, offset + length)
+        return AnnouncedRead(length, begin, self._route.options.fetch_ahead)
+
+    def _kept(self, offset: int, length: int) -> Buffer | None:
+        if not length:
+            return b""
+        head = _heads.get().peek(self.identity) if offset + length <= self._head_len else None
+        return None if head is None or offset + length > len(head) else head[offset : offset + length]
+
+    def _begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
+        def on_reply(reply: Reply) -> None:
+            reply = _as_range(reply, begin, end)
+            if reply.status == 206:
+                _settle(future, lambda: self._same_version(reply))
+            else:
+                on_thread(reply if reply.is_transient else None)
+
+        def on_thread(first: Reply | None) -> None:
+            read = lambda: self._same_version(self._reply(begin, end, first, future))  # noqa: E731
+            try:
+                shared_pool("fetch", WAITING_THREADS).submit(_settle, future, read)
+            except RuntimeError:  # The interpreter is exiting.
+                future.cancel()
+
+        if not self._route.ask_later(begin, end, future, on_reply):
+            on_thread(None)
+
+    def _reply(
+        self, begin: int, end: int, first: Reply | None = None, wanted: Future[Buffer] | None = None
+    ) -> Reply:
+        route = self._route
+        return retried(
+            self.name, route.options, lambda: _as_range(route.ask(begin, end), begin, end), first, wanted
+        )
+
+    def _same_version(self, reply: Reply) -> Buffer:
+        if reply.status == 416 or (
+            reply.status == 206 and (_version(reply), _whole_size(reply)) != (self._version, self.size)
+        ):
+            raise StorageError(f"{self.name}: the object was replaced after it was opened. Open it again.")
+        return self._body(reply)
+
+    def _body(self, reply: Reply) -> Buffer:
+        if not reply.is_good:
+            raise refusal(self.name, reply, self._route.remedy)
+        if reply.status != 206:
+            raise StorageError(
+                f"{self.name}: the server ignores Range requests, so it cannot give part of a file. "
+                "Serve the file from one that supports them, or download it."
+            )
+        if reply.headers.get("content-encoding", "identity") not in ("identity", "", "aws-chunked"):
+            raise StorageError(f"{self.name}: it is served compressed. Store it without a Content-Encoding.")
+        self._counters._count_read(len(reply.body))
+        return reply.body
+
+
+def _settle(future: Future[Buffer], read: Callable[[], Buffer]) -> None:
+    with suppress(InvalidStateError):
+        try:
+            if not future.cancelled():
+                future.set_result(read())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def open_route(route: Route, counters: Counters) -> Source:
+    file, limit = RemoteFile(route, counters), route.options.disk_cache
+    return CachedSource(file, limit) if limit != 0 and file.is_versioned else file
+
+
+def _new_gates() -> Lru[bool]:
+    return Lru(0, int)
+
+
+class RemoteFolder(Folder):
+    """Remembers each file that it has opened or found missing, and hands that on to workers."""
+
+    is_remote = True
+
+    def __init__(self, name: str, counters: Counters) -> None:
+        self.name = name
+        self._counters = counters
+        self._opened: dict[str, Source | str] = {}
+        self._gates = ProcessLocal(_new_gates)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_opened": self._opened.copy()}
+
+    @abstractmethod
+    def route(self, relative: str) -> Route: ...
+
+    def _open(self, relative: str) -> Source:
+        if relative not in self._opened:
+            self._gates.get().get(relative, partial(self._open_once, relative))
+        found = self._opened[relative]
+        if isinstance(found, str):
+            raise MissingFileError(found)
+        return found
+
+    def _open_once(self, relative: str) -> bool:
+        if relative not in self._opened:
+            try:
+                self._opened.setdefault(relative, open_route(self.route(relative), self._counters))
+            except MissingFileError as error:
+                self._opened.setdefault(relative, error.args[0])
+        return True
+
+    def open_width(self) -> int:
+        return WAITING_THREADS

@@ -1,0 +1,81 @@
+"""Fixtures that put a folder behind each kind of URL. Every address is loopback and every key a dummy."""
+
+import os
+import shutil
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pytest
+
+from support.object_server import HubServer, ObjectServer, SignedServer
+
+SECRET = "c2VjcmV0LXZhbHVl"
+COMMIT = "a" * 40
+SERVICES = ("http", "s3", "s3-public", "gs", "az", "hf")
+
+
+def cloud_options(service, url):
+    return {
+        "s3": {"endpoint": url, "access_key_id": "dummy", "secret_access_key": SECRET, "token": SECRET},
+        "s3-public": {"endpoint_url": url, "anon": True},
+        "gs": {"base_url": url, "bearer_token": SECRET},
+        "az": {"endpoint": url, "account_name": "dummy", "sas_key": f"sig={SECRET}"},
+    }[service]
+
+
+@dataclass
+class Served:
+    server: ObjectServer
+    """The one that sends the bytes of videos and tables."""
+    folder: object
+    base: str
+    options: dict
+    query: str = ""
+    hub: HubServer | None = None
+
+    def url(self, path=""):
+        return f"{self.base}/{path}{self.query}"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No credentials, caches or proxies of whoever runs the tests, and short waits between tries."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    nowhere = "http://127.0.0.1:9"
+    for name, value in {
+        "HOME": tmp_path / "home",
+        "FRAMEFEED_CACHE_HOME": tmp_path / "cache",
+        "HF_HOME": tmp_path / "hf",
+        "HF_ENDPOINT": nowhere,
+        "HF_TOKEN": SECRET,
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_METADATA_ENDPOINT": nowhere,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr("framefeed.storage.route.FIRST_BACKOFF_S", 0.002)
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """`serve(service, folder)` serves a copy of the folder."""
+
+    def start(service, folder):
+        top = tmp_path / "served"
+        copy = shutil.copytree(folder, top / COMMIT if service == "hf" else top / "bucket/in here")
+        if service == "hf":
+            network = servers.enter_context(SignedServer(top))
+            hub = servers.enter_context(HubServer(top, network, {"main": COMMIT}))
+            hub.token = SECRET
+            monkeypatch.setenv("HF_ENDPOINT", hub.url)
+            return Served(network, copy, f"hf://datasets/{hub.repo}", {}, hub=hub)
+        server = servers.enter_context(ObjectServer(top))
+        if service == "http":
+            base = server.url.replace("//", f"//user:{SECRET}@") + "/bucket/in here"
+            return Served(server, copy, base, {}, f"?Signature={SECRET}")
+        return Served(server, copy, f"{service[:2]}://bucket/in here", cloud_options(service, server.url))
+
+    with ExitStack() as servers:
+        yield start
