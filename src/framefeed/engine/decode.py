@@ -86,7 +86,7 @@ class Pass:
                     if packet in missing or everything:
                         missing.discard(packet)
                         yield packet, picture
-                    elif stay_open and not missing:
+                    elif stay_open and (not missing or packet > last):
                         self._ready[packet] = picture
                 if self._finished or (stay_open and not missing):
                     break
