@@ -163,8 +163,8 @@ def compare(work, repeats):
     cores, best = len(os.sched_getaffinity(0)), None
     if repeats["mcap-frames"]:
         settings = [(cores, 1), (2 * cores, 1), (1, cores)]
-        best = min(settings, key=lambda each: in_process("mcap-frames", "half-hour", work, each)["seconds"])
-        ours, theirs = (in_process(peer, "half-hour", work, best, check=True) for peer in PEERS[:2])
+        best = min(settings, key=lambda each: in_process("mcap-frames", "tenth", work, each)["seconds"])
+        ours, theirs = (in_process(peer, "tenth", work, best, check=True) for peer in PEERS[:2])
         assert (ours["pixels"], ours["log_times"]) == (theirs["pixels"], theirs["log_times"])
     runs = {peer: [] for peer in PEERS if repeats[peer]}
     for turn in range(max(repeats.values())):
