@@ -166,8 +166,11 @@ class KeptWork(Work):
         self._codecs = reading.codecs
 
     def pictures(self) -> Iterator[tuple[Target, Picture]]:
-        for packet, target in sorted(self.targets.items(), key=lambda item: item[1].frame_id):
-            if (picture := self._loaders[packet]()) is not None:
+        # Loading borrows memory and copies nothing. Done in one go, it leaves little Python between the
+        # conversions, where threads would queue for the interpreter.
+        loaded = [(target, self._loaders[packet]()) for packet, target in self.targets.items()]
+        for target, picture in sorted(loaded, key=lambda pair: pair[0].frame_id):
+            if picture is not None:
                 yield target, picture
             else:
                 yield from self._decoded(target)
