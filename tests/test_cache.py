@@ -1,0 +1,196 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import framefeed as ff
+from support.datasets import code, make_dataset
+from support.media import painted_numbers, write_video
+
+FRAME_BYTES = 64 * 96 * 3 // 2 + 128
+
+
+def read(root, **options):
+    return ff.LeRobotDataset("test", root, **{"array_type": "numpy", "return_uint8": True} | options)
+
+
+def epoch(dataset, seed=0, key="cam", **options):
+    """All frames of a shuffled epoch, and the packets that it decoded."""
+    before = dataset.counters.packets_decoded
+    batches = [np.asarray(batch[key]) for batch in dataset.to_dataloader(10, True, seed=seed, **options)]
+    return np.concatenate(batches), dataset.counters.packets_decoded - before
+
+
+@pytest.fixture
+def root(tmp_path):
+    return make_dataset(tmp_path / "dataset")
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {"codec": "av1"},
+        {"codec": "hevc", "gop": 8, "b_frames": 3, "open_gop": True, "pix_fmt": "yuv420p10le"},
+        {"size": (66, 100), "tags": {"colorspace": 1, "color_range": 2}, "gop": 9, "b_frames": 2},
+        {"codec": "vp9", "size": (65, 97)},
+        {"pix_fmt": "yuv444p"},
+        {"videos": [], "images": ["cam"]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"return_uint8": False},
+        {"image_size": (30, 50), "letterbox": True},
+        {"delta_timestamps": {"cam": [0, 0.1]}, "image_transforms": lambda window: window[..., ::2]},
+    ],
+    ids=["float", "letterbox", "transform"],
+)
+def test_cached_frames_are_bit_identical(tmp_path, encoding, options):
+    root = make_dataset(tmp_path / "dataset", **encoding)
+    expected, _ = epoch(read(root, **options))
+    for where in ({"cache": "64MiB"}, {"cache_dir": tmp_path / "cache"}):
+        dataset = read(root, **options, **where)
+        assert np.array_equal(epoch(dataset)[0], expected)
+        frames, decoded = epoch(dataset)
+        assert np.array_equal(frames, expected) and decoded == 0
+
+
+def test_frames_on_the_way_are_kept_and_outputs_are_copies(tmp_path):
+    dataset = read(make_dataset(tmp_path, gop=20), cache="auto")
+    dataset[15]["cam"][:] = 0
+    dataset[7]["cam"][:] = 0
+    assert [painted_numbers(item["cam"]) for item in dataset[:16]] == list(range(16))
+    assert (dataset.counters.packets_decoded, dataset.counters.cache_hits) == (16, 17)
+
+
+def test_a_cache_of_a_fraction_hits_that_fraction(tmp_path):
+    dataset = read(
+        make_dataset(tmp_path / "d", lengths=[300] * 2), cache=240 * FRAME_BYTES, cache_dir=tmp_path / "c"
+    )
+    epoch(dataset)
+    before = dataset.counters.cache_hits
+    epoch(dataset, seed=1)
+    assert 0.38 <= (dataset.counters.cache_hits - before) / 600 <= 0.4
+    assert sum(path.stat().st_size for path in (tmp_path / "c").iterdir()) <= 240 * FRAME_BYTES
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_share_one_copy(root, torch, method):
+    dataset = read(root, cache="16MiB", array_type="torch")
+    expected, decoded = epoch(dataset, num_workers=2, multiprocessing_context=method)
+    frames, decoded_here = epoch(dataset)
+    assert np.array_equal(frames, expected) and decoded >= 50 and decoded_here == 0
+
+
+def test_a_folder_keeps_frames_between_runs_by_source_and_settings(root, tmp_path):
+    expected, _ = epoch(read(root, cache_dir=tmp_path / "cache"))
+    frames, decoded = epoch(read(root, cache_dir=tmp_path / "cache"))
+    assert np.array_equal(frames, expected) and decoded == 0
+    assert read(root, cache_dir=tmp_path / "cache", image_size=(32, 48))[0]["cam"].shape == (3, 32, 48)
+    path = root / "videos/cam/chunk-000/file-001.mp4"
+    old = path.stat()
+    write_video(path, range(500, 517))
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert painted_numbers(read(root, cache_dir=tmp_path / "cache")[35]["cam"]) == 502
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_state_after_a_power_loss_gives_right_frames_and_heals(root, tmp_path, seed):
+    expected, _ = epoch(read(root, cache_dir=tmp_path / "cache"))
+    (path,) = (tmp_path / "cache").iterdir()
+    random, content = np.random.default_rng(seed), bytearray(path.read_bytes())
+    for begin in [*random.integers(0, len(content) - 512, 6), *random.integers(0, 3000, seed % 3)]:
+        content[begin : begin + 256] = random.bytes(256) if seed % 2 else bytes(256)
+    path.write_bytes(content[: random.integers(0, len(content))] if seed % 4 == 0 else content)
+    dataset = read(root, cache_dir=tmp_path / "cache")
+    for _ in range(3):
+        frames, decoded = epoch(dataset)
+        assert np.array_equal(frames, expected)
+    assert decoded == 0
+
+
+@pytest.mark.parametrize("writes", [0, 2, 9, 10, 11])
+def test_a_full_disk_only_slows_reading(root, tmp_path, monkeypatch, writes):
+    expected, left, write = epoch(read(root))[0], iter(range(writes)), os.pwritev
+
+    def filling(descriptor, parts, offset):
+        if next(left, None) is None:
+            write(descriptor, [bytes(parts[0])[:1]], offset)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, parts, offset)
+
+    monkeypatch.setattr(os, "pwritev", filling)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        dataset = read(root, cache_dir=tmp_path / "cache")
+        assert np.array_equal(epoch(dataset)[0], expected) and np.array_equal(epoch(dataset)[0], expected)
+
+
+KILLED_SCRIPT = """
+import os, sys, itertools, framefeed as ff
+dataset = ff.LeRobotDataset(sys.argv[1], array_type="numpy", cache="16MiB", cache_dir=sys.argv[2] or None)
+write, count = os.pwritev, itertools.count()
+def dying(descriptor, parts, offset):
+    if next(count) == int(sys.argv[3]):
+        write(descriptor, parts[:2], offset)
+        os.kill(os.getpid(), 9)
+    return write(descriptor, parts, offset)
+os.pwritev = dying
+dataset[:]
+"""
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_runs_killed_in_mid_write_beside_a_live_one(root, tmp_path, on_disk):
+    folder, before = tmp_path / "cache" if on_disk else None, set(Path("/dev/shm").iterdir())
+    dataset = read(root, cache="16MiB", cache_dir=folder)
+    runs = [
+        subprocess.Popen([sys.executable, "-c", KILLED_SCRIPT, root, folder or "", n])
+        for n in ("12", "14", "21")
+    ]
+    assert [run.wait(60) for run in runs] == [-9] * 3
+    assert [painted_numbers(item["cam"]) for item in dataset[:33]] == [
+        *range(20),
+        *(code(1, f) for f in range(13)),
+    ]
+    assert dataset.counters.cache_hits > 0
+    assert not [path for path in set(Path("/dev/shm").iterdir()) - before if "framefeed" in path.name]
+
+
+def test_memory_is_freed_with_the_dataset(root):
+    def held():
+        return Path("/proc/self/maps").read_text().count("memfd:framefeed")
+
+    before = held()
+    dataset = read(root, cache="16MiB")
+    epoch(dataset)
+    assert held() == before + 1
+    del dataset
+    assert held() <= before
+
+
+def test_damaged_runs_leave_nothing_in_the_cache(tmp_path):
+    root = make_dataset(tmp_path, gop=20, b_frames=2)
+    path = root / "videos/cam/chunk-000/file-000.mp4"
+    index, content = ff.Video(path)._stream.index, bytearray(path.read_bytes())
+    content[index.offsets[7] : index.offsets[8]] = bytes(int(index.sizes[7]))
+    path.write_bytes(content)
+    dataset = read(root, cache="16MiB")
+    for row in (19, 19, 12):
+        with pytest.raises(ValueError, match="cannot be decoded"):
+            dataset[row]
+    assert dataset.counters.cache_hits == 0
+
+
+def test_the_cache_never_lies_in_the_dataset(root, tmp_path):
+    with pytest.raises(ValueError, match="inside the dataset"):
+        read(root, cache_dir=root / "cache")
+    dataset = read(root, cache_dir=tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+    assert painted_numbers(dataset[3]["cam"]) == 3 and not (root / "cache").exists()

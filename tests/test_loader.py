@@ -1,0 +1,348 @@
+import gc
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import weakref
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import framefeed as ff
+from framefeed.engine import buffers, staged
+from framefeed.loading.order import Order
+from framefeed.threads import default_parallelism
+from support.datasets import code, make_dataset
+from support.media import painted_numbers
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
+
+
+def read(root, **options):
+    return ff.LeRobotDataset("test", root, **{"array_type": "numpy", "return_uint8": True} | options)
+
+
+def checked(batches):
+    """Each batch's indexes, after checking every frame against its painted number."""
+    indexes = []
+    for batch in batches:
+        expected = code(np.asarray(batch["episode_index"]), np.asarray(batch["frame_index"]))
+        assert painted_numbers(batch["cam"]) == expected.tolist()
+        indexes.append(batch["index"].tolist())
+    return indexes
+
+
+def halve(window):
+    return window[..., ::2, ::2]
+
+
+@pytest.mark.parametrize("transform", [None, halve])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pin_memory": True}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn"}],
+    ids=str,
+)
+def test_batches_equal_default_collation(painted, torch, transform, options):
+    offsets = {"cam": [-1 / 30, 0], "action": [0, 1 / 30]}
+    dataset = ff.LeRobotDataset(painted, delta_timestamps=offsets, image_transforms=transform)
+    batches = [[49, 0, 20, 20], [7], [32, 33, 19]]
+    expected = list(torch.utils.data.DataLoader(dataset, batch_sampler=batches))
+    decoded = dataset.counters.packets_decoded
+    for batch, wanted in zip(dataset.to_dataloader(batch_sampler=batches, **options), expected, strict=True):
+        assert batch.keys() == wanted.keys() and batch.pop("task") == wanted.pop("task")
+        torch.testing.assert_close(batch, wanted, rtol=0, atol=0)
+        assert all(value.is_contiguous() for value in batch.values())
+    assert dataset.counters.packets_decoded == 2 * decoded
+
+
+def test_samplers_drop_last_and_collate_fn(painted):
+    dataset = read(painted)
+    loader = dataset.to_dataloader(2, sampler=[9, 4, 4, 30, 1], drop_last=True)
+    assert (checked(loader), len(loader)) == ([[9, 4], [4, 30]], 2)
+    assert checked(dataset.to_dataloader(32)) == [list(range(32)), list(range(32, 50))]
+    assert list(dataset.to_dataloader(20, collate_fn=len)) == [20, 20, 10]
+    with pytest.raises(ValueError, match="excludes"):
+        dataset.to_dataloader(2, shuffle=True, sampler=[1])
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_order_depends_on_seed_and_epoch_alone(painted, shuffle):
+    options = {"shuffle": shuffle, "block_size": 4, "pool_blocks": 3}
+    loader = read(painted).to_dataloader(8, seed=1, **options)
+    first, second = checked(loader), checked(loader)
+    assert (
+        sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(50)) and first != second
+    )
+    other = read(painted, decode_parallelism=1, cache="1MB").to_dataloader(
+        8, seed=1, prefetch_factor=5, **options
+    )
+    other.set_epoch(1)
+    assert checked(other) == second
+    assert checked(read(painted).to_dataloader(8, seed=2, **options)) != first
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+@pytest.mark.parametrize("taken", [0, 3, 7])
+def test_a_saved_state_resumes_with_exactly_the_rest(painted, shuffle, taken):
+    def new():
+        return read(painted).to_dataloader(8, shuffle, seed=5, block_size=4, pool_blocks=3)
+
+    whole, loader = new(), new()
+    epochs = [checked(whole) for _ in range(3)]
+    checked(loader)
+    before = checked(islice(iter(loader), taken))
+    resumed = new()
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    resumed.set_epoch(1)
+    assert [before + checked(resumed), checked(resumed)] == epochs[1:]
+    with pytest.raises(ValueError, match="batch_size=8"):
+        read(painted).to_dataloader(4, shuffle, seed=5).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "rest"),
+    [
+        (True, [[26, 17, 16, 25, 15, 29, 37, 34], [2, 5]]),
+        ("blocks", [[29, 36, 35, 23, 31, 20, 30, 33], [0, 28]]),
+    ],
+)
+def test_a_stored_version_1_state_resumes(painted, shuffle, rest):
+    order = {"samples": 50, "batch_size": 8, "drop_last": False, "shuffle": shuffle, "seed": 5}
+    order |= {"world_size": 1, "block_size": 4, "pool_blocks": 3}
+    loader = read(painted).to_dataloader(8, shuffle, seed=5, block_size=4, pool_blocks=3)
+    loader.load_state_dict({"version": 1, "epoch": 2, "batches": 5, "order": order})
+    assert checked(loader) == rest
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.integers(1, 30), min_size=1, max_size=5),
+    st.integers(1, 9),
+    st.integers(1, 5),
+    st.booleans(),
+    st.sampled_from([False, True, "blocks"]),
+)
+def test_ranks_share_the_samples_in_equal_batch_counts(lengths, batch_size, world_size, drop_last, shuffle):
+    edges = np.cumsum([0, *lengths])
+    order = Order(int(edges[-1]), batch_size, drop_last, shuffle, 0, world_size, 4, 3)
+    seen = []
+    for rank in range(world_size):
+        rows, _ = order.of_rank(rank, 0, edges)
+        batches = [rows[place].tolist() for place in order.batches(len(rows))]
+        assert len(batches) == order.batch_count()
+        assert all((batch_size if drop_last else 1) <= len(batch) <= batch_size for batch in batches)
+        seen += [row for batch in batches for row in batch]
+    assert drop_last or set(seen) == set(range(edges[-1]))
+    assert len(seen) == len(set(seen)) or batch_size == 1 or edges[-1] < world_size
+
+
+RANK_SCRIPT = """
+import json, sys, torch.distributed as dist, framefeed as ff
+dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[3]), world_size=2)
+dataset = ff.LeRobotDataset(sys.argv[1], cameras=["cam"], cache="16MiB")
+loader, epochs = dataset.to_dataloader(8, shuffle=True), []
+for _ in range(2):
+    before, batches = dataset.counters.packets_decoded, []
+    for batch in loader:
+        batches.append(batch["index"].tolist())
+        dist.barrier()
+    epochs.append([batches, dataset.counters.packets_decoded - before])
+print(json.dumps(epochs))
+"""
+
+
+def test_two_gloo_ranks_share_the_samples_and_one_cache(painted, torch, tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", RANK_SCRIPT, painted, tmp_path / "rendezvous"]
+    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, env=environment) for rank in "01"]
+    one, other = (json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks)
+    for (mine, _), (theirs, _) in zip(one, other, strict=True):
+        assert len(mine) == len(theirs) == 4 and sorted(np.concatenate(mine + theirs)) == list(range(50))
+    assert one[1][1] == other[1][1] == 0
+
+
+def test_blocks_decode_each_frame_about_once(tmp_path):
+    root = make_dataset(tmp_path, "v2.1", lengths=[200] * 4, gop=8)
+    dataset = read(root, delta_timestamps={"cam": [0, 1 / 30, 2 / 30]})
+    rows = []
+    for batch in dataset.to_dataloader(8, "blocks", pool_blocks=4):
+        frames = np.minimum(batch["frame_index"][:, None] + [0, 1, 2], 199)
+        assert painted_numbers(batch["cam"]) == code(batch["episode_index"][:, None], frames).tolist()
+        rows += batch["index"].tolist()
+    assert sorted(rows) == list(range(800))
+    assert dataset.counters.packets_decoded < 1.1 * 800
+
+
+@pytest.mark.parametrize("transform", [None, halve])
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_a_parallelism_of_one_is_serial(painted, transform, batch_size):
+    dataset = read(painted, decode_parallelism=1, image_transforms=transform)
+    checked(dataset.to_dataloader(batch_size))
+    assert dataset.counters.peak_parallel_decodes == 1
+
+
+def test_one_file_uses_all_threads_and_no_more(data):
+    dataset = read(data / "lerobot/g1_v30", decode_parallelism=3)
+    dataset.__getitems__(range(0, 280, 4))
+    assert dataset.counters.peak_parallel_decodes == 3
+
+
+def test_cores_are_divided_among_local_ranks(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
+    monkeypatch.setattr("framefeed.threads._cgroup_cores", lambda: 24)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert default_parallelism() == 6
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"videos": ["a", "b"], "gop": 2},
+        {"videos": ["a", "b"], "gop": 250},
+        {"videos": [], "images": ["a", "b"]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("stride", [1, 15])
+def test_transforms_see_few_full_size_windows_at_once(tmp_path, monkeypatch, kind, stride):
+    alive, peaks, works, held = weakref.WeakValueDictionary(), [], [], []
+    allocate, pause = buffers.BufferPool.empty, staged._PausedWork.__init__
+
+    def counted(self, shape, dtype):
+        array = allocate(self, shape, dtype)
+        owner = array if array.base is None else array.base
+        alive[id(owner)] = owner
+        peaks.append(len(alive))
+        return array
+
+    def transform(window):
+        held.append(sum(len(work._held) for work in works))
+        return halve(window)
+
+    monkeypatch.setattr(buffers.BufferPool, "empty", counted)
+    monkeypatch.setattr(
+        staged._PausedWork, "__init__", lambda self, *a: (pause(self, *a), works.append(self))[0]
+    )
+    offsets = dict.fromkeys("ab", np.arange(16) * stride / 30)
+    dataset = read(
+        make_dataset(tmp_path, lengths=[250], **kind), delta_timestamps=offsets, decode_parallelism=2
+    )
+    rows = np.random.default_rng(0).integers(0, 235, 32)
+    dataset.__getitems__(rows)
+    plain = dataset.counters.packets_decoded
+    dataset.set_image_transforms(transform)
+    peaks.clear()
+    (batch,) = dataset.to_dataloader(batch_sampler=[rows])
+    frames = np.minimum(rows[:, None] + np.arange(16) * stride, 249)
+    assert painted_numbers(batch["b"]) == code(0, frames, 1).tolist()
+    assert len(peaks) == 64 and max(peaks) <= 4 and max(held) <= 64 + 4 * 16
+    assert stride > 1 or dataset.counters.packets_decoded == 2 * plain
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_seeded_random_transforms_repeat(painted, torch, workers):
+    def run(parallelism):
+        torch.manual_seed(3)
+        dataset = ff.LeRobotDataset(
+            painted, image_transforms=lambda x: x + torch.rand(()), decode_parallelism=parallelism
+        )
+        loader = dataset.to_dataloader(8, shuffle=True, num_workers=workers)
+        return torch.cat([batch["wrist"] * torch.rand(()) for batch in loader])
+
+    assert torch.equal(run(1), run(4))
+
+
+def loader_threads():
+    return [
+        thread.name
+        for thread in threading.enumerate()
+        if thread.name.startswith(("framefeed-plan", "framefeed-start"))
+    ]
+
+
+@pytest.mark.parametrize("transform", [None, halve])
+def test_a_failure_leaves_nothing_running_and_the_next_batch_works(painted, tmp_path, transform):
+    root = shutil.copytree(painted, tmp_path / "copy")
+    path = root / "videos/cam/chunk-000/file-001.mp4"
+    content = path.read_bytes()
+    path.write_bytes(content[:48] + bytes(1500) + content[1548:])
+    dataset = read(root, image_transforms=transform)
+    batches = iter(dataset.to_dataloader(batch_sampler=[[1, 2], range(50), [3]]))
+    assert checked([next(batches)]) == [[1, 2]]
+    with pytest.raises(ValueError, match=r"episode 2, camera 'cam'.*file-001\.mp4, frame \d"):
+        next(batches)
+    assert dataset.counters._decoding == 0 and not loader_threads()
+    assert painted_numbers(dataset[3]["cam"]) == 3
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_an_abandoned_pass_leaves_nothing_running(painted, shuffle):
+    dataset = read(painted)
+    for _ in range(20):
+        next(iter(dataset.to_dataloader(4, shuffle)))
+        assert dataset.counters._decoding == 0 and not loader_threads()
+
+
+def test_a_dropped_batch_is_freed_without_the_collector(painted):
+    gc.disable()
+    try:
+        batches = iter(read(painted).to_dataloader(16))
+        memory = weakref.ref(next(batches)["cam"].base)
+        next(batches)
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def read_in_child(dataset):
+    sys.exit(checked(dataset.to_dataloader(25)) != [list(range(25)), list(range(25, 50))])
+
+
+@pytest.mark.parametrize("cache", [None, "200kB"])
+def test_forking_while_another_thread_decodes(painted, cache):
+    dataset, stop = read(painted, cache=cache), threading.Event()
+
+    def keep_reading():
+        while not stop.is_set():
+            dataset[:]
+
+    thread = threading.Thread(target=keep_reading)
+    thread.start()
+    try:
+        for _ in range(8):
+            child = multiprocessing.get_context("fork").Process(
+                target=read_in_child, args=(dataset,), daemon=True
+            )
+            child.start()
+            child.join(30)
+            assert child.exitcode == 0
+    finally:
+        stop.set()
+        thread.join()
+
+
+def exit_at_once(_):
+    os._exit(1)
+
+
+def test_a_killed_worker_is_an_error(painted, torch):
+    with pytest.raises(RuntimeError, match="worker"):
+        list(ff.LeRobotDataset(painted, image_transforms=exit_at_once).to_dataloader(4, num_workers=1))
+
+
+@pytest.mark.parametrize("shuffle", ["True", "'blocks'"])
+def test_the_interpreter_exits_cleanly_with_a_loader_open(painted, shuffle):
+    script = f"""
+import sys, framefeed as ff
+batches = iter(ff.LeRobotDataset(sys.argv[1], array_type="numpy", cache="1MB").to_dataloader(4, {shuffle}))
+next(batches)
+assert "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script, painted], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
