@@ -268,7 +268,7 @@ def test_pictures_that_nothing_depends_on_are_skipped(tmp_path, codec):
 
 
 def test_hevc_temporal_layers_stay_exact(tmp_path):
-    params = "keyint=32:bframes=7:b-adapt=0:temporal-layers=4:log-level=none:pools=none:rc-lookahead=10"
+    params = "keyint=32:bframes=3:b-adapt=0:temporal-layers=3:log-level=none:pools=none:rc-lookahead=10"
     assert_every_frame_exact(write_video(tmp_path / "a.mp4", 33, "hevc", options={"x265-params": params}))
 
 

@@ -87,6 +87,17 @@ def test_damage_is_an_error_and_never_a_neighbour(tmp_path, codec, damage):
         assert set(range(18, 24)) <= set(failed) <= set(range(15, 36 if damage == "cut" else 24))
 
 
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_a_hole_inside_one_packet_is_found(tmp_path, codec):
+    path = write_video(tmp_path / "a.mp4", range(0, 12000, 1001), codec)
+    index, whole = ff.Video(path)._stream.index, path.read_bytes()
+    for packet in range(1, 8):
+        middle = int(index.offsets[packet] + index.sizes[packet] // 2)
+        path.write_bytes(whole[:middle] + bytes(8) + whole[middle + 8 :])
+        with pytest.raises(ValueError, match=f"frame 11 cannot be decoded. At packet {packet},"):
+            ff.Video(path).frames_at_indices([11])
+
+
 @pytest.mark.parametrize("name", ["a.mkv", "a.avi", "a.mp4"])
 def test_a_cut_recording_keeps_its_first_frames(tmp_path, name):
     options = {"movflags": "frag_keyframe+empty_moov"} if name == "a.mp4" else None

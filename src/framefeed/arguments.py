@@ -29,7 +29,10 @@ def checked_indices(indices: Any, count: int, source: str, noun: str) -> IntArra
     """`indices` as a fresh array within `range(count)`. Negative ones count from the end."""
     if hasattr(indices, "__iter__") and not hasattr(indices, "shape"):
         indices = list(indices)
-    array = np.asarray(indices)
+    try:
+        array = np.asarray(indices)
+    except ValueError:
+        array = np.array(indices, object)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise BadTypeError(
             f"{source}: {noun} numbers must be a flat sequence of 64-bit integers, "

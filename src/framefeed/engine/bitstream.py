@@ -8,6 +8,8 @@ from framefeed.engine.index import CodecConfig
 from framefeed.storage.source import Buffer
 
 _START_CODE = re.compile(b"\x00\x00\x01")
+# Encoders escape every run of zeros inside a unit. Only padding at its end, or a start code, has three.
+_HOLE = re.compile(b"\x00\x00\x00[^\x00\x01]")
 
 
 def nal_units(data: Buffer, length_size: int) -> Iterator[Buffer]:
@@ -31,6 +33,8 @@ class Inspection(NamedTuple):
     """No other picture depends on this packet."""
     reconfigures: bool
     """It carries parameter sets other than the configuration's, which a decoder would remember."""
+    has_hole: bool
+    """Part of a picture was zeroed, as by a broken download. FFmpeg's HEVC decoder often misses that."""
 
 
 class NalInspector:
@@ -51,7 +55,7 @@ class NalInspector:
             self._layers = max(((unit[2] >> 1 & 7) + 1 for unit in sets), default=0)
 
     def inspect(self, data: Buffer) -> Inspection:
-        has_picture = needed = reconfigures = False
+        has_picture = needed = reconfigures = has_hole = False
         for unit in nal_units(data, self._length_size):
             if self._hevc:
                 kind = unit[0] >> 1 & 63
@@ -62,6 +66,7 @@ class NalInspector:
                 is_picture, is_parameters, is_aside = 1 <= kind <= 5, kind in (7, 8), kind in (6, 9, 12)
                 unused = kind == 1 and not unit[0] & 0x60
             has_picture |= is_picture
+            has_hole |= is_picture and _HOLE.search(unit) is not None
             needed |= not (unused or is_aside)
             reconfigures |= is_parameters and bytes(unit).rstrip(b"\0") not in self._extradata
-        return Inspection(has_picture and not needed, reconfigures)
+        return Inspection(has_picture and not needed, reconfigures, has_hole)

@@ -1,8 +1,8 @@
 """The frame cache's file. Format version 1, little-endian:
 
     header   64 bytes: magic "FFFRAMES", u64 version, u64 slots, u64 budget
-    table    slots + 32 pairs of u64 key and u64 record offset. A key lies within 32 of key % slots, before
-             any empty slot. Key 0 is an empty slot, and key 1 one whose record was found damaged.
+    table    slots + 32 pairs of u64 key and u64 record offset. A key lies within 32 of key * slots / 2^64,
+             before any empty slot. Key 0 is an empty slot, and key 1 one whose record was found damaged.
     records  each a 16-byte shelf digest, u64 packet, six u32 of `Form`, 12 spare bytes and a u32 CRC-32;
              the pixels; and 64 to 127 spare bytes, up to a multiple of 64
 
@@ -64,8 +64,8 @@ def _checksum(parts: Sequence[Any]) -> int:
 
 
 def _key(digest: bytes, packet: int) -> int:
-    # The multiplier spreads consecutive packets over the table.
-    return ((int.from_bytes(digest[:8]) + packet) * 0x9E3779B97F4A7C15 >> 24) % (1 << 63) | 1 << 63
+    # The golden ratio spreads consecutive packets evenly over the top bits, which choose the slot.
+    return (int.from_bytes(digest[:8]) + packet * 0x9E3779B97F4A7C15) % (1 << 64) | 2
 
 
 class CacheFile:
@@ -86,7 +86,7 @@ class CacheFile:
 
     def _slot(self, key: int, stops: tuple[int, ...]) -> int | None:
         """The first slot within the key's reach that holds one of `stops`."""
-        home = key % self._slots
+        home = key * self._slots >> 64
         for slot in range(home, home + _REACH):
             if self._table[2 * slot] in stops:
                 return slot

@@ -54,6 +54,9 @@ class FfmpegCodec(Codec):
             # Without this, a stream that does not state its reorder depth loses a picture while FFmpeg
             # works the depth out.
             options["strict"] = "1"
+            # Here "explode" also refuses a sound open GOP, whose first pictures release references from
+            # before its keyframe. Damage shows as a marked or a missing picture instead.
+            options["err_detect"] = "crccheck"
         elif config.codec == "av1":
             options["max_frame_delay"] = "1"
         try:

@@ -72,7 +72,8 @@ class Pass:
         """Yield (packet, picture) for each wanted packet, or for all queued ones if `everything`.
 
         With `stay_open`, queued packets past the last wanted one push the pictures out, in place of a
-        drain, and a later call can go on. The pictures are sound only if the iterator ends without error.
+        drain, and a later call can go on. Either way, every picture that a wanted one may rest on comes out
+        and is checked, so the pictures are sound only if the iterator ends without error.
         """
         missing, last = set(wanted), max(wanted)
         if last >= self.stop_packet:
@@ -88,7 +89,9 @@ class Pass:
                         yield packet, picture
                     elif stay_open and (not missing or packet > last):
                         self._ready[packet] = picture
-                if self._finished or (stay_open and not missing):
+                if self._finished or (
+                    stay_open and not missing and min(self._inside, default=last + 1) > last
+                ):
                     break
                 if stop.is_set():
                     raise CancelledError
@@ -97,8 +100,12 @@ class Pass:
                     continue
                 packet, data = self._next_packet, self._queue.popleft()
                 self._next_packet += 1
-                if self._is_disposable(data) and not (everything or packet in missing or packet > last):
-                    output = []
+                disposable, has_hole = self._inspect(data)
+                output = []
+                if disposable and not (everything or packet in missing or packet > last):
+                    continue
+                if has_hole or not len(data):
+                    self._damaged(packet, "bytes of it are zeroed or missing", last)
                 else:
                     sent += 1
                     output = self._send(packet, data, last)
@@ -107,22 +114,21 @@ class Pass:
         if missing:
             raise DecodeError(min(missing), "its packet gave no picture")
 
-    def _is_disposable(self, data: Buffer) -> bool:
+    def _inspect(self, data: Buffer) -> tuple[bool, bool]:
+        """Whether the packet may be skipped, and whether it is plainly damaged."""
         assert self._codec is not None
         if self._codec.inspector is None:
-            return False
-        disposable, reconfigures = self._codec.inspector.inspect(data)
+            return False, False
+        disposable, reconfigures, has_hole = self._codec.inspector.inspect(data)
         self._reusable &= not reconfigures
-        return disposable and self._reusable
+        return disposable and self._reusable, has_hole
 
     def _send(self, packet: int, data: Buffer | None, last: int) -> list[tuple[int, Picture]]:
         """Decode one packet. Damage is an error only where a picture up to packet `last` may rest on it."""
         assert self._codec is not None
-        if data is not None:
+        if data is not None and packet not in self._leading:
             self._inside.add(packet)
         try:
-            if data is not None and not len(data):
-                raise CodecError("its packet is empty")
             output = self._codec.decode(data, packet)
         except CodecError as error:
             if packet not in self._leading:
@@ -130,7 +136,7 @@ class Pass:
             return []
         sound = []
         for tag, picture in output:
-            if tag in self._inside and tag not in self._leading:
+            if tag in self._inside:
                 self._inside.remove(tag)
                 if picture is None:
                     self._damaged(tag, "the decoder marks its picture as damaged", last)
@@ -149,6 +155,9 @@ class Pass:
         """Drain the pictures that the decoder still holds, and return it to the pool."""
         assert self._codec is not None
         output = self._send(last, None, last) if self._inside else []
+        if self._inside and self._codec.config.codec == "h264":
+            # Other codecs have packets that show nothing by design.
+            self._damaged(min(self._inside), "its packet gave no picture", last)
         if self._reusable:
             self._pool.give_back(self._codec)
         self._codec = None

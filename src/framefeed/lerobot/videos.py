@@ -100,9 +100,7 @@ class VideoCamera:
 
     def _late_start(self, slot: int, stream: FileStream) -> str | None:
         first, stop = self._selection.edges[slot : slot + 2].tolist()
-        late_s = (
-            self._from_s[slot] + self._table.numbers("timestamp", np.array(first)) - stream.times_ns[0] / 1e9
-        )
+        late_s = self._table.numbers("timestamp", np.array(first))
         if len(stream) != stop - first or not late_s * self._fps > 0.5:
             return None
         return (

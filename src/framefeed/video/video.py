@@ -132,7 +132,7 @@ class Video:
             nearest(times_ns, wanted_ns) if order is None else order[nearest(times_ns[order], wanted_ns)]
         )
         # The slack covers the rounding of both sides to nanoseconds, and of a large time to a float.
-        slack_s = 1e-9 + np.spacing(np.abs(np.nan_to_num(times)))
+        slack_s = 1e-9 + np.spacing(np.abs(wanted_ns) / 1e9)
         near = (np.abs(times_ns[frame_ids] - wanted_ns) / 1e9 <= tolerance_s + slack_s) & np.isfinite(times)
         if not near.all():
             bad = int(near.argmin())

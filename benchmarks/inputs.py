@@ -1,0 +1,182 @@
+"""Benchmark inputs, built once under .bench/ from the G1 dataset."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from support.datasets import edit_json, episode_rows, write_meta
+from support.media import decode_from_start, write_video
+
+REPOSITORY = Path(__file__).absolute().parents[1]
+WORK = REPOSITORY / ".bench"
+G1 = Path(os.environ.get("FRAMEFEED_DATA") or REPOSITORY.parent / "shared/data") / "lerobot/g1_v30"
+CAMERA = "observation.images.cam_high"
+
+
+def built(name, build):
+    """The input of this name, built in a scratch place first so that an interruption leaves no half."""
+    path = WORK / name
+    if not path.exists():
+        scratch = WORK / f"partial-{name}"
+        shutil.rmtree(scratch, ignore_errors=True)
+        WORK.mkdir(exist_ok=True)
+        print(f"building {name}", file=sys.stderr)
+        build(scratch)
+        scratch.rename(path)
+    return path
+
+
+def g1_videos():
+    if not G1.is_dir():
+        sys.exit(f"The benchmarks need the G1 dataset in {G1}. Set FRAMEFEED_DATA; see docs/benchmarks.md.")
+    return sorted(G1.glob(f"videos/{CAMERA}/*/*.mp4"))
+
+
+def _g1_with_cameras(root, cameras, size):
+    """G1's rows, with each camera's files encoded with LeRobot's settings from a view of G1's footage."""
+    shutil.copytree(G1, root, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("videos"))
+    for folder, _, _ in os.walk(root):
+        os.chmod(folder, 0o755)
+
+    def encode(key, source):
+        frames = (
+            cameras[key](frame.reformat(size[1], size[0], "rgb24").to_ndarray())
+            for frame in decode_from_start(source)
+        )
+        path = root / "videos" / key / source.parent.name / source.name
+        write_video(path, map(np.ascontiguousarray, frames), "av1", gop=2, size=size)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda job: encode(*job), [(key, source) for key in cameras for source in g1_videos()]))
+
+    def declare(info):
+        feature = info["features"].pop(CAMERA) | {"shape": [*size, 3]}
+        feature["info"] |= {"video.height": size[0], "video.width": size[1]}
+        info["features"] |= dict.fromkeys(cameras, feature)
+
+    edit_json(root / "meta/info.json", declare)
+    edit_json(root / "meta/stats.json", lambda stats: stats.update(dict.fromkeys(cameras, stats[CAMERA])))
+    (path,) = root.glob("meta/episodes/*/*.parquet")
+    table = pq.read_table(path)
+    columns = {name.replace(CAMERA, key): table[name] for name in table.column_names for key in cameras}
+    pq.write_table(pa.table(columns), path)
+
+
+def dataset(name):
+    views = {
+        CAMERA: lambda a: a,
+        "observation.images.mirrored": lambda a: a[:, ::-1],
+        "observation.images.flipped": lambda a: a[::-1],
+        "observation.images.turned": lambda a: a[::-1, ::-1],
+    }
+    if name == "small":
+        return built(name, lambda root: _g1_with_cameras(root, {CAMERA: views[CAMERA]}, (96, 96)))
+    if name == "cameras":
+        return built(name, lambda root: _g1_with_cameras(root, views, (480, 640)))
+    g1_videos()
+    return G1
+
+
+def lance(name):
+    converter = Path(sys.executable).with_name("lerobot-lance-convert")
+    command = [converter, "--root", dataset(name), "--out"]
+    return built(
+        f"{name}-lance", lambda out: subprocess.run([*command, out], check=True, capture_output=True)
+    )
+
+
+def clips(codec, gop, count=8):
+    """`count` files of 500 G1 frames, with the encoder's own B-frame and open-GOP defaults."""
+
+    def build(folder):
+        def encode(number):
+            frames = islice(decode_from_start(g1_videos()[number % 2]), 500 * (number // 2), None)
+            shape = f"keyint={gop}:min-keyint={gop}:scenecut=0"
+            options = (
+                {"x264-params": shape} if codec == "h264" else {"x265-params": f"{shape}:log-level=none"}
+            )
+            write_video(
+                folder / f"{number}.mp4",
+                islice(frames, 500),
+                codec,
+                size=(480, 640),
+                options=options | {"preset": "veryfast"},
+            )
+
+        for number in range(2):
+            encode(number)
+        for number in range(2, count):
+            shutil.copy(folder / f"{number % 2}.mp4", folder / f"{number}.mp4")
+
+    return sorted(built(f"{codec}-{gop}", build).iterdir())
+
+
+def repeated(source, path, times):
+    """The packets of `source`, `times` over."""
+    with av.open(str(path), "w", format="mp4") as new:
+        stream, shift = None, 0
+        for _ in range(times):
+            with av.open(str(source)) as old:
+                stream = stream or new.add_stream_from_template(old.streams.video[0], opaque=True)
+                for packet in old.demux(video=0):
+                    if packet.size:
+                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                        new.mux(packet)
+                shift += old.streams.video[0].duration
+
+
+def one_hour():
+    def build(path):
+        repeated(write_video(WORK / "minute.mp4", 1800, gop=30, b_frames=2), path, 60)
+
+    return built("hour.mp4", build)
+
+
+def large(version, episodes, length, per_file):
+    """A dataset with G1's 26 joints, in row groups of an episode. Its video files are links to one clip."""
+
+    def build(root):
+        v3, random, entries = version == "v3.0", np.random.default_rng(0), []
+        repeated(write_video(root / "one.mp4", length, "av1", gop=2), root / "joined.mp4", per_file)
+        for file in range(episodes // per_file):
+            chunk, number = divmod(file, 1000)
+            stem = f"chunk-{chunk:03d}/" + (f"file-{number:03d}" if v3 else f"episode_{file:06d}")
+            video = root / "videos" / (f"cam/{stem}.mp4" if v3 else stem.replace("/", "/cam/") + ".mp4")
+            video.parent.mkdir(parents=True, exist_ok=True)
+            video.symlink_to(os.path.relpath(root / "joined.mp4", video.parent))
+            tables = []
+            for place, episode in enumerate(range(file * per_file, (file + 1) * per_file)):
+                rows = episode_rows(episode, length, episode * length, 30, 26)
+                for key in ("action", "observation.state"):
+                    rows[key] = pa.ListArray.from_arrays(
+                        rows[key].offsets, random.random(26 * length, np.float32)
+                    )
+                tables.append(pa.table(rows))
+                entries.append({"episode_index": episode, "length": length, "tasks": ["pick up the cube"]})
+                if v3:
+                    entries[-1] |= {
+                        "dataset_from_index": episode * length,
+                        "dataset_to_index": (episode + 1) * length,
+                    }
+                    entries[-1] |= {
+                        f"{p}/{k}_index": v
+                        for p in ("data", "videos/cam")
+                        for k, v in (("chunk", chunk), ("file", number))
+                    }
+                    entries[-1]["videos/cam/from_timestamp"] = place * length / 30
+            (root / "data" / stem).parent.mkdir(parents=True, exist_ok=True)
+            # lerobot's recorder writes a row group for each episode, and its converter one for each file.
+            group = length if file % 2 else length * per_file
+            pq.write_table(pa.concat_tables(tables), root / f"data/{stem}.parquet", row_group_size=group)
+        write_meta(root, version, entries, ["cam"], [], 30, (64, 96), 26)
+
+    return built(f"large-{version}-{episodes}x{length}", build)
