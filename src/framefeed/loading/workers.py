@@ -16,13 +16,14 @@ from framefeed.engine.fetched import FetchedStream
 from framefeed.errors import FramefeedError
 from framefeed.loading.arrays import import_torch
 from framefeed.loading.batch import CameraWindows, Delivery, Gathered, PendingBatch
-from framefeed.loading.prefetch import prefetched
+from framefeed.loading.prefetch import Lookahead, prefetched
 
 if TYPE_CHECKING:
     from framefeed.loading.dataset import SampleDataset
 
 # The workers do the waiting for storage. This many batches keep the decoders busy.
 _DECODED_AHEAD = 2
+_PLANNED_AHEAD = Lookahead(batches=0, planners=1)
 
 
 class _WholeBatches:
@@ -114,7 +115,8 @@ class Workers:
             if not self._dataset._engine.device:
                 yield from map(_or_raise, received)
                 return
-            with closing(prefetched(self._plan, received, _DECODED_AHEAD, 0, lambda: None)) as finished:
+            finished = prefetched(self._plan, received, _DECODED_AHEAD, _PLANNED_AHEAD, lambda: None)
+            with closing(finished):
                 yield from map(self._collate_fn or _unchanged, finished)
 
     def _received(self) -> Generator[Any, None, None]:
