@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["framefeed"]):
     import framefeed as ff
     import framefeed.engine.raw_codec
     import framefeed.recording.dataset
-    import framefeed.recording.episode  # noqa: F401
+    import framefeed.recording.episode
 
 from support.recordings import (
     CAMERA,

@@ -317,8 +317,24 @@ def test_frames_missing_inside_a_joined_file_are_not_taken_from_the_next_episode
     edit_column(root / EPISODES, "videos/cam/to_timestamp", lambda old: [17 / 30, 1, old[2]])
     dataset = read(root)
     assert [painted_numbers(dataset[row]["cam"]) for row in (16, 20)] == [16, code(1, 0)]
-    with pytest.raises(ValueError, match=r"episode 0, camera 'cam'.*next episode's"):
+    with pytest.raises(ValueError, match=r"episode 0, camera 'cam'.*another episode's"):
         dataset[17]
+
+
+def test_an_episode_that_lost_its_offset_does_not_show_another(tmp_path):
+    root = make_dataset(tmp_path)
+    edit_column(root / EPISODES, "videos/cam/from_timestamp", lambda _: [0, 0, 0])
+    assert painted_numbers(read(root)[19]["cam"]) == 19
+    with pytest.raises(ValueError, match=r"episode 1, camera 'cam'.*another episode's"):
+        read(root)[20]
+
+
+@pytest.mark.parametrize(
+    "name", ["delta_timestamps", "cameras", "cache_dir", "episode_filter", "image_transforms"]
+)
+def test_arguments_of_the_wrong_kind_are_named(painted, name):
+    with pytest.raises(ff.FramefeedError, match=f"{name} must be"):
+        read(painted, **{name: 3})
 
 
 @pytest.mark.parametrize(

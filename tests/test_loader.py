@@ -346,3 +346,20 @@ assert "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script, painted], capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_set_epoch_reaches_the_sampler(painted):
+    class Sampler(list):
+        def set_epoch(self, epoch):
+            self[:] = [epoch]
+
+    loader = read(painted).to_dataloader(sampler=Sampler())
+    loader.set_epoch(5)
+    assert checked(loader) == [[5]]
+
+
+def test_a_samplers_error_comes_after_its_good_batches(painted):
+    batches = iter(read(painted).to_dataloader(batch_sampler=[[0], [1], [2], [99]]))
+    assert checked(islice(batches, 3)) == [[0], [1], [2]]
+    with pytest.raises(IndexError, match="no sample 99"):
+        next(batches)

@@ -339,3 +339,17 @@ def test_a_thousand_opens_hold_no_descriptors_threads_or_memory(tmp_path):
         kept[-1].frames_at_indices([2])
     assert process.num_fds() <= before[0] and threading.active_count() <= before[1]
     assert process.memory_info().rss - before[2] < 20e6
+
+
+def test_deep_colour_at_an_odd_width(tmp_path):
+    video = ff.Video(write_video(tmp_path / "a.mkv", [1234567] * 2, "vp9", size=(97, 127)))
+    deep = video.frames_at_indices([0], dtype="uint16").data
+    assert np.abs(deep / 257 - video.frames_at_indices([0]).data).mean() < 2
+
+
+def test_a_matrix_that_ffmpeg_cannot_convert_is_refused(tmp_path):
+    path = write_video(
+        tmp_path / "a.mp4", [av.VideoFrame(96, 64)], options={"x264-params": "colormatrix=bt2020c"}
+    )
+    with pytest.raises(ValueError, match=r"a\.mp4, frame 0: .*colour matrix, number 10"):
+        ff.Video(path).frames_at_indices([0])

@@ -20,6 +20,17 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     raise BadValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
+def seconds(name: str, value: Any) -> None:
+    if not isinstance(value, int | float | np.floating) or not value >= 0:
+        raise BadValueError(f"{name} must be a number of seconds from 0, not {value!r}.")
+
+
+def of_kind(name: str, value: Any, kind: Any, description: str) -> None:
+    """None always passes."""
+    if value is not None and not isinstance(value, kind):
+        raise BadTypeError(f"{name} must be {description}, not {value!r:.200}.")
+
+
 def one_of(name: str, value: Any, *allowed: Any) -> None:
     if value not in allowed:
         raise BadValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")

@@ -21,6 +21,7 @@ Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
 Size: TypeAlias = tuple[int, int]
 
 _FULL_RANGE = 2
+_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
 _UINT8 = np.dtype(np.uint8)
 _AV_MAJOR = int(av.__version__.partition(".")[0])
 
@@ -101,10 +102,10 @@ def convert(
         plane = plane_view(frame.planes[0], np.uint8 if bits == 8 else np.uint16)
         return _resize(plane.astype(np.uint16, copy=False)[None], size, wanted)
     if wanted.content == "deep":
-        return _reformat(picture, "rgb48le", size).to_ndarray().transpose(2, 0, 1)
+        # Not packed: FFmpeg's rgb48 is wrong at odd widths.
+        return _planar_rgb(picture, "gbrp16le", size, np.uint16)
     if size != stored:
-        green, blue, red = _reformat(picture, "gbrp", size).planes
-        return plane_view(red), plane_view(green), plane_view(blue)
+        return _planar_rgb(picture, "gbrp", size, np.uint8)
     kind = name, stored, picture.colorspace, picture.color_range
     if picture.interlaced_frame or not _planar_is_exact(*kind):
         return _packed_rgb(picture)
@@ -116,6 +117,11 @@ def convert(
 def plane_view(plane: av.video.plane.VideoPlane, dtype: type[np.generic] = np.uint8) -> NDArray[Any]:
     strides = plane.line_size, 1 if dtype is np.uint8 else 2
     return np.ndarray((plane.height, plane.width), dtype, plane, 0, strides)  # type: ignore[arg-type]
+
+
+def _planar_rgb(frame: av.VideoFrame, target: str, size: Size, dtype: type[np.generic]) -> Planes:
+    green, blue, red = (plane_view(plane, dtype) for plane in _reformat(frame, target, size).planes)
+    return red, green, blue
 
 
 def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
@@ -154,6 +160,11 @@ def _new_reformatter(
 ) -> tuple[VideoReformatter, dict[str, Any]]:
     options: dict[str, Any] = {"format": target, "height": size[0], "width": size[1]}
     if not target.startswith("gray"):
+        if colorspace not in _MATRICES:
+            raise BadValueError(
+                f"FFmpeg cannot convert its colour matrix, number {colorspace} in H.273, to RGB. "
+                "Encode it with BT.601, BT.709 or BT.2020 (non-constant luminance)."
+            )
         options["src_color_range"] = _FULL_RANGE if name.startswith(("yuvj", "gray")) else color_range
         options["dst_color_range"] = _FULL_RANGE
         if _AV_MAJOR < 17:

@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from framefeed.arguments import IntArray, one_of
+from framefeed.arguments import IntArray, of_kind, one_of, seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.errors import BadValueError, FramefeedError
+from framefeed.errors import FramefeedError
 from framefeed.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
 from framefeed.lerobot.images import ImageCamera
 from framefeed.lerobot.locate import locate_dataset
@@ -76,8 +74,8 @@ class LeRobotDataset(SampleDataset):
     ) -> None:
         one_of("depth_output_unit", depth_output_unit, "mm", "m")
         one_of("repo_type", repo_type, "dataset", "bucket")
-        if not isinstance(tolerance_s, int | float | np.floating) or not tolerance_s >= 0:
-            raise BadValueError(f"tolerance_s must be a number of seconds from 0, not {tolerance_s!r}.")
+        seconds("tolerance_s", tolerance_s)
+        of_kind("episode_filter", episode_filter, Callable, "a function of an episode's row")
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         self.repo_id = shown(os.fspath(repo_id))
         access = Access(engine.counters, storage_options)

@@ -111,7 +111,7 @@ class VideoCamera:
     def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> BadValueError:
         stream = self.stream(slot)
         if near:
-            cause = "That frame is the next episode's: the metadata lists frames that the video lacks."
+            cause = "That frame is another episode's: the video lacks listed frames, or the offset is wrong."
         elif late := self._late_start(slot, stream):
             cause = f"{late} Start the timestamps at 0."
         elif time_s > stream.times_ns[-1] / 1e9 + 0.5 / self._fps:
@@ -136,5 +136,11 @@ def _episode_times(meta: Metadata, key: str, files: IntArray) -> tuple[np.ndarra
     followed = (np.diff(files[order]) == 0) & (np.diff(from_s[order]) > 0)
     limit_s[order[:-1][followed]] = from_s[order[1:][followed]]
     if f"videos/{key}/to_timestamp" in episodes.column_names:
-        limit_s = np.maximum(limit_s, episodes._numbers(f"videos/{key}/to_timestamp", np.float64))
+        to_s = episodes._numbers(f"videos/{key}/to_timestamp", np.float64)
+        limit_s = np.maximum(limit_s, to_s)
+        # An episode that starts where another does, and so spans more than its rows, has lost its offset.
+        tied = (np.diff(files[order]) == 0) & (np.diff(from_s[order]) == 0) & (np.diff(to_s[order]) != 0)
+        suspects = np.concatenate([order[:-1][tied], order[1:][tied]])
+        too_long = (to_s - from_s) * meta.fps > episodes._numbers("length") + 1.5
+        limit_s[suspects[too_long[suspects]]] = -np.inf
     return from_s, limit_s - 0.25 / meta.fps

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from framefeed.arguments import IntArray, checked_indices, one_of
+from framefeed.arguments import IntArray, checked_indices, of_kind, one_of
 from framefeed.counters import Counters
 from framefeed.engine.cache import FrameCache
 from framefeed.engine.engine import Engine
@@ -52,6 +52,7 @@ class SampleDataset(ABC):
         self, cache: int | str | None, cache_dir: str | os.PathLike[str] | None, frames: int, settings: object
     ) -> None:
         """`frames` is the most that can be asked for, and `settings` is whatever shapes them."""
+        of_kind("cache_dir", cache_dir, str | os.PathLike, "a path")
         if cache is not None or cache_dir is not None:
             self._cache = FrameCache(self._name, cache, cache_dir, frames, repr(settings))
 
@@ -66,8 +67,7 @@ class SampleDataset(ABC):
 
     def set_image_transforms(self, image_transforms: Callable[[Any], Any] | None) -> None:
         """Set what is called on each colour camera's whole window."""
-        if image_transforms is not None and not callable(image_transforms):
-            raise BadTypeError("image_transforms must be callable or None.")
+        of_kind("image_transforms", image_transforms, Callable, "callable")
         self.image_transforms = image_transforms
 
     def clear_image_transforms(self) -> None:
@@ -125,6 +125,7 @@ def chosen_cameras(cameras: Sequence[str] | None, available: list[str], source: 
     """Those of `available` that `cameras=` names, in their own order."""
     if cameras is None:
         return available
+    of_kind("cameras", cameras, Iterable, "a list of camera names")
     names = [cameras] if isinstance(cameras, str) else list(cameras)
     if unknown := [name for name in names if name not in available]:
         raise BadValueError(f"{source}: there is no camera {unknown[0]!r}. Choose from {available}.")

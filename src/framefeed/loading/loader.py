@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from framefeed.arguments import IntArray, one_of, whole_number
+from framefeed.arguments import IntArray, of_kind, one_of, whole_number
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.loading.arrays import import_torch, is_tensor
 from framefeed.loading.batch import PendingBatch
@@ -46,6 +46,8 @@ class Loader:
         worker_init_fn: Callable[[int], None] | None = None,
         timeout: float = 0,
         generator: Any = None,
+        in_order: bool = True,
+        pin_memory_device: str = "",
         block_size: int = 64,
         pool_blocks: int = 32,
         rank: int | None = None,
@@ -53,6 +55,9 @@ class Loader:
     ) -> None:
         shuffle = shuffle or False
         one_of("shuffle", shuffle, False, True, "blocks")
+        of_kind("sampler", sampler, Iterable, "an iterable of sample numbers")
+        of_kind("batch_sampler", batch_sampler, Iterable, "an iterable of batches")
+        of_kind("collate_fn", collate_fn, Callable, "callable")
         if batch_sampler is not None and (batch_size != 1 or shuffle or sampler is not None or drop_last):
             raise BadValueError("batch_sampler excludes batch_size, shuffle, sampler and drop_last.")
         if sampler is not None and shuffle:
@@ -61,7 +66,7 @@ class Loader:
             raise BadValueError('shuffle="blocks" keeps its pool in one process. Leave num_workers at 0.')
         found_rank, found_size = rank_and_world_size()
         world_size = whole_number("world_size", found_size if world_size is None else world_size, 1)
-        self._rank = whole_number("rank", found_rank if rank is None else rank, 0) if world_size > 1 else 0
+        self._rank = whole_number("rank", (found_rank if world_size > 1 else 0) if rank is None else rank, 0)
         if self._rank >= world_size:
             raise BadValueError(f"rank must be below world_size={world_size}, not {self._rank}.")
         if seed is None:
@@ -111,7 +116,13 @@ class Loader:
         return full + bool(rest and not self._order.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A loaded state of the same epoch keeps its place."""
+        """Make the next pass this epoch, for the sampler too. A loaded state of it keeps its place."""
+        self._go_to(epoch)
+        for sampler in (self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
+            if sampler is not None and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def _go_to(self, epoch: int) -> None:
         if whole_number("epoch", epoch, 0) != self._epoch or self._pass is not None:
             self._epoch, self._delivered, self._pass = int(epoch), 0, None
 
@@ -122,7 +133,8 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give exactly the batches that remained in the saved epoch."""
-        if state.get("version") != STATE_VERSION or not isinstance(state.get("order"), Mapping):
+        is_state = isinstance(state, Mapping) and isinstance(state.get("order"), Mapping)
+        if not is_state or state.get("version") != STATE_VERSION:
             raise BadValueError(
                 f"This is not a loader state of version {STATE_VERSION}. Pass what state_dict() returned, "
                 "to the framefeed that wrote it or a newer one."
@@ -134,11 +146,13 @@ class Loader:
                     f"{value!r}, so the remaining samples would differ. Match it, or use set_epoch()."
                 )
         epoch, delivered = (whole_number(key, state.get(key), 0) for key in ("epoch", "batches"))
+        if self.sampler is None and self.batch_sampler is None and delivered > len(self):
+            raise BadValueError(f"The state is at batch {delivered} of {len(self)}, so it is damaged.")
         self._epoch, self._delivered, self._pass = epoch, delivered, None
 
     def __iter__(self) -> Iterator[Any]:
         if self._pass is not None:
-            self.set_epoch(self._epoch + 1)
+            self._go_to(self._epoch + 1)
         self._pass = object()
         return self._counted(self._read(self._epoch, self._delivered), self._pass)
 
@@ -150,9 +164,15 @@ class Loader:
         with closing(batches):
             yield from map(count, batches)
         if self._pass is this_pass:
-            self.set_epoch(self._epoch + 1)
+            self._go_to(self._epoch + 1)
 
     def _read(self, epoch: int, skipped: int) -> Iterator[Any]:
+        errors: list[Exception] = []
+        yield from self._read_ahead(epoch, skipped, errors)
+        if errors:
+            raise errors.pop()
+
+    def _read_ahead(self, epoch: int, skipped: int, errors: list[Exception]) -> Iterator[Any]:
         dataset, pool = self.dataset, None
         batches: Iterable[IntArray]
         if self.sampler is None and self.batch_sampler is None:
@@ -163,7 +183,7 @@ class Loader:
                 both = [(rows[place], blocks[place]) for place in places]
                 pool = BlockPool(dataset._engine, dataset._gather, dataset._cache, both)
         else:
-            batches = islice(self._sampled(), skipped, None)
+            batches = islice(_until_error(self._sampled(), errors), skipped, None)
         if self._workers:
             seed = hash((self._order.seed, epoch, self._rank, skipped)) % (1 << 63)
             yield from self._workers.read(batches, seed)
@@ -195,6 +215,14 @@ class Loader:
     def _finished(self, batch: Any) -> Any:
         batch = self._collate_fn(batch) if self._collate_fn else batch
         return _pinned(batch) if self._pin else batch
+
+
+def _until_error(batches: Iterator[IntArray], errors: list[Exception]) -> Iterator[IntArray]:
+    """A sampler is read ahead of the trainer, so its error waits until the good batches are handed over."""
+    try:
+        yield from batches
+    except Exception as error:
+        errors.append(error)
 
 
 def _pinned(value: Any) -> Any:

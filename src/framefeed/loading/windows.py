@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, of_kind
 from framefeed.errors import BadValueError
 
 
@@ -17,6 +17,7 @@ def window_steps(
     source: str,
 ) -> dict[str, IntArray]:
     """Each key's offsets as whole rows."""
+    of_kind("delta_timestamps", delta_timestamps, Mapping, "a dict from keys to offsets")
     steps = {}
     for key, offsets in (delta_timestamps or {}).items():
         if key not in keys:

@@ -116,7 +116,11 @@ class FrameSequence:
         room, held = 2, 0  # In frames. The first one tells how many fit.
         try:
             while following or pieces:
-                while following and len(pieces) < _PIECES_A_THREAD * self._engine.parallelism and held <= room // 2:
+                while (
+                    following
+                    and len(pieces) < _PIECES_A_THREAD * self._engine.parallelism
+                    and held <= room // 2
+                ):
                     piece = _Piece(following[1], [], cursor, waits=cursor is not None or following[1] < 0)
                     while following and following[1] == piece.start and len(piece.frame_ids) < room // 2:
                         piece.frame_ids.append(following[0])

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from framefeed.arguments import IntArray, checked_indices
+from framefeed.arguments import IntArray, checked_indices, seconds, whole_number
 from framefeed.counters import Counters
 from framefeed.engine.decode import Cursor
 from framefeed.engine.engine import Engine
@@ -45,6 +45,8 @@ class Video:
         hardware_decode: str = "auto",
     ) -> None:
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
+        if stream_index is not None:
+            stream_index = whole_number("stream_index", stream_index, 0)
         file = open_source(source, Access(engine.counters, storage_options))
         self._attach(FileStream(file, stored_index(file, stream_index), stream_index), engine, rotate)
 
@@ -122,6 +124,7 @@ class Video:
     ) -> Frames:
         """The frame nearest each time on the clock of `timestamps_ns`, which must be within tolerance."""
         times_ns = self._stream.times_ns
+        seconds("tolerance_s", tolerance_s)
         try:
             times = np.fromiter(times_s, np.float64)
         except (TypeError, ValueError):

@@ -1,0 +1,21 @@
+name: CI
+on: [push, pull_request]
+permissions:
+  contents: read
+jobs:
+  ci:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.12
+            3.11
+      - run: bash .ci/run
+        env:
+          # The public sample data is not in the repository, so its tests are skipped here.
+          FRAMEFEED_REQUIRE_DATA: ""

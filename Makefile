@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+# What the tests add to the package's own requirements. Without torch or Ray, their tests are skipped.
+TEST_PACKAGES ?= torch==2.13.0 -e ".[test,ray,lint]"
+PEERS := .peers/env
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+IN_PEERS := PYTHONPATH=src:tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
+	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
+BENCHMARKS ?= datasets_speed videos_speed scale remote recordings
+
+.PHONY: demo test lint test-peers bench soak
+
+demo: $(VENV)/.installed
+	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+test: $(VENV)/.testing
+	$(VENV)/bin/python -m pytest -q
+
+lint: $(VENV)/.testing
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+soak: $(VENV)/.testing
+	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py $(MINUTES)
+
+test-peers: $(PEERS)/.installed
+	$(IN_PEERS) -m pytest -q -o addopts= tests/peers
+
+bench: $(PEERS)/.installed
+	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done
+	$(IN_PEERS) benchmarks/report.py
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.testing: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install -q $(TEST_PACKAGES)
+	touch $@
+
+# torchcodec needs FFmpeg's shared libraries, and the remote benchmark SeaweedFS: both come from conda-forge.
+$(PEERS)/.installed: pyproject.toml
+	@test -n "$(CONDA)" || { echo "The peers need micromamba, mamba or conda on PATH."; exit 1; }
+	test -d $(PEERS) || $(CONDA) create -q -y -p $(CURDIR)/$(PEERS) -c conda-forge python=3.12 "ffmpeg<9" seaweedfs uv
+	$(PEERS)/bin/uv pip install -q --python $(PEERS)/bin/python -r pyproject.toml --extra test \
+		"lerobot[dataset,lancedb,training]==0.7.1" hflow "mcap-frames[decode]"
+	$(PEERS)/bin/uv pip install -q --python $(PEERS)/bin/python --no-deps lerobot-lancedb
+	touch $@

@@ -1,0 +1,38 @@
+import ast
+from pathlib import Path
+
+import framefeed
+
+SOURCE = Path(framefeed.__file__).parent
+# Modules at the top of the package are level 0, but for those that gather the fronts.
+LEVELS = {
+    "storage": 1,
+    "engine": 2,
+    "video": 3,
+    "loading": 4,
+    "lerobot": 5,
+    "recording": 5,
+    "ray": 6,
+    "cli": 7,
+}
+LEVELS |= {"__init__": 6, "__main__": 8}
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, path
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name.split(".")[1] for name in names if name.startswith("framefeed."))
+
+
+def test_imports_point_one_way():
+    edges = {
+        (path.relative_to(SOURCE).parts[0].removesuffix(".py"), part)
+        for path in SOURCE.rglob("*.py")
+        for part in imported_parts(path)
+    }
+    assert ("lerobot", "engine") in edges
+    assert not [(a, b) for a, b in edges if a != b and b in LEVELS and LEVELS[b] >= LEVELS.get(a, 0)]

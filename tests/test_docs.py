@@ -1,0 +1,47 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.datasets import make_dataset
+from support.media import write_video
+from support.recordings import make_recording
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
+    make_dataset(tmp_path / "my_dataset", videos=["observation.images.top"])
+    write_video(tmp_path / "cam.mp4", 60)
+    make_recording(tmp_path / "run.mcap")
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    exec(compile("\n".join(examples(page)), page.name, "exec"), namespace)
+    assert "ff" in namespace
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def run_example(name, root):
+    return subprocess.check_output([sys.executable, ROOT / "examples" / name, root], text=True)
+
+
+def test_the_torch_example_learns(painted, torch):
+    first, _, last = map(float, re.findall(r"loss (\S+)", run_example("torch_loop.py", painted)))
+    assert last < first
+
+
+def test_the_numpy_example_sees_every_sample(painted):
+    assert run_example("numpy_loop.py", painted).startswith("50 samples")
