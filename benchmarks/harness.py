@@ -50,7 +50,7 @@ class Contender:
         return value
 
     def peak_mb(self, function, *arguments):
-        """The peak PSS of the process and its children during a call. Sampling is slow, so never time this."""
+        """The peak PSS of the process and its children in a call. Sampling is slow: never time this."""
         peak, done = 0, threading.Event()
 
         def watch():

@@ -172,7 +172,7 @@ def test_colours_follow_the_streams_tags(tmp_path, pix_fmt, color_range, colorsp
     red, green, blue = colour = np.array([200, 60, 110])
     luma = kr * red + (1 - kr - kb) * green + kb * blue
     yuv = np.array([luma, (blue - luma) / (2 - 2 * kb), (red - luma) / (2 - 2 * kr)])
-    yuv = yuv + [0, 128, 128] if color_range == 2 else yuv * [219, 224, 224] / 255 + [16, 128, 128]
+    yuv = np.add(yuv, [0, 128, 128]) if color_range == 2 else yuv * [219, 224, 224] / 255 + [16, 128, 128]
     frame = av.VideoFrame(width, 64, pix_fmt)
     for plane, value in zip(frame.planes, yuv):
         plane.update(bytes([round(value)]) * plane.buffer_size)

@@ -1,0 +1,115 @@
+"""Write the results into the tables of docs/benchmarks.md, and draw the README's chart."""
+
+import json
+import math
+import re
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+import datasets_speed
+import videos_speed
+from harness import RESULTS
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def rows_of(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())["rows"]
+
+
+def markdown(header, rows):
+    return "\n".join(
+        "| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)
+    )
+
+
+def costs(rows):
+    keys = ("workers", "first_batch_ms", "cpu_ms_a_sample", "peak_pss_mb")
+    cells = [
+        [name, who, *(f"{rows[name][who][key]:g}" for key in keys)]
+        for name in ("act", "window")
+        for who in ("framefeed", *datasets_speed.PEERS)
+    ]
+    return markdown(
+        ["Workload", "Reader", "Workers", "First batch, ms", "CPU ms a sample", "Peak PSS, MB"], cells
+    )
+
+
+def videos(rows):
+    four, opening = rows["four frames of a GOP over its last alone"], rows["opening one hour, ms"]
+    return (
+        f"{videos_speed.table(rows)}\n\nFour frames of one GOP take {four['h264']}× (H.264) and {four['hevc']}× "
+        f"(HEVC) the time of the last alone.\nOpening a one-hour MP4 takes {opening['median']} ms."
+    )
+
+
+def scale(rows):
+    cells = [
+        [
+            name,
+            row["first_batch_s"]["median"],
+            " / ".join(map(str, row["rss_mb_at_batches_10_200_400"])),
+            row["most_descriptors"],
+        ]
+        for name, row in rows.items()
+        if "first_batch_s" in row
+    ]
+    return markdown(
+        ["Dataset", "First batch, s", "RSS at batch 10 / 200 / 400, MB", "Most descriptors"], cells
+    )
+
+
+def mixing(rows):
+    header = [
+        "Shuffle",
+        "Episodes in a batch",
+        "In 50 batches",
+        "Share within 1 s of a batch mate",
+        "Batches between adjacent frames",
+    ]
+    return markdown(
+        header, [[name, *row.values()] for name, row in rows.items() if "episodes_in_a_batch" in row]
+    )
+
+
+def chart(rows):
+    ratios = sorted(((datasets_speed.ratio(row), name) for name, row in rows.items()), reverse=True)
+    left, height = 270, 24 * len(ratios) + 60
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" '
+        'font-family="sans-serif" font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        '<text x="12" y="22" font-weight="bold">'
+        "Samples/s over the faster of lerobot 0.7.1 and its Lance reader (2 cores, log scale)</text>",
+    ]
+    for position, (ratio, name) in enumerate(ratios):
+        y, length = 42 + 24 * position, 380 * math.log(ratio) / math.log(ratios[0][0])
+        colour = "#2a6fb0" if "floor" in rows[name] else "#d9822b"
+        label = f"{name}, cold" if "floor" in rows[name] else name
+        parts += [
+            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(label)}</text>',
+            f'<rect x="{left + min(0, length):.0f}" y="{y}" '
+            f'width="{abs(length):.0f}" height="17" fill="{colour}"/>',
+            f'<text x="{left + max(0, length) + 6:.0f}" y="{y + 13}">{ratio:.1f}×</text>',
+        ]
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def main():
+    datasets, sizes = rows_of("datasets"), rows_of("scale")
+    sections = {
+        "datasets": datasets_speed.table(datasets),
+        "costs": costs(datasets),
+        "videos": videos(rows_of("videos")),
+    }
+    sections |= {"scale": scale(sizes), "mixing": mixing(sizes)}
+    for page in (DOCS / "benchmarks.md", DOCS / "tuning.md"):
+        pattern = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
+        page.write_text(
+            re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
+        )
+    (DOCS / "ratios.svg").write_text(chart(datasets))
+
+
+if __name__ == "__main__":
+    main()
