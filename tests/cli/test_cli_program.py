@@ -1,6 +1,7 @@
 """What all commands share: entry points, errors, sources and the demo."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 from support.datasets import make_dataset
+from support.object_server import ObjectServer
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = [["info"], ["check"], ["show"], ["frames", "--fps=1"], ["bench", "--seconds=0.01"]]
@@ -22,10 +24,10 @@ def python(*arguments, folder):
     )
 
 
-def test_the_module_runs_without_torch(painted, tmp_path):
+def test_the_module_runs_without_torch_or_pandas(painted, tmp_path):
     done = python("-X", "importtime", "-m", "framefeed", "info", painted, folder=tmp_path)
     assert (done.returncode, "3 episodes" in done.stdout) == (0, True)
-    assert " torch" not in done.stderr
+    assert not re.search(r" (torch|pandas)$", done.stderr, re.MULTILINE)
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
@@ -64,6 +66,20 @@ def test_a_bad_option_gets_one_line(run, painted, arguments, words):
     assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
     assert words in done.err and "hunter2" not in done.err
     assert not os.listdir()
+
+
+@pytest.mark.parametrize("name", ["painted", "clip", "recording"])
+def test_remote_sources(run, request, name):
+    path = Path(request.getfixturevalue(name))
+    with ObjectServer(path.parent) as server:
+        url = f"{server.url}/{path.name}" + "?token=hunter2" * path.is_file()
+        flags = ["--json", "--storage-option=retries=1", "--storage-option=disk_cache=8MiB"]
+        flags += ["--camera=/front"] * (name == "recording")
+        done = [run(*command, url, *flags) for command in COMMANDS]
+    assert [(each.status, each.err) for each in done] == [(0, "")] * len(COMMANDS)
+    assert done[0].json["cameras"] == run("info", path, *flags).json["cameras"]
+    assert "hunter2" not in "".join(each.out for each in done) + Path("frames/manifest.json").read_text()
+    assert run("cache", "--clear", "--json").json["bytes"] > 0 == run("cache", "--json").json["bytes"]
 
 
 def test_names_from_a_dataset_stay_text(run, tmp_path):

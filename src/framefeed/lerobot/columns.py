@@ -14,6 +14,23 @@ from framefeed.errors import BadValueError
 MAX_ROW_VALUES = 1 << 24
 
 
+def arrow_to_numpy(array: Any) -> NDArray[Any]:
+    """A read-only view of numbers or flags with no nulls.
+
+    PyArrow's own conversions import pandas if it is installed, which takes a second and swallows Ctrl-C.
+    """
+    if pa.types.is_boolean(array.type):
+        return arrow_to_numpy(array.cast(pa.uint8())).view(bool)
+    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
+    dtype = np.dtype(f"{kind}{array.type.bit_width // 8}")
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize)
+
+
+def integers_to_arrow(values: IntArray) -> Any:
+    data = pa.py_buffer(np.ascontiguousarray(values, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
+
+
 class NumberColumn:
     """As lerobot gives them: floats as float32, integers as int64, and a shape of [1] as a scalar."""
 
@@ -40,7 +57,7 @@ class NumberColumn:
             if not (isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)):
                 break
             if not isinstance(array, pa.FixedSizeListArray):
-                lengths = np.diff(array.offsets.to_numpy())
+                lengths = np.diff(arrow_to_numpy(array.offsets))
                 if len(lengths) and lengths.min() != lengths.max():
                     raise BadValueError("its rows differ in length. Pad them to the declared shape.")
             array = array.flatten()
@@ -52,7 +69,7 @@ class NumberColumn:
                 f"its rows hold {(len(array) - array.null_count) / count:g} values, but meta/info.json "
                 f"declares the shape {list(self._shape or [1])}. Correct one of them."
             )
-        values = array.to_numpy(zero_copy_only=False).reshape(count, *self._shape)
+        values = arrow_to_numpy(array).reshape(count, *self._shape)
         if values.dtype.kind == "f" and self.values.dtype.kind != "f" and (values % 1 != 0).any():
             raise BadValueError(
                 "it holds fractions, but meta/info.json declares integers. Correct its dtype."

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError, MissingFileError
+from framefeed.lerobot.columns import arrow_to_numpy, integers_to_arrow
 from framefeed.lerobot.files import ParquetFile, numbered_files, read_json_lines
 from framefeed.storage.source import Folder
 from framefeed.threads import map_parallel
@@ -43,9 +44,10 @@ class EpisodeTable:
         if column not in self._table.column_names:
             raise BadValueError(f"{self._name} has no {column!r}. Restore it from the dataset's source.")
         try:
-            values = self._table[column].cast(pa.float64()).to_numpy()
+            array = self._table[column].cast(pa.float64()).combine_chunks()
         except pa.ArrowException as error:
             raise BadValueError(f"{self._name}: {column!r} must hold numbers ({error}).") from None
+        values = np.array(array.to_pylist(), np.float64) if array.null_count else arrow_to_numpy(array)
         whole = dtype is np.int64
         good = (np.abs(values) < 1 << 40) & ((values >= 0) & (values == np.floor(values)) if whole else True)
         if not good.all():
@@ -68,7 +70,7 @@ def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
         raise BadValueError(f"{name} lists no episodes. Finish or finalize the recording first.")
     numbers = EpisodeTable(table, name)._numbers("episode_index")
     order = np.argsort(numbers, kind="stable")
-    numbers, table = numbers[order], table.take(order)
+    numbers, table = numbers[order], table.take(integers_to_arrow(order))
     if len(repeated := numbers[1:][np.diff(numbers) == 0]):
         raise BadValueError(f"{name} lists episode {repeated[0]} twice. Remove one entry.")
     episodes = EpisodeTable(table, name)
@@ -86,7 +88,9 @@ def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
         firsts = lengths.cumsum() - lengths
     checked = {"episode_index": numbers, "length": lengths}
     checked |= {"dataset_from_index": firsts, "dataset_to_index": firsts + lengths}
-    return EpisodeTable(pa.table({key: table[key] for key in table.column_names} | checked), name)
+    columns = {key: table[key] for key in table.column_names}
+    columns |= {key: integers_to_arrow(values) for key, values in checked.items()}
+    return EpisodeTable(pa.table(columns), name)
 
 
 def _v2_table(folder: Folder) -> Any:
