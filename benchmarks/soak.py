@@ -100,9 +100,7 @@ def main():
         interrupt_s = seconds_to_obey_ctrl_c(root)
         with ObjectServer(folder) as server:
             frames, faults, usage = soak(root, server, minutes)
-    print(
-        f"{len(usage)} passes, {frames} frames checked, {faults} storage faults, Ctrl-C in {interrupt_s:.2f} s"
-    )
+    print(f"{len(usage)} passes, {frames} frames checked, {faults} faults, Ctrl-C in {interrupt_s:.2f} s")
     quarter, grown = len(usage) // 4, []
     for name, values, allowance in zip(("RSS in MB", "descriptors", "threads"), zip(*usage), (40, 16, 4)):
         early, late = statistics.median(values[quarter : 2 * quarter]), statistics.median(values[-quarter:])

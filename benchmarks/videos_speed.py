@@ -19,7 +19,12 @@ FRAMES = 500
 def calls_of(workload, gop, seed):
     """A list of calls, each a list of (file number, frame numbers) that the caller waits for together."""
     random = np.random.default_rng(seed)
-    if workload == "random frames":
+    if workload == "random frames, 8 files a call":
+        return [
+            [(file, [frame]) for file, frame in enumerate(row)]
+            for row in random.integers(0, FRAMES, (6 if gop == 30 else 2, 8)).tolist()
+        ]
+    if workload == "random frames, one a call":
         return [[(0, [int(frame)])] for frame in random.integers(0, FRAMES, 48 if gop == 30 else 12)]
     if workload == "4-frame clips from 8 files":
         firsts = random.integers(0, FRAMES - 4, (6 if gop == 30 else 2, 8)).tolist()
@@ -108,7 +113,8 @@ def main():
     rows = {}
     with Contender() as ours, Contender() as theirs:
         for workload in (
-            "random frames",
+            "random frames, one a call",
+            "random frames, 8 files a call",
             "4-frame clips from 8 files",
             "in order, 4 a call",
             "in order, one call",
