@@ -39,7 +39,8 @@ def videos(rows):
     four, opening = rows["four frames of a GOP over its last alone"], rows["opening one hour, ms"]
     return (
         f"{videos_speed.table(rows)}\n\nFour frames of one GOP take {four['h264']}× (H.264) and "
-        f"{four['hevc']}× (HEVC) the time of the last alone.\nOpening a one-hour MP4 takes {opening['median']} ms."
+        f"{four['hevc']}× (HEVC) the time of the last alone.\n"
+        f"Opening a one-hour MP4 takes {opening['median']} ms."
     )
 
 

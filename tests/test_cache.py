@@ -194,3 +194,10 @@ def test_the_cache_never_lies_in_the_dataset(root, tmp_path):
     dataset = read(root, cache_dir=tmp_path / "cache")
     shutil.rmtree(tmp_path / "cache")
     assert painted_numbers(dataset[3]["cam"]) == 3 and not (root / "cache").exists()
+
+
+def test_a_memory_cache_works_on_pythons_built_without_memfd_create(root, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    dataset = read(root, cache="16MiB")
+    epoch(dataset)
+    assert epoch(dataset)[1] == 0

@@ -64,7 +64,7 @@ class PlanarConverter:
         for position, plane in enumerate(frame.planes):
             self._sources[position], self._source_strides[position] = plane.buffer_ptr, plane.line_size
         area = out.size // 3
-        self._targets[:3] = red + area, red + 2 * area, red
+        self._targets[0], self._targets[1], self._targets[2] = red + area, red + 2 * area, red
         height = self._shape[1]
         rows = _scale(
             self._context, self._sources, self._source_strides, 0, height, self._targets, self._target_strides

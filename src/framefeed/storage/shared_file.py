@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from framefeed.errors import BadValueError, UnavailableError
+from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 
 _LOCK_PATIENCE_S = 10.0
 _UNITS = {"": 1} | {
@@ -81,7 +82,7 @@ def _closed_on_error(descriptor: int) -> Iterator[None]:
 
 
 def require_memory_files() -> None:
-    if not (hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")):
+    if not (HAS_MEMORY_FILES and os.path.isdir("/proc/self/fd")):
         raise UnavailableError("A frame cache in memory needs Linux. Pass cache_dir= to keep it on disk.")
 
 
@@ -101,7 +102,7 @@ def open_memory_file(name: str, is_sound: Callable[[int], bool], prepare: Callab
                     if same and os.fstat(descriptor).st_uid == os.geteuid() and is_sound(descriptor):
                         return descriptor
                     os.close(descriptor)
-        descriptor = os.memfd_create(name)
+        descriptor = create_memory_file(name)
         with _closed_on_error(descriptor):
             prepare(descriptor)
         return descriptor
