@@ -48,7 +48,9 @@ def write_seeds(folder):
         ("sensor_msgs/CompressedImage", "cdr", {"format": "32FC1; compressedDepth rvl", "data": rvl}),
     ]
     topics = [[Message(CAMERA, name, encoding, tick_ns(0), fields)] for name, encoding, fields in pictures]
-    topics += [video_messages(painted_packets(6, codec, gop=3), codec) for codec in ("h264", "hevc", "vp9", "av1")]
+    topics += [
+        video_messages(painted_packets(6, codec, gop=3), codec) for codec in ("h264", "hevc", "vp9", "av1")
+    ]
     layouts = [{"compression": name} for name in ("none", "zstd", "lz4")] + [{"use_chunking": False}]
     for n, messages in enumerate(topics):
         for m, layout in enumerate(layouts):
