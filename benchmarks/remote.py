@@ -270,6 +270,7 @@ def rates(server, readers, rounds=ROUNDS, count_bytes=False):
                     pipes[reader].send((workload, batches))
                     served = lambda: 1000 * (cpu_s(server_pids) - before) / len(batches) / BATCH  # noqa: B023, E731
                     passes[reader].append(pipes[reader].recv() | {"server_cpu_ms": served()})
+                    print(workload, reader, passes[reader][-1], file=sys.stderr)
             for reader, (warm_up, *timed) in passes.items():
                 row = {key: summary([each[key] for each in timed]) for key in warm_up if key != "bytes"}
                 if count_bytes and reader == "framefeed s3":
