@@ -8,7 +8,7 @@ IN_PEERS := PYTHONPATH=src:tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
 BENCHMARKS ?= datasets_speed videos_speed scale remote recordings
 
-.PHONY: demo test lint test-peers bench soak
+.PHONY: demo test lint test-peers bench soak test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -30,6 +30,13 @@ test-peers: $(PEERS)/.installed
 bench: $(PEERS)/.installed
 	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done
 	$(IN_PEERS) benchmarks/report.py
+
+# These two run on the Python given, which needs only a CUDA build of torch, NumPy, PyArrow and av.
+test-gpu:
+	FRAMEFEED_REQUIRE_GPU=1 $(PYTHON) tests/test_gpu_hardware.py
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

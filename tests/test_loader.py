@@ -176,7 +176,7 @@ def test_blocks_decode_each_frame_about_once(tmp_path):
         assert painted_numbers(batch["cam"]) == code(batch["episode_index"][:, None], frames).tolist()
         rows += batch["index"].tolist()
     assert sorted(rows) == list(range(800))
-    assert dataset.counters.packets_decoded < 1.1 * 800
+    assert dataset.counters.packets_decoded < 1.1 * 800 and dataset.counters.cache_hits == 0
 
 
 @pytest.mark.parametrize("transform", [None, halve])

@@ -58,6 +58,10 @@ class Engine:
     def codecs(self) -> CodecSource:
         return self._gpu.codecs(_codecs.get()) if self._gpu else _codecs.get()
 
+    @property
+    def buffers(self) -> BufferPool:
+        return _buffers.get()
+
     def own_format(self, pixels: PixelFormat) -> PixelFormat:
         """`pixels` as this engine makes them. Kept frames are filed under it."""
         return self._gpu.own_format(pixels) if self._gpu else pixels
@@ -65,7 +69,7 @@ class Engine:
     def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
         if self._gpu:
             return self._gpu.canvas(pixels, block_len)
-        return ArrayCanvas(pixels, block_len, _buffers.get())
+        return ArrayCanvas(pixels, block_len, self.buffers)
 
     def plan(self, requests: list[Request], store: FrameStore | None = None) -> Reading:
         """Plan the requests and announce their reads to storage. Nothing is decoded yet."""

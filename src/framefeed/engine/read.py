@@ -51,7 +51,8 @@ class Reading:
         packets, starts = request.stream.locate(request.frame_ids)
         wanted = list(zip(starts, packets, request.slots.tolist(), request.frame_ids.tolist()))
         if kept := shelf.find(packets) if shelf else None:
-            self.counters._count_hits(len(kept))
+            if isinstance(shelf, WritableShelf):  # The pool of a block shuffle is not a cache.
+                self.counters._count_hits(len(kept))
             # Cached pictures depend on nothing, so they are one "GOP" that can be cut anywhere.
             (hits,) = plan_gops([(0, *place[1:]) for place in wanted if place[1] in kept])
             targets = list(hits.targets.items())

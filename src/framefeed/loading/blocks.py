@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.engine.buffers import BufferPool
 from framefeed.engine.codecs import Picture
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import Orientation, Stream
 from framefeed.engine.pixels import PixelFormat
+from framefeed.engine.read import Request
 from framefeed.engine.store import PADDING, Form, FrameStore, Loader, Shelf, compact, pack, shelf_name, unpack
 from framefeed.loading.batch import Gathered
 from framefeed.threads import Job
@@ -24,13 +25,15 @@ Kept = tuple[Form, NDArray[np.uint8]]
 class _KeepingCanvas(Canvas):
     """Keeps each picture in compact form. Its slots are packet indexes."""
 
-    def __init__(self, pixels: PixelFormat) -> None:
+    def __init__(self, pixels: PixelFormat, buffers: BufferPool) -> None:
         super().__init__(pixels, 1)
+        self._buffers = buffers
         self.kept: dict[int, Kept] = {}
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         form, arrays = pack(compact(picture, self.pixels, orientation))
-        self.kept[slots[0]] = form, np.concatenate([*arrays, np.zeros(PADDING, np.uint8)])[:-PADDING]
+        memory = self._buffers.empty((form.nbytes + PADDING,), np.dtype(np.uint8))
+        self.kept[slots[0]] = form, np.concatenate(arrays, out=memory[:-PADDING])
 
     def take(self, block: int) -> Kept:
         return self.kept[block]
@@ -94,18 +97,15 @@ class BlockPool(FrameStore):
     def _load(self, rows: IntArray, last_batch: int) -> tuple[Job, list[tuple[str, _KeepingCanvas, int]]]:
         requests, entries = [], []
         for camera in self._gather(rows).cameras:
-            camera = replace(camera, pixels=self._engine.own_format(camera.pixels))
-            for request in camera.requests(_KeepingCanvas(camera.pixels)):
-                frame_ids, firsts = np.unique(request.frame_ids, return_index=True)
-                packets = request.stream.locate(frame_ids)[0]
-                slot_of = dict(zip(packets, request.slots[firsts].tolist()))
-                canvas = _KeepingCanvas(camera.pixels)
+            pixels = self._engine.own_format(camera.pixels)
+            for stream, wanted, slots in camera.shares:
+                frame_ids, firsts = np.unique(wanted, return_index=True)
+                packets = stream.locate(frame_ids)[0]
+                slot_of = dict(zip(packets, slots[firsts].tolist()))
+                canvas = _KeepingCanvas(pixels, self._engine.buffers)
                 describe = partial(_describe_packet, camera.describe, slot_of)
-                slots = np.array(packets)
-                requests.append(
-                    replace(request, frame_ids=frame_ids, canvas=canvas, slots=slots, describe=describe)
-                )
-                entries.append((shelf_name(request.stream, camera.pixels), canvas, last_batch))
+                requests.append(Request(stream, frame_ids, canvas, np.array(packets), describe))
+                entries.append((shelf_name(stream, pixels), canvas, last_batch))
         return self._engine.plan(requests, self._cache).start(), entries
 
     def shelf(self, stream: Stream, wanted: PixelFormat) -> Shelf:
