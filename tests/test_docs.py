@@ -17,7 +17,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
     make_dataset(tmp_path / "my_dataset", videos=["observation.images.top"])
     write_video(tmp_path / "cam.mp4", 60)

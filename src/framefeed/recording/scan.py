@@ -65,7 +65,7 @@ class ScannedLayout(Layout):
             elif opcode == records.MESSAGE:
                 check_size(f"the message at byte {position}", end - position)
                 head = window.read(position, min(PREFIX.size + MESSAGE_HEAD.size, end - position))
-                if not is_finished and window.read(end - 1, 2) == b"\0\0":
+                if not is_finished and bytes(window.read(end - 1, 2)) == b"\0\0":
                     # A crash can leave zeros for the last bytes written, and these may begin inside it.
                     self.cut_at = position
                     return
