@@ -73,12 +73,11 @@ def _spread(chroma: torch.Tensor, stored: YuvFormat, size: Size, deep: bool) -> 
     The two differ by tens of levels at a coloured edge, so this makes the same choice.
     """
     height, width = size
-    unscaled = size == stored.size
-    if stored.sampling.chroma == "444":
+    if stored.sampling.chroma == "444" or deep or size != stored.size:
         return _resized(chroma, size)
-    if unscaled and stored.sampling.bits == 8 and height % 2 == 0:
+    if stored.sampling.bits == 8 and height % 2 == 0:
         return _doubled(chroma, size)
-    if width % 2 == 0 and (deep or unscaled):
+    if width % 2 == 0:
         return _doubled(_resized(chroma, (height, width // 2)), size)
     return _resized(chroma, size)
 
