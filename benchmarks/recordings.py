@@ -1,57 +1,64 @@
 """Frames and timestamps from long MCAP recordings, beside hflow and mcap-frames.
 
-    python benchmarks/recordings.py [PART ...] [--repeats 5] [--hflow-repeats 5]
-
-The parts are "inputs", "every-second", "random" and "long". Each replaces its own rows in the results.
+python benchmarks/recordings.py [every-second] [random] [lengths] [--hflow-runs 1]
 """
 
+# Every contender imports this file, and its memory is measured. So whatever is large is imported where used.
 import argparse
 import hashlib
-import json
 import os
 import random
+import resource
+import shutil
 import statistics
-import subprocess
 import sys
 import time
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-DATA = Path(os.environ.get("FRAMEFEED_DATA") or ROOT.parent / "shared/data")
-FOOTAGE = DATA / "lerobot/g1_v30/videos/observation.images.cam_high/chunk-000/file-000.mp4"
-RESULTS = ROOT / "benchmarks/results/recordings.json"
+from harness import Contender, in_rotation, save, spread
+from tables import markdown, seconds
+
 CAMERA = "/camera/front"
 FPS = GOP = 30
 MINUTES = {"tenth": 18, "half-hour": 30, "three-hours": 180}
-PEERS = ("framefeed", "mcap-frames", "hflow")
-
-
-def recording(name):
-    """30 s of G1 footage, encoded once as 640x480 H.264 and repeated, in zstd chunks of 1 MiB."""
-    path = ROOT / f".bench/recordings/{name}.mcap"
-    if not path.exists():
-        from support.recordings import Message, tick_ns, write_recording
-
-        packets = islice(cycle(clip()), MINUTES[name] * 60 * FPS)
-        messages = (
-            Message(
-                CAMERA, "foxglove.CompressedVideo", "protobuf", tick_ns(n), {"format": "h264", "data": data}
-            )
-            for n, data in enumerate(packets)
-        )
-        write_recording(path.with_suffix(".part"), messages, chunk_size=1 << 20).rename(path)
-    return path
+WORKLOADS = {"every-second": "One frame a second", "random": "100 random frames"}
+LONG_RUNS = 3
 
 
 @cache
 def clip():
+    import inputs
     from support.media import decode_from_start
     from support.recordings import encode
 
-    frames = islice(decode_from_start(FOOTAGE), 30 * FPS)
+    frames = islice(decode_from_start(inputs.g1_videos()[0]), 30 * FPS)
     return [data for _, data in encode(frames, gop=GOP, size=(480, 640), options={"b": "780k"})]
+
+
+def recording(name):
+    """30 s of G1 footage, encoded once as 640x480 H.264 and repeated, in zstd chunks of 1 MiB."""
+    import inputs
+    from support.recordings import Message, tick_ns, write_recording
+
+    def build(path):
+        messages = (
+            Message(
+                CAMERA, "foxglove.CompressedVideo", "protobuf", tick_ns(n), {"format": "h264", "data": data}
+            )
+            for n, data in enumerate(islice(cycle(clip()), MINUTES[name] * 60 * FPS))
+        )
+        write_recording(path, messages, chunk_size=1 << 20)
+
+    return inputs.built(f"{name}.mcap", build)
+
+
+def in_page_cache(path):
+    with path.open("rb") as file:
+        while file.read(1 << 24):
+            pass
+    return path
 
 
 def random_frames(count):
@@ -63,7 +70,7 @@ def framefeed_reader():
 
     import framefeed as ff
 
-    def read(path, work, _):
+    def read(path, work):
         episode = ff.Episode(path)
         if work == "random":
             frames = episode.frames_at_indices(CAMERA, random_frames(len(episode.timestamps(CAMERA))))
@@ -74,19 +81,18 @@ def framefeed_reader():
     return read
 
 
-def mcap_frames_reader():
+def mcap_frames_reader(workers, threads):
     import av  # noqa: F401
     import mcap_frames
     import numpy as np
 
-    def read(path, work, setting):
+    def read(path, work):
         video = mcap_frames.open(path).video(CAMERA)
         times = video.log_times_ns
         if work == "random":
             wanted = random_frames(len(times))
         else:
             wanted = times.searchsorted(np.arange(times[0], times[-1] + 1, 10**9)).tolist()
-        workers, threads = setting
         frames = video.iter_frames(wanted, workers=workers, decoder_threads=threads)
         return ((frame.log_time_ns, frame.image) for frame in frames)
 
@@ -94,9 +100,13 @@ def mcap_frames_reader():
 
 
 def hflow_reader():
+    # hflow does not look on the PATH. Without these, it downloads a build of its own.
+    for tool in ("ffmpeg", "ffprobe"):
+        if (variable := f"HFLOW_{tool.upper()}") not in os.environ:
+            os.environ[variable] = shutil.which(tool) or tool
     import hflow
 
-    def read(path, work, _):
+    def read(path, work):
         with hflow.Episode(path) as episode:
             if work == "random":
                 wanted = random_frames(MINUTES["half-hour"] * 60 * FPS)
@@ -110,107 +120,143 @@ def hflow_reader():
 
 def peak_rss_mb():
     """Of this process, or of its largest child. getrusage would count the memory of whoever started it."""
-    import resource
-
-    status = Path("/proc/self/status").read_text()
-    own_kib = int(status.partition("VmHWM:")[2].split()[0])
-    return round(max(own_kib, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024 / 1e6, 1)
+    own_kib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return max(own_kib, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) * 1024 / 1e6
 
 
-def run_one(peer, path, work, setting, check):
-    """Runs in a process of its own. The time is from opening the file, after all imports, even late ones."""
-    if work == "timestamps":
-        import framefeed as ff
-
-        began = time.perf_counter()
-        times = (episode := ff.Episode(path)).timestamps(CAMERA)
-        result = {"seconds": time.perf_counter() - began, "frames": len(times)}
-        share = episode.counters.bytes_read / os.path.getsize(path)
-        return result | {"percent_read": round(100 * share, 2), "peak_rss_mb": peak_rss_mb()}
-    read = {"framefeed": framefeed_reader, "mcap-frames": mcap_frames_reader, "hflow": hflow_reader}[peer]()
-    times, pixels = [], hashlib.sha256()
-    began, cpu_began = time.perf_counter(), sum(os.times()[:4])
-    for time_ns, picture in read(path, work, setting):
+def sample(state, reader, path, work, hash_pixels=False):
+    """The time is from opening the file, after all imports, even late ones."""
+    read, times, pixels = reader(), [], hashlib.sha256()
+    begin, cpu_begin = time.perf_counter(), sum(os.times()[:4])
+    for time_ns, picture in read(str(path), work):
         times.append(int(time_ns))
-        if check:
+        if hash_pixels:
             pixels.update(picture.tobytes())
     return {
-        "seconds": time.perf_counter() - began,
-        "cpu_seconds": sum(os.times()[:4]) - cpu_began,
+        "seconds": time.perf_counter() - begin,
+        "cpu_s": sum(os.times()[:4]) - cpu_begin,
         "peak_rss_mb": peak_rss_mb(),
-        "frames": len(times),
-        "log_times": hashlib.sha256(repr(times).encode()).hexdigest()[:12],
+        "log_times_ns": times,
         "pixels": pixels.hexdigest(),
     }
 
 
-def in_process(peer, name, work, setting=None, check=False):
-    job = json.dumps([peer, str(recording(name)), work, setting, check])
-    return json.loads(subprocess.check_output([sys.executable, __file__, "--one", job]))
+def timestamps(state, path):
+    import framefeed as ff
+
+    begin = time.perf_counter()
+    times = (episode := ff.Episode(path)).timestamps(CAMERA)
+    figures = {"seconds": time.perf_counter() - begin, "messages": len(times)}
+    return figures | {"percent_read": 100 * episode.counters.bytes_read / path.stat().st_size}
+
+
+def afresh(function, *arguments):
+    """A run for `in_rotation`, in a new process each time."""
+
+    def run(_=None):
+        with Contender() as contender:
+            return contender(function, *arguments)
+
+    return run
 
 
 def summary(runs):
-    seconds = sorted(round(run["seconds"], 3) for run in runs)
-    row = {"seconds": statistics.median(seconds), "range": [seconds[0], seconds[-1]], "runs": len(runs)}
-    for key in ("cpu_seconds", "peak_rss_mb"):
-        if key in runs[0]:
-            row[key] = round(statistics.median(run[key] for run in runs), 2)
-    return row | {key: runs[0][key] for key in ("frames", "log_times", "percent_read") if key in runs[0]}
+    figures = {"seconds": spread([run["seconds"] for run in runs], 4), "runs": len(runs)}
+    return figures | {
+        key: round(statistics.median(run[key] for run in runs), 2)
+        for key in ("cpu_s", "peak_rss_mb", "messages", "percent_read")
+        if key in runs[0]
+    }
 
 
-def compare(work, repeats):
-    """`repeats` is by peer."""
-    cores, best = len(os.sched_getaffinity(0)), None
-    if repeats["mcap-frames"]:
-        settings = [(cores, 1), (2 * cores, 1), (1, cores)]
-        best = min(settings, key=lambda each: in_process("mcap-frames", "tenth", work, each)["seconds"])
-        ours, theirs = (in_process(peer, "tenth", work, best, check=True) for peer in PEERS[:2])
-        assert (ours["pixels"], ours["log_times"]) == (theirs["pixels"], theirs["log_times"])
-    runs = {peer: [] for peer in PEERS if repeats[peer]}
-    for turn in range(max(repeats.values())):
-        for peer in PEERS[turn % 3 :] + PEERS[: turn % 3]:
-            if turn < repeats[peer]:
-                runs[peer].append(in_process(peer, "half-hour", work, best))
-    rows = {f"{work}, {peer}": summary(each) for peer, each in runs.items()}
-    if best:
-        rows[f"{work}, mcap-frames"]["workers_and_threads"] = best
-    return rows
+def best_mcap_frames_setting(path, work):
+    cores = len(os.sched_getaffinity(0))
+    runs = {
+        setting: afresh(sample, partial(mcap_frames_reader, *setting), path, work)
+        for setting in ((cores, 1), (2 * cores, 1), (1, cores))
+    }
+    results = in_rotation(runs, 3)
+    return min(results, key=lambda setting: summary(results[setting])["seconds"]["median"])
 
 
-def lengths(repeats):
-    rows = {}
+def compare(work, hflow_runs):
+    short, path = (in_page_cache(recording(name)) for name in ("tenth", "half-hour"))
+    best = best_mcap_frames_setting(short, work)
+    readers = {"framefeed": framefeed_reader, "mcap-frames": partial(mcap_frames_reader, *best)}
+    ours, theirs = (afresh(sample, reader, short, work, True)() for reader in readers.values())
+    assert ours["pixels"] == theirs["pixels"], "mcap-frames gives other pixels"
+    results = in_rotation({who: afresh(sample, reader, path, work) for who, reader in readers.items()})
+    if hflow_runs:
+        results |= in_rotation({"hflow": afresh(sample, hflow_reader, path, work)}, hflow_runs)
+    expected = results["framefeed"][0]["log_times_ns"]
+    for who, runs in results.items():
+        assert all(run["log_times_ns"] == expected for run in runs), f"{who} gives other log times"
+    row = {who: summary(runs) | {"frames": len(expected)} for who, runs in results.items()}
+    row["mcap-frames"]["workers_and_threads"] = best
+    return row
+
+
+def lengths():
+    row = {}
     for name in ("tenth", "three-hours"):
-        size = {"file_mb": round(recording(name).stat().st_size / 1e6)}
-        for work, count in (("timestamps", repeats), ("every-second", min(repeats, 1))):
-            rows[f"{name}, {work}"] = (
-                summary([in_process("framefeed", name, work) for _ in range(count)]) | size
-            )
-    return rows
+        path = in_page_cache(recording(name))
+        results = in_rotation({"timestamps": afresh(timestamps, path)})
+        results |= in_rotation(
+            {"sampling": afresh(sample, framefeed_reader, path, "every-second")}, LONG_RUNS
+        )
+        row[name] = {key: summary(runs) for key, runs in results.items()}
+        row[name]["file_mb"] = round(path.stat().st_size / 1e6)
+    return row
+
+
+def peers_table(rows):
+    cells = [
+        [
+            WORKLOADS[work],
+            who,
+            f"{row['frames']:,}",
+            seconds(row["seconds"]),
+            f"{row['seconds']['median'] / rows[work]['framefeed']['seconds']['median']:.1f}×",
+            f"{row['cpu_s']:.1f}",
+            f"{row['peak_rss_mb']:.0f}",
+            row["runs"],
+        ]
+        for work in WORKLOADS
+        for who, row in rows.get(work, {}).items()
+    ]
+    header = ["Workload", "Reader", "Frames", "Seconds", "Over framefeed's", "CPU s", "Peak RSS, MB", "Runs"]
+    return markdown(header, cells)
+
+
+def lengths_table(rows):
+    cells = [
+        [
+            f"{MINUTES[name]} minutes, {row['file_mb']:,} MB",
+            f"{row['timestamps']['messages']:,.0f}",
+            seconds(row["timestamps"]["seconds"], 3),
+            f"{row['timestamps']['percent_read']:.2f}%",
+            seconds(row["sampling"]["seconds"], 1),
+            f"{row['sampling']['peak_rss_mb']:.0f}",
+        ]
+        for name, row in rows.get("lengths", {}).items()
+    ]
+    header = ["Recording", "Messages", "`timestamps`, s", "Share of the file read", "One frame a second, s"]
+    return markdown([*header, "Peak RSS while sampling, MB"], cells)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["every-second", "random", "long"])
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--hflow-repeats", type=int, default=5)
-    parser.add_argument("--one", help=argparse.SUPPRESS)
+    parser.add_argument("parts", nargs="*", help="all by default; each replaces its own rows in the results")
+    parser.add_argument("--hflow-runs", type=int, default=1, help="each takes about a minute")
     options = parser.parse_args()
-    if options.one:
-        return print(json.dumps(run_one(*json.loads(options.one))))
-    rows = json.loads(RESULTS.read_text())["rows"] if RESULTS.exists() else {}
-    for part in options.parts:
-        if part == "inputs":
-            print({name: recording(name).stat().st_size for name in MINUTES})
-        elif part == "long":
-            rows |= lengths(options.repeats)
-        elif part in ("every-second", "random"):
-            rows |= compare(part, dict(zip(PEERS, [options.repeats] * 2 + [options.hflow_repeats])))
-        else:
-            parser.error(f"there is no part called {part!r}")
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps({"version": 1, "rows": dict(sorted(rows.items()))}, indent=1) + "\n")
-    for name, row in sorted(rows.items()):
-        print(f"{name:28}", "  ".join(f"{key}={value}" for key, value in row.items()))
+    parts = {work: partial(compare, work, options.hflow_runs) for work in WORKLOADS} | {"lengths": lengths}
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part called {unknown.pop()!r}. The parts are {', '.join(parts)}.")
+    for name in options.parts or parts:
+        begin = time.perf_counter()
+        rows = save("recordings", {name: parts[name]()}, ["av", "mcap-frames", "hflow"])
+        print(f"{name}: done in {time.perf_counter() - begin:.0f} s", file=sys.stderr)
+    print(peers_table(rows), lengths_table(rows), sep="\n\n")
 
 
 if __name__ == "__main__":

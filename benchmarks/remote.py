@@ -1,335 +1,240 @@
-"""Reading from object storage, with 30 ms added to every request.
+"""Reading from S3 with 30 ms added to every request, beside local disk and lerobot's two remote readers.
 
-    python benchmarks/remote.py [rates] [first_batch] [seaweedfs] [lance] [streaming]
-
-All parts run by default, and each replaces its own entry in the results. `seaweedfs` needs `weed` on the
-PATH, and `streaming` needs s3fs. Every server is on loopback, and shares the cores with its reader.
+python benchmarks/remote.py [act] [window] [first-batch]
 """
 
-import asyncio
-import json
-import multiprocessing
+import gc
 import os
-import shutil
-import socket
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-REPO = Path(__file__).parents[1]
-WORK = REPO / ".bench/remote"
-BUCKET = WORK / "served/robots"
-RESULTS = REPO / "benchmarks/results/remote.json"
-G1 = Path(os.environ.get("FRAMEFEED_DATA") or REPO.parent / "shared/data") / "lerobot/g1_v30"
-CAMERA = "observation.images.cam_high"
-LATENCY_S, BATCH, ROUNDS = 0.03, 32, 5
+import datasets_speed
+import inputs
+import servers
+from datasets_speed import BATCH, Batches, batches_of, median, one_pass, options_of, our_dataset, summary
+from harness import Contender, in_rotation, save, shown, spread
+from support.datasets import episode_rows, write_meta
+from tables import markdown, seconds
+
 WORKLOADS = {
-    "act": (32, {"action": [step / 30 for step in range(100)]}),
-    "window": (
-        8,
-        {"action": [step / 30 for step in range(16)], CAMERA: [step / 30 for step in range(-7, 1)]},
-    ),
+    "act": replace(datasets_speed.WORKLOADS["act"], batches=32),
+    "window": datasets_speed.WORKLOADS["window"],
 }
-"""Batches in a pass, and delta_timestamps."""
-KEYS = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy-secret", "aws_region": "us-east-1"}
-SPAWN = multiprocessing.get_context("spawn")
-
-os.environ |= {key.upper(): value for key, value in KEYS.items()}
-os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-os.environ |= {"AWS_ALLOW_HTTP": "true", "HF_HOME": str(WORK / "hf")}
-
-
-def build_inputs():
-    if not (BUCKET / "g1").exists():
-        shutil.copytree(G1, BUCKET / "g1", copy_function=shutil.copyfile)
-    for episodes in (50, 200):
-        if not (BUCKET / f"many{episodes}/meta/info.json").exists():
-            build_many(BUCKET / f"many{episodes}", episodes)
-    if not (BUCKET / "lance").exists():
-        convert = Path(sys.executable).with_name("lerobot-lance-convert")
-        subprocess.run([convert, "--root", BUCKET / "g1", "--out", BUCKET / "lance"], check=True)
+CORES = len(os.sched_getaffinity(0))
+# Workers that wait for the network leave their cores free, so Lance may do best with many.
+PEER_SETTINGS = {
+    "lance": [{"workers": n * CORES} for n in (1, 2, 4)],
+    "streaming": [
+        {"workers": workers, "decode_threads": threads}
+        for workers, threads in ((0, CORES), (CORES, 1), (CORES, 2))
+    ],
+}
+LOCAL, STAND_IN, SEAWEEDFS = "framefeed, local disk", "framefeed, stand-in", "framefeed, SeaweedFS"
+CAMERAS, VIDEO_FILES = 4, (200, 800)
+PACKAGES = ["av", "obstore", "pycurl", "lerobot", "lancedb", "s3fs", "torchcodec", "torch"]
 
 
-def build_many(root, count, length=600):
-    """Four cameras, and a file for each episode and camera. The videos are links to the G1 footage."""
-    from support.datasets import episode_rows, write_meta
+def many_files(count, length=600):
+    """A file for each episode and camera. The `count` videos are links to the G1 footage."""
 
-    cameras, episodes = [f"camera{number}" for number in range(4)], []
-    footage = sorted((BUCKET / "g1/videos").rglob("*.mp4"))
-    for number in range(count):
-        stem, first = f"chunk-000/file-{number:03d}", number * length
-        episode = {"episode_index": number, "length": length}
-        episode |= {"dataset_from_index": first, "dataset_to_index": first + length}
-        for prefix in ("data", *(f"videos/{camera}" for camera in cameras)):
-            (root / prefix / stem).parent.mkdir(parents=True, exist_ok=True)
-            episode |= {f"{prefix}/chunk_index": 0, f"{prefix}/file_index": number}
-        pq.write_table(pa.table(episode_rows(number, length, first, 30, 28)), root / f"data/{stem}.parquet")
-        for place, camera in enumerate(cameras):
-            (root / f"videos/{camera}/{stem}.mp4").symlink_to(footage[(number + place) % 2])
-            episode[f"videos/{camera}/from_timestamp"] = 0.0
-        episodes.append(episode)
-    write_meta(root, "v3.0", episodes, cameras, (), 30, (480, 640), 28)
+    def build(root):
+        cameras, episodes, footage = [f"camera{n}" for n in range(CAMERAS)], [], inputs.g1_videos()
+        for number in range(count // CAMERAS):
+            stem, first = f"chunk-000/file-{number:03d}", number * length
+            episode = {"episode_index": number, "length": length}
+            episode |= {"dataset_from_index": first, "dataset_to_index": first + length}
+            for prefix in ("data", *(f"videos/{camera}" for camera in cameras)):
+                (root / prefix / stem).parent.mkdir(parents=True, exist_ok=True)
+                episode |= {f"{prefix}/chunk_index": 0, f"{prefix}/file_index": number}
+            rows = pa.table(episode_rows(number, length, first, 30, 28))
+            pq.write_table(rows, root / f"data/{stem}.parquet")
+            for place, camera in enumerate(cameras):
+                (root / f"videos/{camera}/{stem}.mp4").symlink_to(footage[(number + place) % 2].resolve())
+                episode[f"videos/{camera}/from_timestamp"] = 0.0
+            episodes.append(episode)
+        write_meta(root, "v3.0", episodes, cameras, (), 30, (480, 640), 28)
+
+    return inputs.built(f"many-{count}", build)
 
 
-@contextmanager
-def running(*command, **options):
-    with subprocess.Popen(list(map(str, command)), **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def set_environment(state, variables):
+    os.environ.update(variables)
+
+
+def close(state):
+    state.clear()
+    gc.collect()
 
 
 @contextmanager
-def light_server():
-    """The tests' server. It costs little CPU, as a remote one costs its reader none."""
-    command = sys.executable, "-m", "support.object_server", BUCKET.parent, LATENCY_S
-    with running(*command, stdout=subprocess.PIPE) as process:
-        yield f"http://127.0.0.1:{int(process.stdout.readline())}", [process.pid]
+def reader_of(server):
+    """A new process with empty caches, whose S3 is this server."""
+    with tempfile.TemporaryDirectory() as cache, Contender() as contender:
+        caches = {name: f"{cache}/{name}" for name in ("FRAMEFEED_CACHE_HOME", "HF_LEROBOT_HOME", "HF_HOME")}
+        contender(set_environment, caches | {"AWS_ENDPOINT_URL": server.endpoint})
+        yield contender
+        contender(close)
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
-
-
-def delay_requests(port, target):
-    """A proxy that holds back whatever a client sends."""
-
-    async def copy(reader, writer, delay_s):
-        with suppress(OSError):
-            while data := await reader.read(1 << 20):
-                if delay_s:
-                    await asyncio.sleep(delay_s)
-                writer.write(data)
-        writer.close()
-
-    async def connect(reader, writer):
-        their_reader, their_writer = await asyncio.open_connection("127.0.0.1", target)
-        await asyncio.gather(copy(reader, their_writer, LATENCY_S), copy(their_reader, writer, 0))
-
-    async def main():
-        await (await asyncio.start_server(connect, "127.0.0.1", port, backlog=1024)).serve_forever()
-
-    asyncio.run(main())
-
-
-@contextmanager
-def seaweedfs():
-    """It checks signatures, against the keys in the environment."""
-    import obstore.store
-
-    names = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    *ports, proxy_port = free_ports(len(names) + 1)
-    port = dict(zip(names, ports))
-    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
-    flags += [
-        "-master.volumeSizeLimitMB=256",
-        "-master.raftHashicorp",
-        *(f"{k}={v}" for k, v in port.items()),
-    ]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        running("weed", "server", f"-dir={folder}", *flags, stderr=subprocess.DEVNULL) as weed,
-    ):
-        retries = {"max_retries": 100, "backoff": {"base": 1.01}}
-        direct = f"http://127.0.0.1:{port['-s3.port']}"
-        store = obstore.store.S3Store("robots", endpoint=direct, retry_config=retries)
-        for path in filter(Path.is_file, (BUCKET / "g1").rglob("*")):
-            store.put(path.relative_to(BUCKET).as_posix(), path.read_bytes(), use_multipart=False)
-        proxy = SPAWN.Process(target=delay_requests, args=(proxy_port, port["-s3.port"]), daemon=True)
-        proxy.start()
-        try:
-            yield f"http://127.0.0.1:{proxy_port}", [weed.pid, proxy.pid]
-        finally:
-            proxy.kill()
-
-
-def batches_of(workload, seed):
-    rows = np.random.default_rng(seed).permutation(
-        json.loads((G1 / "meta/info.json").read_text())["total_frames"]
-    )
-    return rows[: WORKLOADS[workload][0] * BATCH].reshape(-1, BATCH).tolist()
-
-
-def open_reader(reader, workload):
-    """A dataset, and the call that gives a pass over some batches."""
-    options = {"delta_timestamps": WORKLOADS[workload][1], "return_uint8": True}
-    kind, _, setting = reader.partition(" ")
-    if kind == "framefeed":
-        import framefeed as ff
-
-        dataset = ff.LeRobotDataset(BUCKET / "g1" if setting == "local" else "s3://robots/g1", **options)
-        return dataset, lambda batches: dataset.to_dataloader(batch_sampler=batches)
-    from torch.utils.data import DataLoader
-
-    if kind == "streaming":
-        from lerobot.datasets.streaming_dataset import StreamingLeRobotDataset
-
-        dataset = StreamingLeRobotDataset(
-            "bench/g1", BUCKET / "g1", data_root="s3://robots/g1", decode_threads=int(setting), **options
-        )
-        return dataset, lambda batches: islice(DataLoader(dataset, BATCH), len(batches))
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset
-
-    dataset, sampler = LeRobotDataset("bench/g1", "s3://robots/lance", **options), []
-    workers = {"num_workers": int(setting), "multiprocessing_context": "spawn", "persistent_workers": True}
-    loader = DataLoader(dataset, batch_sampler=sampler, **(workers if int(setting) else {}))
-
-    def run(batches):
-        sampler[:] = batches
-        return loader
-
-    return dataset, run
-
-
-def family(pids):
-    return [each for pid in pids for each in (psutil.Process(pid), *psutil.Process(pid).children(True))]
-
-
-def cpu_s(pids):
-    return sum(sum(process.cpu_times()[:2]) for process in family(pids))
-
-
-def contend(pipe, reader, endpoint):
-    """Runs the passes that it is sent. The first batch of each must equal framefeed's local one."""
+def open_ours(state, workload, root):
     import framefeed as ff
 
-    opened = {}
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ |= {"AWS_ENDPOINT_URL": endpoint, "FRAMEFEED_CACHE_HOME": cache, "HF_LEROBOT_HOME": cache}
-        while job := pipe.recv():
-            workload, batches = job
-            if workload not in opened:
-                opened[workload] = open_reader(reader, workload)
-            dataset, run = opened[workload]
-            began_cpu_s, began, first = cpu_s([os.getpid()]), time.perf_counter(), None
-            for batch in run(batches):
-                if first is None:
-                    first, wait_s = batch, time.perf_counter() - began
-            seconds, used_s = time.perf_counter() - began, cpu_s([os.getpid()]) - began_cpu_s
-            memory = sum(process.memory_full_info().pss for process in family([os.getpid()]))
-            local = ff.LeRobotDataset(
-                BUCKET / "g1", delta_timestamps=WORKLOADS[workload][1], return_uint8=True
-            )
-            item = local[int(first["index"][0])]
-            assert all(item[key].equal(first[key][0]) for key in (CAMERA, "action")), reader
-            samples = len(batches) * BATCH
-            result = {"rate": samples / seconds, "cpu_ms": 1000 * used_s / samples, "wait_s": wait_s}
-            result["pss_mb"] = memory / 1e6
-            pipe.send(result | {"bytes": dataset.counters.bytes_read if "framefeed" in reader else None})
+    dataset, batches = ff.LeRobotDataset(root, **options_of(workload)), Batches()
+    state |= {"dataset": dataset, "batches": batches, "loader": dataset.to_dataloader(batch_sampler=batches)}
 
 
-def packet_bytes(workload):
-    """The size of the packets that the warm-up pass needs, counted with no gap merged."""
+def open_peer(state, name, workload, setting):
+    import remote_peers
+
+    close(state)
+    state |= getattr(remote_peers, name)(workload, **setting)
+
+
+def checked_pass(state, workload, batches):
+    """An untimed pass, whose first batch must equal the same rows read from local disk."""
+    state["batches"][:] = batches
+    passing = iter(state["loader"])
+    first = next(passing)
+    for _ in passing:
+        pass
+    local = our_dataset(workload)
+    for position, index in enumerate(first["index"].tolist()):
+        item = local[index]
+        assert all(item[key].equal(first[key][position]) for key in (inputs.CAMERA, "action")), index
+
+
+def bytes_read(state):
+    return state["dataset"].counters.bytes_read
+
+
+def packet_bytes(state, workload, batches):
+    """The size of the packets that these batches need: what a local reader reads when it merges no gap."""
     from framefeed.storage.local import LocalFile
 
     LocalFile.merge_gap = 0
-    dataset, _ = open_reader("framefeed local", workload)
-    dataset.__getitems__(range(0, len(dataset), 50))
+    dataset = our_dataset(workload, array_type="numpy")
+    dataset.__getitems__(range(0, len(dataset), 50))  # Indexes and tables are not packets.
     before = dataset.counters.bytes_read
-    for batch in batches_of(workload, 0):
+    for batch in batches:
         dataset.__getitems__(batch)
     return dataset.counters.bytes_read - before
 
 
-def summary(values):
-    return [round(each(values), 3) for each in (statistics.median, min, max)]
+def tune(contender, name, workload):
+    """Leave the peer open at its best setting. Each is warmed by a whole pass before it is timed."""
+    rates, settings = [], PEER_SETTINGS[name]
+    for setting in settings:
+        contender(open_peer, name, workload, setting)
+        contender(one_pass, batches_of(workload, 100))
+        rates.append(contender(one_pass, batches_of(workload, 101))["rate"])
+        print(f"{name}, {setting}: {rates[-1]:.0f} samples/s", file=sys.stderr)
+    best = settings[rates.index(max(rates))]
+    if best != settings[-1]:
+        contender(open_peer, name, workload, best)
+    return best
 
 
-def rates(server, readers, rounds=ROUNDS, count_bytes=False):
-    """Each figure is [median, lowest, highest] over passes in rotating order, after a warm-up pass."""
-    rows = {}
-    with server() as (endpoint, server_pids), ExitStack() as stack:
-        pipes = {}
-        for reader in readers:
-            pipes[reader], theirs = SPAWN.Pipe()
-            process = SPAWN.Process(target=contend, args=(theirs, reader, endpoint))
-            process.start()
-            theirs.close()
-            stack.callback(process.kill)
-            stack.callback(process.join, 5)
-            stack.callback(pipes[reader].send, None)
-        for workload in WORKLOADS:
-            passes = {reader: [] for reader in readers}
-            for number in range(rounds + 1):
-                for reader in np.roll(readers, number).tolist():
-                    before, batches = cpu_s(server_pids), batches_of(workload, number)
-                    pipes[reader].send((workload, batches))
-                    served = lambda: 1000 * (cpu_s(server_pids) - before) / len(batches) / BATCH  # noqa: B023, E731
-                    passes[reader].append(pipes[reader].recv() | {"server_cpu_ms": served()})
-                    print(workload, reader, passes[reader][-1], file=sys.stderr)
-            for reader, (warm_up, *timed) in passes.items():
-                row = {key: summary([each[key] for each in timed]) for key in warm_up if key != "bytes"}
-                if count_bytes and reader == "framefeed s3":
-                    row["bytes_over_packets"] = round(warm_up["bytes"] / packet_bytes(workload), 3)
-                rows[f"{workload}, {reader}"] = row
-    return rows
+def served_pass(contender, server, workload, seed):
+    before = server.cpu_s()
+    figures = contender(one_pass, batches_of(workload, seed))
+    return figures | {"server_cpu_ms_a_sample": (server.cpu_s() - before) * 1e3 / (workload.batches * BATCH)}
 
 
-def wait_for_first_batch(name, endpoint):
-    import framefeed as ff
+def rates(workload):
+    mp4, warm_up = {"g1-mp4": inputs.dataset("g1")}, batches_of(workload, 102)
+    with ExitStack() as stack:
+        stand_in = stack.enter_context(servers.stand_in(mp4 | {"g1-lance": inputs.lance("g1")}))
+        server_of = dict.fromkeys((LOCAL, STAND_IN, SEAWEEDFS, *PEER_SETTINGS), stand_in)
+        server_of[SEAWEEDFS] = stack.enter_context(servers.seaweedfs(mp4))
+        readers = {who: stack.enter_context(reader_of(server)) for who, server in server_of.items()}
+        notes = {who: {} for who in readers}
+        for who, reader in readers.items():
+            if who in PEER_SETTINGS:
+                notes[who]["setting"] = tune(reader, who, workload)
+            else:
+                reader(open_ours, workload, mp4["g1-mp4"] if who == LOCAL else "s3://g1-mp4")
+            reader(checked_pass, workload, warm_up)
+        with Contender() as counter:
+            needed = counter(packet_bytes, workload, warm_up)
+        notes[STAND_IN]["bytes_over_packets"] = round(readers[STAND_IN](bytes_read) / needed, 2)
+        runs = {who: partial(served_pass, readers[who], server_of[who], workload) for who in readers}
+        return {who: summary(passes) | notes[who] for who, passes in in_rotation(runs).items()}
 
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ |= {"AWS_ENDPOINT_URL": endpoint, "FRAMEFEED_CACHE_HOME": cache}
-        began = time.perf_counter()
-        dataset = ff.LeRobotDataset(
-            f"s3://robots/{name}", delta_timestamps=WORKLOADS["act"][1], return_uint8=True, array_type="numpy"
-        )
-        batches = iter(dataset.to_dataloader(BATCH, shuffle=True))
-        next(batches)
-        wait_s = time.perf_counter() - began
-        batches.close()
-        return wait_s
+
+def wait_for_first_batch(state, url):
+    from framefeed import LeRobotDataset
+
+    options = options_of(WORKLOADS["act"])
+    begin = time.perf_counter()
+    dataset = LeRobotDataset(url, array_type="numpy", **options)
+    batches = iter(dataset.to_dataloader(BATCH, shuffle=True))
+    next(batches)
+    wait_s = time.perf_counter() - begin
+    batches.close()
+    return wait_s
 
 
 def first_batch():
-    """From the constructor's call, in a new process with empty caches."""
-    rows = {}
-    with light_server() as (endpoint, _):
-        for episodes in (50, 200):
-            waits = []
-            for _ in range(ROUNDS):
-                with SPAWN.Pool(1) as pool:
-                    waits.append(pool.apply(wait_for_first_batch, (f"many{episodes}", endpoint)))
-            rows[f"4 cameras, {4 * episodes} video files"] = {"wait_s": summary(waits)}
-    return rows
+    with servers.stand_in({f"many-{count}": many_files(count) for count in VIDEO_FILES}) as server:
+
+        def run(count, _):
+            with reader_of(server) as reader:
+                return reader(wait_for_first_batch, f"s3://many-{count}")
+
+        waits = in_rotation({count: partial(run, count) for count in VIDEO_FILES})
+    return {f"{CAMERAS} cameras, {count} video files": spread(each, 2) for count, each in waits.items()}
 
 
-OURS = ["framefeed local", "framefeed s3"]
-# A peer's name ends with its number of workers (lance) or of decode threads (streaming).
-PARTS = {
-    "rates": lambda: rates(light_server, OURS, count_bytes=True),
-    "first_batch": first_batch,
-    "seaweedfs": lambda: rates(seaweedfs, OURS),
-    "lance": lambda: rates(light_server, ["lance 2", "lance 4"], rounds=3),
-    "streaming": lambda: rates(light_server, ["streaming 2"], rounds=3),
-}
-
-
-def main(parts):
-    build_inputs()
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for part in parts or PARTS:
-        results[part] = PARTS[part]()
-        for name, row in results[part].items():
-            print(
-                f"{part:12}{name:30}", "  ".join(f"{key} {value}" for key, value in row.items()), flush=True
+def rates_table(rows):
+    cells, fetched = [], []
+    for name in filter(rows.__contains__, WORKLOADS):
+        for who, row in rows[name].items():
+            setting = (f"{key.replace('_', ' ')}: {value}" for key, value in row.get("setting", {}).items())
+            cells.append(
+                [
+                    f"`{name}`",
+                    f"lerobot {who}, stand-in ({', '.join(setting)})" if who in PEER_SETTINGS else who,
+                    shown(row["samples_per_s"]),
+                    f"{median(row) / median(rows[name][LOCAL]):.0%}",
+                    f"{row['first_batch_ms']:,.0f}",
+                    f"{row['cpu_ms_a_sample']:.1f} + {row['server_cpu_ms_a_sample']:.1f}",
+                ]
             )
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        fetched.append(f"{rows[name][STAND_IN]['bytes_over_packets']:.2f}× for `{name}`")
+    header = ["Workload", "Reader", "Samples/s", "Of local", "A pass's first batch, ms"]
+    return (
+        f"{markdown([*header, 'CPU ms a sample, reader + server'], cells)}\n\n"
+        "With empty caches, framefeed's first pass fetches this much beside the size of the packets that it\n"
+        f"needs, counting indexes and tables: {' and '.join(fetched)}."
+    )
+
+
+def first_batch_table(rows):
+    cells = [[name, seconds(wait_s)] for name, wait_s in rows.get("first-batch", {}).items()]
+    return markdown(["Dataset", "Seconds to the first batch"], cells)
+
+
+def main():
+    parts = {name: partial(rates, each) for name, each in WORKLOADS.items()} | {"first-batch": first_batch}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"There is no part called {unknown.pop()!r}. The parts are {', '.join(parts)}.")
+    # Another endpoint, profile or token in the user's environment must not take a reader off loopback.
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ |= servers.CREDENTIALS
+    for name in sys.argv[1:] or parts:
+        begin = time.perf_counter()
+        rows = save("remote", {name: parts[name]()}, PACKAGES)
+        print(f"{name}: done in {time.perf_counter() - begin:.0f} s", file=sys.stderr)
+    print(rates_table(rows), first_batch_table(rows), sep="\n\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

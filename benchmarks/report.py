@@ -1,4 +1,4 @@
-"""Write the results into the tables of docs/benchmarks.md, and draw the README's chart."""
+"""Write the results into the tables of the docs, and draw the README's chart."""
 
 import json
 import math
@@ -7,20 +7,17 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 import datasets_speed
+import recordings
+import remote
 import videos_speed
 from harness import RESULTS
+from tables import markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
 def rows_of(name):
     return json.loads((RESULTS / f"{name}.json").read_text())["rows"]
-
-
-def markdown(header, rows):
-    return "\n".join(
-        "| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)
-    )
 
 
 def costs(rows):
@@ -104,7 +101,10 @@ def main():
         "videos": videos(rows_of("videos")),
     }
     sections |= {"scale": scale(sizes), "mixing": mixing(sizes)}
-    for page in (DOCS / "benchmarks.md", DOCS / "tuning.md"):
+    s3, mcap = rows_of("remote"), rows_of("recordings")
+    sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
+    sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
+    for page in (DOCS / f"{name}.md" for name in ("benchmarks", "tuning", "remote", "recordings")):
         pattern = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
         page.write_text(
             re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
