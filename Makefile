@@ -48,10 +48,11 @@ $(VENV)/.testing: $(VENV)/.installed
 	touch $@
 
 # torchcodec needs FFmpeg's shared libraries, and the remote benchmark SeaweedFS: both come from conda-forge.
+# Without bytecode, every new contender would compile torch again, and late imports would be timed as compilation.
 $(PEERS)/.installed: pyproject.toml Makefile
 	@test -n "$(CONDA)" || { echo "The peers need micromamba, mamba or conda on PATH."; exit 1; }
 	test -d $(PEERS) || $(CONDA) create -q -y -p $(CURDIR)/$(PEERS) -c conda-forge python=3.12 "ffmpeg<9" seaweedfs uv
-	$(PEERS)/bin/uv pip install -q --python $(PEERS)/bin/python -r pyproject.toml --extra test \
+	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python -r pyproject.toml --extra test \
 		"lerobot[dataset,lancedb,training]==0.7.1" s3fs hflow "mcap-frames[decode]"
-	$(PEERS)/bin/uv pip install -q --python $(PEERS)/bin/python --no-deps lerobot-lancedb
+	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python --no-deps lerobot-lancedb
 	touch $@
