@@ -189,7 +189,7 @@ def test_damaged_runs_leave_nothing_in_the_cache(tmp_path):
 
 
 def test_the_cache_never_lies_in_the_dataset(root, tmp_path):
-    with pytest.raises(ValueError, match="inside the dataset"):
+    with pytest.raises(ValueError, match="inside a dataset"):
         read(root, cache_dir=root / "cache")
     dataset = read(root, cache_dir=tmp_path / "cache")
     shutil.rmtree(tmp_path / "cache")
@@ -201,3 +201,28 @@ def test_a_memory_cache_works_on_pythons_built_without_memfd_create(root, monkey
     dataset = read(root, cache="16MiB")
     epoch(dataset)
     assert epoch(dataset)[1] == 0
+
+
+def test_links_do_not_lead_the_cache_into_a_dataset(tmp_path):
+    root = make_dataset(tmp_path / "d")
+    (root / "videos").rename(tmp_path / "elsewhere")
+    (root / "videos").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "alias").symlink_to(root)
+    for folder in (root / "videos/c", tmp_path / "elsewhere/c", tmp_path / "alias/c"):
+        with pytest.raises(ValueError, match="inside a dataset"):
+            ff.LeRobotDataset(root, array_type="numpy", cache_dir=folder)
+        assert not folder.exists()
+
+
+def test_settings_that_would_do_nothing_are_refused(tmp_path, monkeypatch):
+    root = make_dataset(tmp_path / "d")
+    with pytest.warns(RuntimeWarning, match="8 bytes"):
+        ff.LeRobotDataset(root, array_type="numpy", cache=8)
+    with pytest.raises(ValueError, match="letterbox pads to image_size"):
+        ff.LeRobotDataset(root, array_type="numpy", letterbox=True)
+    dataset = ff.LeRobotDataset(root, array_type="numpy")
+    with pytest.raises(ValueError, match='need shuffle="blocks"'):
+        dataset.to_dataloader(shuffle=True, block_size=8)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "x")
+    with pytest.raises(ff.FramefeedError, match="LOCAL_WORLD_SIZE"):
+        dataset[0]

@@ -23,3 +23,9 @@ def test_wrong_kinds_and_missing_requests_are_refused(tmp_path):
     ):
         with pytest.raises(ff.FramefeedError, match=message):
             call()
+
+
+def test_a_request_without_its_last_group_is_refused(tmp_path):
+    groups = ff.gop_groups([(write_video(tmp_path / "a.mp4", 24), [1, 20])])
+    with pytest.raises(ValueError, match="groups are missing"):
+        ff.scatter(groups[:1], ff.Decoder().decode_groups(groups[:1]))

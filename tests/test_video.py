@@ -353,3 +353,11 @@ def test_a_matrix_that_ffmpeg_cannot_convert_is_refused(tmp_path):
     )
     with pytest.raises(ValueError, match=r"a\.mp4, frame 0: .*colour matrix, number 10"):
         ff.Video(path).frames_at_indices([0])
+
+
+@pytest.mark.parametrize("pix_fmt", ["bgr0", "gbrp10le"])
+def test_resized_rgb_video_keeps_its_full_range(tmp_path, pix_fmt):
+    frames = [np.full((64, 96, 3), level, np.uint8) for level in (0, 255)]
+    video = ff.Video(write_video(tmp_path / "a.mkv", frames, "ffv1", pix_fmt=pix_fmt))
+    black, white = video.frames_at_indices([0, 1], image_size=(32, 48)).data
+    assert black.max() <= 1 and white.min() >= 254

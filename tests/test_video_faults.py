@@ -103,7 +103,8 @@ def test_a_cut_recording_keeps_its_first_frames(tmp_path, name):
     options = {"movflags": "frag_keyframe+empty_moov"} if name == "a.mp4" else None
     path = write_video(tmp_path / name, 120, container_options=options)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
-    assert painted_numbers(ff.Video(path).frames_at_indices([40, 0]).data) == [40, 0]
+    with pytest.warns(RuntimeWarning, match="cut off"):
+        assert painted_numbers(ff.Video(path).frames_at_indices([40, 0]).data) == [40, 0]
 
 
 def test_a_file_replaced_after_opening_is_noticed(tmp_path):
@@ -158,6 +159,7 @@ def seeds(tmp_path_factory):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:.*cut off or damaged")
 @settings(max_examples=400)
 @given(
     st.integers(0, 4),
@@ -172,3 +174,32 @@ def test_damaged_headers_give_only_our_errors(seeds, which, changes):
     with contextlib.suppress(ff.FramefeedError):
         video = ff.Video(path)
         assert len(video.frames_at_indices([0, len(video) - 1])) == 2
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeros"])
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "h264"), ("a.webm", "vp9"), ("a.avi", "mpeg4")])
+def test_frames_lost_by_a_demuxer_are_reported_and_shift_no_number(tmp_path, name, codec, damage):
+    path = write_video(tmp_path / name, 60, codec, b_frames=2)
+    whole, index = path.read_bytes(), ff.Video(path)._stream.index
+    for packet in range(26, 34):
+        begin, end = int(index.offsets[packet] + index.sizes[packet] // 2), int(index.offsets[packet + 9])
+        path.write_bytes(whole[:begin] + (b"" if damage == "cut" else bytes(end - begin) + whole[end:]))
+        with pytest.warns(RuntimeWarning, match=rf"{name} is cut off or damaged at byte \d+"):
+            video = ff.Video(path)
+        assert packet - 2 <= len(video) <= packet
+        assert painted_numbers(video.frames_at_indices(range(len(video))).data) == list(range(len(video)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "options"), [("a.mkv", None), ("a.mkv", {"live": "1"}), ("a.avi", None)])
+def test_whole_files_give_no_warning(tmp_path, name, options):
+    path = write_video(tmp_path / name, 30, b_frames=2, container_options=options)
+    if not options:
+        path.write_bytes(path.read_bytes() + bytes(512))
+    assert len(ff.Video(path)) == 30
+
+
+def test_a_recording_is_sent_to_episode(tmp_path):
+    (tmp_path / "a.mcap").write_bytes(b"\x89MCAP0\r\n" + bytes(99))
+    with pytest.raises(ValueError, match=r"MCAP recording\. Open it with ff\.Episode\.$"):
+        ff.Video(tmp_path / "a.mcap")

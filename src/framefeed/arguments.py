@@ -1,6 +1,7 @@
 """Checks on what callers pass, shared by all fronts."""
 
 import operator
+import os
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,13 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     except TypeError:
         pass
     raise BadValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def number_in_environment(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip() or str(default)
+    if not text.isdecimal():
+        raise BadValueError(f"The environment variable {name} must be a whole number, not {text!r}.")
+    return int(text)
 
 
 def seconds(name: str, value: Any) -> None:

@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+from framefeed.arguments import number_in_environment
 from framefeed.process import ProcessLocal
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def _cgroup_cores() -> int:
 def default_parallelism() -> int:
     """The cores this process may use, divided among local ranks and DataLoader workers."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    sharers = max(1, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    sharers = max(1, number_in_environment("LOCAL_WORLD_SIZE", 1))
     get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     if get_worker_info and (worker := get_worker_info()):
         sharers *= worker.num_workers

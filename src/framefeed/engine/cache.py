@@ -23,8 +23,10 @@ from framefeed.engine.store import FrameStore, Loader, Shelf, WritableShelf, she
 from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
+from framefeed.storage.read_only import lies_in
 
 SUFFIX = ".ffcache"
+MIN_BYTES = 4096
 
 
 @cache
@@ -71,6 +73,9 @@ class FrameCache(FrameStore):
         settings: str,
     ) -> None:
         given = None if size in (None, "auto") else shared_file.byte_count("cache", size)
+        if given and given < MIN_BYTES:
+            message = f'cache={size!r} is {given} bytes, which holds no frame. Give a size such as "8GiB".'
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
         folder = None if cache_dir is None else _cache_folder(cache_dir, dataset)
         if folder is None:
             shared_file.require_memory_files()
@@ -80,7 +85,7 @@ class FrameCache(FrameStore):
             stored = sum(path.stat().st_size for path in folder.glob(f"*{SUFFIX}"))
             budget = (shared_file.available_disk(folder) + stored) // 2 if given is None else given
         # The table stays under half full, and under 2% of the budget, for frames of 4 KiB and more.
-        slots = 1 << (2 * min(frames, budget // 4096)).bit_length()
+        slots = 1 << (2 * min(frames, budget // MIN_BYTES)).bit_length()
         name = _digest(f"{dataset}|{given}" if folder is None else f"{dataset}|{settings}|{slots}").hex()
         self._where = folder or "memory"
         self._file = ProcessLocal(partial(_open, name, folder, slots, budget))
@@ -91,11 +96,10 @@ class FrameCache(FrameStore):
 
 
 def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
-    folder = Path(cache_dir).expanduser().resolve()
-    if folder.is_relative_to(os.path.realpath(dataset)):
-        raise BadValueError(
-            f"cache_dir {folder} lies inside the dataset, which is never written to. Move it."
-        )
+    folder = Path(cache_dir).expanduser()
+    if lies_in(folder, dataset):
+        raise BadValueError(f"cache_dir {folder} lies inside a dataset, which is never written to. Move it.")
+    folder = folder.resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

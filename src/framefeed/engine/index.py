@@ -112,6 +112,8 @@ class StreamIndex:
     packet_of_frame: NDArray[np.int32]
     times_ns: IntArray
     """When each frame shows."""
+    broken_at: int | None = None
+    """The byte at which the file is cut off or damaged, if frames that it does not list may follow."""
 
     @property
     def nbytes(self) -> int:

@@ -69,6 +69,11 @@ def checked_size(image_size: Any) -> Size | None:
     return height, width
 
 
+def check_letterbox(letterbox: bool, image_size: Any) -> None:
+    if letterbox and image_size is None:
+        raise BadValueError("letterbox pads to image_size, so give that too.")
+
+
 def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> Size:
     """The size to scale a picture to, before it is turned upright and padded."""
     if wanted.size is None:
@@ -165,7 +170,9 @@ def _new_reformatter(
                 f"FFmpeg cannot convert its colour matrix, number {colorspace} in H.273, to RGB. "
                 "Encode it with BT.601, BT.709 or BT.2020 (non-constant luminance)."
             )
-        options["src_color_range"] = _FULL_RANGE if name.startswith(("yuvj", "gray")) else color_range
+        # Untagged, older FFmpeg squeezes RGB to 16-235 as it resizes.
+        is_full = name.startswith(("yuvj", "gray")) or av.VideoFormat(name).is_rgb
+        options["src_color_range"] = _FULL_RANGE if is_full else color_range
         options["dst_color_range"] = _FULL_RANGE
         if _AV_MAJOR < 17:
             # These versions apply the source's matrix only if the destination's differs, and RGB has none.

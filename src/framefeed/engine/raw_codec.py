@@ -16,7 +16,6 @@ from framefeed.storage.source import Buffer
 
 RAW, STILL, COMPRESSED_DEPTH = "robot/raw", "robot/still", "robot/depth"
 
-_FULL_RANGE = 2
 _BAYER = ("rggb", "bggr", "gbrg", "grbg")
 # By the encoding's name in ROS and Foxglove: FFmpeg's pixel format, and the bytes of one pixel.
 _COLOUR = {
@@ -98,10 +97,7 @@ def _raw(config: CodecConfig, data: Buffer) -> Picture:
         layout, rows = layout.replace("48", "24"), rows[:, int(byte_order == "le") :: 2]
     frame = _frame(layout + byte_order if layout.endswith("16") else layout, width, height, rows)
     # Scaling before the colours are interpolated would take another route through FFmpeg.
-    if is_bayer:
-        frame = frame.reformat(format="rgb24")
-        frame.color_range = _FULL_RANGE
-    return frame
+    return frame.reformat(format="rgb24") if is_bayer else frame
 
 
 def _frame(layout: str, width: int, height: int, rows: NDArray[np.uint8]) -> av.VideoFrame:
@@ -109,8 +105,6 @@ def _frame(layout: str, width: int, height: int, rows: NDArray[np.uint8]) -> av.
         frame = av.VideoFrame(width, height, layout)
     except (av.FFmpegError, ValueError) as error:
         raise CodecError(f"FFmpeg cannot hold a {width}x{height} picture ({error})") from None
-    if layout.startswith(("rgb", "bgr")):
-        frame.color_range = _FULL_RANGE  # Untagged, older FFmpeg squeezes RGB to 16-235 as it resizes.
     for plane, part in zip(frame.planes, (rows[:height], rows[height:])):
         np.ndarray(part.shape, np.uint8, plane, 0, (plane.line_size, 1))[...] = part  # type: ignore[arg-type]
     return frame

@@ -11,7 +11,7 @@ from framefeed.arguments import IntArray, checked_indices, of_kind, one_of
 from framefeed.counters import Counters
 from framefeed.engine.cache import FrameCache
 from framefeed.engine.engine import Engine
-from framefeed.engine.pixels import PixelFormat, checked_size
+from framefeed.engine.pixels import PixelFormat, check_letterbox, checked_size
 from framefeed.engine.store import FrameStore
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.loading.arrays import array_type_on, import_torch
@@ -112,6 +112,7 @@ def sized_formats(
     formats: dict[str, PixelFormat], image_size: ImageSize, letterbox: bool, source: str
 ) -> dict[str, PixelFormat]:
     """The cameras' formats with `image_size` applied, to all of them or by key."""
+    check_letterbox(letterbox, image_size)
     sizes = image_size if isinstance(image_size, Mapping) else dict.fromkeys(formats, image_size)
     if unknown := [key for key in sizes if key not in formats]:
         raise BadValueError(f"{source}: image_size names {unknown}, but the cameras are {list(formats)}.")

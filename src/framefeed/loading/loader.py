@@ -48,8 +48,8 @@ class Loader:
         generator: Any = None,
         in_order: bool = True,
         pin_memory_device: str = "",
-        block_size: int = 64,
-        pool_blocks: int = 32,
+        block_size: int | None = None,
+        pool_blocks: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
@@ -64,6 +64,8 @@ class Loader:
             raise BadValueError("sampler excludes shuffle.")
         if whole_number("num_workers", num_workers, 0) and shuffle == "blocks":
             raise BadValueError('shuffle="blocks" keeps its pool in one process. Leave num_workers at 0.')
+        if shuffle != "blocks" and (block_size, pool_blocks) != (None, None):
+            raise BadValueError('block_size and pool_blocks need shuffle="blocks".')
         found_rank, found_size = rank_and_world_size()
         world_size = whole_number("world_size", found_size if world_size is None else world_size, 1)
         self._rank = whole_number("rank", (found_rank if world_size > 1 else 0) if rank is None else rank, 0)
@@ -82,8 +84,8 @@ class Loader:
             shuffle,
             whole_number("seed", seed, 0),
             world_size,
-            whole_number("block_size", block_size, 1),
-            whole_number("pool_blocks", pool_blocks, 1),
+            whole_number("block_size", 64 if block_size is None else block_size, 1),
+            whole_number("pool_blocks", 32 if pool_blocks is None else pool_blocks, 1),
         )
         self._collate_fn = collate_fn
         self._prefetch = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)

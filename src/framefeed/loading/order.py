@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, number_in_environment
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -17,7 +17,7 @@ def rank_and_world_size() -> tuple[int, int]:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        return number_in_environment("RANK", 0), number_in_environment("WORLD_SIZE", 1)
     return 0, 1
 
 

@@ -81,6 +81,8 @@ class TopLevel:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._begin, self._data = 0, memoryview(b"")
+        self.broken_at: int | None = None
+        """Where the boxes stop short of the file's end, once a walk has come to it."""
 
     def read(self, offset: int, length: int) -> memoryview:
         """Up to `length` bytes. Reading a little ahead saves a request for each small box."""
@@ -95,9 +97,11 @@ class TopLevel:
         position, file_size = 0, self._source.size
         for _ in range(MAX_TOP_LEVEL_BOXES):
             if position + 8 > file_size:
+                self.broken_at = position if position < file_size else None
                 return
             kind, header, size = _header(self.read(position, 16), file_size - position)
-            if size < header or position + size > file_size:
+            if size < header or position + size > file_size or not any(kind):
+                self.broken_at = position
                 return
             if kind in kinds:
                 if size > MAX_INDEX_BYTES:

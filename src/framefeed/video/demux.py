@@ -10,6 +10,7 @@ import numpy as np
 
 from framefeed.engine.index import MAX_PIXELS, CodecConfig, Orientation
 from framefeed.storage.source import Source, SourceFile
+from framefeed.video.framing import Framing
 from framefeed.video.track import (
     ContainerError,
     Track,
@@ -44,12 +45,13 @@ def read_demuxed(source: Source, container_format: str, stream_index: int | None
             }
             pixels = {i: v.codec_context.width * v.codec_context.height for i, v in videos.items()}
             video = videos[choose_stream(stream_index, pixels)]
-            return _read_track(source, container, video, has_show_times=container_format != "avi")
+            return _read_track(source, container, video, container_format)
     except av.FFmpegError as error:
         raise ContainerError(f"its header is damaged ({error.strerror})") from None
 
 
-def _read_track(source: Source, container: Any, video: Any, *, has_show_times: bool) -> Track:
+def _read_track(source: Source, container: Any, video: Any, container_format: str) -> Track:
+    has_show_times, framing = container_format != "avi", Framing(source, container_format)
     context = video.codec_context
     context.thread_count = 1
     config = CodecConfig(
@@ -72,12 +74,15 @@ def _read_track(source: Source, container: Any, video: Any, *, has_show_times: b
         time = packet.pts if has_show_times else packet.dts
         if time is None or packet.pos is None:
             raise ContainerError("a packet has no time or no place")
+        if not framing.holds_at(packet.pos):
+            break
         shows = config.codec != "vp8" or data[0] & 0x10  # VP8 stores hidden reference frames as packets.
         rows.extend((_find(source, packet.pos, data), len(data), packet.is_keyframe, time, bool(shows)))
         if orientation is None and packet.is_keyframe:
             orientation = _orientation(packet)
+    framing.holds_at(source.size)
     if not rows:
-        raise ContainerError("its video stream has no frames")
+        raise ContainerError("its video stream has no whole frames")
     offsets, sizes, is_key, times, visible = np.array(rows, np.int64).reshape(-1, 5).T.copy()
     order = np.argsort(times, kind="stable")
     order = order[visible[order] == 1]
@@ -86,7 +91,18 @@ def _read_track(source: Source, container: Any, video: Any, *, has_show_times: b
     track.orientation = orientation or Orientation()
     if not has_show_times and config.codec not in _NEVER_REORDERED:
         _learn_display_order(source, track)
+    if framing.broken_at is not None:
+        track.broken_at = framing.broken_at
+        _drop_uncertain_frames(track)
     return track
+
+
+def _drop_uncertain_frames(track: Track) -> None:
+    """Lost packets may show before the last ones that are there, whose numbers would then be too low."""
+    count = len(track.packet_of_frame)
+    decode_ranks = np.argsort(np.argsort(track.packet_of_frame))
+    count -= int((decode_ranks - np.arange(count)).max(initial=0))
+    track.packet_of_frame, track.times_ns = track.packet_of_frame[:count], track.times_ns[:count]
 
 
 def _find(source: Source, block_position: int, data: bytes) -> int:

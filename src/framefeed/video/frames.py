@@ -7,7 +7,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray, one_of
 from framefeed.engine.engine import Engine
-from framefeed.engine.pixels import PixelFormat, checked_size
+from framefeed.engine.pixels import PixelFormat, check_letterbox, checked_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,7 @@ def pixel_format(
 ) -> PixelFormat:
     name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype).removeprefix("torch."))
     one_of("dtype", name, "uint8", "uint16")
+    check_letterbox(letterbox, image_size)
     return PixelFormat("rgb" if name == "uint8" else "deep", checked_size(image_size), letterbox, bgr, rotate)
 
 

@@ -42,6 +42,8 @@ class GopGroup:
     """For each of `frame_ids`, its positions in the request."""
     first_frame_id: int
     gop_len: int
+    _request_len: int | None = field(default=None, repr=False)
+    """Lets `scatter` see that a request's last groups are missing."""
 
 
 def gop_groups(
@@ -72,9 +74,10 @@ def gop_groups(
         for frame_id in sorted(positions):
             by_gop[stream.gop(frame_id)].append(frame_id)
         fetches = stream.fetch([(gop.first_packet, gop.stop_packet) for gop in by_gop])
-        planned += [(source_index, stream, positions, *each) for each in zip(by_gop.items(), fetches)]
+        count = sum(map(len, positions.values()))
+        planned += [(source_index, stream, positions, count, *each) for each in zip(by_gop.items(), fetches)]
     groups = []
-    for source_index, stream, positions, (gop, frame_ids), fetch in planned:
+    for source_index, stream, positions, count, (gop, frame_ids), fetch in planned:
         packets = fetch()
         for frame_id, packet in zip(frame_ids, stream.locate(np.array(frame_ids))[0]):
             if packet >= gop.first_packet + len(packets.data):
@@ -83,7 +86,7 @@ def gop_groups(
                     "Copy the file again, or leave this part of it out."
                 )
         data, places = pack_bundle(stream, gop, packets), [positions[frame_id] for frame_id in frame_ids]
-        groups.append(GopGroup(data, source_index, stream.name, frame_ids, places, *gop[:2]))
+        groups.append(GopGroup(data, source_index, stream.name, frame_ids, places, *gop[:2], count))
     return groups
 
 
@@ -196,7 +199,7 @@ def _gather(parts: list[tuple[GopGroup, Frames]]) -> Frames:
         for row, positions in enumerate(group.frame_positions)
         for position in positions
     )
-    if [place[0] for place in places] != list(range(len(places))):
+    if [place[0] for place in places] != list(range(parts[0][0]._request_len or len(places))):
         raise BadValueError(f"{name}: groups are missing or repeated. Pass those of one gop_groups call.")
     if any(frames.data.shape[1:] != like.shape[1:] for _, frames in parts):
         raise BadValueError(f"{name}: its frames differ in size. Pass image_size to decode_groups.")

@@ -56,13 +56,15 @@ def _parsed(data: bytes, header_len: int) -> StreamIndex:
     configs = tuple(
         CodecConfig(codec, bytes.fromhex(extra), *rest) for codec, extra, *rest in header["configs"]
     )
-    return StreamIndex(configs, tuple(header["config_starts"]), Orientation(*header["orientation"]), **arrays)
+    starts, orientation = tuple(header["config_starts"]), Orientation(*header["orientation"])
+    return StreamIndex(configs, starts, orientation, **arrays, broken_at=header["broken_at"])
 
 
 def save_index(key: str, index: StreamIndex) -> None:
     header = {name: len(getattr(index, name)) for name in _ARRAYS} | {
         "configs": [(codec, bytes(extra).hex(), *rest) for codec, extra, *rest in index.configs],
         "config_starts": index.config_starts,
+        "broken_at": index.broken_at,
         "orientation": [bool(each) for each in index.orientation],
     }
     text = json.dumps(header, default=int).encode()

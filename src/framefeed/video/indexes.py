@@ -1,6 +1,9 @@
 """Indexes of video files, kept so that a file is not parsed again for each batch."""
 
+import warnings
+
 from framefeed.engine.index import StreamIndex
+from framefeed.errors import printable
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.read_ahead import ReadAhead
@@ -20,7 +23,21 @@ def index_cost(index: StreamIndex) -> int:
 _indexes = ProcessLocal(lambda: Lru(MAX_INDEX_BYTES, index_cost))
 
 
+def break_of(name: str, index: StreamIndex) -> str:
+    return (
+        f"{name} is cut off or damaged at byte {index.broken_at}, so it ends after "
+        f"{len(index.times_ns)} frames. Copy the file again if it should have more."
+    )
+
+
 def stored_index(source: Source, stream_index: int | None) -> StreamIndex:
+    index = _load_or_build(source, stream_index)
+    if index.broken_at is not None:
+        warnings.warn(printable(break_of(source.name, index)), RuntimeWarning, stacklevel=3)
+    return index
+
+
+def _load_or_build(source: Source, stream_index: int | None) -> StreamIndex:
     """A remote file's index comes from the cache folder if it is there, and is put there if not."""
     if not source.is_remote:
         return index_video(source, stream_index)

@@ -76,6 +76,7 @@ def read_mp4(file: TopLevel, stream_index: int | None) -> Track:
         tuple(configs[number] for number in used),
         tuple(config_starts),
         orientation_of(*header[1:]),
+        file.broken_at if b"mvex" in movie else None,
     )
 
 

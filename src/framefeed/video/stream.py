@@ -1,10 +1,9 @@
 """A video file as a stream for the engine."""
 
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
-
-import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.engine.fetch import fetch_ranges
@@ -22,14 +21,9 @@ class TimedStream(Stream):
 
     times_ns: IntArray
 
+    @abstractmethod
     def keyframes(self) -> IntArray:
         """The first frame of each GOP."""
-        firsts, frame_id = [], 0
-        while frame_id < len(self):
-            gop = self.gop(frame_id)
-            firsts.append(gop.first_frame_id)
-            frame_id = gop.first_frame_id + gop.frame_count
-        return np.array(firsts, np.int64)
 
 
 class FileStream(TimedStream):
@@ -79,15 +73,12 @@ def index_video(source: Source, stream_index: int | None) -> StreamIndex:
     try:
         return build_index(source, _read_track(source, stream_index))
     except ContainerError as error:
-        raise BadValueError(
-            f"{source.name} cannot be read as a video: {error}. "
-            "Copy the file again, or rewrite it as a plain MP4 with FFmpeg."
-        ) from None
+        raise BadValueError(f"{source.name} cannot be read as a video: {error}") from None
 
 
 def _read_track(source: Source, stream_index: int | None) -> Track:
     if not source.size:
-        raise ContainerError("it is empty")
+        raise ContainerError("it is empty", "Copy the file again.")
     file = TopLevel(source)
     head = bytes(file.read(0, 32))
     if head[4:8] in FIRST_BOX_KINDS:
@@ -97,5 +88,7 @@ def _read_track(source: Source, stream_index: int | None) -> Track:
     if head.startswith(b"RIFF") and head[8:11] == b"AVI":
         return read_demuxed(source, "avi", stream_index)
     if head.startswith(b"version https://git-lfs"):
-        raise ContainerError("it is a Git LFS pointer, which `git lfs pull` replaces with the video")
+        raise ContainerError("it is a Git LFS pointer", "Run `git lfs pull` to fetch the video.")
+    if head.startswith(b"\x89MCAP"):
+        raise ContainerError("it is an MCAP recording", "Open it with ff.Episode.")
     raise ContainerError("it is not an MP4, MOV, MKV, WebM or AVI file")

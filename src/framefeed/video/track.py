@@ -22,7 +22,12 @@ from framefeed.storage.source import Source
 
 
 class ContainerError(Exception):
-    """A container cannot be indexed. The caller adds the file's name and the remedy."""
+    """A container cannot be indexed. The caller adds the file's name."""
+
+    def __init__(
+        self, cause: str, remedy: str = "Copy the file again, or rewrite it as a plain MP4 with FFmpeg."
+    ) -> None:
+        super().__init__(f"{cause}. {remedy}")
 
 
 @dataclass
@@ -39,6 +44,7 @@ class Track:
     configs: tuple[CodecConfig, ...]
     config_starts: tuple[int, ...] = (0,)
     orientation: Orientation = UPRIGHT
+    broken_at: int | None = None
 
 
 def check_packet_count(count: int) -> None:
@@ -53,7 +59,9 @@ def choose_stream(asked: int | None, pixels_by_stream: dict[int, int]) -> int:
     if asked is None:
         return max(pixels_by_stream, key=pixels_by_stream.__getitem__)
     if asked not in pixels_by_stream:
-        raise ContainerError(f"stream_index={asked} is none of its video streams, {list(pixels_by_stream)}")
+        raise ContainerError(
+            f"stream_index={asked} is none of its video streams", f"Choose from {list(pixels_by_stream)}."
+        )
     return asked
 
 
@@ -117,4 +125,5 @@ def build_index(source: Source, track: Track) -> StreamIndex:
         starts,
         packet_of_frame.astype(np.int32),
         times_ns,
+        track.broken_at,
     )
