@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import platform
+import re
 import statistics
 import threading
 import time
@@ -114,6 +115,9 @@ def save(name, rows, packages):
     path = RESULTS / f"{name}.json"
     rows = (json.loads(path.read_text())["rows"] if path.exists() else {}) | rows
     versions = {package: importlib.metadata.version(package) for package in packages}
-    machine = {"cores": len(os.sched_getaffinity(0)), "python": platform.python_version()}
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    machine = {"cpu": cpu[1] if cpu else platform.machine(), "cores": len(os.sched_getaffinity(0))}
+    machine["python"] = platform.python_version()
+    RESULTS.mkdir(exist_ok=True)
     path.write_text(json.dumps({"machine": machine, "versions": versions, "rows": rows}, indent=1) + "\n")
     return rows

@@ -1,4 +1,4 @@
-"""Fuzz the MP4, NAL and bundle parsers. Any exception but ours is a finding.
+"""Fuzz the MP4, Matroska, AVI, NAL and bundle parsers. Any exception but ours is a finding.
 
 PYTHONPATH=tests python fuzz/containers.py -max_total_time=300
 """
@@ -7,6 +7,7 @@ import contextlib
 import struct
 import sys
 import tempfile
+import warnings
 import zlib
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def write_seeds(folder):
         options = {"movflags": layouts[number // 2]}
         path = write_video(folder / f"{number}.mp4", 6, codec, gop=3, b_frames=1, container_options=options)
         (folder / f"{number}.bundle").write_bytes(ff.gop_groups([(path, [0])])[0].gop_data)
+    for name, codec in (("a.mkv", "h264"), ("a.avi", "mpeg4")):
+        write_video(folder / name, 6, codec, gop=3, b_frames=1)
 
 
 def read(path, data):
@@ -43,5 +46,6 @@ def read(path, data):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as corpus, tempfile.NamedTemporaryFile() as file:
         write_seeds(Path(corpus))
+        warnings.simplefilter("ignore")
         atheris.Setup([*sys.argv, corpus], lambda data: read(Path(file.name), data))
         atheris.Fuzz()
