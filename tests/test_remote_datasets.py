@@ -122,16 +122,19 @@ def test_only_the_needed_files_and_columns_are_read(serve, local):
 def test_batches_are_fetched_ahead_and_a_stall_can_be_left(serve, local):
     served = serve("http", local)
     remote = dataset(served.url(), decode_parallelism=1, storage_options={"timeout_s": 999})
-    served.server.latency_s = 0.05
     epoch(remote)
-    served.server.peak_in_flight = 0
+    served.server.hold_until = 20
     list(remote.to_dataloader(1, sampler=range(139, 0, -3)))
-    assert served.server.peak_in_flight > 12
+    assert served.server.hold_until == 0
+    before = set(threading.enumerate())
     served.server.faults.append(Fault("stall", float("inf"), "file-001"))
-    batches = iter(remote.to_dataloader(1, sampler=[60] + [130] * 99))
+    # Too few to take every connection, should they be planned before the first.
+    batches = iter(remote.to_dataloader(1, sampler=[60] + [130] * 15))
     assert next(batches)["index"] == [60]
     batches.close()
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("framefeed-plan")]
+    assert not [
+        each for each in set(threading.enumerate()) - before if each.name.startswith("framefeed-plan")
+    ]
 
 
 def test_the_disk_cache_makes_later_epochs_local(serve, local, expected):

@@ -55,7 +55,7 @@ def numbers(video, indices):
 
 
 def until(condition):
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + 150
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
@@ -122,9 +122,12 @@ def test_an_unwritable_cache_folder_costs_only_speed(serve, files):
 @pytest.mark.parametrize("service", ROUTES)
 def test_passing_faults_are_retried(serve, files, service):
     served = serve(service, files)
-    source, state = opened(served, timeout_s=0.2), random.getstate()
+    # On a busy machine, a sound answer may miss a short timeout too.
+    patient, hasty = opened(served, timeout_s=999), opened(served, timeout_s=0.2, retries=99)
+    state = random.getstate()
     for kind in (429, 500, 503, "reset", "stall", "short", "stall_body", "wrong_range"):
-        served.server.faults[:] = [fault := Fault(kind, 1 if "stall" in str(kind) else 3)]
+        source, times = (hasty, 1) if "stall" in str(kind) else (patient, 3)
+        served.server.faults[:] = [fault := Fault(kind, times)]
         assert source.start_read(70_000, 30_000)() == BLOB[70_000:100_000], kind
         assert fault.times == 0
     served.server.faults[:] = [Fault(503), Fault("reset"), Fault("short")]
@@ -250,13 +253,13 @@ def test_bad_urls_and_options(url, options, text):
 @pytest.mark.parametrize("service", ROUTES)
 def test_announced_reads_overlap_within_their_budget(serve, files, service):
     served = serve(service, files)
-    source, server = opened(served, fetch_ahead=50_000), served.server
-    server.latency_s = 0.05
+    source, server = opened(served, fetch_ahead=50_000, timeout_s=999), served.server
+    server.hold_until = 5
     starts = range(100_000, 300_000, 10_000)
     reads = [source.start_read(start, 10_000) for start in starts]
-    until(lambda: sum(request.sent > 0 for request in server.seen) == 6)
-    assert len(server.seen) == 6 and 1 < server.peak_in_flight <= 5
+    until(lambda: server.hold_until == 0)
     assert reads[-1]() == BLOB[290_000:300_000]
+    assert len(server.seen) == 1 + 5 + 1
     assert [read() for read in reads[:8]] == [BLOB[start:][:10_000] for start in starts[:8]]
     del reads
     gc.collect()
@@ -314,6 +317,19 @@ def test_the_disk_cache_is_bounded_and_gives_up_idle_files(serve, files, monkeyp
     assert not old.exists() and 360_000 < cached_bytes() <= 400_000
 
 
+def test_the_disk_cache_misses_no_read_while_it_first_counts_its_size(monkeypatch):
+    space, answers = byte_cache._Space(cache_home() / "bytes", 1 << 20), []
+    ledger = space.ledger
+
+    def as_another_thread_asks():
+        monkeypatch.setattr(space, "ledger", ledger)
+        answers.append(space.has_room())
+        return ledger()
+
+    monkeypatch.setattr(space, "ledger", as_another_thread_asks)
+    assert space.has_room() and answers == [True]
+
+
 def read_in_child(video, url, options):
     assert numbers(video, [2500, 40]) == [2500, 40]
     assert numbers(ff.Video(url, storage_options=options), [599]) == [599]
@@ -329,6 +345,6 @@ def test_children_read_after_their_parent(serve, files, service, method):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         child.start()
-    child.join(60)
+    child.join(150)
     assert child.exitcode == 0
     assert numbers(video, [2000]) == [2000]

@@ -63,13 +63,14 @@ class _Connection(asyncio.Protocol):
             request = Seen(method, unquote(path), dict(parse_qsl(query)) if query else {}, headers)
             server = self.server
             server.seen.append(request)
-            server.in_flight += 1
-            server.peak_in_flight = max(server.peak_in_flight, server.in_flight)
-            server.loop.call_later(server.latency_s, self.answer, request)
+            server.held.append((self, request))
+            if len(server.held) >= server.hold_until:
+                held, server.held, server.hold_until = server.held, [], 0
+                for connection, each in held:
+                    server.loop.call_later(server.latency_s, connection.answer, each)
 
     def answer(self, request):
         server, transport = self.server, self.transport
-        server.in_flight -= 1
         fault = next((f for f in server.faults if f.times > 0 and f.path in request.path), None)
         kind = fault and fault.kind
         if fault:
@@ -104,11 +105,13 @@ class ObjectServer:
     page_size = 1000
     etags = True
     honours_if_match = True
+    hold_until = 0
+    """Once, nothing is answered until this many requests wait. A reader that has fewer under way stalls."""
 
     def __init__(self, folder, latency_s=0.0):
         self.folder, self.latency_s = str(folder), latency_s
         self.seen, self.faults, self.transports = [], [], set()
-        self.in_flight = self.peak_in_flight = 0
+        self.held = []
         self.loop = asyncio.new_event_loop()
         listen = self.loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=1024)
         self._listener = self.loop.run_until_complete(listen)

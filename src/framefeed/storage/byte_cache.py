@@ -51,7 +51,6 @@ class _Space:
 
     def has_room(self) -> bool:
         if self._is_full and time.monotonic() >= self._recount_at:
-            self._recount_at = time.monotonic() + _RECOUNT_S
             with suppress(OSError):
                 self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
                 self._folder.mkdir(0o700, exist_ok=True)
@@ -59,6 +58,8 @@ class _Space:
                     used = self._recount()
                     os.pwrite(ledger, used.to_bytes(8, "little"), 0)
                 self._is_full = used + BLOCK_BYTES > self._limit
+            # Set last, or a thread that asked during the count would take an empty cache for a full one.
+            self._recount_at = time.monotonic() + _RECOUNT_S
         return not self._is_full
 
     @contextmanager
