@@ -205,27 +205,62 @@ def test_hub_tokens_and_buckets(serve, local, expected, monkeypatch):
     assert_same(epoch(dataset(served.hub.repo, token=SECRET, repo_type="bucket", subfolder="part")), expected)
 
 
+def download(local, ref, cache="hub"):
+    """Put the dataset into a cache as the Hub's library does, and return its snapshot."""
+    folder = Path(os.environ["HF_HOME"], cache, "datasets--owner--robot")
+    for part in ("refs", "blobs"):
+        (folder / part).mkdir(parents=True)
+    (folder / "refs" / ref).write_text(COMMIT)
+    for number, path in enumerate(filter(Path.is_file, local.rglob("*"))):
+        link = folder / "snapshots" / COMMIT / path.relative_to(local)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(shutil.copy(path, folder / f"blobs/{number}"), link.parent))
+    return folder / "snapshots" / COMMIT
+
+
 @pytest.mark.parametrize("cache", ["hub", "lerobot/hub"])
 def test_the_hub_cache_is_used_and_completed(serve, local, expected, monkeypatch, cache):
     served = serve("hf", local)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(FileNotFoundError, match="HF_HUB_OFFLINE"):
         dataset(served.hub.repo)
-    folder = Path(os.environ["HF_HOME"], cache, "datasets--owner--robot")
-    for part in ("refs", "blobs"):
-        (folder / part).mkdir(parents=True)
-    (folder / "refs/v3.0").write_text(COMMIT)
-    for number, path in enumerate(filter(Path.is_file, local.rglob("*"))):
-        link = folder / "snapshots" / COMMIT / path.relative_to(local)
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(os.path.relpath(shutil.copy(path, folder / f"blobs/{number}"), link.parent))
+    snapshot = download(local, "v3.0", cache)
     assert_same(epoch(dataset(served.hub.repo)), expected)
     assert not served.hub.seen
 
+    lacking = ["videos/cam/chunk-000/file-001.mp4", "meta/episodes/chunk-001/file-000.parquet"]
+    (snapshot / lacking[0]).unlink()
+    with pytest.raises(FileNotFoundError, match=r"file-001.mp4.*HF_HUB_OFFLINE"):
+        epoch(dataset(served.hub.repo))
+    (snapshot / lacking[1]).unlink()
+    with pytest.warns(UserWarning, match=r"hold 110.*HF_HUB_OFFLINE"):
+        dataset(served.hub.repo)
+
     monkeypatch.delenv("HF_HUB_OFFLINE")
-    (folder / "snapshots" / COMMIT / "videos/cam/chunk-000/file-001.mp4").unlink()
     assert_same(epoch(dataset(served.hub.repo)), expected)
-    assert [request.path[-26:] for request in served.hub.seen] == ["cam/chunk-000/file-001.mp4"]
+    assert {each.path.partition(f"{COMMIT}/")[2] for each in served.hub.seen} == {"meta/episodes", *lacking}
+    served.hub.faults.append(Fault("reset", float("inf")))
+    with pytest.raises(OSError, match="set HF_HUB_OFFLINE=1"):
+        dataset(served.hub.repo, storage_options={"retries": 0})
+
+
+def test_a_named_revision_is_looked_up_unless_offline(serve, local, monkeypatch):
+    served = serve("hf", local)
+    download(local, "main")
+    assert dataset(served.hub.repo, revision="main")[0] and not served.hub.requests_for("/resolve/")
+    served.hub.refs["main"] = second_commit(served)
+    for offline, robot_type in (("0", "newer"), ("1", "painted")):
+        monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+        for location, revision in ((served.hub.repo, "main"), (f"{served.base}@main", None)):
+            assert dataset(location, revision=revision).meta.robot_type == robot_type
+
+
+@pytest.mark.parametrize("service", ["http", "s3"])
+def test_only_the_hub_has_revisions(serve, local, service):
+    served = serve(service, local)
+    with pytest.raises(ValueError, match=r"in here/? has no revisions") as caught:
+        dataset(served.url(), revision="v3.0", storage_options=served.options)
+    assert SECRET not in str(caught.value) and not served.server.seen
 
 
 def test_the_local_copy_comes_first_unless_a_revision_is_named(serve, local):

@@ -18,9 +18,9 @@ import pytest
 
 import framefeed as ff
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.storage import byte_cache, route
+from framefeed.storage import byte_cache, mapping, obstore_runtime, route
 from framefeed.storage.cache_home import cache_home
-from framefeed.storage.locations import open_source
+from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access
 from framefeed.video.index_file import prune
 from support.media import painted_numbers, write_video
@@ -29,6 +29,7 @@ from support.remote import SECRET, SERVICES, isolated, serve  # noqa: F401
 
 BLOB = random.Random(0).randbytes(1 << 20)
 ODD_NAME = "a b%2e#?+é.bin"
+NOWHERE = {"endpoint": "http://127.0.0.1:9"}
 # One service for each way of making a request.
 ROUTES = ("http", "s3", "az")
 
@@ -88,6 +89,34 @@ def test_an_index_costs_few_requests_and_is_kept(serve, files, name, most, cache
     assert again.counters.read_requests == 1
     assert np.array_equal(again.timestamps_ns, ff.Video(files / name).timestamps_ns)
     assert numbers(again, [599, 3]) == [599, 3]
+
+
+@pytest.mark.parametrize(
+    ("query", "is_signing"),
+    [
+        *((f"{name}=#", False) for name in ("skill", "sku", "policy", "expires", "st", "sig", "x-amz-id")),
+        ("skill=#&sv=1&sig=a", False),
+        ("versionId=#&X-Amz-Signature=a", False),
+        ("se=#&Key-Pair-Id=K&Signature=a", False),
+        ("X-Amz-Date=#&X-Amz-Credential=#&X-Amz-Security-Token=#&X-Amz-Signature=#", True),
+        ("X-Goog-Date=#&X-Goog-Expires=#&X-Goog-Signature=#", True),
+        ("AWSAccessKeyId=#&Expires=#&Signature=#", True),
+        ("Policy=#&Key-Pair-Id=#&Signature=#", True),
+        ("sv=#&se=#&skoid=#&sig=#", True),
+    ],
+)
+def test_only_a_signature_is_left_out_of_an_identity(serve, files, query, is_signing):
+    served = serve("http", files)
+    one, other = (open_source(f"{served.base}/blob?{query.replace('#', n)}", Access()) for n in "12")
+    assert (one.identity == other.identity) == is_signing
+
+
+def test_headers_and_user_names_are_part_of_an_identity(serve, files):
+    served = serve("http", files)
+    sources = [opened(served, headers={"X-Robot": name}) for name in "ab"]
+    sources += [opened(served), open_source(served.url("blob").replace("user:", "other:"), Access())]
+    assert len({source.identity for source in sources}) == 4
+    assert not any(SECRET in source.identity for source in sources)
 
 
 def test_a_kept_index_is_dropped_when_damaged_or_outdated(serve, files):
@@ -160,6 +189,32 @@ def test_lasting_faults_have_their_own_errors_without_secrets(serve, files, serv
             assert SECRET not in told and "Signature" not in told
 
 
+@pytest.mark.parametrize("service", ["s3-public", "gs", "az"])
+@pytest.mark.parametrize("name", ["credentials/a", "a/api/token", "redirect", "status code: 503 a"])
+def test_words_in_a_key_do_not_change_its_error(serve, files, service, name):
+    served = serve(service, files)
+    for kind, text in ((404, "no such object"), (400, "answered 400"), ("reset", "connection broke")):
+        served.server.faults[:] = [Fault(kind, float("inf"))]
+        with pytest.raises(OSError, match=text):
+            opened(served, name, retries=0)
+    folder = open_folder(served.url(name), Access(storage_options=served.options | {"retries": 0}))
+    with pytest.raises(OSError, match="connection broke"):
+        folder.files_under("meta")
+    for odd in ("//a", "\udcff"):
+        with pytest.raises(OSError, match="its key has"):
+            opened(served, name + odd)
+
+
+def test_a_failed_search_for_credentials_is_denied_access(serve, files, monkeypatch):
+    served = serve("s3", files)
+    monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", served.server.url)
+    served.options = {"endpoint": served.server.url}
+    with pytest.raises(PermissionError, match="AWS_ACCESS_KEY_ID"):
+        opened(served)
+    assert [request.path for request in served.server.seen] == ["/latest/api/token"]
+
+
 @pytest.mark.parametrize("service", SERVICES)
 @pytest.mark.parametrize("content", [BLOB[::-1], BLOB[:500]], ids=["same size", "shorter"])
 def test_a_replaced_object_is_an_error(serve, files, service, content):
@@ -216,7 +271,7 @@ def test_s3_credentials_come_from_variables_or_a_profile(serve, files, monkeypat
     with monkeypatch.context() as patch:
         patch.setenv("AWS_ACCESS_KEY_ID", "variable")
         patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        opened(served)
+        assert SECRET.encode() not in pickle.dumps(opened(served))
     assert served.server.seen[-1].query["X-Amz-Credential"].startswith("variable/")
     pytest.importorskip("boto3")
     (Path.home() / ".aws").mkdir(parents=True)
@@ -235,6 +290,13 @@ def test_s3_credentials_come_from_variables_or_a_profile(serve, files, monkeypat
         (f"http://u:{SECRET}@127.0.0.1:x/a", {}, "no valid host"),
         (Path(f"http://127.0.0.1:9/a?sig={SECRET}"), {}, "Path drops a slash"),
         (f"s3://key:{SECRET}@bucket/a", {}, "credentials in storage_options"),
+        (f" http://u:{SECRET}@127.0.0.1:9/a?sig={SECRET}", {}, r"127.0.0.1:9/a' is neither"),
+        (f"simplecache::http://127.0.0.1:9/a?{SECRET}", {}, "is neither"),
+        (f"127.0.0.1:9/a?sig={SECRET}", {}, "is neither"),
+        (f"s3://bucket/a?X-Amz-Signature={SECRET}", NOWHERE, "s3://bucket/a is followed by a query"),
+        (f"hf://datasets/owner/name/a?token={SECRET}", {}, "followed by a query"),
+        (f"file:///a?sig={SECRET}", {}, "followed by a query"),
+        *((url, {}, "cannot hold") for url in ("a\0b", "file:///a%00b", "a\ud800", "hf://datasets/a/b/\0")),
         ("s3://bucket", {}, "is a bucket"),
         ("s3://bucket/a", {"anon": True, "endpoint": "http://127.0.0.1:9", "sekret": SECRET}, "'sekret'"),
         ("hf://owner/name/a", {}, "is not of the form"),
@@ -248,6 +310,61 @@ def test_bad_urls_and_options(url, options, text):
     with pytest.raises(ValueError, match=text) as caught:
         ff.Video(url, storage_options=options)
     assert SECRET not in str(caught.value) and caught.value.__context__ is None
+
+
+def test_arguments_of_the_wrong_kind():
+    with pytest.raises(TypeError, match="client_kwargs in storage_options must be a dict") as caught:
+        ff.Video("s3://bucket/a", storage_options=NOWHERE | {"client_kwargs": SECRET})
+    assert SECRET not in str(caught.value)
+    for options in ({"revision": 3}, {"subfolder": 3}, {"subfolder": "a\0"}):
+        with pytest.raises(ff.FramefeedError, match=r"not (3|int)|cannot hold"):
+            open_folder("hf://datasets/owner/name", Access(), **options)
+
+
+def test_a_path_that_exists_may_look_like_a_url(tmp_path):
+    (tmp_path / "http:").mkdir()
+    (tmp_path / "http:/a?b=c").write_bytes(b"abc")
+    assert open_source(tmp_path / "http:/a?b=c", Access()).read(0, 3) == b"abc"
+
+
+@pytest.mark.parametrize("size", [0, 1000, len(BLOB)])
+def test_a_pickled_local_file_takes_a_copy_but_no_other_content(tmp_path, size):
+    path, content = tmp_path / "file", BLOB[:size]
+
+    def put(data):
+        (tmp_path / "new").write_bytes(data)
+        os.replace(tmp_path / "new", path)
+
+    put(content)
+    source = open_source(path, Access())
+    pickled = pickle.dumps(source)
+    put(content)
+    assert pickle.loads(pickled).read(0, size) == content
+    for other in (b"?" + content[1:], content[:-1] + b"?", content + b"?"):
+        put(other)
+        with pytest.raises(OSError, match="changed after it was opened"):
+            pickle.loads(pickled).read(0, size)
+    path.unlink()
+    passed_on = pickle.dumps(pickle.loads(pickled))
+    put(content)
+    assert pickle.loads(passed_on).read(0, size) == content
+
+
+def test_a_local_file_replaced_before_it_is_pickled_stays_an_error(tmp_path):
+    for name in ("file", "new"):
+        (tmp_path / name).write_text(name[:3])
+    source = open_source(tmp_path / "file", Access())
+    os.replace(tmp_path / "new", tmp_path / "file")
+    with pytest.raises(OSError, match="changed after it was opened"):
+        pickle.loads(pickle.dumps(source)).read(0, 3)
+
+
+@pytest.mark.skipif(not mapping.HAS_MEMORY_FILES, reason="needs Linux")
+def test_obstore_is_loaded_afresh_without_a_temporary_folder_on_condas_python(monkeypatch):
+    first = obstore_runtime.obstore.get()
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", "/nowhere")
+    assert obstore_runtime._load() is not first
 
 
 @pytest.mark.parametrize("service", ROUTES)

@@ -74,7 +74,7 @@ def serve(tmp_path, monkeypatch):
         server = servers.enter_context(ObjectServer(top))
         if service == "http":
             base = server.url.replace("//", f"//user:{SECRET}@") + "/bucket/in here"
-            return Served(server, copy, base, {}, f"?Signature={SECRET}")
+            return Served(server, copy, base, {}, f"?Signature={SECRET}&Key-Pair-Id=K")
         return Served(server, copy, f"{service[:2]}://bucket/in here", cloud_options(service, server.url))
 
     with ExitStack() as servers:

@@ -61,7 +61,7 @@ class Metadata:
         if self.info.get("total_frames", self.total_frames) != self.total_frames:
             message = (
                 f"{self._info_name} counts {self.info['total_frames']!r} frames, but the episodes that are "
-                f"listed hold {self.total_frames}. Only those are read."
+                f"listed hold {self.total_frames}. Only those are read.{folder.why_partial}"
             )
             warnings.warn(printable(message), stacklevel=3)
 

@@ -1,11 +1,13 @@
 """s3://, gs:// and az://, through obstore."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError, CannotListError, FramefeedError
@@ -27,7 +29,7 @@ from framefeed.storage.route import BROKEN, UNUSABLE, Reply, Route, refusal, ret
 
 LINK_LIFETIME = timedelta(hours=1)
 _MAX_STORES = 64
-_PLACE_KEYS = ("endpoint", "aws_endpoint_url_s3", "base_url", "account_name")
+_PLACE_KEYS = ("endpoint", "aws_endpoint_url_s3", "base_url", "account_name", "prefix")
 # What a signed link cannot carry.
 _NEEDS_HEADERS = (
     "skip_signature",
@@ -41,9 +43,20 @@ _NEEDS_HEADERS = (
 _stores: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(_MAX_STORES, lambda _: 1))
 
 
-def _failure(error: Exception) -> Reply:
+def _without_key(text: str, key: str) -> str:
+    """obstore's message, less the words that the user chose. The URL of a request for credentials stays."""
+    text = re.sub(f"(location|path) {re.escape(key)}[ :]", "", text, count=1)
+    url = re.search(r"GET (([^\s?]+)\S*)", text)
+    if url and (unquote(url[2]).endswith(f"/{key}") or re.search("list-type=2|comp=list", url[1])):
+        return text.replace(url[1], "")
+    return text
+
+
+def _failure(error: Exception, key: str) -> Reply:
     """obstore gives the status only in its message, which goes no further. See Note [Secrets]."""
-    text = str(error).partition("\n")[0]
+    if isinstance(error, UnicodeError) or str(error).startswith("Could not parse path"):
+        return Reply(UNUSABLE, cause="its key has an empty part or a character that is not text")
+    text = _without_key(str(error).partition("\n")[0], key)
     status = re.search(r"status code: (\d{3})", text)
     if status and int(status[1]) >= 429:
         return Reply(int(status[1]))
@@ -55,18 +68,16 @@ def _failure(error: Exception) -> Reply:
         return Reply(200)
     if "redirect" in text:
         return Reply(UNUSABLE, cause="the bucket is in another region")
-    if re.search(r"(?i)\bpath\b.*(empty|illegal|segment)|could not parse path", text):
-        return Reply(UNUSABLE, cause="its key has an empty part or a control character")
     return Reply(BROKEN, cause="the connection broke, stalled, or gave other bytes than were asked for")
 
 
-def _attempt(call: Callable[[], Reply]) -> Reply:
+def _attempt(call: Callable[[], Reply], key: str) -> Reply:
     try:
         return call()
     except FramefeedError:
         raise
     except Exception as error:
-        return _failure(error)
+        return _failure(error, key)
 
 
 class _Bucket:
@@ -84,7 +95,9 @@ class _Bucket:
         )
         prefixes = ("AWS_", "GOOGLE_", "AZURE_")
         variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
-        self._key = repr((self.name, self._config, options.timeout_s, variables))
+        # A digest, so that the environment's secrets stay out of pickles.
+        settings = self.name, self._config, options.timeout_s, variables
+        self._key = hashlib.sha256(ascii(settings).encode()).digest()
         places = [str(self._config.get(key, "")) for key in _PLACE_KEYS]
         places += [value for key, value in variables if re.search("ENDPOINT|BASE_URL|ACCOUNT_NAME", key)]
         self.place = f"{self.name}@{','.join(re.sub('//.*@|[?].*', '', place) for place in places)}"
@@ -122,7 +135,7 @@ class _Bucket:
             return Reply(200)
 
         name = f"{self.name}/{prefix}"
-        reply = retried(name, self.options, partial(_attempt, list_all))
+        reply = retried(name, self.options, partial(_attempt, list_all, prefix))
         if reply.status in (401, 403):
             raise CannotListError(f"{name}: listing is denied ({reply.status}). {self.remedy}")
         if not reply.is_good:
@@ -141,7 +154,7 @@ class _DirectRoute(_BucketRoute):
     """obstore makes the request, on a thread that waits for it."""
 
     def ask(self, begin: int, end: int) -> Reply:
-        return _attempt(partial(self._get, begin, end))
+        return _attempt(partial(self._get, begin, end), self._key)
 
     def _get(self, begin: int, end: int) -> Reply:
         result = obstore.get().get(self._bucket.store(), self._key, options={"range": (begin, end)})
@@ -158,7 +171,7 @@ class _SignedRoute(_BucketRoute, LinkRoute):
         try:
             return Link(obstore.get().sign(store, "GET", self._key, LINK_LIFETIME))
         except Exception as error:
-            return _failure(error)
+            return _failure(error, self._key)
 
     def ask(self, begin: int, end: int) -> Reply:
         reply = super().ask(begin, end)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from framefeed.errors import AccessDeniedError, UnavailableError
+from framefeed.errors import AccessDeniedError, BadTypeError, UnavailableError
 
 SERVICES = {"s3": "S3", "s3a": "S3", "gs": "GCS", "gcs": "GCS", "az": "Azure"}
 REMEDIES = {
@@ -39,8 +39,10 @@ _AWS_SOURCES = (
 
 def store_config(service: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options under obstore's short names."""
-    config = {}
-    for key, value in {**given.get("client_kwargs", {}), **given}.items():
+    config, nested = {}, given.get("client_kwargs", {})
+    if not isinstance(nested, Mapping):
+        raise BadTypeError(f"client_kwargs in storage_options must be a dict, not {type(nested).__name__}.")
+    for key, value in {**nested, **given}.items():
         key = str(key).lower()
         for prefix in _PREFIXES[service]:
             key = key.removeprefix(prefix)

@@ -77,7 +77,10 @@ class _Hub:
 
     def ask(self, link: Link) -> Reply:
         once = partial(follow, link, [], MAX_PAGE_BYTES, self.options.timeout_s)
-        return retried(self._name, self.options, lambda: once()[0])
+        try:
+            return retried(self._name, self.options, lambda: once()[0])
+        except StorageError as error:
+            raise StorageError(f"{error} To read a downloaded copy alone, set HF_HUB_OFFLINE=1.") from None
 
     def commit(self, repo: str, revisions: Sequence[str]) -> str:
         """That of the first of these revisions that exists."""
@@ -160,11 +163,19 @@ class _HubFolder(RemoteFolder):
         return _HubRoute(self._hub, f"{self.name}/{relative}", path)
 
     def files_under(self, relative: str) -> list[str]:
-        if self._snapshot and (cached := self._snapshot.files_under(relative)):
-            return cached
         whole = self._prefix + relative
         found = self._hub.files(self._tree + _segment(whole))
         return sorted(path.removeprefix(self._prefix) for path in found if path.startswith(f"{whole}/"))
+
+
+class _OfflineFolder(LocalFolder):
+    why_partial = " The download in the Hub's cache may be partial: unset HF_HUB_OFFLINE to read the rest."
+
+    def _open(self, relative: str) -> Source:
+        try:
+            return super()._open(relative)
+        except MissingFileError:
+            raise MissingFileError(f"{self.name}/{relative}: no such file.{self.why_partial}") from None
 
 
 def _is_on(variable: str) -> bool:
@@ -194,8 +205,9 @@ def open_hub_folder(
     if place.revision and not is_versioned:
         raise BadValueError(f"{name} is a bucket, which has no revisions. Leave the revision out.")
     revisions = [place.revision] if place.revision else defaults
-    # Online, a cached fallback must not stand in for a preferred revision that only the Hub has.
-    known = revisions if is_offline else revisions[:1]
+    # Online, the cache settles only the first default. A named branch may have moved, and a cached
+    # fallback must not stand in for a preferred revision that only the Hub has.
+    known = revisions if is_offline else [] if place.revision else defaults[:1]
     cached = _cached_snapshot(place.repo, known, caches) if is_versioned else None
     if is_offline:
         if not cached:
@@ -203,7 +215,7 @@ def open_hub_folder(
                 f"{name} is not in the Hub's cache at revision {revisions[0]!r}, and HF_HUB_OFFLINE is set. "
                 "Unset it, or give the path of a local copy."
             )
-        return LocalFolder(str(cached / place.path), access.counters)
+        return _OfflineFolder(str(cached / place.path), access.counters)
     if is_versioned:
         commit = cached.name if cached else hub.commit(place.repo, revisions)
         cached = cached or _cached_snapshot(place.repo, [commit], caches)

@@ -1,37 +1,61 @@
 """From what a user wrote to the storage that it names. Network libraries load on the first URL."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from framefeed.arguments import of_kind
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.storage.cloud_config import SERVICES
 from framefeed.storage.local import LocalFile, LocalFolder
 from framefeed.storage.options import remote_options
 from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SpanSource
-from framefeed.storage.urls import WEB_SCHEMES, scheme_of, shown
+from framefeed.storage.urls import WEB_SCHEMES, has_query, scheme_of, shown
+
+_SCHEMES = (*WEB_SCHEMES, *SERVICES, "hf", "file")
+_SCHEME_WITHIN = re.compile(rf"://|\b({'|'.join(_SCHEMES)}):/", re.IGNORECASE)
+
+
+def _text(location: object) -> str:
+    if not isinstance(location, str | os.PathLike):
+        raise BadTypeError(f"Expected a path or a URL, not {type(location).__name__}.")
+    text = os.fsdecode(location)
+    with suppress(UnicodeError):
+        if b"\0" not in os.fsencode(text):
+            return text
+    raise BadValueError(f"{shown(text)!r} has a character that a path or a URL cannot hold. Remove it.")
 
 
 def _parsed(location: object) -> tuple[str | None, str]:
     """The scheme and the URL, or None and the path."""
-    if not isinstance(location, str | os.PathLike):
-        raise BadTypeError(f"Expected a path or a URL, not {type(location).__name__}.")
-    text = os.fsdecode(location)
+    text = _text(location)
     scheme = scheme_of(text)
     if scheme is None:
-        start = text.partition(":/")[0]
-        if start in (*WEB_SCHEMES, *SERVICES, "hf") and start != text and not os.path.exists(text):
-            raise BadValueError(f"A URL must begin with {start}://. Pass it as a str: Path drops a slash.")
-        return None, os.path.expanduser(text)
-    if scheme == "file":
-        return None, unquote(text.partition("://")[2].removeprefix("localhost"))
-    if scheme not in (*WEB_SCHEMES, *SERVICES, "hf"):
+        path = os.path.expanduser(text)
+        # The error for a missing file would repeat a malformed URL whole, with its secrets.
+        if (_SCHEME_WITHIN.search(text) or has_query(text)) and not os.path.exists(path):
+            raise BadValueError(
+                f"{shown(text)!r} is neither a path that exists nor a URL. Begin a URL with its scheme, "
+                "such as https://, and pass it as a str: Path drops a slash."
+            )
+        return None, path
+    if scheme not in _SCHEMES:
         raise BadValueError(
             f"{scheme}:// cannot be read. Use a path, s3://, gs://, az://, https:// or hf://."
         )
-    if scheme in WEB_SCHEMES and not _has_host(text):
-        raise BadValueError(f"This {scheme}:// URL has no valid host and port. Check it.")
+    if scheme in WEB_SCHEMES:
+        if not _has_host(text):
+            raise BadValueError(f"This {scheme}:// URL has no valid host and port. Check it.")
+    elif has_query(text):
+        raise BadValueError(
+            f"{shown(text)} is followed by a query, which {scheme}:// does not take. "
+            "Give a signed URL as https://, or put credentials in storage_options."
+        )
+    if scheme == "file":
+        return None, _text(unquote(text.partition("://")[2].removeprefix("localhost")))
     return scheme, text
 
 
@@ -70,10 +94,16 @@ def open_folder(
     default_revisions: Sequence[str] = ("main",),
     hub_caches: Sequence[Path] = (),
 ) -> Folder:
-    """The keyword arguments matter on the Hub alone."""
+    """The keyword arguments matter on the Hub alone. As in lerobot, a local folder ignores `revision`."""
+    of_kind("revision", revision, str, "a branch, tag or commit")
     scheme, text = _parsed(location)
+    subfolder = None if subfolder is None else _text(subfolder)
     if scheme is None:
         return LocalFolder(f"{text}/{subfolder}" if subfolder else text, access.counters)
+    if revision and scheme != "hf":
+        raise BadValueError(
+            f"{shown(text)} has no revisions, since it is not on the Hub. Leave revision= out."
+        )
     from framefeed.storage import cloud, hub, web
 
     if scheme in WEB_SCHEMES:

@@ -16,6 +16,7 @@ from typing import Any
 
 from framefeed.errors import UnavailableError
 from framefeed.process import ProcessLocal
+from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 
 _NATIVE = "obstore._obstore"
 # Loading the library puts these into sys.modules.
@@ -27,9 +28,9 @@ def _load() -> Any:
         return importlib.import_module(_NATIVE)
     installed = {name: sys.modules[name] for name in _SUBMODULES if name in sys.modules}
     try:
-        if hasattr(os, "memfd_create"):
+        if HAS_MEMORY_FILES:
             # The descriptor stays open, since the dynamic loader knows a library by its path.
-            return _load_copy(f"/proc/self/fd/{os.memfd_create('obstore')}")
+            return _load_copy(f"/proc/self/fd/{create_memory_file('obstore')}")
         with tempfile.TemporaryDirectory() as folder:
             return _load_copy(os.path.join(folder, "_obstore.so"))
     except (OSError, ImportError) as error:

@@ -80,6 +80,8 @@ class Folder(ABC):
 
     name: str
     is_remote: bool = False
+    why_partial: str = ""
+    """If it may lack some of the dataset's files, a space and then the cause and the remedy."""
 
     def open(self, relative: str) -> Source:
         """The file at a path that may come from untrusted metadata, or a `MissingFileError`."""

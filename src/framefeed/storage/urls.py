@@ -4,6 +4,8 @@ import re
 
 WEB_SCHEMES = ("http", "https")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
+_QUERY = re.compile(r"\?[\w.-]+=.*", re.DOTALL)
+_WEB_QUERY = re.compile("[?#].*", re.DOTALL)
 
 
 def scheme_of(location: str) -> str | None:
@@ -12,12 +14,14 @@ def scheme_of(location: str) -> str | None:
     return found[1].lower() if found else None
 
 
+def has_query(location: str) -> bool:
+    return bool(_QUERY.search(location))
+
+
 def shown(location: str) -> str:
-    """A URL without its user name, password, query and fragment. Paths and object keys stay whole."""
-    if (scheme := scheme_of(location)) is None:
-        return location
-    rest = location.partition("://")[2]
-    if scheme in WEB_SCHEMES:
-        rest = re.split("[?#]", rest)[0]
-    host, slash, path = rest.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+    """Without a user name, password and query, even where the URL is malformed.
+
+    A path or an object's key may hold "?" and "#", so only "?name=" begins a query outside HTTP.
+    """
+    query = _WEB_QUERY if re.search(r"(?i)\bhttps?:/", location) else _QUERY
+    return re.sub("(://?)[^/]*@", r"\1", query.sub("", location))

@@ -14,12 +14,24 @@ from framefeed.storage.route import Route
 from framefeed.storage.urls import shown
 
 _REMEDY = "If the URL is signed, it may have expired. Else pass storage_options={'headers': {...}}."
-# The parts of the signed URLs of S3, CloudFront, Google and Azure. They change while the object does not.
-_SIGNING = re.compile(
-    r"(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
-    r"|sig|s[eprstv]|spr|srt|sk[a-z]+)=.*",
-    re.IGNORECASE,
+_V4 = "Algorithm|Credential|Date|Expires|SignedHeaders|Signature|Security-Token"
+# For S3, Google, their older form, CloudFront and Azure: the parameters that show a URL to be signed, and
+# those that then change while the object does not. In any other URL, the same names may choose the object.
+_SIGNING = (
+    ({"X-Amz-Signature"}, f"X-Amz-({_V4})"),
+    ({"X-Goog-Signature"}, f"X-Goog-({_V4})"),
+    ({"Signature", "AWSAccessKeyId"}, "Signature|AWSAccessKeyId|Expires|x-amz-security-token"),
+    ({"Signature", "GoogleAccessId"}, "Signature|GoogleAccessId|Expires"),
+    ({"Signature", "Key-Pair-Id"}, "Signature|Key-Pair-Id|Expires|Policy"),
+    ({"sig", "sv"}, "sig|s[eiprstv]|sip|spr|srt|sk[ot]id|sk[estv]"),
 )
+
+
+def _unsigned_query(query: str) -> list[str]:
+    parts = [(part.partition("=")[0], part) for part in query.split("&") if part]
+    names = {name for name, _ in parts}
+    signing = next((pattern for marks, pattern in _SIGNING if marks <= names), None)
+    return [part for name, part in parts if not (signing and re.fullmatch(signing, name))]
 
 
 class WebRoute(LinkRoute):
@@ -30,9 +42,10 @@ class WebRoute(LinkRoute):
         if not isinstance(headers, Mapping):
             raise BadTypeError(f"{name}: the headers in storage_options must be a dict.")
         self._first = Link(escaped(url), tuple(header_line(*header) for header in headers.items()))
-        # The rest of the query may say which object is meant, and may be secret too.
-        rest = [part for part in urlsplit(self._first.url).query.split("&") if not _SIGNING.fullmatch(part)]
-        digest = hashlib.sha256("&".join(rest).encode()).hexdigest()
+        # The user, the headers and the rest of the query may say which object is meant, and may be secret.
+        parts = urlsplit(self._first.url)
+        choice = parts.username, self._first.headers, _unsigned_query(parts.query)
+        digest = hashlib.sha256(repr(choice).encode()).hexdigest()
         super().__init__(name, f"{name}?{digest}", options, _REMEDY)
 
     def _new_link(self) -> Link:
