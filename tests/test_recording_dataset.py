@@ -1,6 +1,7 @@
 """`RecordingDataset`: alignment, gaps, windows, the loader and the cache."""
 
 import pickle
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support.recordings import (
     JOINTS,
     Message,
     by_time,
+    encode,
     joint_messages,
     make_recording,
     painted_packets,
@@ -86,6 +88,44 @@ def test_the_capture_clock_puts_b_frames_and_late_messages_in_place(record):
         load(path)
 
 
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+@pytest.mark.parametrize("fps", [30, 2])
+def test_b_frames_need_a_clock_in_display_order(tmp_path, codec, fps):
+    messages = video_messages(painted_packets(24, codec, b_frames=2), codec)
+
+    def shown(messages, clock):
+        dataset = load(write_recording(tmp_path / "a.mcap", messages), fps, features=None, clock=clock)
+        return [painted_numbers(item[CAMERA]) for item in dataset[:]]
+
+    with pytest.raises(ff.FramefeedError, match=r'B-frames.*clock="capture"'):
+        shown(messages, "log")
+    with pytest.raises(ff.FramefeedError, match="B-frames"):
+        shown([m._replace(stamp_ns=m.time_ns) for m in messages], "capture")
+    expected = list(range(0, 24, round(30 / fps)))
+    assert shown(messages, "capture") == expected
+    assert shown([m._replace(time_ns=m.stamp_ns) for m in messages], "log") == expected
+
+
+@pytest.mark.parametrize("clock", ["log", "capture"])
+def test_times_that_a_clock_passes_twice_give_no_samples(tmp_path, clock):
+    def write(back):
+        messages = by_time(video_messages(encode(96)), joint_messages(96))
+        messages[96:] = [m._replace(time_ns=m.time_ns - back * 10**8, stamp_ns=None) for m in messages[96:]]
+        return write_recording(tmp_path / "a.mcap", messages)
+
+    with pytest.warns(UserWarning, match="clock goes back"):
+        dataset = load(write(8), clock=clock)
+    assert pairs(dataset) == [(n, n) for n in [*range(24), *range(73, 96)]]
+    with pytest.raises(ff.FramefeedError, match=r"gives no samples.*clock goes back"):
+        load(write(16), clock=clock)
+
+
+def test_stamps_that_never_advance_are_refused(record):
+    path = record([m._replace(stamp_ns=0) for m in joint_messages(30)])
+    with pytest.raises(ff.FramefeedError, match=r'all 30 messages.*same capture time.*clock="log"'):
+        load(path, clock="capture")
+
+
 def test_gaps_end_episodes_and_are_reported(record):
     joints = joint_messages(60)
     path = record(video_messages(painted_packets()), joints[:20] + joints[23:])
@@ -120,6 +160,58 @@ def test_joints_keep_their_order_by_name(record):
     joints[6] = joints[6]._replace(fields=joints[6].fields | {"name": ["a", "b", "c"]})
     with pytest.raises(ff.FramefeedError, match="message 6: it lists the joints"):
         load(record(joints))
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("points[0].positions", [1, 2]),
+        ("points[1].positions[0]", [3]),
+        ("points[1]", [3, 4, 9]),
+        ("points", [1, 2, 8, 3, 4, 9]),
+        ("desired.positions", [5, 6]),
+        ("transforms", [1, 2, 3, 4]),
+    ],
+)
+def test_joint_names_reach_the_messages_below_them(record, path, expected):
+    def message(n, order):
+        fields = {
+            "joint_names": ["a", "b"][::order],
+            "points": [{"positions": [1, 2][::order], "time": 8}, {"positions": [3, 4][::order], "time": 9}],
+            "desired": {"positions": [5, 6][::order]},
+            "transforms": [{"xy": [1, 2]}, {"xy": [3, 4]}][::order],
+        }
+        return Message("/plan", "Plan", "json", tick_ns(n), fields)
+
+    dataset = load(record([message(0, 1), message(1, -1)]), features={"x": f"/plan.{path}"})
+    assert [item["x"].tolist() for item in dataset[:]] == [expected] * 2
+    assert dataset.features["x"]["names"] == (["a", "b"] if path.endswith("positions") else None)
+
+
+@pytest.mark.parametrize("encoding", ["protobuf", "json"])
+def test_maps_give_their_values_by_key(record, encoding):
+    def read(*maps):
+        messages = [
+            Message("/r", "test.Readings", encoding, tick_ns(n), {"by_id": m}) for n, m in enumerate(maps)
+        ]
+        return [item["x"].tolist() for item in load(record(messages), features={"x": "/r.by_id"})[:]]
+
+    assert read({1: 0.5, 0: 1.5}, {0: 2.5, 1: 3.5}) == [[1.5, 0.5], [2.5, 3.5]]
+    with pytest.raises(ff.FramefeedError, match=r"message 1.*keys"):
+        read({0: 0.5, 1: 1.5}, {1: 2.5, 2: 3.5})
+
+
+@pytest.mark.parametrize(
+    ("type_name", "fields", "path", "unset"),
+    [
+        ("foxglove.PoseInFrame", {}, "pose.position.x", "pose"),
+        ("foxglove.PoseInFrame", {"pose": {"position": {"x": 1}}}, "pose", "orientation"),
+        ("test.Readings", {"amps": 1}, "volts", "volts"),
+    ],
+)
+def test_an_unset_protobuf_field_is_not_zero(record, type_name, fields, path, unset):
+    with pytest.raises(ff.FramefeedError, match=f"leaves its field '{unset}' unset"):
+        load(record([Message("/r", type_name, "protobuf", tick_ns(0), fields)]), features={"x": f"/r.{path}"})
 
 
 @pytest.mark.parametrize("encoding", ["protobuf", "json"])
@@ -189,6 +281,10 @@ def test_a_real_robots_joints(data):
         ({"paths": 3}, "Expected a path"),
         ({"clock": "wall"}, "clock must be"),
         ({"tolerance_s": -1}, "tolerance_s must be"),
+        ({"task": None}, "task must be"),
+        ({"cameras": 1}, "cameras must be"),
+        ({"cameras": {1: CAMERA}}, "cameras must be"),
+        ({"features": {1: f"{JOINTS}.position"}}, "must be a dict"),
         ({"task": ["one"]}, "each of the 2"),
         ({"cameras": [JOINTS]}, "unknown as a camera's"),
         ({"cameras": [], "features": None}, "one or more"),
@@ -205,6 +301,14 @@ def test_a_real_robots_joints(data):
 def test_bad_arguments(runs, options, cause):
     with pytest.raises(ff.FramefeedError, match=cause):
         load(**{"paths": runs} | options)
+
+
+@pytest.mark.parametrize("value", [None, 1, 1.5, b"x", object(), [[1]], {1: [2]}, np.zeros(2)])
+def test_an_argument_of_any_kind_works_or_gives_a_framefeed_error(runs, value):
+    names = "paths fps cameras features delta_timestamps clock tolerance_s on_gap task depth_output_unit"
+    for name in names.split():
+        with suppress(ff.FramefeedError):
+            load(**{"paths": runs[1], name: value})
 
 
 def test_a_wild_time_is_refused_quickly(record):

@@ -13,6 +13,7 @@ import framefeed as ff
 from support.recordings import (
     CAMERA,
     JOINTS,
+    Message,
     make_recording,
     numbers,
     painted_packets,
@@ -80,8 +81,8 @@ def test_a_scan_reads_the_file_once(tmp_path):
 
 def test_channels_that_share_a_topic(tmp_path):
     messages = video_messages(painted_packets())
-    messages[30:45] = [
-        m._replace(type_name="foxglove_msgs/CompressedVideo", encoding="cdr") for m in messages[30:45]
+    messages[30:] = [
+        m._replace(type_name="foxglove_msgs/CompressedVideo", encoding="cdr") for m in messages[30:]
     ]
     assert_whole(ff.Episode(write_recording(tmp_path / "a.mcap", messages)))
 
@@ -123,6 +124,25 @@ def test_a_crash_leaves_the_whole_messages(tmp_path, layout, tail):
         assert_whole(episode, counts[-1])
     assert counts == sorted(counts)
     assert 0 < counts[0] < counts[-1] == 60
+
+
+@pytest.mark.parametrize("enable_crcs", [False, True])
+@pytest.mark.parametrize("whole", [2, 4])
+@pytest.mark.parametrize("zeros", [0, 100, 500, 50_000])
+def test_zeros_left_by_a_crash_are_never_pixels(tmp_path, enable_crcs, whole, zeros):
+    fields = {"width": 20, "height": 20, "step": 20, "encoding": "mono8"}
+    pictures = [bytes([200 + n]) * 400 for n in range(5)]
+    messages = [
+        Message(CAMERA, "sensor_msgs/Image", "ros1", tick_ns(n), fields | {"data": data})
+        for n, data in enumerate(pictures)
+    ]
+    path = write_recording(tmp_path / "a.mcap", messages, compression="none", enable_crcs=enable_crcs)
+    data = path.read_bytes()
+    cut = data.index(pictures[whole]) + 300
+    path.write_bytes(data[:cut] + bytes(zeros))
+    with pytest.warns(UserWarning, match=f"cut off at byte {cut} of {cut + zeros}"):
+        episode = ff.Episode(path)
+    assert [frame.data[0].tobytes() for frame in episode.frames(fps=None)] == pictures[:whole]
 
 
 @pytest.mark.parametrize("compression", ["none", "zstd", "lz4"])

@@ -5,6 +5,8 @@
 import pytest
 
 import framefeed as ff
+from framefeed.recording import container
+from framefeed.storage.remote import RemoteFile
 from support.media import painted_numbers
 from support.recordings import CAMERA, numbers, painted_packets, video_messages, write_recording
 from support.remote import isolated, serve  # noqa: F401
@@ -35,3 +37,17 @@ def test_a_dataset(folder, serve):
         served.url("run.mcap"), 10, storage_options=served.options, array_type="numpy"
     )
     assert [painted_numbers(item[CAMERA]) for item in dataset[::99]] == [0, 57, 54, 51, 48]
+
+
+def test_a_dataset_announces_each_chunk_once_before_it_decodes(folder, serve, monkeypatch):
+    served = serve("http", folder)
+    dataset = ff.RecordingDataset(
+        served.url("run.mcap"), 10, storage_options=served.options, array_type="numpy"
+    )
+    monkeypatch.setattr(container, "_chunks", container.ProcessLocal(container._chunks._factory))
+    monkeypatch.setattr(RemoteFile, "read", None)
+    opened = dataset.counters.bytes_read
+    assert dataset._is_remote
+    shown = [n for batch in dataset.to_dataloader(400) for n in painted_numbers(batch[CAMERA])]
+    assert shown == [3 * n % 60 for n in range(400)]
+    assert dataset.counters.bytes_read - opened < (folder / "run.mcap").stat().st_size

@@ -20,9 +20,15 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     raise BadValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
-def seconds(name: str, value: Any) -> None:
-    if not isinstance(value, int | float | np.floating) or not value >= 0:
+def seconds(name: str, value: Any) -> float:
+    """Capped, so that its nanoseconds fit 64 bits."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float | np.integer | np.floating)
+        or not value >= 0
+    ):
         raise BadValueError(f"{name} must be a number of seconds from 0, not {value!r}.")
+    return float(min(value, 9e9))
 
 
 def of_kind(name: str, value: Any, kind: Any, description: str) -> None:
@@ -32,7 +38,7 @@ def of_kind(name: str, value: Any, kind: Any, description: str) -> None:
 
 
 def one_of(name: str, value: Any, *allowed: Any) -> None:
-    if value not in allowed:
+    if isinstance(value, np.ndarray) or value not in allowed:
         raise BadValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 

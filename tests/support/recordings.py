@@ -33,6 +33,23 @@ ROS_TYPES = {
     "float64[] velocity\nfloat64[] effort",
 }
 
+_READINGS = """
+name: "readings.proto" package: "test" syntax: "proto3" dependency: "google/protobuf/timestamp.proto"
+message_type {
+  name: "Readings"
+  field { name: "timestamp" number: 1 type_name: ".google.protobuf.Timestamp" }
+  field { name: "by_id" number: 2 label: LABEL_REPEATED type_name: "ByIdEntry" }
+  field { name: "volts" number: 3 type: TYPE_DOUBLE oneof_index: 0 }
+  field { name: "amps" number: 4 type: TYPE_DOUBLE oneof_index: 0 }
+  oneof_decl { name: "power" }
+  nested_type {
+    name: "ByIdEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_INT32 }
+    field { name: "value" number: 2 type: TYPE_DOUBLE }
+  }
+}
+"""
+
 
 class Message(NamedTuple):
     topic: str
@@ -41,6 +58,9 @@ class Message(NamedTuple):
     time_ns: int
     fields: dict
     stamp_ns: int | None = None
+    sequence: int = 0
+    publisher: int = 0
+    """Each one of a topic gets a channel of its own."""
 
 
 def tick_ns(number, fps=30):
@@ -108,8 +128,17 @@ def joint_messages(count, *, fps=30, topic=JOINTS, encoding="cdr"):
 def _protobuf_type(type_name):
     from importlib import import_module
 
-    from google.protobuf import descriptor_pb2
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format, timestamp_pb2
 
+    if type_name == "test.Readings":
+        files, pool = descriptor_pb2.FileDescriptorSet(), descriptor_pool.DescriptorPool()
+        timestamp_pb2.DESCRIPTOR.CopyToProto(files.file.add())
+        text_format.Parse(_READINGS, files.file.add())
+        for file in files.file:
+            pool.Add(file)
+        return message_factory.GetMessageClass(
+            pool.FindMessageTypeByName(type_name)
+        ), files.SerializeToString()
     short = type_name.rpartition(".")[2]
     cls = getattr(import_module(f"foxglove_schemas_protobuf.{short}_pb2"), short)
     files = descriptor_pb2.FileDescriptorSet()
@@ -178,11 +207,12 @@ def write_recording(path, messages, *, compression="zstd", chunk_size=4096, **wr
         writer.start()
         channels = {}
         for message in messages:
-            key = message.topic, message.type_name, message.encoding
+            key = message.topic, message.type_name, message.encoding, message.publisher
             if key not in channels:
                 schema = writer.register_schema(*_schema(message.type_name, message.encoding))
                 channels[key] = writer.register_channel(message.topic, message.encoding, schema)
-            writer.add_message(channels[key], message.time_ns, _serialised(message), message.time_ns)
+            data = _serialised(message)
+            writer.add_message(channels[key], message.time_ns, data, message.time_ns, message.sequence)
         writer.finish()
     return path
 

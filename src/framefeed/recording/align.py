@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.engine.decode import MAX_REORDER
 from framefeed.engine.index import MAX_PACKETS
 from framefeed.errors import BadValueError
+from framefeed.recording.clocks import passed_twice
 from framefeed.recording.container import Container
 from framefeed.recording.features import FieldPath
 from framefeed.recording.messages import MessageError, capture_time_ns
@@ -21,6 +23,8 @@ T = TypeVar("T")
 
 # Topics never start and stop together. One that is later or earlier than this has a gap there.
 _STAGGER_NS = 10**9
+# So many messages in a row may come late without the clock having been reset. B-frames make it more.
+_LATE_MESSAGES = 2
 
 
 class Gap(NamedTuple):
@@ -37,6 +41,10 @@ class Grid(NamedTuple):
     fps: float
     clock: str
     tolerance_s: float
+
+    @property
+    def other_clock(self) -> str:
+        return f'clock="{"capture" if self.clock == "log" else "log"}"'
 
 
 @dataclass(frozen=True)
@@ -65,14 +73,26 @@ def align(
         for first, stop in np.flatnonzero(np.diff(bad, prepend=False, append=False)).reshape(-1, 2).tolist():
             gaps.append(Gap(container.name, topic, int(ticks[first]), int(ticks[stop - 1]), cause(first)))
 
+    videos = {topic: stream for topic, stream in streams.items() if stream.is_video(range(len(stream)))}
+    reset = (
+        f"the {grid.clock} clock goes back and passes these times twice (try {grid.other_clock}, or split "
+        "the recording where it goes back)"
+    )
     for topic, times_ns in times.items():
-        order = np.argsort(times_ns, kind="stable")
-        picked[topic] = order[nearest_first(times_ns[order], ticks)]
+        picked[topic] = nearest_first(times_ns, ticks)
         far = np.abs(times_ns[picked[topic]] - ticks) > round(grid.tolerance_s * 1e9)
         leave_out(topic, far, lambda _: f"no message lies within tolerance_s={grid.tolerance_s:g}")
+        leave_out(
+            topic,
+            passed_twice(times_ns, ticks, MAX_REORDER if topic in videos else _LATE_MESSAGES),
+            lambda _: reset,
+        )
 
     # One pass over the chunks gives the numbers, and finds the keyframes for all epochs to come.
     wanted = {topic: np.unique(numbers[usable]) for topic, numbers in picked.items()}
+    for topic, stream in videos.items():
+        # Only the next message tells that a picture is decoded ahead of its turn.
+        wanted[topic] = np.union1d(wanted[topic], (wanted[topic] + 1).clip(max=len(stream) - 1))
     rows: dict[FieldPath, list[NDArray[np.float32]]] = {path: [] for path in paths}
 
     def read(topic: str, numbers: IntArray) -> None:
@@ -84,10 +104,10 @@ def align(
                 for path, values in zip(mine, zip(*found)):
                     rows[path].append(np.array(values, np.float32))
 
-    needs_reading = {path.topic for path in paths} | {
-        topic for topic, stream in streams.items() if len(wanted[topic]) and stream.is_video(wanted[topic][0])
-    }
+    needs_reading = {*videos, *(path.topic for path in paths)}
     _visit(container, {topic: wanted[topic] for topic in wanted if topic in needs_reading}, read)
+    for topic, stream in videos.items():
+        _check_display_order(stream, times[topic], grid)
     near = usable.copy()
     for topic, stream in streams.items():
         starts = np.zeros(len(ticks), np.int64)
@@ -108,6 +128,16 @@ def align(
     )
 
 
+def _check_display_order(stream: TopicStream, times_ns: IntArray, grid: Grid) -> None:
+    for before, number in stream.shown_early():
+        if times_ns[number] >= times_ns[before]:
+            raise BadValueError(
+                f"{stream.name} has B-frames, and its {grid.clock} times are in decode order: frame "
+                f"{number} is shown before frame {before}, but its time is no earlier. Pictures would be "
+                f"matched with the wrong moments. Try {grid.other_clock}, or record without B-frames."
+            )
+
+
 def _undecodable(stream: TopicStream, frame_ids: IntArray, faults: IntArray, tick: int) -> str:
     return (
         f"frame {frame_ids[tick]} cannot be decoded: {stream.cause(int(frame_ids[tick]), int(faults[tick]))}"
@@ -119,8 +149,18 @@ def _clock_times(container: Container, topics: list[str], grid: Grid) -> dict[st
     for topic, times_ns in times.items():
         if not len(times_ns):
             raise BadValueError(f"{container.name}: {topic!r} has no messages. Leave the recording out.")
-    if grid.clock == "log":
-        return times
+    if grid.clock == "capture":
+        times = _capture_times(container, times)
+    for topic, times_ns in times.items():
+        if len(times_ns) > 1 and times_ns.min() == times_ns.max():
+            raise BadValueError(
+                f"{container.name}: all {len(times_ns)} messages of {topic!r} have the same {grid.clock} "
+                f"time, {times_ns[0]} ns. Try {grid.other_clock}, or leave the recording out."
+            )
+    return times
+
+
+def _capture_times(container: Container, times: dict[str, IntArray]) -> dict[str, IntArray]:
     stamps = {topic: np.empty_like(times_ns) for topic, times_ns in times.items()}
 
     def read(topic: str, numbers: IntArray) -> None:
@@ -147,10 +187,9 @@ def _ticks(name: str, times: dict[str, IntArray], grid: Grid) -> IntArray:
         f"{topic!r} from {t.min() / 1e9:.3f} to {t.max() / 1e9:.3f} s" for topic, t in times.items()
     )
     cause = f"make {count} ticks, past the limit of {MAX_PACKETS}" if count else "share no stretch of time"
-    other = "capture" if grid.clock == "log" else "log"
     raise BadValueError(
         f"{name}: on the {grid.clock} clock its topics {cause}: {spans}. "
-        f'Try clock="{other}", or leave the recording out.'
+        f"Try {grid.other_clock}, or leave the recording out."
     )
 
 

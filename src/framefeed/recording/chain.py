@@ -1,6 +1,6 @@
 """Which keyframe each message of a video topic decodes from, worked out only where it is asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.recording.headers import HEAD_BYTES, NEEDED_SETS, Headers, ParameterSet, Role
 from framefeed.recording.messages import MessageError
-from framefeed.recording.references import follows
+from framefeed.recording.references import follows, shows_before
 
 T = TypeVar("T")
 
@@ -45,13 +45,24 @@ class _Table(Generic[T]):
 
 
 class Chain:
-    """Keeps 33 bytes for each message that it has seen. Not thread-safe; pickles if `inspect` does."""
+    """Keeps 37 bytes for each message that it has seen. Not thread-safe; pickles if its callables do.
 
-    def __init__(self, count: int, inspect: Callable[[int], tuple[Headers, bytes]]) -> None:
+    `inspect` gives a message's headers, head and sequence number. `lost_before` says whether a skip in
+    those numbers just before a message is a loss.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        inspect: Callable[[int], tuple[Headers, bytes, int]],
+        lost_before: Callable[[int], bool],
+    ) -> None:
         self._inspect = inspect
+        self._lost_before = lost_before
         # In all of these 0 means "not known yet", so untouched pages take no memory.
         self._headers_id = np.zeros(count, np.int32)
         self._heads = np.zeros((count, HEAD_BYTES), np.uint8)
+        self._sequence = np.zeros(count, np.uint32)
         self._sets_id = np.zeros(count, np.int32)
         """For a keyframe, the parameter sets in force."""
         self._anchor = np.zeros(count, np.int32)
@@ -67,7 +78,7 @@ class Chain:
     def headers(self, number: int) -> Headers:
         if not self._headers_id[number]:
             try:
-                headers, head = self._inspect(number)
+                headers, head, self._sequence[number] = self._inspect(number)
                 self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
             except MessageError:
                 headers = Headers("", Role.UNREADABLE)
@@ -105,6 +116,17 @@ class Chain:
         numbers: list[int] = (first + np.flatnonzero(leading | (roles == Role.NO_PICTURE.value))).tolist()
         return numbers
 
+    def shown_early(self) -> Iterator[tuple[int, int]]:
+        """Neighbours, among the sound pictures seen so far, of which the second is shown first."""
+        pictures = np.flatnonzero((self._anchor > 0) & (self._roles != Role.NO_PICTURE.value))
+        previous, numbers = pictures[:-1], pictures[1:]
+        # An IDR picture, whose head is empty, is shown first. Only H.264 and HEVC have heads at all.
+        paired = (self._anchor[previous] == self._anchor[numbers]) & (self._heads[previous].any(1))
+        for before, number in zip(previous[paired].tolist(), numbers[paired].tolist()):
+            key, heads = self._key_of(number), (self._heads[n].tobytes() for n in (number, before))
+            if shows_before(self.headers(key).codec, self.sets(key), *heads):
+                yield before, number
+
     def _resolve(self, number: int) -> int:
         first = number
         while first and not self._anchor[first] and self.headers(first).role not in _KEYS:
@@ -131,14 +153,16 @@ class Chain:
         if role in _KEYS:
             return Fault.NO_PARAMETERS if self.missing_sets(number) else number
         key = self._key_of(number - 1) if number else Fault.NO_KEYFRAME
-        if key < 0 or role is Role.NO_PICTURE or self._follows(number, key):
-            return key
-        return Fault.LOST_MESSAGE
+        return key if key < 0 or self._follows(number, key) else Fault.LOST_MESSAGE
 
     def _follows(self, number: int, key: int) -> bool:
         """Whether nothing is missing just before this message. See Note [Lost messages]."""
-        codec = self.headers(key).codec
-        if self.headers(number).codec != codec:
+        if int(self._sequence[number]) - int(self._sequence[number - 1]) > 1 and self._lost_before(number):
+            return False
+        headers, codec = self.headers(number), self.headers(key).codec
+        if headers.role is Role.NO_PICTURE:
+            return True
+        if headers.codec != codec:
             return False
         for previous in range(number - 1, max(key, number - _MAX_LOOK_BACK) - 1, -1):
             if self.headers(previous).is_reference:

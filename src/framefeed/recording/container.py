@@ -4,9 +4,10 @@ import uuid
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,10 @@ _HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
 _chunks: ProcessLocal[Lru[Buffer | str]] = ProcessLocal(
     lambda: Lru(KEPT_CHUNK_BYTES, lambda chunk: min(4096 + len(chunk), KEPT_CHUNK_BYTES // 2))
 )
+# Reads of chunks that have begun. Each lasts until it is used, or until nobody waits for it.
+_announced: ProcessLocal[WeakValueDictionary[tuple[int, int], Callable[[], Buffer]]] = ProcessLocal(
+    WeakValueDictionary
+)
 
 
 def warn(message: str) -> None:
@@ -48,6 +53,8 @@ class Container:
         self.source = source
         self.name = source.name
         self._places: dict[str, Places] = {}
+        self._runs: dict[str, list[range]] = {}
+        """For each topic, the message numbers from the first to the last of each channel."""
         self._decoders: ProcessLocal[dict[int, Callable[[Buffer], Any]]] = ProcessLocal(dict)
         self._checked: set[tuple[str, int]] = set()
         self._token = uuid.uuid4().int
@@ -72,10 +79,11 @@ class Container:
         layout = ScannedLayout(self.source)
         if fault:
             warn(f"{self.name} was read from end to end to find its messages, because {fault}.")
-        if layout.cut_at is not None:
+        if layout.cut is not None:
             warn(
-                f"{self.name} was cut off: its records stop at byte {layout.cut_at} of {self.source.size}, "
-                "with no footer. Its whole messages are read. `mcap recover` writes a complete file."
+                f"{self.name} was cut off at byte {layout.cut.written} of {self.source.size}, with no "
+                f"footer. Its whole messages are read, as far as the record at byte {layout.cut.record}. "
+                "`mcap recover` writes a complete file."
             )
         return layout
 
@@ -115,24 +123,71 @@ class Container:
                 places = records.merged(parts)
                 if places.times_ns.min(initial=0) < 0:
                     raise RecordError(f"a log time of {topic!r} does not fit a signed 64-bit integer")
+            self._runs[topic] = [_run(part, places) for part in parts if len(part.times_ns)]
             self._places.setdefault(topic, places)
         return self._places[topic]
 
+    def is_shared(self, topic: str, number: int) -> bool:
+        """Whether a message lies where two channels take turns on its topic."""
+        self.places(topic)
+        runs = self._runs[topic]
+        return len(runs) > 1 and sum(number in run for run in runs) > 1
+
     def message(self, topic: str, number: int) -> tuple[str, Any]:
         """The schema name and the decoded content of a topic's nth message, or a `MessageError`."""
+        body = self._body(topic, number)
+        return self._decoded(MESSAGE_HEAD.unpack_from(body)[0], body[MESSAGE_HEAD.size :])
+
+    def sequence(self, topic: str, number: int) -> int:
+        """The number that the writer gave a message, or a `MessageError`."""
+        return int(MESSAGE_HEAD.unpack_from(self._body(topic, number))[1])
+
+    def lost_before(self, topic: str, number: int) -> bool:
+        """Whether sequence numbers that skip just before a message stand for lost messages of its topic.
+
+        Some writers count all topics together, and other topics may have been filtered out since. So the
+        topic must count by ones beside the skip, and the messages in between must not hold those numbers.
+        """
         places = self.places(topic)
-        chunk, offset = int(places.chunks[number]), int(places.offsets[number])
+        around = {}
+        for each in range(max(number - 2, 0), min(number + 2, len(places.times_ns))):
+            with suppress(MessageError):
+                around[each] = self.sequence(topic, each)
+        if not any(around.get(n) == around.get(n - 1, -2) + 1 for n in (number - 1, number + 1)):
+            return False
+        with suppress(MessageError, RecordError):
+            begin, end = (tuple(int(column[n]) for column in places[1:]) for n in (number - 1, number))
+            return any(
+                found != due for due, found in enumerate(self._sequences(begin, end), around[number - 1])
+            )
+        return True
+
+    def _sequences(self, begin: tuple[int, ...], end: tuple[int, ...]) -> Iterator[int]:
+        """Of all topics' messages from one (chunk, offset) to another, with both."""
+        for chunk in range(begin[0], end[0] + 1):
+            skipped = begin[1] if chunk == begin[0] else 0
+            for offset, opcode, body in records.walk(self._chunk(chunk)[skipped:]):
+                if opcode == records.MESSAGE:
+                    yield int.from_bytes(body[2:6], "little")
+                if (chunk, skipped + offset) >= end:
+                    return
+
+    def _chunk(self, chunk: int) -> memoryview:
         data = _chunks.get().get((self._token, chunk), partial(self._load, chunk))
         if isinstance(data, str):
             raise MessageError(data)
+        return memoryview(data)
+
+    def _body(self, topic: str, number: int) -> memoryview:
+        places = self.places(topic)
+        chunk, offset = int(places.chunks[number]), int(places.offsets[number])
+        data = self._chunk(chunk)
         if (topic, chunk) not in self._checked:
             first, stop = places.chunks.searchsorted(np.array([chunk, chunk + 1], np.int32))
             if not _agree(data, places.offsets[first:stop], places.times_ns[first:stop], self.topics[topic]):
                 raise MessageError("the file's index disagrees with the messages in its chunk")
             self._checked.add((topic, chunk))
-        end = offset + PREFIX.size + PREFIX.unpack_from(data, offset)[1]
-        channel_id = MESSAGE_HEAD.unpack_from(data, offset + PREFIX.size)[0]
-        return self._decoded(channel_id, memoryview(data)[offset + _HEAD.itemsize : end])
+        return data[offset + PREFIX.size :][: PREFIX.unpack_from(data, offset)[1]]
 
     def _decoded(self, channel_id: int, payload: Buffer) -> tuple[str, Any]:
         definitions, decoders = self._layout.definitions, self._decoders.get()
@@ -143,33 +198,50 @@ class Container:
             decoders[channel_id] = decoder_for(schema, definitions.channels[channel_id].encoding)
         return schema.name, decoders[channel_id](payload)
 
-    def _load(self, chunk: int, complete: Callable[[], Buffer] | None = None) -> Buffer | str:
+    def _load(self, chunk: int) -> Buffer | str:
         """A chunk's records, or what is wrong with it, which is as worth keeping."""
         offset, length = self._layout.chunk_ranges[chunk].tolist()
         try:
             check_size("it", length)
+            complete = _announced.get().pop((self._token, chunk), None)
             return unpacked(complete() if complete else self.source.read(offset, length))
         except RecordError as error:
             return f"the chunk at byte {offset} cannot be read: {error}"
 
+    def announce(self, chunk: int) -> object:
+        """Set slow storage fetching a chunk that is not in memory, for as long as the result is kept."""
+        key, (offset, length) = (self._token, chunk), self._layout.chunk_ranges[chunk].tolist()
+        if length > records.MAX_RECORD_BYTES or _chunks.get().peek(key) is not None:
+            return None
+        announced = _announced.get()
+        return announced.get(key) or announced.setdefault(key, self.source.start_read(offset, length))
+
     def read_ahead(self, chunks: Iterable[int]) -> Iterator[int]:
         """Yield each chunk's number once it is in memory, while slow storage fetches the next few."""
         cache = _chunks.get()
-        started: deque[tuple[int, int, Callable[[], Buffer] | None]] = deque()
+        started: deque[tuple[int, int, object]] = deque()
 
         def finish() -> int:
-            chunk, _, complete = started.popleft()
-            cache.get((self._token, chunk), partial(self._load, chunk, complete))
-            return chunk
+            chunk = started[0][0]
+            cache.get((self._token, chunk), partial(self._load, chunk))
+            return started.popleft()[0]
 
         for chunk in chunks:
-            offset, length = self._layout.chunk_ranges[chunk].tolist()
-            wanted = length <= records.MAX_RECORD_BYTES and cache.peek((self._token, chunk)) is None
-            started.append((chunk, length, self.source.start_read(offset, length) if wanted else None))
+            started.append((chunk, int(self._layout.chunk_ranges[chunk, 1]), self.announce(chunk)))
             while len(started) > _AHEAD_CHUNKS or sum(each[1] for each in started) > _AHEAD_BYTES:
                 yield finish()
         while started:
             yield finish()
+
+
+def _run(part: Places, whole: Places) -> range:
+    """The numbers in `whole` from the first message of `part` to its last."""
+
+    def number(n: int) -> int:
+        first, stop = whole.chunks.searchsorted(part.chunks[n] + np.array([0, 1], np.int32))
+        return int(first + whole.offsets[first:stop].searchsorted(part.offsets[n]))
+
+    return range(number(0), number(-1) + 1)
 
 
 def _agree(data: Buffer, offsets: NDArray[np.int32], times_ns: IntArray, channels: list[int]) -> bool:

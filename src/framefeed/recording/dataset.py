@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray, one_of
+from framefeed.arguments import IntArray, one_of, seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
@@ -21,7 +21,7 @@ from framefeed.loading.windows import window_rows, window_steps
 from framefeed.recording.align import Aligned, Gap, Grid, align
 from framefeed.recording.container import Container, warn
 from framefeed.recording.features import FieldPath
-from framefeed.recording.sampling import checked_fps, checked_seconds
+from framefeed.recording.sampling import checked_fps
 from framefeed.recording.stream import TopicStream, camera_topics
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, ByteSpan, Location
@@ -100,11 +100,11 @@ class RecordingDataset(SampleDataset):
         one_of("depth_output_unit", depth_output_unit, "mm", "m")
         checked_fps(fps)
         self.fps, self.clock, self.delta_timestamps = fps, clock, delta_timestamps
-        self.tolerance_s = checked_seconds(
+        self.tolerance_s = seconds(
             "tolerance_s", DEFAULT_TOLERANCE_TICKS / fps if tolerance_s is None else tolerance_s
         )
         locations = _listed(paths)
-        tasks = [task] * len(locations) if isinstance(task, str) else list(task)
+        tasks = [task] * len(locations) if isinstance(task, str) or not np.iterable(task) else list(task)
         if len(tasks) != len(locations) or not all(isinstance(each, str) for each in tasks):
             raise BadValueError(
                 f"task must be a sentence, or one for each of the {len(locations)} recordings."
@@ -130,6 +130,7 @@ class RecordingDataset(SampleDataset):
         parts: list[Aligned] = []
         for location in locations:
             container = Container(open_source(location, access)) if parts else first
+            self._is_remote |= container.source.is_remote
             self._streams.append({topic: TopicStream(container, topic) for topic in self._topics.values()})
             every_path = [path for each in fields.values() for path in each]
             parts.append(part := align(container, self._streams[-1], every_path, grid))
@@ -241,22 +242,29 @@ class RecordingDataset(SampleDataset):
 
 
 def _listed(paths: Any) -> list[Location]:
-    is_one = isinstance(paths, str | bytes | os.PathLike | ByteSpan) or not isinstance(paths, Iterable)
+    is_one = isinstance(paths, str | bytes | os.PathLike | ByteSpan) or not np.iterable(paths)
     if not (locations := [paths] if is_one else list(paths)):
         raise BadValueError("paths is empty. Give one or more MCAP files.")
     return locations
 
 
-def _camera_topics(cameras: Sequence[str] | Mapping[str, str] | None, first: Container) -> dict[str, str]:
+def _camera_topics(cameras: Any, first: Container) -> dict[str, str]:
     if cameras is None:
         cameras = camera_topics(first)
     if isinstance(cameras, Mapping):
-        return dict(cameras)
-    return {topic: topic for topic in ([cameras] if isinstance(cameras, str) else cameras)}
+        pairs = list(cameras.items())
+    else:
+        is_one = isinstance(cameras, str) or not np.iterable(cameras)
+        pairs = [(topic, topic) for topic in ([cameras] if is_one else cameras)]
+    if not all(isinstance(each, str) for pair in pairs for each in pair):
+        raise BadTypeError(
+            f"cameras must be a list of topics, or a dict from item key to topic, not {cameras!r:.200}."
+        )
+    return dict(pairs)
 
 
 def _field_paths(features: Any, first: Container) -> dict[str, list[FieldPath]]:
-    if not isinstance(features, Mapping | None):
+    if not isinstance(features, Mapping | None) or not all(isinstance(key, str) for key in features or {}):
         raise BadTypeError('features must be a dict, such as {"action": "/joint_commands.position"}.')
     return {
         key: [

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,58 +32,86 @@ class FieldPath:
         self.text: str = text
         self._steps = [name or int(index) for name, index in _STEP.findall(text[len(self.topic) :])]
         self.names: list[str] | None = None
-        """The joints, where the message lists them beside their values."""
+        """A joint for each number, where the messages name them so."""
         self.width: int | None = None
+        self._orders: dict[int, list[str]] = {}
+        """The first list of joints that each step of the path met."""
+        self._keys: list[list[Any]] | None = None
+        """The keys of the first message's maps, in the order of their numbers."""
 
     def values(self, message: Any) -> list[float]:
-        value, names = message, None
-        for step in self._steps:
+        value, joints = message, None
+        for position, step in enumerate(self._steps):
             if isinstance(step, str):
-                parent, value = value, field(value, step)
-                names = _joint_names(parent, value)
+                if (names := _joint_names(value)) is not None:
+                    joints = _Joints(names, self._orders.setdefault(position, names))
+                value, joints = _child(value, step, joints)
             elif _is_list(value) and step < len(value):
-                value, names = self._in_order(value, names)[step], None
+                value, joints = _in_order(value[step], joints)
             else:
                 raise MessageError(f"{self.text!r} asks for element {step} of something that has none such")
-        numbers = list(_numbers(self._in_order(value, names), 0))
+        keys: list[list[Any]] = []
+        numbers = list(_numbers(value, joints, keys, 0))
         if self.width is None:
             if not 0 < len(numbers) <= MAX_FEATURE_VALUES:
                 raise MessageError(
                     f"{self.text!r} holds {len(numbers)} numbers, not 1 to {MAX_FEATURE_VALUES}"
                 )
-            self.width = len(numbers)
+            self.width, self._keys = len(numbers), keys
+            if isinstance(value, _ByJoint) and len(value) == len(numbers):
+                self.names = list(self._orders.values())[-1]
         if len(numbers) != self.width:
             raise MessageError(f"{self.text!r} holds {len(numbers)} numbers, and held {self.width} before")
+        if keys != self._keys:
+            raise MessageError(
+                f"{self.text!r} has the keys {keys!r:.200}, and had {self._keys!r:.200} before"
+            )
         return numbers
 
-    def _in_order(self, values: Any, names: list[str] | None) -> Any:
-        """ROS lets each JointState message list the joints in an order of its own."""
-        if names is None:
-            return values
-        if self.names is None:
-            self.names = names
-        if names == self.names:
-            return values
-        if sorted(names) != sorted(self.names) or len(set(names)) < len(names):
-            raise MessageError(f"it lists the joints {names}, where an earlier message lists {self.names}")
-        by_name = dict(zip(names, values))
-        return [by_name[name] for name in self.names]
+
+class _Joints(NamedTuple):
+    """ROS lets each message list the joints in an order of its own, for all the lists below it."""
+
+    listed: list[str]
+    wanted: list[str]
+
+
+class _ByJoint(list[Any]):
+    """One element for each joint, in the wanted order."""
 
 
 def _is_list(value: Any) -> bool:
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not isinstance(value, str | dict)
 
 
-def _joint_names(parent: Any, values: Any) -> list[str] | None:
-    names = optional_field(parent, "name")
-    names = optional_field(parent, "joint_names") if names is None else names
-    if _is_list(names) and _is_list(values) and 0 < len(names) == len(values):
-        return [str(name) for name in names]
+def _joint_names(message: Any) -> list[str] | None:
+    for key in ("name", "joint_names"):
+        if _is_list(names := optional_field(message, key)) and len(names):
+            return [str(name) for name in names]
     return None
 
 
-def _numbers(value: Any, depth: int) -> Iterator[float]:
-    """The numbers in a value: a message's in the order of its fields, and JSON's by key."""
+def _child(message: Any, name: str, joints: _Joints | None) -> tuple[Any, _Joints | None]:
+    """A trajectory's points run through time, even when there are as many of them as joints."""
+    value = field(message, name)
+    return (value, joints) if name == "points" else _in_order(value, joints)
+
+
+def _in_order(value: Any, joints: _Joints | None) -> tuple[Any, _Joints | None]:
+    """The value, put in order if it has an element for each joint, and the joints for what is in it."""
+    if joints is None or not _is_list(value) or len(value) != len(joints.listed):
+        return value, joints
+    listed, wanted = joints
+    if listed == wanted:
+        return _ByJoint(value), None
+    if sorted(listed) != sorted(wanted) or len(set(listed)) < len(listed):
+        raise MessageError(f"it lists the joints {listed}, where an earlier message lists {wanted}")
+    by_name = dict(zip(listed, value))
+    return _ByJoint(by_name[name] for name in wanted), None
+
+
+def _numbers(value: Any, joints: _Joints | None, keys: list[list[Any]], depth: int) -> Iterator[float]:
+    """The numbers in a value: a message's in the order of its fields, and a map's by key, added to `keys`."""
     if isinstance(value, int | float | np.number | np.bool_):
         try:
             yield float(value)
@@ -93,10 +121,11 @@ def _numbers(value: Any, depth: int) -> Iterator[float]:
         yield from value.tolist()
     elif depth < _MAX_DEPTH and _is_list(value):
         for element in value:
-            yield from _numbers(element, depth + 1)
+            yield from _numbers(*_in_order(element, joints), keys, depth + 1)
     elif depth < _MAX_DEPTH and (names := field_names(value)):
-        # Each JSON message may order its keys differently.
-        for name in sorted(names) if isinstance(value, dict) else names:
-            yield from _numbers(field(value, name), depth + 1)
+        if isinstance(value, dict):  # Each message may order its keys differently.
+            keys.append(names := sorted(names))
+        for name in names:
+            yield from _numbers(*_child(value, name, joints), keys, depth + 1)
     else:
         raise MessageError(f"it holds {value!r:.60} where a number should be")

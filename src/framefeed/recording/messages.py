@@ -4,7 +4,7 @@ import dataclasses
 import json
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -127,12 +127,25 @@ def field_names(message: Any) -> list[str]:
 
 
 def optional_field(message: Any, name: str) -> Any:
-    return message.get(name) if isinstance(message, dict) else getattr(message, name, None)
+    """None if the message has no such field, or leaves it unset. A protobuf map comes as a dict."""
+    if isinstance(message, dict):
+        return message.get(name)
+    if not hasattr(type(message), "HasField"):
+        return getattr(message, name, None)
+    described = message.DESCRIPTOR.fields_by_name.get(name)
+    if not described or (
+        described.has_presence and not described.has_default_value and not message.HasField(name)
+    ):
+        return None
+    value = getattr(message, name)
+    return dict(value) if described.message_type and isinstance(value, Mapping) else value
 
 
 def field(message: Any, name: str) -> Any:
     if (value := optional_field(message, name)) is None:
-        raise MessageError(f"it has no field {name!r}, only {field_names(message)}")
+        if name in (names := field_names(message)):
+            raise MessageError(f"it leaves its field {name!r} unset")
+        raise MessageError(f"it has no field {name!r}, only {names}")
     return value
 
 

@@ -4,9 +4,14 @@ Note [Lost messages]
 A recorder that falls behind drops messages, and a decoder then paints the next pictures over whatever it
 has, often with no error. H.264 counts its reference pictures and HEVC lists them, so the loss shows in the
 headers. The syntax is that of section 7.3 in ITU-T H.264 and in H.265.
+
+Those numbers wrap, and start again at each keyframe, so a loss can end on just the number that is due. VP9
+has none. Then the messages' sequence numbers tell, where the writer counts them (`Container.lost_before`).
+What is left is a jump in log time. A camera that pauses makes one too, so it only earns a warning.
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from framefeed.recording.headers import START_CODE, Bits, ParameterSet
 from framefeed.recording.messages import MessageError
@@ -16,16 +21,42 @@ _H264_HIGH_PROFILES = (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 
 
 def follows(codec: str, sets: tuple[ParameterSet, ...], head: bytes, previous_head: bytes) -> bool:
     """False if a reference picture is surely missing between two slices. An IDR slice's head is all zeros."""
-    sequences = [data[len(START_CODE) :] for kind, _, data in sets if kind in (7, 33)]
-    if len(sequences) != 1:
+    if not (sps := _only_sps(sets)):
         return True
     try:
         if codec == "h264":
-            return _h264_follows(sequences[0], head, previous_head)
-        order, kept = _hevc_picture(sequences[0], sets, previous_head)
-        return _hevc_picture(sequences[0], sets, head)[1] <= kept | {order}
+            return _h264_follows(sps, head, previous_head)
+        previous, held = _hevc_picture(sps, sets, previous_head)
+        order, kept = _hevc_picture(sps, sets, head)
+        return kept <= held | {previous} and order not in held | {previous}
     except MessageError:
         return True  # Whether such headers can be used is for the decoder to say.
+
+
+def shows_before(codec: str, sets: tuple[ParameterSet, ...], head: bytes, previous_head: bytes) -> bool:
+    """Whether a picture is shown before the one that is decoded just before it. Neither is an IDR picture."""
+    if not (sps := _only_sps(sets)):
+        return False
+    try:
+        if codec == "h264":
+            sequence = _h264_sequence(sps)
+            if not (width := sequence.order_bits):
+                # Type 2 forbids reordering. Under type 1, any B picture is taken for it.
+                return sequence.order_type == 1 and _h264_slice(sequence, head).is_bidirectional
+            order, previous = (_h264_slice(sequence, each).order for each in (head, previous_head))
+        else:
+            _, width, _, reorders = _hevc_sequence(sps)
+            if not reorders:
+                return False
+            order, previous = (_hevc_picture(sps, sets, each)[0] for each in (head, previous_head))
+    except MessageError:
+        return False
+    return (order - previous) % (1 << width) > 1 << width - 1
+
+
+def _only_sps(sets: tuple[ParameterSet, ...]) -> bytes | None:
+    sequences = [data for kind, _, data in sets if kind in (7, 33)]
+    return sequences[0][len(START_CODE) :] if len(sequences) == 1 else None
 
 
 def _at_most(value: int, limit: int) -> int:
@@ -34,24 +65,42 @@ def _at_most(value: int, limit: int) -> int:
     return value
 
 
+class _H264Sequence(NamedTuple):
+    plane_bits: int
+    frame_num_bits: int
+    order_type: int
+    order_bits: int
+    allows_gaps: bool
+    has_fields: bool
+
+
+class _H264Slice(NamedTuple):
+    is_bidirectional: bool = False
+    frame_num: int = 0
+    is_field: bool = False
+    order: int = 0
+
+
 def _h264_follows(sps: bytes, head: bytes, previous_head: bytes) -> bool:
-    plane_bits, width, allows_gaps, has_fields = _h264_sequence(sps)
+    sequence = _h264_sequence(sps)
+    this, previous = _h264_slice(sequence, head), _h264_slice(sequence, previous_head)
+    step = (this.frame_num - previous.frame_num) % (1 << sequence.frame_num_bits)
+    return sequence.allows_gaps or step == 1 or (this.is_field and not step)
 
-    def frame_num(slice_head: bytes) -> int:
-        if not slice_head[0]:
-            return 0
-        bits = Bits(slice_head[1:])
-        bits.skip_golombs(3)
-        bits.take(plane_bits)
-        return bits.take(width)
 
-    step = (frame_num(head) - frame_num(previous_head)) % (1 << width)
-    return allows_gaps or step == 1 or (has_fields and not step)
+def _h264_slice(sequence: _H264Sequence, head: bytes) -> _H264Slice:
+    if not head[0]:
+        return _H264Slice()
+    bits = Bits(head[1:])
+    _, slice_type, _ = bits.golomb(), bits.golomb(), bits.golomb()
+    bits.take(sequence.plane_bits)
+    frame_num, is_field = bits.take(sequence.frame_num_bits), bool(bits.take(sequence.has_fields))
+    bits.take(is_field)
+    return _H264Slice(slice_type % 5 == 1, frame_num, is_field, bits.take(sequence.order_bits))
 
 
 @lru_cache(maxsize=64)
-def _h264_sequence(sps: bytes) -> tuple[int, int, bool, bool]:
-    """The bits before frame_num and in it, whether it may skip, and whether two fields may share one."""
+def _h264_sequence(sps: bytes) -> _H264Sequence:
     bits, plane_bits = Bits(sps[1:]), 0
     profile = bits.take(24) >> 16
     bits.golomb()
@@ -67,9 +116,9 @@ def _h264_sequence(sps: bytes) -> tuple[int, int, bool, bool]:
                 if not (scale := (scale + ((code + 1) // 2 if code % 2 else -code // 2)) % 256):
                     break
     width = _at_most(bits.golomb() + 4, 16)
-    order_type = bits.golomb()
+    order_type, order_bits = bits.golomb(), 0
     if order_type == 0:
-        bits.golomb()
+        order_bits = _at_most(bits.golomb() + 4, 16)
     elif order_type == 1:
         bits.take(1)
         bits.skip_golombs(2)
@@ -77,14 +126,14 @@ def _h264_sequence(sps: bytes) -> tuple[int, int, bool, bool]:
     bits.golomb()
     allows_gaps = bool(bits.take(1))
     bits.skip_golombs(2)
-    return plane_bits, width, allows_gaps, not bits.take(1)
+    return _H264Sequence(plane_bits, width, order_type, order_bits, allows_gaps, not bits.take(1))
 
 
 def _hevc_picture(sps: bytes, sets: tuple[ParameterSet, ...], head: bytes) -> tuple[int, set[int]]:
     """The low bits of a picture's order count, and of those of the pictures that it keeps for reference."""
     if not any(head):
         return 0, set()
-    plane_bits, width, stored = _hevc_sequence(sps)
+    plane_bits, width, stored, _ = _hevc_sequence(sps)
     bits = Bits(head[2:])
     bits.take(1 + (head[0] >> 1 >= 16))
     wanted = 34, bits.golomb()
@@ -103,8 +152,9 @@ def _hevc_picture(sps: bytes, sets: tuple[ParameterSet, ...], head: bytes) -> tu
 
 
 @lru_cache(maxsize=64)
-def _hevc_sequence(sps: bytes) -> tuple[int, int, list[list[int]]]:
-    """The bits of a slice's colour plane and of its order count, and the reference sets that it may name."""
+def _hevc_sequence(sps: bytes) -> tuple[int, int, list[list[int]], bool]:
+    """The bits of a slice's colour plane and of its order count, the reference sets that it may name, and
+    whether pictures may be reordered."""
     bits = Bits(sps[2:])
     more_layers = bits.take(8) >> 1 & 7
     bits.take(96)
@@ -115,7 +165,9 @@ def _hevc_sequence(sps: bytes) -> tuple[int, int, list[list[int]]]:
     bits.skip_golombs(2)
     bits.skip_golombs(4 * bits.take(1) + 2)
     width = _at_most(bits.golomb() + 4, 16)
-    bits.skip_golombs(3 * (1 + more_layers * bits.take(1)) + 6)
+    bits.skip_golombs(3 * more_layers * bits.take(1) + 1)
+    reorders = bool(bits.golomb())
+    bits.skip_golombs(7)
     if bits.take(1) and bits.take(1):  # Scaling lists.
         for matrices, values in ((6, 16), (6, 64), (6, 65), (2, 65)):
             for _ in range(matrices):
@@ -127,7 +179,7 @@ def _hevc_sequence(sps: bytes) -> tuple[int, int, list[list[int]]]:
     stored: list[list[int]] = []
     for _ in range(_at_most(bits.golomb(), 64)):
         stored.append(_hevc_distances(bits, stored, in_slice=False))
-    return plane_bits, width, stored
+    return plane_bits, width, stored, reorders
 
 
 def _hevc_distances(bits: Bits, stored: list[list[int]], *, in_slice: bool) -> list[int]:

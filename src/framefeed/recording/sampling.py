@@ -1,12 +1,13 @@
 """Which frames a rate and a stretch of time select. Pure."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, seconds
 from framefeed.engine.index import nearest
 from framefeed.errors import BadValueError
 
@@ -21,33 +22,30 @@ def checked_fps(fps: Any) -> float:
     return float(fps)
 
 
-def checked_seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
-        raise BadValueError(f"{name} must be a number of seconds from 0, not {value!r}.")
-    return min(float(value), 9e9)
-
-
-def time_order(times_ns: IntArray) -> IntArray | None:
-    """The messages by time, with ties in file order, or None if that is the order they are in."""
-    return np.argsort(times_ns, kind="stable") if (times_ns[1:] < times_ns[:-1]).any() else None
+def _by_time(times_ns: IntArray) -> tuple[IntArray, Callable[[IntArray], IntArray]]:
+    """The times sorted, with ties in file order, and the way from positions in them to message numbers."""
+    if not (times_ns[1:] < times_ns[:-1]).any():
+        return times_ns, lambda positions: positions
+    order = np.argsort(times_ns, kind="stable")
+    return times_ns[order], order.take
 
 
 def nearest_first(times_ns: IntArray, wanted_ns: IntArray) -> IntArray:
-    """As `nearest`, but always the first of equal times."""
-    return times_ns.searchsorted(times_ns[nearest(times_ns, wanted_ns)])
+    """As `nearest`, for times in any order, and always the first of equal times."""
+    times, numbers = _by_time(times_ns)
+    return numbers(times.searchsorted(times[nearest(times, wanted_ns)]))
 
 
 def sampled_frames(times_ns: IntArray, fps: Any, start_s: Any, end_s: Any) -> IntArray:
     """The frames nearest the ticks in [start_s, end_s), by time and each once. All of them if no `fps`."""
-    start_ns = 0 if start_s is None else round(checked_seconds("start_s", start_s) * 1e9)
-    end_ns = 1 << 63 if end_s is None else round(checked_seconds("end_s", end_s) * 1e9)
+    start_ns = 0 if start_s is None else round(seconds("start_s", start_s) * 1e9)
+    end_ns = 1 << 63 if end_s is None else round(seconds("end_s", end_s) * 1e9)
     period_ns = None if fps is None else 1e9 / checked_fps(fps)
     if end_ns < start_ns:
         raise BadValueError(f"end_s={end_s!r} lies before start_s={start_s!r}.")
     if not len(times_ns):
         return np.empty(0, np.int64)
-    order = time_order(times_ns)
-    times = times_ns if order is None else times_ns[order]
+    times, numbers = _by_time(times_ns)
     origin = int(times[0])
     length_ns = int(times[-1]) - origin
     if period_ns is None:
@@ -65,4 +63,4 @@ def sampled_frames(times_ns: IntArray, fps: Any, start_s: Any, end_s: Any) -> In
             ticks = np.concatenate([before, before + 1]).clip(first, stop - 1)
         since_ns = np.rint(ticks * period_ns).clip(max=9.2e18).astype(np.int64).clip(max=length_ns)
         chosen = np.unique(nearest_first(times, origin + since_ns))
-    return chosen if order is None else order[chosen]
+    return numbers(chosen)

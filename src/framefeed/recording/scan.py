@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,19 @@ from framefeed.recording.chunks import LimitError, check_size, is_cut, unpacked
 from framefeed.recording.layout import Layout, Window
 from framefeed.recording.records import MAGIC, MESSAGE_HEAD, PREFIX, Definitions, Fields, Places, RecordError
 from framefeed.recording.summary import read_footer
-from framefeed.storage.source import Buffer, Source
+from framefeed.storage.source import Buffer, Source, SpanSource
 
 _BLOCK_BYTES = 1 << 22
 _LOOSE_CHUNK_BYTES = 1 << 18
+
+
+class Cut(NamedTuple):
+    """Where a file that its writer never finished ends."""
+
+    written: int
+    """Its bytes, less any zeros at the end."""
+    record: int
+    """The offset of the first record that is not whole."""
 
 
 def _new_columns() -> tuple["array[int]", "array[int]", "array[int]"]:
@@ -23,13 +33,16 @@ def _new_columns() -> tuple["array[int]", "array[int]", "array[int]"]:
 class ScannedLayout(Layout):
     def __init__(self, source: Source) -> None:
         self.definitions = Definitions()
-        self.cut_at: int | None = None
-        """Where the records stop, if the writer never finished."""
         self._columns: dict[int, tuple[array[int], array[int], array[int]]] = defaultdict(_new_columns)
         self._ranges = array("q")
         self._damage: RecordError | None = None
         """What is wrong with the last chunk, until its message indexes stand in for it."""
-        self._scan(source)
+        if read_footer(source) is not None:
+            self.cut = None
+            self._scan(source, is_finished=True)
+        else:
+            written = SpanSource(source, 0, _written_size(source))
+            self.cut = Cut(written.size, self._scan(written, is_finished=False))
         self.chunk_ranges = np.array(self._ranges, np.int64).reshape(-1, 2)
         self.used_channels = set(self._columns)
         if unknown := self.used_channels - self.definitions.channels.keys():
@@ -41,9 +54,9 @@ class ScannedLayout(Layout):
             [Places(np.frombuffer(times, np.int64), *(np.frombuffer(c, np.int32) for c in (chunks, offsets)))]
         )
 
-    def _scan(self, source: Source) -> None:
+    def _scan(self, source: Source, *, is_finished: bool) -> int:
+        """Returns the offset of the record at which it stops."""
         window, position = Window(source, _BLOCK_BYTES), len(MAGIC)
-        is_finished = read_footer(source) is not None
         loose_begin, needs_index = None, False
         while True:
             opcode, end = window.prefix(position)
@@ -52,8 +65,7 @@ class ScannedLayout(Layout):
                     raise RecordError(f"the record at byte {position} is damaged")
                 if opcode == records.CHUNK and not self._damage:
                     self._add_chunk(window, position, source.size)
-                self.cut_at = self._ranges[-2] if self._damage else position
-                return
+                return self._ranges[-2] if self._damage else position
             if opcode == records.MESSAGE_INDEX:
                 if needs_index:
                     self._add_index(self._body(window, position, end))
@@ -65,10 +77,6 @@ class ScannedLayout(Layout):
             elif opcode == records.MESSAGE:
                 check_size(f"the message at byte {position}", end - position)
                 head = window.read(position, min(PREFIX.size + MESSAGE_HEAD.size, end - position))
-                if not is_finished and bytes(window.read(end - 1, 2)) == b"\0\0":
-                    # A crash can leave zeros for the last bytes written, and these may begin inside it.
-                    self.cut_at = position
-                    return
                 if loose_begin is None or end - loose_begin > _LOOSE_CHUNK_BYTES:
                     loose_begin, needs_index = position, False
                     self._ranges.extend((position, 0))
@@ -78,8 +86,7 @@ class ScannedLayout(Layout):
                 self.definitions.add(opcode, self._body(window, position, end))
             elif opcode in (records.DATA_END, records.FOOTER):
                 _check_nothing_follows(window, position, source.size)
-                self.cut_at = None if is_finished else source.size
-                return
+                return end
             position = end
 
     @staticmethod
@@ -123,6 +130,16 @@ class ScannedLayout(Layout):
         times.append(time_ns)
         chunks.append(len(self._ranges) // 2 - 1)
         offsets.append(offset)
+
+
+def _written_size(source: Source) -> int:
+    """A crash can leave zeros for the last bytes written, and these may begin inside any record."""
+    end, step = source.size, 1 << 12
+    while True:
+        begin = max(end - step, 0)
+        if (kept := len(bytes(source.read(begin, end - begin)).rstrip(b"\0"))) or not begin:
+            return begin + kept
+        end, step = begin, min(4 * step, _BLOCK_BYTES)
 
 
 def _check_nothing_follows(window: Window, position: int, size: int) -> None:

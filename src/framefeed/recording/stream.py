@@ -1,7 +1,8 @@
 """A camera topic as a stream for the engine. Frame n is the picture in message n, and so is packet n."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from framefeed.errors import BadValueError
 from framefeed.process import process_lock
 from framefeed.recording.cameras import CAMERA_TYPES, VIDEO_CODECS, Packet, camera_type, packet_of
 from framefeed.recording.chain import Chain, Fault
-from framefeed.recording.container import Container
+from framefeed.recording.clocks import jumps
+from framefeed.recording.container import Container, warn
 from framefeed.recording.headers import Headers, Role, read_headers
 from framefeed.recording.messages import MessageError
 from framefeed.storage.source import Buffer
@@ -29,9 +31,11 @@ def _packet(container: Container, topic: str, number: int) -> Packet:
     return packet_of(*container.message(topic, number))
 
 
-def _inspect(container: Container, topic: str, number: int) -> tuple[Headers, bytes]:
+def _inspect(container: Container, topic: str, number: int) -> tuple[Headers, bytes, int]:
+    if container.is_shared(topic, number):
+        raise MessageError("two channels take turns on its topic, so their video streams are mixed")
     config, data = _packet(container, topic, number)
-    return read_headers(config.codec, data)
+    return *read_headers(config.codec, data), container.sequence(topic, number)
 
 
 class TopicStream(TimedStream):
@@ -51,7 +55,10 @@ class TopicStream(TimedStream):
         self._topic = topic
         self._places = container.places(topic)
         self.times_ns = self._places.times_ns
-        self._chain = Chain(len(self), partial(_inspect, container, topic))
+        self._chain = Chain(
+            len(self), partial(_inspect, container, topic), partial(container.lost_before, topic)
+        )
+        self._has_warned = False
         self._lock = process_lock()
         self._last_gop = Gop(0, 0, 0, 0)
         kinds = {camera_type(name) for name in names}
@@ -63,19 +70,19 @@ class TopicStream(TimedStream):
     def __len__(self) -> int:
         return len(self.times_ns)
 
-    def is_video(self, number: int) -> bool:
-        """Whether pictures rest on one another. Message `number` is read if that is what it takes to know."""
-        if self._is_video is None:
-            try:
+    def is_video(self, numbers: Iterable[int]) -> bool:
+        """Whether pictures rest on one another. Unless the type says, the first readable of these does."""
+        for number in numbers:
+            if self._is_video is not None:
+                break
+            with suppress(MessageError):
                 self._is_video = _packet(self._container, self._topic, number).config.codec in VIDEO_CODECS
-            except MessageError:
-                return False
-        return self._is_video
+        return bool(self._is_video)
 
     def starts(self, frame_ids: IntArray) -> list[int]:
         """For each frame, the message at which decoding starts, or a `Fault`."""
         wanted: list[int] = frame_ids.tolist()
-        if not wanted or not self.is_video(wanted[0]):
+        if not wanted or not self.is_video(wanted):
             return wanted
         with self._lock.get():
             unseen = np.unique(self._chain.unseen(frame_ids))
@@ -83,7 +90,33 @@ class TopicStream(TimedStream):
             for _, some in zip(self._container.read_ahead(chunks.tolist()), np.split(unseen, firsts[1:])):
                 for number in some.tolist():
                     self._chain.start(number)
-            return [self._chain.start(number) for number in wanted]
+            starts = [self._chain.start(number) for number in wanted]
+        self._warn_of_jumps(wanted, starts)
+        return starts
+
+    @cached_property
+    def _jumps(self) -> IntArray:
+        return jumps(self.times_ns)
+
+    def _warn_of_jumps(self, frame_ids: list[int], starts: list[int]) -> None:
+        """Once, when a frame is to be decoded across a jump in log time. See Note [Lost messages]."""
+        if self._has_warned or not len(self._jumps):
+            return
+        firsts, stops = self._jumps.searchsorted([starts, frame_ids], "right")
+        if len(across := firsts[(firsts < stops) & (np.array(starts) >= 0)]):
+            self._has_warned, number = True, int(self._jumps[across[0]])
+            jump_s = (self.times_ns[number] - self.times_ns[number - 1]) / 1e9
+            warn(
+                f"{self.name}: the log time jumps by {jump_s:.3f} s "
+                f"before frame {number}, which is not a keyframe. If messages were lost there, the pictures "
+                f"up to the next keyframe may be wrong. The topic has {len(self._jumps)} such jump(s), and "
+                "this is its only warning. Look at those frames, or leave them out."
+            )
+
+    def shown_early(self) -> list[tuple[int, int]]:
+        """Neighbours, among the frames located so far, of which the second is shown first."""
+        with self._lock.get():
+            return list(self._chain.shown_early())
 
     def cause(self, frame_id: int, fault: int) -> str:
         if fault == Fault.NO_KEYFRAME:
@@ -141,9 +174,14 @@ class TopicStream(TimedStream):
         return frozenset(self._chain.not_shown(first_packet, stop_packet))
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
-        return [partial(self._packets, first, stop) for first, stop in spans]
+        chunks, announce = self._places.chunks, self._container.announce
+        return [
+            partial(self._packets, first, stop, [*map(announce, dict.fromkeys(chunks[first:stop].tolist()))])
+            for first, stop in spans
+        ]
 
-    def _packets(self, first: int, stop: int) -> Packets:
+    def _packets(self, first: int, stop: int, announced: object) -> Packets:
+        """Holding `announced` keeps the reads of the chunks going."""
         # The configuration matters only to a run that begins at a keyframe.
         config, size = CodecConfig(""), 0
         data: list[Buffer] = []
