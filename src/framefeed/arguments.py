@@ -28,9 +28,15 @@ def number_in_environment(name: str, default: int) -> int:
     return int(text)
 
 
-def seconds(name: str, value: Any) -> None:
-    if not isinstance(value, int | float | np.floating) or not value >= 0:
+def seconds(name: str, value: Any) -> float:
+    """Capped, so that its nanoseconds fit 64 bits."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float | np.integer | np.floating)
+        or not value >= 0
+    ):
         raise BadValueError(f"{name} must be a number of seconds from 0, not {value!r}.")
+    return float(min(value, 9e9))
 
 
 def of_kind(name: str, value: Any, kind: Any, description: str) -> None:
@@ -40,7 +46,7 @@ def of_kind(name: str, value: Any, kind: Any, description: str) -> None:
 
 
 def one_of(name: str, value: Any, *allowed: Any) -> None:
-    if value not in allowed:
+    if isinstance(value, np.ndarray) or value not in allowed:
         raise BadValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 
