@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ import pytest
 import framefeed as ff
 from support.datasets import TASKS, code, edit_column, edit_json, make_dataset
 from support.media import decode_from_start, painted_numbers, to_rgb, write_video
+from support.object_server import ObjectServer
 
 G1 = "observation.images.cam_high"
 EPISODES = "meta/episodes/chunk-000/file-000.parquet"
@@ -131,13 +133,16 @@ def test_subsets_keep_stored_order_and_global_numbers(tmp_path, version, episode
     for item, index in zip(subset[:], indexes, strict=True):
         assert_same(item, whole[index])
     assert dict(subset.absolute_to_relative_idx) == {index: row for row, index in enumerate(indexes)}
-    assert (subset.num_episodes, subset.meta.total_frames) == (len(episodes), 50)
+    assert (subset.num_episodes, subset.meta.total_frames) == (len(set(episodes)), 50)
 
 
 def test_episode_filter_and_episodes_out_of_range(painted):
     assert read(painted, episodes=[0, 1], episode_filter=lambda row: row["length"] < 20).episodes == [1]
     with pytest.warns(UserWarning, match=r"no episodes \[9\]"):
-        assert len(read(painted, episodes=[1, 9])) == 13
+        dataset = read(painted, episodes=[1, 9, 1])
+    assert (len(dataset), dataset.episodes, dataset.num_episodes) == (13, [1], 1)
+    assert repr(dataset).endswith(", 1 episode, 13 samples)")
+    assert read(painted, episodes=[2, 0, 2]).episodes == [2, 0]
     with pytest.raises(ValueError, match="match no episode"):
         read(painted, episode_filter=lambda row: False)
 
@@ -274,7 +279,7 @@ IN_ROWS = r"episode 2.*file-001\.parquet.*"
             ValueError,
             "camera 'cam'.*from_timestamp",
         ),
-        (set_episodes("length", lambda n: [20, 13, 18]), ValueError, "episode 2 has length 18"),
+        (set_episodes("dataset_to_index", lambda n: [20, 33, 30]), ValueError, "episode 2 has rows 33 to 30"),
         (set_episodes("episode_index", lambda e: [0, 1, 1]), ValueError, "episode 1 twice"),
         (set_rows("timestamp", lambda t: [float("nan")] * len(t)), ValueError, IN_VIDEO + "nan"),
         (set_rows("action", lambda a: None), ValueError, IN_ROWS + "no column 'action'"),
@@ -296,6 +301,11 @@ IN_ROWS = r"episode 2.*file-001\.parquet.*"
         ),
         (set_info(codebase_version="v1.6"), ValueError, "codebase_version is 'v1.6'"),
         (set_info(fps="30"), ValueError, "fps is '30'"),
+        (
+            set_info(features={"cam": {"dtype": "vidoe", "shape": [1]}}),
+            ValueError,
+            r"info\.json: the dtype of 'cam' is 'vidoe'",
+        ),
         (set_info(video_path="../{file_index}.mp4"), ValueError, "leaves the dataset"),
         (set_info(video_path="/etc/{file_index}"), ValueError, "leaves the dataset"),
         (set_info(video_path="{video_key.__class__}"), ValueError, "cannot be filled"),
@@ -308,6 +318,88 @@ def test_faults_are_named(painted, tmp_path, damage, error, message):
     with pytest.raises(error, match=message) as raised:
         next(iter(read(root).to_dataloader(batch_sampler=[[0, 49]])))
     assert isinstance(raised.value, ff.FramefeedError)
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+@pytest.mark.parametrize("fps", [15, 25, 60])
+def test_a_wrong_fps_gets_one_warning(tmp_path, version, fps):
+    set_info(fps=fps)(make_dataset(tmp_path, version))
+    dataset = read(tmp_path)
+    with pytest.warns(UserWarning, match=f"says fps is {fps}, but the timestamps give 30 rows") as caught:
+        assert [painted_numbers(dataset[row]["cam"]) for row in (3, 40)] == [3, code(2, 7)]
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "change",
+    [lambda n: n / 29.97, lambda n: (n + 9 * (n > 5)) / 30, lambda n: round(n / 30, 2)],
+    ids=["NTSC", "a gap", "rounded"],
+)
+def test_uneven_timestamps_are_not_a_wrong_fps(tmp_path, change):
+    set_rows("timestamp", lambda times: list(map(change, range(len(times)))))(make_dataset(tmp_path))
+    assert read(tmp_path, cameras=[])[40]["frame_index"] == 7
+
+
+def test_a_wrong_length_gives_way_to_the_rows(tmp_path):
+    set_episodes("length", lambda _: [20, 12, 17])(make_dataset(tmp_path))
+    with pytest.warns(UserWarning, match="episode 1 has length 12, but rows 20 to 33"):
+        dataset = read(tmp_path)
+    assert [painted_numbers(item["cam"]) for item in dataset[32:34]] == [code(1, 12), code(2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"episode_index": 1}', "line 3: 'length' is missing"),
+        ('{"episode_index": 1, "length": null}', "line 3: 'length' is null"),
+        ('{"episode_index": "1", "length": 13}', "line 3: 'episode_index' is \"1\""),
+        ('{"episode_index": 1, "length": 13, "tasks": "pick"}', "line 3: 'tasks' is \"pick\""),
+        ('{"episode_index": 1, "len', r"line 3, is not valid JSON: Unterminated string \w+ at column 22\. "),
+    ],
+)
+def test_a_bad_line_of_metadata_is_named(tmp_path, line, message):
+    path = make_dataset(tmp_path, "v2.1", videos=[]) / "meta/episodes.jsonl"
+    first, _, last = path.read_text().splitlines()
+    path.write_text("\n".join([first, "", line, last]))
+    with pytest.raises(ValueError, match=r"episodes\.jsonl, " + message):
+        read(tmp_path)
+
+
+def episode_stats(root, episodes, **changes):
+    stats = {"min": [0], "max": [4], "std": [0], "count": [10]} | changes
+    rows = [{"episode_index": e, "stats": {"action": {"mean": [e]} | stats}} for e in episodes]
+    (root / "meta/episodes_stats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return read(root).meta.stats
+
+
+@pytest.mark.filterwarnings("error")
+def test_statistics_that_are_partial_null_or_missing(tmp_path):
+    root = make_dataset(tmp_path, "v2.1", videos=[])
+    assert episode_stats(root, [0, 1, 2])["action"]["mean"] == [1]
+    for episodes, words in ([0, 1], "2 of 3 episodes in 2 lines"), ([0, 1, 2, 2], "3 episodes in 4 lines"):
+        with pytest.warns(UserWarning, match=words):
+            episode_stats(root, episodes)
+    with pytest.raises(ValueError, match="line 1: the std of 'action' holds null"):
+        episode_stats(root, [0, 1, 2], std=[0, None])
+    (root / "meta/episodes_stats.jsonl").unlink()
+    (root / "meta/stats.json").write_text('{"action": null}')
+    with pytest.raises(ValueError, match=r"stats\.json: 'action' is null"):
+        _ = read(root).meta.stats
+    (root / "meta/stats.json").unlink()
+    with pytest.warns(UserWarning, match=r"episodes_stats\.jsonl does not exist"):
+        assert read(root).meta.stats is None
+
+
+@pytest.mark.parametrize(("repo_id", "root"), [(None, None), (None, "set"), (["a/b"], None), ("a/b", 3)])
+def test_a_place_of_the_wrong_kind_is_named(repo_id, root):
+    with pytest.raises(ff.FramefeedError, match=r"(repo_id|root) must be"):
+        ff.LeRobotDataset(repo_id, root)
+
+
+def test_a_subfolder_of_a_url_may_be_a_path(painted):
+    with ObjectServer(painted.parent) as server:
+        assert painted_numbers(read(server.url, subfolder=Path(painted.name))[21]["cam"]) == code(1, 1)
 
 
 def test_frames_missing_inside_a_joined_file_are_not_taken_from_the_next_episode(tmp_path):
@@ -330,7 +422,16 @@ def test_an_episode_that_lost_its_offset_does_not_show_another(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["delta_timestamps", "cameras", "cache_dir", "episode_filter", "image_transforms"]
+    "name",
+    [
+        "delta_timestamps",
+        "cameras",
+        "cache_dir",
+        "episode_filter",
+        "image_transforms",
+        "revision",
+        "subfolder",
+    ],
 )
 def test_arguments_of_the_wrong_kind_are_named(painted, name):
     with pytest.raises(ff.FramefeedError, match=f"{name} must be"):

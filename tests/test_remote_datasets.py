@@ -63,7 +63,7 @@ def test_an_epoch_with_faults_equals_the_local_one(serve, local, expected, servi
     served.server.faults += [Fault(503, 2), Fault("short", 3, ".mp4"), Fault("reset", 2, "data/")]
     remote = dataset(served.url(), storage_options=served.options)
     assert_same(epoch(remote), expected)
-    assert remote.meta.stats.keys() == {"action"}
+    assert remote.meta.stats.keys() == {"observation.state", "action"}
     assert SECRET not in repr((remote, remote.meta, remote.root, remote.repo_id))
     kept = [path for path in Path(os.environ["FRAMEFEED_CACHE_HOME"]).rglob("*") if path.is_file()]
     assert len(kept) == 4 and not any(SECRET.encode() in path.read_bytes() for path in kept)

@@ -9,6 +9,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 class FramefeedError(Exception):
     """The base of all framefeed errors. The message names the source, the cause and the remedy."""
 

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import framefeed as ff
+from support.object_server import ObjectServer
 
 
 def test_frames_are_shown_and_cleared_under_a_running_reader(run, painted):
@@ -25,6 +26,14 @@ def test_the_home_is_cleared_of_our_files_only(run, tmp_path):
     (tmp_path / "home/bytes/link").symlink_to(theirs.parent)
     assert run("cache", "--clear", "--json").json["bytes"] == 5
     assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+def test_indexes_of_remote_videos_are_listed_and_cleared(run, clip, tmp_path):
+    with ObjectServer(Path(clip).parent) as server:
+        run("info", f"{server.url}/clip.mp4")
+    entries = run("cache", "--clear", "--json").json["entries"]
+    assert [(entry["kind"], entry["files"]) for entry in entries] == [("video indexes", 1)]
+    assert not list(tmp_path.rglob("*.index"))
 
 
 def test_a_missing_folder(run):

@@ -1,11 +1,20 @@
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+from mcap.writer import IndexType
 
 import framefeed as ff
 from support.datasets import code, edit_column, edit_json, make_dataset
 from support.media import painted_numbers, write_video
+from support.recordings import (
+    joint_messages,
+    make_recording,
+    painted_packets,
+    video_messages,
+    write_recording,
+)
 
 EPISODES = "meta/episodes/chunk-000/file-000.parquet"
 ROWS = "data/chunk-000/file-000.parquet"
@@ -54,7 +63,7 @@ FAULTS = {
     "no offsets": (
         lambda r: edit_column(r / EPISODES, "videos/cam/from_timestamp", lambda _: None), "has no", "cam", [],
     ),
-    "time off": (lambda r: edit_column(r / ROWS, "timestamp", put(3, 0.11)), "tolerance_s", "cam", [1, 2]),
+    "time off": (lambda r: edit_column(r / ROWS, "timestamp", put(3, 0.11)), "--tolerance-s", "cam", [1, 2]),
     "time repeats": (lambda r: edit_column(r / ROWS, "timestamp", put(1, 0)), "do not rise", None, [1, 2]),
     "missing rows": (lambda r: (r / ROWS).unlink(), "no such file", None, [2]),
     "missing column": (lambda r: edit_column(r / ROWS, "action", lambda _: None), "no column", None, [2]),
@@ -64,6 +73,16 @@ FAULTS = {
     "NaN statistics": (
         lambda r: (r / "meta/stats.json").write_text('{"action": {"std": [NaN]}}'), "statistics", None, [],
     ),
+    "no statistics": (lambda r: (r / "meta/stats.json").unlink(), "no statistics", None, []),
+    "null statistics": (
+        lambda r: (r / "meta/stats.json").write_text('{"action": {"std": null}}'), "holds null", None, [],
+    ),
+    "partial statistics": (
+        lambda r: edit_json(r / "meta/stats.json", lambda s: s.pop("action")), "std of 'action'", None, [],
+    ),
+    "long video": (lambda r: write_video(r / VIDEO, [*FIRST_FILE, 0, 0]), "2 frames after", "cam", [2]),
+    "spare frame": (lambda r: write_video(r / VIDEO, [*FIRST_FILE, 0]), "1 frame after", "cam", [0, 1, 2]),
+    "length": (lambda r: edit_column(r / EPISODES, "length", put(1, 12)), "length 12", None, [0, 1, 2]),
     "shape": (lambda r: describe(r, shape=[48, 64, 3]), "declares the shape", "cam", [0, 1, 2]),
     "codec": (lambda r: describe(r, info={"video.codec": "av1"}), "says av1", "cam", [0, 1, 2]),
     "fps": (lambda r: describe(r, info={"video.fps": 15}), "says 15", "cam", [0, 1, 2]),
@@ -111,9 +130,40 @@ def test_all_faults_are_listed_with_the_way_round_them(run, root):
     assert run("check", root, "--camera=cam", "--json").json["safe_episodes"] == [1, 2]
 
 
-def test_a_wider_tolerance_is_honoured(run, root):
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+@pytest.mark.parametrize("fps", [5, 60])
+def test_a_wrong_fps_is_the_only_fault(run, tmp_path, version, fps):
+    root = make_dataset(tmp_path / "set", version)
+    edit_json(root / "meta/info.json", lambda info: info.update(fps=fps))
+    (fault,) = run("check", root, "--json").json["faults"]
+    assert fault["episodes"] == [0, 1, 2] and "timestamps give 30 rows a second" in fault["message"]
+
+
+def test_a_v2_video_of_a_longer_episode(run, tmp_path):
+    folder = make_dataset(tmp_path / "set", "v2.1") / "videos/chunk-000/cam"
+    shutil.copy(folder / "episode_000000.mp4", folder / "episode_000001.mp4")
+    report = run("check", tmp_path / "set", "--json").json
+    assert report["safe_episodes"] == [0, 2] and "7 frames after" in report["faults"][0]["message"]
+
+
+def advised_flags(out):
+    return re.search(r"^With (.*?):", out, re.M | re.S)[1].split()
+
+
+def test_the_advised_flags_make_the_episodes_safe(run, root):
     FAULTS["time off"][0](root)
-    assert run("check", root, "--tolerance-s=0.011").status == 0
+    assert advised_flags(run("check", root).out) == ["--tolerance-s=0.01"]
+    shutil.rmtree(root / "videos/wrist")
+    out = run("check", root).out
+    assert advised_flags(out) == ["--camera=cam", "--tolerance-s=0.01"] and ": 3 episodes, 0-2." in out
+    assert run("check", root, *advised_flags(out)).status == 0
+    assert all(len(line) <= 100 or " " not in line.strip() for line in out.splitlines())
+    assert not re.search(r"(cameras|episodes|tolerance_s)=", out)
+
+
+def test_a_tolerance_is_not_advised_for_frames_far_away(run, root):
+    FAULTS["short video"][0](root)
+    assert "With " not in run("check", root).out
 
 
 def test_damaged_pictures_need_decode(run, tmp_path):
@@ -147,7 +197,35 @@ def test_a_recording(run, recording, flags):
     assert run("check", "cut.mcap", "--camera=/front", *flags).status == 1
 
 
+def test_a_damaged_chunk_of_joint_states(run):
+    messages = video_messages(painted_packets(60)) + joint_messages(300)
+    path = Path(write_recording("run.mcap", messages, compression="none"))
+    assert run("check", path).status == 0
+    head, _, tail = path.read_bytes().rpartition(b"elbow")
+    path.write_bytes(head + b"ELBOW" + tail)
+    (fault,) = run("check", path, "--json").json["faults"]
+    assert fault["stops_training"] and "lost messages of /joint_states" in fault["message"]
+
+
+def test_a_recording_with_no_summary(run):
+    make_recording("run.mcap", index_types=IndexType.NONE)
+    (fault,) = run("check", "run.mcap", "--json").json["faults"]
+    assert not fault["stops_training"] and "no summary" in fault["message"]
+
+
+@pytest.mark.parametrize("kept", [100, 9000])
+def test_a_cut_is_reported_wherever_it_is(run, recording, kept):
+    Path("cut.mcap").write_bytes(Path(recording).read_bytes()[:kept])
+    done = run("check", "cut.mcap")
+    assert done.status == 1 and "was cut off" in " ".join(done.out.split()) and "summary" not in done.out
+
+
 def test_real_datasets(run, data):
-    assert run("check", data / "lerobot/g1_v30").status == 0
-    done = run("check", data / "lerobot/gr00t_sim_v20", "--json", "--camera=observation.images.ego_view")
-    assert ["1 frame(s) late" in fault["message"] for fault in done.json["faults"]] == [True] * 5
+    assert [run("check", data / "lerobot" / name).status for name in ("g1_v21", "g1_v30")] == [0, 0]
+    root = data / "lerobot/gr00t_sim_v20"
+    flags = advised_flags(run("check", root).out)
+    assert flags == ["--camera=observation.images.ego_view", "--tolerance-s=0.06"]
+    report = run("check", root, "--json", *flags).json
+    (fault,) = report["faults"]
+    assert report["safe_episodes"] == fault["episodes"] == [0, 1, 2, 3, 4]
+    assert "1 frame late" in fault["message"]

@@ -1,6 +1,8 @@
 import shutil
 
 from support.datasets import make_dataset
+from support.media import paint
+from support.recordings import Message, image_file, write_recording
 
 
 def test_a_video(run, clip):
@@ -34,6 +36,25 @@ def test_a_recording_is_known_by_its_content(run, recording):
         "/front": (60, 30.0, 12),
         "/side": (27, 15.0, 12),
     }
+
+
+def test_pictures_that_are_not_video_have_plain_codec_names(run):
+    pixels = paint(1, (64, 96))
+    raw = {"width": 96, "height": 64, "encoding": "rgb8", "step": 288, "data": pixels.tobytes()}
+    still = {"format": "png", "data": image_file(pixels)}
+    kinds = {"/raw": ("foxglove.RawImage", raw), "/still": ("foxglove.CompressedImage", still)}
+    write_recording(
+        "run.mcap", [Message(key, name, "protobuf", 1, each) for key, (name, each) in kinds.items()]
+    )
+    assert [each["codecs"] for each in run("info", "run.mcap", "--json").json["cameras"].values()] == [
+        ["raw"],
+        ["image"],
+    ]
+
+
+def test_one_of_each_is_singular(run, tmp_path):
+    out = run("info", make_dataset(tmp_path / "set", lengths=[1])).out
+    assert "1 episode, 1 sample, 2 tasks" in out and "1 decoded picture " in out
 
 
 def test_a_missing_camera_does_not_hide_the_others(run, painted):

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from framefeed.cli.sheet import PADDING_COLOUR
+from framefeed.cli.sheet import PADDING_COLOUR, tile
 from support.datasets import code, edit_column, edit_json, make_dataset
 from support.media import oracle, painted_numbers, write_video
+from support.recordings import painted_packets, video_messages, write_recording
 
 
 def pixels(path):
@@ -79,7 +80,9 @@ def test_jpeg_by_indices_from_an_episode(run, tmp_path):
 
 def test_a_recording_skips_only_sampled_frames_that_are_lost(run, recording):
     done = run("frames", recording, "--camera=/side", "--fps=3")
-    assert "skipping frames 0, 5" in done.err and list(map(number, exported()[1])) == [13, 18, 23, 28]
+    manifest, pictures = exported()
+    assert "skipping" in done.err and manifest["skipped"] == {"/side": [0, 5]}
+    assert list(map(number, pictures)) == [13, 18, 23, 28]
     assert run("frames", recording, "--camera=/side", "--indices=5", "-o", "other").status == 2
 
 
@@ -95,7 +98,48 @@ def test_depth_keeps_its_millimetres(run, tmp_path):
     run("frames", root, "--indices=1", "--format=jpeg")
     assert np.array_equal(exported()[1][0], depth)
     run("show", root, "--width=96")
-    assert tiles(1, 1, 2)[0][0][[0, -1], [0, -1], 0].tolist() == [255, 0]
+    assert tiles(1, 1, 2)[0][0][[0, -1], [5, -1], 0].tolist() == [255, 0]
+
+
+def test_outliers_and_holes_do_not_flatten_depth():
+    depth = np.linspace(500, 900, 64).astype(np.uint16)[:, None].repeat(96, axis=1)
+    depth[0, 0], depth[:, 60:80], depth[:, 80:] = 65535, 0, 10
+    shades = np.asarray(tile(depth, 96, "").image)[..., 0]
+    assert shades[[0, 63], 5].tolist() == [255, 0] and 120 < shades[32, 5] < 135 and not shades[:, 60:].any()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("0:-1", range(59)), ("-2:,:2", [0, 1, 58, 59]), ("::20", [0, 20, 40]), ("57:60", [57, 58, 59])],
+)
+def test_ranges_are_slices(run, clip, text, expected):
+    run("frames", clip, f"--indices={text}")
+    assert list(map(number, exported()[1])) == list(expected)
+
+
+def test_a_rate_above_the_cameras_gets_a_warning(run, clip):
+    assert run("frames", clip, "--fps=30", "-o", "all").err == ""
+    assert "has 30 frames a second" in run("frames", clip, "--fps=60").err and len(exported()[1]) == 60
+
+
+def test_a_bad_checksum_leaves_an_export_incomplete(run):
+    packets = painted_packets(60)
+    path = Path(write_recording("run.mcap", video_messages(packets), compression="none", chunk_size=512))
+    path.write_bytes(path.read_bytes().replace(packets[36][1], packets[36][1][::-1]))
+    done = run("frames", path, "--fps=5")
+    manifest, pictures = exported()
+    assert (done.status, manifest["complete"], "checksum" in done.err) == (2, False, True)
+    assert list(map(number, pictures)) == [entry["index"] for entry in manifest["frames"]]
+
+
+def test_overwriting_leaves_nothing_of_the_earlier_export(run, painted):
+    run("frames", painted, "--indices=:5")
+    Path("frames/cam/notes.txt").write_text("mine")
+    assert run("frames", painted, "--indices=99", "--overwrite").status == 2 and len(exported()[1]) == 10
+    run("frames", painted, "--indices=1", "--episode=2", "--camera=cam", "--format=jpeg", "--overwrite")
+    left = sorted(path.name for path in Path("frames").rglob("*"))
+    assert left == ["000001.jpg", "cam", "manifest.json", "notes.txt"]
+    assert number(exported()[1][0]) == code(2, 1)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +165,50 @@ def test_a_dataset_is_never_written_to(run, painted, monkeypatch, command):
     assert (done.status, sorted(os.listdir())) == (2, ["data", "meta", "videos"])
 
 
+@pytest.mark.parametrize("source", ["set", "alias"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "set",
+        "alias",
+        "rows",
+        "rows/..",
+        "set/new/../..",
+        "set/out",
+        "disk/cam",
+        "disk2/chunk",
+        "set/videos/cam",
+    ],
+)
+def test_nor_through_links(run, painted, source, place):
+    shutil.copytree(painted, "set")
+    for folder in ("disk", "disk2", "elsewhere"):
+        os.mkdir(folder)
+    for link, target in [("set/videos/cam", "disk/cam"), ("disk/cam/chunk-000", "disk2/chunk")]:
+        os.rename(link, target)
+        os.symlink(Path(target).absolute(), link)
+    links = {"alias": "set", "rows": "set/data", "set/out": "elsewhere", "set/meta/loop": "set"}
+    for link, target in links.items():
+        os.symlink(Path(target).absolute(), link)
+    before = list(os.walk("."))
+    for command in (["show", "-o", f"{place}/a.png"], ["frames", "--fps=1", "-o", place]):
+        done = run(*command, source, "--overwrite")
+        assert (done.status, "never written to" in done.err, list(os.walk("."))) == (2, True, before)
+    assert run("show", source, "-o", "disk/a.png").status == 0
+
+
+def test_an_earlier_manifest_removes_nothing_from_a_dataset(run, painted):
+    shutil.copytree(painted, "set")
+    run("frames", "set", "--indices=0", "--camera=wrist")
+    os.rename("frames/wrist", "set/images")
+    os.symlink(Path("set/images").absolute(), "frames/wrist")
+    assert run("frames", "set", "--indices=0", "--camera=cam", "--overwrite").status == 2
+    assert os.listdir("set/images") == ["000000.png"]
+
+
 def test_an_export_that_fails_lists_what_it_wrote(run):
     path = Path(write_video("cut.mp4", 200, container_options={"movflags": "faststart"}))
     path.write_bytes(path.read_bytes()[:-500])
     assert run("frames", path, "--indices=0:200").status == 2
     manifest, pictures = exported()
-    assert not manifest["complete"] and list(map(number, pictures)) == list(range(193))
+    assert not manifest["complete"] and list(map(number, pictures)) == list(range(197))

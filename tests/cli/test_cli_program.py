@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from framefeed.cli.terminal import _FLAG_WORDING
 from support.datasets import make_dataset
 from support.object_server import ObjectServer
 
@@ -50,7 +52,7 @@ def test_a_bad_source_gets_one_line(run, command, source):
         (["frames", "--fps=nan"], "fps must be"),
         (["frames", "--indices=1,,2"], "numbers and ranges"),
         (["frames", "--indices=5:5"], "is empty"),
-        (["frames", "--indices=0:999999999999"], "past the limit"),
+        (["frames", "--indices=0:21"], "runs past the end"),
         (["frames", "--indices=20"], "no frame 20"),
         (["frames", "--indices=0", "--episode=3"], "no episode 3"),
         (["show", "--sample=50"], "no sample 50"),
@@ -80,6 +82,26 @@ def test_remote_sources(run, request, name):
     assert done[0].json["cameras"] == run("info", path, *flags).json["cameras"]
     assert "hunter2" not in "".join(each.out for each in done) + Path("frames/manifest.json").read_text()
     assert run("cache", "--clear", "--json").json["bytes"] > 0 == run("cache", "--json").json["bytes"]
+
+
+def test_each_phrase_that_is_put_in_flags_is_still_the_librarys():
+    paths = [path for path in (ROOT / "src").rglob("*.py") if path.name != "terminal.py"]
+    source = "".join(path.read_text() for path in paths)
+    assert [phrase for phrase in _FLAG_WORDING if phrase not in source] == []
+
+
+def test_errors_advise_in_flags(run, painted):
+    shutil.rmtree(shutil.copytree(painted, "set") + "/videos/wrist")
+    for command in (["info"], ["show"], ["frames", "--fps=1"], ["bench"]):
+        err = run(*command, "set").err
+        assert "--camera" in err and "cameras=" not in err
+
+
+def test_train_takes_the_tolerance_that_check_advises(run, monkeypatch):
+    passed = []
+    monkeypatch.setattr("framefeed.lerobot.trainer.train", lambda arguments, _: passed.extend(arguments))
+    run("train", "--steps=3", "--tolerance-s=0.06")
+    assert passed == ["--steps=3", "--tolerance_s=0.06"]
 
 
 def test_names_from_a_dataset_stay_text(run, tmp_path):

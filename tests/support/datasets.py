@@ -141,7 +141,8 @@ def write_meta(root, version, episodes, videos, images, fps, size, width=3):
         "features": features,
     }
     (meta / "info.json").write_text(json.dumps(info, indent=2))
-    (meta / "stats.json").write_text(json.dumps({"action": {"mean": [0.0] * width, "std": [1.0] * width}}))
+    stats = {key: {"mean": [0.0] * width, "std": [1.0] * width} for key in ("observation.state", "action")}
+    (meta / "stats.json").write_text(json.dumps(stats))
     tasks = [{"task_index": number, "task": task} for number, task in enumerate(TASKS)]
     if v3:
         (meta / "episodes/chunk-000").mkdir(parents=True, exist_ok=True)

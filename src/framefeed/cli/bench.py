@@ -12,9 +12,9 @@ from framefeed.cli import options
 from framefeed.cli.peer import measure_lerobot
 from framefeed.cli.stages import profile_stages
 from framefeed.cli.subject import Subject
-from framefeed.cli.terminal import byte_size, counted, print_json, print_table, progress, say
+from framefeed.cli.terminal import byte_size, print_json, print_table, progress, say
 from framefeed.cli.workloads import DatasetWorkload, Settings, VideoWorkload, samples_per_s
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, counted
 from framefeed.threads import default_parallelism
 
 # A smaller gain cannot be told from the noise of so short a run.
@@ -99,7 +99,8 @@ def _print(report: dict[str, Any]) -> None:
     say(f"Speed        {report['samples_per_s']:,.0f} samples/s")
     say(f"First batch  {report['first_batch_s']:.2f} s after opening")
     say(f"Peak memory  {byte_size(report['peak_memory_bytes'])}")
-    say(f"Decoded      {report['packets_per_sample']:g} pictures a sample")
+    pictures = report["packets_per_sample"]
+    say(f"Decoded      {pictures:g} picture{'s' * (pictures != 1)} a sample")
     if (peer := report["lerobot"]) and "skipped" in peer:
         say(f"lerobot      not measured: {peer['skipped']}")
     elif peer:

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from framefeed.cli import options
-from framefeed.cli.terminal import byte_size, counted, print_json, print_table, say
+from framefeed.cli.terminal import byte_size, print_json, print_table, say
 from framefeed.engine.cache import SUFFIX
-from framefeed.errors import MissingFileError, StorageError
+from framefeed.errors import MissingFileError, StorageError, counted
 from framefeed.storage.cache_home import cache_home
 
 # The home can be pointed at any folder, so only these parts of it count as ours.
-_SUBFOLDERS = {"bytes": "remote bytes"}
+_SUBFOLDERS = {"bytes": "remote bytes", "indexes": "video indexes"}
 
 
 def cache(

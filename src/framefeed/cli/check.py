@@ -1,9 +1,12 @@
 """`framefeed check`: what would stop a run hours in."""
 
 import re
+import shlex
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -15,14 +18,16 @@ from framefeed.cli import options
 from framefeed.cli.dataset_faults import check_dataset
 from framefeed.cli.faults import Fault, Faults, cut_frames
 from framefeed.cli.probe import decoded_sizes
+from framefeed.cli.recording_faults import check_other_topics, check_summary
 from framefeed.cli.subject import Subject
-from framefeed.cli.terminal import counted, print_json, progress, say, spans
+from framefeed.cli.terminal import complain, print_json, progress, say, spans
 from framefeed.engine.pixels import Size
-from framefeed.errors import BadValueError, FramefeedError
+from framefeed.errors import BadValueError, FramefeedError, counted, printable
 from framefeed.recording.stream import TopicStream
 from framefeed.video.video import Video
 
 _FRAMES_AT_ONCE = 512
+_LINE_WIDTH = 100
 
 
 def check(
@@ -36,25 +41,30 @@ def check(
 ) -> None:
     """Find what would stop a run, and the episodes that are safe. Exits with 1 if there is a fault."""
     faults = Faults()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    with _held_warnings() as caught:
         subject = Subject(source, camera, storage_option, revision, tolerance_s=tolerance_s)
         if subject.kind == "dataset":
             check_dataset(subject, faults, decode)
         else:
-            subject.require_cameras()
+            if subject.recording:
+                if not any(warning.category is UserWarning for warning in caught):
+                    check_summary(subject.recording, faults)  # Or else the reader has said what became of it.
+                check_other_topics(subject.recording, faults)
+            try:
+                subject.require_cameras()
+            except BadValueError as error:
+                faults.add(error)
             for key in subject.cameras:
                 try:
                     _check_video(subject.video(key), key, faults, decode)
                 except FramefeedError as error:
                     faults.add(error, key)
-    unsafe = {episode for fault in faults.listed() if fault.stops_training for episode in fault.episodes}
     for warning in caught:
-        # The reader warns of some faults before it meets them.
-        episode = re.match(r"episode (\d+), ", str(warning.message))
-        if warning.category is UserWarning and not (episode and int(episode[1]) in unsafe):
+        # What the reader says of the first episode that it meets has been listed for each.
+        if warning.category is UserWarning and not re.match(r"episode \d+[,:] ", str(warning.message)):
             faults.add(warning.message, stops_training=False)
     found = faults.listed()
+    unsafe = {episode for fault in found if fault.stops_training for episode in fault.episodes}
     report: dict[str, Any] = {"source": subject.name, "kind": subject.kind, "decoded": decode}
     report["faults"] = [asdict(fault) for fault in found]
     if subject.kind == "dataset":
@@ -64,9 +74,22 @@ def check(
     if as_json:
         print_json(report)
     else:
-        _print(report, found)
+        _print(report, found, subject.cameras)
     if found:
         raise typer.Exit(1)
+
+
+@contextmanager
+def _held_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    """They become faults. If an error ends the check first, they are printed, since they may explain it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield caught
+        except FramefeedError:
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                complain("warning", message)
+            raise
 
 
 def _check_video(video: Video, camera: str, faults: Faults, decode: bool) -> None:
@@ -126,30 +149,56 @@ def _damage(video: Video, frame_ids: IntArray, sizes: set[Size]) -> Iterator[tup
                 yield gop, error
 
 
-def _print(report: dict[str, Any], found: list[Fault]) -> None:
+def _print(report: dict[str, Any], found: list[Fault], cameras: list[str]) -> None:
     for fault in found:
         place = (
             [f"episode{'s' * (len(fault.episodes) > 1)} {spans(fault.episodes)}"] if fault.episodes else []
         )
         place += [f"camera {fault.camera}"] if fault.camera else []
-        say((", ".join(place) or report["kind"]) + ("" if fault.stops_training else " (does not stop a run)"))
-        say(f"    {fault.message}")
+        harm = "" if fault.stops_training else " (does not stop a run)"
+        _say_wrapped((", ".join(place) or report["kind"]) + harm)
+        _say_wrapped(fault.message.replace(f"{report['source']}/", ""), "    ")
     if found:
         say()
     depth = (
         "decoding every frame" if report["decoded"] else "from the indexes; --decode checks the pictures too"
     )
-    say(f"{report['source']}: {counted(len(found), 'fault') if found else 'no faults'} ({depth}).")
+    _say_wrapped(f"{report['source']}: {counted(len(found), 'fault') if found else 'no faults'} ({depth}).")
     if report["kind"] != "dataset":
         return
     safe, unsafe = report["safe_episodes"], report["unsafe_episodes"]
     if not unsafe:
-        say(f"Safe to train on: every episode, {spans(safe)}.")
+        _say_wrapped(f"Safe to train on: every episode, {spans(safe)}.")
     elif not safe:
-        say(
-            "Safe to train on: no episode."
-            + " Try fewer cameras, with --camera." * any(f.camera for f in found)
-        )
+        say("Safe to train on: no episode.")
     else:
-        say(f"Safe to train on: {len(safe):,} of {len(safe) + len(unsafe):,} episodes, {spans(safe)}.")
+        _say_wrapped(f"Safe to train on: {len(safe):,} of {len(safe + unsafe):,} episodes, {spans(safe)}.")
         say(f"For framefeed train: --dataset.exclude_episodes='[{','.join(map(str, unsafe))}]'")
+    for line in _way_round([fault for fault in found if fault.stops_training], safe, unsafe, cameras):
+        _say_wrapped(line)
+
+
+def _way_round(faults: list[Fault], safe: list[int], unsafe: list[int], cameras: list[str]) -> Iterator[str]:
+    """Flags that make more episodes safe: a wider tolerance, and without the cameras that spoil them all."""
+    hard = [fault for fault in faults if fault.tolerance_s is None]
+    spoilt = {
+        camera: set().union(*(fault.episodes for fault in hard if fault.camera == camera))
+        for camera in (None, *cameras)
+    }
+    kept = [camera for camera in cameras if safe or set(unsafe) - spoilt[None] - spoilt[camera]]
+    gained = set(unsafe).difference(spoilt[None], *(spoilt[camera] for camera in kept))
+    if not (kept and gained):
+        return
+    flags = [f"--camera={shlex.quote(camera)}" for camera in kept if kept != cameras]
+    tolerance_s = max((fault.tolerance_s or 0 for fault in faults if fault.camera in kept), default=0)
+    flags += [f"--tolerance-s={tolerance_s:g}"] if tolerance_s else []
+    episodes = gained.union(safe)
+    yield f"With {' '.join(flags)}: {counted(len(episodes), 'episode')}, {spans(episodes)}."
+    if tolerance_s:
+        yield "A row with no frame at its time then gets a neighbouring one."
+
+
+def _say_wrapped(text: str, indent: str = "") -> None:
+    width = _LINE_WIDTH - len(indent)
+    for line in textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False):
+        say(indent + line)

@@ -1,5 +1,6 @@
 """The faults of a LeRobot dataset. Rows and frames are found by the reader's own code, so the two agree."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.cli.faults import Faults, cause, cut_frames
+from framefeed.cli.faults import Fault, Faults, cause, cut_frames
 from framefeed.cli.probe import decoded_sizes
 from framefeed.cli.subject import Subject
-from framefeed.cli.terminal import counted, progress
+from framefeed.cli.terminal import progress
+from framefeed.engine.index import nearest
 from framefeed.engine.pixels import Size
-from framefeed.errors import FramefeedError
+from framefeed.errors import FramefeedError, counted
 from framefeed.lerobot.columns import NumberColumn
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.depth import camera_info
@@ -34,32 +36,55 @@ def check_dataset(subject: Subject, faults: Faults, decode: bool) -> None:
         faults.add(error, key, *numbers)
     _check_metadata(dataset.meta, faults)
     unreadable = _check_data_files(dataset, faults)
-    if len(unreadable) == len(numbers):
+    if (rest := _without(subject, dataset, unreadable)) is None:
         return
-    if unreadable:
-        readable = [number for number in numbers if number not in unreadable]
-        dataset = subject.dataset(cameras=dataset.meta.camera_keys, episodes=readable)
-        dataset._table.load(np.arange(len(readable)))
-    _check_rows(dataset, faults)
+    _check_rows(rest, faults)
+    # Frames are judged by fps, so a wrong one would pass for faults in them.
+    if (rest := _without(subject, rest, _check_rates(rest, faults))) is None:
+        return
+    dataset = rest
     for key in dataset.meta.camera_keys:
         with progress(key, len(dataset)) as advance:
             _CameraCheck(dataset, key, faults, decode, advance).run()
 
 
+def _without(subject: Subject, dataset: LeRobotDataset, episodes: set[int]) -> LeRobotDataset | None:
+    """The other episodes, loaded, if there are any."""
+    if not episodes:
+        return dataset
+    if not (rest := [number for number in dataset._selection.numbers.tolist() if number not in episodes]):
+        return None
+    dataset = subject.dataset(cameras=dataset.meta.camera_keys, episodes=rest)
+    dataset._table.load(np.arange(len(rest)))
+    return dataset
+
+
 def _check_metadata(meta: Metadata, faults: Faults) -> None:
     declared = meta.info.get("total_episodes", meta.total_episodes)
     if declared != meta.total_episodes:
-        message = f"{meta._info_name} counts {declared!r} episodes, but {meta.total_episodes} are listed."
+        message = (
+            f"{meta._info_name} has total_episodes {declared!r}, but the list holds {meta.total_episodes}."
+        )
         faults.add(f"{message} Correct it, or restore the list.", stops_training=False)
+    for message in _stats_faults(meta):
+        faults.add(message, None, *meta.episodes["episode_index"])
+
+
+def _stats_faults(meta: Metadata) -> Iterator[str]:
     try:
-        stats = meta.stats or {}
+        stats = meta.stats
     except FramefeedError as error:
-        faults.add(error, None, *meta.episodes["episode_index"])
+        yield str(error)
         return
-    for key in filter(_is_policy_input, stats):
-        if any(v.dtype.kind not in "fiub" or not np.isfinite(v).all() for v in stats[key].values()):
+    if stats is None:
+        yield meta._no_stats()
+        return
+    for key in filter(_is_policy_input, meta.features):
+        if not {"mean", "std"} <= stats.get(key, {}).keys():
+            yield f"The statistics lack the mean or std of {key!r}, to normalise it with. Compute them again."
+        if not all(np.isfinite(values).all() for values in stats.get(key, {}).values()):
             message = f"The statistics of {key!r} are not all finite, so nor is anything normalised by them."
-            faults.add(f"{message} Compute them again.", None, *meta.episodes["episode_index"])
+            yield f"{message} Compute them again."
 
 
 def _is_policy_input(key: str) -> bool:
@@ -138,6 +163,16 @@ def _check_rows(dataset: LeRobotDataset, faults: Faults) -> None:
                     faults.add(f"{message}, from row {bad.argmax()}. Correct the values.", None, episode)
 
 
+def _check_rates(dataset: LeRobotDataset, faults: Faults) -> set[int]:
+    """Gives the episodes whose rows do not come at the declared fps."""
+    wrong = set()
+    for slot, episode in enumerate(dataset._selection.numbers.tolist()):
+        if message := dataset._table.rate_fault(slot):
+            faults.add(message, None, episode)
+            wrong.add(episode)
+    return wrong
+
+
 class _CameraCheck:
     def __init__(
         self, dataset: LeRobotDataset, key: str, faults: Faults, decode: bool, advance: Callable[[int], None]
@@ -159,6 +194,7 @@ class _CameraCheck:
                 if isinstance(camera, VideoCamera):
                     self._check_description(camera.stream(int(slots[0])), slots)
                     self._check_offsets(camera, slots)
+                    self._check_end(camera, slots)
                 else:
                     table.file(int(slots[0])).parquet.read([self._key], [])
             except FramefeedError as error:
@@ -170,7 +206,7 @@ class _CameraCheck:
                     if is_video or self._decode:
                         self._check_frames(slot)
                 except FramefeedError as error:
-                    self._add(error, [slot])
+                    self._add(error, [slot]).tolerance_s = self._mending_tolerance_s(slot)
                 self._advance(len(self._rows(slot)))
         self._check_sizes()
 
@@ -179,9 +215,9 @@ class _CameraCheck:
             width = self._dataset.meta._folder.open_width()
             map_parallel("open", width, self._camera.stream, [int(slots[0]) for slots in files])
 
-    def _add(self, message: object, slots: Any, stops_training: bool = True) -> None:
+    def _add(self, message: object, slots: Any, stops_training: bool = True) -> Fault:
         episodes = self._dataset._selection.numbers[slots].tolist()
-        self._faults.add(message, self._key, *episodes, stops_training=stops_training)
+        return self._faults.add(message, self._key, *episodes, stops_training=stops_training)
 
     def _rows(self, slot: int) -> IntArray:
         return np.arange(*self._dataset._edges[slot : slot + 2])
@@ -230,9 +266,44 @@ class _CameraCheck:
                     slots[[at]],
                 )
 
+    def _check_end(self, camera: VideoCamera, slots: IntArray) -> None:
+        """A video that outlasts its episodes has a frame for every row, and may still be the wrong one."""
+        dataset, slot = self._dataset, int(slots[0])
+        episodes, column = dataset.meta.episodes, f"videos/{self._key}/to_timestamp"
+        if not dataset.meta._v3:
+            end_s = float(dataset._table.numbers("timestamp", self._rows(slot)).max()) + 1 / dataset.fps
+        elif column in episodes.column_names:
+            in_file = camera._files.of_episode == camera._file_of_slot[slot]
+            end_s = episodes._numbers(column, np.float64)[in_file].max()
+        else:
+            return
+        stream = camera.stream(slot)
+        if spare := int((stream.times_ns / 1e9 > end_s - 0.25 / dataset.fps).sum()):
+            self._add(
+                f"{stream.name} has {counted(spare, 'frame')} after its last row's, of {len(stream):,} in "
+                "all, so it may be the wrong video. Restore the right file, or trim it.",
+                slots,
+                stops_training=spare > 1,  # A recorder may well stop its camera a frame after its rows.
+            )
+
+    def _mending_tolerance_s(self, slot: int) -> float | None:
+        """A wider one that gives each row a frame of its own episode, if that is about a frame away."""
+        if not isinstance(camera := self._camera, VideoCamera):
+            return None
+        times_s = camera._from_s[slot] + self._dataset._table.numbers("timestamp", self._rows(slot))
+        frames_ns = camera.stream(slot).times_ns
+        found_s = frames_ns[nearest(frames_ns, times_s * 1e9)] / 1e9
+        gap_s = float(np.abs(found_s - times_s).max())
+        if camera._tolerance_s < gap_s < 1.5 / self._dataset.fps and found_s.max() < camera._limit_s[slot]:
+            unit = 10 ** math.floor(math.log10(gap_s))
+            return float(f"{math.ceil(gap_s * 1.01 / unit) * unit:.1g}")
+        return None
+
     def _check_frames(self, slot: int) -> None:
         rows = self._rows(slot)
         for stream, frame_ids, _ in self._camera.shares(rows, np.full(len(rows), slot)):
+            if isinstance(self._camera, VideoCamera) and (late := self._camera._late_start(slot, stream)):
+                self._add(f"{late} Start the timestamps at 0.", [slot], stops_training=False)
             if len(cut_frames(stream, frame_ids)):
                 self._add(f"{stream.name} is cut off before these frames. Copy it again.", [slot])
             elif self._decode:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from framefeed.arguments import IntArray
+from framefeed.cli.terminal import in_flags
 from framefeed.engine.index import Stream
 from framefeed.video.stream import FileStream
 
@@ -18,6 +19,8 @@ class Fault:
     stops_training: bool
     """Whether it ends a run or feeds it wrong data. The others are errors in the description alone."""
     episodes: list[int] = field(default_factory=list)
+    tolerance_s: float | None = None
+    """A tolerance that goes round it, by giving some rows a neighbouring frame."""
 
 
 class Faults:
@@ -28,9 +31,11 @@ class Faults:
 
     def add(
         self, message: object, camera: str | None = None, *episodes: int, stops_training: bool = True
-    ) -> None:
+    ) -> Fault:
         text = cause(message, camera)
-        self._found.setdefault((camera, text), Fault(camera, text, stops_training)).episodes += episodes
+        fault = self._found.setdefault((camera, text), Fault(camera, text, stops_training))
+        fault.episodes += episodes
+        return fault
 
     def listed(self) -> list[Fault]:
         for fault in self._found.values():
@@ -40,7 +45,7 @@ class Faults:
 
 def cause(error: object, camera: str | None = None) -> str:
     """A reader's message without the episode and camera in front, which a fault holds apart."""
-    return re.sub(rf"^episode \d+(, camera {re.escape(repr(camera))})?: ", "", str(error))
+    return re.sub(rf"^episode \d+(, camera {re.escape(repr(camera))})?: ", "", in_flags(error))
 
 
 def cut_frames(stream: Stream, frame_ids: IntArray) -> IntArray:

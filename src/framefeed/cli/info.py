@@ -9,15 +9,17 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.probe import decodable, decoded_sizes
 from framefeed.cli.subject import Subject
-from framefeed.cli.terminal import complain, counted, print_json, print_table, progress, say
+from framefeed.cli.terminal import complain, in_flags, print_json, print_table, progress, say
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import Stream
-from framefeed.errors import FramefeedError
+from framefeed.engine.raw_codec import COMPRESSED_DEPTH, RAW, STILL
+from framefeed.errors import FramefeedError, counted
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.video.stream import FileStream
 
 _FILES_TO_OPEN = 16
 _FRAMES_TO_LOCATE = 128
+_CODEC_NAMES = {STILL: "image", RAW: "raw", COMPRESSED_DEPTH: "compressedDepth"}
 
 
 def info(
@@ -51,7 +53,7 @@ def info(
             advance(1)
     report["cameras"] = cameras
     report["pictures_per_sample"] = round(sum(each["pictures_per_frame"] for each in cameras.values()), 2)
-    report["errors"] = {key: str(error) for key, error in errors.items()}
+    report["errors"] = {key: in_flags(error) for key, error in errors.items()}
     if as_json:
         print_json(report)
     elif cameras or not errors or dataset is not None:
@@ -109,7 +111,7 @@ def _of_streams(engine: Engine, streams: Iterator[Stream]) -> dict[str, Any]:
     frames, means = zip(*costs)
     return {
         "files_opened": len(costs),
-        "codecs": sorted(codecs),
+        "codecs": sorted(_CODEC_NAMES.get(codec, codec) for codec in codecs),
         "sizes": [{"height": height, "width": width} for height, width in sorted(sizes)],
         "gop": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},
         "pictures_per_frame": round(float(np.average(means, weights=frames)), 2),
@@ -146,6 +148,7 @@ def _print(report: dict[str, Any]) -> None:
     )
     say()
     cost = report["pictures_per_sample"]
-    say(f"A random sample of one frame a camera costs up to {cost:g} decoded pictures on average.")
+    pictures = f"{cost:g} decoded picture{'s' * (cost != 1)}"
+    say(f"A random sample of one frame a camera costs up to {pictures} on average.")
     if any(each["files_opened"] < each["files"] for each in cameras.values()):
         say(f"These come from {_FILES_TO_OPEN} files of each camera. Pass --all-files to open the rest.")

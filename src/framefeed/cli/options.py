@@ -53,6 +53,18 @@ def parse_numbers(option: str, text: str, limit: int) -> list[int]:
     return numbers
 
 
+def parse_indices(text: str) -> list[int | slice]:
+    """From a list such as "0,-1,10:50:5,-20:", whose ranges are Python's slices."""
+    parts: list[int | slice] = []
+    for part in text.replace(" ", "").split(","):
+        if not re.fullmatch(r"-?\d{1,15}|(-?\d{1,15})?:(-?\d{1,15})?(:(-?[1-9]\d{0,14})?)?", part):
+            raise BadValueError(f"--indices takes numbers and ranges, such as 0,5,10:50:2, not {part!r}.")
+        parts.append(
+            slice(*(int(end) if end else None for end in part.split(":"))) if ":" in part else int(part)
+        )
+    return parts
+
+
 def parse_storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
     """Values may be secrets, so errors omit them, and digits are a number only where one is needed."""
     options = {}

@@ -2,12 +2,12 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,28 +17,81 @@ from framefeed.cli.probe import decodable
 from framefeed.cli.subject import Subject
 from framefeed.errors import BadValueError, StorageError
 from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.recording.episode import Episode
+from framefeed.recording.frames import FrameSequence
+from framefeed.recording.sampling import sampled_frames
 from framefeed.video.video import Video
 
+Pictures: TypeAlias = Iterator[tuple[int, NDArray[Any]]]
+"""Each frame's number, with (height, width, channels) uint8, or (height, width) uint16 millimetres."""
 
-@dataclass(frozen=True)
-class Reel:
+CHUNK_BYTES = 1 << 26
+
+
+class Reel(ABC):
     camera: str
     times_ns: IntArray
-    read: Callable[[Sequence[int]], list[NDArray[Any]]]
-    """Gives (height, width, channels) uint8 pictures, or (height, width) uint16 depth in millimetres."""
-    decodable: Callable[[IntArray], NDArray[np.bool_]]
+
+    @abstractmethod
+    def at_indices(self, indices: list[int]) -> Pictures: ...
+
+    def at_rate(self, fps: float) -> Pictures:
+        return self.at_indices(self.sampled(fps))
+
+    def sampled(self, fps: float) -> list[int]:
+        """The frames that `at_rate` gives, if it skips none."""
+        return sorted(sampled_frames(self.times_ns, fps, None, None).tolist())
+
+    def has(self, index: int) -> bool:
+        """Whether all that the frame rests on is there."""
+        return True
+
+
+class _BatchReel(Reel):
+    """Of a video or a dataset, which are read a list of frames at a time."""
+
+    def __init__(
+        self, camera: str, times_ns: IntArray, read: Callable[[Sequence[int]], list[NDArray[Any]]]
+    ) -> None:
+        self.camera, self.times_ns, self._read = camera, times_ns, read
+
+    def at_indices(self, indices: list[int]) -> Pictures:
+        done, size = 0, 1
+        while chunk := indices[done : done + size]:
+            try:
+                pictures = self._read(chunk)
+            except BadValueError:
+                if len(chunk) == 1:
+                    raise
+                size = len(chunk) // 2  # Closes in on a bad frame, or on a change of size.
+                continue
+            yield from zip(chunk, pictures)
+            done, size = done + size, min(64, max(1, CHUNK_BYTES // pictures[0].nbytes))
+
+
+class _TopicReel(Reel):
+    def __init__(self, recording: Episode, camera: str) -> None:
+        self.camera, self.times_ns, self._recording = camera, recording.timestamps(camera), recording
+
+    def at_indices(self, indices: list[int]) -> Pictures:
+        return _of_topic(self._recording.frames_at_indices(self.camera, indices))
+
+    def at_rate(self, fps: float) -> Pictures:
+        return _of_topic(self._recording.frames(self.camera, fps))
+
+    def has(self, index: int) -> bool:
+        return bool(decodable(self._recording._stream(self.camera), np.array([index]))[0])
 
 
 def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
     """A reel for each chosen camera. In a dataset, of this episode or else the first."""
     subject.require_cameras()
     subject.refuse_unless_dataset("--episode", episode)
-    if subject.kind != "dataset":
-        videos = {camera: subject.video(camera) for camera in subject.cameras}
-        return [
-            Reel(camera, video.timestamps_ns, partial(_of_video, video), partial(decodable, video._stream))
-            for camera, video in videos.items()
-        ]
+    if subject.recording:
+        return [_TopicReel(subject.recording, camera) for camera in subject.cameras]
+    if subject.kind == "video":
+        video = subject.video(subject.cameras[0])
+        return [_BatchReel(subject.cameras[0], video.timestamps_ns, partial(_of_video, video))]
     episode = episode_number(subject, episode)
     table = subject.dataset(cameras=[], episodes=[episode])._table
     table.load(np.zeros(1, np.int64))
@@ -46,7 +99,7 @@ def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
     times_ns = np.rint(times_s * 1e9).astype(np.int64)
     datasets = {camera: subject.dataset(cameras=[camera], episodes=[episode]) for camera in subject.cameras}
     return [
-        Reel(camera, times_ns, partial(_of_dataset, dataset, camera), partial(np.ones_like, dtype=bool))
+        _BatchReel(camera, times_ns, partial(_of_dataset, dataset, camera))
         for camera, dataset in datasets.items()
     ]
 
@@ -61,10 +114,14 @@ def episode_number(subject: Subject, asked: int | None) -> int:
 
 
 def _of_video(video: Video, indices: Sequence[int]) -> list[NDArray[Any]]:
-    frames = video.frames_at_indices(indices).data
-    # A recording's depth is in millimetres if it is in integers, and in metres if not.
-    scale = 1000 if frames.dtype.kind == "f" else 1
-    return [_picture(frame) if frame.dtype == np.uint8 else _depth(frame * scale) for frame in frames]
+    return list(map(_picture, video.frames_at_indices(indices).data))
+
+
+def _of_topic(frames: FrameSequence) -> Pictures:
+    for frame in frames:
+        # A recording's depth is in millimetres if it is in integers, and in metres if not.
+        data = frame.data * 1000 if frame.data.dtype.kind == "f" else frame.data
+        yield frame.index, _picture(data) if data.dtype == np.uint8 else _depth(data)
 
 
 def _of_dataset(dataset: LeRobotDataset, camera: str, indices: Sequence[int]) -> list[NDArray[Any]]:

@@ -12,6 +12,8 @@ from framefeed.errors import BadValueError, printable
 PADDING_COLOUR = (255, 92, 72)
 _PAPER, _INK, _FAINT_INK = (24, 26, 31), (236, 238, 242), (160, 166, 178)
 _GAP, _LINE = 8, 22
+# Sensors give 0 where they have no reading, and lerobot's depth video makes that 10 mm.
+_NO_READING_MM = 10
 
 
 class Tile(NamedTuple):
@@ -21,14 +23,16 @@ class Tile(NamedTuple):
 
 
 def tile(picture: NDArray[Any] | None, width: int, caption: str, is_padding: bool = False) -> Tile:
-    """Depth is shaded from the picture's nearest value, in white, to its farthest."""
+    """Depth is shaded from white to black between percentiles, so that a few outliers do not flatten it."""
     if picture is None:
         blank = Image.new("RGB", (width, width // 2), _PAPER)
         ImageDraw.Draw(blank).text((0, _GAP), "cannot be decoded", PADDING_COLOUR, ImageFont.load_default(13))
         return Tile(blank, caption, is_padding)
     if picture.ndim == 2:
-        near, far = int(picture.min()), int(picture.max())
-        picture = ((far - picture) * (255 / max(1, far - near))).astype(np.uint8)
+        measured = picture > _NO_READING_MM
+        near, far = map(int, np.percentile(picture[measured], (2, 98))) if measured.any() else (0, 0)
+        shade = 1 - (picture.astype(np.float32) - near) / max(1, far - near)
+        picture = (shade.clip(0, 1) * measured * 255).astype(np.uint8)
         caption += f"  {near}-{far} mm"
     scale = min(width / picture.shape[1], 2 * width / picture.shape[0])
     size = max(1, round(picture.shape[1] * scale)), max(1, round(picture.shape[0] * scale))

@@ -11,9 +11,9 @@ from framefeed.cli import options
 from framefeed.cli.reels import Reel, encoded, episode_number, open_reels, refuse_existing, write_file
 from framefeed.cli.sheet import Tile, check_sheet_size, draw_sheet, tile
 from framefeed.cli.subject import Subject
-from framefeed.cli.terminal import counted, print_json, progress, say
+from framefeed.cli.terminal import print_json, progress, say
 from framefeed.engine.index import nearest
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, counted
 from framefeed.loading.windows import window_rows
 
 MAX_COLUMNS = 256
@@ -64,7 +64,7 @@ def show(
             for column, index in enumerate(indices):
                 caption = f"frame {index}  {(int(reel.times_ns[index]) - start_ns) / 1e9:.3f} s"
                 caption = f"[{steps[column]:+}]  {caption}" if steps else caption
-                picture = reel.read([index])[0] if reel.decodable(np.array([index]))[0] else None
+                picture = dict(reel.at_indices([index]))[index] if reel.has(index) else None
                 tiles[reel.camera].append(tile(picture, width, caption, is_padding[column]))
             shown[reel.camera] = {"indices": indices, "is_padding": is_padding}
             advance(1)

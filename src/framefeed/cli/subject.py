@@ -1,6 +1,8 @@
 """What a command was pointed at: a dataset, a recording or a video."""
 
 import os
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -42,15 +44,15 @@ class Subject:
         }
         self._dataset_options: dict[str, Any] = {"revision": revision, "tolerance_s": tolerance_s}
         self._dataset_options |= {"array_type": "numpy", "return_uint8": True}
-        self._recording: Episode | None = None
+        self.recording: Episode | None = None
         if _is_file(location, path):
             source = open_source(location, Access(storage_options=storage_options))
             self.name = source.name
             if revision is not None:
                 raise BadValueError(f"{self.name}: --revision is for datasets. Name it in the file's URL.")
             if SourceFile(source).read(5) == b"\x89MCAP" or _suffix(location) == ".mcap":
-                self._recording = Episode(location, **self._options)
-                self.kind, available = "recording", list(self._recording.cameras)
+                self.recording = Episode(location, **self._options)
+                self.kind, available = "recording", list(self.recording.cameras)
             else:
                 self.kind, available = "video", [VIDEO_CAMERA]
         else:
@@ -82,20 +84,38 @@ class Subject:
 
     def video(self, camera: str) -> Video:
         """A recording's camera, or the video."""
-        return self._recording.video(camera) if self._recording else Video(self._location, **self._options)
+        return self.recording.video(camera) if self.recording else Video(self._location, **self._options)
 
     def require_cameras(self) -> None:
         if not self.cameras:
-            raise BadValueError(f"{self.name} has no cameras that can be read.")
+            raise BadValueError(
+                f"{self.name} has no cameras that can be read. Give a source that has pictures, "
+                "or copy this one again if it should have some."
+            )
 
     def refuse_unless_dataset(self, option: str, value: object) -> None:
         if value is not None and self.kind != "dataset":
             raise BadValueError(f"{option} is for datasets, and {self.name} is a {self.kind}.")
 
     def check_output(self, path: Path) -> None:
-        source, output = Path(os.path.realpath(self.name)), Path(os.path.realpath(path))
-        if output.is_relative_to(source):
+        """Refuse a path that leads through the source, or to where the source's links lead."""
+        # A folder that ".." steps out of again would still be made.
+        made = [folder for folder in path.parents if not os.path.exists(folder)]
+        written = Path(os.path.abspath(path))
+        stops = [Path(os.path.realpath(each)) for each in (path, *made, written, *written.parents)]
+        if not self._real_places.isdisjoint(place for stop in stops for place in (stop, *stop.parents)):
             raise BadValueError(f"{path} lies in the {self.kind}, which is never written to. Pass --output.")
+
+    @cached_property
+    def _real_places(self) -> set[Path]:
+        places = {os.path.realpath(self.name)}
+        waiting = [os.path.join(self.name, part) for part in ("meta", "data", "videos", "images")]
+        while waiting:
+            if (place := os.path.realpath(waiting.pop())) not in places:
+                places.add(place)
+                with suppress(OSError), os.scandir(place) as entries:
+                    waiting += [entry.path for entry in entries if entry.is_symlink() or entry.is_dir()]
+        return set(map(Path, places))
 
 
 def _suffix(location: str) -> str:

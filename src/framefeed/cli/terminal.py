@@ -14,14 +14,36 @@ from rich.text import Text
 from framefeed.errors import printable
 
 JSON_VERSION = 1
+# The library advises in Python's terms. Each phrase is replaced in turn.
+_FLAG_WORDING = {
+    "pass cameras=": "name the others with --camera",
+    " To go without the episode, pass episodes=.": "",
+    "tolerance_s=": "--tolerance-s ",
+    "raise tolerance_s": "raise --tolerance-s",
+    " as root=": "",
+    "pass token=, set": "set",
+    "than revision=": "than --revision ",
+    "ass image_size=": "ass --image-size to bench or train",
+    "ass cache_dir=": "ass --cache-dir",
+    "storage_options={'skip_signature': True}": "--storage-option skip_signature=true",
+    "storage_options={'headers': {...}}": "--storage-option 'headers={...}'",
+}
 
 
 def say(line: str = "") -> None:
     print(printable(line))
 
 
+def in_flags(message: object) -> str:
+    """A message of the library's, with its advice in the command line's terms."""
+    text = str(message)
+    for phrase, replacement in _FLAG_WORDING.items():
+        text = text.replace(phrase, replacement)
+    return text
+
+
 def complain(kind: str, message: object) -> None:
-    print(printable(f"{kind}: {message}"), file=sys.stderr)
+    print(printable(f"{kind}: {in_flags(message)}"), file=sys.stderr)
 
 
 def print_json(report: dict[str, Any]) -> None:
@@ -61,10 +83,6 @@ def spans(numbers: Iterable[int]) -> str:
         else:
             runs.append([number, number])
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_size(count: float) -> str:

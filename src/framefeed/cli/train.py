@@ -20,6 +20,7 @@ def train(
     letterbox: Annotated[bool, typer.Option("--letterbox", help="Keep the aspect ratio, and pad.")] = False,
     camera: options.Cameras = None,
     decode_parallelism: options.Parallelism = None,
+    tolerance_s: Annotated[float | None, typer.Option(min=0, help="The trainer's --tolerance_s.")] = None,
 ) -> None:
     """Run lerobot-train on framefeed's reader.
 
@@ -33,4 +34,5 @@ def train(
         "cameras": camera or None,
         "decode_parallelism": decode_parallelism,
     }
-    trainer.train(context.args, reader_options)
+    tolerance = [] if tolerance_s is None else [f"--tolerance_s={tolerance_s}"]
+    trainer.train(context.args + tolerance, reader_options)

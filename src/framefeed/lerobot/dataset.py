@@ -9,7 +9,7 @@ from framefeed.arguments import IntArray, of_kind, one_of, seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.errors import FramefeedError
+from framefeed.errors import BadTypeError, FramefeedError, counted
 from framefeed.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
 from framefeed.lerobot.images import ImageCamera
 from framefeed.lerobot.locate import locate_dataset
@@ -61,7 +61,7 @@ class LeRobotDataset(SampleDataset):
         token: str | bool | None = None,
         video_decoder_cache_size: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
-        subfolder: str | None = None,
+        subfolder: str | os.PathLike[str] | None = None,
         cameras: Sequence[str] | None = None,
         image_size: ImageSize = None,
         letterbox: bool = False,
@@ -72,6 +72,14 @@ class LeRobotDataset(SampleDataset):
         device: Any = "cpu",
         hardware_decode: str = "auto",
     ) -> None:
+        if not isinstance(repo_id, str | os.PathLike):
+            raise BadTypeError(
+                f"repo_id must be one Hub id, path or URL, not {repo_id!r:.200}. With root=, any name does."
+            )
+        of_kind("root", root, str | os.PathLike, "a path or a URL")
+        of_kind("subfolder", subfolder, str | os.PathLike, "a path within the dataset's root")
+        of_kind("revision", revision, str, 'a branch, tag or commit, such as "v3.0"')
+        subfolder = None if subfolder is None else os.fspath(subfolder)
         one_of("depth_output_unit", depth_output_unit, "mm", "m")
         one_of("repo_type", repo_type, "dataset", "bucket")
         seconds("tolerance_s", tolerance_s)
@@ -137,7 +145,8 @@ class LeRobotDataset(SampleDataset):
         return None if self.episodes is None else RowOfIndex(self._selection)
 
     def __repr__(self) -> str:
-        return f"LeRobotDataset({self._name!r}, {self.num_episodes} episodes, {len(self)} samples)"
+        counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
+        return f"LeRobotDataset({self._name!r}, {counts})"
 
     def _gather(self, rows: IntArray) -> Gathered:
         slots = self._selection.slots_of(rows)

@@ -1,5 +1,7 @@
 """The table of episodes, in one shape for every layout."""
 
+import warnings
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from framefeed.errors import BadValueError, MissingFileError
+from framefeed.errors import BadValueError, MissingFileError, printable
 from framefeed.lerobot.columns import arrow_to_numpy, integers_to_arrow
-from framefeed.lerobot.files import ParquetFile, numbered_files, read_json_lines
+from framefeed.lerobot.files import ParquetFile, as_json, numbered_files, read_json_lines
 from framefeed.storage.source import Folder
 from framefeed.threads import map_parallel
 
@@ -51,8 +53,9 @@ class EpisodeTable:
         whole = dtype is np.int64
         good = (np.abs(values) < 1 << 40) & ((values >= 0) & (values == np.floor(values)) if whole else True)
         if not good.all():
+            at = int(good.argmin())
             raise BadValueError(
-                f"{self._name}: {column!r} is {values[good.argmin()]} in entry {good.argmin() + 1}, where "
+                f"{self._name}: {column!r} is {as_json(self[column][at])} in entry {at + 1}, where "
                 f"{'a whole number from 0' if whole else 'a time'} is needed. Correct it."
             )
         numbers: NDArray[Any] = values.astype(dtype)
@@ -63,7 +66,7 @@ def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
     """Sorted by episode, with `length`, `dataset_from_index` and `dataset_to_index`."""
     name = f"{folder.name}/meta/episodes" + ("" if v3 else ".jsonl")
     try:
-        table = _v3_table(folder, name) if v3 else _v2_table(folder)
+        table = _v3_table(folder, name) if v3 else _v2_table(folder, name)
     except (pa.ArrowException, OverflowError) as error:
         raise BadValueError(f"{name}: its entries disagree in type ({error}). Correct them.") from None
     if not table.num_rows:
@@ -76,13 +79,22 @@ def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
     episodes = EpisodeTable(table, name)
     if v3:
         firsts, stops = episodes._numbers("dataset_from_index"), episodes._numbers("dataset_to_index")
-        lengths = episodes._numbers("length") if "length" in table.column_names else stops - firsts
-        if (wrong := (lengths != stops - firsts) | (lengths < 0)).any():
-            at = wrong.argmax()
+        lengths = stops - firsts
+        if (lengths < 0).any():
+            at = lengths.argmin()
             raise BadValueError(
-                f"{name}: episode {numbers[at]} has length {lengths[at]}, but rows {firsts[at]} to "
-                f"{stops[at]}. Correct one of them."
+                f"{name}: episode {numbers[at]} has rows {firsts[at]} to {stops[at]}. "
+                "Correct its dataset_from_index or dataset_to_index."
             )
+        declared = episodes._numbers("length") if "length" in table.column_names else lengths
+        if len(wrong := np.flatnonzero(declared != lengths)):
+            # The data files confirm or refute the rows when they are read.
+            at, others = wrong[0], f" In all, {len(wrong)} episodes disagree so." * (len(wrong) > 1)
+            message = (
+                f"{name}: episode {numbers[at]} has length {declared[at]}, but rows {firsts[at]} to "
+                f"{stops[at]}.{others} As in lerobot, the rows count. Correct one of them."
+            )
+            warnings.warn(printable(message), stacklevel=4)
     else:
         lengths = episodes._numbers("length")
         firsts = lengths.cumsum() - lengths
@@ -93,9 +105,37 @@ def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
     return EpisodeTable(pa.table(columns), name)
 
 
-def _v2_table(folder: Folder) -> Any:
+def _v2_table(folder: Folder, name: str) -> Any:
     rows = read_json_lines(folder.open("meta/episodes.jsonl"))
-    return pa.Table.from_struct_array(pa.array(rows)) if rows else pa.table({})
+    for line, row in rows.items():
+        for key in ("episode_index", "length"):
+            value: Any = row.get(key)
+            if type(value) not in (int, float) or not 0 <= value < 1 << 40 or value % 1:
+                raise BadValueError(
+                    f"{name}, line {line}: {key!r} is {as_json(value) if key in row else 'missing'}, where "
+                    "a whole number from 0 is needed. Correct it."
+                )
+    columns = {}
+    for key in dict.fromkeys(key for row in rows.values() for key in row):
+        values = [row.get(key) for row in rows.values()]
+        if (column := _column(values)) is None:
+            at = bisect_left(range(len(values)), True, key=lambda n: _column(values[: n + 1]) is None)
+            raise BadValueError(
+                f"{name}, line {list(rows)[at]}: {key!r} is {as_json(values[at])}, which does not fit in one "
+                "column with the lines before it. Give them all one type."
+            )
+        columns[key] = column
+    return pa.table(columns)
+
+
+def _column(values: list[Any]) -> Any:
+    """None if they have no type in common."""
+    try:
+        column = pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        return None
+    # Among lists, Arrow takes a string for a list of its characters.
+    return None if pa.types.is_list(column.type) and str in map(type, values) else column
 
 
 def _v3_table(folder: Folder, name: str) -> Any:

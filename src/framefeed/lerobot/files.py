@@ -33,7 +33,7 @@ def _parsing(name: str, kind: str) -> Iterator[None]:
         raise
     except (ValueError, RecursionError, OSError, pa.ArrowException) as error:
         raise BadValueError(
-            f"{name} is not valid {kind}: {error}. Restore it from the dataset's source."
+            f"{name} is not valid {kind}: {str(error).rstrip('. ')}. Restore it from the dataset's source."
         ) from None
 
 
@@ -46,7 +46,11 @@ def _text(source: Source) -> str:
 
 def _object(text: str, name: str) -> dict[str, Any]:
     with _parsing(name, "JSON"):
-        value = json.loads(text)
+        try:
+            value = json.loads(text)
+        except json.JSONDecodeError as error:
+            line = f"line {error.lineno}, " if "\n" in text else ""
+            raise ValueError(f"{error.msg.removesuffix(' at')} at {line}column {error.colno}") from None
         if not isinstance(value, dict):
             raise ValueError("it must hold an object")
     return value
@@ -56,9 +60,15 @@ def read_json(source: Source) -> dict[str, Any]:
     return _object(_text(source), source.name)
 
 
-def read_json_lines(source: Source) -> list[dict[str, Any]]:
+def read_json_lines(source: Source) -> dict[int, dict[str, Any]]:
+    """By line number."""
     lines = enumerate(re.split("\r\n?|\n", _text(source)), 1)
-    return [_object(line, f"{source.name}, line {number},") for number, line in lines if line.strip()]
+    return {at: _object(line, f"{source.name}, line {at},") for at, line in lines if line.strip()}
+
+
+def as_json(value: Any) -> str:
+    """A value as its file spells it, for a message."""
+    return f"{json.dumps(value):.80}"
 
 
 class ParquetFile:

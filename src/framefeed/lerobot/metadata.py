@@ -1,12 +1,13 @@
 """`dataset.meta`: what the meta folder says, under lerobot's names."""
 
 import math
+import re
 import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from framefeed.errors import BadValueError, MissingFileError, printable
+from framefeed.errors import BadValueError, MissingFileError, counted, printable
 from framefeed.lerobot.depth import is_depth, unit_change
 from framefeed.lerobot.episodes import read_episodes
 from framefeed.lerobot.files import read_json
@@ -16,6 +17,11 @@ from framefeed.storage.source import Folder
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
+# lerobot's own, Arrow's, and what other writers call columns of Python values.
+_DTYPE = re.compile(
+    r"video|image|language|(u?int|float)\d*|double|bool(ean)?|(large_)?(string|binary)(_view)?"
+    r"|(time|date|duration|decimal|list).*|null|str|bytes|object|dict|json"
+)
 _OPTIONAL_INFO = ("robot_type", "storage_format", "tools", "data_path", "video_path")
 
 
@@ -68,12 +74,22 @@ class Metadata:
     @cached_property
     def stats(self) -> dict[str, FeatureStats] | None:
         """By feature. It may be changed. It is read on first use, since v2.1 stores it by episode."""
-        stats = read_stats(self._folder, by_episode=self.info["codebase_version"] == "v2.1")
+        by_episode = self.info["codebase_version"] == "v2.1"
+        stats = read_stats(self._folder, self.episodes["episode_index"] if by_episode else None)
+        if stats is None:
+            warnings.warn(printable(self._no_stats()), stacklevel=3)
         for key in self.depth_keys:
             if stats and key in stats and (change := unit_change(self.features[key], self._depth_unit)):
                 factor = 1000.0**change
                 stats[key] = {name: v if name == "count" else v * factor for name, v in stats[key].items()}
         return stats
+
+    def _no_stats(self) -> str:
+        file = "episodes_stats.jsonl" if self.info["codebase_version"] == "v2.1" else "stats.json"
+        return (
+            f"{self._folder.name}/meta/{file} does not exist, so there are no statistics for a policy to "
+            "normalise with. Restore it, or compute them."
+        )
 
     def get_task_index(self, task: str) -> int | None:
         return self.tasks._number(task)
@@ -110,7 +126,8 @@ class Metadata:
         return {key: feature["shape"] for key, feature in self.features.items()}
 
     def __repr__(self) -> str:
-        return f"Metadata({self.repo_id!r}, {self.total_episodes} episodes, {self.total_frames} frames)"
+        counts = f"{counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
+        return f"Metadata({self.repo_id!r}, {counts})"
 
 
 def _checked_info(info: dict[str, Any], name: str) -> Info:
@@ -137,5 +154,8 @@ def _checked_info(info: dict[str, Any], name: str) -> Info:
             and all(isinstance(feature.get(part) or {}, dict) for part in ("info", "video_info"))
         ):
             raise refuse(f"the feature {key!r}", feature, "an object with a dtype and a shape")
+        if not _DTYPE.fullmatch(feature["dtype"]):
+            needed = "video, image, string, language, bool or a number type such as float32"
+            raise refuse(f"the dtype of {key!r}", feature["dtype"], needed)
         feature["shape"] = tuple(map(int, shape))
     return Info(info, chunks_size=int(chunks_size))

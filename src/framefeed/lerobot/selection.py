@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadTypeError, BadValueError
+from framefeed.errors import BadTypeError, BadValueError, printable
 from framefeed.lerobot.metadata import Metadata
 
 
@@ -28,9 +28,12 @@ class Selection:
             raise BadTypeError(f"episodes must be a list of episode numbers, not {episodes!r}.") from None
         chosen = np.ones(len(numbers), bool)
         if self.asked is not None:
+            absent = set(self.asked).difference(numbers.tolist())
+            self.asked = [number for number in dict.fromkeys(self.asked) if number not in absent]
             chosen = np.isin(numbers, self.asked)
-            if (absent := sorted(set(self.asked) - set(numbers.tolist()))) and chosen.any():
-                warnings.warn(f"The dataset has no episodes {absent}, so they are left out.", stacklevel=3)
+            if absent and self.asked:
+                message = f"{meta._folder.name} has no episodes {sorted(absent)}, so they are left out."
+                warnings.warn(printable(message), stacklevel=3)
         if episode_filter is not None:
             chosen &= [bool(keep and episode_filter(row)) for keep, row in zip(chosen, meta.episodes)]
             self.asked = numbers[chosen].tolist()

@@ -1,5 +1,6 @@
 """The rows of the chosen episodes. Each row group is read when a batch first needs it, and then kept."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadValueError, errors_within
+from framefeed.errors import BadValueError, counted, errors_within, printable
 from framefeed.lerobot.columns import NumberColumn, new_column
 from framefeed.lerobot.files import ParquetFile
 from framefeed.lerobot.layout import Files
@@ -18,6 +19,7 @@ from framefeed.process import ProcessLocal, process_lock
 from framefeed.threads import map_parallel
 
 MAX_FOOTER_BYTES = 1 << 26
+_RATE_SLACK = 0.02
 _REQUIRED = {"timestamp": "float32", "episode_index": "int64", "task_index": "int64"}
 
 
@@ -61,6 +63,7 @@ class Table:
         self._stop_of_slot = self.start_of_slot + np.diff(selection.edges)
         self._is_loaded = np.zeros(len(selection.positions), bool)
         self._loaded_groups: set[tuple[int, int]] = set()
+        self._warned = False
         self._footers = ProcessLocal(_new_footers)
         self._lock = process_lock()
 
@@ -90,6 +93,30 @@ class Table:
             wanted = [(slot, key[1]) for key, slot in groups.items() if key not in self._loaded_groups]
             map_parallel("open", width, self._load_group, wanted)
             self._is_loaded[missing] = True
+            self._warn_of_rate(missing)
+
+    def _warn_of_rate(self, slots: list[int]) -> None:
+        for slot in slots:
+            if not self._warned and (cause := self.rate_fault(slot)):
+                self._warned = True
+                warnings.warn(printable(f"episode {self._selection.numbers[slot]}: {cause}"), stacklevel=2)
+
+    def rate_fault(self, slot: int) -> str | None:
+        """What is wrong, if a loaded episode's rows do not come at the declared rate."""
+        first, stop = self._selection.edges[slot : slot + 2]
+        times_s, fps = self.numbers("timestamp", slice(first, stop)), self._meta.fps
+        # Gaps move the mean step, and rounding moves the median. Another rate moves both.
+        span_s, steps = float(times_s[-1]) - float(times_s[0]), len(times_s) - 1
+        if not steps * _RATE_SLACK < abs(span_s * fps - steps) < np.inf:
+            return None
+        step_s = float(np.median(np.diff(times_s)))
+        if not (step_s > 0 and abs(step_s * fps - 1) > _RATE_SLACK):
+            return None
+        return (
+            f"{self._meta._info_name} says fps is {fps}, but the timestamps give {1 / step_s:.3g} rows a "
+            f"second. Windows are counted in rows, so an offset of 1 s reaches {step_s * fps:.3g} s. "
+            "Correct fps."
+        )
 
     def file(self, slot: int) -> DataFile:
         """The data file of an episode."""
@@ -101,8 +128,9 @@ class Table:
         parquet = ParquetFile(self._files.open(number))
         if parquet.metadata.num_rows != self._file_lengths[number]:
             raise BadValueError(
-                f"{parquet.name} holds {parquet.metadata.num_rows} rows, but {self._meta.episodes._name} "
-                f"puts {self._file_lengths[number]} there. Restore the file, or correct the lengths."
+                f"{parquet.name} holds {counted(parquet.metadata.num_rows, 'row')}, but "
+                f"{self._meta.episodes._name} puts {self._file_lengths[number]:,} there. "
+                "Restore the file, or correct the lengths."
             )
         if undeclared := [
             key for key in LANGUAGE_COLUMNS if key in parquet.schema.names and key not in self.columns

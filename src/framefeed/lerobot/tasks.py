@@ -20,7 +20,7 @@ class Tasks:
             self.index: list[str] = file.read([column])[column].to_pylist()
             numbers = list(range(len(self.index)))  # lerobot looks them up by position.
         else:
-            rows = read_json_lines(source)
+            rows = read_json_lines(source).values()
             self.index = [row.get("task") for row in rows]  # type: ignore[misc]
             numbers = [row.get("task_index") for row in rows]  # type: ignore[misc]
         self._by_number: dict[int, str] = {}

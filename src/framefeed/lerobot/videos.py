@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.index import nearest
-from framefeed.errors import BadValueError, FramefeedError, MissingFileError, printable
+from framefeed.engine.index import Stream, nearest
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, printable
 from framefeed.lerobot.layout import Files
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
@@ -80,7 +80,8 @@ class VideoCamera:
             if not self._warned and (cause := self._late_start(slot, stream)):
                 self._warned = True
                 message = (
-                    f"{self.describe(slot)}: {cause} As in lerobot, each row gets the frame at its time."
+                    f"{self.describe(slot)}: {stream.name}: {cause} As in lerobot, each row gets the frame "
+                    "at its time."
                 )
                 warnings.warn(printable(message), stacklevel=2)
         return streams
@@ -98,15 +99,13 @@ class VideoCamera:
     def describe(self, slot: int) -> str:
         return f"episode {self._selection.numbers[slot]}, camera {self._key!r}"
 
-    def _late_start(self, slot: int, stream: FileStream) -> str | None:
+    def _late_start(self, slot: int, stream: Stream) -> str | None:
         first, stop = self._selection.edges[slot : slot + 2].tolist()
         late_s = self._table.numbers("timestamp", np.array(first))
         if len(stream) != stop - first or not late_s * self._fps > 0.5:
             return None
-        return (
-            f"It has as many rows as {stream.name} has frames, but its timestamps start "
-            f"{late_s * self._fps:.0f} frame(s) late, so its last row has no frame."
-        )
+        late = counted(round(float(late_s * self._fps)), "frame")
+        return f"There is a frame for each row, but the timestamps start {late} late, so the last has none."
 
     def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> BadValueError:
         stream = self.stream(slot)
