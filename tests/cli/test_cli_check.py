@@ -188,6 +188,13 @@ def test_a_video(run, clip):
     assert done.status == 1 and "-59. Copy it again" in done.out and "1 fault " in done.out
 
 
+def test_a_video_whose_list_of_frames_breaks_off(run):
+    whole = write_video(Path("cut.mkv"), 60).read_bytes()
+    Path("cut.mkv").write_bytes(whole[: len(whole) * 3 // 4])
+    (fault,) = run("check", "cut.mkv", "--json").json["faults"]
+    assert "is cut off or damaged at byte" in fault["message"] and fault["stops_training"]
+
+
 @pytest.mark.parametrize("flags", [[], ["--decode"]])
 def test_a_recording(run, recording, flags):
     (fault,) = run("check", recording, "--json", *flags).json["faults"]

@@ -16,7 +16,7 @@ import typer
 from framefeed.arguments import IntArray
 from framefeed.cli import options
 from framefeed.cli.dataset_faults import check_dataset
-from framefeed.cli.faults import Fault, Faults, cut_frames
+from framefeed.cli.faults import Fault, Faults, cut_frames, early_end
 from framefeed.cli.probe import decoded_sizes
 from framefeed.cli.recording_faults import check_other_topics, check_summary
 from framefeed.cli.subject import Subject
@@ -101,6 +101,8 @@ def _check_video(video: Video, camera: str, faults: Faults, decode: bool) -> Non
             camera,
             stops_training=False,
         )
+    if message := early_end(stream):
+        faults.add(message, camera)
     if len(cut := cut_frames(stream, frame_ids)):
         faults.add(
             f"{stream.name} is cut off, and lacks frames {spans(cut.tolist())}. Copy it again.", camera

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.cli.faults import Fault, Faults, cause, cut_frames
+from framefeed.cli.faults import Fault, Faults, cause, cut_frames, early_end
 from framefeed.cli.probe import decoded_sizes
 from framefeed.cli.subject import Subject
 from framefeed.cli.terminal import progress
@@ -192,7 +192,10 @@ class _CameraCheck:
         for slots in _by_file(self._dataset, file_of_slot, self._index_videos):
             try:
                 if isinstance(camera, VideoCamera):
-                    self._check_description(camera.stream(int(slots[0])), slots)
+                    stream = camera.stream(int(slots[0]))
+                    if message := early_end(stream):  # Rows that lose their frames are faults of their own.
+                        self._add(message, slots, stops_training=False)
+                    self._check_description(stream, slots)
                     self._check_offsets(camera, slots)
                     self._check_end(camera, slots)
                 else:

@@ -8,6 +8,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.cli.terminal import in_flags
 from framefeed.engine.index import Stream
+from framefeed.video.indexes import break_of
 from framefeed.video.stream import FileStream
 
 
@@ -46,6 +47,13 @@ class Faults:
 def cause(error: object, camera: str | None = None) -> str:
     """A reader's message without the episode and camera in front, which a fault holds apart."""
     return re.sub(rf"^episode \d+(, camera {re.escape(repr(camera))})?: ", "", in_flags(error))
+
+
+def early_end(stream: Stream) -> str | None:
+    """What is wrong, if the file's frames could not be listed to its end."""
+    if isinstance(stream, FileStream) and stream.index.broken_at is not None:
+        return break_of(stream.name, stream.index)
+    return None
 
 
 def cut_frames(stream: Stream, frame_ids: IntArray) -> IntArray:

@@ -1,8 +1,6 @@
 """What a command was pointed at: a dataset, a recording or a video."""
 
 import os
-from contextlib import suppress
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -13,6 +11,7 @@ from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.loading.dataset import chosen_cameras
 from framefeed.recording.episode import Episode
 from framefeed.storage.locations import open_source
+from framefeed.storage.read_only import lies_in
 from framefeed.storage.source import Access, SourceFile
 from framefeed.video.video import Video
 
@@ -98,24 +97,10 @@ class Subject:
             raise BadValueError(f"{option} is for datasets, and {self.name} is a {self.kind}.")
 
     def check_output(self, path: Path) -> None:
-        """Refuse a path that leads through the source, or to where the source's links lead."""
-        # A folder that ".." steps out of again would still be made.
-        made = [folder for folder in path.parents if not os.path.exists(folder)]
-        written = Path(os.path.abspath(path))
-        stops = [Path(os.path.realpath(each)) for each in (path, *made, written, *written.parents)]
-        if not self._real_places.isdisjoint(place for stop in stops for place in (stop, *stop.parents)):
-            raise BadValueError(f"{path} lies in the {self.kind}, which is never written to. Pass --output.")
-
-    @cached_property
-    def _real_places(self) -> set[Path]:
-        places = {os.path.realpath(self.name)}
-        waiting = [os.path.join(self.name, part) for part in ("meta", "data", "videos", "images")]
-        while waiting:
-            if (place := os.path.realpath(waiting.pop())) not in places:
-                places.add(place)
-                with suppress(OSError), os.scandir(place) as entries:
-                    waiting += [entry.path for entry in entries if entry.is_symlink() or entry.is_dir()]
-        return set(map(Path, places))
+        if lies_in(path, self.name):
+            raise BadValueError(
+                f"{path} lies in the source or in a dataset, which are never written to. Pass --output."
+            )
 
 
 def _suffix(location: str) -> str:
