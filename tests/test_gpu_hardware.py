@@ -117,7 +117,7 @@ class Checks:
                     uploaded = self.video(name, "off").frames_at_indices(wanted, **options).data
                     np.testing.assert_array_equal(found.cpu().numpy(), uploaded.cpu().numpy())
                     expected = ff.Video(self.clips[name]).frames_at_indices(wanted, **options).data
-                    assert_close(found, expected, blended="image_size" in options or "10" in name)
+                    assert_close(found, expected, blended=bool(options) or "10" in name)
 
     def test_each_stream_says_its_route(self):
         for name in CLIPS:

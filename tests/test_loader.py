@@ -71,9 +71,13 @@ def test_samplers_drop_last_and_collate_fn(painted):
         dataset.to_dataloader(2, shuffle=True, sampler=[1])
 
 
+def small_blocks(shuffle):
+    return {"block_size": 4, "pool_blocks": 3} if shuffle == "blocks" else {}
+
+
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_order_depends_on_seed_and_epoch_alone(painted, shuffle):
-    options = {"shuffle": shuffle, "block_size": 4, "pool_blocks": 3}
+    options = {"shuffle": shuffle, **small_blocks(shuffle)}
     loader = read(painted).to_dataloader(8, seed=1, **options)
     first, second = checked(loader), checked(loader)
     assert (
@@ -91,7 +95,7 @@ def test_order_depends_on_seed_and_epoch_alone(painted, shuffle):
 @pytest.mark.parametrize("taken", [0, 3, 7])
 def test_a_saved_state_resumes_with_exactly_the_rest(painted, shuffle, taken):
     def new():
-        return read(painted).to_dataloader(8, shuffle, seed=5, block_size=4, pool_blocks=3)
+        return read(painted).to_dataloader(8, shuffle, seed=5, **small_blocks(shuffle))
 
     whole, loader = new(), new()
     epochs = [checked(whole) for _ in range(3)]
@@ -114,8 +118,8 @@ def test_a_saved_state_resumes_with_exactly_the_rest(painted, shuffle, taken):
 )
 def test_a_stored_version_1_state_resumes(painted, shuffle, rest):
     order = {"samples": 50, "batch_size": 8, "drop_last": False, "shuffle": shuffle, "seed": 5}
-    order |= {"world_size": 1, "block_size": 4, "pool_blocks": 3}
-    loader = read(painted).to_dataloader(8, shuffle, seed=5, block_size=4, pool_blocks=3)
+    order |= {"world_size": 1, "block_size": 64, "pool_blocks": 32} | small_blocks(shuffle)
+    loader = read(painted).to_dataloader(8, shuffle, seed=5, **small_blocks(shuffle))
     loader.load_state_dict({"version": 1, "epoch": 2, "batches": 5, "order": order})
     assert checked(loader) == rest
 
