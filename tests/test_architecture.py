@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 
 import framefeed
@@ -36,3 +37,9 @@ def test_imports_point_one_way():
     }
     assert ("lerobot", "engine") in edges
     assert not [(a, b) for a, b in edges if a != b and b in LEVELS and LEVELS[b] >= LEVELS.get(a, 0)]
+
+
+def test_only_one_module_runs_ffmpegs_scaler():
+    """PyAV's own way starts threads, which hang a forked child."""
+    scaling = re.compile(r"\.(reformat|to_ndarray|to_image|to_rgb)\(")
+    assert [path.name for path in SOURCE.rglob("*.py") if scaling.search(path.read_text())] == ["pixels.py"]

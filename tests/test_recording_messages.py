@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import multiprocessing
 import struct
 from itertools import groupby
 
@@ -131,6 +132,15 @@ Y, U, V = 81, 90, 240  # Red, in BT.601's limited range.
 def test_raw_encodings_that_need_converting(picture_of, encoding, stored, image_size):
     picture = picture_of("sensor_msgs/Image", "ros1", raw_fields(stored, encoding), image_size=image_size)
     assert np.abs(picture.transpose(1, 2, 0) - [255, 0, 0]).max() <= 3
+
+
+def test_a_fork_after_bayer_pictures_does_not_hang(picture_of):
+    picture_of("sensor_msgs/Image", "ros1", raw_fields(np.zeros((64, 96), np.uint8), "bayer_rggb8"))
+    child = multiprocessing.get_context("fork").Process(daemon=True)
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_big_endian_depth(picture_of):

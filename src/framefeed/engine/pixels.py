@@ -103,7 +103,7 @@ def convert(
     if wanted.content == "depth" or (wanted.content == "deep" and name.startswith("gray")):
         bits = 12 if wanted.content == "depth" else picture.format.components[0].bits
         grey = "gray" if bits == 8 else f"gray{bits}le"
-        frame = picture if name == grey else _reformat(picture, grey, stored)
+        frame = picture if name == grey else reformat(picture, grey, stored)
         plane = plane_view(frame.planes[0], np.uint8 if bits == 8 else np.uint16)
         return _resize(plane.astype(np.uint16, copy=False)[None], size, wanted)
     if wanted.content == "deep":
@@ -125,12 +125,12 @@ def plane_view(plane: av.video.plane.VideoPlane, dtype: type[np.generic] = np.ui
 
 
 def _planar_rgb(frame: av.VideoFrame, target: str, size: Size, dtype: type[np.generic]) -> Planes:
-    green, blue, red = (plane_view(plane, dtype) for plane in _reformat(frame, target, size).planes)
+    green, blue, red = (plane_view(plane, dtype) for plane in reformat(frame, target, size).planes)
     return red, green, blue
 
 
 def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
-    return _reformat(frame, "rgb24", (frame.height, frame.width)).to_ndarray().transpose(2, 0, 1)
+    return reformat(frame, "rgb24", (frame.height, frame.width)).to_ndarray().transpose(2, 0, 1)
 
 
 @lru_cache(maxsize=256)
@@ -185,7 +185,8 @@ def _new_reformatter(
 _scalers = _Scalers()
 
 
-def _reformat(frame: av.VideoFrame, target: str, size: Size) -> av.VideoFrame:
+def reformat(frame: av.VideoFrame, target: str, size: Size) -> av.VideoFrame:
+    """In place of PyAV's own method, whose scaler starts threads, and hangs a forked child that frees it."""
     stored = frame.height, frame.width
     reformatter, options = _scalers.reformatter(
         frame.format.name, stored, frame.colorspace, frame.color_range, target, size

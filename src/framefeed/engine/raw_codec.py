@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from framefeed.engine.codecs import Codec, CodecError, ImageCodec, Picture
 from framefeed.engine.index import MAX_PIXELS, CodecConfig
+from framefeed.engine.pixels import reformat
 from framefeed.storage.source import Buffer
 
 RAW, STILL, COMPRESSED_DEPTH = "robot/raw", "robot/still", "robot/depth"
@@ -97,7 +98,7 @@ def _raw(config: CodecConfig, data: Buffer) -> Picture:
         layout, rows = layout.replace("48", "24"), rows[:, int(byte_order == "le") :: 2]
     frame = _frame(layout + byte_order if layout.endswith("16") else layout, width, height, rows)
     # Scaling before the colours are interpolated would take another route through FFmpeg.
-    return frame.reformat(format="rgb24") if is_bayer else frame
+    return reformat(frame, "rgb24", (height, width)) if is_bayer else frame
 
 
 def _frame(layout: str, width: int, height: int, rows: NDArray[np.uint8]) -> av.VideoFrame:
