@@ -17,7 +17,7 @@ from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import RowOfIndex, Selection
 from framefeed.lerobot.table import Table
 from framefeed.lerobot.videos import VideoCamera
-from framefeed.loading.batch import CameraWindows, Gathered
+from framefeed.loading.batch import CameraWindows, Gathered, describe_slot
 from framefeed.loading.dataset import ImageSize, SampleDataset, chosen_cameras, sized_formats
 from framefeed.loading.windows import window_rows, window_steps
 from framefeed.storage.source import Access
@@ -173,16 +173,12 @@ class LeRobotDataset(SampleDataset):
             # lerobot drops the time axis of a video window of one frame, and keeps that of an image's.
             has_time_axis = length > 1 or (key in windows and isinstance(camera, ImageCamera))
             shares = list(camera.shares(window.reshape(-1), slots.repeat(length)))
-            describe = partial(_describe, key, episodes, length)
+            describe = partial(describe_slot, key, episodes, length)
             is_depth = key in self._depth_keys
             cameras.append(
                 CameraWindows(key, self._formats[key], length, has_time_axis, is_depth, shares, describe)
             )
         return Gathered(len(rows), columns | pads | {"task": tasks}, cameras)
-
-
-def _describe(key: str, episodes: list[int], window_len: int, slot: int) -> str:
-    return f"episode {episodes[slot // window_len]}, camera {key!r}"
 
 
 def _resized_feature(feature: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:

@@ -40,6 +40,10 @@ class CameraWindows:
         return [Request(stream, ids, canvas, slots, self.describe) for stream, ids, slots in self.shares]
 
 
+def describe_slot(key: str, episodes: list[int], window_len: int, slot: int) -> str:
+    return f"episode {episodes[slot // window_len]}, camera {key!r}"
+
+
 @dataclass(frozen=True)
 class Gathered:
     """All that a dataset front must work out for a batch."""

@@ -15,7 +15,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
 from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.loading.batch import CameraWindows, Gathered, StreamShare
+from framefeed.loading.batch import CameraWindows, Gathered, StreamShare, describe_slot
 from framefeed.loading.dataset import ImageSize, SampleDataset, sized_formats
 from framefeed.loading.windows import window_rows, window_steps
 from framefeed.recording.align import Aligned, Gap, Grid, align
@@ -224,7 +224,7 @@ class RecordingDataset(SampleDataset):
             for recording in np.unique(recordings).tolist():
                 slots = np.flatnonzero(recordings == recording)
                 shares.append(StreamShare(self._streams[recording][topic], frame_ids[slots], slots))
-            describe = partial(_describe, key, episodes.tolist(), length)
+            describe = partial(describe_slot, key, episodes.tolist(), length)
             is_depth = key in self._depth_keys
             # As for lerobot's videos, a window of one frame has no time axis.
             cameras.append(
@@ -280,7 +280,3 @@ def _gap_text(gap: Gap) -> str:
         f"{gap.recording}, topic {gap.topic!r}, from {gap.start_ns / 1e9:.3f} to {gap.end_ns / 1e9:.3f} s: "
         f"{gap.cause}"
     )
-
-
-def _describe(key: str, episodes: list[int], window_len: int, slot: int) -> str:
-    return f"episode {episodes[slot // window_len]}, camera {key!r}"
