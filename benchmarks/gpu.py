@@ -160,6 +160,7 @@ def workload(name, scale):
 def measure(contender, load, scale, stand_in):
     import torch
 
+    path = clip(scale)
     with ExitStack() as stack:
         if stand_in:
             from support.stand_in_gpu import stand_in_gpu
@@ -179,9 +180,9 @@ def measure(contender, load, scale, stand_in):
             jobs += [("four together", 1), ("four apart", 1)]
         for name, threads in jobs:
             if contender == PEER:
-                read = peer_reader(clip(scale), threads)
+                read = peer_reader(path, threads)
             else:
-                read = framefeed_reader(clip(scale), MODES[contender], threads)
+                read = framefeed_reader(path, MODES[contender], threads)
             requests = workload(name, scale)
             for frame_ids in next(requests) + next(requests):
                 if painted_numbers(read(frame_ids).cpu()) != frame_ids:

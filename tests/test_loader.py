@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import framefeed as ff
 from framefeed.engine import buffers, staged
+from framefeed.engine.deliver import ArrayCanvas
 from framefeed.loading.order import Order
 from framefeed.threads import default_parallelism
 from support.datasets import code, make_dataset
@@ -191,7 +192,17 @@ def test_a_parallelism_of_one_is_serial(painted, transform, batch_size):
     assert dataset.counters.peak_parallel_decodes == 1
 
 
-def test_one_file_uses_all_threads_and_no_more(data):
+def test_one_file_uses_all_threads_and_no_more(data, monkeypatch):
+    # Each thread waits for the others at its first picture, so that none can finish the batch alone.
+    barrier, arrived, put = threading.Barrier(3, timeout=60), set(), ArrayCanvas.put
+
+    def put_together(*arguments):
+        if threading.get_ident() not in arrived:
+            arrived.add(threading.get_ident())
+            barrier.wait()
+        put(*arguments)
+
+    monkeypatch.setattr(ArrayCanvas, "put", put_together)
     dataset = read(data / "lerobot/g1_v30", decode_parallelism=3)
     dataset.__getitems__(range(0, 280, 4))
     assert dataset.counters.peak_parallel_decodes == 3

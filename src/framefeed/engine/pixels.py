@@ -171,11 +171,13 @@ def _new_reformatter(
                 "Encode it with BT.601, BT.709 or BT.2020 (non-constant luminance)."
             )
         # Untagged, older FFmpeg squeezes RGB to 16-235 as it resizes.
-        is_full = name.startswith(("yuvj", "gray")) or av.VideoFormat(name).is_rgb
+        is_rgb = av.VideoFormat(name).is_rgb or name == "pal8"
+        is_full = is_rgb or name.startswith(("yuvj", "gray"))
         options["src_color_range"] = _FULL_RANGE if is_full else color_range
         options["dst_color_range"] = _FULL_RANGE
-        if _AV_MAJOR < 17:
+        if _AV_MAJOR < 17 and not is_rgb:
             # These versions apply the source's matrix only if the destination's differs, and RGB has none.
+            # An RGB source that is resized would go to YUV by one matrix, and come back by the other.
             options["dst_colorspace"] = 5 if colorspace == 1 else 1
     if _AV_MAJOR >= 17:
         options["threads"] = 1

@@ -13,7 +13,7 @@ from framefeed.engine.index import Orientation, Stream
 from framefeed.engine.pixels import PixelFormat, convert, plane_view
 
 # FFmpeg converts these to RGB without regard to chroma siting, which a rebuilt frame would lose,
-# provided that the sides are even.
+# provided that the sides are even. PyAV 15 rebuilds a frame short unless its height is a multiple of 4.
 _YUV_LAYOUTS = ("yuv420p", "yuvj420p")
 LAYOUTS = (*_YUV_LAYOUTS, "uint8", "uint16", "int32", "float32")
 # FFmpeg's vector code reads a little past the end of a plane.
@@ -43,7 +43,7 @@ def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -
         and wanted.size in (None, (picture.height, picture.width))
         and (wanted.size is None or not orientation.transpose)
         and picture.format.name in _YUV_LAYOUTS
-        and picture.height % 2 == picture.width % 2 == 0
+        and picture.height % 4 == picture.width % 2 == 0
         and not picture.interlaced_frame
     )
 
