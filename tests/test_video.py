@@ -186,6 +186,14 @@ def test_colours_follow_the_streams_tags(tmp_path, pix_fmt, color_range, colorsp
         assert np.abs(pixels.astype(int) - colour[:, None, None]).max() <= 3
 
 
+@pytest.mark.parametrize("name", ["a.mkv", "a.avi", "a.mp4"])
+def test_tags_that_are_not_utf8(tmp_path, name):
+    path = write_video(tmp_path / name, 5, "mpeg4")
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"Caf\xe9"))
+    assert painted_numbers(ff.Video(path).frames_at_indices([4, 0]).data) == [4, 0]
+
+
 def test_depth_is_kept_on_request(tmp_path, data):
     depth = (np.arange(10 * 64 * 96).reshape(10, 64, 96) * 7).astype(np.uint16)
     frames = [av.VideoFrame.from_ndarray(each, "gray16le") for each in depth]

@@ -76,8 +76,8 @@ def write_video(
     with av.open(str(path), "w", options=container_options or {}) as container:
         settings = encoder_options(codec, gop, b_frames, open_gop) | (options or {})
         stream = container.add_stream(ENCODERS[codec], rate=fps, options=settings)
-        stream.height, stream.width = size
-        stream.pix_fmt = pix_fmt or ("yuvj420p" if codec == "mjpeg" else "yuv420p")
+        stream.codec_context.height, stream.codec_context.width = size
+        stream.codec_context.pix_fmt = pix_fmt or ("yuvj420p" if codec == "mjpeg" else "yuv420p")
         stream.codec_context.time_base = time_base
         for name, value in (tags or {}).items():
             setattr(stream.codec_context, name, value)
@@ -108,7 +108,7 @@ def decode_from_start(path, stream_index=None):
     """Yield FFmpeg's own frames of the file."""
     with av.open(str(path)) as container:
         stream = container.streams.best("video") if stream_index is None else container.streams[stream_index]
-        stream.thread_count = 1
+        stream.codec_context.thread_count = 1
         yield from container.decode(stream)
 
 

@@ -17,6 +17,8 @@ from framefeed.storage.source import Buffer
 Picture: TypeAlias = av.VideoFrame | NDArray[Any]
 """A decoded picture: FFmpeg's frame, or finished planes of shape (channels, height, width)."""
 
+AV_MAJOR = int(av.__version__.partition(".")[0])
+
 # Bounds the memory of idle decoders, which keep their reference pictures' buffers.
 SPARE_IDLE_DECODERS = 4
 

@@ -12,7 +12,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from framefeed.arguments import whole_number
-from framefeed.engine.codecs import Picture
+from framefeed.engine.codecs import AV_MAJOR, Picture
 from framefeed.engine.index import MAX_PIXELS, Orientation
 from framefeed.engine.swscale import ALIGNMENT, PlanarConverter
 from framefeed.errors import BadValueError
@@ -23,7 +23,6 @@ Size: TypeAlias = tuple[int, int]
 _FULL_RANGE = 2
 _MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
 _UINT8 = np.dtype(np.uint8)
-_AV_MAJOR = int(av.__version__.partition(".")[0])
 
 
 class Converter(Protocol):
@@ -175,11 +174,11 @@ def _new_reformatter(
         is_full = is_rgb or name.startswith(("yuvj", "gray"))
         options["src_color_range"] = _FULL_RANGE if is_full else color_range
         options["dst_color_range"] = _FULL_RANGE
-        if _AV_MAJOR < 17 and not is_rgb:
+        if AV_MAJOR < 17 and not is_rgb:
             # These versions apply the source's matrix only if the destination's differs, and RGB has none.
             # An RGB source that is resized would go to YUV by one matrix, and come back by the other.
             options["dst_colorspace"] = 5 if colorspace == 1 else 1
-    if _AV_MAJOR >= 17:
+    if AV_MAJOR >= 17:
         options["threads"] = 1
     return VideoReformatter(), options
 

@@ -8,6 +8,7 @@ from typing import Any
 import av
 import numpy as np
 
+from framefeed.engine.codecs import AV_MAJOR
 from framefeed.engine.index import MAX_PIXELS, CodecConfig, Orientation
 from framefeed.storage.source import Source, SourceFile
 from framefeed.video.framing import Framing
@@ -24,6 +25,8 @@ from framefeed.video.track import (
 # FFmpeg gives the position of a packet's block, whose header is shorter than this.
 _BLOCK_HEADER_BYTES = 32
 _NEVER_REORDERED = ("vp8", "vp9", "av1", "mjpeg", "ffv1", "png", "huffyuv")
+# Before version 19, PyAV refuses a file whose title or other tag is not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if AV_MAJOR < 19 else {}
 
 
 def read_demuxed(source: Source, container_format: str, stream_index: int | None) -> Track:
@@ -36,7 +39,7 @@ def read_demuxed(source: Source, container_format: str, stream_index: int | None
             options={"max_pixels": str(MAX_PIXELS)},
             container_options={"protocol_whitelist": "none"},
             buffer_size=max(1 << 16, source.merge_gap),
-            metadata_errors="ignore",
+            **_ANY_TAGS,
         ) as container:
             videos = {
                 video.index: video
