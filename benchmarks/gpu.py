@@ -99,9 +99,7 @@ class Trainer:
     def __init__(self, torch, place, side):
         self.steps = 0
         self._torch = torch
-        # Many processors emulate bfloat16, a hundred times slower.
-        dtype = torch.float32 if place == "cpu" else torch.bfloat16
-        self._matrix = torch.rand(side, side, device=place, dtype=dtype)
+        self._matrix = torch.rand(side, side, device=place, dtype=torch.bfloat16)
 
     @contextmanager
     def running(self):
