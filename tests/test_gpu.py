@@ -400,6 +400,7 @@ def test_what_is_missing_is_named(monkeypatch, machine, message):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "H100")
     monkeypatch.setattr(device, "_loads", lambda library: has["driver"])
     monkeypatch.setattr(av, "__version__", has["av"])
+    monkeypatch.setattr("framefeed.engine.gpu.device.AV_MAJOR", int(has["av"].partition(".")[0]))
     monkeypatch.setitem(sys.modules, "torch", has["torch"])
     with pytest.raises(ff.FramefeedError, match=message) if message else nullcontext():
         assert ff.Decoder("cuda:1", hardware_decode=has["mode"])._engine.device.place.index == 1

@@ -15,6 +15,7 @@ import torch
 from av.codec.hwaccel import HWAccel, hwdevices_available
 from numpy.typing import NDArray
 
+from framefeed.engine.codecs import AV_MAJOR
 from framefeed.errors import UnavailableError
 
 # Earlier versions cannot hand a decoded frame over on the device.
@@ -133,7 +134,7 @@ def find_device(index: int | None, hardware_decode: str) -> Device:
         )
     if index is not None and index >= (count := torch.cuda.device_count()):
         raise _unavailable(f"there is no GPU {index}", f"Choose a number below {count}")
-    if hardware_decode != "off" and int(av.__version__.partition(".")[0]) < MIN_AV_MAJOR:
+    if hardware_decode != "off" and AV_MAJOR < MIN_AV_MAJOR:
         raise _unavailable(
             f"av {av.__version__} is too old to decode on it",
             f'Install av>={MIN_AV_MAJOR}, pass hardware_decode="off" to decode on the CPU and convert on '
