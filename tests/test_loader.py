@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import framefeed as ff
-from framefeed.engine import buffers, staged
+from framefeed.engine import buffers
 from framefeed.engine.deliver import ArrayCanvas
 from framefeed.loading.order import Order
 from framefeed.threads import default_parallelism

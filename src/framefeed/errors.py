@@ -1,5 +1,6 @@
 """Every error that framefeed raises, each also a built-in that a caller would catch."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,13 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def warn_once(message: str, topic: str) -> None:
+    """For a reader's only warning on a topic. Each of its helpers may give one, and the topic unites them."""
+    warning = UserWarning(printable(message))
+    warning.topic = topic  # type: ignore[attr-defined]
+    warnings.warn(warning, stacklevel=3)
 
 
 class FramefeedError(Exception):

@@ -15,11 +15,11 @@ from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import checked_size
 from framefeed.errors import BadTypeError, BadValueError, UnavailableError
+from framefeed.executor import map_parallel
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.videos import VideoCamera
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location, Source
-from framefeed.threads import map_parallel
 from framefeed.video.indexes import cached_stream
 from framefeed.video.video import Video
 
@@ -149,18 +149,18 @@ def _dataset_part(shared: Any, first: int, stop: int, block_rows: int) -> Iterat
         edges = _gop_edges(dataset, slot)
         begin, end = np.minimum(edges.searchsorted([first, stop]), len(edges) - 1)
         for rows in _blocks(edges[begin:end], int(edges[end]), block_rows):
-            batch = dataset._plan(rows, True, dataset._cache).finish()
+            batch = dataset._deliver(rows, dataset._read_here, True)
             yield {key: _on_host(value) for key, value in batch.items()}
 
 
 def _gop_edges(dataset: LeRobotDataset, slot: int) -> IntArray:
     """The rows of an episode at which a GOP begins, and then the row after its last."""
-    first, stop = dataset._edges[slot : slot + 2].tolist()
+    first, stop = dataset._source.edges[slot : slot + 2].tolist()
     rows = np.arange(first, stop)
-    camera = next((each for each in dataset._cameras.values() if isinstance(each, VideoCamera)), None)
+    camera = next((each for each in dataset._source.cameras.values() if isinstance(each, VideoCamera)), None)
     if camera is not None:
         slots = np.full(len(rows), slot)
-        dataset._table.load(slots)
+        dataset._source.table.load(slots)
         (share,) = camera.shares(rows, slots)
         rows = rows[np.diff(share.stream.locate(share.frame_ids)[1], prepend=-1) != 0]
     return np.append(rows, stop)

@@ -16,14 +16,15 @@ from framefeed.cli.terminal import progress
 from framefeed.engine.index import nearest
 from framefeed.engine.pixels import Size
 from framefeed.errors import FramefeedError, counted
+from framefeed.executor import map_parallel
 from framefeed.lerobot.columns import NumberColumn
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.depth import camera_info
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import Table
-from framefeed.lerobot.videos import VideoCamera, places_by_file
-from framefeed.threads import map_parallel
+from framefeed.lerobot.videos import VideoCamera
+from framefeed.loading.samples import places_by_value
 from framefeed.video.stream import FileStream
 
 _CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "avc1": "h264", "h265": "hevc"}
@@ -55,7 +56,7 @@ def _without(subject: Subject, dataset: LeRobotDataset, episodes: set[int]) -> L
     if not (rest := [number for number in dataset._selection.numbers.tolist() if number not in episodes]):
         return None
     dataset = subject.dataset(cameras=dataset.meta.camera_keys, episodes=rest)
-    dataset._table.load(np.arange(len(rest)))
+    dataset._source.table.load(np.arange(len(rest)))
     return dataset
 
 
@@ -95,7 +96,7 @@ def _by_file(
     dataset: LeRobotDataset, file_of_slot: IntArray, open_together: Callable[[list[IntArray]], object]
 ) -> Iterator[IntArray]:
     """Each file's episodes. Files are first opened many at a time, which hides remote storage's latency."""
-    files, width = places_by_file(file_of_slot), dataset.meta._folder.open_width()
+    files, width = places_by_value(file_of_slot), dataset.meta._folder.open_width()
     for first in range(0, len(files), width):
         with suppress(FramefeedError):  # The check of the file at fault meets it again.
             open_together(files[first : first + width])
@@ -104,7 +105,7 @@ def _by_file(
 
 def _check_data_files(dataset: LeRobotDataset, faults: Faults) -> set[int]:
     """Load every row, and give the episodes whose rows cannot be loaded."""
-    table, numbers, unreadable = dataset._table, dataset._selection.numbers, set[int]()
+    table, numbers, unreadable = dataset._source.table, dataset._selection.numbers, set[int]()
     with progress("Rows", len(numbers)) as advance:
         for slots in _by_file(dataset, table.file_of_slot, lambda some: table.load(np.concatenate(some))):
             episodes, opened = numbers[slots].tolist(), False
@@ -144,7 +145,7 @@ def _load_error(meta: Metadata, episodes: list[int]) -> str | None:
 
 
 def _check_rows(dataset: LeRobotDataset, faults: Faults) -> None:
-    table, edges = dataset._table, dataset._edges.tolist()
+    table, edges = dataset._source.table, dataset._source.edges.tolist()
     for slot, episode in enumerate(dataset._selection.numbers.tolist()):
         rows = np.arange(edges[slot], edges[slot + 1])
         for task in np.unique(table.numbers("task_index", rows)).tolist():
@@ -167,7 +168,7 @@ def _check_rates(dataset: LeRobotDataset, faults: Faults) -> set[int]:
     """Gives the episodes whose rows do not come at the declared fps."""
     wrong = set()
     for slot, episode in enumerate(dataset._selection.numbers.tolist()):
-        if message := dataset._table.rate_fault(slot):
+        if message := dataset._source.table.rate_fault(slot):
             faults.add(message, None, episode)
             wrong.add(episode)
     return wrong
@@ -179,14 +180,14 @@ class _CameraCheck:
     ) -> None:
         self._dataset = dataset
         self._key = key
-        self._camera = dataset._cameras[key]
+        self._camera = dataset._source.cameras[key]
         self._faults = faults
         self._decode = decode
         self._advance = advance
         self._slots_by_size: dict[Size, list[int]] = defaultdict(list)
 
     def run(self) -> None:
-        camera, table = self._camera, self._dataset._table
+        camera, table = self._camera, self._dataset._source.table
         is_video = isinstance(camera, VideoCamera)
         file_of_slot = camera._file_of_slot if isinstance(camera, VideoCamera) else table.file_of_slot
         for slots in _by_file(self._dataset, file_of_slot, self._index_videos):
@@ -202,7 +203,9 @@ class _CameraCheck:
                     table.file(int(slots[0])).parquet.read([self._key], [])
             except FramefeedError as error:
                 self._add(error, slots)
-                self._advance(int((self._dataset._edges[slots + 1] - self._dataset._edges[slots]).sum()))
+                self._advance(
+                    int((self._dataset._source.edges[slots + 1] - self._dataset._source.edges[slots]).sum())
+                )
                 continue
             for slot in slots.tolist():
                 try:
@@ -223,7 +226,7 @@ class _CameraCheck:
         return self._faults.add(message, self._key, *episodes, stops_training=stops_training)
 
     def _rows(self, slot: int) -> IntArray:
-        return np.arange(*self._dataset._edges[slot : slot + 2])
+        return np.arange(*self._dataset._source.edges[slot : slot + 2])
 
     def _check_description(self, stream: FileStream, slots: IntArray) -> None:
         meta = self._dataset.meta
@@ -245,7 +248,7 @@ class _CameraCheck:
     def _check_offsets(self, camera: VideoCamera, slots: IntArray) -> None:
         """Each episode of a file must keep to a stretch of its own, and to the one that it declares."""
         dataset, half_frame_s = self._dataset, 0.5 / self._dataset.fps
-        times_s = [dataset._table.numbers("timestamp", self._rows(slot)) for slot in slots.tolist()]
+        times_s = [dataset._source.table.numbers("timestamp", self._rows(slot)) for slot in slots.tolist()]
         firsts_s = camera._from_s[slots] + [each.min() for each in times_s]
         lasts_s = camera._from_s[slots] + [each.max() for each in times_s]
         name = camera.stream(int(slots[0])).name
@@ -274,7 +277,9 @@ class _CameraCheck:
         dataset, slot = self._dataset, int(slots[0])
         episodes, column = dataset.meta.episodes, f"videos/{self._key}/to_timestamp"
         if not dataset.meta._v3:
-            end_s = float(dataset._table.numbers("timestamp", self._rows(slot)).max()) + 1 / dataset.fps
+            end_s = (
+                float(dataset._source.table.numbers("timestamp", self._rows(slot)).max()) + 1 / dataset.fps
+            )
         elif column in episodes.column_names:
             in_file = camera._files.of_episode == camera._file_of_slot[slot]
             end_s = episodes._numbers(column, np.float64)[in_file].max()
@@ -293,7 +298,7 @@ class _CameraCheck:
         """A wider one that gives each row a frame of its own episode, if that is about a frame away."""
         if not isinstance(camera := self._camera, VideoCamera):
             return None
-        times_s = camera._from_s[slot] + self._dataset._table.numbers("timestamp", self._rows(slot))
+        times_s = camera._from_s[slot] + self._dataset._source.table.numbers("timestamp", self._rows(slot))
         frames_ns = camera.stream(slot).times_ns
         found_s = frames_ns[nearest(frames_ns, times_s * 1e9)] / 1e9
         gap_s = float(np.abs(found_s - times_s).max())

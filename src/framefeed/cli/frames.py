@@ -31,7 +31,8 @@ from framefeed.cli.reels import (
 from framefeed.cli.subject import Subject
 from framefeed.cli.terminal import complain, print_json, progress, say
 from framefeed.errors import BadValueError, FramefeedError, StorageError, counted
-from framefeed.threads import default_parallelism, map_parallel
+from framefeed.executor import map_parallel
+from framefeed.threads import default_parallelism
 
 MANIFEST_VERSION = 1
 _FRAME_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*/[0-9]{6,}\.(png|jpg)")

@@ -73,16 +73,18 @@ def _of_video(subject: Subject, key: str) -> dict[str, Any]:
 
 
 def _of_dataset(dataset: LeRobotDataset, key: str, all_files: bool) -> dict[str, Any]:
-    camera: Any = dataset._cameras[key]
+    camera: Any = dataset._source.cameras[key]
     is_video = key in dataset.meta.video_keys
-    _, slots = np.unique(camera._file_of_slot if is_video else dataset._table.file_of_slot, return_index=True)
+    _, slots = np.unique(
+        camera._file_of_slot if is_video else dataset._source.table.file_of_slot, return_index=True
+    )
     facts = {"frames": len(dataset), "fps": dataset.fps, "files": len(slots)}
     if not all_files:
         slots = slots[np.unique(np.linspace(0, len(slots) - 1, _FILES_TO_OPEN).round().astype(np.int64))]
     streams = (
         camera.stream(slot)
         if is_video
-        else next(camera.shares(dataset._edges[[slot]], np.array([slot]))).stream
+        else next(camera.shares(dataset._source.edges[[slot]], np.array([slot]))).stream
         for slot in slots.tolist()
     )
     return facts | _of_streams(dataset._engine, streams)
@@ -105,7 +107,7 @@ def _of_streams(engine: Engine, streams: Iterator[Stream]) -> dict[str, Any]:
             )
         packets, starts = stream.locate(frame_ids)
         costs.append((len(stream), np.mean(np.subtract(packets, starts)) + 1))
-        codecs.add(stream.fetch([(starts[0], starts[0] + 1)])[0]().config.codec)
+        codecs.add(stream.fetch([(int(starts[0]), int(starts[0]) + 1)])[0]().config.codec)
         sizes |= decoded_sizes(engine, stream, frame_ids[:1])
     lengths = np.concatenate(gop_lengths)
     frames, means = zip(*costs)

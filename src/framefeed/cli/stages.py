@@ -61,7 +61,9 @@ def profile_stages(workload: Workload, seconds: float) -> tuple[dict[str, float]
             )
             for each in clock.run("index", workload.requests, engine)
         ]
-        clock.run("decode", lambda reading: reading.start().wait(), clock.run("plan", engine.plan, requests))
+        clock.run(
+            "decode", lambda steps: engine.start(steps).wait(), clock.run("plan", engine.plan, requests)
+        )
         batches += 1
     clock.spent_s["decode"] -= clock.spent_s["fetch"] + clock.spent_s["deliver"]
     milliseconds = {stage: round(clock.spent_s[stage] * 1000 / batches, 3) for stage in STAGES}

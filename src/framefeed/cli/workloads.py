@@ -109,8 +109,8 @@ class DatasetWorkload(Workload):
         rows = self._some_rows(self._settings.batch_size)
         return [
             request
-            for camera in self._dataset._gather(rows).cameras
-            for request in camera.requests(engine.canvas(camera.pixels, camera.window_len * len(rows)))
+            for each in self._dataset._samples.gather(rows)[1]
+            for request in each.requests(engine.canvas(each.camera.pixels, each.window_len * len(rows)))
         ]
 
     def _some_rows(self, count: int) -> IntArray:

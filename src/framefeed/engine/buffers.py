@@ -23,6 +23,7 @@ class BufferPool:
     """
 
     _MAX_SIZES = 8
+    _MIN_IDLE = 2
 
     def __init__(self) -> None:
         self._idle: dict[int, deque[NDArray[np.uint8]]] = {}
@@ -34,18 +35,26 @@ class BufferPool:
         idle = self._idle.get(size)
         if idle is None:
             if len(self._idle) >= self._MAX_SIZES:
-                self._idle = {}
-            idle = self._idle[size] = deque(maxlen=max(2, MAX_IDLE_BYTES // size))
+                self.clear()
+            idle = self._idle[size] = deque(maxlen=max(self._MIN_IDLE, MAX_IDLE_BYTES // size))
         try:
             block = idle.pop()
         except IndexError:
-            block = np.empty(size, np.uint8)
+            block = self._allocate(size)
         # The memoryview makes `lease`, not `block`, the base that every view and tensor keeps alive.
         lease = np.frombuffer(block.data, dtype)
-        weakref.finalize(lease, _release, weakref.ref(idle), block).atexit = False
+        weakref.finalize(lease, self._release, block).atexit = False
         return lease.reshape(shape)
 
+    def clear(self) -> None:
+        self._idle = {}
 
-def _release(idle: "weakref.ref[deque[NDArray[np.uint8]]]", block: NDArray[np.uint8]) -> None:
-    if (blocks := idle()) is not None:
-        blocks.append(block)
+    def _allocate(self, size: int) -> NDArray[np.uint8]:
+        return np.empty(size, np.uint8)
+
+    def _may_reuse(self, block: NDArray[np.uint8]) -> bool:
+        return True
+
+    def _release(self, block: NDArray[np.uint8]) -> None:
+        if (idle := self._idle.get(len(block))) is not None and self._may_reuse(block):
+            idle.append(block)

@@ -7,19 +7,19 @@ epoch, so holding a fixed fraction f hits f of the time, where LRU evicts each f
 import hashlib
 import os
 import warnings
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 
+from framefeed.arguments import IntArray
 from framefeed.engine import cache_file
 from framefeed.engine.cache_file import CacheFile
 from framefeed.engine.codecs import Picture
-from framefeed.engine.index import Stream
-from framefeed.engine.pixels import PixelFormat
-from framefeed.engine.store import FrameStore, Loader, Shelf, WritableShelf, shelf_name
+from framefeed.engine.store import Found, FrameStore, Shelf
 from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
@@ -91,8 +91,14 @@ class FrameCache(FrameStore):
         self._file = ProcessLocal(partial(_open, name, folder, slots, budget))
         self._file.get()  # This process holds the memory, so that it outlasts each epoch's workers.
 
-    def shelf(self, stream: Stream, wanted: PixelFormat) -> Shelf:
-        return _CacheShelf(self._file.get(), _digest(shelf_name(stream, wanted)), self._where)
+    def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
+        if (file := self._file.get()) is None:
+            return np.zeros(len(packets), bool), lambda _: None
+        return file.find([_digest(name) for name in shelves], shelf_of_packet, packets)
+
+    def shelf(self, name: str) -> Shelf | None:
+        file = self._file.get()
+        return None if file is None or file.is_full else _CacheShelf(file, _digest(name), self._where)
 
 
 def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
@@ -107,45 +113,35 @@ def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
     return folder
 
 
-class _CacheShelf(WritableShelf):
-    def __init__(self, file: CacheFile | None, digest: bytes, where: object) -> None:
+class _CacheShelf(Shelf):
+    def __init__(self, file: CacheFile, digest: bytes, where: object) -> None:
         self._file = file
         self._digest = digest
         self._where = where
 
-    def find(self, packets: list[int]) -> dict[int, Loader]:
-        if self._file is None:
-            return {}
-        slots = self._file.find(self._digest, packets)
-        return {packet: partial(self._load, self._file, packet, slot) for packet, slot in slots.items()}
+    def find(self, packets: IntArray) -> Found:
+        return self._file.find([self._digest], np.zeros_like(packets), packets)
 
-    def _load(self, file: CacheFile, packet: int, slot: int) -> Picture | None:
-        with suppress(OSError):
-            if (picture := file.load(self._digest, packet, slot)) is not None:
-                return picture
-            file.remove(slot)
-        return None
+    def key(self, packet: int) -> int:
+        return cache_file.key_of(self._digest, packet) >> 2
 
     def has_room(self) -> bool:
-        return self._file is not None and not self._file.is_full
+        return not self._file.is_full
 
     def write(self, packet: int, picture: Picture) -> tuple[int, int] | None:
-        if self._file is None or self._file.is_full:
-            return None
         try:
-            offset = self._file.append(self._digest, packet, picture)
+            offset = None if self._file.is_full else self._file.append(self._digest, packet, picture)
         except OSError as error:
-            self._give_up(self._file, error)
+            self._give_up(error)
             return None
         return None if offset is None else (packet, offset)
 
     def publish(self, receipts: list[Any]) -> None:
-        if self._file and receipts:
-            try:
-                self._file.enter(self._digest, receipts)
-            except OSError as error:
-                self._give_up(self._file, error)
+        try:
+            self._file.enter(self._digest, list(filter(None, receipts)))
+        except OSError as error:
+            self._give_up(error)
 
-    def _give_up(self, file: CacheFile, error: OSError) -> None:
-        file.is_full = True
+    def _give_up(self, error: OSError) -> None:
+        self._file.is_full = True
         _warn(self._where, error)

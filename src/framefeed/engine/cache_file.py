@@ -18,12 +18,16 @@ import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
+from framefeed.arguments import IntArray
 from framefeed.engine.codecs import Picture
-from framefeed.engine.store import LAYOUTS, PADDING, Form, pack, unpack
+from framefeed.engine.store import LAYOUTS, PADDING, Form, Found, pack, unpack
 from framefeed.storage.mapping import map_file
 from framefeed.storage.shared_file import locked
 
@@ -34,6 +38,8 @@ _ENTRY = struct.Struct("<QQ")
 _RECORD = struct.Struct("<16sQ6I12xI")
 _REACH = 32
 _EMPTY, _DAMAGED = 0, 1
+# The golden ratio spreads consecutive packets evenly over the top bits, which choose the slot.
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def _table_end(slots: int) -> int:
@@ -49,9 +55,8 @@ def prepare(slots: int, budget: int, descriptor: int) -> None:
 
 def is_sound(descriptor: int) -> bool:
     magic, version, slots, _ = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size))
-    return bool(
-        (magic, version) == (_MAGIC, VERSION) and slots and _table_end(slots) <= os.fstat(descriptor).st_size
-    )
+    is_ours = (magic, version) == (_MAGIC, VERSION) and slots.bit_count() == 1
+    return bool(is_ours and _table_end(slots) <= os.fstat(descriptor).st_size)
 
 
 def _write(descriptor: int, parts: Sequence[Any], offset: int) -> None:
@@ -63,9 +68,8 @@ def _checksum(parts: Sequence[Any]) -> int:
     return reduce(lambda checksum, part: zlib.crc32(part, checksum), parts, 0)
 
 
-def _key(digest: bytes, packet: int) -> int:
-    # The golden ratio spreads consecutive packets evenly over the top bits, which choose the slot.
-    return (int.from_bytes(digest[:8]) + packet * 0x9E3779B97F4A7C15) % (1 << 64) | 2
+def key_of(digest: bytes, packet: int) -> int:
+    return (int.from_bytes(digest[:8]) + packet * _GOLDEN) % (1 << 64) | 2
 
 
 class CacheFile:
@@ -79,30 +83,40 @@ class CacheFile:
         self._budget = makers_budget if budget is None else budget
         self._bytes = map_file(descriptor, max(self._budget, os.fstat(descriptor).st_size))
         self._table = self._bytes[_HEADER.size : _table_end(self._slots)].data.cast("Q")
+        self._reaches = np.ndarray((self._slots, _REACH), np.uint64, self._table, 0, (_ENTRY.size,) * 2)
+        """By home slot, the keys within reach."""
         self._durable = durable
         self._trusted: set[int] = set()
         self._lock = threading.Lock()
         self.is_full = False
 
-    def _slot(self, key: int, stops: tuple[int, ...]) -> int | None:
-        """The first slot within the key's reach that holds one of `stops`."""
+    def _slot(self, key: int) -> int | None:
+        """The first slot within the key's reach that holds it, or is free."""
         home = key * self._slots >> 64
         for slot in range(home, home + _REACH):
-            if self._table[2 * slot] in stops:
+            if self._table[2 * slot] in (key, _EMPTY, _DAMAGED):
                 return slot
         return None
 
-    def find(self, digest: bytes, packets: Iterable[int]) -> dict[int, int]:
-        """The table slot of each packet that has one."""
-        found = {}
-        for packet in packets:
-            key = _key(digest, packet)
-            slot = self._slot(key, (key, _EMPTY))
-            if slot is not None and self._table[2 * slot] == key:
-                found[packet] = slot
-        return found
+    def find(self, digests: Sequence[bytes], digest_of_packet: IntArray, packets: IntArray) -> Found:
+        bases = np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
+        keys = bases[digest_of_packet] + packets.astype(np.uint64) * np.uint64(_GOLDEN) | np.uint64(2)
+        # The slots are a power of two, so a key's home is its top bits.
+        homes = (keys >> np.uint64(1) >> np.uint64(64 - self._slots.bit_length())).astype(np.int64)
+        matches = self._reaches[homes] == keys[:, None]
+        places = list(zip(digest_of_packet.tolist(), packets.tolist(), (homes + matches.argmax(1)).tolist()))
 
-    def load(self, digest: bytes, packet: int, slot: int) -> Picture | None:
+        def load(place: int) -> Picture | None:
+            which, packet, slot = places[place]
+            with suppress(OSError):
+                if (picture := self._load(digests[which], packet, slot)) is not None:
+                    return picture
+                self._remove(slot)
+            return None
+
+        return matches.any(1), load
+
+    def _load(self, digest: bytes, packet: int, slot: int) -> Picture | None:
         """The picture, or None if its record is damaged."""
         offset = self._table[2 * slot + 1]
         if not _table_end(self._slots) <= offset < len(self._bytes) - _RECORD.size:
@@ -151,14 +165,14 @@ class CacheFile:
         """Put (packet, offset) pairs in the table."""
         with self._lock, locked(self._descriptor):
             for packet, offset in records:
-                key = _key(digest, packet)
-                slot = self._slot(key, (key, _EMPTY, _DAMAGED))
+                key = key_of(digest, packet)
+                slot = self._slot(key)
                 if slot is not None and self._table[2 * slot] != key:
                     # Readers take no lock, so the offset must be there before the key is.
                     self._set(2 * slot + 1, offset)
                     self._set(2 * slot, key)
 
-    def remove(self, slot: int) -> None:
+    def _remove(self, slot: int) -> None:
         with self._lock, locked(self._descriptor):
             self._set(2 * slot, _DAMAGED)
 

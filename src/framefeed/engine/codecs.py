@@ -1,26 +1,21 @@
-"""Decoders behind one interface, and the pool that keeps idle ones by codec configuration."""
+"""Decoders behind one interface."""
 
 import io
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.engine.bitstream import NalInspector
-from framefeed.engine.index import MAX_PIXELS, CodecConfig, Stream
+from framefeed.engine.index import MAX_PIXELS, CodecConfig
 from framefeed.storage.source import Buffer
 
 Picture: TypeAlias = av.VideoFrame | NDArray[Any]
 """A decoded picture: FFmpeg's frame, or finished planes of shape (channels, height, width)."""
 
 AV_MAJOR = int(av.__version__.partition(".")[0])
-
-# Bounds the memory of idle decoders, which keep their reference pictures' buffers.
-SPARE_IDLE_DECODERS = 4
 
 
 class CodecError(Exception):
@@ -59,12 +54,10 @@ class FfmpegCodec(Codec):
             # Here "explode" also refuses a sound open GOP, whose first pictures release references from
             # before its keyframe. Damage shows as a marked or a missing picture instead.
             options["err_detect"] = "crccheck"
-        elif config.codec == "av1":
-            options["max_frame_delay"] = "1"
         try:
             self._context = context = self._create_context()
             context.thread_count = 1
-            context.options = options
+            context.options = {**(context.options or {}), **options}
             context.extradata = config.extradata or None
             context.width, context.height = config.width, config.height
             context.colorspace, context.color_range = config.colorspace, config.color_range
@@ -80,6 +73,8 @@ class FfmpegCodec(Codec):
         context = av.CodecContext.create(name, "r")
         if context.type != "video":
             raise ValueError("it is not a video codec")
+        if name == "libdav1d":
+            context.options = {"max_frame_delay": "1"}
         return cast(av.VideoCodecContext, context)
 
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
@@ -126,47 +121,3 @@ class ImageCodec(Codec):
 
     def reset(self) -> None:
         pass
-
-
-class CodecSource(Protocol):
-    """Where the decode stage gets its decoders. Thread-safe."""
-
-    def for_stream(self, stream: Stream) -> "CodecSource":
-        """The source to use for this stream's packets."""
-
-    def take(self, config: CodecConfig, packets: Sequence[Buffer] = ()) -> Codec:
-        """A decoder that is ready for `packets`, which start at a keyframe."""
-
-    def give_back(self, codec: Codec) -> None: ...
-
-
-class CodecPool:
-    """Idle decoders. One in use is not in the pool, so it cannot be evicted. Thread-safe."""
-
-    def __init__(self, threads: int) -> None:
-        self._limit = 2 * threads + SPARE_IDLE_DECODERS
-        self._idle: list[Codec] = []
-        self._lock = threading.Lock()
-
-    def for_stream(self, stream: Stream) -> "CodecPool":
-        return self
-
-    def take(self, config: CodecConfig, packets: Sequence[Buffer] = ()) -> Codec:
-        with self._lock:
-            for position in reversed(range(len(self._idle))):
-                if self._idle[position].config == config:
-                    return self._idle.pop(position)
-        return self._create(config)
-
-    def _create(self, config: CodecConfig) -> Codec:
-        if config.codec.startswith("robot/"):
-            from framefeed.engine.raw_codec import RobotCodec  # Late, since it builds on this file.
-
-            return RobotCodec(config)
-        return ImageCodec(config) if config.codec == "image" else FfmpegCodec(config)
-
-    def give_back(self, codec: Codec) -> None:
-        codec.reset()
-        with self._lock:
-            self._idle.append(codec)
-            del self._idle[: -self._limit]

@@ -1,14 +1,14 @@
 """Stage 4, decode: packets to pictures, each matched to its packet by a tag. Knows nothing of files."""
 
-import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import CancelledError
 from itertools import chain
 
 from framefeed.counters import Counters
-from framefeed.engine.codecs import Codec, CodecError, CodecSource, FfmpegCodec, Picture
+from framefeed.engine.codec_pool import CodecSource
+from framefeed.engine.codecs import Codec, CodecError, FfmpegCodec, Picture
 from framefeed.engine.index import CodecConfig, Packets
+from framefeed.executor import check_stop
 from framefeed.storage.source import Buffer
 
 # H.264 and HEVC hold back at most 16 pictures, so this many more packets push any picture out.
@@ -67,7 +67,7 @@ class Pass:
         self._leading = leading
 
     def pictures(
-        self, wanted: Collection[int], stop: threading.Event, *, everything: bool, stay_open: bool
+        self, wanted: Collection[int], *, everything: bool, stay_open: bool
     ) -> Iterator[tuple[int, Picture]]:
         """Yield (packet, picture) for each wanted packet, or for all queued ones if `everything`.
 
@@ -93,8 +93,7 @@ class Pass:
                     stay_open and not missing and min(self._inside, default=last + 1) > last
                 ):
                     break
-                if stop.is_set():
-                    raise CancelledError
+                check_stop()
                 if not self._queue:
                     output = self._finish(last)
                     continue
@@ -152,17 +151,21 @@ class Pass:
         self._inside = {inside for inside in self._inside if inside < packet}
 
     def _finish(self, last: int) -> list[tuple[int, Picture]]:
-        """Drain the pictures that the decoder still holds, and return it to the pool."""
+        """Drain the pictures that the decoder still holds."""
         assert self._codec is not None
         output = self._send(last, None, last) if self._inside else []
         if self._inside and self._codec.config.codec == "h264":
             # Other codecs have packets that show nothing by design.
             self._damaged(min(self._inside), "its packet gave no picture", last)
-        if self._reusable:
+        self.close()
+        return output
+
+    def close(self) -> None:
+        """Return the decoder to the pool, if this still has it."""
+        if self._codec is not None and self._reusable:
             self._pool.give_back(self._codec)
         self._codec = None
         self._finished = True
-        return output
 
 
 class Cursor:
@@ -172,7 +175,12 @@ class Cursor:
         self._parked: deque[Pass] = deque(maxlen=1)
 
     def park(self, decode_pass: Pass) -> None:
+        self.clear()
         self._parked.append(decode_pass)
+
+    def clear(self) -> None:
+        if parked := self.take():
+            parked.close()
 
     def take(self) -> Pass | None:
         """The parked pass, for this thread alone."""

@@ -1,16 +1,18 @@
 """The engine as the fronts see it."""
 
+import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from framefeed.arguments import one_of, whole_number
 from framefeed.counters import Counters
 from framefeed.engine.buffers import BufferPool
-from framefeed.engine.codecs import CodecPool, CodecSource
+from framefeed.engine.codec_pool import CodecPool, CodecSource
 from framefeed.engine.deliver import ArrayCanvas, Canvas
 from framefeed.engine.gpu import open_backend
 from framefeed.engine.pixels import PixelFormat
-from framefeed.engine.read import Reading, Request
-from framefeed.engine.store import FrameStore
+from framefeed.engine.read import NO_STORES, Read, Request, Step, Stores
+from framefeed.executor import URGENT, Job, Lane
 from framefeed.process import ProcessLocal
 from framefeed.threads import default_parallelism
 
@@ -31,11 +33,14 @@ class Engine:
         counters: Counters,
         device: Any = "cpu",
         hardware_decode: str = "auto",
+        outputs: BufferPool | None = None,
     ) -> None:
+        """`outputs` gives canvases their memory, in place of the process's own pool."""
         one_of("hardware_decode", hardware_decode, "auto", "require", "off")
         if decode_parallelism is not None:
             decode_parallelism = whole_number("decode_parallelism", decode_parallelism, 1)
         self._parallelism = decode_parallelism
+        self._outputs = outputs
         self.counters = counters
         self._gpu = open_backend(device, hardware_decode)
 
@@ -69,15 +74,22 @@ class Engine:
     def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
         if self._gpu:
             return self._gpu.canvas(pixels, block_len)
-        return ArrayCanvas(pixels, block_len, self.buffers)
+        return ArrayCanvas(pixels, block_len, self._outputs or self.buffers)
 
-    def plan(self, requests: list[Request], store: FrameStore | None = None) -> Reading:
+    @property
+    def lane(self) -> Lane:
+        return Lane("decode", self.parallelism)
+
+    def plan(
+        self, requests: Sequence[Request], stores: Stores = NO_STORES, *, with_kept: bool = True
+    ) -> list[Step]:
         """Plan the requests and announce their reads to storage. Nothing is decoded yet."""
-        reading = Reading(self.codecs, self.counters, self.parallelism)
-        for request in requests:
-            shelf = store.shelf(request.stream, request.canvas.pixels) if store else None
-            reading.add(request, shelf)
-        return reading
+        return (
+            Read(self.codecs, self.counters, requests, stores).steps(with_kept=with_kept) if requests else []
+        )
 
-    def read(self, requests: list[Request], store: FrameStore | None = None) -> None:
-        self.plan(requests, store).start().wait()
+    def start(self, steps: list[Step], priority: int = URGENT) -> Job[None]:
+        return Job(self.lane, operator.call, steps, priority)
+
+    def read(self, requests: Sequence[Request], stores: Stores = NO_STORES) -> None:
+        self.start(self.plan(requests, stores)).wait()

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from framefeed.storage.source import Buffer
 MAX_PACKETS = 1 << 24
 MAX_PACKET_BYTES = 1 << 29
 MAX_PIXELS = 1 << 26
+
+Places: TypeAlias = tuple[NDArray[np.signedinteger[Any]], NDArray[np.signedinteger[Any]]]
 
 
 class CodecConfig(NamedTuple):
@@ -79,7 +81,7 @@ class Stream(ABC):
         """The number of frames."""
 
     @abstractmethod
-    def locate(self, frame_ids: IntArray) -> tuple[list[int], list[int]]:
+    def locate(self, frame_ids: IntArray) -> Places:
         """For each frame, its packet, and the keyframe packet at which decoding must start."""
 
     @abstractmethod

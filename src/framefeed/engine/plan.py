@@ -1,52 +1,73 @@
-"""Stage 2, plan: from one stream's share of a batch to runs of packets. Pure; no I/O and no codecs."""
+"""Stage 2, plan: from a batch's frames to runs of packets. Pure, and arrays throughout: no I/O, no codecs."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
 
 # Open GOPs share packets with the next GOP, and joining their runs decodes those once. A chain ends
 # after this many packets, at the price of one repeated keyframe, so that a long read uses all threads.
 MAX_JOINED_PACKETS = 64
 
 
-class Target(NamedTuple):
-    frame_id: int
-    slots: list[int]
-    """Every place in the output that gets this picture."""
+class Targets(NamedTuple):
+    """The distinct pictures that a batch needs, by request, then by GOP, then in decode order."""
+
+    request: IntArray
+    start: IntArray
+    """The keyframe's packet."""
+    packet: IntArray
+    frame_id: IntArray
+    slot_edges: IntArray
+    """Target t goes to `slots[slot_edges[t] : slot_edges[t + 1]]`."""
+    slots: IntArray
 
 
-@dataclass(slots=True)
-class Run:
-    """One pass of a decoder from a keyframe to the last target."""
+class Runs(NamedTuple):
+    """Passes of a decoder, each from a keyframe to its last target, by request and in file order."""
 
-    first_packet: int
-    stop_packet: int
-    targets: dict[int, Target]
-    """By packet index, in decode order."""
-
-
-def plan_gops(wanted: Iterable[tuple[int, int, int, int]]) -> list[Run]:
-    """One run for each GOP, in file order, from (start packet, packet, slot, frame id) for each slot."""
-    runs: list[Run] = []
-    for start, packet, slot, frame_id in sorted(wanted):
-        if not runs or runs[-1].first_packet != start:
-            runs.append(Run(start, start, {}))
-        run = runs[-1]
-        if packet < run.stop_packet:
-            run.targets[packet].slots.append(slot)
-        else:
-            run.targets[packet] = Target(frame_id, [slot])
-            run.stop_packet = packet + 1
-    return runs
+    request: IntArray
+    first_packet: IntArray
+    stop_packet: IntArray
+    edges: IntArray
+    """Run r gives the targets `chosen[edges[r] : edges[r + 1]]`."""
+    chosen: IntArray
 
 
-def join_overlapping(runs: list[Run]) -> list[Run]:
-    joined: list[Run] = []
-    for run in runs:
-        last = joined[-1] if joined else None
-        if last and run.first_packet < last.stop_packet <= last.first_packet + MAX_JOINED_PACKETS:
-            targets = dict(sorted((last.targets | run.targets).items()))
-            joined[-1] = Run(last.first_packet, max(last.stop_packet, run.stop_packet), targets)
-        else:
-            joined.append(run)
-    return joined
+def group_edges(*keys: IntArray) -> IntArray:
+    """Where each stretch of equal keys begins, and then their number."""
+    is_edge = np.ones(len(keys[0]) + 1, bool)
+    is_edge[1:-1] = keys[0][1:] != keys[0][:-1]
+    for key in keys[1:]:
+        is_edge[1:-1] |= key[1:] != key[:-1]
+    return is_edge.nonzero()[0]
+
+
+def plan_targets(
+    request: IntArray, start: IntArray, packet: IntArray, frame_id: IntArray, slot: IntArray
+) -> Targets:
+    """From these five facts about each slot."""
+    order = np.lexsort((slot, packet, start, request))
+    edges = group_edges(request[order], packet[order])
+    first = order[edges[:-1]]
+    return Targets(request[first], start[first], packet[first], frame_id[first], edges, slot[order])
+
+
+def plan_runs(targets: Targets, chosen: IntArray) -> Runs:
+    """One run for each GOP that has any of the `chosen` targets, or for a few that overlap."""
+    request, start = targets.request[chosen], targets.start[chosen]
+    edges = group_edges(request, start)
+    request, first, stop = request[edges[:-1]], start[edges[:-1]], targets.packet[chosen[edges[1:] - 1]] + 1
+    overlaps = (first[1:] < stop[:-1]) & (request[1:] == request[:-1])
+    if overlaps.any():
+        joined = _chain_edges(first, overlaps)
+        heads = joined[:-1]
+        return Runs(request[heads], first[heads], np.maximum.reduceat(stop, heads), edges[joined], chosen)
+    return Runs(request, first, stop, edges, chosen)
+
+
+def _chain_edges(first_packet: IntArray, overlaps_next: NDArray[np.bool_]) -> IntArray:
+    heads = np.maximum.accumulate(np.arange(len(first_packet)) * np.append(False, ~overlaps_next))
+    return group_edges(heads, (first_packet - first_packet[heads]) // MAX_JOINED_PACKETS)

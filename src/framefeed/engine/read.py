@@ -1,26 +1,33 @@
 """Runs the stages: from a batch's requests to pictures on their canvases."""
 
-import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
-from framefeed.engine.codecs import CodecSource, Picture
+from framefeed.engine.codec_pool import CodecSource
+from framefeed.engine.codecs import Picture
 from framefeed.engine.decode import MAX_REORDER, Cursor, DecodeError, Pass
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.index import Packets, Stream
-from framefeed.engine.plan import Run, Target, join_overlapping, plan_gops
-from framefeed.engine.store import Loader, Shelf, WritableShelf, compact
+from framefeed.engine.plan import Runs, group_edges, plan_runs, plan_targets
+from framefeed.engine.store import FrameStore, Load, Shelf, compact, shelf_name
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.threads import Job
+from framefeed.executor import claimed
 
-KEPT_PER_WORK = 16
+KEPT_PER_STEP = 16
 # While a cache has room, a GOP this short is finished, since its keyframe is nearly all of its cost.
 SHORT_GOP = 4
+# An epoch will come back for the rest of any GOP, so it finishes all but the very longest.
+LONG_GOP = 1024
+
+Step = Callable[[], None]
+"""What one thread does in one go."""
 
 
 @dataclass(frozen=True)
@@ -37,176 +44,195 @@ class Request:
     """Given when the caller reads in order: go on from it, and leave it where this read stops."""
 
 
-class Reading:
-    """The planned work of one batch."""
+@dataclass(frozen=True)
+class Stores:
+    """Where decoded frames may be found. A frame that is in neither is decoded."""
 
-    def __init__(self, codecs: CodecSource, counters: Counters, parallelism: int) -> None:
-        self.codecs = codecs
-        self.counters = counters
-        self.parallelism = parallelism
-        self.stop = threading.Event()
-        self.works: list[Work] = []
-
-    def add(self, request: Request, shelf: Shelf | None) -> None:
-        packets, starts = request.stream.locate(request.frame_ids)
-        wanted = list(zip(starts, packets, request.slots.tolist(), request.frame_ids.tolist()))
-        if kept := shelf.find(packets) if shelf else None:
-            if isinstance(shelf, WritableShelf):  # The pool of a block shuffle is not a cache.
-                self.counters._count_hits(len(kept))
-            # Cached pictures depend on nothing, so they are one "GOP" that can be cut anywhere.
-            (hits,) = plan_gops([(0, *place[1:]) for place in wanted if place[1] in kept])
-            targets = list(hits.targets.items())
-            for begin in range(0, len(targets), KEPT_PER_WORK):
-                self.works.append(KeptWork(self, request, dict(targets[begin : begin + KEPT_PER_WORK]), kept))
-            wanted = [place for place in wanted if place[1] not in kept]
-        self.works += _decode_works(self, request, join_overlapping(plan_gops(wanted)), shelf)
-
-    def start(self) -> Job:
-        """Decode and deliver everything. The longest runs go first, so that threads finish together."""
-        works, self.works = sorted(self.works, key=lambda work: -work.cost), []
-        return self.submit([work.deliver for work in works])
-
-    def submit(self, tasks: list[Callable[[], None]]) -> Job:
-        return Job("decode", self.parallelism, tasks, self.stop)
+    cache: FrameStore | None = None
+    held: FrameStore | None = None
+    finish_gops: int = SHORT_GOP
+    """While the cache has room, GOPs of up to this many packets are decoded whole, and kept."""
 
 
-class Work:
-    """Some of a request's pictures, which one thread produces in one go."""
-
-    cost = 0
-
-    def __init__(self, reading: Reading, request: Request, targets: dict[int, Target]) -> None:
-        self.request = request
-        self.targets = targets
-        self._counters = reading.counters
-        self._stop = reading.stop
-
-    def pictures(self) -> Iterator[tuple[Target, Picture]]:
-        """Each target's picture, in display order."""
-        raise NotImplementedError
-
-    def deliver(self) -> None:
-        self.deliver_from(self.pictures())
-
-    def deliver_from(self, pictures: Iterator[tuple[Target, Picture]]) -> None:
-        request, counters = self.request, self._counters
-        counters._count_decoding(1)
-        try:
-            for target, picture in pictures:
-                try:
-                    request.canvas.put(picture, request.stream.orientation, target.slots)
-                except FramefeedError as error:
-                    raise self._named(error.within(self._frame_name(target)), target) from None
-        finally:
-            counters._count_decoding(-1)
-
-    def _frame_name(self, target: Target) -> str:
-        return f"{self.request.stream.name}, frame {target.frame_id}"
-
-    def _named(self, error: FramefeedError, target: Target) -> FramefeedError:
-        describe = self.request.describe
-        return error.within(describe(target.slots[0])) if describe else error
+NO_STORES = Stores()
 
 
-class DecodeWork(Work):
+class Read:
+    """The plan of some requests, and the steps that carry it out."""
+
     def __init__(
+        self, codecs: CodecSource, counters: Counters, requests: Sequence[Request], stores: Stores
+    ) -> None:
+        self._codecs, self._counters, self._requests, self._stores = codecs, counters, requests, stores
+        packets, starts = zip(*(request.stream.locate(request.frame_ids) for request in requests))
+        facts = starts, packets, [each.frame_ids for each in requests], [each.slots for each in requests]
+        self._targets = targets = plan_targets(
+            np.arange(len(requests)).repeat([len(each) for each in packets]),
+            *(np.concatenate(fact, dtype=np.int64) for fact in facts),
+        )
+        has_store = stores.cache or stores.held
+        self._shelves = (
+            [shelf_name(each.stream, each.canvas.pixels) for each in requests] if has_store else []
+        )
+        # Threads look at one value at a time, for which lists are quicker.
+        self._request_of, self._packet_of = targets.request.tolist(), targets.packet.tolist()
+        self._slot_edges, self._slots = targets.slot_edges.tolist(), targets.slots.tolist()
+
+    def steps(self, *, with_kept: bool = True) -> list[Step]:
+        """The longest first, so that threads finish together. This announces their reads to storage."""
+        targets, kept = self._targets, list[Step]()
+        missing = np.arange(len(targets.packet))
+        for store in (self._stores.held, self._stores.cache):
+            if store is not None and len(missing):
+                is_found, load = store.find(self._shelves, targets.request[missing], targets.packet[missing])
+                places = is_found.nonzero()[0]
+                if with_kept:
+                    found, is_cache = (
+                        list(zip(missing[places].tolist(), places.tolist())),
+                        store is self._stores.cache,
+                    )
+                    for begin in range(0, len(found), KEPT_PER_STEP):
+                        kept.append(
+                            partial(self._deliver_kept, found[begin : begin + KEPT_PER_STEP], load, is_cache)
+                        )
+                missing = missing[~is_found]
+        return self._decode_steps(missing, self._stores.cache) + kept
+
+    def _decode_steps(self, chosen: IntArray, cache: FrameStore | None) -> list[Step]:
+        if not len(chosen):
+            return []
+        runs = plan_runs(self._targets, chosen)
+        numbers, edges = chosen.tolist(), runs.edges.tolist()
+        steps: list[Step] = []
+        for begin, end in pairwise(group_edges(runs.request).tolist()):
+            number = int(runs.request[begin])
+            request, shelf = self._requests[number], cache.shelf(self._shelves[number]) if cache else None
+            firsts, stops = runs.first_packet[begin:end].tolist(), runs.stop_packet[begin:end].tolist()
+            wanted = [numbers[a:b] for a, b in pairwise(edges[begin : end + 1])]
+            if shelf:
+                stops = list(
+                    map(partial(self._further, request, whole=self._stores.finish_gops), wanted, stops)
+                )
+            new_pass = partial(Pass, self._codecs.for_stream(request.stream), self._counters)
+            passes, stays_open = list(map(new_pass, firsts)), [False] * len(firsts)
+            if request.cursor:
+                parked = request.cursor.take()
+                if parked and parked.can_give(firsts[0], [self._packet_of[target] for target in wanted[0]]):
+                    passes[0] = parked
+                elif parked:
+                    parked.close()
+                stops[-1], stays_open[-1] = (
+                    self._further(request, wanted[-1], stops[-1], more=MAX_REORDER),
+                    True,
+                )
+                # A pass that was parked further on has those packets already.
+                stops[0] = max(stops[0], passes[0].stop_packet)
+            fetches = request.stream.fetch([(one.stop_packet, stop) for one, stop in zip(passes, stops)])
+            steps += map(
+                partial(partial, self._decode, request, shelf),
+                firsts,
+                stops,
+                wanted,
+                passes,
+                fetches,
+                stays_open,
+            )
+        return [steps[run] for run in _longest_first(runs)]
+
+    def _further(
+        self, request: Request, wanted: list[int], stop: int, *, whole: int = 0, more: int = 0
+    ) -> int:
+        """Where a run stops that finishes a GOP of up to `whole` packets, or else goes `more` into it."""
+        gop = request.stream.gop(int(self._targets.frame_id[wanted].max()))
+        is_short = gop.stop_packet - gop.first_packet <= whole
+        return max(stop, gop.stop_packet if is_short else min(gop.stop_packet, stop + more))
+
+    def _decode(
         self,
-        reading: Reading,
         request: Request,
-        run: Run,
         shelf: Shelf | None,
+        first: int,
+        stop: int,
+        targets: list[int],
         decode_pass: Pass,
         fetch: Callable[[], Packets],
         stay_open: bool,
     ) -> None:
-        super().__init__(reading, request, run.targets)
-        self.cost = run.stop_packet - decode_pass.stop_packet
-        self._run = run
-        self._shelf = shelf
-        self._pass = decode_pass
-        self._fetch = fetch
-        self._stay_open = stay_open
+        wanted = {self._packet_of[target]: target for target in targets}
+        shelf = shelf if shelf and shelf.has_room() else None
+        # Batches in flight may need the same GOP. One decodes it, and the others then find it in the cache.
+        with claimed(shelf.key(first)) if shelf else nullcontext():
+            if shelf:
+                is_known, load = shelf.find(np.arange(first, stop))
+                known = set((first + is_known.nonzero()[0]).tolist())
+                if known.issuperset(wanted):
+                    return self._deliver_kept(
+                        [(t, packet - first) for packet, t in wanted.items()], load, True
+                    )
+            receipts, at_fault = [], None
+            self._counters._count_decoding(1)
+            try:
+                decode_pass.add(fetch(), request.stream.leading_packets(first, stop))
+                for packet, picture in decode_pass.pictures(
+                    wanted, everything=bool(shelf), stay_open=stay_open
+                ):
+                    at_fault = wanted.get(packet)
+                    if shelf and packet not in known:
+                        picture = compact(picture, request.canvas.pixels, request.stream.orientation)
+                        receipts.append(shelf.write(packet, picture))
+                    if at_fault is not None:
+                        self._put(at_fault, picture)
+                    at_fault = None
+            except DecodeError as error:
+                target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))]
+                message = (
+                    f"{self._frame_name(target)} cannot be decoded. At packet {error.packet}, {error}. "
+                    "Copy or encode the file again, or leave this part of it out."
+                )
+                raise self._named(BadValueError(message), target) from None
+            except FramefeedError as error:
+                if at_fault is None:
+                    raise self._named(error, targets[0]) from error.__cause__
+                raise self._named(error.within(self._frame_name(at_fault)), at_fault) from None
+            finally:
+                self._counters._count_decoding(-1)
+            if shelf:
+                shelf.publish(receipts)
+        if stay_open and request.cursor:
+            request.cursor.park(decode_pass)
 
-    def pictures(self) -> Iterator[tuple[Target, Picture]]:
-        request, run, targets = self.request, self._run, self.targets
-        shelf = self._shelf if isinstance(self._shelf, WritableShelf) and self._shelf.has_room() else None
-        receipts = []
-        try:
-            self._pass.add(self._fetch(), request.stream.leading_packets(run.first_packet, run.stop_packet))
-            known = shelf.find(list(range(run.first_packet, run.stop_packet))) if shelf else {}
-            for packet, picture in self._pass.pictures(
-                targets, self._stop, everything=shelf is not None, stay_open=self._stay_open
-            ):
-                if shelf and packet not in known:
-                    picture = compact(picture, request.canvas.pixels, request.stream.orientation)
-                    if (receipt := shelf.write(packet, picture)) is not None:
-                        receipts.append(receipt)
-                if packet in targets:
-                    yield targets[packet], picture
-        except DecodeError as error:
-            target = targets[min((p for p in targets if p >= error.packet), default=max(targets))]
-            message = (
-                f"{self._frame_name(target)} cannot be decoded. At packet {error.packet}, {error}. "
-                "Copy or encode the file again, or leave this part of it out."
-            )
-            raise self._named(BadValueError(message), target) from None
-        except FramefeedError as error:
-            raise self._named(error, next(iter(targets.values()))) from error.__cause__
-        if shelf:
-            shelf.publish(receipts)
-        if self._stay_open and request.cursor:
-            request.cursor.park(self._pass)
-
-
-class KeptWork(Work):
-    def __init__(
-        self, reading: Reading, request: Request, targets: dict[int, Target], loaders: dict[int, Loader]
-    ) -> None:
-        super().__init__(reading, request, targets)
-        self._loaders = loaders
-        self._codecs = reading.codecs
-
-    def pictures(self) -> Iterator[tuple[Target, Picture]]:
+    def _deliver_kept(self, found: Iterable[tuple[int, int]], load: Load, is_cache: bool) -> None:
+        """`found` has each target, and what to load for it."""
         # Loading borrows memory and copies nothing. Done in one go, it leaves little Python between the
         # conversions, where threads would queue for the interpreter.
-        loaded = [(target, self._loaders[packet]()) for packet, target in self.targets.items()]
-        for target, picture in sorted(loaded, key=lambda pair: pair[0].frame_id):
-            if picture is not None:
-                yield target, picture
-            else:
-                yield from self._decoded(target)
+        loaded = [(target, load(place)) for target, place in found]
+        damaged = [target for target, picture in loaded if picture is None]
+        self._counters._count_hits(is_cache * (len(loaded) - len(damaged)))
+        for target, picture in loaded:
+            try:
+                if picture is not None:
+                    self._put(target, picture)
+            except FramefeedError as error:
+                raise self._named(error.within(self._frame_name(target)), target) from None
+        if damaged:
+            for step in self._decode_steps(np.array(damaged), None):
+                step()
 
-    def _decoded(self, target: Target) -> Iterator[tuple[Target, Picture]]:
-        self._counters._count_hits(-1)
-        again = Reading(self._codecs, self._counters, 1)
-        again.stop = self._stop
-        frame_ids = np.full(len(target.slots), target.frame_id)
-        again.add(replace(self.request, frame_ids=frame_ids, slots=np.array(target.slots)), None)
-        return again.works.pop().pictures()
+    def _put(self, target: int, picture: Picture) -> None:
+        request = self._requests[self._request_of[target]]
+        slots = self._slots[self._slot_edges[target] : self._slot_edges[target + 1]]
+        request.canvas.put(picture, request.stream.orientation, slots)
+
+    def _frame_name(self, target: int) -> str:
+        return (
+            f"{self._requests[self._request_of[target]].stream.name}, frame {self._targets.frame_id[target]}"
+        )
+
+    def _named(self, error: FramefeedError, target: int) -> FramefeedError:
+        describe = self._requests[self._request_of[target]].describe
+        return error.within(describe(self._slots[self._slot_edges[target]])) if describe else error
 
 
-def _decode_works(reading: Reading, request: Request, runs: list[Run], shelf: Shelf | None) -> list[Work]:
-    if not runs:
-        return []
-    new_pass = partial(Pass, reading.codecs.for_stream(request.stream), reading.counters)
-    passes = [new_pass(run.first_packet) for run in runs]
-    if isinstance(shelf, WritableShelf) and shelf.has_room():
-        for run in runs:
-            if run.stop_packet - run.first_packet < SHORT_GOP:
-                gop = request.stream.gop(run.targets[run.stop_packet - 1].frame_id)
-                if gop.stop_packet - gop.first_packet <= SHORT_GOP:
-                    run.stop_packet = max(run.stop_packet, gop.stop_packet)
-    if request.cursor:
-        parked = request.cursor.take()
-        if parked and parked.can_give(runs[0].first_packet, runs[0].targets):
-            passes[0] = parked
-        last = runs[-1]
-        gop = request.stream.gop(max(target.frame_id for target in last.targets.values()))
-        last.stop_packet = max(last.stop_packet, min(gop.stop_packet, last.stop_packet + MAX_REORDER))
-        # A pass that was parked further on has those packets already.
-        runs[0].stop_packet = max(runs[0].stop_packet, passes[0].stop_packet)
-    fetches = request.stream.fetch([(one.stop_packet, run.stop_packet) for one, run in zip(passes, runs)])
-    return [
-        DecodeWork(reading, request, run, shelf, one, fetch, bool(request.cursor) and run is runs[-1])
-        for run, one, fetch in zip(runs, passes, fetches)
-    ]
+def _longest_first(runs: Runs) -> list[int]:
+    order: list[int] = (runs.first_packet - runs.stop_packet).argsort(kind="stable").tolist()
+    return order

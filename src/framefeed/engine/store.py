@@ -1,13 +1,14 @@
 """Decoded frames kept for later, in the most compact form that gives the same output again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
+from framefeed.arguments import IntArray
 from framefeed.engine.codecs import Picture
 from framefeed.engine.index import Orientation, Stream
 from framefeed.engine.pixels import PixelFormat, convert, plane_view
@@ -78,26 +79,28 @@ def unpack(form: Form, data: NDArray[np.uint8]) -> Picture:
     return frame
 
 
-Loader = Callable[[], Picture | None]
-"""Gives a kept picture, which must not be written to, or None if it turns out to be damaged."""
+Load = Callable[[int], Picture | None]
+"""Gives the nth picture that was looked for, which must not be written to, or None if it proves damaged."""
+Found = tuple[NDArray[np.bool_], Load]
 
 
 class Shelf(ABC):
-    """The kept frames of one stream in one pixel format, by packet index. Thread-safe."""
+    """Where a store takes the frames of one stream in one pixel format, by packet index. Thread-safe."""
 
     @abstractmethod
-    def find(self, packets: list[int]) -> dict[int, Loader]:
-        """Those of the packets whose pictures are kept."""
+    def find(self, packets: IntArray) -> Found: ...
 
+    @abstractmethod
+    def key(self, packet: int) -> int:
+        """62 bits that stand for a picture, in any process."""
 
-class WritableShelf(Shelf):
     @abstractmethod
     def has_room(self) -> bool:
         """Whether it is worth decoding pictures for the sake of keeping them."""
 
     @abstractmethod
-    def write(self, packet: int, picture: Picture) -> object | None:
-        """Store a compact picture, unseen until its receipt is published. None if it is not stored."""
+    def write(self, packet: int, picture: Picture) -> object:
+        """Store a compact picture if there is room. It is unseen until its receipt is published."""
 
     @abstractmethod
     def publish(self, receipts: list[Any]) -> None:
@@ -105,8 +108,15 @@ class WritableShelf(Shelf):
 
 
 class FrameStore(ABC):
+    """Thread-safe."""
+
     @abstractmethod
-    def shelf(self, stream: Stream, wanted: PixelFormat) -> Shelf: ...
+    def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
+        """Which of these packets' pictures are kept. They come shelf by shelf, each a `shelf_name`."""
+
+    def shelf(self, name: str) -> Shelf | None:
+        """None if it takes no more frames."""
+        return None
 
 
 def shelf_name(stream: Stream, wanted: PixelFormat) -> str:

@@ -2,24 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-from framefeed.arguments import IntArray, of_kind, one_of, seconds
+from framefeed.arguments import of_kind, one_of, seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.errors import BadTypeError, FramefeedError, counted
+from framefeed.errors import BadTypeError, counted
 from framefeed.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
-from framefeed.lerobot.images import ImageCamera
 from framefeed.lerobot.locate import locate_dataset
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import RowOfIndex, Selection
-from framefeed.lerobot.table import Table
-from framefeed.lerobot.videos import VideoCamera
-from framefeed.loading.batch import CameraWindows, Gathered, describe_slot
-from framefeed.loading.dataset import ImageSize, SampleDataset, chosen_cameras, sized_formats
-from framefeed.loading.windows import window_rows, window_steps
+from framefeed.lerobot.source import LeRobotSource, declared_size, is_channels_first
+from framefeed.loading.dataset import ImageSize, SampleDataset, chosen_cameras, frame_cache, sized_formats
+from framefeed.loading.items import ImageTransforms
+from framefeed.loading.samples import Camera, Samples
+from framefeed.loading.windows import window_steps
 from framefeed.storage.source import Access
 from framefeed.storage.urls import shown
 
@@ -47,7 +45,7 @@ class LeRobotDataset(SampleDataset):
         root: str | os.PathLike[str] | None = None,
         episodes: Iterable[int] | None = None,
         episode_filter: Callable[[dict[str, Any]], bool] | None = None,
-        image_transforms: Callable[[Any], Any] | None = None,
+        image_transforms: ImageTransforms = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
         tolerance_s: float = 1e-4,
         revision: str | None = None,
@@ -88,8 +86,6 @@ class LeRobotDataset(SampleDataset):
         self.repo_id = shown(os.fspath(repo_id))
         access = Access(engine.counters, storage_options)
         folder = locate_dataset(repo_id, root, subfolder, access, revision, token, repo_type)
-        self._is_remote = folder.is_remote
-        super().__init__(folder.name, engine, array_type, image_transforms)
         self.meta = meta = Metadata(self.repo_id, folder, revision, depth_output_unit)
         self.root, self.revision, self.fps = meta.root, meta.revision, meta.fps
         self.delta_timestamps = delta_timestamps
@@ -99,32 +95,28 @@ class LeRobotDataset(SampleDataset):
         all_cameras = meta.camera_keys
         left_out = set(all_cameras) - set(chosen_cameras(cameras, all_cameras, folder.name))
         steps = window_steps(delta_timestamps, meta.features, meta.fps, tolerance_s, meta._info_name)
-        self._steps = {key: value for key, value in steps.items() if key not in left_out}
+        steps = {key: value for key, value in steps.items() if key not in left_out}
         self.features = meta.features = {k: v for k, v in meta.features.items() if k not in left_out}
 
         self._selection = Selection(meta, episodes, episode_filter)
-        self._edges = self._selection.edges
         self.episodes = self._selection.asked
-        self._table = Table(meta, self._selection)
-        self._cameras = {
-            key: VideoCamera(key, meta, self._selection, self._table, tolerance_s)
-            if key in meta.video_keys
-            else ImageCamera(key, self._selection, self._table)
-            for key in meta.camera_keys
-        }
-        self._depth_keys = set(meta.depth_keys)
+        self._source = LeRobotSource(meta, self._selection, tolerance_s)
         formats = {key: self._pixel_format(key, return_uint8) for key in meta.camera_keys}
-        self._formats = sized_formats(formats, image_size, letterbox, folder.name)
-        for key, pixels in self._formats.items():
+        views = {}
+        for key, pixels in sized_formats(formats, image_size, letterbox, folder.name).items():
+            views[key] = Camera(pixels, declared_size(self.features[key]), key in meta.image_keys)
             if pixels.size:
                 self.features[key] = _resized_feature(self.features[key], pixels.size)
-        self._use_cache(cache, cache_dir, meta.total_frames * len(all_cameras), (image_size, letterbox))
+        frames = meta.total_frames * len(all_cameras)
+        kept = frame_cache(folder.name, cache, cache_dir, frames, (image_size, letterbox))
+        samples = Samples(self._source, views, steps, kept)
+        super().__init__(samples, engine, array_type, image_transforms, storage_options)
 
     def _pixel_format(self, key: str, return_uint8: bool) -> PixelFormat:
         """lerobot ignores rotation tags, and `return_uint8` for anything but colour video."""
         feature, unit = self.features[key], self.depth_output_unit
         is_video = feature["dtype"] == "video"
-        if key not in self._depth_keys:
+        if key not in self.meta.depth_keys:
             return PixelFormat(rotate=False, to_float=None if is_video and return_uint8 else unit_floats)
         if is_video:
             values = DepthVideoValues.of(feature, unit, f"{self.meta._info_name}, camera {key!r}")
@@ -148,43 +140,10 @@ class LeRobotDataset(SampleDataset):
         counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
         return f"LeRobotDataset({self._name!r}, {counts})"
 
-    def _gather(self, rows: IntArray) -> Gathered:
-        slots = self._selection.slots_of(rows)
-        self._table.load(slots)
-        first_rows, stop_rows = self._edges[slots], self._edges[slots + 1]
-        windows, pads = {}, {}
-        for key, steps in self._steps.items():
-            windows[key], pads[f"{key}_is_pad"] = window_rows(rows, steps, first_rows, stop_rows)
-        episodes = self._selection.numbers[slots].tolist()
-        columns = {}
-        for key, column in self._table.columns.items():
-            try:
-                columns[key] = column.gather(windows.get(key, rows))
-            except FramefeedError as error:
-                raise error.within(
-                    f"{self._name}, column {key!r}, episodes {sorted(set(episodes))}"
-                ) from None
-        task_numbers = self._table.numbers("task_index", rows).tolist()
-        tasks = list(map(self.meta.tasks._sentence, task_numbers, episodes))
-        cameras = []
-        for key, camera in self._cameras.items():
-            window = windows.get(key, rows[:, None])
-            length = window.shape[1]
-            # lerobot drops the time axis of a video window of one frame, and keeps that of an image's.
-            has_time_axis = length > 1 or (key in windows and isinstance(camera, ImageCamera))
-            shares = list(camera.shares(window.reshape(-1), slots.repeat(length)))
-            describe = partial(describe_slot, key, episodes, length)
-            is_depth = key in self._depth_keys
-            cameras.append(
-                CameraWindows(key, self._formats[key], length, has_time_axis, is_depth, shares, describe)
-            )
-        return Gathered(len(rows), columns | pads | {"task": tasks}, cameras)
-
 
 def _resized_feature(feature: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
     """Policies are built from the declared shapes, so those must be the shapes that they will get."""
     shape = feature["shape"]
     if len(shape) != 3:
         return feature
-    channels_first = shape[0] <= 4 < shape[2]
-    return feature | {"shape": (shape[0], *size) if channels_first else (*size, shape[2])}
+    return feature | {"shape": (shape[0], *size) if is_channels_first(shape) else (*size, shape[2])}

@@ -10,10 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError, MissingFileError, printable
+from framefeed.executor import map_parallel
 from framefeed.lerobot.columns import arrow_to_numpy, integers_to_arrow
 from framefeed.lerobot.files import ParquetFile, as_json, numbered_files, read_json_lines
 from framefeed.storage.source import Folder
-from framefeed.threads import map_parallel
 
 
 class EpisodeTable:

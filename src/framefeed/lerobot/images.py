@@ -7,15 +7,14 @@ from typing import Any
 import pyarrow as pa
 
 from framefeed.arguments import IntArray
-from framefeed.engine.index import CodecConfig, Gop, Packets, Stream
+from framefeed.engine.index import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.errors import BadValueError
+from framefeed.executor import Lane, call
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import DataFile, Table
-from framefeed.lerobot.videos import places_by_file
-from framefeed.loading.batch import StreamShare
+from framefeed.loading.samples import StreamShare, places_by_value
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.threads import shared_pool
 
 # Parquet cannot give one row by itself, so whole row groups of encoded images are kept, up to this size.
 MAX_GROUP_BYTES = 1 << 30
@@ -36,8 +35,8 @@ class _ImageStream(Stream):
     def __len__(self) -> int:
         return int(self._file.group_edges[-1])
 
-    def locate(self, frame_ids: IntArray) -> tuple[list[int], list[int]]:
-        return frame_ids.tolist(), frame_ids.tolist()
+    def locate(self, frame_ids: IntArray) -> Places:
+        return frame_ids, frame_ids
 
     def gop(self, frame_id: int) -> Gop:
         return Gop(frame_id, 1, frame_id, frame_id + 1)
@@ -47,8 +46,11 @@ class _ImageStream(Stream):
             for group in {self._group_of(row) for row, _ in spans}:
                 if _groups.get().peek((self.identity, group)) is None:
                     # A failure here is met again, and reported, by the thread that needs the image.
-                    shared_pool("images", _GROUPS_AT_ONCE).submit(self._images, group)
+                    call(Lane("images", _GROUPS_AT_ONCE), partial(self._fetch_group, group))
         return [partial(self._image, row) for row, _ in spans]
+
+    def _fetch_group(self, group: int) -> None:
+        self._images(group)
 
     def _group_of(self, row: int) -> int:
         return int(self._file.group_edges.searchsorted(row, "right")) - 1
@@ -84,7 +86,7 @@ class ImageCamera:
         """The frames of these rows, whose episodes are `slots`, file by file."""
         table = self._table
         file_rows = rows - self._selection.edges[slots] + table.start_of_slot[slots]
-        for places in places_by_file(table.file_of_slot[slots]):
+        for places in places_by_value(table.file_of_slot[slots]):
             yield StreamShare(
                 _ImageStream(table.file(int(slots[places[0]])), self._key), file_rows[places], places
             )

@@ -1,6 +1,5 @@
 """The rows of the chosen episodes. Each row group is read when a batch first needs it, and then kept."""
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadValueError, counted, errors_within, printable
+from framefeed.errors import BadValueError, counted, errors_within, warn_once
+from framefeed.executor import map_parallel
 from framefeed.lerobot.columns import NumberColumn, new_column
 from framefeed.lerobot.files import ParquetFile
 from framefeed.lerobot.layout import Files
@@ -16,7 +16,6 @@ from framefeed.lerobot.metadata import LANGUAGE_COLUMNS, Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal, process_lock
-from framefeed.threads import map_parallel
 
 MAX_FOOTER_BYTES = 1 << 26
 _RATE_SLACK = 0.02
@@ -42,14 +41,15 @@ class Table:
     """Thread-safe. A forked child keeps the rows that were read; a pickle leaves them behind."""
 
     def __init__(self, meta: Metadata, selection: Selection) -> None:
-        self._meta = meta
+        self._folder, self._fps = meta._folder, meta.fps
+        self._info_name, self._episodes_name = meta._info_name, meta.episodes._name
         self._selection = selection
         features = {key: value for key, value in meta.features.items() if key not in meta.camera_keys}
         features |= {key: {"dtype": dtype, "shape": (1,)} for key, dtype in _REQUIRED.items()}
-        self.columns = {}
-        for key, feature in features.items():
-            with errors_within(f"{meta._info_name}, feature {key!r}"):
-                self.columns[key] = new_column(feature, int(selection.edges[-1]))
+        self._features = {
+            key: {"dtype": each["dtype"], "shape": each["shape"]} for key, each in features.items()
+        }
+        self._empty()
         self._files = Files(meta, None)
         # Episodes lie in their files in order, so their lengths say where each begins.
         lengths, files = meta.episodes._numbers("length"), self._files.of_episode
@@ -61,14 +61,29 @@ class Table:
         self.file_of_slot: IntArray = files[selection.positions]
         self.start_of_slot: IntArray = starts[selection.positions]
         self._stop_of_slot = self.start_of_slot + np.diff(selection.edges)
-        self._is_loaded = np.zeros(len(selection.positions), bool)
-        self._loaded_groups: set[tuple[int, int]] = set()
         self._warned = False
         self._footers = ProcessLocal(_new_footers)
         self._lock = process_lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self._meta, self._selection)
+    def _empty(self) -> None:
+        self.columns = {}
+        for key, feature in self._features.items():
+            with errors_within(f"{self._info_name}, feature {key!r}"):
+                self.columns[key] = new_column(feature, int(self._selection.edges[-1]))
+        self._is_loaded = np.zeros(len(self._selection.positions), bool)
+        self._loaded_groups: set[tuple[int, int]] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | dict.fromkeys(("columns", "_is_loaded", "_loaded_groups"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._empty()
+
+    @property
+    def nbytes(self) -> int:
+        """Of the numbers, once all are read."""
+        return sum(each.values.nbytes for each in self.columns.values() if isinstance(each, NumberColumn))
 
     def numbers(self, key: str, rows: IntArray | slice) -> Any:
         """A required column's values for loaded rows."""
@@ -82,7 +97,7 @@ class Table:
             return
         with self._lock.get():
             missing = np.unique(slots[~self._is_loaded[slots]]).tolist()
-            width = self._meta._folder.open_width()
+            width = self._folder.open_width()
             groups: dict[tuple[int, int], int] = {}
             for slot, file in zip(missing, map_parallel("open", width, self.file, missing)):
                 first, stop = self.start_of_slot[slot], self._stop_of_slot[slot]
@@ -99,12 +114,12 @@ class Table:
         for slot in slots:
             if not self._warned and (cause := self.rate_fault(slot)):
                 self._warned = True
-                warnings.warn(printable(f"episode {self._selection.numbers[slot]}: {cause}"), stacklevel=2)
+                warn_once(f"episode {self._selection.numbers[slot]}: {cause}", "rate")
 
     def rate_fault(self, slot: int) -> str | None:
         """What is wrong, if a loaded episode's rows do not come at the declared rate."""
         first, stop = self._selection.edges[slot : slot + 2]
-        times_s, fps = self.numbers("timestamp", slice(first, stop)), self._meta.fps
+        times_s, fps = self.numbers("timestamp", slice(first, stop)), self._fps
         # Gaps move the mean step, and rounding moves the median. Another rate moves both.
         span_s, steps = float(times_s[-1]) - float(times_s[0]), len(times_s) - 1
         if not steps * _RATE_SLACK < abs(span_s * fps - steps) < np.inf:
@@ -113,7 +128,7 @@ class Table:
         if not (step_s > 0 and abs(step_s * fps - 1) > _RATE_SLACK):
             return None
         return (
-            f"{self._meta._info_name} says fps is {fps}, but the timestamps give {1 / step_s:.3g} rows a "
+            f"{self._info_name} says fps is {fps}, but the timestamps give {1 / step_s:.3g} rows a "
             f"second. Windows are counted in rows, so an offset of 1 s reaches {step_s * fps:.3g} s. "
             "Correct fps."
         )
@@ -129,7 +144,7 @@ class Table:
         if parquet.metadata.num_rows != self._file_lengths[number]:
             raise BadValueError(
                 f"{parquet.name} holds {counted(parquet.metadata.num_rows, 'row')}, but "
-                f"{self._meta.episodes._name} puts {self._file_lengths[number]:,} there. "
+                f"{self._episodes_name} puts {self._file_lengths[number]:,} there. "
                 "Restore the file, or correct the lengths."
             )
         if undeclared := [
@@ -181,7 +196,7 @@ class Table:
         if (wrong := found != expected).any():
             raise BadValueError(
                 f"episode {expected[wrong.argmax()]}: {name} has a row of episode {found[wrong.argmax()]} "
-                f"where {self._meta.episodes._name} puts this one. Restore the file, or correct the metadata."
+                f"where {self._episodes_name} puts this one. Restore the file, or correct the metadata."
             )
         index = self.columns.get("index")
         if isinstance(index, NumberColumn) and index.values.ndim == 1:

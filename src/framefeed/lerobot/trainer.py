@@ -32,13 +32,15 @@ class TrainerDataset(LeRobotDataset):
     @property
     def hf_dataset(self) -> Any:
         """The one column that the trainer takes from it. Without it, `max_eval_samples` would be ignored."""
-        self._table.load(np.arange(len(self._selection.numbers)))
-        return SimpleNamespace(data=pa.table({"task_index": self._table.numbers("task_index", slice(None))}))
+        self._source.table.load(np.arange(len(self._selection.numbers)))
+        return SimpleNamespace(
+            data=pa.table({"task_index": self._source.table.numbers("task_index", slice(None))})
+        )
 
     @property
     def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
         """The sampler also needs it if the listed episodes leave gaps in `index`."""
-        if np.array_equal(self._selection.first_indexes, self._edges[:-1]):
+        if np.array_equal(self._selection.first_indexes, self._selection.edges[:-1]):
             return super().absolute_to_relative_idx
         return RowOfIndex(self._selection)
 

@@ -1,30 +1,20 @@
 """Cameras stored as video: from rows to frames, through real timestamps."""
 
-import warnings
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import Stream, nearest
-from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, printable
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, warn_once
+from framefeed.executor import map_parallel
 from framefeed.lerobot.layout import Files
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import Table
-from framefeed.loading.batch import StreamShare
-from framefeed.threads import map_parallel
+from framefeed.loading.samples import StreamShare, places_by_value
 from framefeed.video.indexes import cached_stream
 from framefeed.video.stream import FileStream
-
-
-def places_by_file(files: IntArray) -> list[IntArray]:
-    """The positions that have each file number."""
-    order = files.argsort(kind="stable")
-    ordered = files[order]
-    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(files)]
-    return [order[begin:end] for begin, end in pairwise(edges)]
 
 
 class VideoCamera:
@@ -54,7 +44,7 @@ class VideoCamera:
         # Past 2,048 s, float32 itself cannot hold a time to within the default tolerance.
         tolerance_s = np.maximum(self._tolerance_s, np.spacing(stored_s) / 2, dtype=np.float64) + 1e-9
         wanted_ns = np.rint(np.nan_to_num(times_s).clip(-4e9, 4e9) * 1e9).astype(np.int64)
-        by_file = places_by_file(self._file_of_slot[slots])
+        by_file = places_by_value(self._file_of_slot[slots])
         streams = self._streams([int(slots[places[0]]) for places in by_file])
         found_ns = np.empty_like(wanted_ns)
         shares = []
@@ -83,7 +73,7 @@ class VideoCamera:
                     f"{self.describe(slot)}: {stream.name}: {cause} As in lerobot, each row gets the frame "
                     "at its time."
                 )
-                warnings.warn(printable(message), stacklevel=2)
+                warn_once(message, f"late start of {self._key}")
         return streams
 
     def stream(self, slot: int) -> FileStream:

@@ -1,165 +1,147 @@
-"""One batch on its way from gathered rows to finished samples."""
+"""One batch in the process that decodes it: from rows to plain arrays."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
-from framefeed.engine.index import Stream
-from framefeed.engine.pixels import PixelFormat
-from framefeed.engine.read import Request
-from framefeed.engine.staged import StagedReading
-from framefeed.engine.store import FrameStore
-from framefeed.errors import BadValueError
-from framefeed.loading.arrays import ArrayType, as_array_type, contiguous, empty_batch
-from framefeed.threads import Job
+from framefeed.engine.held import Held, Hold
+from framefeed.engine.read import Request, Stores
+from framefeed.executor import URGENT, Job
+from framefeed.loading.samples import CameraWindows, Samples
 
 
-class StreamShare(NamedTuple):
-    """One stream's part in a camera's windows. Slot `sample * window_len + step` gets each frame."""
+class Form(NamedTuple):
+    """How a batch's pictures are wanted."""
 
-    stream: Stream
-    frame_ids: IntArray
-    slots: IntArray
-
-
-@dataclass(frozen=True)
-class CameraWindows:
-    key: str
-    pixels: PixelFormat
-    window_len: int
-    has_time_axis: bool
-    is_depth: bool
-    shares: list[StreamShare]
-    describe: Callable[[int], str]
-    """What an error should call a slot."""
-
-    def requests(self, canvas: Canvas) -> list[Request]:
-        return [Request(stream, ids, canvas, slots, self.describe) for stream, ids, slots in self.shares]
-
-
-def describe_slot(key: str, episodes: list[int], window_len: int, slot: int) -> str:
-    return f"episode {episodes[slot // window_len]}, camera {key!r}"
-
-
-@dataclass(frozen=True)
-class Gathered:
-    """All that a dataset front must work out for a batch."""
-
-    count: int
-    columns: dict[str, Any]
-    """Fresh arrays with one row a sample, or lists for values that are not numbers."""
-    cameras: list[CameraWindows]
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """The form in which the caller wants the samples."""
-
-    array_type: ArrayType
     collated: bool
-    transform: Callable[[Any], Any] | None
+    """As one array for each camera, or else as one for each sample."""
+    staged: frozenset[str]
+    """The cameras whose windows are converted a few at a time, for a transform to shrink."""
+    hold_bytes: int
+    """The most of their frames to hold at once."""
 
 
-class PendingBatch:
-    """Planned when made, decoding after `start`, and handed over by `finish`.
+class Decoded(NamedTuple):
+    columns: dict[str, Any]
+    pictures: dict[str, Any]
+    """Of the cameras that are not staged."""
+    stages: int
 
-    Transforms run inside `finish`, on its caller's thread and in an order that depends only on the
-    samples, so that seeded random ones repeat.
+
+Stage = list[tuple[str, int, Any]]
+"""Full-size windows, each after its camera and its sample's position."""
+_Window = tuple[int, int]
+"""A position among the staged cameras, and a sample's."""
+
+
+class Batch:
+    """Planned when it is made. Call `decode`, then `next_stage` for each stage, one call at a time.
+
+    The order of staged windows depends on the samples alone, not on threads, caches or memory.
     """
 
-    def __init__(
-        self, engine: Engine, gathered: Gathered, delivery: Delivery, store: FrameStore | None
-    ) -> None:
-        self._gathered = gathered
-        self._delivery = delivery
-        self._direct: dict[Canvas, CameraWindows] = {}
-        self._transformed: dict[Canvas, CameraWindows] = {}
-        for camera in gathered.cameras:
-            if delivery.transform is not None and not camera.is_depth:
-                self._transformed[engine.canvas(camera.pixels, camera.window_len)] = camera
+    def __init__(self, samples: Samples, engine: Engine, rows: IntArray, form: Form, stores: Stores) -> None:
+        self._engine, self._form, self._stores, self._count = engine, form, stores, len(rows)
+        self._columns, cameras = samples.gather(rows)
+        windows = len(rows) if form.collated else 1
+        self._direct = [
+            (each, engine.canvas(each.camera.pixels, each.window_len * windows))
+            for each in cameras
+            if each.key not in form.staged
+        ]
+        self._steps = engine.plan([r for each, canvas in self._direct for r in each.requests(canvas)], stores)
+        self._staged = [each for each in cameras if each.key in form.staged]
+        self._share_of = [_share_of_slot(each).reshape(len(rows), -1) for each in self._staged]
+        # Windows that share frames become neighbours.
+        order = [
+            (number, sample) for number, each in enumerate(self._staged) for sample in _by_first_frame(each)
+        ]
+        width = engine.parallelism
+        self._stages = [order[begin : begin + width] for begin in range(0, len(order), width)]
+        self._begun = 0
+        self._held: Held | None = None
+        self._converting: tuple[Job[None], list[_Window], dict[int, Canvas]] | None = None
+        # With little room, frames are held for some stages at a time, and a few packets are decoded twice.
+        parts = -(-sum(map(_held_bytes, self._staged)) // max(1, form.hold_bytes))
+        self._stages_a_hold = max(1, len(self._stages) // max(1, parts))
+        self._hold = self._plan_hold(0) if self._stages else None
+
+    def decode(self, priority: int) -> Decoded:
+        job, self._steps = self._engine.start(self._steps, priority), []
+        if self._hold:
+            self._held, self._hold = Held([self._hold.start(priority)]), None
+        job.wait()
+        pictures = {}
+        for each, canvas in self._direct:
+            if self._form.collated:
+                pictures[each.key] = _shaped(canvas.take(0), self._count, *each.window_shape)
             else:
-                windows = gathered.count if delivery.collated else 1
-                self._direct[engine.canvas(camera.pixels, camera.window_len * windows)] = camera
-        self._reading = engine.plan(_requests(self._direct), store)
-        self._staged = StagedReading(engine, _requests(self._transformed), store)
-        self._job: Job | None = None
+                pictures[each.key] = [_shaped(canvas.take(n), *each.window_shape) for n in range(self._count)]
+        columns, self._columns = self._columns, {}
+        return Decoded(columns, pictures, len(self._stages))
 
-    def start(self, *, is_next: bool = True) -> None:
-        """Begin decoding. Full-size windows for transforms are built only for the batch that `is_next`."""
-        self._job = self._job or self._reading.start()
-        if is_next:
-            self._staged.start()
+    def next_stage(self) -> Stage:
+        """A window for each thread. Those of the next stage are begun, so drop these before asking again."""
+        job, windows, canvases = self._converting or self._convert_next()
+        self._converting = None
+        job.wait()
+        if self._begun < len(self._stages):
+            self._converting = self._convert_next()
+        cameras = self._staged
+        return [
+            (cameras[n].key, at, _shaped(canvases[n].take(at), *cameras[n].window_shape)) for n, at in windows
+        ]
 
-    def cancel(self) -> None:
-        """Leave nothing of this batch running."""
-        self._reading.stop.set()
-        self._staged.cancel()
-        if self._job:
-            self._job.cancel()
+    def _convert_next(self) -> tuple[Job[None], list[_Window], dict[int, Canvas]]:
+        stage, self._begun = self._begun, self._begun + 1
+        if stage and not stage % self._stages_a_hold:
+            self._held = None
+            self._held = Held([hold.start(URGENT)]) if (hold := self._plan_hold(stage)) else None
+        requests, canvases = self._requests(self._stages[stage])
+        stores = replace(self._stores, held=self._held or self._stores.held)
+        return self._engine.start(self._engine.plan(requests, stores)), self._stages[stage], canvases
 
-    def finish(self) -> Any:
-        """The collated batch, or the list of items."""
-        self.start()
-        assert self._job is not None
-        try:
-            pictures = self._transform_windows()
-            self._job.wait()
-        except BaseException:
-            self.cancel()
-            raise
-        count, array_type = self._gathered.count, self._delivery.array_type
-        for canvas, camera in self._direct.items():
-            if self._delivery.collated:
-                frames = canvas.take(0)
-                window = (camera.window_len,) if camera.has_time_axis else ()
-                pictures[camera.key] = as_array_type(
-                    frames.reshape(count, *window, *frames.shape[1:]), array_type
-                )
-            else:
-                pictures[camera.key] = [self._window(canvas, camera, sample) for sample in range(count)]
-        columns = self._gathered.columns
-        if self._delivery.collated:
-            return {key: as_array_type(column, array_type) for key, column in columns.items()} | pictures
-        by_key = {key: self._split(column) for key, column in columns.items()} | pictures
-        return [dict(zip(by_key, values)) for values in zip(*by_key.values())]
+    def _plan_hold(self, stage: int) -> Hold | None:
+        if self._stores.held:  # A block shuffle holds them already.
+            return None
+        windows = [window for each in self._stages[stage : stage + self._stages_a_hold] for window in each]
+        return Hold(self._engine, self._requests(windows)[0], self._stores)
 
-    def _split(self, column: Any) -> list[Any]:
-        if isinstance(column, list):
-            return [as_array_type(value, self._delivery.array_type) for value in column]
-        return [as_array_type(column[i, ...].copy(), self._delivery.array_type) for i in range(len(column))]
-
-    def _window(self, canvas: Canvas, camera: CameraWindows, sample: int) -> Any:
-        frames = canvas.take(sample)
-        return as_array_type(frames if camera.has_time_axis else frames[0], self._delivery.array_type)
-
-    def _transform_windows(self) -> dict[str, Any]:
-        results: dict[str, Any] = {}
-        for canvas, sample in self._staged:
-            assert self._delivery.transform is not None
-            camera = self._transformed[canvas]
-            self._keep(
-                results, camera, sample, self._delivery.transform(self._window(canvas, camera, sample))
-            )
-        return results
-
-    def _keep(self, results: dict[str, Any], camera: CameraWindows, sample: int, value: Any) -> None:
-        count = self._gathered.count
-        if not self._delivery.collated:
-            results.setdefault(camera.key, [None] * count)[sample] = contiguous(value)
-            return
-        if camera.key not in results and hasattr(value, "shape"):
-            results[camera.key] = empty_batch(count, value)
-        batch = results.get(camera.key)
-        if batch is None or batch.shape[1:] != getattr(value, "shape", None) or batch.dtype != value.dtype:
-            raise BadValueError(
-                f"{camera.describe(sample * camera.window_len)}: image_transforms must give arrays of one "
-                "shape and type for them to form a batch. End it with a resize, or pass collate_fn."
-            )
-        batch[sample] = value
+    def _requests(self, windows: Sequence[_Window]) -> tuple[list[Request], dict[int, Canvas]]:
+        chosen: dict[int, Any] = defaultdict(lambda: np.zeros(self._count, bool))
+        for number, sample in windows:
+            chosen[number][sample] = True
+        requests, canvases = [], {}
+        for number, is_chosen in chosen.items():
+            each = self._staged[number]
+            canvases[number] = canvas = self._engine.canvas(each.camera.pixels, each.window_len)
+            for share in np.unique(self._share_of[number][is_chosen]).tolist():
+                stream, frame_ids, slots = each.shares[share]
+                mine = is_chosen[slots // each.window_len]
+                requests.append(Request(stream, frame_ids[mine], canvas, slots[mine], each.describe))
+        return requests, canvases
 
 
-def _requests(cameras: dict[Canvas, CameraWindows]) -> list[Request]:
-    return [request for canvas, camera in cameras.items() for request in camera.requests(canvas)]
+def _shaped(frames: Any, *leading: int) -> Any:
+    return frames.reshape(*leading, *frames.shape[1:])
+
+
+def _by_first_frame(windows: CameraWindows) -> list[int]:
+    """The samples, stream by stream, in the order of their earliest frames."""
+    slots = np.concatenate([slots[ids.argsort(kind="stable")] for _, ids, slots in windows.shares])
+    return list(dict.fromkeys((slots // windows.window_len).tolist()))
+
+
+def _share_of_slot(windows: CameraWindows) -> IntArray:
+    slots = [share.slots for share in windows.shares]
+    return np.arange(len(slots)).repeat(list(map(len, slots)))[np.concatenate(slots).argsort()]
+
+
+def _held_bytes(windows: CameraWindows) -> int:
+    return sum(len(np.unique(ids)) for _, ids, _ in windows.shares) * windows.camera.frame_bytes(is_held=True)

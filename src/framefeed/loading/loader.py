@@ -1,22 +1,22 @@
-"""The loader: epochs, ranks and resumable state over the prefetching threads or worker processes."""
+"""The loader: epochs, ranks and resumable state over the passes that read its batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import closing
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import asdict
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
+
+import numpy as np
 
 from framefeed.arguments import IntArray, of_kind, one_of, whole_number
-from framefeed.errors import BadTypeError, BadValueError
-from framefeed.loading.arrays import import_torch, is_tensor
-from framefeed.loading.batch import PendingBatch
-from framefeed.loading.blocks import BlockPool
+from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.loading.ahead import DEFAULT_PREFETCH, END, Ahead, Draw, Settings
+from framefeed.loading.arrays import import_torch, pinned
+from framefeed.loading.blocks import BlockOrder
+from framefeed.loading.feed import Feeds
+from framefeed.loading.items import ItemDataset
 from framefeed.loading.order import Order, rank_and_world_size
-from framefeed.loading.prefetch import lookahead, prefetched
-from framefeed.loading.workers import Workers
-
-if TYPE_CHECKING:
-    from framefeed.loading.dataset import SampleDataset
+from framefeed.loading.workers import Workers, WorkersPass
 
 STATE_VERSION = 1
 
@@ -25,11 +25,12 @@ class Loader:
     """An iterable of batches; `to_dataloader` makes it. Each pass is one epoch, in a new order.
 
     Use it from one thread. The caller owns each batch, and its memory is reused only once it is dropped.
+    An error belongs to its batch: the pass can go on after it.
     """
 
     def __init__(
         self,
-        dataset: "SampleDataset",
+        dataset: ItemDataset,
         batch_size: int,
         shuffle: bool | str | None,
         *,
@@ -88,14 +89,16 @@ class Loader:
             whole_number("pool_blocks", 32 if pool_blocks is None else pool_blocks, 1),
         )
         self._collate_fn = collate_fn
-        self._prefetch = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
+        self._prefetch = (
+            None if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
+        )
         self._pin = pin_memory and import_torch("pin_memory", "leave it off").cuda.is_available()
         self._workers = None
-        if num_workers:
+        if num_workers and not dataset._engine.device:
             options = {
                 "num_workers": num_workers,
                 "pin_memory": self._pin,
-                "prefetch_factor": self._prefetch,
+                "prefetch_factor": self._prefetch or DEFAULT_PREFETCH,
                 "persistent_workers": persistent_workers,
                 "multiprocessing_context": multiprocessing_context,
                 "worker_init_fn": worker_init_fn,
@@ -106,6 +109,29 @@ class Loader:
         self._delivered = 0
         self._pass: object | None = None
         """The pass over the current epoch, once one has begun."""
+        self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._feeds: list[Feeds] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_iterators": None, "_feeds": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ |= state | {"_iterators": weakref.WeakSet()}
+
+    def close(self) -> None:
+        """End its passes, and wait until nothing is read or decoded for them. A new pass may follow."""
+        for batches in list(self._iterators):
+            batches.close()
+        while self._feeds:
+            self._feeds.pop().close()
+        if self._workers:
+            self._workers.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __len__(self) -> int:
         """Batches in an epoch."""
@@ -152,84 +178,105 @@ class Loader:
             raise BadValueError(f"The state is at batch {delivered} of {len(self)}, so it is damaged.")
         self._epoch, self._delivered, self._pass = epoch, delivered, None
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> "Batches":
         if self._pass is not None:
             self._go_to(self._epoch + 1)
         self._pass = object()
-        return self._counted(self._read(self._epoch, self._delivered), self._pass)
+        self._iterators.add(batches := Batches(self))
+        return batches
 
-    def _counted(self, batches: Any, this_pass: object) -> Iterator[Any]:
-        def count(batch: Any) -> Any:
-            self._delivered += self._pass is this_pass
-            return batch
-
-        with closing(batches):
-            yield from map(count, batches)
-        if self._pass is this_pass:
-            self._go_to(self._epoch + 1)
-
-    def _read(self, epoch: int, skipped: int) -> Iterator[Any]:
-        errors: list[Exception] = []
-        yield from self._read_ahead(epoch, skipped, errors)
-        if errors:
-            raise errors.pop()
-
-    def _read_ahead(self, epoch: int, skipped: int, errors: list[Exception]) -> Iterator[Any]:
-        dataset, pool = self.dataset, None
-        batches: Iterable[IntArray]
-        if self.sampler is None and self.batch_sampler is None:
-            rows, blocks = self._order.of_rank(self._rank, epoch, dataset._edges)
+    def _begin(self, epoch: int, skipped: int, feeds: list[Feeds]) -> Ahead | WorkersPass:
+        given, blocks = self.sampler if self.batch_sampler is None else self.batch_sampler, None
+        draws: Iterator[Draw]
+        if given is None:
+            rows, block_of_row = self._order.of_rank(self._rank, epoch, self.dataset._samples.source.edges)
             places = list(self._order.batches(len(rows)))[skipped:]
-            batches = (rows[place] for place in places)
-            if len(blocks) and places:
-                both = [(rows[place], blocks[place]) for place in places]
-                pool = BlockPool(dataset._engine, dataset._gather, dataset._cache, both)
+            draws = (rows[place] for place in places)
+            blocks = BlockOrder(rows, block_of_row, places) if len(block_of_row) else None
         else:
-            batches = islice(_until_error(self._sampled(), errors), skipped, None)
+            draws = islice(
+                _draws(self.dataset, given, self.batch_sampler is None and self._order), skipped, None
+            )
         if self._workers:
-            seed = hash((self._order.seed, epoch, self._rank, skipped)) % (1 << 63)
-            yield from self._workers.read(batches, seed)
-            return
-
-        def plan(numbered: tuple[int, IntArray]) -> PendingBatch:
-            if pool:
-                pool.advance(numbered[0])
-            return dataset._plan(numbered[1], self._collate_fn is None, pool or dataset._cache)
-
-        interrupt = pool.cancel if pool else lambda: None
-        ahead = lookahead(self.batch_size, dataset._is_remote and not pool)
-        with closing(prefetched(plan, enumerate(batches), self._prefetch, ahead, interrupt)) as finished:
-            yield from map(self._finished, finished)
-
-    def _sampled(self) -> Iterator[IntArray]:
-        if self.batch_sampler is not None:
-            for indices in self.batch_sampler:
-                if not len(rows := self.dataset._rows(indices)):
-                    raise BadValueError("batch_sampler gave an empty batch.")
-                yield rows
-            return
-        assert self.sampler is not None
-        numbers = iter(self.sampler)
-        while batch := list(islice(numbers, self.batch_size)):
-            if len(batch) == self.batch_size or not self._order.drop_last:
-                yield self.dataset._rows(batch)
+            return self._workers.read(draws, hash((self._order.seed, epoch, self._rank, skipped)) % (1 << 63))
+        is_users = not isinstance(given, Sequence | np.ndarray | None)
+        settings = Settings(
+            self.batch_size, self._prefetch, self._collate_fn is None, self._pin, is_users, blocks
+        )
+        return Ahead(self.dataset, draws, settings, feeds)
 
     def _finished(self, batch: Any) -> Any:
+        if self._workers:
+            return batch
         batch = self._collate_fn(batch) if self._collate_fn else batch
-        return _pinned(batch) if self._pin else batch
+        return pinned(batch) if self._pin else batch
 
 
-def _until_error(batches: Iterator[IntArray], errors: list[Exception]) -> Iterator[IntArray]:
-    """A sampler is read ahead of the trainer, so its error waits until the good batches are handed over."""
+def _draws(dataset: ItemDataset, sampler: Iterable[Any], order: Order | bool) -> Iterator[Draw]:
+    """A sampler is read ahead, so its errors wait for their turn. With `order`, it gives single samples."""
     try:
-        yield from batches
+        for indices in _in_batches(iter(sampler), order) if isinstance(order, Order) else sampler:
+            try:
+                rows: IntArray = dataset._rows(indices)
+                yield rows if len(rows) else BadValueError("batch_sampler gave an empty batch.")
+            except FramefeedError as error:
+                yield error
     except Exception as error:
-        errors.append(error)
+        yield error
 
 
-def _pinned(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _pinned(each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_pinned, value))
-    return value.pin_memory() if is_tensor(value) and value.is_cpu else value
+def _in_batches(numbers: Iterator[int], order: Order) -> Iterator[list[int]]:
+    while batch := list(islice(numbers, order.batch_size)):
+        if len(batch) == order.batch_size or not order.drop_last:
+            yield batch
+
+
+class Batches:
+    """One pass of a loader. Nothing is read until the first batch is asked for."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._pass = loader, loader._pass
+        self._place: tuple[int, int] | None = loader._epoch, loader._delivered
+        self._reader: Ahead | WorkersPass | None = None
+        self._feeds: list[Feeds] = []
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._place:
+            self._reader, self._place = loader._begin(*self._place, self._feeds), None
+        if self._reader is None:
+            raise StopIteration
+        try:
+            batch = self._reader.next_batch()
+            batch = batch if batch is END else loader._finished(batch)
+        except Exception as error:
+            loader._delivered += loader._pass is self._pass
+            if isinstance(error, StopIteration):
+                raise RuntimeError("Code that the loader calls raised StopIteration.") from error
+            raise
+        if batch is END:
+            self.close()
+            if loader._pass is self._pass:
+                loader._go_to(loader._epoch + 1)
+            raise StopIteration
+        loader._delivered += loader._pass is self._pass
+        return batch
+
+    def close(self) -> None:
+        """End the pass, and wait until nothing is read or decoded for it."""
+        self._cancel()
+        while self._feeds:
+            self._feeds.pop().close()
+
+    def _cancel(self) -> None:
+        if self._reader:
+            self._reader.cancel()
+        self._reader = self._place = None
+
+    def __del__(self) -> None:
+        """See Note [Finalisers only signal]. The loader's `close` waits for what is left."""
+        self._cancel()
+        self._loader._feeds[:] = [feed for feed in (*self._loader._feeds, *self._feeds) if not feed.is_done]

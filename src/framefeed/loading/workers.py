@@ -1,29 +1,32 @@
-"""Batches from worker processes, through torch's DataLoader.
-
-For the CPU, a worker makes a whole batch. For a GPU it only gathers the columns and fetches the packets,
-and the trainer's process decodes them, so that no worker touches CUDA.
-"""
+"""Whole batches from worker processes, through torch's DataLoader, for transforms that need many cores."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
-from framefeed.engine.fetched import FetchedStream
-from framefeed.errors import FramefeedError
+from framefeed.errors import FramefeedError, UnavailableError
+from framefeed.loading.ahead import END, Draw
 from framefeed.loading.arrays import import_torch
-from framefeed.loading.batch import CameraWindows, Delivery, Gathered, PendingBatch
-from framefeed.loading.prefetch import Lookahead, prefetched
+from framefeed.loading.items import ItemDataset
 
-if TYPE_CHECKING:
-    from framefeed.loading.dataset import SampleDataset
 
-# The workers do the waiting for storage. This many batches keep the decoders busy.
-_DECODED_AHEAD = 2
-_PLANNED_AHEAD = Lookahead(batches=0, planners=1)
+class _Pickled:
+    """A value that is pickled at once, and arrives as itself.
+
+    Left to torch, a background thread would move its tensors to shared memory. A failure there hangs the
+    trainer, and a worker that is told to stop meanwhile aborts.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._data = bytes(ForkingPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
 
 
 class _WholeBatches:
@@ -32,46 +35,28 @@ class _WholeBatches:
     An error of ours comes as the batch, since torch would bury its message in a traceback.
     """
 
-    def __init__(self, dataset: "SampleDataset", collate_fn: Callable[[Any], Any] | None) -> None:
+    def __init__(self, dataset: ItemDataset, collate_fn: Callable[[Any], Any] | None) -> None:
         self.dataset = dataset
         self._collate_fn = collate_fn
         self._counting_in: int | None = None
 
-    def __getitem__(self, rows: IntArray) -> tuple[Any, Counters]:
-        counters = self.dataset.counters
+    def __getitem__(self, rows: IntArray) -> _Pickled | tuple[FramefeedError, Counters]:
+        dataset, counters = self.dataset, self.dataset._engine.counters
         if self._counting_in != os.getpid():
             self._counting_in = os.getpid()
             counters._take()  # These are the parent's.
         try:
-            return self._batch(rows), counters._take()
+            batch = dataset._deliver(rows, dataset._read_here, self._collate_fn is None)
         except FramefeedError as error:
             return error, counters._take()
-
-    def _batch(self, rows: IntArray) -> Any:
-        dataset = self.dataset
-        if dataset._engine.device:
-            return _fetched(dataset._gather(rows))
-        batch = dataset._plan(rows, self._collate_fn is None, dataset._cache).finish()
-        return self._collate_fn(batch) if self._collate_fn else batch
-
-
-def _fetched(gathered: Gathered) -> Gathered:
-    """The same batch as plain data, with its packets in place of its files."""
-    streams = [[FetchedStream(s.stream, s.frame_ids) for s in camera.shares] for camera in gathered.cameras]
-    cameras = [_completed(*each, gathered.count) for each in zip(gathered.cameras, streams)]
-    return replace(gathered, cameras=cameras)
-
-
-def _completed(camera: CameraWindows, streams: list[FetchedStream], count: int) -> CameraWindows:
-    names = [camera.describe(slot) for slot in range(count * camera.window_len)]
-    for share, stream in zip(camera.shares, streams):
-        for frame_id, slot in zip(share.frame_ids.tolist(), share.slots.tolist()):
-            try:
-                stream.complete(frame_id)
-            except FramefeedError as error:
-                raise error.within(names[slot]) from None
-    shares = [share._replace(stream=stream) for share, stream in zip(camera.shares, streams)]
-    return replace(camera, shares=shares, describe=names.__getitem__)
+        batch, counts = self._collate_fn(batch) if self._collate_fn else batch, counters._take()
+        try:
+            return _Pickled((batch, counts))
+        except (RuntimeError, OSError) as error:
+            return UnavailableError(
+                f"{dataset._name}: a worker cannot put a batch in shared memory ({error}). Enlarge /dev/shm, "
+                "raise the limit on open files, or leave num_workers at 0, which needs neither."
+            ), counts
 
 
 class _Keys:
@@ -89,49 +74,58 @@ def _unchanged(value: Any) -> Any:
 
 class Workers:
     def __init__(
-        self, dataset: "SampleDataset", collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]
+        self, dataset: ItemDataset, collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]
     ) -> None:
-        self._torch = import_torch("num_workers above 0", "leave it at 0, which decodes on threads")
-        self._dataset = dataset
-        self._collate_fn = collate_fn
+        self._torch = import_torch("num_workers above 0", "leave it at 0, which decodes in helper processes")
+        self._batches = _WholeBatches(dataset, collate_fn)
+        self._options = options
         self._keys = _Keys()
         self._generator = self._torch.Generator()
-        if dataset._engine.device:
-            collate_fn, options = None, options | {"pin_memory": False}
+        self.seeds_from: Any = None
+        """A generator that decides the workers' random numbers, in place of each pass's seed."""
+        self.stop()
+
+    def stop(self) -> None:
+        """Let go of persistent workers, so that the next pass starts new ones."""
+        self._transforms = self._batches.dataset._transforms()
         self._loader = self._torch.utils.data.DataLoader(
-            _WholeBatches(dataset, collate_fn),
-            batch_size=None,
-            sampler=self._keys,
-            collate_fn=_unchanged,
-            generator=self._generator,
-            **options,
+            self._batches, batch_size=None, sampler=self._keys, collate_fn=_unchanged, **self._options
         )
 
-    def read(self, batches: Iterable[IntArray], seed: int) -> Iterator[Any]:
-        """`seed` decides the workers' random numbers."""
-        self._keys.batches = batches
-        self._generator.manual_seed(seed)
-        with closing(self._received()) as received:
-            if not self._dataset._engine.device:
-                yield from map(_or_raise, received)
-                return
-            finished = prefetched(self._plan, received, _DECODED_AHEAD, _PLANNED_AHEAD, lambda: None)
-            with closing(finished):
-                yield from map(self._collate_fn or _unchanged, finished)
-
-    def _received(self) -> Generator[Any, None, None]:
-        for batch, counters in self._loader:
-            self._dataset.counters._merge(counters)
-            yield batch
-
-    def _plan(self, received: Gathered | FramefeedError) -> PendingBatch:
-        dataset = self._dataset
-        delivery = Delivery(dataset._array_type, self._collate_fn is None, dataset.image_transforms)
-        return PendingBatch(dataset._engine, _or_raise(received), delivery, dataset._cache)
+    def read(self, draws: Iterator[Draw], seed: int) -> "WorkersPass":
+        if self._transforms != self._batches.dataset._transforms():
+            self.stop()
+        turns: deque[Exception | None] = deque()
+        self._keys.batches = _noted(draws, turns)
+        self._loader.generator = self.seeds_from or self._generator.manual_seed(seed)
+        return WorkersPass(iter(self._loader), turns, self._batches.dataset._engine.counters)
 
 
-def _or_raise(received: Any) -> Any:
-    if isinstance(received, FramefeedError):
-        # A copy, as this frame would hold the original, its traceback and so the workers in a cycle.
-        raise type(received)(*received.args)
-    return received
+def _noted(draws: Iterator[Draw], turns: deque[Exception | None]) -> Iterator[IntArray]:
+    """A sampler's errors stay in this process, and wait for their turn."""
+    for draw in draws:
+        turns.append(draw if isinstance(draw, Exception) else None)
+        if not isinstance(draw, Exception):
+            yield draw
+
+
+class WorkersPass:
+    def __init__(self, received: Iterator[Any], turns: deque[Exception | None], counters: Counters) -> None:
+        self._received, self._turns, self._counters = received, turns, counters
+
+    def next_batch(self) -> Any:
+        # torch reads its sampler ahead, so a batch that is still to come has its turn here already.
+        if not self._turns:
+            return next(self._received, END)
+        if (error := self._turns.popleft()) is not None:
+            raise error
+        batch, counts = next(self._received)
+        self._counters._merge(counts)
+        if isinstance(batch, FramefeedError):
+            # A copy, as this frame would hold the original, its traceback and so the workers in a cycle.
+            raise type(batch)(*batch.args)
+        return batch
+
+    def cancel(self) -> None:
+        """torch stops its workers when their iterator is dropped."""
+        self._received = iter(())

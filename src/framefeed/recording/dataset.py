@@ -1,7 +1,7 @@
 """`RecordingDataset`: training samples straight from MCAP recordings."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,26 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray, one_of, seconds
+from framefeed.arguments import one_of, seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.loading.batch import CameraWindows, Gathered, StreamShare, describe_slot
-from framefeed.loading.dataset import ImageSize, SampleDataset, sized_formats
-from framefeed.loading.windows import window_rows, window_steps
+from framefeed.loading.dataset import ImageSize, SampleDataset, frame_cache, sized_formats
+from framefeed.loading.items import ImageTransforms
+from framefeed.loading.samples import Camera, Samples
+from framefeed.loading.windows import window_steps
 from framefeed.recording.align import Aligned, Gap, Grid, align
 from framefeed.recording.container import Container, warn
 from framefeed.recording.features import FieldPath
 from framefeed.recording.sampling import checked_fps
+from framefeed.recording.source import COUNTING_KEYS, RecordingSource
 from framefeed.recording.stream import TopicStream, camera_topics
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, ByteSpan, Location
 
 DEFAULT_TOLERANCE_TICKS = 0.75
 _OFFSET_TOLERANCE_S = 1e-4
-_COUNTING_KEYS = ("frame_index", "episode_index", "index", "task_index")
 
 
 class Span(NamedTuple):
@@ -82,7 +82,7 @@ class RecordingDataset(SampleDataset):
         tolerance_s: float | None = None,
         on_gap: str = "split",
         task: str | Sequence[str] = "",
-        image_transforms: Callable[[Any], Any] | None = None,
+        image_transforms: ImageTransforms = None,
         return_uint8: bool = False,
         depth_output_unit: str = "mm",
         image_size: ImageSize = None,
@@ -113,27 +113,26 @@ class RecordingDataset(SampleDataset):
         access = Access(engine.counters, storage_options)
         first = Container(open_source(locations[0], access))
         name = first.name if len(locations) == 1 else f"{first.name} and {len(locations) - 1} more"
-        super().__init__(name, engine, array_type, image_transforms)
-
-        self._topics = _camera_topics(cameras, first)
+        topics = _camera_topics(cameras, first)
         fields = _field_paths(features, first)
-        keys = [*self._topics, *fields, "timestamp", *_COUNTING_KEYS]
-        if len({*keys, "task"}) <= len(keys) or not (self._topics or fields):
+        keys = [*topics, *fields, *COUNTING_KEYS]
+        if len({*keys, "task"}) <= len(keys) or not (topics or fields):
             raise BadValueError(f"{name}: cameras and features must give one or more distinct keys: {keys}.")
-        self._steps = window_steps(delta_timestamps, keys, fps, _OFFSET_TOLERANCE_S, name)
+        steps = window_steps(delta_timestamps, keys, fps, _OFFSET_TOLERANCE_S, name)
 
         grid = Grid(float(fps), clock, self.tolerance_s)
-        self._streams: list[dict[str, TopicStream]] = []
+        streams: list[dict[str, TopicStream]] = []
         self.gaps: list[Gap] = []
         self.spans: list[Span] = []
         """One for each episode, in the order of `episode_index`."""
         parts: list[Aligned] = []
+        is_remote = False
         for location in locations:
             container = Container(open_source(location, access)) if parts else first
-            self._is_remote |= container.source.is_remote
-            self._streams.append({topic: TopicStream(container, topic) for topic in self._topics.values()})
+            is_remote |= container.source.is_remote
+            streams.append({topic: TopicStream(container, topic) for topic in topics.values()})
             every_path = [path for each in fields.values() for path in each]
-            parts.append(part := align(container, self._streams[-1], every_path, grid))
+            parts.append(part := align(container, streams[-1], every_path, grid))
             self.gaps += part.gaps
             if part.gaps and on_gap == "raise":
                 raise BadValueError(f'{_gap_text(part.gaps[0])}. Pass on_gap="split" to go round it.')
@@ -147,50 +146,34 @@ class RecordingDataset(SampleDataset):
                 f"{_gap_text(self.gaps[0])}."
             )
 
-        self._edges = np.cumsum([0, *(span.samples for span in self.spans)], dtype=np.int64)
-        self._recording_of_episode = np.arange(len(parts)).repeat([len(part.starts) for part in parts])
         self.tasks = list(dict.fromkeys(tasks))
         """The distinct tasks, in the order of `task_index`."""
-        numbers = {each: number for number, each in enumerate(self.tasks)}
-        self._task_of_episode = np.array([numbers[each] for each in tasks])[self._recording_of_episode]
-        parts = [part for part in parts if len(part.starts)]
-        self._frame_ids = {
-            key: np.concatenate([part.frame_ids[topic] for part in parts])
-            for key, topic in self._topics.items()
-        }
-        self._values = {
-            key: np.concatenate([np.hstack([part.values[path] for path in each]) for part in parts])
-            for key, each in fields.items()
-        }
+        source = RecordingSource(name, fps, streams, parts, topics, fields, tasks, is_remote)
 
-        shapes = {key: self._first_shape(key) for key in self._topics}
-        self._depth_keys = {key for key, shape in shapes.items() if shape[0] == 1}
+        shapes = {key: source.first_shape(key, engine) for key in topics}
         colour = PixelFormat(to_float=None if return_uint8 else unit_floats)
         depth = PixelFormat("depth", to_float=_DepthValues(depth_output_unit))
-        formats = {key: depth if key in self._depth_keys else colour for key in shapes}
-        self._formats = sized_formats(formats, image_size, letterbox, name)
+        formats = {key: depth if shape[0] == 1 else colour for key, shape in shapes.items()}
+        formats = sized_formats(formats, image_size, letterbox, name)
         self.features: dict[str, dict[str, Any]] = {}
         """Each camera's and feature's dtype, shape and names, as LeRobot describes them."""
         for key, (channels, *size) in shapes.items():
-            shape, axes = (channels, *(self._formats[key].size or size)), ["channels", "height", "width"]
+            shape, axes = (channels, *(formats[key].size or size)), ["channels", "height", "width"]
             self.features[key] = {"dtype": "video", "shape": shape, "names": axes}
         for key, each in fields.items():
             names = [name for path in each for name in path.names or []]
-            width = self._values[key].shape[1]
+            width = source.values[key].shape[1]
             self.features[key] = {
                 "dtype": "float32",
                 "shape": (width,),
                 "names": names if len(names) == width else None,
             }
-        frames = sum(len(stream) for streams in self._streams for stream in streams.values())
-        self._use_cache(cache, cache_dir, frames, (image_size, letterbox))
-
-    def _first_shape(self, key: str) -> tuple[int, ...]:
-        """Only a picture tells its size, and whether it is depth."""
-        stream = self._streams[self._recording_of_episode[0]][self._topics[key]]
-        canvas = self._engine.canvas(PixelFormat(), 1)
-        self._engine.read([Request(stream, self._frame_ids[key][:1], canvas, np.zeros(1, np.int64))])
-        return tuple(canvas.take(0).shape[1:])
+        frames = sum(len(stream) for each in streams for stream in each.values())
+        kept = frame_cache(name, cache, cache_dir, frames, (image_size, letterbox))
+        views = {key: Camera(formats[key], (height, width)) for key, (_, height, width) in shapes.items()}
+        super().__init__(
+            Samples(source, views, steps, kept), engine, array_type, image_transforms, storage_options
+        )
 
     @property
     def num_frames(self) -> int:
@@ -202,43 +185,6 @@ class RecordingDataset(SampleDataset):
 
     def __repr__(self) -> str:
         return f"RecordingDataset({self._name!r}, {self.num_episodes} episodes, {len(self)} samples)"
-
-    def _gather(self, rows: IntArray) -> Gathered:
-        episodes = self._edges.searchsorted(rows, "right") - 1
-        first_rows, stop_rows = self._edges[episodes], self._edges[episodes + 1]
-        windows, pads = {}, {}
-        for key, steps in self._steps.items():
-            windows[key], pads[f"{key}_is_pad"] = window_rows(rows, steps, first_rows, stop_rows)
-        columns: dict[str, Any] = {
-            key: values[windows.get(key, rows)] for key, values in self._values.items()
-        }
-        for key in ("timestamp", *_COUNTING_KEYS):
-            columns[key] = self._counting_column(key, windows.get(key, rows))
-        cameras = []
-        for key, topic in self._topics.items():
-            window = windows.get(key, rows[:, None])
-            length = window.shape[1]
-            frame_ids = self._frame_ids[key][window.reshape(-1)]
-            recordings = self._recording_of_episode[episodes].repeat(length)
-            shares = []
-            for recording in np.unique(recordings).tolist():
-                slots = np.flatnonzero(recordings == recording)
-                shares.append(StreamShare(self._streams[recording][topic], frame_ids[slots], slots))
-            describe = partial(describe_slot, key, episodes.tolist(), length)
-            is_depth = key in self._depth_keys
-            # As for lerobot's videos, a window of one frame has no time axis.
-            cameras.append(
-                CameraWindows(key, self._formats[key], length, length > 1, is_depth, shares, describe)
-            )
-        tasks = [self.tasks[number] for number in self._task_of_episode[episodes].tolist()]
-        return Gathered(len(rows), columns | pads | {"task": tasks}, cameras)
-
-    def _counting_column(self, key: str, rows: IntArray) -> NDArray[Any]:
-        episodes = self._edges.searchsorted(rows, "right").astype(np.int64) - 1
-        if key in ("episode_index", "task_index"):
-            return episodes if key == "episode_index" else self._task_of_episode[episodes]
-        steps = rows - (0 if key == "index" else self._edges[episodes])
-        return (steps / self.fps).astype(np.float32) if key == "timestamp" else steps
 
 
 def _listed(paths: Any) -> list[Location]:

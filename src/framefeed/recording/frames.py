@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.decode import Cursor
-from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
+from framefeed.engine.in_order import InOrder
 from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import Request
+from framefeed.executor import Job, next_priority
 from framefeed.recording.chain import Fault
 from framefeed.recording.container import warn
 from framefeed.recording.stream import TopicStream
-from framefeed.threads import Job
 
 # Decoded frames that wait for their turn.
 MAX_AHEAD_BYTES = 64 << 20
@@ -39,19 +38,6 @@ class Frame:
     def __repr__(self) -> str:
         data = f"{self.data.dtype}{tuple(self.data.shape)}"
         return f"Frame(data={data}, index={self.index}, log_time_ns={self.log_time_ns})"
-
-
-@dataclass
-class _Piece:
-    """Frames that follow one another in the output, and decode from one keyframe."""
-
-    start: int
-    frame_ids: list[int]
-    cursor: Cursor | None = None
-    waits: bool = False
-    """It goes on from the piece before it, or it raises, so it cannot begin before its turn."""
-    canvas: Canvas | None = None
-    job: Job | None = None
 
 
 class FrameSequence:
@@ -109,49 +95,31 @@ class FrameSequence:
         self._warn(skipped)
 
     def __iter__(self) -> Iterator[Frame]:
-        located = self._located()
+        reader, located = InOrder(self._engine), self._located()
         following = next(located, None)
-        pieces: deque[_Piece] = deque()
-        cursor: Cursor | None = None
+        pieces: deque[tuple[Request, list[Job[None]]]] = deque()
         room, held = 2, 0  # In frames. The first one tells how many fit.
-        try:
-            while following or pieces:
-                while (
-                    following
-                    and len(pieces) < _PIECES_A_THREAD * self._engine.parallelism
-                    and held <= room // 2
-                ):
-                    piece = _Piece(following[1], [], cursor, waits=cursor is not None or following[1] < 0)
-                    while following and following[1] == piece.start and len(piece.frame_ids) < room // 2:
-                        piece.frame_ids.append(following[0])
-                        following = next(located, None)
-                    goes_on = following is not None and following[1] == piece.start
-                    cursor = (cursor or Cursor()) if goes_on else None
-                    piece.cursor = piece.cursor or cursor
-                    pieces.append(piece)
-                    held += len(piece.frame_ids)
-                    if not piece.waits:
-                        self._begin(piece)
-                canvas, job = self._begin(pieces[0])
+        most_pieces = _PIECES_A_THREAD * self._engine.parallelism
+        # Ending this generator drops `reader`, which cancels what it has begun.
+        while following or pieces:
+            while following and following[1] >= 0 and len(pieces) < most_pieces and held <= room // 2:
+                # A piece has frames that follow one another in the output, and decode from one keyframe.
+                start, frame_ids = following[1], list[int]()
+                while following and following[1] == start and len(frame_ids) < room // 2:
+                    frame_ids.append(following[0])
+                    following = next(located, None)
+                canvas, slots = self._engine.canvas(self._pixels, 1), np.arange(len(frame_ids))
+                request = Request(self._stream, np.array(frame_ids, np.int64), canvas, slots)
+                goes_on = following is not None and following[1] == start
+                pieces.append((request, reader.start(request, [start], next_priority(), goes_on=goes_on)))
+                held += len(frame_ids)
+            if following and not pieces:
+                self._stream.locate(np.array(following[:1]))  # It cannot be decoded, and this says why.
+            request, jobs = pieces.popleft()
+            for job in jobs:
                 job.wait()
-                frame_ids = pieces.popleft().frame_ids
-                if pieces and pieces[0].start >= 0:
-                    self._begin(pieces[0])
-                for slot, frame_id in enumerate(frame_ids):
-                    data = canvas.take(slot)[0]
-                    room = min(max(2, MAX_AHEAD_BYTES // data.nbytes), MAX_AHEAD_FRAMES)
-                    yield Frame(data, frame_id, int(self._stream.times_ns[frame_id]))
-                held -= len(frame_ids)
-        finally:
-            for piece in pieces:
-                if piece.job:
-                    piece.job.cancel()
-
-    def _begin(self, piece: _Piece) -> tuple[Canvas, Job]:
-        if piece.canvas is None or piece.job is None:
-            piece.canvas = self._engine.canvas(self._pixels, 1)
-            frame_ids = np.array(piece.frame_ids, np.int64)
-            slots = np.arange(len(frame_ids))
-            request = Request(self._stream, frame_ids, piece.canvas, slots, cursor=piece.cursor)
-            piece.job = self._engine.plan([request]).start()
-        return piece.canvas, piece.job
+            for slot, frame_id in enumerate(request.frame_ids.tolist()):
+                data = request.canvas.take(slot)[0]
+                room = min(max(2, MAX_AHEAD_BYTES // data.nbytes), MAX_AHEAD_FRAMES)
+                yield Frame(data, frame_id, int(self._stream.times_ns[frame_id]))
+            held -= len(request.frame_ids)

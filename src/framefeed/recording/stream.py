@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.index import CodecConfig, Gop, Packets
+from framefeed.engine.index import CodecConfig, Gop, Packets, Places
 from framefeed.errors import BadValueError
 from framefeed.process import process_lock
 from framefeed.recording.cameras import CAMERA_TYPES, VIDEO_CODECS, Packet, camera_type, packet_of
@@ -141,12 +141,12 @@ class TopicStream(TimedStream):
             "Leave this part of the recording out, or copy the file again if it is damaged."
         )
 
-    def locate(self, frame_ids: IntArray) -> tuple[list[int], list[int]]:
-        packets, starts = frame_ids.tolist(), self.starts(frame_ids)
-        for frame_id, start in zip(packets, starts):
-            if start < 0:
-                raise self._error(frame_id, self.cause(frame_id, start))
-        return packets, starts
+    def locate(self, frame_ids: IntArray) -> Places:
+        starts = np.array(self.starts(frame_ids), np.int64)
+        if (lost := starts < 0).any():
+            frame_id, fault = int(frame_ids[lost.argmax()]), int(starts[lost.argmax()])
+            raise self._error(frame_id, self.cause(frame_id, fault))
+        return frame_ids, starts
 
     def gop(self, frame_id: int) -> Gop:
         """In file order, leading pictures part an open GOP's keyframe from the rest: three GOPs here."""

@@ -1,7 +1,6 @@
 """s3://, gs:// and az://, through obstore."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
@@ -18,6 +17,7 @@ from framefeed.storage.cloud_config import (
     REMEDIES,
     SERVICES,
     aws_setting,
+    cloud_variables,
     store_config,
     with_aws_profile,
 )
@@ -93,8 +93,7 @@ class _Bucket:
         self.signs_links = self._service == "S3" and not any(
             aws_setting(self._config, key) for key in _NEEDS_HEADERS
         )
-        prefixes = ("AWS_", "GOOGLE_", "AZURE_")
-        variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+        variables = cloud_variables()
         # A digest, so that the environment's secrets stay out of pickles.
         settings = self.name, self._config, options.timeout_s, variables
         self._key = hashlib.sha256(ascii(settings).encode()).digest()

@@ -1,5 +1,6 @@
 """From `storage_options` and the environment to obstore's configuration of a bucket."""
 
+import hashlib
 import importlib.util
 import os
 from collections.abc import Mapping
@@ -50,6 +51,30 @@ def store_config(service: str, given: Mapping[str, Any]) -> dict[str, Any]:
     config.pop("client_kwargs", None)
     config.pop("allow_http", None)  # An endpoint that begins with http:// says so already.
     return config
+
+
+def cloud_variables() -> list[tuple[str, str]]:
+    return sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
+
+
+class Credentials:
+    """What a reader was opened with. Pickles, with no secret."""
+
+    def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
+        self._has_code = _has_code(storage_options)
+        self._variables = _digest_of_variables()
+
+    def can_travel(self) -> bool:
+        """Whether a process with today's environment, and none of the user's code, would get the same."""
+        return not self._has_code and self._variables == _digest_of_variables()
+
+
+def _has_code(value: Any) -> bool:
+    return any(map(_has_code, value.values())) if isinstance(value, Mapping) else callable(value)
+
+
+def _digest_of_variables() -> bytes:
+    return hashlib.sha256(ascii(cloud_variables()).encode()).digest()
 
 
 def aws_setting(config: Mapping[str, Any], key: str) -> bool:

@@ -18,8 +18,9 @@ from typing import Any
 import certifi
 import pycurl
 
+from framefeed.executor import result_of
 from framefeed.process import ProcessLocal
-from framefeed.storage.route import BROKEN, UNUSABLE, Reply, result_of
+from framefeed.storage.route import BROKEN, UNUSABLE, Reply
 
 MAX_BACKGROUND_REQUESTS = 64
 _TICK_S = 0.1

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from framefeed.executor import result_of
 from framefeed.process import ProcessLocal
-from framefeed.storage.route import result_of
 from framefeed.storage.source import Buffer
 
 

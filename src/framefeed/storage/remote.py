@@ -11,13 +11,13 @@ from typing import Any
 
 from framefeed.counters import Counters
 from framefeed.errors import MissingFileError, StorageError
+from framefeed.executor import Lane, Scope, call
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.fetch_ahead import AnnouncedRead
 from framefeed.storage.route import BROKEN, Reply, Route, refusal, retried
 from framefeed.storage.source import Buffer, Folder, Source
-from framefeed.threads import shared_pool
 
 WAITING_THREADS = 64
 # The request that learns a file's size and version also brings its start: a container's header, or the
@@ -109,10 +109,9 @@ class RemoteFile(Source):
 
         def on_thread(first: Reply | None) -> None:
             read = lambda: self._same_version(self._reply(begin, end, first, future))  # noqa: E731
-            try:
-                shared_pool("fetch", WAITING_THREADS).submit(_settle, future, read)
-            except RuntimeError:  # The interpreter is exiting.
-                future.cancel()
+            # The thread that begins a read may be working for another reader. `future` alone cancels it.
+            with Scope(detached=True).entered():
+                call(Lane("fetch", WAITING_THREADS), partial(_settle, future, read))
 
         if not self._route.ask_later(begin, end, future, on_reply):
             on_thread(None)

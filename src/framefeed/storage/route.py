@@ -8,20 +8,17 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from framefeed.errors import AccessDeniedError, MissingFileError, StorageError
+from framefeed.executor import POLL_S, check_stop
 from framefeed.storage.options import RemoteOptions
 from framefeed.storage.source import Buffer
-from framefeed.threads import stop_requested
-
-T = TypeVar("T")
 
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 10.0
 # The Hub counts requests in windows of five minutes. This outlasts two of them.
 MAX_TOTAL_WAIT_S = 620.0
-_POLL_S = 0.1
 
 # Note [Secrets]
 # A URL's query and user name, request headers, and the body of an error, which may repeat those, are all
@@ -71,14 +68,6 @@ class Route(ABC):
         return False
 
 
-def result_of(future: Future[T]) -> T:
-    """Wait for it, but not for a batch that has been cancelled."""
-    while not stop_requested():
-        with suppress(TimeoutError):
-            return future.result(_POLL_S)
-    raise StorageError("The read was cancelled.")
-
-
 def retried(
     name: str,
     options: RemoteOptions,
@@ -104,9 +93,8 @@ def retried(
         while (left_s := until - time.monotonic()) > 0:
             if wanted and wanted.cancelled():
                 raise CancelledError
-            if stop_requested():
-                raise StorageError("The read was cancelled.")
-            time.sleep(min(left_s, _POLL_S))
+            check_stop()
+            time.sleep(min(left_s, POLL_S))
         reply, tries, waited_s = ask(), tries + 1, waited_s + wait_s
     return reply
 

@@ -24,7 +24,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.index import CodecConfig, Gop, Orientation, Packets, Stream
+from framefeed.engine.index import CodecConfig, Gop, Orientation, Packets, Places, Stream
 from framefeed.errors import BadValueError
 from framefeed.video.stream import TimedStream
 
@@ -50,7 +50,7 @@ def pack_bundle(stream: TimedStream, gop: Gop, packets: Packets) -> bytes:
     ).encode()
     tables = (
         [len(data) for data in packets.data],
-        np.array(stream.locate(frame_ids)[0]) - gop.first_packet,
+        stream.locate(frame_ids)[0] - gop.first_packet,
         stream.times_ns[frame_ids],
         np.array(leading) - gop.first_packet,
     )
@@ -109,8 +109,8 @@ class BundleStream(Stream):
     def __len__(self) -> int:
         return len(self.times_ns)
 
-    def locate(self, frame_ids: IntArray) -> tuple[list[int], list[int]]:
-        return self._packet_of_frame[frame_ids - self.first_frame_id].tolist(), [0] * len(frame_ids)
+    def locate(self, frame_ids: IntArray) -> Places:
+        return self._packet_of_frame[frame_ids - self.first_frame_id], np.zeros_like(frame_ids)
 
     def gop(self, frame_id: int) -> Gop:
         return Gop(self.first_frame_id, len(self), 0, len(self._packets))

@@ -13,9 +13,9 @@ from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
+from framefeed.executor import map_parallel
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location
-from framefeed.threads import map_parallel
 from framefeed.video.bundle import BundleStream, pack_bundle
 from framefeed.video.frames import Frames, pixel_format
 from framefeed.video.indexes import cached_stream
@@ -79,7 +79,7 @@ def gop_groups(
     groups = []
     for source_index, stream, positions, count, (gop, frame_ids), fetch in planned:
         packets = fetch()
-        for frame_id, packet in zip(frame_ids, stream.locate(np.array(frame_ids))[0]):
+        for frame_id, packet in zip(frame_ids, stream.locate(np.array(frame_ids))[0].tolist()):
             if packet >= gop.first_packet + len(packets.data):
                 raise BadValueError(
                     f"{stream.name}, frame {frame_id}: the file ends before its data, so it was cut off. "

@@ -11,7 +11,8 @@ from framefeed.storage.source import Source
 from framefeed.video.index_file import load_index, save_index
 from framefeed.video.stream import FileStream, index_video
 
-# At 28 bytes a frame, this holds the indexes of 19 million frames.
+FRAME_BYTES = 28
+# This holds the indexes of 19 million frames.
 MAX_INDEX_BYTES = 1 << 29
 _OBJECT_BYTES = 4096
 

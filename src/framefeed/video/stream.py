@@ -7,7 +7,7 @@ from functools import partial
 
 from framefeed.arguments import IntArray
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.engine.index import CodecConfig, Gop, Packets, Stream, StreamIndex
+from framefeed.engine.index import CodecConfig, Gop, Packets, Places, Stream, StreamIndex
 from framefeed.errors import BadValueError
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import FIRST_BOX_KINDS, TopLevel
@@ -40,9 +40,9 @@ class FileStream(TimedStream):
     def __len__(self) -> int:
         return len(self.times_ns)
 
-    def locate(self, frame_ids: IntArray) -> tuple[list[int], list[int]]:
+    def locate(self, frame_ids: IntArray) -> Places:
         packets = self.index.packet_of_frame[frame_ids]
-        return packets.tolist(), self.index.start_of_packet[packets].tolist()
+        return packets, self.index.start_of_packet[packets]
 
     def gop(self, frame_id: int) -> Gop:
         return self.index.gop(frame_id)

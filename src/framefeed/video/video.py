@@ -1,20 +1,20 @@
 """Frame-exact access to one video."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from framefeed.arguments import IntArray, checked_indices, seconds, whole_number
 from framefeed.counters import Counters
-from framefeed.engine.decode import Cursor
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import nearest
-from framefeed.engine.read import Request
 from framefeed.errors import BadValueError
 from framefeed.process import ProcessLocal
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location
+from framefeed.video.forecast import Forecast
 from framefeed.video.frames import Frames, no_frames, pixel_format
 from framefeed.video.indexes import stored_index
 from framefeed.video.stream import FileStream, TimedStream
@@ -60,8 +60,7 @@ class Video:
         self._stream = stream
         self._engine = engine
         self._rotate = rotate
-        self._cursor = ProcessLocal(Cursor)
-        self._last_read = -1
+        self._forecast = ProcessLocal(partial(Forecast, engine, stream))
 
     @property
     def counters(self) -> Counters:
@@ -106,12 +105,9 @@ class Video:
         pixels = pixel_format(image_size, letterbox, dtype, rotate=self._rotate)
         if not len(frame_ids):
             return no_frames(pixels, self._engine)
-        canvas = self._engine.canvas(pixels, len(frame_ids))
-        cursor = self._cursor_for(int(frame_ids.min()), int(frame_ids.max()))
-        self._engine.read(
-            [Request(self._stream, frame_ids, canvas, np.arange(len(frame_ids)), cursor=cursor)]
+        return Frames(
+            self._forecast.get().read(frame_ids, pixels), frame_ids, self._stream.times_ns[frame_ids]
         )
-        return Frames(canvas.take(0), frame_ids, self._stream.times_ns[frame_ids])
 
     def frames_at_times(
         self,
@@ -145,19 +141,6 @@ class Video:
                 "Raise tolerance_s, or choose from timestamps_ns."
             )
         return self.frames_at_indices(frame_ids, image_size, letterbox=letterbox, dtype=dtype)
-
-    def _cursor_for(self, first: int, last: int) -> Cursor | None:
-        """The cursor, if this read seems to be part of a pass through the video.
-
-        Keeping a decoder open can cost a few packets past the last target, which a random read is spared.
-        """
-        previous, self._last_read = self._last_read, last
-        if previous < 0:
-            in_order = first == 0 < last
-        else:
-            gop = self._stream.gop(previous)
-            in_order = previous < first <= gop.first_frame_id + gop.frame_count
-        return self._cursor.get() if in_order else None
 
 
 def _read_only(array: IntArray) -> IntArray:

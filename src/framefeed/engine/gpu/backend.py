@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from framefeed.engine.codecs import Codec, CodecPool
+from framefeed.engine.codec_pool import CodecPool
+from framefeed.engine.codecs import Codec
 from framefeed.engine.gpu.canvas import TensorCanvas
 from framefeed.engine.gpu.colour import DeviceConverter
 from framefeed.engine.gpu.device import Device
@@ -25,8 +26,8 @@ def sessions_of(device: Device) -> Sessions:
     if device not in sessions:
         if torch.utils.data.get_worker_info() is not None:
             raise BadValueError(
-                "A DataLoader worker must not use the GPU. Use dataset.to_dataloader(num_workers=...), whose "
-                'workers only fetch, or num_workers=0, or device="cpu".'
+                "A DataLoader worker must not use the GPU. Use dataset.to_dataloader(), which needs no "
+                'workers, or num_workers=0, or device="cpu".'
             )
         with device.working():
             device.wake()

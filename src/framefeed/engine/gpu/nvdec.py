@@ -24,6 +24,10 @@ MAX_REQUIRED_SESSIONS = 64
 _MAX_VERDICTS = 4096
 
 
+class _ExportError(CodecError):
+    """The card decoded the picture, but PyAV cannot give it to torch."""
+
+
 class NvdecCodec(FfmpegCodec):
     """FFmpeg's own decoder, with CUDA acceleration. Its session survives `reset`."""
 
@@ -35,7 +39,11 @@ class NvdecCodec(FfmpegCodec):
         super().__init__(config)
 
     def _create_context(self) -> av.VideoCodecContext:
-        return self._device.decoder_context(self.config.codec)
+        context = self._device.decoder_context(self.config.codec)
+        if self.config.codec == "av1":
+            # PyAV leaves "cuda" here, and FFmpeg's AV1 decoder then skips the step that sets NVDEC up.
+            context.pix_fmt = "yuv420p"
+        return context
 
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
         pictures = super().decode(data, tag)
@@ -47,9 +55,9 @@ class NvdecCodec(FfmpegCodec):
                     self.on_refusal(f"NVDEC refused {_described(self.config, frame)}")
                 self.was_refused = True
             elif yuv_format(frame) is None:
-                raise CodecError(
-                    f"NVDEC gives {_described(self.config, frame)}, which cannot be handed over on the "
-                    'device (hardware_decode="off" reads it)'
+                raise _ExportError(
+                    f"NVDEC gives {_described(self.config, frame)}, which av {av.__version__} cannot hand "
+                    'over on the device (hardware_decode="off" reads it)'
                 )
         return pictures
 
@@ -135,11 +143,17 @@ class Sessions:
             if (codec := self.take(config, required=True)) is None:
                 raise _UndecidedError(f"all {MAX_REQUIRED_SESSIONS} NVDEC decoders are in use")
             found = _only_picture(codec, keyframe)
+        except _ExportError as error:
+            return Verdict(False, str(error))
         except CodecError as error:
             return Verdict(False, f"the {self._device.model} does not decode {what}: {error}")
         if not is_on_device(found):
             return Verdict(False, f"the {self._device.model} does not decode {what}")
-        if yuv_format(found) != stored or not _same_samples(on_host(found, self._device), expected):
+        try:
+            exported = on_host(found, self._device)
+        except (AttributeError, BufferError, NotImplementedError, ValueError) as error:
+            return Verdict(False, f"av {av.__version__} cannot hand NVDEC's pictures to torch ({error!r})")
+        if yuv_format(found) != stored or not _same_samples(exported, expected):
             return Verdict(False, f"the {self._device.model} decodes {what} to other values than the CPU")
         self.give_back(codec)
         return Verdict(True, f"the {self._device.model} decodes {what}")

@@ -1,0 +1,87 @@
+"""Frames decoded ahead and held in compact form, for later reads to convert.
+
+Holding only ever saves time. Whatever was not held, because it failed or is in the cache, the later read
+finds or decodes by itself, and that read reports any error.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.engine.buffers import BufferPool
+from framefeed.engine.codecs import Picture
+from framefeed.engine.deliver import Canvas
+from framefeed.engine.engine import Engine
+from framefeed.engine.index import Orientation
+from framefeed.engine.pixels import PixelFormat
+from framefeed.engine.read import Request, Stores
+from framefeed.engine.store import PADDING, Form, Found, FrameStore, compact, pack, shelf_name, unpack
+from framefeed.errors import FramefeedError
+
+Kept = dict[int, tuple[Form, NDArray[np.uint8]]]
+"""By packet index."""
+
+
+class _KeepingCanvas(Canvas):
+    """Its slots are packet indexes. It copies, since a decoder never frees a buffer that it once needed."""
+
+    def __init__(self, pixels: PixelFormat, buffers: BufferPool) -> None:
+        super().__init__(pixels, 1)
+        self._buffers = buffers
+        self.kept: Kept = {}
+
+    def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        form, arrays = pack(compact(picture, self.pixels, orientation))
+        memory = self._buffers.empty((form.nbytes + PADDING,), np.dtype(np.uint8))
+        self.kept[slots[0]] = form, np.concatenate(arrays, out=memory[:-PADDING])
+
+    def take(self, block: int) -> Any:
+        return self.kept[block]
+
+
+class Hold:
+    """The frames of some requests. Making it plans them, and their canvases are left alone."""
+
+    def __init__(self, engine: Engine, requests: Sequence[Request], stores: Stores) -> None:
+        self._engine = engine
+        self._canvases: dict[str, _KeepingCanvas] = {}
+        keeping = []
+        for request in requests:
+            pixels, packets = request.canvas.pixels, request.stream.locate(request.frame_ids)[0]
+            canvas = _KeepingCanvas(pixels, engine.buffers)
+            canvas = self._canvases.setdefault(shelf_name(request.stream, pixels), canvas)
+            keeping.append(replace(request, canvas=canvas, slots=packets.astype(np.int64)))
+        self._steps = engine.plan([replace(each, describe=None) for each in keeping], stores, with_kept=False)
+
+    def start(self, priority: int) -> "Hold":
+        self._job, self._steps = self._engine.start(self._steps, priority), []
+        return self
+
+    def wait(self) -> dict[str, Kept]:
+        """By `shelf_name`. A run's pictures are sound only if all of it is, so a failure leaves none."""
+        with suppress(FramefeedError):
+            self._job.wait()
+            return {name: canvas.kept for name, canvas in self._canvases.items()}
+        return {}
+
+
+class Held(FrameStore):
+    """Some holds as one store. Making it waits for them."""
+
+    def __init__(self, holds: Sequence[Hold]) -> None:
+        self._holds = [hold.wait() for hold in holds]
+
+    def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
+        wanted, found = packets.tolist(), list[Any]()
+        edges = shelf_of_packet.searchsorted(np.arange(len(shelves) + 1)).tolist()
+        for name, begin, end in zip(shelves, edges, edges[1:]):
+            mine, kept = set(wanted[begin:end]), Kept()
+            for each in (hold[name] for hold in self._holds if name in hold):
+                kept.update(zip(common := mine.intersection(each), map(each.__getitem__, common)))
+            found += map(kept.get, wanted[begin:end])
+        return np.fromiter(map(bool, found), bool, len(found)), lambda place: unpack(*found[place])

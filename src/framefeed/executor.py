@@ -1,0 +1,323 @@
+"""The one scheduler of a process: its threads, priorities, memory budget, claims and cancellation.
+
+Everything that runs in the background is a `Job`. What to run, and when, is policy, and lives with whoever
+reads: a loader's pass, the pool of a block shuffle, a video that is read in order.
+"""
+
+import atexit
+import fcntl
+import heapq
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from framefeed.process import ProcessLocal
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+URGENT = 0
+"""The priority of work that a caller is waiting for."""
+next_priority = itertools.count(1).__next__
+"""That of work ahead of its caller: behind all that was asked for earlier."""
+
+POLL_S = 0.05
+_RETRY_S = 0.0005
+_EXIT_PATIENCE_S = 0.4
+
+
+class Lane(NamedTuple):
+    """At most `width` threads, shared by all jobs that name it. A job must not wait for its own lane."""
+
+    purpose: str
+    width: int
+
+
+class BusyError(Exception):
+    """Another thread or helper has claimed this. The item that raises it is tried again after the others."""
+
+
+class _Current(threading.local):
+    scope: "Scope | None" = None
+
+
+_current = _Current()
+
+
+# Note [Finalisers only signal]
+# The collector runs a finaliser on any thread, in the middle of any call, under any lock. So `cancel` takes
+# no lock and waits for nothing. Only an explicit call, such as a loader's `close`, goes on to `drain`.
+class Scope:
+    """Work that ends together: the jobs begun in its `with` block, and all that those begin in turn."""
+
+    def __init__(self, *, detached: bool = False) -> None:
+        self._parent = None if detached else _current.scope
+        self._cancelled = False
+        self._running = 0
+        self._executor = _executor.get()
+
+    @property
+    def stopped(self) -> bool:
+        return self._cancelled or (self._parent is not None and self._parent.stopped)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no thread works for it. In a forked child, none does."""
+        return not self._running or self._executor.pid != os.getpid()
+
+    def cancel(self) -> None:
+        """See Note [Finalisers only signal]."""
+        self._cancelled = True
+
+    def drain(self) -> None:
+        """Wait until it is idle."""
+        executor = _executor.get()
+        with executor.quiet:
+            executor.quiet.wait_for(lambda: self.is_idle)
+
+    @contextmanager
+    def entered(self) -> Iterator[Self]:
+        outer, _current.scope = _current.scope, self
+        try:
+            yield self
+        finally:
+            _current.scope = outer
+
+    def reserve(self, wanted_bytes: int, budget_bytes: int) -> int:
+        """As much as keeps all scopes' shares within the budget. It lasts until this one stops."""
+        executor = _executor.get()
+        with executor.lock:
+            spent = sum(n for scope, n in executor.shares.items() if scope is not self and not scope.stopped)
+            share = executor.shares[self] = max(0, min(wanted_bytes, budget_bytes - spent))
+        return share
+
+    def _count(self, change: int) -> None:
+        self._running += change
+        if self._parent is not None:
+            self._parent._count(change)
+
+
+class Job(Scope, Generic[R]):
+    """`function` of each item, on a lane's threads, until one call fails. Lower priorities go first.
+
+    `future` gets a result once all are done, or the first error once none is running. With `after`, it
+    begins only when that job has ended, however it did.
+    """
+
+    def __init__(
+        self,
+        lane: Lane,
+        function: Callable[[T], R],
+        items: Iterable[T],
+        priority: int = URGENT,
+        after: "Job[Any] | None" = None,
+    ) -> None:
+        super().__init__()
+        self.future: Future[R] = Future()
+        self._function: Any = function
+        self._items: deque[Any] = deque(items)
+        self._threads = 0
+        self._result: Any = None
+        self._error: BaseException | None = None
+        executor = self._executor
+        if after is None:
+            executor.submit(lane, priority, self)
+        else:
+            # Handed on one by one, a long chain of cancelled jobs needs no deep stack.
+            after.future.add_done_callback(lambda _: executor.enqueue(lane, priority, self))
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._items.clear()
+
+    def wait(self) -> R:
+        try:
+            return result_of(self.future)
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            del self  # Else an error's traceback and this job keep each other, and a batch, alive.
+
+    def _work(self, queue: "list[tuple[int, int, Job[Any]]]", entry: object) -> None:
+        """Take items until there are none, or a more urgent job heads the queue."""
+        _current.scope = self
+        while not self.stopped:
+            try:
+                item = self._items.popleft()
+            except IndexError:
+                break
+            try:
+                self._result = self._function(item)
+            except BusyError:
+                self._items.append(item)
+                time.sleep(_RETRY_S)
+                continue
+            except BaseException as error:
+                self._error = self._error or error
+                self._cancelled = True
+            if queue[:1] != [entry]:
+                break
+        _current.scope = None
+
+    def _finish(self) -> None:
+        result, error = self._result, self._error or (CancelledError() if self.stopped else None)
+        self._function = self._result = self._error = None
+        self._items.clear()
+        if error is None:
+            self.future.set_result(result)
+        else:
+            self.future.set_exception(error)
+
+
+class _Threads:
+    """A lane's queue, and the threads that serve it. They start on demand."""
+
+    def __init__(self, lock: threading.Lock) -> None:
+        self.queue: list[tuple[int, int, Job[Any]]] = []
+        self.wake = threading.Condition(lock)
+        self.started = self.idle = 0
+
+
+class _Executor:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
+        self.quiet = threading.Condition(self.lock)
+        self.shares: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
+        self.claims: set[int] = set()
+        self.claims_descriptor: int | None = None
+        self._lanes: dict[Lane, _Threads] = {}
+        self._busy: list[Job[Any]] = []
+        self._arrivals = itertools.count()
+        self._is_exiting = False
+
+    def submit(self, lane: Lane, priority: int, job: Job[Any]) -> None:
+        if job._items and not self._is_exiting:
+            self.enqueue(lane, priority, job)
+        else:
+            job._cancelled |= self._is_exiting
+            job._finish()
+
+    def enqueue(self, lane: Lane, priority: int, job: Job[Any]) -> None:
+        wanted = max(1, len(job._items))
+        with self.lock:
+            threads = self._lanes.get(lane) or self._lanes.setdefault(lane, _Threads(self.lock))
+            heapq.heappush(threads.queue, (priority, next(self._arrivals), job))
+            woken = min(wanted, threads.idle)
+            threads.idle -= woken
+            threads.wake.notify(woken)
+            # Daemons, since one that waits for a stalled server must not keep the process from exiting.
+            for _ in range(0 if self._is_exiting else min(wanted - woken, lane.width - threads.started)):
+                name = f"framefeed-{lane.purpose}"
+                threading.Thread(target=self._serve, args=(threads,), name=name, daemon=True).start()
+                threads.started += 1
+
+    def _serve(self, threads: _Threads) -> None:
+        while True:
+            self._serve_one(threads)  # A call of its own, so that an idle thread holds no job.
+
+    def _serve_one(self, threads: _Threads) -> None:
+        queue = threads.queue
+        with self.lock:
+            while not queue or self._is_exiting:
+                threads.idle += 1
+                threads.wake.wait()
+            entry = queue[0]
+            job = entry[2]
+            job._threads += 1
+            job._count(1)
+            self._busy.append(job)
+        job._work(queue, entry)
+        with self.lock:
+            job._threads -= 1
+            is_spent = job.stopped or not job._items
+            if is_spent and entry in queue:
+                queue.remove(entry)
+                heapq.heapify(queue)
+            is_last = is_spent and not job._threads
+        if is_last:
+            job._finish()
+        with self.lock:
+            job._count(-1)
+            self._busy.remove(job)
+            self.quiet.notify_all()
+
+    def stop(self) -> None:
+        """Get the threads out of FFmpeg and torch, which an interpreter that exits would pull away."""
+        with self.lock:
+            self._is_exiting = True
+            for job in self._busy:
+                job.cancel()
+            self.quiet.wait_for(lambda: not self._busy, _EXIT_PATIENCE_S)
+
+
+_executor = ProcessLocal(_Executor)
+atexit.register(lambda: _executor.get().stop())
+
+
+def check_stop() -> None:
+    """Raise `CancelledError` if the work that this thread does is no longer wanted."""
+    if (scope := _current.scope) is not None and scope.stopped:
+        raise CancelledError
+
+
+def result_of(future: Future[T]) -> T:
+    """Wait for it, unless this thread's work is cancelled first."""
+    try:
+        while not future.done():
+            check_stop()
+            with suppress(TimeoutError):
+                future.exception(POLL_S)
+        return future.result()
+    finally:
+        del future  # See `Job.wait`.
+
+
+def call(
+    lane: Lane, function: Callable[[], R], priority: int = URGENT, after: Job[Any] | None = None
+) -> Job[R]:
+    return Job(lane, lambda _: function(), [None], priority, after)
+
+
+def map_parallel(purpose: str, width: int, function: Callable[[T], R], items: list[T]) -> list[R]:
+    """`function` of each item."""
+    if width == 1 or len(items) < 2:
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    Job(Lane(purpose, width), lambda i: results.__setitem__(i, function(items[i])), range(len(items))).wait()
+    return results
+
+
+def share_claims(descriptor: int) -> None:
+    """Make claims hold against all processes that call this with the same file."""
+    _executor.get().claims_descriptor = descriptor
+
+
+@contextmanager
+def claimed(key: int) -> Iterator[None]:
+    """Be the only one to do the work that has this 62-bit key, or raise `BusyError`."""
+    executor = _executor.get()
+    with executor.lock:
+        if key in executor.claims:
+            raise BusyError
+        executor.claims.add(key)
+    descriptor = executor.claims_descriptor
+    try:
+        try:
+            if descriptor is not None:  # A lock on one byte, which dies with its process.
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, key)
+        except (BlockingIOError, PermissionError):
+            raise BusyError from None
+        yield
+    finally:
+        if descriptor is not None:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, key)
+        executor.claims.discard(key)

@@ -1,0 +1,69 @@
+"""A LeRobot folder as a source of samples."""
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.engine.pixels import Size
+from framefeed.errors import FramefeedError
+from framefeed.lerobot.images import MAX_GROUP_BYTES, ImageCamera
+from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.selection import Selection
+from framefeed.lerobot.table import Table
+from framefeed.lerobot.videos import VideoCamera
+from framefeed.loading.samples import SampleSource, StreamShare
+from framefeed.video.indexes import FRAME_BYTES, MAX_INDEX_BYTES
+
+
+class LeRobotSource(SampleSource):
+    def __init__(self, meta: Metadata, selection: Selection, tolerance_s: float) -> None:
+        self.name, self.is_remote = meta._folder.name, meta._folder.is_remote
+        self.edges, self.episode_numbers = selection.edges, selection.numbers
+        self.table = table = Table(meta, selection)
+        self.column_keys = list(table.columns)
+        self.cameras: dict[str, VideoCamera | ImageCamera] = {
+            key: VideoCamera(key, meta, selection, table, tolerance_s)
+            if key in meta.video_keys
+            else ImageCamera(key, selection, table)
+            for key in meta.camera_keys
+        }
+        self._tasks = copy.copy(meta.tasks)
+        image_bytes = sum(math.prod(declared_size(meta.features[key])) for key in meta.image_keys)
+        self.resident_bytes = (
+            table.nbytes
+            + min(MAX_INDEX_BYTES, meta.total_frames * len(meta.video_keys) * FRAME_BYTES)
+            + min(MAX_GROUP_BYTES, meta.total_frames * image_bytes)
+        )
+
+    def load(self, episodes: IntArray) -> None:
+        self.table.load(episodes)
+
+    def column(self, key: str, rows: IntArray) -> Any:
+        try:
+            return self.table.columns[key].gather(rows)
+        except FramefeedError as error:
+            numbers = np.unique(self.episode_numbers[self.edges.searchsorted(rows, "right") - 1]).tolist()
+            raise error.within(f"{self.name}, column {key!r}, episodes {numbers}") from None
+
+    def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
+        numbers = self.table.numbers("task_index", rows).tolist()
+        return list(map(self._tasks._sentence, numbers, self.episode_numbers[episodes].tolist()))
+
+    def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
+        return self.cameras[camera].shares(rows, episodes)
+
+
+def is_channels_first(shape: tuple[int, ...]) -> bool:
+    return shape[0] <= 4 < shape[2]
+
+
+def declared_size(feature: dict[str, Any]) -> Size:
+    """A camera's height and width, or the usual ones if its shape does not say."""
+    shape = feature["shape"]
+    if len(shape) == 3 and is_channels_first(shape):
+        return shape[1], shape[2]
+    return (shape[0], shape[1]) if len(shape) >= 2 else (480, 640)

@@ -1,0 +1,124 @@
+"""A pass's batches in the process that decodes them, which is a helper or the trainer's own."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from framefeed.arguments import IntArray
+from framefeed.engine.engine import Engine
+from framefeed.engine.held import Held, Hold
+from framefeed.engine.read import LONG_GOP, Stores
+from framefeed.errors import FramefeedError
+from framefeed.executor import Job, Lane, Scope, call, next_priority, result_of
+from framefeed.loading.batch import Batch, Decoded, Form, Stage
+from framefeed.loading.blocks import Block
+from framefeed.loading.samples import Samples
+
+# Planning a remote batch waits for the indexes of its new files, so several are planned at once.
+_LOCAL_PLANNERS = Lane("planning", 1)
+_REMOTE_PLANNERS = Lane("planning", 4)
+WAITERS = Lane("waiting", 256)
+"""Its threads only wait for other lanes, and hand the results on."""
+
+
+class Task(NamedTuple):
+    number: int
+    rows: IntArray
+    blocks: Sequence[Block] = ()
+    """Those to begin with this batch."""
+
+
+class Feeds(Protocol):
+    """What a pass asks of a `Feed`, wherever that runs. Tasks come in order."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it has been cancelled, and nothing of it runs."""
+
+    def plan(self, task: Task) -> None:
+        """Set slow storage fetching a batch, some time before it is decoded."""
+
+    def decode(self, task: Task) -> Future[Decoded]: ...
+
+    def next_stage(self, number: int, is_last: bool) -> Future[Stage]: ...
+
+    def wait(self, future: Future[Any]) -> Any:
+        """The result of one of those, on the caller's thread."""
+
+    def cancel(self) -> None:
+        """See Note [Finalisers only signal]."""
+
+    def close(self) -> None:
+        """Cancel, and wait until nothing of it runs."""
+
+
+class Feed:
+    """Called by one thread at a time."""
+
+    def __init__(self, samples: Samples, engine: Engine, form: Form) -> None:
+        self._samples, self._engine, self._form = samples, engine, form
+        self._stores = Stores(samples.cache, finish_gops=LONG_GOP)
+        self._planners = _REMOTE_PLANNERS if samples.source.is_remote else _LOCAL_PLANNERS
+        self._scope = Scope(detached=True)
+        self._priorities: dict[int, int] = defaultdict(next_priority)
+        self._planned: dict[int, Job[Batch]] = {}
+        self._staging: dict[int, Job[Batch]] = {}
+        self._blocks: list[tuple[Block, Job[list[Hold]]]] = []
+
+    @property
+    def is_done(self) -> bool:
+        return self._scope.stopped and self._scope.is_idle
+
+    def plan(self, task: Task) -> None:
+        priority = self._priorities[task.number]
+        self._blocks = [each for each in self._blocks if each[0].last_batch >= task.number]
+        with self._scope.entered():
+            for block in task.blocks:
+                hold = partial(self._hold, block.rows, self._priorities[block.first_batch])
+                self._blocks.append((block, call(self._planners, hold, priority)))
+            holds = [job for block, job in self._blocks if block.first_batch <= task.number]
+            self._planned[task.number] = call(self._planners, partial(self._plan, task.rows, holds), priority)
+
+    def _hold(self, rows: IntArray, priority: int) -> list[Hold]:
+        with suppress(FramefeedError):  # The batches that it concerns will meet it again.
+            cameras = self._samples.gather(rows, with_columns=False)[1]
+            requests = [
+                r for each in cameras for r in each.requests(self._engine.canvas(each.camera.pixels, 1))
+            ]
+            return [Hold(self._engine, requests, self._stores).start(priority)]
+        return []
+
+    def _plan(self, rows: IntArray, holds: list[Job[list[Hold]]]) -> Batch:
+        held = Held([hold for job in holds for hold in job.wait()]) if holds else None
+        return Batch(self._samples, self._engine, rows, self._form, replace(self._stores, held=held))
+
+    def decode(self, task: Task) -> Future[Decoded]:
+        if task.number not in self._planned:
+            self.plan(task)
+        planned, priority = self._planned.pop(task.number), self._priorities.pop(task.number)
+        if self._form.staged:
+            self._staging[task.number] = planned
+        with self._scope.entered():
+            return call(WAITERS, lambda: planned.wait().decode(priority), priority, planned).future
+
+    def next_stage(self, number: int, is_last: bool) -> Future[Stage]:
+        batch = self._staging[number].wait()
+        # Any earlier batch that is still here has failed.
+        self._staging = {n: job for n, job in self._staging.items() if n >= number + is_last}
+        with self._scope.entered():
+            return call(WAITERS, batch.next_stage).future
+
+    wait = staticmethod(result_of)
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+        # Dropping a plan cancels the reads that it has announced.
+        self._planned, self._staging, self._blocks = {}, {}, []
+
+    def close(self) -> None:
+        self.cancel()
+        self._scope.drain()

@@ -1,0 +1,230 @@
+"""A process's helpers, which serve all its loaders, and how a pass is shared among them."""
+
+import atexit
+import itertools
+import math
+import os
+import pickle
+import threading
+import warnings
+import weakref
+from collections import defaultdict, deque
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from framefeed.arguments import number_in_environment
+from framefeed.counters import Counters
+from framefeed.errors import UnavailableError, printable
+from framefeed.executor import result_of
+from framefeed.loading.batch import Decoded, Form, Stage
+from framefeed.loading.feed import Task
+from framefeed.loading.helpers.helper import EXIT_PATIENCE_S, Helper, HelperEndedError
+from framefeed.loading.helpers.memory import memory_file
+from framefeed.loading.samples import Samples
+from framefeed.process import ProcessLocal
+from framefeed.storage.mapping import HAS_MEMORY_FILES
+from framefeed.threads import budget_bytes
+
+START_PATIENCE_S = 60.0
+MAX_HELPERS = 32
+# A frame costs the same Python whatever its size. At this many pixels for each of its threads, a helper's
+# interpreter is about half full.
+PIXELS_A_THREAD = 36_000
+MAX_THREADS = 8
+_INTERPRETER_BYTES = 100 << 20
+
+
+def helpers_wanted(samples: Samples, threads: int) -> int:
+    """As many as keep each interpreter far from full, as far as the budget holds their copies of the source.
+
+    A remote source gets one, so that nothing is asked of the server twice.
+    """
+    pixels = min((math.prod(camera.stored_size) for camera in samples.cameras.values()), default=math.inf)
+    each = max(1, min(pixels / PIXELS_A_THREAD, MAX_THREADS) // 1)
+    fitting = 1 + budget_bytes(threads) // (samples.source.resident_bytes + _INTERPRETER_BYTES)
+    limit = number_in_environment("FRAMEFEED_HELPERS", MAX_HELPERS)
+    return min(math.ceil(threads / each), fitting, limit, 1 if samples.source.is_remote else limit)
+
+
+class _Source:
+    """What the helpers have said about one dataset."""
+
+    def __init__(self, samples: Samples, counters: Counters) -> None:
+        self.counters = counters
+        self.description = pickle.dumps((samples, counters), pickle.HIGHEST_PROTOCOL)
+        self.peaks: dict[Helper, int] = defaultdict(int)
+        self.warned: set[str] = set()
+
+
+class Crew:
+    """Thread-safe."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._helpers: list[Helper] = []
+        self._claims: int | None = None
+        self._sources: dict[int, _Source] = {}
+        self._feeds: weakref.WeakSet[HelperFeed] = weakref.WeakSet()
+        self._warnings: deque[Warning] = deque()
+        self._cannot_start = False
+        self._has_warned = False
+        atexit.register(self._dismiss)
+        os.register_at_fork(after_in_child=self._disown)
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, which must not signal its parent's helpers."""
+        return self._pid == os.getpid()
+
+    def _disown(self) -> None:
+        for helper in self._helpers:
+            helper.wire.channel.close()
+
+    def _dismiss(self) -> None:
+        for helper in self._helpers * self.is_ours:
+            helper.wire.end()
+        for helper in self._helpers * self.is_ours:
+            helper.receiver.join(EXIT_PATIENCE_S)
+
+    def open(
+        self, samples: Samples, counters: Counters, threads: int, count: int, form: Form
+    ) -> "HelperFeed | None":
+        """A feed on up to `count` helpers with `threads` in all, or None if they cannot be used."""
+        with self._lock:
+            if self._cannot_start:
+                return None
+            # Passes that run at once share their threads, by splitting them in the same way.
+            split = next(
+                (each.split for each in self._feeds if each.is_open and each.threads == threads), count
+            )
+            try:
+                helpers = self._ready(samples, counters, min(count, split))
+            except Exception as error:
+                self._cannot_start = isinstance(error, HelperEndedError | TimeoutError)
+                self._warn_of_fallback(error)
+                return None
+            self._sources[samples.token].peaks.clear()
+            self._feeds.add(feed := HelperFeed(self, helpers, samples.token, threads, split, form))
+            return feed
+
+    def _ready(self, samples: Samples, counters: Counters, count: int) -> list[Helper]:
+        if not HAS_MEMORY_FILES:
+            raise UnavailableError("this system has no memory files")
+        if self._claims is None:
+            self._claims = memory_file("claims", 0)
+        if (token := samples.token) not in self._sources:
+            self._sources[token] = _Source(samples, counters)
+            weakref.finalize(samples, self._forget, token).atexit = False
+        for position in range(count):
+            if position == len(self._helpers) or not self._helpers[position].is_alive():
+                self._helpers[position : position + 1] = [Helper(self._claims, self._report)]
+            if token not in (helper := self._helpers[position]).sources:
+                helper.sources[token] = helper.ask(
+                    "learn", token, self._sources[token].description, environment()
+                )
+        for helper in self._helpers[:count]:
+            helper.sources[token].result(START_PATIENCE_S)
+        return self._helpers[:count]
+
+    def _warn_of_fallback(self, error: Exception) -> None:
+        if self._cannot_start:
+            for helper in self._helpers:
+                helper.wire.end()
+        if not self._has_warned:
+            self._has_warned = True
+            cause = f"one {error.ending}" if isinstance(error, HelperEndedError) else repr(error)
+            message = (
+                f"framefeed cannot use helper processes ({cause}), so loaders decode in this one, where they "
+                "share the interpreter with the trainer. FRAMEFEED_HELPERS=0 chooses that with no warning."
+            )
+            warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+
+    def _forget(self, token: int) -> None:
+        del self._sources[token]
+        for helper in self._helpers * self.is_ours:
+            if helper.sources.pop(token, None):
+                helper.tell("forget", token)
+
+    def _report(self, helper: Helper, counts: dict[int, dict[str, int]], warned: list[Warning]) -> None:
+        for token, values in counts.items():
+            if source := self._sources.get(token):
+                source.peaks[helper] = max(source.peaks[helper], values["peak_parallel_decodes"])
+                source.counters._merge(
+                    Counters(**values | {"peak_parallel_decodes": sum(source.peaks.copy().values())})
+                )
+        self._warnings += warned
+
+    def pass_on_warnings(self, token: int) -> None:
+        """On the caller's thread, where its filters apply. What several helpers say comes once."""
+        with suppress(IndexError):
+            while True:
+                warning, warned = self._warnings.popleft(), self._sources[token].warned
+                if (topic := getattr(warning, "topic", str(warning))) not in warned:
+                    warned.add(topic)
+                    warnings.warn(warning, stacklevel=2)
+
+
+crew = ProcessLocal(Crew)
+
+
+def environment() -> dict[bytes, bytes]:
+    """The variables, and under the empty name the working folder."""
+    with suppress(OSError):
+        return {**os.environb, b"": os.getcwdb()}
+    return {**os.environb, b"": b"/"}
+
+
+class HelperFeed:
+    """A `Feed` on each of some helpers. Each batch goes to one, in proportion to their threads."""
+
+    _numbers = itertools.count()
+
+    def __init__(
+        self, crew: Crew, helpers: list[Helper], token: int, threads: int, split: int, form: Form
+    ) -> None:
+        self.threads, self.split = threads, split
+        self._crew, self._helpers, self._token = crew, helpers, token
+        self._number = next(self._numbers)
+        self._closing: list[Future[None]] | None = None
+        self._turns = [helpers[n % split] for n in range(threads) if n % split < len(helpers)]
+        for helper in helpers:
+            helper.tell("open", self._number, token, self._turns.count(helper), form, environment())
+
+    @property
+    def is_open(self) -> bool:
+        return self._closing is None
+
+    @property
+    def is_done(self) -> bool:
+        return self._closing is not None and all(future.done() for future in self._closing)
+
+    def _helper(self, number: int) -> Helper:
+        return self._turns[number % len(self._turns)]
+
+    def plan(self, task: Task) -> None:
+        self._helper(task.number).tell("ask", self._number, "plan", task)
+
+    def decode(self, task: Task) -> Future[Decoded]:
+        return self._helper(task.number).ask("ask", self._number, "decode", task)
+
+    def next_stage(self, number: int, is_last: bool) -> Future[Stage]:
+        return self._helper(number).ask("ask", self._number, "next_stage", number, is_last)
+
+    def wait(self, future: Future[Any]) -> Any:
+        try:
+            return result_of(future)
+        finally:
+            del future
+            self._crew.pass_on_warnings(self._token)
+
+    def cancel(self) -> None:
+        if self._closing is None and self._crew.is_ours:
+            self._closing = [helper.ask("close", self._number) for helper in self._helpers]
+
+    def close(self) -> None:
+        self.cancel()
+        for future in (self._closing or []) * self._crew.is_ours:
+            with suppress(HelperEndedError):
+                self.wait(future)

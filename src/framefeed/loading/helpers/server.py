@@ -1,0 +1,142 @@
+"""A helper's main program: it runs feeds for its parent, and ends with it."""
+
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+import traceback
+import warnings
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from framefeed.counters import Counters
+from framefeed.engine.engine import Engine
+from framefeed.errors import FramefeedError
+from framefeed.executor import call, share_claims
+from framefeed.loading.batch import Form
+from framefeed.loading.feed import WAITERS, Feed
+from framefeed.loading.helpers.memory import Lender
+from framefeed.loading.helpers.wire import Wire
+from framefeed.loading.samples import Samples
+
+_TICK_S = 0.1
+_IDLE_S = 5.0
+
+
+class _Server:
+    """Its public methods are the calls. One that gives a future is answered when that is settled."""
+
+    def __init__(self, wire: Wire, ledger: int) -> None:
+        self._wire = wire
+        self._lender = Lender(
+            ledger, lambda number, size, file: wire.send("buffer", number, size, descriptor=file)
+        )
+        self._sources: dict[int, tuple[Samples, Counters]] = {}
+        self._feeds: dict[int, Feed] = {}
+        self._warnings: deque[Warning | str] = deque()
+        self._last_call = time.monotonic()
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", category=UserWarning)
+        warnings.filterwarnings("always", category=RuntimeWarning)
+        warnings.showwarning = lambda message, *_: self._warnings.append(message)
+
+    def _serve(self) -> None:
+        while True:
+            self._handle(*self._wire.receive())
+
+    def _handle(self, ticket: int | None, method: str, *arguments: Any) -> None:
+        self._last_call = time.monotonic()
+        self._lender.collect()
+        try:
+            result = getattr(self, method)(*arguments)
+        except Exception as error:
+            result = Future()
+            result.set_exception(error)
+        if ticket is not None and isinstance(result, Future):
+            result.add_done_callback(partial(self._answer, ticket))
+        elif ticket is not None:
+            self._send(ticket, result, None)
+
+    def _answer(self, ticket: int, future: Future[Any]) -> None:
+        error = future.exception()
+        self._send(ticket, None if error else future.result(), error)
+
+    def _send(self, ticket: int, value: Any, error: BaseException | None) -> None:
+        try:
+            parcel = self._lender.pack((value, error and _portable(error)))
+        except Exception as failure:
+            parcel = self._lender.pack((None, _portable(failure)))
+        counts = {token: asdict(counters._take()) for token, (_, counters) in self._sources.copy().items()}
+        warned = []
+        with suppress(IndexError):
+            while True:
+                warned.append(self._warnings.popleft())
+        self._wire.send("answer", ticket, parcel, counts, warned)
+
+    def _watch(self, parent: int) -> None:
+        """The wire ends with the parent too, unless a child that it forked in C still holds its end."""
+        while os.getppid() == parent:
+            time.sleep(_TICK_S)
+            self._lender.collect()
+            if not self._feeds and time.monotonic() > self._last_call + _IDLE_S:
+                self._lender.clear()
+        os._exit(0)
+
+    def learn(self, token: int, description: bytes, environment: dict[bytes, bytes]) -> None:
+        _adopt(environment)
+        samples, counters = pickle.loads(description)
+        counters._take()  # These are the parent's.
+        self._sources[token] = samples, counters
+
+    def forget(self, token: int) -> None:
+        self._sources.pop(token, None)
+
+    def open(self, feed: int, token: int, threads: int, form: Form, environment: dict[bytes, bytes]) -> None:
+        _adopt(environment)
+        samples, counters = self._sources[token]
+        self._feeds[feed] = Feed(samples, Engine(threads, counters, outputs=self._lender), form)
+
+    def ask(self, feed: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._feeds[feed], method)(*arguments)
+
+    def close(self, feed: int) -> Future[None]:
+        (closing := self._feeds.pop(feed)).cancel()
+        return call(WAITERS, closing.close).future
+
+
+def _adopt(environment: dict[bytes, bytes]) -> None:
+    """The parent's variables. Its working folder comes under the empty name."""
+    with suppress(OSError):
+        os.chdir(environment.pop(b""))
+    for name in os.environb.keys() - environment.keys():
+        del os.environb[name]
+    os.environb.update(item for item in environment.items() if os.environb.get(item[0]) != item[1])
+
+
+def _portable(error: BaseException) -> BaseException:
+    """An error that pickles. One that is not ours is a fault, so it takes its traceback along."""
+    if isinstance(error, FramefeedError):
+        return error
+    where = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(repr(error))
+    error.add_note(f"In framefeed's helper process:\n{where}")
+    return error
+
+
+def main(parent: int, channel: int, ledger: int, claims: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    share_claims(claims)
+    server = _Server(Wire(socket.socket(fileno=channel)), ledger)
+    threading.Thread(target=server._watch, args=(parent,), daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        server._serve()
+    os._exit(0)

@@ -1,0 +1,195 @@
+"""From a decoded batch to what the caller gets. The user's own code runs here, on the caller's thread."""
+
+import operator
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from framefeed.arguments import IntArray, checked_indices, of_kind
+from framefeed.engine.engine import Engine
+from framefeed.engine.read import Stores
+from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.executor import URGENT, Scope
+from framefeed.loading.arrays import ArrayType, as_array_type, collated, contiguous, empty_batch
+from framefeed.loading.batch import Batch, Decoded, Form, Stage
+from framefeed.loading.samples import Samples
+from framefeed.storage.cloud_config import Credentials
+from framefeed.threads import budget_bytes
+
+Transform: TypeAlias = Callable[[Any], Any]
+ImageTransforms: TypeAlias = Transform | Mapping[str, Transform | None] | None
+Item: TypeAlias = dict[str, Any]
+
+
+class _Serving(threading.local):
+    """While a subclass's methods run, the items that their `super()` calls take, by row."""
+
+    dataset: object = None
+    items: dict[int, list[Item]]
+
+
+_serving = _Serving()
+
+
+class ItemDataset:
+    """A map-style dataset over `Samples`."""
+
+    _name: str
+    _engine: Engine
+    _samples: Samples
+    _array_type: ArrayType
+    _credentials: Credentials | None
+    image_transforms: ImageTransforms
+
+    def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
+        """Set what is called on each colour camera's whole window: one function, or a dict by camera."""
+        is_dict = isinstance(image_transforms, Mapping) and not callable(image_transforms)
+        colour = [key for key, camera in self._samples.cameras.items() if not camera.is_depth]
+        for key, transform in image_transforms.items() if is_dict else [(None, image_transforms)]:  # type: ignore[union-attr]
+            of_kind("image_transforms", transform, Callable, "callable, or a dict of callables by camera")
+            if is_dict and key not in colour:
+                raise BadValueError(
+                    f"{self._name}: image_transforms names {key!r}, but the colour cameras are {colour}."
+                )
+        self.image_transforms = image_transforms
+
+    def clear_image_transforms(self) -> None:
+        self.image_transforms = None
+
+    def __len__(self) -> int:
+        return int(self._samples.source.edges[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        """One item, or a list of items for a slice."""
+        is_plain = _serving.dataset is self or not self._overrides("__getitems__")
+        read = self._items if is_plain else self.__getitems__
+        if isinstance(index, slice):
+            return read(range(*index.indices(len(self))))
+        try:
+            index = operator.index(index)
+        except TypeError:
+            raise BadTypeError(f"{self._name}: a sample number must be an integer, not {index!r}.") from None
+        return read([index])[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Item]:
+        """These items, read as one batch. torch's DataLoader calls this."""
+        if _serving.dataset is self or self._overrides("__getitems__") or not self._overrides("__getitem__"):
+            return self._items(indices)
+        rows = self._rows(indices)
+        items: list[Item] = self._deliver(rows, self._read_here, False) if len(rows) else []
+        return items
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(ItemDataset, method)
+
+    @property
+    def _is_overridden(self) -> bool:
+        return self._overrides("__getitem__") or self._overrides("__getitems__")
+
+    def _rows(self, indices: Iterable[int]) -> IntArray:
+        return checked_indices(indices, len(self), self._name, "sample")
+
+    def _readable(self, rows: IntArray) -> IntArray:
+        """The rows to decode for these samples. A subclass may count more than the source has."""
+        return rows % ItemDataset.__len__(self)
+
+    def _transforms(self) -> dict[str, Transform]:
+        given, cameras = self.image_transforms, self._samples.cameras
+        by_key = (
+            given if isinstance(given, Mapping) and not callable(given) else dict.fromkeys(cameras, given)
+        )
+        return {k: each for k in cameras if (each := by_key.get(k)) is not None and not cameras[k].is_depth}
+
+    def _form(self, collate: bool) -> Form:
+        # Two batches fit the budget, so that one can be decoded while the other is handed over.
+        hold_bytes = budget_bytes(self._engine.parallelism) // 2
+        return Form(collate and not self._is_overridden, frozenset(self._transforms()), hold_bytes)
+
+    def _items(self, indices: Iterable[int]) -> list[Item]:
+        rows = checked_indices(indices, ItemDataset.__len__(self), self._name, "sample")
+        ready = _serving.items if _serving.dataset is self else {}
+        items = [ready[row].pop() if ready.get(row) else None for row in rows.tolist()]
+        missing = rows[[item is None for item in items]]
+        read = iter(self._read_here(missing, False) if len(missing) else ())
+        return [next(read) if item is None else item for item in items]
+
+    def _read_here(self, rows: IntArray, collate: bool) -> Any:
+        """The batch or the items, whatever a subclass overrides, decoded by this process's executor."""
+        form, scope = self._form(collate), Scope()
+        try:
+            with scope.entered():
+                batch = Batch(self._samples, self._engine, rows, form, Stores(self._samples.cache))
+                decoded = batch.decode(URGENT)
+
+            def next_stage(_: bool) -> Stage:
+                with scope.entered():
+                    return batch.next_stage()
+
+            return self._finish(rows, form, decoded, next_stage)
+        finally:
+            scope.cancel()
+
+    def _deliver(self, rows: IntArray, read: Callable[[IntArray, bool], Any], collate: bool) -> Any:
+        """What `read` gives for these samples, after a subclass's own methods have had their turn."""
+        if not self._is_overridden:
+            return read(rows, collate)
+        ready, readable = defaultdict[int, list[Item]](list), self._readable(rows)
+        # The subclass may want other samples, or catch errors, so its own calls are left to meet them.
+        with suppress(FramefeedError):
+            for row, item in zip(readable.tolist(), read(readable, False)):
+                ready[row].insert(0, item)
+        outer = vars(_serving).copy()
+        _serving.dataset, _serving.items = self, ready
+        try:
+            is_batched = self._overrides("__getitems__")
+            items = self.__getitems__(rows.tolist()) if is_batched else [self[row] for row in rows.tolist()]
+        finally:
+            vars(_serving).clear()
+            vars(_serving).update(outer)
+        return collated(items, self._array_type, self._name) if collate else items
+
+    def _finish(
+        self, rows: IntArray, form: Form, decoded: Decoded, next_stage: Callable[[bool], Stage]
+    ) -> Any:
+        """The collated batch, or the list of items. `next_stage` is told which is the last."""
+        kind, transforms = self._array_type, self._transforms()
+        pictures: dict[str, Any] = {}
+        for stage in range(decoded.stages):
+            windows = next_stage(stage == decoded.stages - 1)[::-1]
+            while windows:  # No name holds a full-size window.
+                key, sample = windows[-1][:2]
+                value = transforms[key](as_array_type(windows.pop()[2], kind))
+                self._keep(pictures, form, rows, key, sample, value)
+                del value
+        if form.collated:
+            whole = decoded.columns | pictures | decoded.pictures
+            return {
+                key: value if key in pictures else as_array_type(value, kind) for key, value in whole.items()
+            }
+        by_key = {key: _split(column, kind) for key, column in decoded.columns.items()} | pictures
+        by_key |= {key: _split(windows, kind) for key, windows in decoded.pictures.items()}
+        return [dict(zip(by_key, values)) for values in zip(*by_key.values())]
+
+    def _keep(
+        self, pictures: dict[str, Any], form: Form, rows: IntArray, key: str, at: int, value: Any
+    ) -> None:
+        if not form.collated:
+            pictures.setdefault(key, [None] * len(rows))[at] = contiguous(value)
+            return
+        if key not in pictures and hasattr(value, "shape"):
+            pictures[key] = empty_batch(len(rows), value, self._engine.buffers)
+        batch = pictures.get(key)
+        if batch is None or batch.shape[1:] != getattr(value, "shape", None) or batch.dtype != value.dtype:
+            raise BadValueError(
+                f"{self._samples.describe(key, rows, 1, at)}: image_transforms must give arrays of one "
+                "shape and type for them to form a batch. End it with a resize, or pass collate_fn."
+            )
+        batch[at] = value
+
+
+def _split(column: Any, kind: ArrayType) -> list[Any]:
+    if isinstance(column, list):
+        return [as_array_type(value, kind) for value in column]
+    return [as_array_type(column[i, ...].copy(), kind) for i in range(len(column))]

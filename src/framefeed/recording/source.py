@@ -1,0 +1,80 @@
+"""Aligned recordings as a source of samples."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.engine.engine import Engine
+from framefeed.engine.pixels import PixelFormat
+from framefeed.engine.read import Request
+from framefeed.loading.samples import SampleSource, StreamShare, places_by_value
+from framefeed.recording.align import Aligned
+from framefeed.recording.features import FieldPath
+from framefeed.recording.stream import TopicStream
+
+COUNTING_KEYS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+# A message's place and time, what its chain knows of it, and the sample that takes it.
+_MESSAGE_BYTES = 64
+
+
+class RecordingSource(SampleSource):
+    """`streams`, `parts` and `tasks` are by recording, and `topics` and `fields` by item key."""
+
+    def __init__(
+        self,
+        name: str,
+        fps: float,
+        streams: Sequence[Mapping[str, TopicStream]],
+        parts: Sequence[Aligned],
+        topics: Mapping[str, str],
+        fields: Mapping[str, Sequence[FieldPath]],
+        tasks: Sequence[str],
+        is_remote: bool,
+    ) -> None:
+        self.name, self.is_remote, self._fps = name, is_remote, fps
+        self._streams = {key: [each[topic] for each in streams] for key, topic in topics.items()}
+        self._recording_of_episode = np.arange(len(parts)).repeat([len(part.starts) for part in parts])
+        self._tasks = list(dict.fromkeys(tasks))
+        numbers = {each: number for number, each in enumerate(self._tasks)}
+        self._task_of_episode = np.array([numbers[each] for each in tasks])[self._recording_of_episode]
+        parts = [part for part in parts if len(part.starts)]
+        lengths = [np.diff(part.starts, append=len(part.times_ns)) for part in parts]
+        self.edges = np.concatenate([[0], *lengths]).cumsum(dtype=np.int64)
+        self.episode_numbers = np.arange(len(self.edges) - 1)
+        self._frame_ids = {
+            key: np.concatenate([part.frame_ids[topic] for part in parts]) for key, topic in topics.items()
+        }
+        self.values = {
+            key: np.concatenate([np.hstack([part.values[path] for path in each]) for part in parts])
+            for key, each in fields.items()
+        }
+        self.column_keys = [*fields, *COUNTING_KEYS]
+        messages = sum(len(stream) for each in self._streams.values() for stream in each)
+        self.resident_bytes = sum(each.nbytes for each in self.values.values()) + _MESSAGE_BYTES * messages
+
+    def first_shape(self, camera: str, engine: Engine) -> tuple[int, ...]:
+        """Only a picture tells its size, and whether it is depth."""
+        first, canvas = np.zeros(1, np.int64), engine.canvas(PixelFormat(), 1)
+        engine.read(
+            [Request(stream, ids, canvas, slots) for stream, ids, slots in self.frames(camera, first, first)]
+        )
+        return tuple(canvas.take(0).shape[1:])
+
+    def column(self, key: str, rows: IntArray) -> Any:
+        if key in self.values:
+            return self.values[key][rows]
+        episodes = self.edges.searchsorted(rows, "right").astype(np.int64) - 1
+        if key in ("episode_index", "task_index"):
+            return episodes if key == "episode_index" else self._task_of_episode[episodes]
+        steps = rows - (0 if key == "index" else self.edges[episodes])
+        return (steps / self._fps).astype(np.float32) if key == "timestamp" else steps
+
+    def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
+        return list(map(self._tasks.__getitem__, self._task_of_episode[episodes].tolist()))
+
+    def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
+        recordings, frame_ids = self._recording_of_episode[episodes], self._frame_ids[camera][rows]
+        for slots in places_by_value(recordings):
+            yield StreamShare(self._streams[camera][recordings[slots[0]]], frame_ids[slots], slots)

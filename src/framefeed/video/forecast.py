@@ -1,0 +1,116 @@
+"""Reading a video in order, a few frames a call: the calls that look set to come are decoded ahead."""
+
+import threading
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.engine.deliver import Canvas
+from framefeed.engine.engine import Engine
+from framefeed.engine.in_order import InOrder
+from framefeed.engine.index import Stream
+from framefeed.engine.pixels import PixelFormat
+from framefeed.engine.read import Request
+from framefeed.errors import FramefeedError
+from framefeed.executor import URGENT, Job, next_priority
+from framefeed.threads import budget_bytes
+
+# Calls decoded ahead for each one that has kept the pattern, which bounds the waste when it ends.
+_GROWTH = 8
+# All videos together leave most of the budget to loaders.
+_BUDGET_DIVISOR = 4
+
+
+class _Call(NamedTuple):
+    frame_ids: IntArray
+    canvas: Canvas
+    jobs: list[Job[None]]
+
+
+class Forecast:
+    """Thread-safe: a call that meets another is simply read by itself."""
+
+    def __init__(self, engine: Engine, stream: Stream) -> None:
+        self._engine = engine
+        self._stream = stream
+        self._lock = threading.Lock()
+        self._reader: InOrder | None = None
+        self._ahead: deque[_Call] = deque()
+        self._last: tuple[IntArray, PixelFormat] | None = None
+        self._step = self._streak = 0
+        self._patience = 2
+        """The equal steps that make a pattern. A wrong forecast loses a decoder's place, and doubles it."""
+
+    def read(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
+        if not self._lock.acquire(blocking=False):
+            return self._read_alone(frame_ids, pixels)
+        try:
+            return self._read(frame_ids, pixels)
+        except BaseException:
+            self._reader, self._ahead, self._streak = None, deque(), 0
+            raise
+        finally:
+            self._lock.release()
+
+    def _read(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
+        last, self._last = self._last, (frame_ids.copy(), pixels)
+        is_foreseen = (
+            last and self._ahead and pixels == last[1] and np.array_equal(frame_ids, self._ahead[0][0])
+        )
+        if self._ahead and not is_foreseen:
+            self._reader, self._ahead, self._streak, self._patience = None, deque(), 0, 2 * self._patience
+        if not is_foreseen and not self._follows(frame_ids, last):
+            # Keeping a decoder open can cost packets past the last target, which a random read is spared.
+            self._streak = 0
+            return self._read_alone(frame_ids, pixels)
+        call = self._ahead.popleft() if is_foreseen else self._start(frame_ids, pixels, URGENT)
+        step = 0
+        if last and pixels == last[1] and len(frame_ids) == len(last[0]) and not np.ptp(frame_ids - last[0]):
+            step = int(frame_ids[0] - last[0][0])
+        self._step, self._streak = step, self._streak + 1 if step == self._step else 1
+        for job in call.jobs:
+            job.wait()
+        data = call.canvas.take(0)
+        if step and self._streak >= self._patience:
+            self._foresee(frame_ids, pixels, data.nbytes)
+        return data
+
+    def _read_alone(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
+        request = self._request(frame_ids, pixels)
+        self._engine.read([request])
+        return request.canvas.take(0)
+
+    def _request(self, frame_ids: IntArray, pixels: PixelFormat) -> Request:
+        canvas = self._engine.canvas(pixels, len(frame_ids))
+        return Request(self._stream, frame_ids, canvas, np.arange(len(frame_ids)))
+
+    def _follows(self, frame_ids: IntArray, last: tuple[IntArray, PixelFormat] | None) -> bool:
+        first = int(frame_ids.min())
+        if last is None:
+            return first == 0 < int(frame_ids.max())
+        gop = self._stream.gop(previous := int(last[0].max()))
+        return previous < first <= gop.first_frame_id + gop.frame_count
+
+    def _start(self, frame_ids: IntArray, pixels: PixelFormat, priority: int) -> _Call:
+        self._reader = self._reader or InOrder(self._engine)
+        request, starts = self._request(frame_ids, pixels), self._stream.locate(frame_ids)[1].tolist()
+        goes_on = int(frame_ids.max()) < len(self._stream) - 1
+        return _Call(
+            frame_ids, request.canvas, self._reader.start(request, starts, priority, goes_on=goes_on)
+        )
+
+    def _foresee(self, frame_ids: IntArray, pixels: PixelFormat, call_bytes: int) -> None:
+        """As far as gives each thread a GOP of its own."""
+        assert self._reader is not None
+        threads, step, length = self._engine.parallelism, self._step, len(self._stream)
+        useful = 1 + threads * self._stream.gop(int(frame_ids[-1])).frame_count // step
+        calls = min(_GROWTH * self._streak, max(useful, _GROWTH), (length - 1 - int(frame_ids.min())) // step)
+        share = self._reader.scope.reserve(calls * call_bytes, budget_bytes(threads) // _BUDGET_DIVISOR)
+        while len(self._ahead) < share // call_bytes:
+            coming = frame_ids + step * (len(self._ahead) + 1)
+            try:
+                self._ahead.append(self._start(coming[coming < length], pixels, next_priority()))
+            except FramefeedError:  # The call itself will meet it, if it comes.
+                break
