@@ -6,7 +6,7 @@ PEERS := .peers/env
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=src:tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
-BENCHMARKS ?= datasets_speed videos_speed scale remote recordings
+BENCHMARKS ?= training datasets_speed videos_speed scale remote recordings
 
 .PHONY: demo test lint test-peers bench soak test-gpu bench-gpu
 
@@ -53,6 +53,6 @@ $(PEERS)/.installed: pyproject.toml Makefile
 	@test -n "$(CONDA)" || { echo "The peers need micromamba, mamba or conda on PATH."; exit 1; }
 	test -d $(PEERS) || $(CONDA) create -q -y -p $(CURDIR)/$(PEERS) -c conda-forge python=3.12 "ffmpeg<9" seaweedfs uv
 	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python -r pyproject.toml --extra test \
-		"lerobot[dataset,lancedb,training]==0.7.1" s3fs hflow "mcap-frames[decode]"
+		"lerobot[dataset,lancedb,training]==0.7.1" py-spy s3fs hflow "mcap-frames[decode]"
 	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python --no-deps lerobot-lancedb
 	touch $@

@@ -19,7 +19,7 @@ import av
 import numpy as np
 
 import inputs
-from harness import Contender, cpu_s, in_rotation, save, shown, spread, timed
+from harness import Contender, cpu_s, in_rotation, save, shown, spread, timed, versions_of_ours
 
 BATCH, SAMPLES = 32, 2868
 PEERS = ("lerobot", "lance")
@@ -35,6 +35,8 @@ class Workload:
     consecutive: bool = False
     uint8: bool = True
     resized: bool = False
+    jittered: bool = False
+    """Cropped and jittered by torchvision, in `image_transforms`."""
     extras: tuple[str, ...] = ()
     """Our other modes, which get rows of their own against the same peer figures."""
 
@@ -48,6 +50,7 @@ WORKLOADS = {
     "cameras": Workload(1, 100, 8, "cameras"),
     "act float32": Workload(1, 100, 16, uint8=False),
     "act 224": Workload(1, 100, 20, resized=True, extras=("warm cache",)),
+    "vla": Workload(1, 100, 12, jittered=True),
 }
 
 
@@ -71,7 +74,20 @@ class Batches(list):
     """A batch sampler that can be refilled under persistent workers."""
 
 
-def open_peer(state, name, workload, workers):
+class Jitter:
+    def __init__(self, fixed):
+        from torchvision.transforms import v2
+
+        crop = v2.RandomResizedCrop(224, (0.9, 0.9), (4 / 3, 4 / 3), antialias=True)
+        self._transform, self._fixed = v2.Compose([crop, v2.ColorJitter(0.3, 0.4, 0.5, 0.08)]), fixed
+
+    def __call__(self, window):
+        if self._fixed:
+            sys.modules["torch"].manual_seed(0)
+        return self._transform(window)
+
+
+def open_peer(state, name, workload, workers, fixed=False):
     import torch
     from lerobot.datasets import LeRobotDataset
     from torchvision.transforms import v2
@@ -80,6 +96,7 @@ def open_peer(state, name, workload, workers):
     state.clear()
     root = (inputs.lance if name == "lance" else inputs.dataset)(workload.dataset)
     resize = v2.Resize((224, 224), antialias=True) if workload.resized else None
+    transform = Jitter(fixed) if workload.jittered else resize
     # lerobot fails in forked workers once the parent has read an item, and Lance does not survive a fork.
     context = None
     if workers:
@@ -87,7 +104,7 @@ def open_peer(state, name, workload, workers):
         context.set_forkserver_preload(["lerobot.datasets", "torchcodec.decoders"])
     state["batches"] = Batches()
     state["loader"] = torch.utils.data.DataLoader(
-        LeRobotDataset("bench/g1", root, image_transforms=resize, **options_of(workload)),
+        LeRobotDataset("bench/g1", root, image_transforms=transform, **options_of(workload)),
         batch_sampler=state["batches"],
         num_workers=workers,
         persistent_workers=bool(workers),
@@ -104,9 +121,14 @@ def our_dataset(workload, **options):
     )
 
 
-def open_ours(state, workload, cache=None):
+def open_ours(state, cache, workload, workers=0, fixed=False):
+    state.clear()
     state["batches"] = Batches()
-    state["loader"] = our_dataset(workload, cache=cache).to_dataloader(batch_sampler=state["batches"])
+    dataset = our_dataset(
+        workload, cache=cache, image_transforms=Jitter(fixed) if workload.jittered else None
+    )
+    options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"], **(options if workers else {}))
 
 
 def measure(make_batches):
@@ -150,9 +172,12 @@ def floor_pass(state, workload, batches):
     """The bare codec on each core, over just the packets that each batch needs, already in memory."""
     dataset, runs = our_dataset(workload, array_type="numpy"), []
     for batch in batches:
-        for camera in dataset._gather(np.array(batch)).cameras:
+        for camera in dataset._samples.gather(np.array(batch))[1]:
             for stream, frame_ids, _ in camera.shares:
-                stops = {start: packet + 1 for packet, start in sorted(zip(*stream.locate(frame_ids)))}
+                stops = {
+                    start: packet + 1
+                    for packet, start in sorted(np.transpose(stream.locate(frame_ids)).tolist())
+                }
                 for fetch in stream.fetch(list(stops.items())):
                     config, data = fetch()
                     runs.append([av.Packet(len(part)) for part in data])
@@ -176,16 +201,16 @@ def floor_pass(state, workload, batches):
     return {"rate": len(batches) * BATCH / seconds}
 
 
-def tune(contender, name, workload, settings):
-    """Leave the peer at its best number of workers, warmed by a pass as long as a timed one."""
+def tune(contender, reopen, workload, settings):
+    """Leave a reader at its best number of workers, warmed by a pass as long as a timed one."""
     rates = {}
     for workers in settings:
-        contender(open_peer, name, workload, workers)
+        contender(reopen, workload, workers)
         contender(one_pass, batches_of(workload, 100, max(3, workload.batches // 3)))
         rates[workers] = contender(one_pass, batches_of(workload, 101, max(6, workload.batches // 2)))["rate"]
     best = max(rates, key=rates.get)
     if best != settings[-1]:
-        contender(open_peer, name, workload, best)
+        contender(reopen, workload, best)
     contender(one_pass, batches_of(workload, 102))
     return best
 
@@ -205,16 +230,21 @@ def summary(passes):
     }
 
 
+def reopened(who, state, *arguments):
+    return open_peer(state, who, *arguments) if who in PEERS else open_ours(state, None, *arguments)
+
+
 def run(name, workload, peers):
     with ExitStack() as stack:
-        ours, floor = stack.enter_context(Contender()), stack.enter_context(Contender())
-        ours(open_ours, workload)
-        ours(one_pass, batches_of(workload, 102))
-        expected, workers, cores = ours(first_batch, batches_of(workload, 0)), {}, multiprocessing.cpu_count()
-        for peer, contender in peers.items():
-            workers[peer] = tune(contender, peer, workload, [0, cores + 1, cores])
-            check_agreement(workload, expected, contender(first_batch, batches_of(workload, 0)))
-        cold = {"framefeed": ours, **peers}
+        cold, floor = versions_of_ours(stack) | peers, stack.enter_context(Contender())
+        expected, workers, cores = None, {}, multiprocessing.cpu_count()
+        for who, contender in cold.items():
+            reopen = partial(reopened, who)
+            contender(reopen, workload, 0, True)
+            batch = contender(first_batch, batches_of(workload, 0))
+            check_agreement(workload, expected := expected or batch, batch)
+            settings = [0, cores + 1, cores] if who in peers or workload.jittered else [0]
+            workers[who] = tune(contender, reopen, workload, settings)
         runs = {
             who: partial(lambda c, n: c(one_pass, batches_of(workload, n)), each)
             for who, each in cold.items()
@@ -223,7 +253,7 @@ def run(name, workload, peers):
         for extra in workload.extras:
             other = stack.enter_context(Contender())
             if extra == "warm cache":
-                other(open_ours, workload, "4GiB")
+                other(open_ours, "4GiB", workload)
                 other(one_pass, np.array_split(np.arange(SAMPLES), SAMPLES // BATCH) * 2)
                 runs[extra] = partial(
                     lambda c, n: c(one_pass, batches_of(workload, n, SAMPLES // BATCH)), other
@@ -232,7 +262,7 @@ def run(name, workload, peers):
                 runs[extra] = partial(other, blocks_epoch if extra == "blocks" else ten_epochs, workload)
         figures = {who: summary(passes) for who, passes in in_rotation(runs).items()}
         for who, contender in cold.items():
-            figures[who] |= {"workers": workers.get(who, 0)}
+            figures[who] |= {"workers": workers[who]}
             if name in ("act", "window"):
                 figures[who]["peak_pss_mb"] = contender.peak_mb(one_pass, batches_of(workload, 0))
     rows = {name: {who: figures[who] for who in (*cold, "floor")}}

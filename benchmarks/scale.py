@@ -4,12 +4,11 @@ import json
 import time
 
 import numpy as np
-import psutil
 
 import framefeed as ff
 import inputs
 from framefeed.loading.order import Order
-from harness import Contender, save, spread
+from harness import Contender, family, save, spread
 
 SIZES = {
     "v3.0, 1,000 episodes, 0.5M rows": ("v3.0", 1000, 500, 500),
@@ -21,11 +20,13 @@ SIZES = {
 
 
 def start_and_read(state, root, count):
-    process, begin, seen = psutil.Process(), time.perf_counter(), []
+    begin, seen, processes = time.perf_counter(), [], None
     offsets = {"action": [step / 30 for step in range(100)]}
     dataset = ff.LeRobotDataset(root, delta_timestamps=offsets, return_uint8=True, array_type="numpy")
     for _, _ in zip(range(count), dataset.to_dataloader(32, shuffle=True)):
-        seen.append((time.perf_counter() - begin, process.memory_info().rss / 1e6, process.num_fds()))
+        seconds, processes = time.perf_counter() - begin, processes or family()
+        usage = [(each.memory_info().rss / 1e6, each.num_fds()) for each in processes]
+        seen.append((seconds, *map(sum, zip(*usage))))
     return seen
 
 

@@ -4,13 +4,14 @@ import os
 import statistics
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
 import framefeed as ff
 import inputs
-from harness import Contender, in_rotation, save, shown, spread, timed
+from harness import Contender, in_rotation, save, shown, spread, timed, versions_of_ours
 
 CORES = len(os.sched_getaffinity(0))
 FRAMES = 500
@@ -79,9 +80,11 @@ def race(ours, theirs, paths, calls):
         rates[threads] = theirs(rate, calls(101))
     best = max(rates, key=rates.get)
     theirs(open_torchcodec, paths, best)
-    ours(open_ours, paths)
-    assert ours(checksums, calls(100)) == theirs(checksums, calls(100)) == expected
-    runs = {"framefeed": lambda n: ours(rate, calls(n)), "torchcodec": lambda n: theirs(rate, calls(n))}
+    for each in ours.values():
+        each(open_ours, paths)
+        assert each(checksums, calls(100)) == theirs(checksums, calls(100)) == expected
+    contenders = ours | {"torchcodec": theirs}
+    runs = {who: partial(lambda each, n: each(rate, calls(n)), each) for who, each in contenders.items()}
     return {who: spread(values) for who, values in in_rotation(runs).items()} | {"torchcodec_threads": best}
 
 
@@ -111,7 +114,8 @@ def table(rows):
 
 def main():
     rows = {}
-    with Contender() as ours, Contender() as theirs:
+    with ExitStack() as stack:
+        ours, theirs = versions_of_ours(stack), stack.enter_context(Contender())
         for workload in (
             "random frames, one a call",
             "random frames, 8 files a call",

@@ -2,7 +2,6 @@
 
 import threading
 from abc import ABC, abstractmethod
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,10 @@ from numpy.typing import NDArray
 from framefeed.engine.buffers import BufferPool
 from framefeed.engine.codecs import Picture
 from framefeed.engine.index import Orientation
-from framefeed.engine.pixels import PixelFormat, Planes, convert
+from framefeed.engine.pixels import PixelFormat, Planes, convert, planar_converter
 from framefeed.errors import BadValueError
+
+_UINT8 = np.dtype(np.uint8)
 
 
 class Canvas(ABC):
@@ -57,19 +58,17 @@ class ArrayCanvas(Canvas):
         self._buffers = buffers
         self._blocks: dict[int, NDArray[Any]] = {}
         self._lock = threading.Lock()
+        self._takes_rgb = pixels.content == "rgb" and not (pixels.bgr or pixels.to_float or pixels.size)
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         wanted = self.pixels
         turned = wanted.rotate and any(orientation)
-        as_converted = not (turned or wanted.bgr or wanted.to_float or wanted.letterbox)
-        planes = convert(
-            picture, wanted, orientation, partial(self._frame, slots[0]) if as_converted else np.empty
-        )
-        if as_converted and isinstance(planes, np.ndarray):
-            first = self._frame(slots[0], planes.shape, planes.dtype)
-            first[...] = planes  # NumPy skips this where the conversion has written to `first` itself.
+        is_plain = self._takes_rgb and not turned
+        if is_plain and not isinstance(picture, np.ndarray) and (converter := planar_converter(picture)):
+            first = self._frame(slots[0], converter.shape, _UINT8)
+            converter.convert(picture, first)
         else:
-            planes = planes[::-1] if wanted.bgr else planes
+            planes = convert(picture, wanted, orientation)[:: -1 if wanted.bgr else 1]
             first = self._write([_upright(p, orientation) for p in planes] if turned else planes, slots[0])
         for slot in slots[1:]:
             self._frame(slot, first.shape, first.dtype)[...] = first
@@ -98,8 +97,8 @@ class ArrayCanvas(Canvas):
                 if number not in self._blocks:
                     self._blocks[number] = self._buffers.empty((self.block_len, *shape), dtype)
                 block = self._blocks[number]
-        check_same_kind(block.shape[1:], block.dtype, shape, dtype)
         frame: NDArray[Any] = block[position]
+        check_same_kind(frame.shape, frame.dtype, shape, dtype)
         return frame
 
     def take(self, block: int) -> NDArray[Any]:

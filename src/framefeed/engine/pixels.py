@@ -22,7 +22,6 @@ Size: TypeAlias = tuple[int, int]
 
 _FULL_RANGE = 2
 _MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
-_UINT8 = np.dtype(np.uint8)
 
 
 class Converter(Protocol):
@@ -84,16 +83,15 @@ def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> 
     return height, width
 
 
-def convert(
-    picture: Picture,
-    wanted: PixelFormat,
-    orientation: Orientation,
-    place: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]] = np.empty,
-) -> Planes:
-    """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged.
+def planar_converter(frame: av.VideoFrame) -> PlanarConverter | None:
+    """This thread's way from the frame to full-size 8-bit RGB in any contiguous array, if there is one."""
+    if frame.interlaced_frame:
+        return None
+    return _scalers.planar(frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range)
 
-    Where the conversion can write into any contiguous array, it asks `place` for one.
-    """
+
+def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
+    """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged."""
     if isinstance(picture, np.ndarray):
         return _resize(picture, fitted_size(picture.shape[1:], wanted, orientation), wanted)
     stored = picture.height, picture.width
@@ -110,11 +108,10 @@ def convert(
         return _planar_rgb(picture, "gbrp16le", size, np.uint16)
     if size != stored:
         return _planar_rgb(picture, "gbrp", size, np.uint8)
-    kind = name, stored, picture.colorspace, picture.color_range
-    if picture.interlaced_frame or not _planar_is_exact(*kind):
+    if (converter := planar_converter(picture)) is None:
         return _packed_rgb(picture)
-    planes = place((3, *stored), _UINT8)
-    _scalers.planar(*kind).convert(picture, planes)
+    planes = np.empty(converter.shape, np.uint8)
+    converter.convert(picture, planes)
     return planes
 
 
@@ -156,7 +153,14 @@ class _Scalers(threading.local):
 
     def __init__(self) -> None:
         self.reformatter = lru_cache(maxsize=16)(_new_reformatter)
-        self.planar = lru_cache(maxsize=16)(PlanarConverter)
+        self.planar = lru_cache(maxsize=16)(_new_planar)
+
+
+def _new_planar(
+    name: str, height: int, width: int, colorspace: int, color_range: int
+) -> PlanarConverter | None:
+    kind = name, (height, width), colorspace, color_range
+    return PlanarConverter(*kind) if _planar_is_exact(*kind) else None
 
 
 def _new_reformatter(

@@ -42,7 +42,7 @@ class PlanarConverter:
 
     def __init__(self, name: str, size: tuple[int, int], colorspace: int, color_range: int) -> None:
         height, width = size
-        self._shape = (3, height, width)
+        self.shape = (3, height, width)
         # The "j" formats are the plain ones in full range.
         source, target = _format_number(name.replace("yuvj", "yuv").encode()), _format_number(b"gbrp")
         self._context = _new_context(
@@ -53,19 +53,20 @@ class PlanarConverter:
         weakref.finalize(self, _free_context, self._context).atexit = False
         matrix, is_full = _coefficients(colorspace), color_range == 2 or name.startswith("yuvj")
         _set_colours(self._context, matrix, is_full, matrix, True, 0, _UNIT, _UNIT)
+        self._area = height * width
         self._sources, self._source_strides = _Pointers(), _Strides()
         self._targets, self._target_strides = _Pointers(), _Strides(width, width, width)
 
     def convert(self, frame: av.VideoFrame, out: NDArray[np.uint8]) -> None:
         """`out` must be contiguous, of shape (3, height, width)."""
         red = ctypes.addressof(ctypes.c_char.from_buffer(out.data))
-        if out.shape != self._shape or out.itemsize != 1 or red % ALIGNMENT:
-            raise ValueError(f"{out.dtype}{out.shape} at {red:#x} cannot take a picture of {self._shape}")
-        for position, plane in enumerate(frame.planes):
-            self._sources[position], self._source_strides[position] = plane.buffer_ptr, plane.line_size
-        area = out.size // 3
-        self._targets[0], self._targets[1], self._targets[2] = red + area, red + 2 * area, red
-        height = self._shape[1]
+        if out.shape != self.shape or out.itemsize != 1 or red % ALIGNMENT:
+            raise ValueError(f"{out.dtype}{out.shape} at {red:#x} cannot take a picture of {self.shape}")
+        one, two, three = frame.planes
+        self._sources[:3] = [one.buffer_ptr, two.buffer_ptr, three.buffer_ptr]
+        self._source_strides[:3] = [one.line_size, two.line_size, three.line_size]
+        self._targets[:3] = [red + self._area, red + 2 * self._area, red]
+        height = self.shape[1]
         rows = _scale(
             self._context, self._sources, self._source_strides, 0, height, self._targets, self._target_strides
         )

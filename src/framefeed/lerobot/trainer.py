@@ -2,6 +2,7 @@
 
 lerobot picks a plug-in reader by a field of the dataset's meta/info.json, and refuses v2 before that. So
 for an unmodified dataset, the two names through which its factory opens one are replaced for the run.
+Its accelerator is made to hand each prepared DataLoader to `trainer_loader.py`.
 """
 
 import importlib
@@ -21,6 +22,7 @@ import pyarrow as pa
 from framefeed.errors import BadValueError, MissingFileError, UnavailableError, printable
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.selection import RowOfIndex
+from framefeed.lerobot.trainer_loader import take_over
 
 _SUPPORTED = "lerobot[training]>=0.7.1,<0.8"
 _REMEDY = f"Run `pip install '{_SUPPORTED}'`, or use framefeed.LeRobotDataset in a loop of your own."
@@ -49,7 +51,7 @@ def train(arguments: Sequence[str], reader_options: Mapping[str, Any]) -> None:
     """Run `lerobot-train` with these arguments. `reader_options` go to `LeRobotDataset`."""
     script, factory = _import_trainer()
     open_dataset = partial(TrainerDataset, **reader_options)
-    make_datasets = script.make_train_eval_datasets
+    make_datasets, make_accelerator = script.make_train_eval_datasets, script.make_accelerator
 
     def load_metadata(*names: Any, **place: Any) -> Any:
         return open_dataset(*names, **place, cache=None, cache_dir=None).meta
@@ -65,11 +67,24 @@ def train(arguments: Sequence[str], reader_options: Mapping[str, Any]) -> None:
         _check_fit(config, load_metadata(source.repo_id, **{name: getattr(source, name) for name in place}))
         return make_datasets(config)
 
+    def make_our_accelerator(config: Any) -> Any:
+        accelerator = make_accelerator(config)
+        prepare = accelerator.prepare_data_loader
+
+        def prepare_ours(*arguments: Any, **options: Any) -> Any:
+            if (loader := take_over(prepared := prepare(*arguments, **options))) is not None:
+                stack.enter_context(loader)
+            return prepared
+
+        accelerator.prepare_data_loader = prepare_ours
+        return accelerator
+
     with ExitStack() as stack:
         for owner, name, value in (
             (factory, "LeRobotDataset", open_dataset),
             (factory, "load_dataset_metadata", load_metadata),
             (script, "make_train_eval_datasets", make_checked_datasets),
+            (script, "make_accelerator", make_our_accelerator),
             (script, "submit_to_hf", _refuse_remote_job),
             (sys, "argv", ["framefeed train", *arguments]),
         ):

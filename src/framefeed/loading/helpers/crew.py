@@ -35,16 +35,24 @@ MAX_THREADS = 8
 _INTERPRETER_BYTES = 100 << 20
 
 
+def threads_a_helper(samples: Samples) -> int:
+    shares = (math.prod(camera.stored_size) // PIXELS_A_THREAD for camera in samples.cameras.values())
+    return max(1, min([MAX_THREADS, *shares]))
+
+
 def helpers_wanted(samples: Samples, threads: int) -> int:
     """As many as keep each interpreter far from full, as far as the budget holds their copies of the source.
 
     A remote source gets one, so that nothing is asked of the server twice.
     """
-    pixels = min((math.prod(camera.stored_size) for camera in samples.cameras.values()), default=math.inf)
-    each = max(1, min(pixels / PIXELS_A_THREAD, MAX_THREADS) // 1)
     fitting = 1 + budget_bytes(threads) // (samples.source.resident_bytes + _INTERPRETER_BYTES)
     limit = number_in_environment("FRAMEFEED_HELPERS", MAX_HELPERS)
-    return min(math.ceil(threads / each), fitting, limit, 1 if samples.source.is_remote else limit)
+    return min(
+        math.ceil(threads / threads_a_helper(samples)),
+        fitting,
+        limit,
+        1 if samples.source.is_remote else limit,
+    )
 
 
 class _Source:

@@ -53,6 +53,10 @@ class Lender(BufferPool):
         self._forked: set[int] = set()
         self._lock = threading.Lock()
 
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        self.collect()
+        return super().empty(shape, dtype)
+
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         with suppress(OSError, IndexError), ExitStack() as undo:
             undo.callback(self._unused.append, number := self._unused.pop())
@@ -78,8 +82,9 @@ class Lender(BufferPool):
     def collect(self) -> None:
         """Take back what the trainer has let go of."""
         with self._lock:
-            for number in self._ledger.nonzero()[0].tolist():
-                if self._ledger[number] == _FORKED:
+            ledger = self._ledger.copy()  # The trainer may write to it at any moment.
+            for number in ledger.nonzero()[0].tolist():
+                if ledger[number] == _FORKED:
                     self._forked.add(number)
                 self._ledger[number] = 0
                 del self._lent[number]

@@ -52,7 +52,6 @@ class _Server:
 
     def _handle(self, ticket: int | None, method: str, *arguments: Any) -> None:
         self._last_call = time.monotonic()
-        self._lender.collect()
         try:
             result = getattr(self, method)(*arguments)
         except Exception as error:
