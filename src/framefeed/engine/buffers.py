@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framefeed.process import ProcessLocal
+
 # The allocator recycles smaller blocks by itself.
 MIN_RECYCLED_BYTES = 1 << 17
 MAX_IDLE_BYTES = 1 << 28
@@ -58,3 +60,6 @@ class BufferPool:
     def _release(self, block: NDArray[np.uint8]) -> None:
         if (idle := self._idle.get(len(block))) is not None and self._may_reuse(block):
             idle.append(block)
+
+
+process_buffers = ProcessLocal(BufferPool)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from framefeed.arguments import one_of, whole_number
 from framefeed.counters import Counters
-from framefeed.engine.buffers import BufferPool
+from framefeed.engine.buffers import BufferPool, process_buffers
 from framefeed.engine.codec_pool import CodecPool, CodecSource
 from framefeed.engine.deliver import ArrayCanvas, Canvas
 from framefeed.engine.gpu import open_backend
@@ -19,9 +19,8 @@ from framefeed.threads import default_parallelism
 if TYPE_CHECKING:
     from framefeed.engine.gpu.device import Device
 
-# Decoders and idle output memory belong to the process, so a thousand open videos hold no more than one.
+# Idle decoders belong to the process, so a thousand open videos hold no more than one.
 _codecs = ProcessLocal(lambda: CodecPool(default_parallelism()))
-_buffers = ProcessLocal(BufferPool)
 
 
 class Engine:
@@ -63,10 +62,6 @@ class Engine:
     def codecs(self) -> CodecSource:
         return self._gpu.codecs(_codecs.get()) if self._gpu else _codecs.get()
 
-    @property
-    def buffers(self) -> BufferPool:
-        return _buffers.get()
-
     def own_format(self, pixels: PixelFormat) -> PixelFormat:
         """`pixels` as this engine makes them. Kept frames are filed under it."""
         return self._gpu.own_format(pixels) if self._gpu else pixels
@@ -74,7 +69,7 @@ class Engine:
     def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
         if self._gpu:
             return self._gpu.canvas(pixels, block_len)
-        return ArrayCanvas(pixels, block_len, self._outputs or self.buffers)
+        return ArrayCanvas(pixels, block_len, self._outputs or process_buffers.get())
 
     @property
     def lane(self) -> Lane:

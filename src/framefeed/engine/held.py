@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.engine.buffers import BufferPool
+from framefeed.engine.buffers import process_buffers
 from framefeed.engine.codecs import Picture
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
@@ -30,14 +30,13 @@ Kept = dict[int, tuple[Form, NDArray[np.uint8]]]
 class _KeepingCanvas(Canvas):
     """Its slots are packet indexes. It copies, since a decoder never frees a buffer that it once needed."""
 
-    def __init__(self, pixels: PixelFormat, buffers: BufferPool) -> None:
+    def __init__(self, pixels: PixelFormat) -> None:
         super().__init__(pixels, 1)
-        self._buffers = buffers
         self.kept: Kept = {}
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         form, arrays = pack(compact(picture, self.pixels, orientation))
-        memory = self._buffers.empty((form.nbytes + PADDING,), np.dtype(np.uint8))
+        memory = process_buffers.get().empty((form.nbytes + PADDING,), np.dtype(np.uint8))
         self.kept[slots[0]] = form, np.concatenate(arrays, out=memory[:-PADDING])
 
     def take(self, block: int) -> Any:
@@ -53,7 +52,7 @@ class Hold:
         keeping = []
         for request in requests:
             pixels, packets = request.canvas.pixels, request.stream.locate(request.frame_ids)[0]
-            canvas = _KeepingCanvas(pixels, engine.buffers)
+            canvas = _KeepingCanvas(pixels)
             canvas = self._canvases.setdefault(shelf_name(request.stream, pixels), canvas)
             keeping.append(replace(request, canvas=canvas, slots=packets.astype(np.int64)))
         self._steps = engine.plan([replace(each, describe=None) for each in keeping], stores, with_kept=False)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from framefeed.engine.buffers import BufferPool
+from framefeed.engine.buffers import process_buffers
 from framefeed.errors import BadValueError, UnavailableError
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ def is_tensor(value: Any) -> bool:
     return hasattr(value, "new_empty")
 
 
-def empty_batch(count: int, like: Any, buffers: BufferPool) -> Any:
-    shape = (count, *like.shape)
+def empty_batch(count: int, like: Any) -> Any:
+    shape, buffers = (count, *like.shape), process_buffers.get()
     if not is_tensor(like):
         return np.empty(shape, object) if like.dtype.hasobject else buffers.empty(shape, np.dtype(like.dtype))
     if not like.is_cpu or not like.ndim or not like.numel():

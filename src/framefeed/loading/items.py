@@ -179,7 +179,7 @@ class ItemDataset:
             pictures.setdefault(key, [None] * len(rows))[at] = contiguous(value)
             return
         if key not in pictures and hasattr(value, "shape"):
-            pictures[key] = empty_batch(len(rows), value, self._engine.buffers)
+            pictures[key] = empty_batch(len(rows), value)
         batch = pictures.get(key)
         if batch is None or batch.shape[1:] != getattr(value, "shape", None) or batch.dtype != value.dtype:
             raise BadValueError(

@@ -18,7 +18,7 @@ from framefeed.executor import URGENT, Job, next_priority
 from framefeed.threads import budget_bytes
 
 # Calls decoded ahead for each one that has kept the pattern, which bounds the waste when it ends.
-_GROWTH = 8
+_GROWTH = 16
 # All videos together leave most of the budget to loaders.
 _BUDGET_DIVISOR = 4
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from framefeed.arguments import checked_indices, whole_number
 from framefeed.counters import Counters
+from framefeed.engine.buffers import process_buffers
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
@@ -204,7 +205,11 @@ def _gather(parts: list[tuple[GopGroup, Frames]]) -> Frames:
     if any(frames.data.shape[1:] != like.shape[1:] for _, frames in parts):
         raise BadValueError(f"{name}: its frames differ in size. Pass image_size to decode_groups.")
     shape = (len(places), *like.shape[1:])
-    data = np.empty(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_empty(shape)
+    data = (
+        process_buffers.get().empty(shape, like.dtype)
+        if isinstance(like, np.ndarray)
+        else like.new_empty(shape)
+    )
     indices, times = np.empty((2, len(places)), np.int64)
     for position, part, row in places:
         frames = parts[part][1]
