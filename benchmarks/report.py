@@ -9,6 +9,7 @@ from xml.sax.saxutils import escape
 import datasets_speed
 import recordings
 import remote
+import training
 import videos_speed
 from harness import RESULTS
 from tables import markdown
@@ -70,8 +71,13 @@ def mixing(rows):
     )
 
 
-def chart(rows):
-    ratios = sorted(((datasets_speed.ratio(row), name) for name, row in rows.items()), reverse=True)
+def chart(rows, trained):
+    cold = {name for name, row in rows.items() if "floor" in row}
+    ratios = [
+        (datasets_speed.ratio(row), f"{name}, cold" if name in cold else name) for name, row in rows.items()
+    ]
+    ratios += [(training.train_ratio(row), f"framefeed train, {name}") for name, row in trained.items()]
+    ratios.sort(reverse=True)
     left, height = 270, 24 * len(ratios) + 60
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" '
@@ -82,10 +88,9 @@ def chart(rows):
     ]
     for position, (ratio, name) in enumerate(ratios):
         y, length = 42 + 24 * position, 380 * math.log(ratio) / math.log(ratios[0][0])
-        colour = "#2a6fb0" if "floor" in rows[name] else "#d9822b"
-        label = f"{name}, cold" if "floor" in rows[name] else name
+        colour = "#2a6fb0" if name.endswith(", cold") else "#d9822b"
         parts += [
-            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(label)}</text>',
+            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(name)}</text>',
             f'<rect x="{left + min(0, length):.0f}" y="{y}" '
             f'width="{abs(length):.0f}" height="17" fill="{colour}"/>',
             f'<text x="{left + max(0, length) + 6:.0f}" y="{y + 13}">{ratio:.1f}×</text>',
@@ -101,6 +106,7 @@ def main():
         "videos": videos(rows_of("videos")),
     }
     sections |= {"scale": scale(sizes), "mixing": mixing(sizes)}
+    sections |= training.tables(rows_of("training"))
     s3, mcap = rows_of("remote"), rows_of("recordings")
     sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
@@ -109,7 +115,7 @@ def main():
         page.write_text(
             re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
         )
-    (DOCS / "ratios.svg").write_text(chart(datasets))
+    (DOCS / "ratios.svg").write_text(chart(datasets, training.of_kind(rows_of("training"), "train")))
 
 
 if __name__ == "__main__":

@@ -9,23 +9,27 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import warnings
-from itertools import cycle, islice, product
+from collections import Counter
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
 import psutil
+from torch.utils.data import default_collate
 
 import framefeed as ff
 from support.datasets import code, make_dataset
+from support.loading import eventually, halve, helpers, is_gone
 from support.media import painted_numbers
 from support.object_server import Fault, ObjectServer
 
 LENGTH, STEPS = 90, np.array([-4, 0, 1])
+SIZE = (128, 192)  # Large enough for each sample's window to lie in a helper's memory file.
 MODES = [
     {"shuffle": True},
+    {"shuffle": True, "collate_fn": default_collate},
     {"shuffle": "blocks", "block_size": 16, "pool_blocks": 4},
     {"shuffle": True, "num_workers": 2, "multiprocessing_context": "fork"},
     {"shuffle": True, "num_workers": 2, "multiprocessing_context": "spawn"},
@@ -40,10 +44,6 @@ while True:
 """
 
 
-def halve(window):
-    return window[..., ::2, ::2]
-
-
 def checked_frames(batch):
     frames = np.clip(batch["frame_index"].numpy()[:, None] + STEPS, 0, LENGTH - 1)
     for camera, key in enumerate(("cam", "wrist")):
@@ -54,18 +54,73 @@ def checked_frames(batch):
     return 2 * frames.size
 
 
-def seconds_to_obey_ctrl_c(root):
+def seconds_to_obey_ctrl_c(root, server=None):
+    """With `server`, during a read that has stalled."""
     # A shell starts background jobs with SIGINT ignored, and a child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(
         [sys.executable, "-c", INTERRUPTED, root], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as run:
         run.stdout.readline()
+        if server:
+            server.faults.append(Fault("stall", float("inf")))
         time.sleep(0.5)
         begin = time.perf_counter()
         run.send_signal(signal.SIGINT)
         assert run.wait(10) == -signal.SIGINT
         return time.perf_counter() - begin
+
+
+def seconds_to_follow_a_killed_parent(root):
+    with subprocess.Popen([sys.executable, "-c", INTERRUPTED, root], stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        orphans, begin = helpers(run.pid), time.perf_counter()
+        run.kill()
+        assert orphans and eventually(lambda: all(map(is_gone, orphans)), 10)
+        return time.perf_counter() - begin
+
+
+class Keeper:
+    """Keeps some batches across passes and forks, writes to half of those, and checks both when it lets go."""
+
+    def __init__(self, random):
+        self._random, self._kept, self.checked = random, [], 0
+
+    def offer(self, batch):
+        if self._random.random() < 0.2:
+            mark = int(self._random.integers(256)) if self._random.random() < 0.5 else None
+            if mark is not None:
+                batch["cam"].fill_(mark)
+            self._kept.append((batch, mark))
+        if len(self._kept) > 12:
+            batch, mark = self._kept.pop(self._random.integers(len(self._kept)))
+            assert checked_frames(batch) if mark is None else (batch["cam"] == mark).all()
+            self.checked += 1
+
+
+def one_pass(loader, keeper, random, tally):
+    """About half of the passes are abandoned midway. In some that use helpers, one of those is killed."""
+    batches, failures = iter(loader), 0
+    kill_at = random.integers(4 * len(loader)) if not loader._workers else -1
+    for turn in range(min(len(loader), random.integers(1, 2 * len(loader)))):
+        try:
+            batch = next(batches)
+        except RuntimeError as error:
+            failures += 1
+            assert "killed by signal 9" in str(error) and 0 <= kill_at < turn and failures == 1, error
+            continue
+        tally["frames checked"] += checked_frames(batch)
+        keeper.offer(batch)
+        if turn == kill_at:
+            (victim := random.choice(helpers())).kill()
+            eventually(lambda: not victim.is_running())
+            tally["helpers killed"] += 1
+
+
+def usage_now():
+    family = [psutil.Process(), *helpers()]
+    memory_mb = sum(each.memory_full_info().pss for each in family) / 1e6
+    return memory_mb, sum(each.num_fds() for each in family), sum(each.num_threads() for each in family)
 
 
 def soak(root, server, minutes):
@@ -75,18 +130,19 @@ def soak(root, server, minutes):
         ff.LeRobotDataset("soak", place, delta_timestamps=offsets, return_uint8=True, **variant)
         for place, variant in product((root, f"{server.url}/{root.name}"), variants)
     ]
-    random, process, frames, faults, usage = np.random.default_rng(0), psutil.Process(), 0, 0, []
-    deadline = time.monotonic() + 60 * minutes
+    random, tally, usage, orphans_s = np.random.default_rng(0), Counter(), [], []
+    keeper, deadline = Keeper(random), time.monotonic() + 60 * minutes
     for number, (dataset, mode) in enumerate(cycle(product(datasets, MODES))):
         if time.monotonic() > deadline:
-            return frames, faults, usage
+            tally |= {"kept batches checked": keeper.checked, "parents killed": len(orphans_s)}
+            return tally, usage, max(orphans_s)
         server.faults[:] = injected = [Fault(kind) for kind in (429, 503, "reset", "short")]
         server.seen.clear()
-        loader = dataset.to_dataloader(16, seed=number, **mode)
-        # About half of the passes are abandoned midway.
-        frames += sum(map(checked_frames, islice(loader, int(random.integers(1, 2 * len(loader))))))
-        faults += sum(fault.times == 0 for fault in injected)
-        usage.append((process.memory_info().rss / 1e6, process.num_fds(), threading.active_count()))
+        one_pass(dataset.to_dataloader(16, seed=number, **mode), keeper, random, tally)
+        tally["storage faults"] += sum(fault.times == 0 for fault in injected)
+        usage.append(usage_now())
+        if number % 25 == 0:
+            orphans_s.append(seconds_to_follow_a_killed_parent(root))
 
 
 def main():
@@ -95,14 +151,26 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FRAMEFEED_CACHE_HOME"] = f"{folder}/cache"
         root = make_dataset(
-            Path(folder, "data"), "v2.1", [LENGTH] * 12, ("cam", "wrist"), gop=8, b_frames=2, open_gop=True
+            Path(folder, "data"),
+            "v2.1",
+            [LENGTH] * 12,
+            ("cam", "wrist"),
+            size=SIZE,
+            gop=8,
+            b_frames=2,
+            open_gop=True,
         )
-        interrupt_s = seconds_to_obey_ctrl_c(root)
         with ObjectServer(folder) as server:
-            frames, faults, usage = soak(root, server, minutes)
-    print(f"{len(usage)} passes, {frames} frames checked, {faults} faults, Ctrl-C in {interrupt_s:.2f} s")
+            interrupt_s = max(
+                seconds_to_obey_ctrl_c(root), seconds_to_obey_ctrl_c(f"{server.url}/data", server)
+            )
+            tally, usage, orphans_s = soak(root, server, minutes)
+    print(f"{len(usage)} passes,", ", ".join(f"{count} {what}" for what, count in tally.items()))
+    print(f"Ctrl-C in {interrupt_s:.2f} s; helpers outlived a killed parent by {orphans_s:.2f} s at most")
     quarter, grown = len(usage) // 4, []
-    for name, values, allowance in zip(("RSS in MB", "descriptors", "threads"), zip(*usage), (40, 16, 4)):
+    for name, values, allowance in zip(
+        ("PSS with helpers, in MB", "descriptors", "threads"), zip(*usage), (40, 16, 4)
+    ):
         early, late = statistics.median(values[quarter : 2 * quarter]), statistics.median(values[-quarter:])
         print(f"{name}: {early:.0f} in the second quarter, {late:.0f} in the last")
         grown += [name] * (late > early + allowance)

@@ -43,3 +43,21 @@ def painted(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache_home(tmp_path_factory):
     os.environ["FRAMEFEED_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache_home"))
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """40 frames of "cam", each big enough to travel in a memory file. Do not change it."""
+    return make_dataset(tmp_path_factory.mktemp("large"), lengths=(20, 20), size=(192, 256))
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Loaders decode in this process, where a test's patches reach them."""
+    monkeypatch.setenv("FRAMEFEED_HELPERS", "0")
+
+
+@pytest.fixture(params=["helpers", "in_process"])
+def anywhere(request):
+    if request.param == "in_process":
+        request.getfixturevalue("in_process")

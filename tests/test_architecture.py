@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -19,21 +20,21 @@ LEVELS = {
 LEVELS |= {"__init__": 6, "__main__": 8}
 
 
-def imported_parts(path):
+def imported_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, path
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("framefeed."))
+        yield from (name for name in names if name.startswith("framefeed."))
 
 
 def test_imports_point_one_way():
     edges = {
-        (path.relative_to(SOURCE).parts[0].removesuffix(".py"), part)
+        (path.relative_to(SOURCE).parts[0].removesuffix(".py"), name.split(".")[1])
         for path in SOURCE.rglob("*.py")
-        for part in imported_parts(path)
+        for name in imported_names(path)
     }
     assert ("lerobot", "engine") in edges
     assert not [(a, b) for a, b in edges if a != b and b in LEVELS and LEVELS[b] >= LEVELS.get(a, 0)]
@@ -43,3 +44,24 @@ def test_only_one_module_runs_ffmpegs_scaler():
     """PyAV's own way starts threads, which hang a forked child."""
     scaling = re.compile(r"\.(reformat|to_ndarray|to_image|to_rgb)\(")
     assert [path.name for path in SOURCE.rglob("*.py") if scaling.search(path.read_text())] == ["pixels.py"]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {
+        ".".join(("framefeed", *path.relative_to(SOURCE).with_suffix("").parts)): path
+        for path in SOURCE.rglob("*.py")
+    }
+    imports = {
+        module: {each for name in imported_names(path) for each in (name, name.rpartition(".")[0])}
+        & modules.keys()
+        for module, path in modules.items()
+    }
+    assert "framefeed.engine.read" in imports["framefeed.engine.engine"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_only_the_executor_runs_work_on_threads():
+    """The other three each wait on a descriptor or a clock."""
+    starting = re.compile(r"Thread\(|PoolExecutor")
+    names = sorted(path.name for path in SOURCE.rglob("*.py") if starting.search(path.read_text()))
+    assert names == ["curl.py", "executor.py", "helper.py", "server.py"]

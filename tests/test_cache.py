@@ -10,13 +10,10 @@ import pytest
 
 import framefeed as ff
 from support.datasets import code, make_dataset
+from support.loading import read
 from support.media import painted_numbers, write_video
 
 FRAME_BYTES = 64 * 96 * 3 // 2 + 128
-
-
-def read(root, **options):
-    return ff.LeRobotDataset("test", root, **{"array_type": "numpy", "return_uint8": True} | options)
 
 
 def epoch(dataset, seed=0, key="cam", **options):
@@ -117,7 +114,7 @@ def test_any_state_after_a_power_loss_gives_right_frames_and_heals(root, tmp_pat
 
 
 @pytest.mark.parametrize("writes", [0, 2, 9, 10, 11])
-def test_a_full_disk_only_slows_reading(root, tmp_path, monkeypatch, writes):
+def test_a_full_disk_only_slows_reading(root, tmp_path, monkeypatch, in_process, writes):
     expected, left, write = epoch(read(root))[0], iter(range(writes)), os.pwritev
 
     def filling(descriptor, parts, offset):

@@ -184,6 +184,22 @@ def test_what_nvdec_cannot_do_goes_to_the_cpu_or_raises(tmp_path, faults, encodi
         assert sessions.created <= 1 and len(sessions) == 0
 
 
+def test_pictures_that_av_cannot_export_go_to_the_cpu_and_av_is_named(clip):
+    broken = mock.patch("support.stand_in_gpu._Plane.__dlpack__", side_effect=AttributeError("no stream"))
+    for fault in (broken, mock.patch.dict("framefeed.engine.gpu.yuv._SURFACES", clear=True)):
+        with stand_in_gpu(), fault:
+            video = ff.Video(clip, device="cuda")
+            assert painted_numbers(video.frames_at_indices([9]).data) == [9]
+            assert route(video).startswith("cpu: ") and f"av {av.__version__} cannot hand" in route(video)
+
+
+def test_random_reads_of_a_video_make_one_decoder(gpu, clip):
+    video = ff.Video(clip, device="cuda", decode_parallelism=1)
+    for frame_id in np.random.default_rng(0).integers(0, 24, 80).tolist():
+        assert painted_numbers(video.frames_at_indices([frame_id]).data) == [frame_id]
+    assert backend.sessions_of(gpu).created == 1
+
+
 def test_off_never_tries(gpu, clip):
     video = ff.Video(clip, device="cuda", hardware_decode="off")
     assert painted_numbers(video.frames_at_indices([9]).data) == [9]
@@ -301,7 +317,7 @@ def test_every_tensor_is_handed_over_and_matches_the_cpus(gpu, mixed):
 
 
 @pytest.mark.parametrize("options", [{}, {"image_size": (32, 40)}, {"image_transforms": torch.sqrt}])
-def test_workers_only_fetch_and_nothing_changes_pixels(gpu, mixed, options):
+def test_neither_workers_nor_a_cache_change_pixels(gpu, mixed, options):
     plain = windows(mixed, device="cuda", **options)
     expected = list(plain.to_dataloader(8, True))
     fetched = windows(mixed, device="cuda", **options)

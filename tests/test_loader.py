@@ -15,32 +15,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import framefeed as ff
-from framefeed.engine import buffers
+from framefeed.engine import held
 from framefeed.engine.deliver import ArrayCanvas
 from framefeed.loading.order import Order
 from framefeed.threads import default_parallelism
 from support.datasets import code, make_dataset
+from support.loading import checked, halve, read
 from support.media import painted_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
-
-
-def read(root, **options):
-    return ff.LeRobotDataset("test", root, **{"array_type": "numpy", "return_uint8": True} | options)
-
-
-def checked(batches):
-    """Each batch's indexes, after checking every frame against its painted number."""
-    indexes = []
-    for batch in batches:
-        expected = code(np.asarray(batch["episode_index"]), np.asarray(batch["frame_index"]))
-        assert painted_numbers(batch["cam"]) == expected.tolist()
-        indexes.append(batch["index"].tolist())
-    return indexes
-
-
-def halve(window):
-    return window[..., ::2, ::2]
 
 
 @pytest.mark.parametrize("transform", [None, halve])
@@ -225,25 +208,27 @@ def test_cores_are_divided_among_local_ranks(monkeypatch):
     ids=str,
 )
 @pytest.mark.parametrize("stride", [1, 15])
-def test_transforms_see_few_full_size_windows_at_once(tmp_path, monkeypatch, kind, stride):
-    alive, peaks, works, held = weakref.WeakValueDictionary(), [], [], []
-    allocate, pause = buffers.BufferPool.empty, staged._PausedWork.__init__
+@pytest.mark.parametrize("held_frames", [999, 100])
+def test_transforms_see_few_full_size_windows_at_once(
+    tmp_path, monkeypatch, in_process, kind, stride, held_frames
+):
+    def counting(method, memory_of, peaks):
+        alive = weakref.WeakValueDictionary()
 
-    def counted(self, shape, dtype):
-        array = allocate(self, shape, dtype)
-        owner = array if array.base is None else array.base
-        alive[id(owner)] = owner
-        peaks.append(len(alive))
-        return array
+        def counted(canvas, *arguments):
+            method(canvas, *arguments)
+            array = memory_of(canvas, arguments[-1][0])
+            owner = array if array.base is None else array.base
+            alive[id(owner)] = owner
+            peaks.append(len(alive))
 
-    def transform(window):
-        held.append(sum(len(work._held) for work in works))
-        return halve(window)
+        return counted
 
-    monkeypatch.setattr(buffers.BufferPool, "empty", counted)
-    monkeypatch.setattr(
-        staged._PausedWork, "__init__", lambda self, *a: (pause(self, *a), works.append(self))[0]
-    )
+    windows, frames_held = [], []
+    put = counting(ArrayCanvas.put, lambda canvas, slot: canvas._blocks[slot // 16], windows)
+    keep = counting(held._KeepingCanvas.put, lambda canvas, slot: canvas.kept[slot][1], frames_held)
+    frame_bytes = 64 * 96 * 3 // (2 if kind["videos"] else 1)
+    monkeypatch.setattr("framefeed.loading.items.budget_bytes", lambda _: 2 * held_frames * frame_bytes)
     offsets = dict.fromkeys("ab", np.arange(16) * stride / 30)
     dataset = read(
         make_dataset(tmp_path, lengths=[250], **kind), delta_timestamps=offsets, decode_parallelism=2
@@ -251,13 +236,14 @@ def test_transforms_see_few_full_size_windows_at_once(tmp_path, monkeypatch, kin
     rows = np.random.default_rng(0).integers(0, 235, 32)
     dataset.__getitems__(rows)
     plain = dataset.counters.packets_decoded
-    dataset.set_image_transforms(transform)
-    peaks.clear()
+    dataset.set_image_transforms(halve)
+    monkeypatch.setattr(ArrayCanvas, "put", put)
+    monkeypatch.setattr(held._KeepingCanvas, "put", keep)
     (batch,) = dataset.to_dataloader(batch_sampler=[rows])
     frames = np.minimum(rows[:, None] + np.arange(16) * stride, 249)
     assert painted_numbers(batch["b"]) == code(0, frames, 1).tolist()
-    assert len(peaks) == 64 and max(peaks) <= 4 and max(held) <= 64 + 4 * 16
-    assert stride > 1 or dataset.counters.packets_decoded == 2 * plain
+    assert 0 < max(windows) <= 4 and 0 < max(frames_held) <= held_frames
+    assert held_frames == 100 or dataset.counters.packets_decoded == 2 * plain
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -273,16 +259,8 @@ def test_seeded_random_transforms_repeat(painted, torch, workers):
     assert torch.equal(run(1), run(4))
 
 
-def loader_threads():
-    return [
-        thread.name
-        for thread in threading.enumerate()
-        if thread.name.startswith(("framefeed-plan", "framefeed-start"))
-    ]
-
-
 @pytest.mark.parametrize("transform", [None, halve])
-def test_a_failure_leaves_nothing_running_and_the_next_batch_works(painted, tmp_path, transform):
+def test_a_failure_leaves_nothing_running_and_the_next_batch_works(painted, tmp_path, anywhere, transform):
     root = shutil.copytree(painted, tmp_path / "copy")
     path = root / "videos/cam/chunk-000/file-001.mp4"
     content = path.read_bytes()
@@ -292,19 +270,20 @@ def test_a_failure_leaves_nothing_running_and_the_next_batch_works(painted, tmp_
     assert checked([next(batches)]) == [[1, 2]]
     with pytest.raises(ValueError, match=r"episode 2, camera 'cam'.*file-001\.mp4, frame \d"):
         next(batches)
-    assert dataset.counters._decoding == 0 and not loader_threads()
+    assert checked(batches) == [[3]] and dataset.counters._decoding == 0
     assert painted_numbers(dataset[3]["cam"]) == 3
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_an_abandoned_pass_leaves_nothing_running(painted, shuffle):
+def test_an_abandoned_pass_leaves_nothing_running(painted, in_process, shuffle):
     dataset = read(painted)
     for _ in range(20):
-        next(iter(dataset.to_dataloader(4, shuffle)))
-        assert dataset.counters._decoding == 0 and not loader_threads()
+        with dataset.to_dataloader(4, shuffle) as loader:
+            next(iter(loader))
+        assert dataset.counters._decoding == 0
 
 
-def test_a_dropped_batch_is_freed_without_the_collector(painted):
+def test_a_dropped_batch_is_freed_without_the_collector(painted, anywhere):
     gc.disable()
     try:
         batches = iter(read(painted).to_dataloader(16))

@@ -39,7 +39,7 @@ def test_a_dataset(folder, serve):
     assert [painted_numbers(item[CAMERA]) for item in dataset[::99]] == [0, 57, 54, 51, 48]
 
 
-def test_a_dataset_announces_each_chunk_once_before_it_decodes(folder, serve, monkeypatch):
+def test_a_dataset_announces_each_chunk_once_before_it_decodes(folder, serve, monkeypatch, in_process):
     served = serve("http", folder)
     dataset = ff.RecordingDataset(
         served.url("run.mcap"), 10, storage_options=served.options, array_type="numpy"
@@ -47,7 +47,6 @@ def test_a_dataset_announces_each_chunk_once_before_it_decodes(folder, serve, mo
     monkeypatch.setattr(container, "_chunks", container.ProcessLocal(container._chunks._factory))
     monkeypatch.setattr(RemoteFile, "read", None)
     opened = dataset.counters.bytes_read
-    assert dataset._is_remote
     shown = [n for batch in dataset.to_dataloader(400) for n in painted_numbers(batch[CAMERA])]
     assert shown == [3 * n % 60 for n in range(400)]
     assert dataset.counters.bytes_read - opened < (folder / "run.mcap").stat().st_size

@@ -4,7 +4,6 @@
 
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -119,22 +118,19 @@ def test_only_the_needed_files_and_columns_are_read(serve, local):
     assert len(requests) <= 4 and sum(request.sent for request in requests) < path.stat().st_size / 8
 
 
-def test_batches_are_fetched_ahead_and_a_stall_can_be_left(serve, local):
+def test_batches_are_fetched_ahead_and_a_stall_can_be_left(serve, local, anywhere):
     served = serve("http", local)
     remote = dataset(served.url(), decode_parallelism=1, storage_options={"timeout_s": 999})
     epoch(remote)
     served.server.hold_until = 20
     list(remote.to_dataloader(1, sampler=range(139, 0, -3)))
     assert served.server.hold_until == 0
-    before = set(threading.enumerate())
     served.server.faults.append(Fault("stall", float("inf"), "file-001"))
     # Too few to take every connection, should they be planned before the first.
     batches = iter(remote.to_dataloader(1, sampler=[60] + [130] * 15))
     assert next(batches)["index"] == [60]
     batches.close()
-    assert not [
-        each for each in set(threading.enumerate()) - before if each.name.startswith("framefeed-plan")
-    ]
+    assert list(batches) == [] and remote.counters._decoding == 0
 
 
 def test_the_disk_cache_makes_later_epochs_local(serve, local, expected):

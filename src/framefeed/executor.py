@@ -11,6 +11,7 @@ import itertools
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -161,11 +162,13 @@ class Job(Scope, Generic[R]):
                 time.sleep(_RETRY_S)
                 continue
             except BaseException as error:
-                self._error = self._error or error
+                # Its frames hold memory, and reads that go on until they are dropped.
+                traceback.clear_frames(error.__traceback__)
+                self._error = self._error or (None if isinstance(error, CancelledError) else error)
                 self._cancelled = True
             if queue[:1] != [entry]:
                 break
-        _current.scope = None
+        _current.scope = item = None
 
     def _finish(self) -> None:
         result, error = self._result, self._error or (CancelledError() if self.stopped else None)
@@ -261,6 +264,14 @@ class _Executor:
 
 _executor = ProcessLocal(_Executor)
 atexit.register(lambda: _executor.get().stop())
+
+
+def outermost_scope() -> Scope | None:
+    """That of the work which this thread does."""
+    scope = _current.scope
+    while scope and scope._parent:
+        scope = scope._parent
+    return scope
 
 
 def check_stop() -> None:

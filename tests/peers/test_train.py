@@ -1,6 +1,8 @@
 """`framefeed train` against plain `lerobot-train`: a few CPU steps of a small ACT policy."""
 
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +12,7 @@ from lerobot.scripts import lerobot_train
 
 import framefeed as ff
 from framefeed.cli.app import main
+from framefeed.lerobot import trainer
 from support.datasets import edit_json, make_dataset
 
 SMALL_ACT = [
@@ -34,12 +37,12 @@ def run(monkeypatch, tmp_path):
         steps[-1]["loss"] = result[0].item()
         return result
 
-    def run(trainer, root, *arguments):
+    def run(who, root, *arguments):
         steps.clear()
         runs.append(tmp_path / f"run{len(runs)}")
         if root is not None:
             arguments = [*SMALL_ACT, f"--dataset.root={root}", f"--output_dir={runs[-1]}", *arguments]
-        if trainer == "lerobot":
+        if who == "lerobot":
             monkeypatch.setattr(sys, "argv", ["lerobot-train", *arguments])
             lerobot_train.main()
         else:
@@ -78,6 +81,57 @@ def test_augmentation_applies_to_the_same_samples(run, cameras):
     ours = run("framefeed", cameras, *arguments)
     assert [step["index"] for step in ours] == [step["index"] for step in expected]
     assert ours != run("framefeed", cameras)
+
+
+def test_python_transforms_keep_lerobots_workers_and_their_draws(run, cameras, monkeypatch):
+    arguments = ["--dataset.image_transforms.enable=true", "--num_workers=1", "--batch_size=1"]
+    arguments += ["--dataloader_multiprocessing_context=fork"]
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "take_over", lambda prepared: None)
+        in_torchs_loader = run("framefeed", cameras, *arguments)
+    monkeypatch.setattr("framefeed.loading.loader.Ahead", None)
+    assert len(in_torchs_loader) == 3 and run("framefeed", cameras, *arguments) == in_torchs_loader
+
+
+def test_the_trainers_process_decodes_nothing_over_several_epochs(run, cameras, monkeypatch):
+    arguments = ["--batch_size=16", "--steps=9", "--dataset.eval_split=0.3", "--eval_steps=4"]
+    expected = run("lerobot", cameras, *arguments)
+    monkeypatch.setattr("framefeed.engine.decode.Pass.pictures", None)
+    assert len(expected) > 9 and run("framefeed", cameras, *arguments, "--num_workers=2") == expected
+
+
+RANK_PROGRAM = """
+import os, sys
+from lerobot.policies.act.modeling_act import ACTPolicy
+from lerobot.scripts import lerobot_train
+from framefeed.cli.app import main
+
+forward, who, log = ACTPolicy.forward, sys.argv.pop(1), open(sys.argv.pop(1) + os.environ["RANK"], "w", 1)
+def spy(policy, batch):
+    result = forward(policy, batch)
+    print(batch["index"].tolist(), result[0].item(), file=log)
+    return result
+ACTPolicy.forward = spy
+lerobot_train.main() if who == "lerobot" else sys.exit(main(["train", *sys.argv[1:]]))
+"""
+
+
+def test_two_ranks_get_lerobots_samples_and_losses(cameras, tmp_path):
+    (tmp_path / "rank.py").write_text(RANK_PROGRAM)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    for who in ("lerobot", "framefeed"):
+        arguments = [
+            *SMALL_ACT,
+            f"--dataset.root={cameras}",
+            f"--output_dir={tmp_path}/run-{who}",
+            "--steps=9",
+        ]
+        command = [*launch, tmp_path / "rank.py", who, tmp_path / who, *arguments]
+        subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    theirs, ours = (
+        [(tmp_path / f"{who}{n}").read_text() for n in (0, 1)] for who in ("lerobot", "framefeed")
+    )
+    assert ours == theirs and ours[0] != ours[1] and ours[0].count("\n") == 9
 
 
 def test_same_losses_with_language_columns(run, language):

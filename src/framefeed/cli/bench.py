@@ -15,6 +15,7 @@ from framefeed.cli.subject import Subject
 from framefeed.cli.terminal import byte_size, print_json, print_table, progress, say
 from framefeed.cli.workloads import DatasetWorkload, Settings, VideoWorkload, samples_per_s
 from framefeed.errors import BadValueError, counted
+from framefeed.loading.helpers.crew import crew
 from framefeed.threads import default_parallelism
 
 # A smaller gain cannot be told from the noise of so short a run.
@@ -63,6 +64,7 @@ def bench(
     with progress("Measuring", 2) as advance:
         rate = samples_per_s(workload.batches(), seconds)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak += crew.get().peak_bytes()
         advance(1)
         stages_ms, packets = profile_stages(workload, seconds / 2)
     report |= {"samples_per_s": round(rate, 1), "first_batch_s": round(first_batch_s, 3)}

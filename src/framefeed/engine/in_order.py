@@ -26,6 +26,12 @@ class InOrder:
     def __del__(self) -> None:
         self.scope.cancel()
 
+    def close(self) -> None:
+        """Cancel its reads, and give the decoder back."""
+        self.scope.cancel()
+        if self._last:
+            self._let_go()
+
     def start(
         self, request: Request, starts: Sequence[int], priority: int, *, goes_on: bool
     ) -> list[Job[None]]:

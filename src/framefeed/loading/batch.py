@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,9 +68,7 @@ class Batch:
         self._begun = 0
         self._held: Held | None = None
         self._converting: tuple[Job[None], list[_Window], dict[int, Canvas]] | None = None
-        # With little room, frames are held for some stages at a time, and a few packets are decoded twice.
-        parts = -(-sum(map(_held_bytes, self._staged)) // max(1, form.hold_bytes))
-        self._stages_a_hold = max(1, len(self._stages) // max(1, parts))
+        self._held_until = 0
         self._hold = self._plan_hold(0) if self._stages else None
 
     def decode(self, priority: int) -> Decoded:
@@ -100,7 +99,7 @@ class Batch:
 
     def _convert_next(self) -> tuple[Job[None], list[_Window], dict[int, Canvas]]:
         stage, self._begun = self._begun, self._begun + 1
-        if stage and not stage % self._stages_a_hold:
+        if stage == self._held_until:
             self._held = None
             self._held = Held([hold.start(URGENT)]) if (hold := self._plan_hold(stage)) else None
         requests, canvases = self._requests(self._stages[stage])
@@ -108,10 +107,21 @@ class Batch:
         return self._engine.start(self._engine.plan(requests, stores)), self._stages[stage], canvases
 
     def _plan_hold(self, stage: int) -> Hold | None:
+        """For as many stages from this one as fit. With little room, a few packets are decoded twice."""
+        self._held_until = len(self._stages)
         if self._stores.held:  # A block shuffle holds them already.
             return None
-        windows = [window for each in self._stages[stage : stage + self._stages_a_hold] for window in each]
-        return Hold(self._engine, self._requests(windows)[0], self._stores)
+        while True:
+            requests, canvases = self._requests(
+                [*chain.from_iterable(self._stages[stage : self._held_until])]
+            )
+            frame_bytes = {
+                canvas: self._staged[n].camera.frame_bytes(is_held=True) for n, canvas in canvases.items()
+            }
+            needed = sum(len(np.unique(each.frame_ids)) * frame_bytes[each.canvas] for each in requests)
+            if needed <= self._form.hold_bytes or self._held_until == stage + 1:
+                return Hold(self._engine, requests, self._stores)
+            self._held_until = (stage + self._held_until) // 2
 
     def _requests(self, windows: Sequence[_Window]) -> tuple[list[Request], dict[int, Canvas]]:
         chosen: dict[int, Any] = defaultdict(lambda: np.zeros(self._count, bool))
@@ -141,7 +151,3 @@ def _by_first_frame(windows: CameraWindows) -> list[int]:
 def _share_of_slot(windows: CameraWindows) -> IntArray:
     slots = [share.slots for share in windows.shares]
     return np.arange(len(slots)).repeat(list(map(len, slots)))[np.concatenate(slots).argsort()]
-
-
-def _held_bytes(windows: CameraWindows) -> int:
-    return sum(len(np.unique(ids)) for _, ids, _ in windows.shares) * windows.camera.frame_bytes(is_held=True)

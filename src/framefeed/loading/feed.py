@@ -63,7 +63,7 @@ class Feed:
         self._samples, self._engine, self._form = samples, engine, form
         self._stores = Stores(samples.cache, finish_gops=LONG_GOP)
         self._planners = _REMOTE_PLANNERS if samples.source.is_remote else _LOCAL_PLANNERS
-        self._scope = Scope(detached=True)
+        self.scope = Scope(detached=True)
         self._priorities: dict[int, int] = defaultdict(next_priority)
         self._planned: dict[int, Job[Batch]] = {}
         self._staging: dict[int, Job[Batch]] = {}
@@ -71,12 +71,12 @@ class Feed:
 
     @property
     def is_done(self) -> bool:
-        return self._scope.stopped and self._scope.is_idle
+        return self.scope.stopped and self.scope.is_idle
 
     def plan(self, task: Task) -> None:
         priority = self._priorities[task.number]
         self._blocks = [each for each in self._blocks if each[0].last_batch >= task.number]
-        with self._scope.entered():
+        with self.scope.entered():
             for block in task.blocks:
                 hold = partial(self._hold, block.rows, self._priorities[block.first_batch])
                 self._blocks.append((block, call(self._planners, hold, priority)))
@@ -102,23 +102,23 @@ class Feed:
         planned, priority = self._planned.pop(task.number), self._priorities.pop(task.number)
         if self._form.staged:
             self._staging[task.number] = planned
-        with self._scope.entered():
+        with self.scope.entered():
             return call(WAITERS, lambda: planned.wait().decode(priority), priority, planned).future
 
     def next_stage(self, number: int, is_last: bool) -> Future[Stage]:
         batch = self._staging[number].wait()
         # Any earlier batch that is still here has failed.
         self._staging = {n: job for n, job in self._staging.items() if n >= number + is_last}
-        with self._scope.entered():
+        with self.scope.entered():
             return call(WAITERS, batch.next_stage).future
 
     wait = staticmethod(result_of)
 
     def cancel(self) -> None:
-        self._scope.cancel()
+        self.scope.cancel()
         # Dropping a plan cancels the reads that it has announced.
         self._planned, self._staging, self._blocks = {}, {}, []
 
     def close(self) -> None:
         self.cancel()
-        self._scope.drain()
+        self.scope.drain()

@@ -49,7 +49,7 @@ class Forecast:
         try:
             return self._read(frame_ids, pixels)
         except BaseException:
-            self._reader, self._ahead, self._streak = None, deque(), 0
+            self._stop_following()
             raise
         finally:
             self._lock.release()
@@ -60,10 +60,11 @@ class Forecast:
             last and self._ahead and pixels == last[1] and np.array_equal(frame_ids, self._ahead[0][0])
         )
         if self._ahead and not is_foreseen:
-            self._reader, self._ahead, self._streak, self._patience = None, deque(), 0, 2 * self._patience
+            self._stop_following()
+            self._patience *= 2
         if not is_foreseen and not self._follows(frame_ids, last):
             # Keeping a decoder open can cost packets past the last target, which a random read is spared.
-            self._streak = 0
+            self._stop_following()
             return self._read_alone(frame_ids, pixels)
         call = self._ahead.popleft() if is_foreseen else self._start(frame_ids, pixels, URGENT)
         step = 0
@@ -76,6 +77,11 @@ class Forecast:
         if step and self._streak >= self._patience:
             self._foresee(frame_ids, pixels, data.nbytes)
         return data
+
+    def _stop_following(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader, self._ahead, self._streak = None, deque(), 0
 
     def _read_alone(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
         request = self._request(frame_ids, pixels)

@@ -5,12 +5,14 @@ import itertools
 import math
 import os
 import pickle
+import re
 import threading
 import warnings
 import weakref
 from collections import defaultdict, deque
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from framefeed.arguments import number_in_environment
@@ -62,7 +64,8 @@ class _Source:
         self.counters = counters
         self.description = pickle.dumps((samples, counters), pickle.HIGHEST_PROTOCOL)
         self.peaks: dict[Helper, int] = defaultdict(int)
-        self.warned: set[str] = set()
+        self.topics: dict[str, Warning] = {}
+        self.warnings: deque[Warning] = deque()
 
 
 class Crew:
@@ -75,7 +78,6 @@ class Crew:
         self._claims: int | None = None
         self._sources: dict[int, _Source] = {}
         self._feeds: weakref.WeakSet[HelperFeed] = weakref.WeakSet()
-        self._warnings: deque[Warning] = deque()
         self._cannot_start = False
         self._has_warned = False
         atexit.register(self._dismiss)
@@ -114,7 +116,11 @@ class Crew:
                 self._warn_of_fallback(error)
                 return None
             self._sources[samples.token].peaks.clear()
-            self._feeds.add(feed := HelperFeed(self, helpers, samples.token, threads, split, form))
+            self._feeds.add(
+                feed := HelperFeed(
+                    self, helpers, samples.token, self._sources[samples.token].warnings, threads, split, form
+                )
+            )
             return feed
 
     def _ready(self, samples: Samples, counters: Counters, count: int) -> list[Helper]:
@@ -127,7 +133,7 @@ class Crew:
             weakref.finalize(samples, self._forget, token).atexit = False
         for position in range(count):
             if position == len(self._helpers) or not self._helpers[position].is_alive():
-                self._helpers[position : position + 1] = [Helper(self._claims, self._report)]
+                self._helpers[position : position + 1] = [Helper(self._claims, self)]
             if token not in (helper := self._helpers[position]).sources:
                 helper.sources[token] = helper.ask(
                     "learn", token, self._sources[token].description, environment()
@@ -155,23 +161,25 @@ class Crew:
             if helper.sources.pop(token, None):
                 helper.tell("forget", token)
 
-    def _report(self, helper: Helper, counts: dict[int, dict[str, int]], warned: list[Warning]) -> None:
-        for token, values in counts.items():
-            if source := self._sources.get(token):
-                source.peaks[helper] = max(source.peaks[helper], values["peak_parallel_decodes"])
-                source.counters._merge(
-                    Counters(**values | {"peak_parallel_decodes": sum(source.peaks.copy().values())})
-                )
-        self._warnings += warned
+    def peak_bytes(self) -> int:
+        """The sum of the living helpers' peak resident sizes."""
+        texts = [
+            Path(f"/proc/{each.process.pid}/status").read_text() for each in self._helpers if each.is_alive()
+        ]
+        return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", "".join(texts))))
 
-    def pass_on_warnings(self, token: int) -> None:
-        """On the caller's thread, where its filters apply. What several helpers say comes once."""
-        with suppress(IndexError):
-            while True:
-                warning, warned = self._warnings.popleft(), self._sources[token].warned
-                if (topic := getattr(warning, "topic", str(warning))) not in warned:
-                    warned.add(topic)
-                    warnings.warn(warning, stacklevel=2)
+    def counted(self, helper: Helper, token: int, counts: dict[str, int]) -> None:
+        if source := self._sources.get(token):
+            source.peaks[helper] = max(source.peaks[helper], counts["peak_parallel_decodes"])
+            peak = sum(source.peaks.copy().values())
+            source.counters._merge(Counters(**counts | {"peak_parallel_decodes": peak}))
+
+    def warned(self, token: int | None, warning: Warning) -> None:
+        """What several helpers say comes once. A warning about no source in particular goes with any."""
+        for key, source in self._sources.copy().items():
+            topic = getattr(warning, "topic", str(warning))
+            if token in (key, None) and source.topics.setdefault(topic, warning) is warning:
+                source.warnings.append(warning)
 
 
 crew = ProcessLocal(Crew)
@@ -190,10 +198,17 @@ class HelperFeed:
     _numbers = itertools.count()
 
     def __init__(
-        self, crew: Crew, helpers: list[Helper], token: int, threads: int, split: int, form: Form
+        self,
+        crew: Crew,
+        helpers: list[Helper],
+        token: int,
+        warned: deque[Warning],
+        threads: int,
+        split: int,
+        form: Form,
     ) -> None:
         self.threads, self.split = threads, split
-        self._crew, self._helpers, self._token = crew, helpers, token
+        self._crew, self._helpers, self._warned = crew, helpers, warned
         self._number = next(self._numbers)
         self._closing: list[Future[None]] | None = None
         self._turns = [helpers[n % split] for n in range(threads) if n % split < len(helpers)]
@@ -225,7 +240,9 @@ class HelperFeed:
             return result_of(future)
         finally:
             del future
-            self._crew.pass_on_warnings(self._token)
+            with suppress(IndexError):  # On the caller's thread, where its filters apply.
+                while True:
+                    warnings.warn(self._warned.popleft(), stacklevel=2)
 
     def cancel(self) -> None:
         if self._closing is None and self._crew.is_ours:

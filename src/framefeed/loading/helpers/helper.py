@@ -6,13 +6,12 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Protocol
 
 from framefeed.errors import UnavailableError
-from framefeed.loading.helpers.memory import MAX_BUFFERS, Borrower, memory_file
+from framefeed.loading.helpers.memory import MAX_BUFFERS, Borrower, Parcel, memory_file
 from framefeed.loading.helpers.wire import Wire
 
 EXIT_PATIENCE_S = 0.3
@@ -29,13 +28,18 @@ class HelperEndedError(UnavailableError):
     ending = ""
 
 
+class Listener(Protocol):
+    """Called on a helper's receiving thread. A token stands for a source."""
+
+    def counted(self, helper: "Helper", token: int, counts: dict[str, int]) -> None: ...
+
+    def warned(self, token: int | None, warning: Warning) -> None: ...
+
+
 class Helper:
     """Thread-safe. A thread of its own receives, so that Ctrl-C never cuts a message in two."""
 
-    def __init__(
-        self, claims: int, report: Callable[["Helper", dict[int, dict[str, int]], list[Warning]], None]
-    ) -> None:
-        """`report` gets the counts, by source, and the warnings that come with each answer."""
+    def __init__(self, claims: int, listener: Listener) -> None:
         with ExitStack() as stack:
             ours, theirs = socket.socketpair()
             self.wire = Wire(ours)
@@ -55,7 +59,7 @@ class Helper:
         self.sources: dict[int, Future[None]] = {}
         """By token, its answer to each description."""
         self.ending: str | None = None
-        self._report = report
+        self._listener = listener
         self._tickets = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
         self.receiver = threading.Thread(target=self._receive, name="framefeed-helper", daemon=True)
@@ -98,10 +102,15 @@ class Helper:
     def _handle(self, kind: str, *message: Any) -> None:
         if kind == "buffer":
             self._borrower.add(self.wire.descriptors.popleft(), *message)
-            return
-        ticket, parcel, counts, warned = message
+        elif kind == "warning":
+            self._listener.warned(*message)
+        else:
+            self._answered(*message)
+
+    def _answered(self, ticket: int, parcel: Parcel, counts: dict[int, dict[str, int]]) -> None:
         value, error = self._borrower.unpack(parcel)
-        self._report(self, counts, warned)
+        for token, values in counts.items():
+            self._listener.counted(self, token, values)
         if error is None:
             self._waiting.pop(ticket).set_result(value)
         else:

@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections import deque
+import weakref
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,7 +18,7 @@ from typing import Any
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.errors import FramefeedError
-from framefeed.executor import call, share_claims
+from framefeed.executor import call, outermost_scope, share_claims
 from framefeed.loading.batch import Form
 from framefeed.loading.feed import WAITERS, Feed
 from framefeed.loading.helpers.memory import Lender
@@ -39,12 +39,17 @@ class _Server:
         )
         self._sources: dict[int, tuple[Samples, Counters]] = {}
         self._feeds: dict[int, Feed] = {}
-        self._warnings: deque[Warning | str] = deque()
+        self._tokens: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """The source of each feed's scope."""
         self._last_call = time.monotonic()
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=UserWarning)
         warnings.filterwarnings("always", category=RuntimeWarning)
-        warnings.showwarning = lambda message, *_: self._warnings.append(message)
+        warnings.showwarning = self._warn
+
+    def _warn(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        scope = outermost_scope()
+        self._wire.send("warning", scope and self._tokens.get(scope), message)
 
     def _serve(self) -> None:
         while True:
@@ -72,11 +77,7 @@ class _Server:
         except Exception as failure:
             parcel = self._lender.pack((None, _portable(failure)))
         counts = {token: asdict(counters._take()) for token, (_, counters) in self._sources.copy().items()}
-        warned = []
-        with suppress(IndexError):
-            while True:
-                warned.append(self._warnings.popleft())
-        self._wire.send("answer", ticket, parcel, counts, warned)
+        self._wire.send("answer", ticket, parcel, counts)
 
     def _watch(self, parent: int) -> None:
         """The wire ends with the parent too, unless a child that it forked in C still holds its end."""
@@ -100,6 +101,7 @@ class _Server:
         _adopt(environment)
         samples, counters = self._sources[token]
         self._feeds[feed] = Feed(samples, Engine(threads, counters, outputs=self._lender), form)
+        self._tokens[self._feeds[feed].scope] = token
 
     def ask(self, feed: int, method: str, *arguments: Any) -> Any:
         return getattr(self._feeds[feed], method)(*arguments)

@@ -1,0 +1,71 @@
+"""The same programs on this code and on the released commit, which is taken from git."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.datasets import make_dataset
+from support.loading import run_script
+
+RELEASED = "39f18e7"
+ON_RELEASED = """
+sys.path.insert(0, sys.argv[2])
+for name in [name for name in sys.modules if name.startswith("framefeed")]:
+    del sys.modules[name]
+import framefeed as ff
+assert ff.__file__.startswith(sys.argv[2])
+"""
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.run(
+        ["git", "archive", RELEASED, "src"], cwd=Path(__file__).parents[1], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("this checkout has no history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"
+
+
+def test_orders_pixels_and_the_turns_of_user_code_are_the_same(released, tmp_path):
+    root = make_dataset(tmp_path, videos=["cam", "wrist"], images=["still"], gop=8, b_frames=2, open_gop=True)
+    script = """
+import random, zlib
+def noisy(window):
+    return window + random.random()
+def sampler():
+    for _ in range(40):
+        yield random.randrange(50)
+def collate(items):
+    return {key: np.stack([item[key] for item in items]) + random.random() for key in ("cam", "index")}
+steps = {"cam": [-0.1, 0], "still": [0], "action": [0, 0.1]}
+for transform in (None, noisy):
+    dataset = ff.LeRobotDataset(root, delta_timestamps=steps, image_transforms=transform, array_type="numpy")
+    for options in (
+        {"shuffle": True, "seed": 3, "rank": 1, "world_size": 2},
+        {"shuffle": "blocks", "block_size": 4, "pool_blocks": 3},
+        {"sampler": sampler(), "collate_fn": collate},
+        {"sampler": sampler(), "prefetch_factor": 4},
+    ):
+        random.seed(0)
+        loader = dataset.to_dataloader(6, **options)
+        for batch in loader:
+            sums = {key: (each.shape, zlib.crc32(each)) for key, each in batch.items() if key != "task"}
+            print(sums, random.random(), loader.state_dict())
+"""
+    expected = run_script(ON_RELEASED + script, root, released)
+    assert len(expected.splitlines()) == 56 and run_script(script, root) == expected
+
+
+def test_a_cache_folder_that_it_filled_still_hits(released, tmp_path):
+    script = """
+dataset = ff.LeRobotDataset(root, cache_dir=root + "-cache", array_type="numpy", return_uint8=True)
+checked(dataset.to_dataloader(8, shuffle=True))
+print(dataset.counters.packets_decoded, dataset.counters.cache_hits)
+"""
+    root = make_dataset(tmp_path / "dataset")
+    run_script(ON_RELEASED + script, root, released)
+    assert run_script(script, root) == "0 50\n"
