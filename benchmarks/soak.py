@@ -81,7 +81,7 @@ def seconds_to_follow_a_killed_parent(root):
 
 
 class Keeper:
-    """Keeps some batches across passes and forks, writes to half of those, and checks both when it lets go."""
+    """Keeps some batches across passes and forks, writes to half of those, and checks them in the end."""
 
     def __init__(self, random):
         self._random, self._kept, self.checked = random, [], 0
