@@ -172,7 +172,7 @@ def floor_pass(state, workload, batches):
     """The bare codec on each core, over just the packets that each batch needs, already in memory."""
     dataset, runs = our_dataset(workload, array_type="numpy"), []
     for batch in batches:
-        for camera in dataset._samples.gather(np.array(batch))[1]:
+        for camera in dataset._sample_spec.gather(np.array(batch))[1]:
             for stream, frame_ids, _ in camera.shares:
                 stops = {
                     start: packet + 1

@@ -1,10 +1,12 @@
 """Helper processes: their lives, the memory that they lend, and what reaches the trainer from them."""
 
+import copy
 import gc
 import os
 import signal
 import threading
 import warnings
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -237,7 +239,7 @@ def test_parallelism_bounds_all_helpers_together(painted, threads):
 
 
 def test_helpers_are_counted_by_picture_size_and_memory(data, painted, monkeypatch):
-    small, usual = read(painted)._samples, read(data / "lerobot/g1_v30")._samples
+    small, usual = read(painted)._sample_spec, read(data / "lerobot/g1_v30")._sample_spec
     assert [crew.helpers_wanted(usual, threads) for threads in (1, 8, 9, 64)] == [1, 1, 2, 8]
     assert [crew.helpers_wanted(small, threads) for threads in (1, 8, 64)] == [1, 8, 32]
     monkeypatch.setattr(small.source, "resident_bytes", 1 << 30)
@@ -294,6 +296,58 @@ def test_an_iterator_collected_on_a_decode_thread_hangs_nothing(painted, in_proc
         dropped.set()
         assert collected.wait(30)
     assert checked(loader) == [[0], [2, 4]]
+
+
+@pytest.mark.parametrize("body", ["yield from loader", "with loader: yield from loader"])
+def test_generators_over_a_loader_may_be_collected_on_any_thread(painted, anywhere, body):
+    script = f"""
+import gc
+def endless(loader):
+    while True:
+        {body}
+gc.set_threshold(40, 1, 1)
+dataset = read(root)
+for _ in range(40):
+    cycle = [endless(dataset.to_dataloader(4, True))]
+    cycle.append(cycle)
+    checked([next(cycle[0])])
+"""
+    run_script(script, painted)
+
+
+def test_a_copy_of_a_dataset_counts_by_itself(large):
+    dataset = read(large)
+    checked(dataset.to_dataloader(8))
+    other = copy.deepcopy(dataset)
+    checked(other.to_dataloader(8))
+    assert (dataset.counters.packets_decoded, other.counters.packets_decoded) == (40, 80)
+
+
+def test_batches_that_were_alive_at_a_fork_are_freed_when_dropped(large):
+    kept = list(read(large).to_dataloader(4))
+    files = {mapping_of(batch["cam"]).split()[4] for batch in kept}
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    del kept
+
+    def mapped():
+        texts = [Path(f"/proc/{each.pid}/maps").read_text() for each in (psutil.Process(), *helpers())]
+        return {line.split()[4] for text in texts for line in text.splitlines() if "ff-batch" in line}
+
+    assert len(files) == 10 and eventually(lambda: not files & mapped())
+
+
+def test_a_helper_that_dies_as_a_dataset_opens_is_replaced(large):
+    checked(read(large).to_dataloader(8))
+    victims = helpers()
+    for each in victims:
+        each.suspend()
+    threading.Timer(0.3, lambda: [each.kill() for each in victims]).start()
+    batches = iter(read(large, decode_parallelism=1).to_dataloader(8))
+    with suppress(RuntimeError):
+        next(batches)
+    assert len(checked(batches)) == 4 and set(helpers()) - set(victims)
 
 
 @pytest.mark.parametrize("options", ["", "num_workers=1", "'blocks'"])

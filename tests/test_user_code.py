@@ -1,7 +1,10 @@
 """Subclasses, transforms, samplers and their errors, wherever the decoding runs."""
 
+import gc
+import multiprocessing
 import resource
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -81,6 +84,54 @@ def test_a_subclass_may_renumber_and_may_catch_errors(painted, tmp_path):
     root = shutil.copytree(painted, tmp_path / "copy")
     (root / "videos/cam/chunk-000/file-001.mp4").write_bytes(b"junk")
     assert checked(read(root, Twice).to_dataloader(batch_sampler=[[2, 40, 80]])) == [[1, 20, 0]]
+
+
+def test_getitem_is_not_applied_to_what_it_reads_itself(painted):
+    class WithGoal(ff.LeRobotDataset):
+        def __getitem__(self, index):
+            item, goal = super().__getitems__([index, 19])
+            return item | {"index": item["index"] + 100, "goal": goal["index"]}
+
+    dataset = read(painted, WithGoal)
+    (batch,) = dataset.to_dataloader(sampler=[3])
+    for item in (dataset[3], *dataset.__getitems__([3]), batch):
+        assert (item["index"], item["goal"]) == (103, 19)
+
+
+def test_a_longer_len_alone_gives_no_other_sample(painted):
+    class Longer(ff.LeRobotDataset):
+        def __len__(self):
+            return 60
+
+    with pytest.raises(IndexError, match="no sample 55"):
+        list(read(painted, Longer).to_dataloader(sampler=[55]))
+
+
+def test_a_workers_timeout_loses_no_batch(painted, torch):
+    go = multiprocessing.get_context("fork").Event()
+    dataset = read(painted, image_transforms=lambda window: (go.wait(), window)[1])
+    loader = dataset.to_dataloader(25, num_workers=1, timeout=0.05, multiprocessing_context="fork")
+    batches, seen = iter(loader), []
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    assert loader.state_dict()["batches"] == 0
+    go.set()
+    while len(seen) < 2:
+        with suppress(RuntimeError):
+            seen += checked([next(batches)])
+    assert seen == [[*range(25)], [*range(25, 50)]] and loader.state_dict()["batches"] == 2
+
+
+@pytest.mark.parametrize("bad", [[99], [9]])
+def test_a_loop_that_ends_in_an_error_frees_its_pass_without_the_collector(painted, anywhere, bad):
+    loader = read(painted, image_transforms=refusing_frame_9).to_dataloader(sampler=[0, *bad, 1, 2, 3, 4])
+    gc.disable()
+    try:
+        with suppress(IndexError, KeyError):
+            list(loader)
+        assert not list(loader._iterators)
+    finally:
+        gc.enable()
 
 
 def test_items_that_cannot_be_stacked_are_named(painted):

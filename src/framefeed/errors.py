@@ -1,5 +1,7 @@
 """Every error that framefeed raises, each also a built-in that a caller would catch."""
 
+import pickle
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,6 +64,19 @@ class CannotListError(StorageError):
 
 class UnavailableError(FramefeedError, RuntimeError):
     """A feature needs a package or a device that this machine lacks."""
+
+
+def portable(error: BaseException) -> BaseException:
+    """An error that can go to another process. One that is not ours takes its traceback along, as a note."""
+    if isinstance(error, FramefeedError):
+        return error
+    where = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(repr(error))
+    error.add_note(f"In another process:\n{where}")
+    return error
 
 
 @contextmanager

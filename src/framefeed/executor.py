@@ -9,6 +9,7 @@ import fcntl
 import heapq
 import itertools
 import os
+import sys
 import threading
 import time
 import traceback
@@ -264,6 +265,11 @@ class _Executor:
 
 _executor = ProcessLocal(_Executor)
 atexit.register(lambda: _executor.get().stop())
+
+
+def may_wait() -> bool:
+    """False where a finaliser may have brought us to wait for our own thread, or for one that has stopped."""
+    return not (sys.is_finalizing() or threading.current_thread().name.startswith("framefeed-"))
 
 
 def outermost_scope() -> Scope | None:

@@ -155,12 +155,14 @@ def _dataset_part(shared: Any, first: int, stop: int, block_rows: int) -> Iterat
 
 def _gop_edges(dataset: LeRobotDataset, slot: int) -> IntArray:
     """The rows of an episode at which a GOP begins, and then the row after its last."""
-    first, stop = dataset._source.edges[slot : slot + 2].tolist()
+    first, stop = dataset._lerobot_source.edges[slot : slot + 2].tolist()
     rows = np.arange(first, stop)
-    camera = next((each for each in dataset._source.cameras.values() if isinstance(each, VideoCamera)), None)
+    camera = next(
+        (each for each in dataset._lerobot_source.cameras.values() if isinstance(each, VideoCamera)), None
+    )
     if camera is not None:
         slots = np.full(len(rows), slot)
-        dataset._source.table.load(slots)
+        dataset._lerobot_source.table.load(slots)
         (share,) = camera.shares(rows, slots)
         rows = rows[np.diff(share.stream.locate(share.frame_ids)[1], prepend=-1) != 0]
     return np.append(rows, stop)

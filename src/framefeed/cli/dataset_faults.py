@@ -56,7 +56,7 @@ def _without(subject: Subject, dataset: LeRobotDataset, episodes: set[int]) -> L
     if not (rest := [number for number in dataset._selection.numbers.tolist() if number not in episodes]):
         return None
     dataset = subject.dataset(cameras=dataset.meta.camera_keys, episodes=rest)
-    dataset._source.table.load(np.arange(len(rest)))
+    dataset._lerobot_source.table.load(np.arange(len(rest)))
     return dataset
 
 
@@ -105,7 +105,7 @@ def _by_file(
 
 def _check_data_files(dataset: LeRobotDataset, faults: Faults) -> set[int]:
     """Load every row, and give the episodes whose rows cannot be loaded."""
-    table, numbers, unreadable = dataset._source.table, dataset._selection.numbers, set[int]()
+    table, numbers, unreadable = dataset._lerobot_source.table, dataset._selection.numbers, set[int]()
     with progress("Rows", len(numbers)) as advance:
         for slots in _by_file(dataset, table.file_of_slot, lambda some: table.load(np.concatenate(some))):
             episodes, opened = numbers[slots].tolist(), False
@@ -145,7 +145,7 @@ def _load_error(meta: Metadata, episodes: list[int]) -> str | None:
 
 
 def _check_rows(dataset: LeRobotDataset, faults: Faults) -> None:
-    table, edges = dataset._source.table, dataset._source.edges.tolist()
+    table, edges = dataset._lerobot_source.table, dataset._lerobot_source.edges.tolist()
     for slot, episode in enumerate(dataset._selection.numbers.tolist()):
         rows = np.arange(edges[slot], edges[slot + 1])
         for task in np.unique(table.numbers("task_index", rows)).tolist():
@@ -168,7 +168,7 @@ def _check_rates(dataset: LeRobotDataset, faults: Faults) -> set[int]:
     """Gives the episodes whose rows do not come at the declared fps."""
     wrong = set()
     for slot, episode in enumerate(dataset._selection.numbers.tolist()):
-        if message := dataset._source.table.rate_fault(slot):
+        if message := dataset._lerobot_source.table.rate_fault(slot):
             faults.add(message, None, episode)
             wrong.add(episode)
     return wrong
@@ -180,14 +180,14 @@ class _CameraCheck:
     ) -> None:
         self._dataset = dataset
         self._key = key
-        self._camera = dataset._source.cameras[key]
+        self._camera = dataset._lerobot_source.cameras[key]
         self._faults = faults
         self._decode = decode
         self._advance = advance
         self._slots_by_size: dict[Size, list[int]] = defaultdict(list)
 
     def run(self) -> None:
-        camera, table = self._camera, self._dataset._source.table
+        camera, table = self._camera, self._dataset._lerobot_source.table
         is_video = isinstance(camera, VideoCamera)
         file_of_slot = camera._file_of_slot if isinstance(camera, VideoCamera) else table.file_of_slot
         for slots in _by_file(self._dataset, file_of_slot, self._index_videos):
@@ -204,7 +204,12 @@ class _CameraCheck:
             except FramefeedError as error:
                 self._add(error, slots)
                 self._advance(
-                    int((self._dataset._source.edges[slots + 1] - self._dataset._source.edges[slots]).sum())
+                    int(
+                        (
+                            self._dataset._lerobot_source.edges[slots + 1]
+                            - self._dataset._lerobot_source.edges[slots]
+                        ).sum()
+                    )
                 )
                 continue
             for slot in slots.tolist():
@@ -226,7 +231,7 @@ class _CameraCheck:
         return self._faults.add(message, self._key, *episodes, stops_training=stops_training)
 
     def _rows(self, slot: int) -> IntArray:
-        return np.arange(*self._dataset._source.edges[slot : slot + 2])
+        return np.arange(*self._dataset._lerobot_source.edges[slot : slot + 2])
 
     def _check_description(self, stream: FileStream, slots: IntArray) -> None:
         meta = self._dataset.meta
@@ -248,7 +253,9 @@ class _CameraCheck:
     def _check_offsets(self, camera: VideoCamera, slots: IntArray) -> None:
         """Each episode of a file must keep to a stretch of its own, and to the one that it declares."""
         dataset, half_frame_s = self._dataset, 0.5 / self._dataset.fps
-        times_s = [dataset._source.table.numbers("timestamp", self._rows(slot)) for slot in slots.tolist()]
+        times_s = [
+            dataset._lerobot_source.table.numbers("timestamp", self._rows(slot)) for slot in slots.tolist()
+        ]
         firsts_s = camera._from_s[slots] + [each.min() for each in times_s]
         lasts_s = camera._from_s[slots] + [each.max() for each in times_s]
         name = camera.stream(int(slots[0])).name
@@ -278,7 +285,8 @@ class _CameraCheck:
         episodes, column = dataset.meta.episodes, f"videos/{self._key}/to_timestamp"
         if not dataset.meta._v3:
             end_s = (
-                float(dataset._source.table.numbers("timestamp", self._rows(slot)).max()) + 1 / dataset.fps
+                float(dataset._lerobot_source.table.numbers("timestamp", self._rows(slot)).max())
+                + 1 / dataset.fps
             )
         elif column in episodes.column_names:
             in_file = camera._files.of_episode == camera._file_of_slot[slot]
@@ -298,7 +306,9 @@ class _CameraCheck:
         """A wider one that gives each row a frame of its own episode, if that is about a frame away."""
         if not isinstance(camera := self._camera, VideoCamera):
             return None
-        times_s = camera._from_s[slot] + self._dataset._source.table.numbers("timestamp", self._rows(slot))
+        times_s = camera._from_s[slot] + self._dataset._lerobot_source.table.numbers(
+            "timestamp", self._rows(slot)
+        )
         frames_ns = camera.stream(slot).times_ns
         found_s = frames_ns[nearest(frames_ns, times_s * 1e9)] / 1e9
         gap_s = float(np.abs(found_s - times_s).max())

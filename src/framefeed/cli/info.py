@@ -73,10 +73,10 @@ def _of_video(subject: Subject, key: str) -> dict[str, Any]:
 
 
 def _of_dataset(dataset: LeRobotDataset, key: str, all_files: bool) -> dict[str, Any]:
-    camera: Any = dataset._source.cameras[key]
+    camera: Any = dataset._lerobot_source.cameras[key]
     is_video = key in dataset.meta.video_keys
     _, slots = np.unique(
-        camera._file_of_slot if is_video else dataset._source.table.file_of_slot, return_index=True
+        camera._file_of_slot if is_video else dataset._lerobot_source.table.file_of_slot, return_index=True
     )
     facts = {"frames": len(dataset), "fps": dataset.fps, "files": len(slots)}
     if not all_files:
@@ -84,7 +84,7 @@ def _of_dataset(dataset: LeRobotDataset, key: str, all_files: bool) -> dict[str,
     streams = (
         camera.stream(slot)
         if is_video
-        else next(camera.shares(dataset._source.edges[[slot]], np.array([slot]))).stream
+        else next(camera.shares(dataset._lerobot_source.edges[[slot]], np.array([slot]))).stream
         for slot in slots.tolist()
     )
     return facts | _of_streams(dataset._engine, streams)

@@ -93,7 +93,7 @@ def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
         video = subject.video(subject.cameras[0])
         return [_BatchReel(subject.cameras[0], video.timestamps_ns, partial(_of_video, video))]
     episode = episode_number(subject, episode)
-    table = subject.dataset(cameras=[], episodes=[episode])._source.table
+    table = subject.dataset(cameras=[], episodes=[episode])._lerobot_source.table
     table.load(np.zeros(1, np.int64))
     times_s = np.nan_to_num(table.numbers("timestamp", slice(None)).astype(np.float64)).clip(-4e9, 4e9)
     times_ns = np.rint(times_s * 1e9).astype(np.int64)

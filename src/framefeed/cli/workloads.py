@@ -109,7 +109,7 @@ class DatasetWorkload(Workload):
         rows = self._some_rows(self._settings.batch_size)
         return [
             request
-            for each in self._dataset._samples.gather(rows)[1]
+            for each in self._dataset._sample_spec.gather(rows)[1]
             for request in each.requests(engine.canvas(each.camera.pixels, each.window_len * len(rows)))
         ]
 

@@ -1,4 +1,4 @@
-"""Stage 4, decode: packets to pictures, each matched to its packet by a tag. Knows nothing of files."""
+"""Decode: packets to pictures, each matched to its packet by a tag. Knows nothing of files."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Stage 5, deliver: convert each picture once, and write it to its places in the output."""
+"""Deliver: convert each picture once, and write it to its places in the output."""
 
 import threading
 from abc import ABC, abstractmethod

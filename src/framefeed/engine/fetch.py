@@ -1,4 +1,4 @@
-"""Stage 3, fetch: byte ranges by positional read, with near ranges merged. Knows nothing of video."""
+"""Fetch: byte ranges by positional read, with near ranges merged. Knows nothing of video."""
 
 import threading
 from collections.abc import Callable, Iterable

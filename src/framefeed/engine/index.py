@@ -1,4 +1,4 @@
-"""Stage 1, index: where each packet lies, when its picture shows, and where decoding can start.
+"""Index: where each packet lies, when its picture shows, and where decoding can start.
 
 A frame id counts pictures in display order. A packet index counts packets in decode order.
 """

@@ -1,4 +1,4 @@
-"""Stage 2, plan: from a batch's frames to runs of packets. Pure, and arrays throughout: no I/O, no codecs."""
+"""Plan: from a batch's frames to runs of packets. Pure, and arrays throughout: no I/O, no codecs."""
 
 from typing import NamedTuple
 

@@ -100,7 +100,7 @@ class LeRobotDataset(SampleDataset):
 
         self._selection = Selection(meta, episodes, episode_filter)
         self.episodes = self._selection.asked
-        self._source = LeRobotSource(meta, self._selection, tolerance_s)
+        self._lerobot_source = LeRobotSource(meta, self._selection, tolerance_s)
         formats = {key: self._pixel_format(key, return_uint8) for key in meta.camera_keys}
         views = {}
         for key, pixels in sized_formats(formats, image_size, letterbox, folder.name).items():
@@ -109,7 +109,7 @@ class LeRobotDataset(SampleDataset):
                 self.features[key] = _resized_feature(self.features[key], pixels.size)
         frames = meta.total_frames * len(all_cameras)
         kept = frame_cache(folder.name, cache, cache_dir, frames, (image_size, letterbox))
-        samples = Samples(self._source, views, steps, kept)
+        samples = Samples(self._lerobot_source, views, steps, kept)
         super().__init__(samples, engine, array_type, image_transforms, storage_options)
 
     def _pixel_format(self, key: str, return_uint8: bool) -> PixelFormat:

@@ -34,9 +34,9 @@ class TrainerDataset(LeRobotDataset):
     @property
     def hf_dataset(self) -> Any:
         """The one column that the trainer takes from it. Without it, `max_eval_samples` would be ignored."""
-        self._source.table.load(np.arange(len(self._selection.numbers)))
+        self._lerobot_source.table.load(np.arange(len(self._selection.numbers)))
         return SimpleNamespace(
-            data=pa.table({"task_index": self._source.table.numbers("task_index", slice(None))})
+            data=pa.table({"task_index": self._lerobot_source.table.numbers("task_index", slice(None))})
         )
 
     @property

@@ -57,12 +57,14 @@ class Ahead:
     ) -> None:
         """Each feed that it opens is put in `feeds`, for the loader to wait for."""
         self._dataset, self._settings, self._feeds = dataset, settings, feeds
+        self.taken = 0
+        """The batches that have been given, or have failed."""
         self._draws = enumerate(draws)
         self._turns: deque[_Turn] = deque()
         self._feed: Feeds | None = None
         self._scope = Scope(detached=True)
         self._opened_for: tuple[int, Form] | None = None
-        samples, engine, credentials = dataset._samples, dataset._engine, dataset._credentials
+        samples, engine, credentials = dataset._sample_spec, dataset._engine, dataset._credentials
         stays_here = engine.device or (credentials and not credentials.can_travel())
         self._helpers = 0 if stays_here else helpers_wanted(samples, engine.parallelism)
         if settings.blocks:
@@ -84,15 +86,20 @@ class Ahead:
         except Exception as error:
             if isinstance(error, HelperEndedError):
                 self.cancel()
-            self._turns.popleft()
+            self._end_turn()
             raise
         except BaseException:
             self.cancel()  # Such as Ctrl-C. Should the pass go on, it begins this batch again.
             raise
-        self._turns.popleft()
+        self._end_turn()
         self._draw()
         self._feed_turns()
         return batch
+
+    def _end_turn(self) -> None:
+        turn = self._turns.popleft()
+        del turn.draw, turn.decoded  # Else an error and its traceback would keep each other, and this pass.
+        self.taken += 1
 
     def _draw(self) -> None:
         self._turns += (_Turn(*each) for each in islice(self._draws, self._drawn_ahead - len(self._turns)))
@@ -135,7 +142,7 @@ class Ahead:
         """At first, and again after a helper's end, a fork or a change of transforms."""
         self.cancel()
         self._scope = Scope(detached=True)
-        samples, engine, blocks = self._dataset._samples, self._dataset._engine, self._settings.blocks
+        samples, engine, blocks = self._dataset._sample_spec, self._dataset._engine, self._settings.blocks
         threads, size = (
             engine.parallelism,
             max(len(t.draw) if not isinstance(t.draw, Exception) else 1 for t in self._turns),

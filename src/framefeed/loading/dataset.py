@@ -35,7 +35,7 @@ class SampleDataset(ItemDataset):
         if array_type == "torch":
             import_torch('array_type="torch"', 'pass array_type="numpy"')
         self._name = samples.source.name
-        self._samples = samples
+        self._sample_spec = samples
         self._engine = engine
         self._array_type = array_type_on(engine.device, array_type)
         self._credentials = Credentials(storage_options) if samples.source.is_remote else None

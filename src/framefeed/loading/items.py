@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import wraps
 from typing import Any, TypeAlias
 
 from framefeed.arguments import IntArray, checked_indices, of_kind
@@ -28,6 +29,8 @@ class _Serving(threading.local):
 
     dataset: object = None
     items: dict[int, list[Item]]
+    in_getitem: object = None
+    """The dataset whose own `__getitem__` is running, and must not be applied to what it reads."""
 
 
 _serving = _Serving()
@@ -38,15 +41,28 @@ class ItemDataset:
 
     _name: str
     _engine: Engine
-    _samples: Samples
+    _sample_spec: Samples
     _array_type: ArrayType
     _credentials: Credentials | None
     image_transforms: ImageTransforms
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (method := cls.__getitem__) is not ItemDataset.__getitem__:
+            marked = wraps(method)(lambda self, *args, **kwargs: self._in_getitem(method, *args, **kwargs))
+            cls.__getitem__ = marked  # type: ignore[method-assign]
+
+    def _in_getitem(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, _serving.in_getitem = _serving.in_getitem, self
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            _serving.in_getitem = outer
+
     def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
         """Set what is called on each colour camera's whole window: one function, or a dict by camera."""
         is_dict = isinstance(image_transforms, Mapping) and not callable(image_transforms)
-        colour = [key for key, camera in self._samples.cameras.items() if not camera.is_depth]
+        colour = [key for key, camera in self._sample_spec.cameras.items() if not camera.is_depth]
         for key, transform in image_transforms.items() if is_dict else [(None, image_transforms)]:  # type: ignore[union-attr]
             of_kind("image_transforms", transform, Callable, "callable, or a dict of callables by camera")
             if is_dict and key not in colour:
@@ -59,12 +75,12 @@ class ItemDataset:
         self.image_transforms = None
 
     def __len__(self) -> int:
-        return int(self._samples.source.edges[-1])
+        return int(self._sample_spec.source.edges[-1])
 
     def __getitem__(self, index: Any) -> Any:
         """One item, or a list of items for a slice."""
         is_plain = _serving.dataset is self or not self._overrides("__getitems__")
-        read = self._items if is_plain else self.__getitems__
+        read = self._plain_items if is_plain else self.__getitems__
         if isinstance(index, slice):
             return read(range(*index.indices(len(self))))
         try:
@@ -75,8 +91,12 @@ class ItemDataset:
 
     def __getitems__(self, indices: Iterable[int]) -> list[Item]:
         """These items, read as one batch. torch's DataLoader calls this."""
-        if _serving.dataset is self or self._overrides("__getitems__") or not self._overrides("__getitem__"):
-            return self._items(indices)
+        if (
+            _serving.in_getitem is self
+            or self._overrides("__getitems__")
+            or not self._overrides("__getitem__")
+        ):
+            return self._plain_items(indices)
         rows = self._rows(indices)
         items: list[Item] = self._deliver(rows, self._read_here, False) if len(rows) else []
         return items
@@ -92,11 +112,11 @@ class ItemDataset:
         return checked_indices(indices, len(self), self._name, "sample")
 
     def _readable(self, rows: IntArray) -> IntArray:
-        """The rows to decode for these samples. A subclass may count more than the source has."""
-        return rows % ItemDataset.__len__(self)
+        """The rows to decode for these samples. A subclass may count more, and number them its own way."""
+        return rows % ItemDataset.__len__(self) if self._is_overridden else rows
 
-    def _transforms(self) -> dict[str, Transform]:
-        given, cameras = self.image_transforms, self._samples.cameras
+    def _transform_by_camera(self) -> dict[str, Transform]:
+        given, cameras = self.image_transforms, self._sample_spec.cameras
         by_key = (
             given if isinstance(given, Mapping) and not callable(given) else dict.fromkeys(cameras, given)
         )
@@ -105,9 +125,9 @@ class ItemDataset:
     def _form(self, collate: bool) -> Form:
         # Two batches fit the budget, so that one can be decoded while the other is handed over.
         hold_bytes = budget_bytes(self._engine.parallelism) // 2
-        return Form(collate and not self._is_overridden, frozenset(self._transforms()), hold_bytes)
+        return Form(collate and not self._is_overridden, frozenset(self._transform_by_camera()), hold_bytes)
 
-    def _items(self, indices: Iterable[int]) -> list[Item]:
+    def _plain_items(self, indices: Iterable[int]) -> list[Item]:
         rows = checked_indices(indices, ItemDataset.__len__(self), self._name, "sample")
         ready = _serving.items if _serving.dataset is self else {}
         items = [ready[row].pop() if ready.get(row) else None for row in rows.tolist()]
@@ -120,7 +140,7 @@ class ItemDataset:
         form, scope = self._form(collate), Scope()
         try:
             with scope.entered():
-                batch = Batch(self._samples, self._engine, rows, form, Stores(self._samples.cache))
+                batch = Batch(self._sample_spec, self._engine, rows, form, Stores(self._sample_spec.cache))
                 decoded = batch.decode(URGENT)
 
             def next_stage(_: bool) -> Stage:
@@ -154,7 +174,7 @@ class ItemDataset:
         self, rows: IntArray, form: Form, decoded: Decoded, next_stage: Callable[[bool], Stage]
     ) -> Any:
         """The collated batch, or the list of items. `next_stage` is told which is the last."""
-        kind, transforms = self._array_type, self._transforms()
+        kind, transforms = self._array_type, self._transform_by_camera()
         pictures: dict[str, Any] = {}
         for stage in range(decoded.stages):
             windows = next_stage(stage == decoded.stages - 1)[::-1]
@@ -183,7 +203,7 @@ class ItemDataset:
         batch = pictures.get(key)
         if batch is None or batch.shape[1:] != getattr(value, "shape", None) or batch.dtype != value.dtype:
             raise BadValueError(
-                f"{self._samples.describe(key, rows, 1, at)}: image_transforms must give arrays of one "
+                f"{self._sample_spec.describe(key, rows, 1, at)}: image_transforms must give arrays of one "
                 "shape and type for them to form a batch. End it with a resize, or pass collate_fn."
             )
         batch[at] = value

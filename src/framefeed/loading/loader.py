@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from framefeed.arguments import IntArray, of_kind, one_of, whole_number
+from framefeed.arguments import of_kind, one_of, whole_number
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.executor import may_wait
 from framefeed.loading.ahead import DEFAULT_PREFETCH, END, Ahead, Draw, Settings
 from framefeed.loading.arrays import import_torch, pinned
 from framefeed.loading.blocks import BlockOrder
@@ -120,18 +121,22 @@ class Loader:
 
     def close(self) -> None:
         """End its passes, and wait until nothing is read or decoded for them. A new pass may follow."""
+        self._cancel()
+        while self._feeds and may_wait():
+            self._feeds.pop().close()
+
+    def _cancel(self) -> None:
         for batches in list(self._iterators):
             batches.close()
-        while self._feeds:
-            self._feeds.pop().close()
         if self._workers:
             self._workers.stop()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # That comes from a generator's finaliser. See Note [Finalisers only signal].
+        (self._cancel if kind is GeneratorExit else self.close)()
 
     def __len__(self) -> int:
         """Batches in an epoch."""
@@ -189,7 +194,9 @@ class Loader:
         given, blocks = self.sampler if self.batch_sampler is None else self.batch_sampler, None
         draws: Iterator[Draw]
         if given is None:
-            rows, block_of_row = self._order.of_rank(self._rank, epoch, self.dataset._samples.source.edges)
+            rows, block_of_row = self._order.of_rank(
+                self._rank, epoch, self.dataset._sample_spec.source.edges
+            )
             places = list(self._order.batches(len(rows)))[skipped:]
             draws = (rows[place] for place in places)
             blocks = BlockOrder(rows, block_of_row, places) if len(block_of_row) else None
@@ -216,13 +223,17 @@ def _draws(dataset: ItemDataset, sampler: Iterable[Any], order: Order | bool) ->
     """A sampler is read ahead, so its errors wait for their turn. With `order`, it gives single samples."""
     try:
         for indices in _in_batches(iter(sampler), order) if isinstance(order, Order) else sampler:
-            try:
-                rows: IntArray = dataset._rows(indices)
-                yield rows if len(rows) else BadValueError("batch_sampler gave an empty batch.")
-            except FramefeedError as error:
-                yield error
+            yield _draw(dataset, indices)
     except Exception as error:
         yield error
+
+
+def _draw(dataset: ItemDataset, indices: Iterable[int]) -> Draw:
+    try:
+        rows = dataset._rows(indices)
+    except FramefeedError as error:
+        return error.with_traceback(None)
+    return rows if len(rows) else BadValueError("batch_sampler gave an empty batch.")
 
 
 def _in_batches(numbers: Iterator[int], order: Order) -> Iterator[list[int]]:
@@ -236,47 +247,42 @@ class Batches:
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._pass = loader, loader._pass
-        self._place: tuple[int, int] | None = loader._epoch, loader._delivered
+        self._epoch, self._skipped = loader._epoch, loader._delivered
         self._reader: Ahead | WorkersPass | None = None
         self._feeds: list[Feeds] = []
+        self._is_closed = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
+        if self._is_closed:
+            raise StopIteration
         loader = self._loader
-        if self._place:
-            self._reader, self._place = loader._begin(*self._place, self._feeds), None
-        if self._reader is None:
-            raise StopIteration
+        self._reader = reader = self._reader or loader._begin(self._epoch, self._skipped, self._feeds)
         try:
-            batch = self._reader.next_batch()
-            batch = batch if batch is END else loader._finished(batch)
-        except Exception as error:
-            loader._delivered += loader._pass is self._pass
-            if isinstance(error, StopIteration):
-                raise RuntimeError("Code that the loader calls raised StopIteration.") from error
-            raise
-        if batch is END:
-            self.close()
+            if (batch := reader.next_batch()) is not END:
+                return loader._finished(batch)
+        except StopIteration as error:
+            raise RuntimeError("Code that the loader calls raised StopIteration.") from error
+        finally:
             if loader._pass is self._pass:
-                loader._go_to(loader._epoch + 1)
-            raise StopIteration
-        loader._delivered += loader._pass is self._pass
-        return batch
+                loader._delivered = self._skipped + reader.taken
+        for feed in self._feeds:
+            feed.close()
+        self.close()
+        if loader._pass is self._pass:
+            loader._go_to(loader._epoch + 1)
+        raise StopIteration
 
     def close(self) -> None:
-        """End the pass, and wait until nothing is read or decoded for it."""
-        self._cancel()
-        while self._feeds:
-            self._feeds.pop().close()
+        """Cancel the pass. The loader's `close` also waits for its work.
 
-    def _cancel(self) -> None:
+        The finaliser of a generator that yields from this calls it. See Note [Finalisers only signal].
+        """
         if self._reader:
             self._reader.cancel()
-        self._reader = self._place = None
-
-    def __del__(self) -> None:
-        """See Note [Finalisers only signal]. The loader's `close` waits for what is left."""
-        self._cancel()
         self._loader._feeds[:] = [feed for feed in (*self._loader._feeds, *self._feeds) if not feed.is_done]
+        self._reader, self._feeds, self._is_closed = None, [], True
+
+    __del__ = close

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 import numpy as np
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, checked_indices
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.index import Stream
 from framefeed.engine.pixels import PixelFormat, Size
@@ -115,6 +115,10 @@ class Samples:
     """For each key that has a window, its offsets in rows."""
     cache: FrameStore | None
     token: int = field(default_factory=lambda: uuid4().int)
+    """What helpers know it by. A copy gets its own."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Samples, (self.source, self.cameras, self.steps, self.cache)
 
     def episodes_of(self, rows: IntArray) -> IntArray:
         return self.source.edges.searchsorted(rows, "right") - 1
@@ -134,7 +138,8 @@ class Samples:
         self, rows: IntArray, *, with_columns: bool = True
     ) -> tuple[dict[str, Any], list[CameraWindows]]:
         """The columns of these samples, with a row for each, and the frames that they need."""
-        source, episodes = self.source, self.episodes_of(rows)
+        source = self.source
+        episodes = self.episodes_of(checked_indices(rows, int(source.edges[-1]), source.name, "sample"))
         source.load(episodes)
         first_rows, stop_rows = source.edges[episodes], source.edges[episodes + 1]
         windows, pads, columns = {}, {}, {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
-from framefeed.errors import FramefeedError, UnavailableError
+from framefeed.errors import UnavailableError, portable
 from framefeed.loading.ahead import END, Draw
 from framefeed.loading.arrays import import_torch
 from framefeed.loading.items import ItemDataset
@@ -30,9 +30,9 @@ class _Pickled:
 
 
 class _WholeBatches:
-    """A dataset whose keys are whole batches. Each comes with the work that it took.
+    """A dataset whose keys are whole batches. Each comes with its error, if any, and the work that it took.
 
-    An error of ours comes as the batch, since torch would bury its message in a traceback.
+    torch would bury an error's message in a traceback.
     """
 
     def __init__(self, dataset: ItemDataset, collate_fn: Callable[[Any], Any] | None) -> None:
@@ -40,23 +40,23 @@ class _WholeBatches:
         self._collate_fn = collate_fn
         self._counting_in: int | None = None
 
-    def __getitem__(self, rows: IntArray) -> _Pickled | tuple[FramefeedError, Counters]:
+    def __getitem__(self, rows: IntArray) -> Any:
         dataset, counters = self.dataset, self.dataset._engine.counters
         if self._counting_in != os.getpid():
             self._counting_in = os.getpid()
             counters._take()  # These are the parent's.
         try:
             batch = dataset._deliver(rows, dataset._read_here, self._collate_fn is None)
-        except FramefeedError as error:
-            return error, counters._take()
-        batch, counts = self._collate_fn(batch) if self._collate_fn else batch, counters._take()
-        try:
-            return _Pickled((batch, counts))
-        except (RuntimeError, OSError) as error:
-            return UnavailableError(
-                f"{dataset._name}: a worker cannot put a batch in shared memory ({error}). Enlarge /dev/shm, "
-                "raise the limit on open files, or leave num_workers at 0, which needs neither."
-            ), counts
+            batch = self._collate_fn(batch) if self._collate_fn else batch
+            try:
+                return _Pickled(batch), None, counters._take()
+            except (RuntimeError, OSError) as error:
+                raise UnavailableError(
+                    f"{dataset._name}: a worker cannot put a batch in shared memory ({error}). Enlarge "
+                    "/dev/shm, raise the limit on open files, or leave num_workers at 0, which needs neither."
+                ) from None
+        except Exception as error:
+            return None, portable(error), counters._take()
 
 
 class _Keys:
@@ -87,13 +87,13 @@ class Workers:
 
     def stop(self) -> None:
         """Let go of persistent workers, so that the next pass starts new ones."""
-        self._transforms = self._batches.dataset._transforms()
+        self._transforms = self._batches.dataset._transform_by_camera()
         self._loader = self._torch.utils.data.DataLoader(
             self._batches, batch_size=None, sampler=self._keys, collate_fn=_unchanged, **self._options
         )
 
     def read(self, draws: Iterator[Draw], seed: int) -> "WorkersPass":
-        if self._transforms != self._batches.dataset._transforms():
+        if self._transforms != self._batches.dataset._transform_by_camera():
             self.stop()
         turns: deque[Exception | None] = deque()
         self._keys.batches = _noted(draws, turns)
@@ -112,18 +112,20 @@ def _noted(draws: Iterator[Draw], turns: deque[Exception | None]) -> Iterator[In
 class WorkersPass:
     def __init__(self, received: Iterator[Any], turns: deque[Exception | None], counters: Counters) -> None:
         self._received, self._turns, self._counters = received, turns, counters
+        self.taken = 0
 
     def next_batch(self) -> Any:
         # torch reads its sampler ahead, so a batch that is still to come has its turn here already.
-        if not self._turns:
-            return next(self._received, END)
-        if (error := self._turns.popleft()) is not None:
-            raise error
-        batch, counts = next(self._received)
-        self._counters._merge(counts)
-        if isinstance(batch, FramefeedError):
-            # A copy, as this frame would hold the original, its traceback and so the workers in a cycle.
-            raise type(batch)(*batch.args)
+        batch, errors = None, [self._turns[0] if self._turns else None]
+        if errors[0] is None:
+            # What torch raises itself, such as a timeout, leaves the batch still to come.
+            batch, *errors, counts = next(self._received, (END, None, Counters()))
+            self._counters._merge(counts)
+        if batch is not END:
+            self._turns.popleft()
+            self.taken += 1
+        if errors[0] is not None:
+            raise errors.pop()  # Under a name, it and its traceback would keep each other, and the workers.
         return batch
 
     def cancel(self) -> None:

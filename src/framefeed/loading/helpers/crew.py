@@ -78,7 +78,7 @@ class Crew:
         self._claims: int | None = None
         self._sources: dict[int, _Source] = {}
         self._feeds: weakref.WeakSet[HelperFeed] = weakref.WeakSet()
-        self._cannot_start = False
+        self._can_start: bool | None = None
         self._has_warned = False
         atexit.register(self._dismiss)
         os.register_at_fork(after_in_child=self._disown)
@@ -103,7 +103,7 @@ class Crew:
     ) -> "HelperFeed | None":
         """A feed on up to `count` helpers with `threads` in all, or None if they cannot be used."""
         with self._lock:
-            if self._cannot_start:
+            if self._can_start is False:
                 return None
             # Passes that run at once share their threads, by splitting them in the same way.
             split = next(
@@ -112,9 +112,13 @@ class Crew:
             try:
                 helpers = self._ready(samples, counters, min(count, split))
             except Exception as error:
-                self._cannot_start = isinstance(error, HelperEndedError | TimeoutError)
+                if isinstance(error, HelperEndedError | TimeoutError):
+                    if self._can_start:
+                        raise
+                    self._can_start = False
                 self._warn_of_fallback(error)
                 return None
+            self._can_start = True
             self._sources[samples.token].peaks.clear()
             self._feeds.add(
                 feed := HelperFeed(
@@ -139,11 +143,11 @@ class Crew:
                     "learn", token, self._sources[token].description, environment()
                 )
         for helper in self._helpers[:count]:
-            helper.sources[token].result(START_PATIENCE_S)
+            helper.sources[token].result(None if self._can_start else START_PATIENCE_S)
         return self._helpers[:count]
 
     def _warn_of_fallback(self, error: Exception) -> None:
-        if self._cannot_start:
+        if self._can_start is False:
             for helper in self._helpers:
                 helper.wire.end()
         if not self._has_warned:

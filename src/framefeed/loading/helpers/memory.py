@@ -111,7 +111,7 @@ class Lender(BufferPool):
 # Note [Buffers at a fork]
 # Parent and child must each keep a batch as it was, whatever the other writes or drops. So just before a
 # fork, every buffer in use becomes a private mapping of its file, and its helper never writes to that again.
-_in_use: dict[int, tuple[SharedMapping, NDArray[np.uint8], int]] = {}
+_in_use: dict[int, tuple["Borrower", int]] = {}
 _forking = threading.RLock()
 
 
@@ -119,9 +119,9 @@ def _before_fork() -> None:
     _forking.acquire()
     with suppress(KeyError):
         while True:
-            mapping, ledger, number = _in_use.popitem()[1]
-            mapping.make_private()
-            ledger[number] = _FORKED
+            borrower, number = _in_use.popitem()[1]
+            borrower.mappings.pop(number).make_private()
+            borrower.ledger[number] = _FORKED
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_forking.release, after_in_child=_forking.release)
@@ -129,19 +129,20 @@ os.register_at_fork(before=_before_fork, after_in_parent=_forking.release, after
 
 def _give_back(key: int, in_use: dict[int, Any] = _in_use) -> None:
     if entry := in_use.pop(key, None):
-        entry[1][entry[2]] = _RETURNED
+        borrower, number = entry
+        borrower.ledger[number] = _RETURNED
 
 
 class Borrower:
     """The trainer's end. Used by the one thread that receives from that helper."""
 
     def __init__(self, ledger: int) -> None:
-        self._ledger = SharedMapping(ledger, MAX_BUFFERS).array()
-        self._mappings: dict[int, SharedMapping] = {}
+        self.ledger = SharedMapping(ledger, MAX_BUFFERS).array()
+        self.mappings: dict[int, SharedMapping] = {}
 
     def add(self, descriptor: int, number: int, size: int) -> None:
         try:
-            self._mappings[number] = SharedMapping(descriptor, size, may_go_private=True)
+            self.mappings[number] = SharedMapping(descriptor, size, may_go_private=True)
         finally:
             os.close(descriptor)
 
@@ -152,7 +153,7 @@ class Borrower:
         return pickle.loads(data, buffers=leases)
 
     def _lease(self, number: int) -> NDArray[np.uint8]:
-        mapping = self._mappings[number]
-        _in_use[mapping.address] = mapping, self._ledger, number
+        mapping = self.mappings[number]
+        _in_use[mapping.address] = self, number
         weakref.finalize(lease := mapping.array(), _give_back, mapping.address).atexit = False
         return lease

@@ -6,7 +6,6 @@ import signal
 import socket
 import threading
 import time
-import traceback
 import warnings
 import weakref
 from concurrent.futures import Future
@@ -17,7 +16,7 @@ from typing import Any
 
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
-from framefeed.errors import FramefeedError
+from framefeed.errors import portable
 from framefeed.executor import call, outermost_scope, share_claims
 from framefeed.loading.batch import Form
 from framefeed.loading.feed import WAITERS, Feed
@@ -73,9 +72,9 @@ class _Server:
 
     def _send(self, ticket: int, value: Any, error: BaseException | None) -> None:
         try:
-            parcel = self._lender.pack((value, error and _portable(error)))
+            parcel = self._lender.pack((value, error and portable(error)))
         except Exception as failure:
-            parcel = self._lender.pack((None, _portable(failure)))
+            parcel = self._lender.pack((None, portable(failure)))
         counts = {token: asdict(counters._take()) for token, (_, counters) in self._sources.copy().items()}
         self._wire.send("answer", ticket, parcel, counts)
 
@@ -118,19 +117,6 @@ def _adopt(environment: dict[bytes, bytes]) -> None:
     for name in os.environb.keys() - environment.keys():
         del os.environb[name]
     os.environb.update(item for item in environment.items() if os.environb.get(item[0]) != item[1])
-
-
-def _portable(error: BaseException) -> BaseException:
-    """An error that pickles. One that is not ours is a fault, so it takes its traceback along."""
-    if isinstance(error, FramefeedError):
-        return error
-    where = "".join(traceback.format_exception(error))
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RuntimeError(repr(error))
-    error.add_note(f"In framefeed's helper process:\n{where}")
-    return error
 
 
 def main(parent: int, channel: int, ledger: int, claims: int) -> None:
