@@ -8,7 +8,6 @@ best number of threads. Every frame read carries its number in its pixels, which
 """
 
 import argparse
-import faulthandler
 import json
 import statistics
 import subprocess
@@ -230,7 +229,6 @@ def main():
     options = parser.parse_args()
     scale = TINY if options.stand_in else FULL
     if options.only:
-        faulthandler.dump_traceback_later(55)  # Says where it is, before it is stopped.
         print(json.dumps(measure(*options.only, scale, options.stand_in)))
         return
     card = None if options.stand_in else card_name()

@@ -127,9 +127,9 @@ def test_batches_are_fetched_ahead_and_a_stall_can_be_left(serve, local, anywher
     assert served.server.hold_until == 0
     served.server.faults.append(Fault("stall", float("inf"), "file-001"))
     # Too few to take every connection, should they be planned before the first.
-    batches = iter(remote.to_dataloader(1, sampler=[60] + [130] * 15))
+    batches = iter(loader := remote.to_dataloader(1, sampler=[60] + [130] * 15))
     assert next(batches)["index"] == [60]
-    batches.close()
+    loader.close()
     assert list(batches) == [] and remote.counters._decoding == 0
 
 

@@ -1,6 +1,8 @@
 """Clips that carry a number in their pixels, and a decode from the start as the oracle."""
 
 import os
+import sys
+from contextlib import contextmanager
 from fractions import Fraction
 
 import av
@@ -54,6 +56,18 @@ def encoder_options(codec, gop, b_frames, open_gop):
     }[codec]
 
 
+@contextmanager
+def _scheduling_kept():
+    """As root, SVT-AV1 makes its caller a real-time thread. Busy children of that can freeze the machine."""
+    before = (os.sched_getscheduler(0), os.sched_getparam(0)) if sys.platform == "linux" else None
+    try:
+        yield
+    finally:
+        if before:
+            os.sched_setscheduler(0, *before)
+
+
+@_scheduling_kept()
 def write_video(
     path,
     frames,

@@ -116,7 +116,8 @@ class WorkersPass:
 
     def next_batch(self) -> Any:
         # torch reads its sampler ahead, so a batch that is still to come has its turn here already.
-        batch, errors = None, [self._turns[0] if self._turns else None]
+        errors: list[Any] = [self._turns[0] if self._turns else None]
+        batch = None
         if errors[0] is None:
             # What torch raises itself, such as a timeout, leaves the batch still to come.
             batch, *errors, counts = next(self._received, (END, None, Counters()))

@@ -172,11 +172,11 @@ class Crew:
         ]
         return 1024 * sum(map(int, re.findall(r"VmHWM:\s*(\d+)", "".join(texts))))
 
-    def counted(self, helper: Helper, token: int, counts: dict[str, int]) -> None:
+    def counted(self, helper: Helper, token: int, counts: Counters) -> None:
         if source := self._sources.get(token):
-            source.peaks[helper] = max(source.peaks[helper], counts["peak_parallel_decodes"])
-            peak = sum(source.peaks.copy().values())
-            source.counters._merge(Counters(**counts | {"peak_parallel_decodes": peak}))
+            source.peaks[helper] = max(source.peaks[helper], counts.peak_parallel_decodes)
+            counts.peak_parallel_decodes = sum(source.peaks.copy().values())
+            source.counters._merge(counts)
 
     def warned(self, token: int | None, warning: Warning) -> None:
         """What several helpers say comes once. A warning about no source in particular goes with any."""

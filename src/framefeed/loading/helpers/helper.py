@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
+from framefeed.counters import Counters
 from framefeed.errors import UnavailableError
 from framefeed.loading.helpers.memory import MAX_BUFFERS, Borrower, Parcel, memory_file
 from framefeed.loading.helpers.wire import Wire
@@ -31,7 +32,7 @@ class HelperEndedError(UnavailableError):
 class Listener(Protocol):
     """Called on a helper's receiving thread. A token stands for a source."""
 
-    def counted(self, helper: "Helper", token: int, counts: dict[str, int]) -> None: ...
+    def counted(self, helper: "Helper", token: int, counts: Counters) -> None: ...
 
     def warned(self, token: int | None, warning: Warning) -> None: ...
 
@@ -107,7 +108,7 @@ class Helper:
         else:
             self._answered(*message)
 
-    def _answered(self, ticket: int, parcel: Parcel, counts: dict[int, dict[str, int]]) -> None:
+    def _answered(self, ticket: int, parcel: Parcel, counts: dict[int, Counters]) -> None:
         value, error = self._borrower.unpack(parcel)
         for token, values in counts.items():
             self._listener.counted(self, token, values)

@@ -10,7 +10,6 @@ import warnings
 import weakref
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -26,6 +25,7 @@ from framefeed.loading.samples import Samples
 
 _TICK_S = 0.1
 _IDLE_S = 5.0
+_NOTHING = Counters()
 
 
 class _Server:
@@ -75,7 +75,8 @@ class _Server:
             parcel = self._lender.pack((value, error and portable(error)))
         except Exception as failure:
             parcel = self._lender.pack((None, portable(failure)))
-        counts = {token: asdict(counters._take()) for token, (_, counters) in self._sources.copy().items()}
+        busy = [(token, each) for token, (_, each) in self._sources.copy().items() if each != _NOTHING]
+        counts = {token: counters._take() for token, counters in busy}
         self._wire.send("answer", ticket, parcel, counts)
 
     def _watch(self, parent: int) -> None:
