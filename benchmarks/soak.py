@@ -164,6 +164,7 @@ def main():
             interrupt_s = max(
                 seconds_to_obey_ctrl_c(root), seconds_to_obey_ctrl_c(f"{server.url}/data", server)
             )
+            server.faults.clear()
             tally, usage, orphans_s = soak(root, server, minutes)
     print(f"{len(usage)} passes,", ", ".join(f"{count} {what}" for what, count in tally.items()))
     print(f"Ctrl-C in {interrupt_s:.2f} s; helpers outlived a killed parent by {orphans_s:.2f} s at most")

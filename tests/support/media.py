@@ -57,7 +57,7 @@ def encoder_options(codec, gop, b_frames, open_gop):
 
 
 @contextmanager
-def _scheduling_kept():
+def scheduling_kept():
     """As root, SVT-AV1 makes its caller a real-time thread. Busy children of that can freeze the machine."""
     before = (os.sched_getscheduler(0), os.sched_getparam(0)) if sys.platform == "linux" else None
     try:
@@ -67,7 +67,7 @@ def _scheduling_kept():
             os.sched_setscheduler(0, *before)
 
 
-@_scheduling_kept()
+@scheduling_kept()
 def write_video(
     path,
     frames,

@@ -12,7 +12,7 @@ import av
 import numpy as np
 from mcap.writer import CompressionType, Writer
 
-from support.media import ENCODERS, encoder_options, paint, painted_numbers
+from support.media import ENCODERS, encoder_options, paint, painted_numbers, scheduling_kept
 
 START_NS = 1_700_000_000 * 10**9
 CAMERA, JOINTS = "/camera/front", "/joint_states"
@@ -67,6 +67,7 @@ def tick_ns(number, fps=30):
     return START_NS + round(number * 10**9 / fps)
 
 
+@scheduling_kept()
 def encode(frames, codec="h264", *, gop=12, b_frames=0, open_gop=False, size=(64, 96), options=None):
     """(position shown, bytes) of each packet, in decode order. `frames` is a count, numbers or av frames."""
     context = av.CodecContext.create(ENCODERS[codec], "w")

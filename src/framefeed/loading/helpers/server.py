@@ -24,7 +24,6 @@ from framefeed.loading.helpers.wire import Wire
 from framefeed.loading.samples import Samples
 
 _TICK_S = 0.1
-_IDLE_S = 5.0
 _NOTHING = Counters()
 
 
@@ -40,7 +39,6 @@ class _Server:
         self._feeds: dict[int, Feed] = {}
         self._tokens: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """The source of each feed's scope."""
-        self._last_call = time.monotonic()
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=UserWarning)
         warnings.filterwarnings("always", category=RuntimeWarning)
@@ -55,7 +53,6 @@ class _Server:
             self._handle(*self._wire.receive())
 
     def _handle(self, ticket: int | None, method: str, *arguments: Any) -> None:
-        self._last_call = time.monotonic()
         try:
             result = getattr(self, method)(*arguments)
         except Exception as error:
@@ -84,7 +81,7 @@ class _Server:
         while os.getppid() == parent:
             time.sleep(_TICK_S)
             self._lender.collect()
-            if not self._feeds and time.monotonic() > self._last_call + _IDLE_S:
+            if not self._sources:
                 self._lender.clear()
         os._exit(0)
 
