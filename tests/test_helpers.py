@@ -129,8 +129,14 @@ time.sleep(100)
             os.killpg(run.pid, signal.SIGKILL)
 
 
-def test_a_killed_helper_is_one_error_and_the_pass_goes_on(large):
-    loader = read(large, decode_parallelism=1).to_dataloader(1)
+class Subclass(ff.LeRobotDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("kind", [None, Subclass])
+def test_a_killed_helper_is_one_error_and_the_pass_goes_on(large, kind):
+    loader = read(large, kind, decode_parallelism=1).to_dataloader(1)
     batches, seen, errors = iter(loader), [], []
     for turn in range(40):
         try:

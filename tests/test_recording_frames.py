@@ -128,6 +128,13 @@ def test_reading_through_decodes_and_reads_everything_once(long):
     assert episode.counters.bytes_read < 1.01 * long.stat().st_size
 
 
+def test_sampling_keyframes_looks_at_no_other_message(tmp_path, monkeypatch):
+    path = write_recording(tmp_path / "a.mcap", video_messages(painted_packets(90, gop=30, b_frames=2)))
+    message, seen = container.Container.message, set()
+    monkeypatch.setattr(container.Container, "message", lambda *args: (seen.add(args[2]), message(*args))[1])
+    assert numbers(ff.Episode(path).frames(fps=1)) == [0, 30, 60] and seen == {0, 30, 60}
+
+
 def test_a_gop_longer_than_the_frames_in_hand_is_decoded_once(tmp_path, monkeypatch):
     monkeypatch.setattr(frames_module, "MAX_AHEAD_FRAMES", 8)
     packets = painted_packets(90, gop=250, b_frames=2)

@@ -42,16 +42,20 @@ class InOrder:
             if shared is not None and self._last and not self._last.future.done():
                 # What lies past the GOP under way need not wait for it.
                 if shared:
-                    jobs.append(self._start(_part(request, slice(shared)), priority))
+                    jobs.append(self._start(_part(request, slice(shared)), priority, False))
                 self._let_go()
                 request = _part(request, slice(shared, None))
-            jobs.append(self._start(request, priority))
+            jobs.append(self._start(request, priority, goes_on))
         if not goes_on:
             self._let_go()
         return jobs
 
-    def _start(self, request: Request, priority: int) -> Job[None]:
-        engine, request = self._engine, replace(request, cursor=self._cursor)
+    def _start(self, request: Request, priority: int, goes_on: bool) -> Job[None]:
+        # A cursor costs a look at the whole GOP, and packets past the last target. A lone read needs none.
+        engine, request = (
+            self._engine,
+            replace(request, cursor=self._cursor if goes_on or self._last else None),
+        )
         if self._last and not self._last.future.done():
             # Its plan depends on where that decoder stops.
             self._last = call(engine.lane, partial(_read_here, engine, request), priority, self._last)

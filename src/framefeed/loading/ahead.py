@@ -73,7 +73,7 @@ class Ahead:
         further = max(_REMOTE_BATCHES, _REMOTE_SAMPLES // settings.batch_size) if self._fetches_ahead else 1
         self._prefetch = settings.prefetch or DEFAULT_PREFETCH * max(1, self._helpers)
         # A sampler may share its random numbers with the trainer, so how far it is read ahead never varies.
-        drawn = settings.prefetch or DEFAULT_PREFETCH if settings.has_users_sampler else self._prefetch
+        drawn = (settings.prefetch or DEFAULT_PREFETCH) if settings.has_users_sampler else self._prefetch
         self._drawn_ahead = drawn + further
 
     def next_batch(self) -> Any:
@@ -143,9 +143,9 @@ class Ahead:
         self.cancel()
         self._scope = Scope(detached=True)
         samples, engine, blocks = self._dataset._sample_spec, self._dataset._engine, self._settings.blocks
-        threads, size = (
-            engine.parallelism,
-            max(len(t.draw) if not isinstance(t.draw, Exception) else 1 for t in self._turns),
+        threads = engine.parallelism
+        size = max(
+            (len(turn.draw) for turn in self._turns if not isinstance(turn.draw, Exception)), default=1
         )
         batch_bytes = min(size * samples.sample_bytes(form.staged), form.hold_bytes)
         depth = min(self._prefetch, self._drawn_ahead)

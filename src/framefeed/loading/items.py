@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from framefeed.arguments import IntArray, checked_indices, of_kind
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Stores
-from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.errors import BadTypeError, BadValueError, StorageError
 from framefeed.executor import URGENT, Scope
 from framefeed.loading.arrays import ArrayType, as_array_type, collated, contiguous, empty_batch
 from framefeed.loading.batch import Batch, Decoded, Form, Stage
@@ -157,7 +157,7 @@ class ItemDataset:
             return read(rows, collate)
         ready, readable = defaultdict[int, list[Item]](list), self._readable(rows)
         # The subclass may want other samples, or catch errors, so its own calls are left to meet them.
-        with suppress(FramefeedError):
+        with suppress(BadValueError, StorageError):
             for row, item in zip(readable.tolist(), read(readable, False)):
                 ready[row].insert(0, item)
         outer = vars(_serving).copy()

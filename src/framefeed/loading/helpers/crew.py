@@ -49,12 +49,8 @@ def helpers_wanted(samples: Samples, threads: int) -> int:
     """
     fitting = 1 + budget_bytes(threads) // (samples.source.resident_bytes + _INTERPRETER_BYTES)
     limit = number_in_environment("FRAMEFEED_HELPERS", MAX_HELPERS)
-    return min(
-        math.ceil(threads / threads_a_helper(samples)),
-        fitting,
-        limit,
-        1 if samples.source.is_remote else limit,
-    )
+    needed = 1 if samples.source.is_remote else math.ceil(threads / threads_a_helper(samples))
+    return min(needed, fitting, limit)
 
 
 class _Source:
@@ -75,6 +71,7 @@ class Crew:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._helpers: list[Helper] = []
+        self._abandoned: list[Helper] = []
         self._claims: int | None = None
         self._sources: dict[int, _Source] = {}
         self._feeds: weakref.WeakSet[HelperFeed] = weakref.WeakSet()
@@ -91,11 +88,13 @@ class Crew:
     def _disown(self) -> None:
         for helper in self._helpers:
             helper.wire.channel.close()
+        # See Note [Inherited state is abandoned].
+        self._abandoned, self._helpers = [*self._abandoned, *self._helpers], []
 
     def _dismiss(self) -> None:
-        for helper in self._helpers * self.is_ours:
+        for helper in self._helpers:
             helper.wire.end()
-        for helper in self._helpers * self.is_ours:
+        for helper in self._helpers:
             helper.receiver.join(EXIT_PATIENCE_S)
 
     def open(
@@ -119,12 +118,10 @@ class Crew:
                 self._warn_of_fallback(error)
                 return None
             self._can_start = True
-            self._sources[samples.token].peaks.clear()
-            self._feeds.add(
-                feed := HelperFeed(
-                    self, helpers, samples.token, self._sources[samples.token].warnings, threads, split, form
-                )
-            )
+            source = self._sources[samples.token]
+            source.peaks.clear()
+            feed = HelperFeed(self, helpers, samples.token, source.warnings, threads, split, form)
+            self._feeds.add(feed)
             return feed
 
     def _ready(self, samples: Samples, counters: Counters, count: int) -> list[Helper]:
@@ -161,7 +158,7 @@ class Crew:
 
     def _forget(self, token: int) -> None:
         del self._sources[token]
-        for helper in self._helpers * self.is_ours:
+        for helper in self._helpers:
             if helper.sources.pop(token, None):
                 helper.tell("forget", token)
 
@@ -254,6 +251,7 @@ class HelperFeed:
 
     def close(self) -> None:
         self.cancel()
-        for future in (self._closing or []) * self._crew.is_ours:
-            with suppress(HelperEndedError):
-                self.wait(future)
+        if self._closing and self._crew.is_ours:
+            for future in self._closing:
+                with suppress(HelperEndedError):
+                    self.wait(future)
