@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -24,14 +25,37 @@ def warn_once(message: str, topic: str) -> None:
 
 
 class FramefeedError(Exception):
-    """The base of all framefeed errors. The message names the source, the cause and the remedy."""
+    """The base of all framefeed errors. The message names the source, the cause and the remedy.
 
-    def __str__(self) -> str:
+    Its fields say the same to a program. Each is None where it does not apply or is not known.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        kind: str | None = None,
+        episode: int | None = None,
+        camera: str | None = None,
+        file: str | None = None,
+        remedy: str | None = None,
+    ) -> None:
+        """The message ends with `remedy`."""
+        super().__init__(*args)
+        self.kind, self.episode, self.camera, self.file, self.remedy = kind, episode, camera, file, remedy
+
+    @property
+    def cause(self) -> str:
+        """The message without its remedy."""
         return printable(super().__str__())
 
-    def within(self, context: str) -> "FramefeedError":
-        """Put `context`, such as the episode and camera, in front of a copy of this error."""
-        return type(self)(f"{context}: {self}")
+    def __str__(self) -> str:
+        return f"{self.cause} {printable(self.remedy)}" if self.remedy else self.cause
+
+    def within(self, context: str, **fields: Any) -> "FramefeedError":
+        """A copy with `context`, such as the episode and camera, in front. `fields` fill those it lacks."""
+        error = type(self)(f"{context}: {self.cause}", **fields)
+        vars(error).update({name: value for name, value in vars(self).items() if value is not None})
+        return error
 
 
 class BadValueError(FramefeedError, ValueError):
@@ -80,9 +104,9 @@ def portable(error: BaseException) -> BaseException:
 
 
 @contextmanager
-def errors_within(context: str) -> Iterator[None]:
+def errors_within(context: str, **fields: Any) -> Iterator[None]:
     """Name `context` in any framefeed error that the block raises."""
     try:
         yield
     except FramefeedError as error:
-        raise error.within(context) from error.__cause__
+        raise error.within(context, **fields) from error.__cause__
