@@ -14,22 +14,25 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import MAX_PACKETS
-from framefeed.errors import BadValueError, printable
+from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.recording import records
-from framefeed.recording.chunks import check_size, unpacked
+from framefeed.recording.chunks import LimitError, check_size, unpacked
 from framefeed.recording.layout import Layout
 from framefeed.recording.messages import MessageError, decoder_for
 from framefeed.recording.records import MAGIC, MESSAGE_HEAD, PREFIX, Places, RecordError
 from framefeed.recording.scan import ScannedLayout
 from framefeed.recording.summary import IndexedLayout, NotIndexedError
-from framefeed.storage.source import Buffer, Source
+from framefeed.storage import formats
+from framefeed.storage.locations import open_source
+from framefeed.storage.source import Access, Buffer, Location, Source
 
 # Decompressed chunks of all recordings in the process. Two are kept however large they are.
 KEPT_CHUNK_BYTES = 16 << 20
 _AHEAD_BYTES = KEPT_CHUNK_BYTES // 4
 _AHEAD_CHUNKS = 16
+_WANTED = "an MCAP recording"
 _HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
 """A message record's opcode, length, channel, sequence number, log time and publish time."""
 
@@ -44,6 +47,14 @@ _announced: ProcessLocal[WeakValueDictionary[tuple[int, int], Callable[[], Buffe
 
 def warn(message: str) -> None:
     warnings.warn(printable(message), stacklevel=4)
+
+
+def open_recording(location: Location, access: Access) -> "Container":
+    try:
+        source = open_source(location, access)
+    except StorageError as error:
+        raise formats.wrong_path(location, _WANTED) or error from error.__cause__
+    return Container(source)
 
 
 class Container:
@@ -92,10 +103,13 @@ class Container:
         try:
             yield
         except RecordError as error:
-            raise BadValueError(
-                f"{self.name} cannot be read as an MCAP recording: {error}. "
-                "Copy the file again, or rewrite it with `mcap recover`."
-            ) from None
+            kind, remedy = "damaged", "Rewrite it with `mcap recover`."
+            if isinstance(error, LimitError):
+                kind, remedy = (
+                    "unsupported",
+                    "Rewrite it with `mcap compress`, or cut it with `mcap filter`.",
+                )
+            raise _refusal(self.name, str(error), kind, remedy) from None
 
     def type_names(self, topic: str) -> list[str]:
         """The schema names of those channels of the topic that have messages."""
@@ -105,7 +119,12 @@ class Container:
 
     def _channels(self, topic: str) -> list[int]:
         if not isinstance(topic, str) or topic not in self.topics:
-            raise BadValueError(f"{self.name}: there is no topic {topic!r}. Choose from {list(self.topics)}.")
+            raise BadValueError(
+                f"{self.name}: there is no topic {topic!r}.",
+                kind="missing_topic",
+                file=self.name,
+                remedy=f"Choose from {list(self.topics)}.",
+            )
         return self.topics[topic]
 
     def places(self, topic: str) -> Places:
@@ -119,7 +138,7 @@ class Container:
                     self._layout = self._scan(error)
                     parts = [self._layout.places(channel) for channel in channels]
                 if sum(len(part.times_ns) for part in parts) > MAX_PACKETS:
-                    raise RecordError(f"{topic!r} is past the limit of {MAX_PACKETS} messages")
+                    raise LimitError(f"{topic!r} is past the limit of {MAX_PACKETS} messages")
                 places = records.merged(parts)
                 if places.times_ns.min(initial=0) < 0:
                     raise RecordError(f"a log time of {topic!r} does not fit a signed 64-bit integer")
@@ -196,7 +215,10 @@ class Container:
         schema = definitions.schema_of(channel_id)
         if channel_id not in decoders:
             decoders[channel_id] = decoder_for(schema, definitions.channels[channel_id].encoding)
-        return schema.name, decoders[channel_id](payload)
+        try:
+            return schema.name, decoders[channel_id](payload)
+        except MessageError as error:
+            raise formats.wrong_message(payload, self.name, _WANTED) or error from None
 
     def _load(self, chunk: int) -> Buffer | str:
         """A chunk's records, or what is wrong with it, which is as worth keeping."""
@@ -255,15 +277,19 @@ def _agree(data: Buffer, offsets: NDArray[np.int32], times_ns: IntArray, channel
     return bool(sound.all())
 
 
+def _refusal(name: str, cause: str, kind: str, remedy: str) -> BadValueError:
+    return BadValueError(f"{name} cannot be read as {_WANTED}: {cause}.", kind=kind, file=name, remedy=remedy)
+
+
 def _check_magic(source: Source) -> None:
-    head = bytes(source.read(0, min(source.size, 32))) if source.size else b""
-    if head.startswith(MAGIC):
+    head = bytes(source.read(0, min(source.size, len(MAGIC)))) if source.size else b""
+    if head == MAGIC:
         return
+    if MAGIC.startswith(head):
+        cause = "it is cut off within its first bytes" if head else "it is empty"
+        raise _refusal(source.name, cause, "cut_short", "Copy the file again.")
+    if head.startswith(MAGIC[:5]):
+        cause = f"it begins with {head!r}, so it is of another version, or was copied as text"
+        raise _refusal(source.name, cause, "unsupported", "Give a file of MCAP version 0, byte for byte.")
     cause, remedy = "it does not begin as an MCAP file does", "Give the path of an .mcap file."
-    if not head:
-        cause = "it is empty"
-    elif head.startswith((b"#ROSBAG", b"SQLite format 3")):
-        cause, remedy = "it is a ROS bag in an older format", "Convert it with `mcap convert`."
-    elif head.startswith(b"version https://git-lfs"):
-        cause, remedy = "it is a Git LFS pointer", "Run `git lfs pull`."
-    raise BadValueError(f"{source.name} cannot be read as an MCAP recording: {cause}. {remedy}")
+    raise formats.wrong_file(source, _WANTED) or _refusal(source.name, cause, "wrong_format", remedy)

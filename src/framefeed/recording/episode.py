@@ -8,11 +8,10 @@ from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.recording.cameras import CAMERA_TYPES
-from framefeed.recording.container import Container
+from framefeed.recording.container import open_recording
 from framefeed.recording.frames import FrameSequence
 from framefeed.recording.sampling import sampled_frames
 from framefeed.recording.stream import TopicStream, camera_topics
-from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location
 from framefeed.video.frames import pixel_format
 from framefeed.video.video import Video
@@ -40,7 +39,7 @@ class Episode:
         hardware_decode: str = "auto",
     ) -> None:
         self._engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        self._container = Container(open_source(source, Access(self._engine.counters, storage_options)))
+        self._container = open_recording(source, Access(self._engine.counters, storage_options))
         self._streams: dict[str, TopicStream] = {}
 
     @property

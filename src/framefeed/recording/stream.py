@@ -137,8 +137,7 @@ class TopicStream(TimedStream):
 
     def _error(self, frame_id: int, cause: str) -> BadValueError:
         return BadValueError(
-            f"{self.name}, frame {frame_id} cannot be decoded: {cause}. "
-            "Leave this part of the recording out, or copy the file again if it is damaged."
+            f"{self.name}, frame {frame_id} cannot be decoded: {cause}. Leave this part of the recording out."
         )
 
     def locate(self, frame_ids: IntArray) -> Places:

@@ -1,0 +1,201 @@
+"""Names what a file or a folder really is, once it has failed to open as something else.
+
+Each function gives the error to raise in place of the caller's own, or None if the format is unknown too.
+`wanted` is what the caller tried to open, such as "a video".
+"""
+
+import os
+import re
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from framefeed.counters import Counters
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.storage.local import LocalFile, LocalFolder
+from framefeed.storage.source import Buffer, Folder, Source, SourceFile
+
+# zstd gives nothing until it has a whole block, of up to 128 KiB.
+_HEAD_BYTES = 1 << 18
+_MAX_ENTRIES = 2000
+_MAX_DEPTH = 3
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZARR_MARKERS = (".zgroup", ".zarray", "zarr.json")
+_TELLING_NAME = re.compile(
+    r"\.(hdf5|h5|hdf|bag|db3|mcap|zstd?|zarr\.zip|tfrecords?([-.].*)?)$", re.IGNORECASE
+)
+
+
+class Format(NamedTuple):
+    what: str
+    remedy: str
+    kind: str = "wrong_format"
+
+    def error(self, name: str, wanted: str, subject: str = "it is") -> BadValueError:
+        message = f"{name} cannot be read as {wanted}: {subject} {self.what}."
+        return BadValueError(message, kind=self.kind, file=name, remedy=self.remedy)
+
+
+def _to_lerobot(reader: str) -> str:
+    return (
+        f"Convert it to a LeRobot dataset: read it with {reader}, and write each episode with lerobot's "
+        "LeRobotDataset.create, add_frame and save_episode."
+    )
+
+
+# rosbags is a dependency, so its converter is at hand.
+_REWRITE_BAG = "`rosbags-convert --src BAG_FOLDER --dst NEW_FOLDER --dst-storage mcap`"
+_THEN_OPEN = "and open the .mcap file with ff.Episode or ff.RecordingDataset."
+
+_HDF5 = Format("an HDF5 file", _to_lerobot("h5py"))
+_ZARR = Format("a Zarr store", _to_lerobot("zarr"))
+_TFRECORD = Format("TFRecord data, as in an RLDS dataset", _to_lerobot("tensorflow_datasets"))
+_ROS1_BAG = Format("a ROS 1 bag", f"Convert it with `mcap convert IN.bag OUT.mcap`, {_THEN_OPEN}")
+_DB3_BAG = Format(
+    "a ROS 2 bag in SQLite (.db3) form",
+    f"Convert it with `mcap convert IN.db3 OUT.mcap` or {_REWRITE_BAG}, {_THEN_OPEN}",
+)
+_ZSTD_MCAP = Format(
+    "an MCAP bag that is compressed with zstd as a whole file",
+    f"Decompress it with `zstd -d IN.mcap.zstd -o OUT.mcap` or {_REWRITE_BAG}, {_THEN_OPEN}",
+)
+_ZSTD_DB3 = Format(
+    "a ROS 2 bag in SQLite (.db3) form that is compressed with zstd as a whole file",
+    f"Convert it with {_REWRITE_BAG}, or with `zstd -d IN.db3.zstd -o IN.db3` and then "
+    f"`mcap convert IN.db3 OUT.mcap`, {_THEN_OPEN}",
+)
+_ZSTD_MESSAGES = Format(
+    "a ROS 2 bag in which each message is compressed with zstd",
+    f"Decompress it with {_REWRITE_BAG} or `ros2 bag convert`, {_THEN_OPEN}",
+)
+_ZSTD = Format("a file that is compressed with zstd", "Decompress it with `zstd -d IN -o OUT`.")
+_MCAP = Format("an MCAP recording", "Give the path of the .mcap file to ff.Episode or ff.RecordingDataset.")
+_LFS_POINTER = Format("a Git LFS pointer", "Run `git lfs pull` to fetch the file.", "missing_file")
+
+_BY_MAGIC = {
+    b"#ROSBAG V": _ROS1_BAG,
+    b"SQLite format 3": _DB3_BAG,
+    b"\x89MCAP": _MCAP,
+    b"version https://git-lfs": _LFS_POINTER,
+}
+
+
+def wrong_file(source: Source, wanted: str) -> BadValueError | None:
+    found = _file_format(source)
+    return found.error(source.name, wanted) if found else None
+
+
+def wrong_folder(folder: Folder, wanted: str) -> BadValueError | None:
+    """A remote folder is known only by the files at its top that describe it. It is never listed."""
+    if isinstance(folder, LocalFolder):
+        return wrong_path(folder.name, wanted)
+    found = _described_format(folder)
+    return found.error(folder.name, wanted) if found else None
+
+
+def wrong_path(path: object, wanted: str) -> BadValueError | None:
+    """For a local file or folder. Anything else, such as a URL, gives None."""
+    if not isinstance(path, str | os.PathLike):
+        return None
+    name = os.path.expanduser(os.fsdecode(path))
+    if os.path.isfile(name):
+        found = _local_format(name)
+    elif not os.path.isdir(name):
+        return None
+    elif not (found := _described_format(LocalFolder(name, Counters()))):
+        for inner, found in _formats_inside(name):
+            return found.error(name, wanted, f"it holds {os.path.relpath(inner, name)}, which is")
+    return found.error(name, wanted) if found else None
+
+
+def wrong_message(payload: Buffer, name: str, wanted: str) -> BadValueError | None:
+    """For a message of the recording `name` that its schema could not decode."""
+    return _ZSTD_MESSAGES.error(name, wanted) if bytes(payload[:4]) == _ZSTD_MAGIC else None
+
+
+def _local_format(path: str) -> Format | None:
+    with suppress(FramefeedError):
+        return _file_format(LocalFile(path, Counters()))
+    return None
+
+
+def _file_format(source: Source) -> Format | None:
+    file = SourceFile(source)
+    head = file.read(_HEAD_BYTES)
+    if head.startswith(_ZSTD_MAGIC):
+        return {_MCAP: _ZSTD_MCAP, _DB3_BAG: _ZSTD_DB3}.get(_head_format(_unzstd(head)) or _ZSTD, _ZSTD)
+    if head.startswith(b"\x1f\x8b"):
+        with suppress(zlib.error):
+            return _TFRECORD if _is_tfrecord(zlib.decompressobj(31).decompress(head, 12)) else None
+    if head.startswith(b"PK\3\4"):
+        file.seek(-_HEAD_BYTES, os.SEEK_END)  # A zip file lists its members at its end.
+        names = head + file.read()
+        return _ZARR if any(marker.encode() in names for marker in _ZARR_MARKERS) else None
+    return _head_format(head)
+
+
+def _head_format(head: bytes) -> Format | None:
+    for magic, found in _BY_MAGIC.items():
+        if head.startswith(magic):
+            return found
+    # HDF5 may begin with a block of the user's own, as MATLAB's files do.
+    if any(head.startswith(b"\x89HDF\r\n\x1a\n", at) for at in (0, *(512 << n for n in range(9)))):
+        return _HDF5
+    return _TFRECORD if _is_tfrecord(head) else None
+
+
+def _unzstd(head: bytes) -> bytes:
+    import zstandard
+
+    with suppress(zstandard.ZstdError):
+        return zstandard.ZstdDecompressor().stream_reader(head).read(32)
+    return b""
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """It has no magic number, but begins with a length and the masked CRC-32C of that length."""
+    crc = 0xFFFFFFFF
+    for byte in head[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return head[8:12] == ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def _described_format(folder: Folder) -> Format | None:
+    """By the file in which a folder of each format describes itself."""
+
+    def text(name: str) -> str:
+        with suppress(FramefeedError):
+            return SourceFile(folder.open(name)).read(1 << 22).decode(errors="replace").lower()
+        return ""
+
+    if "rosbag2_bagfile_information" in (bag := text("metadata.yaml")):
+        said = dict(re.findall(r"(storage_identifier|compression_mode): *['\"]?(\w+)", bag))
+        mode, is_db3 = said.get("compression_mode"), said.get("storage_identifier") == "sqlite3"
+        if mode == "file":
+            return _ZSTD_DB3 if is_db3 else _ZSTD_MCAP
+        return _ZSTD_MESSAGES if mode == "message" else _DB3_BAG if is_db3 else None
+    if any("zarr_format" in text(marker) for marker in _ZARR_MARKERS):
+        return _ZARR
+    return _TFRECORD if "tfrecord" in text("dataset_info.json") else None
+
+
+def _formats_inside(top: str) -> Iterator[tuple[str, Format]]:
+    """Nearest the top first. The search is bounded, since the path may be that of a whole disk."""
+    folders, left = deque([(top, 1)]), _MAX_ENTRIES
+    while folders and left:
+        folder, depth = folders.popleft()
+        if depth > 1 and (found := _described_format(LocalFolder(folder, Counters()))):
+            yield folder, found
+        with suppress(OSError), os.scandir(folder) as listing:
+            for entry in sorted(islice(listing, left), key=lambda entry: entry.name):
+                left -= 1
+                if entry.is_dir():
+                    folders += [(entry.path, depth + 1)] * (depth < _MAX_DEPTH)
+                elif _TELLING_NAME.search(entry.name) and (found := _local_format(entry.path)):
+                    yield entry.path, found
