@@ -9,6 +9,7 @@ SOURCE = Path(framefeed.__file__).parent
 # Modules at the top of the package are level 0, but for those that gather the fronts.
 LEVELS = {
     "storage": 1,
+    "pixels": 1,
     "engine": 2,
     "video": 3,
     "loading": 4,

@@ -1,11 +1,12 @@
 """Every error that framefeed raises, each also a built-in that a caller would catch."""
 
+import copy
 import pickle
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 
 def printable(text: str) -> str:
@@ -17,11 +18,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def warn_once(message: str, topic: str) -> None:
-    """For a reader's only warning on a topic. Each of its helpers may give one, and the topic unites them."""
-    warning = UserWarning(printable(message))
-    warning.topic = topic  # type: ignore[attr-defined]
-    warnings.warn(warning, stacklevel=3)
+class Advice(str):
+    """A remedy that names Python's arguments, and carries the same remedy in the command line's flags."""
+
+    in_flags: str
+
+    def __new__(cls, text: str, in_flags: str = "") -> Self:
+        advice = super().__new__(cls, text)
+        advice.in_flags = in_flags
+        return advice
 
 
 class FramefeedError(Exception):
@@ -29,6 +34,8 @@ class FramefeedError(Exception):
 
     Its fields say the same to a program. Each is None where it does not apply or is not known.
     """
+
+    _place = ""
 
     def __init__(
         self,
@@ -44,9 +51,14 @@ class FramefeedError(Exception):
         self.kind, self.episode, self.camera, self.file, self.remedy = kind, episode, camera, file, remedy
 
     @property
+    def detail(self) -> str:
+        """The cause, without the episode and camera that `at` put in front."""
+        return printable(super().__str__())
+
+    @property
     def cause(self) -> str:
         """The message without its remedy."""
-        return printable(super().__str__())
+        return self._place + self.detail
 
     def __str__(self) -> str:
         return f"{self.cause} {printable(self.remedy)}" if self.remedy else self.cause
@@ -55,6 +67,17 @@ class FramefeedError(Exception):
         """A copy with `context`, such as the episode and camera, in front. `fields` fill those it lacks."""
         error = type(self)(f"{context}: {self.cause}", **fields)
         vars(error).update({name: value for name, value in vars(self).items() if value is not None})
+        error._place = ""
+        return error
+
+    def at(self, episode: int | None = None, camera: str | None = None) -> "FramefeedError":
+        """A copy that has this episode and camera in its fields, and names them first."""
+        error = copy.copy(self)
+        error.episode = self.episode if episode is None else int(episode)
+        error.camera = self.camera if camera is None else camera
+        places = [f"episode {error.episode}"] * (error.episode is not None)
+        places += [f"camera {error.camera!r}"] * (error.camera is not None)
+        error._place = printable(", ".join(places) + ": ") if places else ""
         return error
 
 
@@ -88,6 +111,18 @@ class CannotListError(StorageError):
 
 class UnavailableError(FramefeedError, RuntimeError):
     """A feature needs a package or a device that this machine lacks."""
+
+
+def warn_of(fault: FramefeedError | str, topic: str | None = None, stacklevel: int = 2) -> None:
+    """Warn of what reading goes on in spite of. The warning's `fault` has the fields, which `check` reports.
+
+    A reader that warns only once on a topic names it, since each of its helpers may do so.
+    """
+    warning = UserWarning(printable(str(fault)))
+    vars(warning)["fault"] = fault if isinstance(fault, FramefeedError) else FramefeedError(fault)
+    if topic is not None:
+        vars(warning)["topic"] = topic
+    warnings.warn(warning, stacklevel=stacklevel + 1)
 
 
 def portable(error: BaseException) -> BaseException:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadValueError, counted, errors_within, warn_once
+from framefeed.errors import BadValueError, counted, errors_within, warn_of
 from framefeed.executor import map_parallel
 from framefeed.lerobot.columns import NumberColumn, new_column
 from framefeed.lerobot.files import ParquetFile
@@ -114,7 +114,7 @@ class Table:
         for slot in slots:
             if not self._warned and (cause := self.rate_fault(slot)):
                 self._warned = True
-                warn_once(f"episode {self._selection.numbers[slot]}: {cause}", "rate")
+                warn_of(f"episode {self._selection.numbers[slot]}: {cause}", "rate")
 
     def rate_fault(self, slot: int) -> str | None:
         """What is wrong, if a loaded episode's rows do not come at the declared rate."""

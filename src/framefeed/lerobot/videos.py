@@ -6,7 +6,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import Stream, nearest
-from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, warn_once
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, warn_of
 from framefeed.executor import map_parallel
 from framefeed.lerobot.layout import Files
 from framefeed.lerobot.metadata import Metadata
@@ -73,7 +73,7 @@ class VideoCamera:
                     f"{self.describe(slot)}: {stream.name}: {cause} As in lerobot, each row gets the frame "
                     "at its time."
                 )
-                warn_once(message, f"late start of {self._key}")
+                warn_of(message, f"late start of {self._key}")
         return streams
 
     def stream(self, slot: int) -> FileStream:
