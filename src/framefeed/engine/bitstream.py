@@ -1,7 +1,7 @@
 """The little that must be read from H.264 and HEVC packets to skip pictures and share decoders safely."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from framefeed.engine.index import CodecConfig
@@ -28,6 +28,48 @@ def nal_units(data: Buffer, length_size: int) -> Iterator[Buffer]:
                 yield data[begin : following - 3]
 
 
+def length_size_of(config: CodecConfig) -> int:
+    """The bytes of the length before each NAL unit, or 0 where start codes frame them."""
+    at, extradata = 21 if config.codec == "hevc" else 4, config.extradata
+    in_mp4_form = len(extradata) > at and not extradata.startswith((b"\0\0\1", b"\0\0\0\1"))
+    return (extradata[at] & 3) + 1 if in_mp4_form else 0
+
+
+def parameter_sets(config: CodecConfig) -> Iterator[Buffer]:
+    """The NAL units in a configuration's extradata."""
+    data, is_hevc = config.extradata, config.codec == "hevc"
+    if not length_size_of(config):
+        yield from nal_units(data, 0)
+        return
+    position = 23 if is_hevc else 5
+    for array in range(int.from_bytes(data[22:23]) if is_hevc else 2):
+        count = int.from_bytes(
+            data[position + 1 : position + 3] if is_hevc else data[position : position + 1]
+        )
+        position += 3 if is_hevc else 1
+        for _ in range(count if is_hevc or array else count & 31):
+            begin = position + 2
+            position = begin + int.from_bytes(data[position:begin])
+            if not begin < position <= len(data):
+                return
+            yield data[begin:position]
+
+
+def with_parameter_sets(config: CodecConfig, units: Sequence[bytes]) -> CodecConfig:
+    """`config` with these in its extradata, which keeps its form. They come sorted by type."""
+    framed = [len(unit).to_bytes(2) + unit for unit in units]
+    if not length_size_of(config):
+        parts = [b"\0\0\0\1" + unit for unit in units]
+    elif config.codec == "hevc":
+        parts = [config.extradata[:22], bytes([len(units)])]
+        parts += [bytes([each[2] >> 1, 0, 1]) + each for each in framed]
+    else:
+        count = sum(unit[0] & 31 == 7 for unit in units)
+        parts = [config.extradata[:5], bytes([0xE0 | count]), *framed[:count]]
+        parts += [bytes([min(255, len(units) - count)]), *framed[count:]]
+    return config._replace(extradata=b"".join(parts))
+
+
 class Inspection(NamedTuple):
     disposable: bool
     """No other picture depends on this packet."""
@@ -43,13 +85,11 @@ class NalInspector:
     def __init__(self, config: CodecConfig) -> None:
         self._hevc = config.codec == "hevc"
         self._extradata = extradata = config.extradata
-        framing_byte = 21 if self._hevc else 4
-        in_mp4_form = len(extradata) > framing_byte and not extradata.startswith((b"\0\0\1", b"\0\0\0\1"))
-        self._length_size = (extradata[framing_byte] & 3) + 1 if in_mp4_form else 0
+        self._length_size = length_size_of(config)
         # An HEVC "non-reference" picture can still serve higher temporal layers, so only those of the
         # top layer may go. The layer count is the sequence parameter set's, or 0 for unknown.
-        if in_mp4_form:
-            self._layers = extradata[framing_byte] >> 3 & 7
+        if self._length_size:
+            self._layers = extradata[21] >> 3 & 7 if self._hevc else 0
         else:
             sets = [unit for unit in nal_units(extradata, 0) if len(unit) > 2 and unit[0] >> 1 == 33]
             self._layers = max(((unit[2] >> 1 & 7) + 1 for unit in sets), default=0)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,12 +63,32 @@ class Packets(NamedTuple):
     data: Sequence[Buffer]
 
 
+class Transport(NamedTuple):
+    """Where a stream's bytes lie in an MPEG-TS file, which cuts them into cells among other streams'."""
+
+    first_cell: int
+    cell_bytes: int
+    pid: int
+
+
+class ReindexedError(Exception):
+    """Ask the stream's `current()` for the same frames."""
+
+
+# Note [Claims]
+# A container's keyframe flags and display times can be wrong, and the bitstream is right. Packets are
+# held against the index before they are decoded. If they disagree, the index is rebuilt from the headers
+# of all packets, and a new stream takes the place of the old one.
+# So a frame that is stored under `identity` has been checked, and a hit on it needs no packet. Frames
+# under `released_identity` have not, and are used only once their packets' headers have passed.
 class Stream(ABC):
     """One camera's pictures in one container, as a front offers them to the engine. Thread-safe."""
 
     name: str
     identity: str
-    """Differs whenever the packets may differ. Caches are keyed on it."""
+    """Differs whenever the packets, or the frames that they are taken for, may differ. Keys the caches."""
+    released_identity: str | None = None
+    """What releases that checked no index filed the same frames under. See Note [Claims]."""
     orientation: Orientation = UPRIGHT
 
     @property
@@ -89,7 +109,20 @@ class Stream(ABC):
 
     @abstractmethod
     def fetch(self, spans: Sequence[tuple[int, int]]) -> Sequence[Callable[[], Packets]]:
-        """For each (first, stop) range of packets, the call that a decode thread makes to get them."""
+        """For each (first, stop) range of packets, the call that a decode thread makes to get them.
+
+        It raises `ReindexedError` if they prove the stream's index wrong.
+        """
+
+    def vouch(self, spans: Sequence[tuple[int, int]]) -> Sequence[Callable[[], bool]]:
+        """For each range of packets from a keyframe, a call that tells whether the picture of the last one,
+        as stored under `released_identity`, may be used. If not, it is decoded. The calls raise as `fetch`'s.
+        """
+        return [lambda: False] * len(spans)
+
+    def current(self) -> Self:
+        """This stream, or the one that has taken its place since its index proved wrong."""
+        return self
 
     def leading_packets(self, first_packet: int, stop_packet: int) -> frozenset[int]:
         """The packets in this range that may need pictures from before it. See Note [Open GOPs]."""
@@ -116,6 +149,14 @@ class StreamIndex:
     """When each frame shows."""
     broken_at: int | None = None
     """The byte at which the file is cut off or damaged, if frames that it does not list may follow."""
+    transport: Transport | None = None
+    """If given, a packet's range also has the headers of cells, and other streams' cells."""
+    is_verified: bool = False
+    """Whether the headers of all packets agree with it."""
+    correction: str | None = None
+    """What the container's own tables got wrong."""
+    changes_frames: bool = False
+    """Whether a reader that trusts those tables gets other frames."""
 
     @property
     def nbytes(self) -> int:
