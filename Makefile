@@ -24,10 +24,10 @@ lint: $(VENV)/.testing
 soak: $(VENV)/.testing
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py $(MINUTES)
 
-test-peers: $(PEERS)/.installed
+test-peers: $(PEERS)/.installed $(VENV)/.installed
 	$(IN_PEERS) -m pytest -q -o addopts= tests/peers
 
-bench: $(PEERS)/.installed
+bench: $(PEERS)/.installed $(VENV)/.installed
 	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done
 	$(IN_PEERS) benchmarks/report.py
 
@@ -38,7 +38,7 @@ test-gpu:
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml setup.py $(wildcard src/framefeed/pixels/native/*)
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install -q -e .
 	touch $@

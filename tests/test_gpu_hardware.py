@@ -54,6 +54,7 @@ from framefeed.engine.gpu.backend import sessions_of  # noqa: E402
 from framefeed.engine.gpu.nvdec import MAX_SESSIONS  # noqa: E402
 from framefeed.engine.gpu.yuv import is_on_device, on_host  # noqa: E402
 from framefeed.engine.read import Request  # noqa: E402
+from framefeed.pixels import kernel  # noqa: E402
 from support.stand_in_gpu import assert_close, stand_in_gpu  # noqa: E402
 
 
@@ -63,8 +64,9 @@ class _DecodedFrames:
     def __init__(self):
         self.frames = {}
 
-    def put(self, picture, orientation, slots):
+    def begin_put(self, picture, orientation, slots):
         self.frames |= dict.fromkeys(slots, picture)
+        return []
 
 
 def samples(frame):
@@ -168,6 +170,24 @@ class Checks:
                 lambda n: painted_numbers(video.frames_at_indices([n]).data.cpu()), range(FRAMES)
             )
             self.assertEqual(list(found), [[n] for n in range(FRAMES)])
+
+    @unittest.skipIf(kernel.why_missing and not REQUIRED, "the kernel is not built")
+    def test_augment_applies_the_cpus_draws(self):
+        every = {"rotate_degrees": 20, "translate": 0.1, "brightness": 0.3, "contrast": 0.4, "saturation": 0.5}
+        every = ff.Augment((0.6, 1), (0.8, 1.25), hue=0.1, sharpness=0.5, **every)
+        for options in (
+            {"augment": ff.Augment.lerobot(), "return_uint8": True},
+            {"augment": every, "image_size": (200, 224), "letterbox": "top_left", "channels_last": True},
+        ):
+            options["delta_timestamps"] = {"cam": [-1 / 30, 0]}
+            on_cpu, on_gpu, cached = (
+                next(iter(ff.LeRobotDataset(self.dataset, **options, **more).to_dataloader(16, True)))["cam"]
+                for more in ({}, {"device": "cuda"}, {"device": "cuda", "cache": "64MiB"})
+            )
+            self.assertEqual((on_gpu.shape, on_gpu.dtype), (on_cpu.shape, on_cpu.dtype))
+            self.assertTrue(on_gpu.is_contiguous() and torch.equal(on_gpu, cached))
+            errors = (on_gpu.cpu().float() - on_cpu).abs() * (255 if on_cpu.is_floating_point() else 1)
+            self.assertLess(errors.flatten(2).mean(2).max(), 2.5)
 
     def test_batches_are_the_same_with_workers_a_cache_or_blocks(self):
         def read(dataset, **options):

@@ -284,16 +284,16 @@ def test_transforms_find_their_batch_decoded(painted, anywhere):
 def test_an_iterator_collected_on_a_decode_thread_hangs_nothing(painted, in_process, monkeypatch):
     from framefeed.engine.deliver import ArrayCanvas
 
-    put, dropped, collected = ArrayCanvas.put, threading.Event(), threading.Event()
+    put, dropped, collected = ArrayCanvas.begin_put, threading.Event(), threading.Event()
 
     def collecting(canvas, *arguments):
         if canvas.block_len > 1:
             dropped.wait()
             gc.collect()
             collected.set()
-        put(canvas, *arguments)
+        return put(canvas, *arguments)
 
-    monkeypatch.setattr(ArrayCanvas, "put", collecting)
+    monkeypatch.setattr(ArrayCanvas, "begin_put", collecting)
     with read(painted, decode_parallelism=2).to_dataloader(batch_sampler=[[0], [2, 4]]) as loader:
         cycle = [iter(loader)]
         cycle.append(cycle)

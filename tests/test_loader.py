@@ -177,7 +177,7 @@ def test_a_parallelism_of_one_is_serial(painted, transform, batch_size):
 
 def test_one_file_uses_all_threads_and_no_more(data, monkeypatch):
     # Each thread waits for the others at its first picture, so that none can finish the batch alone.
-    barrier, arrived, put = threading.Barrier(3, timeout=60), set(), ArrayCanvas.put
+    barrier, arrived, put = threading.Barrier(3, timeout=60), set(), ArrayCanvas.begin_put
 
     def put_together(*arguments):
         if threading.get_ident() not in arrived:
@@ -185,7 +185,7 @@ def test_one_file_uses_all_threads_and_no_more(data, monkeypatch):
             barrier.wait()
         put(*arguments)
 
-    monkeypatch.setattr(ArrayCanvas, "put", put_together)
+    monkeypatch.setattr(ArrayCanvas, "begin_put", put_together)
     dataset = read(data / "lerobot/g1_v30", decode_parallelism=3)
     dataset.__getitems__(range(0, 280, 4))
     assert dataset.counters.peak_parallel_decodes == 3
@@ -216,16 +216,17 @@ def test_transforms_see_few_full_size_windows_at_once(
         alive = weakref.WeakValueDictionary()
 
         def counted(canvas, *arguments):
-            method(canvas, *arguments)
+            jobs = method(canvas, *arguments)
             array = memory_of(canvas, arguments[-1][0])
             owner = array if array.base is None else array.base
             alive[id(owner)] = owner
             peaks.append(len(alive))
+            return jobs
 
         return counted
 
     windows, frames_held = [], []
-    put = counting(ArrayCanvas.put, lambda canvas, slot: canvas._blocks[slot // 16], windows)
+    put = counting(ArrayCanvas.begin_put, lambda canvas, slot: canvas._blocks[slot // 16], windows)
     keep = counting(held._KeepingCanvas.put, lambda canvas, slot: canvas.kept[slot][1], frames_held)
     frame_bytes = 64 * 96 * 3 // (2 if kind["videos"] else 1)
     monkeypatch.setattr("framefeed.loading.items.budget_bytes", lambda _: 2 * held_frames * frame_bytes)
@@ -237,7 +238,7 @@ def test_transforms_see_few_full_size_windows_at_once(
     dataset.__getitems__(rows)
     plain = dataset.counters.packets_decoded
     dataset.set_image_transforms(halve)
-    monkeypatch.setattr(ArrayCanvas, "put", put)
+    monkeypatch.setattr(ArrayCanvas, "begin_put", put)
     monkeypatch.setattr(held._KeepingCanvas, "put", keep)
     (batch,) = dataset.to_dataloader(batch_sampler=[rows])
     frames = np.minimum(rows[:, None] + np.arange(16) * stride, 249)

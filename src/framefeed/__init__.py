@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from framefeed.errors import FramefeedError
+from framefeed.pixels.augment import Augment
 from framefeed.recording.dataset import RecordingDataset
 from framefeed.recording.episode import Episode
 from framefeed.storage.source import ByteSpan
@@ -23,6 +24,7 @@ else:
 
 
 __all__ = [
+    "Augment",
     "ByteSpan",
     "Decoder",
     "Episode",

@@ -149,7 +149,7 @@ def _dataset_part(shared: Any, first: int, stop: int, block_rows: int) -> Iterat
         edges = _gop_edges(dataset, slot)
         begin, end = np.minimum(edges.searchsorted([first, stop]), len(edges) - 1)
         for rows in _blocks(edges[begin:end], int(edges[end]), block_rows):
-            batch = dataset._deliver(rows, dataset._read_here, True)
+            batch = dataset._read_batch(dataset._picks(rows), True)
             yield {key: _on_host(value) for key, value in batch.items()}
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,23 @@ from numpy.typing import NDArray
 from framefeed.engine.buffers import BufferPool
 from framefeed.engine.codecs import Picture
 from framefeed.engine.index import Orientation
-from framefeed.engine.pixels import PixelFormat, Planes, convert, planar_converter
-from framefeed.errors import BadValueError
+from framefeed.engine.pixels import (
+    PixelFormat,
+    Planes,
+    Size,
+    convert,
+    kernel_is_exact,
+    planar_converter,
+    unit_floats,
+)
+from framefeed.errors import Advice, BadValueError
+from framefeed.pixels import kernel
+from framefeed.pixels.draws import whole_picture
 
-_UINT8 = np.dtype(np.uint8)
+if TYPE_CHECKING:
+    from framefeed.pixels._kernel import Job
+
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 class Canvas(ABC):
@@ -24,16 +37,23 @@ class Canvas(ABC):
     """
 
     def __init__(self, pixels: PixelFormat, block_len: int) -> None:
-        self.pixels = pixels
+        self.wanted = pixels
+        self.pixels = pixels.before_augment
+        """The form in which its frames are kept."""
         self.block_len = block_len
 
     @abstractmethod
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         """Called from many decode threads at once, never twice for one slot."""
 
+    def begin_put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> "list[Job]":
+        """As `put`, but it may leave jobs for the kernel, which can then do many pictures in one call."""
+        self.put(picture, orientation, slots)
+        return []
+
     @abstractmethod
     def take(self, block: int) -> Any:
-        """Hand over a finished block, of shape (block_len, channels, height, width), and forget it."""
+        """Hand over a finished block of `block_len` frames, and forget it."""
 
 
 def check_same_kind(
@@ -41,8 +61,12 @@ def check_same_kind(
 ) -> None:
     if shape != other_shape:
         raise BadValueError(
-            f"pictures of shapes {shape} and {other_shape} cannot share one array. "
-            "Pass image_size=(height, width), or read them separately."
+            f"pictures of shapes {shape} and {other_shape} cannot share one array.",
+            kind="mixed_sizes",
+            remedy=Advice(
+                "Pass image_size=(height, width), or read them separately.",
+                "Pass --image-size to bench or train.",
+            ),
         )
     if dtype != other_dtype:
         raise BadValueError(
@@ -58,30 +82,62 @@ class ArrayCanvas(Canvas):
         self._buffers = buffers
         self._blocks: dict[int, NDArray[Any]] = {}
         self._lock = threading.Lock()
-        self._takes_rgb = pixels.content == "rgb" and not (pixels.bgr or pixels.to_float or pixels.size)
+        self._is_full_rgb = (
+            pixels.content == "rgb" and not pixels.bgr and pixels.to_float in (None, unit_floats)
+        )
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
-        wanted = self.pixels
+        kernel.render(self.begin_put(picture, orientation, slots))
+
+    def begin_put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> "list[Job]":
+        wanted = self.wanted
         turned = wanted.rotate and any(orientation)
-        is_plain = self._takes_rgb and not turned
-        if is_plain and not isinstance(picture, np.ndarray) and (converter := planar_converter(picture)):
-            first = self._frame(slots[0], converter.shape, _UINT8)
-            converter.convert(picture, first)
-        else:
+        first = None
+        if self._is_full_rgb and not turned and not isinstance(picture, np.ndarray):
+            size = picture.height, picture.width
+            if wanted.size in (None, size) and kernel_is_exact(picture):
+                # Converting again, from planes that are in the processor's cache, is quicker than a copy.
+                return self._jobs(picture, 3, size, whole_picture(size), [0] * len(slots), slots)
+            if not (wanted.size or wanted.to_float or wanted.channels_last) and (
+                direct := planar_converter(picture)
+            ):
+                direct.convert(picture, first := self._frame(slots[0], direct.shape, _UINT8))
+        if first is None:
             planes = convert(picture, wanted, orientation)[:: -1 if wanted.bgr else 1]
-            first = self._write([_upright(p, orientation) for p in planes] if turned else planes, slots[0])
+            first = self._write([upright(p, orientation) for p in planes] if turned else planes, slots[0])
         for slot in slots[1:]:
             self._frame(slot, first.shape, first.dtype)[...] = first
+        return []
+
+    def _jobs(
+        self,
+        picture: Picture,
+        channels: int,
+        fitted: Size,
+        programs: Any,
+        numbers: list[int],
+        slots: list[int],
+    ) -> "list[Job]":
+        """Each slot gets the picture through the program of that number."""
+        wanted, planes = self.wanted, kernel.planes_of(picture)
+        shape, is_float = wanted.frame_shape(channels, fitted), wanted.to_float is not None
+        layout = (*(wanted.size or fitted), *wanted.corner(fitted), *fitted, is_float, wanted.channels_last)
+        dtype, length = _FLOAT32 if is_float else _UINT8, self.block_len
+        return [
+            (planes, programs, number, layout, self._block(slot // length, shape, dtype), slot % length)
+            for number, slot in zip(numbers, slots)
+        ]
 
     def _write(self, planes: Planes, slot: int) -> NDArray[Any]:
-        wanted = self.pixels
+        wanted = self.wanted
         height, width = planes[0].shape
-        shape = (len(planes), *(wanted.size or (height, width)))
-        frame = inner = self._frame(slot, shape, np.dtype(np.float32) if wanted.to_float else planes[0].dtype)
-        if shape[1:] != (height, width):
+        shape = wanted.frame_shape(len(planes), (height, width))
+        frame = self._frame(slot, shape, _FLOAT32 if wanted.to_float else planes[0].dtype)
+        inner = frame.transpose(2, 0, 1) if wanted.channels_last else frame
+        if inner.shape[1:] != (height, width):
             frame.fill(0)
-            top, left = (shape[1] - height) // 2, (shape[2] - width) // 2
-            inner = frame[:, top : top + height, left : left + width]
+            top, left = wanted.corner((height, width))
+            inner = inner[:, top : top + height, left : left + width]
         for channel, plane in enumerate(planes):
             if wanted.to_float:
                 wanted.to_float(plane, inner[channel])
@@ -90,22 +146,24 @@ class ArrayCanvas(Canvas):
         return frame
 
     def _frame(self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        number, position = divmod(slot, self.block_len)
+        frame: NDArray[Any] = self._block(slot // self.block_len, shape, dtype)[slot % self.block_len]
+        return frame
+
+    def _block(self, number: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         block = self._blocks.get(number)
         if block is None:
             with self._lock:
                 if number not in self._blocks:
                     self._blocks[number] = self._buffers.empty((self.block_len, *shape), dtype)
                 block = self._blocks[number]
-        frame: NDArray[Any] = block[position]
-        check_same_kind(frame.shape, frame.dtype, shape, dtype)
-        return frame
+        check_same_kind(block.shape[1:], block.dtype, shape, dtype)
+        return block
 
     def take(self, block: int) -> NDArray[Any]:
         return self._blocks.pop(block)
 
 
-def _upright(plane: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
+def upright(plane: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
     if orientation.transpose:
         plane = plane.T
     return plane[:: -1 if orientation.flip_rows else 1, :: -1 if orientation.flip_columns else 1]

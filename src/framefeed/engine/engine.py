@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from framefeed.arguments import one_of, whole_number
 from framefeed.counters import Counters
+from framefeed.engine.augmented import AugmentedCanvas
 from framefeed.engine.buffers import BufferPool, process_buffers
 from framefeed.engine.codec_pool import CodecPool, CodecSource
 from framefeed.engine.deliver import ArrayCanvas, Canvas
@@ -13,6 +14,7 @@ from framefeed.engine.gpu import open_backend
 from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import NO_STORES, Read, Request, Step, Stores
 from framefeed.executor import URGENT, Job, Lane
+from framefeed.pixels.draws import Draws
 from framefeed.process import ProcessLocal
 from framefeed.threads import default_parallelism
 
@@ -66,10 +68,14 @@ class Engine:
         """`pixels` as this engine makes them. Kept frames are filed under it."""
         return self._gpu.own_format(pixels) if self._gpu else pixels
 
-    def canvas(self, pixels: PixelFormat, block_len: int) -> Canvas:
+    def canvas(self, pixels: PixelFormat, block_len: int, draws: Draws | None = None) -> Canvas:
+        """Pictures can be put on it only if `draws` goes with any `augment` in `pixels`."""
         if self._gpu:
-            return self._gpu.canvas(pixels, block_len)
-        return ArrayCanvas(pixels, block_len, self._outputs or process_buffers.get())
+            return self._gpu.canvas(pixels, block_len, draws)
+        buffers = self._outputs or process_buffers.get()
+        if draws:
+            return AugmentedCanvas(pixels, block_len, buffers, draws)
+        return ArrayCanvas(pixels, block_len, buffers)
 
     @property
     def lane(self) -> Lane:

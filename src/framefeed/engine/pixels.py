@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -16,12 +16,16 @@ from framefeed.engine.codecs import AV_MAJOR, Picture
 from framefeed.engine.index import MAX_PIXELS, Orientation
 from framefeed.engine.swscale import ALIGNMENT, PlanarConverter
 from framefeed.errors import BadValueError
+from framefeed.pixels import kernel
+from framefeed.pixels.augment import Augment
+from framefeed.pixels.draws import whole_picture
 
 Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
 Size: TypeAlias = tuple[int, int]
 
-_FULL_RANGE = 2
-_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
+TOP_LEFT = "top_left"
+# Two conversions of a smaller picture could agree by luck.
+_FAIR_TRIAL_PIXELS = 4096
 
 
 class Converter(Protocol):
@@ -40,12 +44,31 @@ class PixelFormat:
     content: Literal["rgb", "deep", "depth"] = "rgb"
     """8-bit RGB; 16-bit RGB, or a grey stream's own values; or LeRobot's 12-bit depth codes."""
     size: Size | None = None
-    letterbox: bool = False
+    letterbox: bool | str = False
     bgr: bool = False
     rotate: bool = True
     to_float: Callable[[NDArray[Any], NDArray[np.float32]], object] | None = None
     """Writes a plane's float32 values. None keeps the plane's own type."""
     converter: Converter | None = None
+    channels_last: bool = False
+    augment: Augment | None = None
+    shrink: tuple[Size, Size] | None = None
+    """Before they are augmented, pictures of the first size are brought down to the second."""
+
+    @property
+    def before_augment(self) -> "PixelFormat":
+        """The form in which frames are kept, so that each epoch has fresh draws."""
+        return replace(self, size=None, letterbox=False, augment=None) if self.augment else self
+
+    def frame_shape(self, channels: int, fitted: Size) -> tuple[int, ...]:
+        size = self.size or fitted
+        return (*size, channels) if self.channels_last else (channels, *size)
+
+    def corner(self, fitted: Size) -> Size:
+        """Where an upright picture begins in its frame."""
+        height, width = self.size or fitted
+        sides = 1 if self.letterbox == TOP_LEFT else 2
+        return (height - fitted[0]) // sides, (width - fitted[1]) // sides
 
 
 def unit_floats(plane: NDArray[Any], out: NDArray[np.float32]) -> None:
@@ -67,7 +90,9 @@ def checked_size(image_size: Any) -> Size | None:
     return height, width
 
 
-def check_letterbox(letterbox: bool, image_size: Any) -> None:
+def check_letterbox(letterbox: bool | str, image_size: Any) -> None:
+    if isinstance(letterbox, str) and letterbox not in ("", TOP_LEFT):
+        raise BadValueError(f"letterbox must be True, False or {TOP_LEFT!r}, not {letterbox!r:.200}.")
     if letterbox and image_size is None:
         raise BadValueError("letterbox pads to image_size, so give that too.")
 
@@ -77,6 +102,9 @@ def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> 
     if wanted.size is None:
         return stored
     height, width = wanted.size[::-1] if orientation.transpose and wanted.rotate else wanted.size
+    if wanted.letterbox == TOP_LEFT:  # SmolVLA rounds down.
+        ratio = max(stored[0] / height, stored[1] / width)
+        return max(1, int(stored[0] / ratio)), max(1, int(stored[1] / ratio))
     if wanted.letterbox:
         scale = min(height / stored[0], width / stored[1])
         return max(1, round(stored[0] * scale)), max(1, round(stored[1] * scale))
@@ -129,6 +157,36 @@ def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
     return reformat(frame, "rgb24", (frame.height, frame.width)).to_ndarray().transpose(2, 0, 1)
 
 
+def _noise(name: str, size: Size, colorspace: int, color_range: int) -> av.VideoFrame:
+    noise = av.VideoFrame(size[1], size[0], name)
+    noise.colorspace, noise.color_range = colorspace, color_range
+    random = np.random.default_rng(0)
+    for plane in noise.planes:
+        plane.update(random.bytes(plane.buffer_size))
+    return noise
+
+
+def kernel_is_exact(frame: av.VideoFrame) -> bool:
+    """Whether the kernel makes the very bytes of FFmpeg's full-size RGB, which defines our pixels."""
+    kind = frame.format.name, (frame.height, frame.width), frame.colorspace, frame.color_range
+    return not (kernel.why_missing or frame.interlaced_frame) and _kernel_is_exact(*kind)
+
+
+@lru_cache(maxsize=256)
+def _kernel_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
+    """It depends on the size, the processor and the version, so each kind of picture is tried on noise."""
+    if (
+        name not in kernel.YUV_FORMATS
+        or max(size) > kernel.MAX_SIDE
+        or size[0] * size[1] < _FAIR_TRIAL_PIXELS
+    ):
+        return False
+    noise, planes = _noise(name, size, colorspace, color_range), np.zeros((3, *size), np.uint8)
+    layout = (*size, 0, 0, *size, False, False)
+    kernel.render([(kernel.planes_of(noise), whole_picture(size), 0, layout, planes, 0)])
+    return np.array_equal(planes, _packed_rgb(noise))
+
+
 @lru_cache(maxsize=256)
 def _planar_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
     """Whether FFmpeg's planar RGB equals its packed RGB, which defines our pixels, for such pictures.
@@ -138,12 +196,7 @@ def _planar_is_exact(name: str, size: Size, colorspace: int, color_range: int) -
     """
     if name.replace("yuvj", "yuv") not in ("yuv420p", "yuv422p", "yuv444p", "gbrp") or size[1] % ALIGNMENT:
         return False
-    noise = av.VideoFrame(size[1], size[0], name)
-    noise.colorspace, noise.color_range = colorspace, color_range
-    random = np.random.default_rng(0)
-    for plane in noise.planes:
-        plane.update(random.bytes(plane.buffer_size))
-    planes = np.zeros((3, *size), np.uint8)
+    noise, planes = _noise(name, size, colorspace, color_range), np.zeros((3, *size), np.uint8)
     PlanarConverter(name, size, colorspace, color_range).convert(noise, planes)
     return np.array_equal(planes, _packed_rgb(noise))
 
@@ -168,16 +221,12 @@ def _new_reformatter(
 ) -> tuple[VideoReformatter, dict[str, Any]]:
     options: dict[str, Any] = {"format": target, "height": size[0], "width": size[1]}
     if not target.startswith("gray"):
-        if colorspace not in _MATRICES:
-            raise BadValueError(
-                f"FFmpeg cannot convert its colour matrix, number {colorspace} in H.273, to RGB. "
-                "Encode it with BT.601, BT.709 or BT.2020 (non-constant luminance)."
-            )
+        kernel.check_matrix(colorspace)
         # Untagged, older FFmpeg squeezes RGB to 16-235 as it resizes.
         is_rgb = av.VideoFormat(name).is_rgb or name == "pal8"
         is_full = is_rgb or name.startswith(("yuvj", "gray"))
-        options["src_color_range"] = _FULL_RANGE if is_full else color_range
-        options["dst_color_range"] = _FULL_RANGE
+        options["src_color_range"] = kernel.FULL_RANGE if is_full else color_range
+        options["dst_color_range"] = kernel.FULL_RANGE
         if AV_MAJOR < 17 and not is_rgb:
             # These versions apply the source's matrix only if the destination's differs, and RGB has none.
             # An RGB source that is resized would go to YUV by one matrix, and come back by the other.

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from framefeed.engine.plan import Runs, group_edges, plan_runs, plan_targets
 from framefeed.engine.store import FrameStore, Load, Shelf, compact, shelf_name
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import claimed
+from framefeed.pixels import kernel
+
+if TYPE_CHECKING:
+    from framefeed.pixels._kernel import Job
 
 KEPT_PER_STEP = 16
 # While a cache has room, a GOP this short is finished, since its keyframe is nearly all of its cost.
@@ -38,8 +43,8 @@ class Request:
     frame_ids: IntArray
     canvas: Canvas
     slots: IntArray
-    describe: Callable[[int], str] | None = None
-    """What an error should call a slot, such as its episode and camera."""
+    describe: Callable[[int], tuple[int, str]] | None = None
+    """A slot's episode and camera, for errors."""
     cursor: Cursor | None = None
     """Given when the caller reads in order: go on from it, and leave it where this read stops."""
 
@@ -181,7 +186,7 @@ class Read:
                         picture = compact(picture, request.canvas.pixels, request.stream.orientation)
                         receipts.append(shelf.write(packet, picture))
                     if at_fault is not None:
-                        self._put(at_fault, picture)
+                        kernel.render(self._begin_put(at_fault, picture))
                     at_fault = None
             except DecodeError as error:
                 target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))]
@@ -203,25 +208,25 @@ class Read:
 
     def _deliver_kept(self, found: Iterable[tuple[int, int]], load: Load, is_cache: bool) -> None:
         """`found` has each target, and what to load for it."""
-        # Loading borrows memory and copies nothing. Done in one go, it leaves little Python between the
-        # conversions, where threads would queue for the interpreter.
         loaded = [(target, load(place)) for target, place in found]
         damaged = [target for target, picture in loaded if picture is None]
         self._counters._count_hits(is_cache * (len(loaded) - len(damaged)))
+        jobs = []
         for target, picture in loaded:
             try:
                 if picture is not None:
-                    self._put(target, picture)
+                    jobs += self._begin_put(target, picture)
             except FramefeedError as error:
                 raise self._named(error.within(self._frame_name(target)), target) from None
+        kernel.render(jobs)
         if damaged:
             for step in self._decode_steps(np.array(damaged), None):
                 step()
 
-    def _put(self, target: int, picture: Picture) -> None:
-        request = self._requests[self._request_of[target]]
+    def _begin_put(self, target: int, picture: Picture) -> "list[Job]":
+        request: Request = self._requests[self._request_of[target]]
         slots = self._slots[self._slot_edges[target] : self._slot_edges[target + 1]]
-        request.canvas.put(picture, request.stream.orientation, slots)
+        return request.canvas.begin_put(picture, request.stream.orientation, slots)
 
     def _frame_name(self, target: int) -> str:
         return (
@@ -230,7 +235,7 @@ class Read:
 
     def _named(self, error: FramefeedError, target: int) -> FramefeedError:
         describe = self._requests[self._request_of[target]].describe
-        return error.within(describe(self._slots[self._slot_edges[target]])) if describe else error
+        return error.at(*describe(self._slots[self._slot_edges[target]])) if describe else error
 
 
 def _longest_first(runs: Runs) -> list[int]:

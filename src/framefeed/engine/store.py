@@ -12,6 +12,7 @@ from framefeed.arguments import IntArray
 from framefeed.engine.codecs import Picture
 from framefeed.engine.index import Orientation, Stream
 from framefeed.engine.pixels import PixelFormat, convert, plane_view
+from framefeed.pixels import kernel
 
 # FFmpeg converts these to RGB without regard to chroma siting, which a rebuilt frame would lose,
 # provided that the sides are even. PyAV 15 rebuilds a frame short unless its height is a multiple of 4.
@@ -53,10 +54,18 @@ def compact(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> 
     """The picture itself if its YUV is smaller than what `wanted` makes of it, or else the latter."""
     if wanted.converter:
         return wanted.converter.compact(picture, wanted, orientation)
-    if keeps_yuv(picture, wanted, orientation):
-        return picture
-    planes = np.ascontiguousarray(convert(picture, wanted, orientation))
-    return planes.astype(planes.dtype.newbyteorder("="), copy=False)
+    if not keeps_yuv(picture, wanted, orientation):
+        planes = np.ascontiguousarray(convert(picture, wanted, orientation))
+        picture = planes.astype(planes.dtype.newbyteorder("="), copy=False)
+    is_due = wanted.shrink and not orientation.transpose and shape_of(picture) == (3, *wanted.shrink[0])
+    if wanted.shrink and is_due and getattr(picture, "dtype", np.uint8) == np.uint8:
+        return kernel.shrunk(picture, wanted.shrink[1])
+    return picture
+
+
+def shape_of(picture: Picture) -> tuple[int, ...]:
+    """A compact picture's channels, height and width."""
+    return picture.shape if isinstance(picture, np.ndarray) else (3, picture.height, picture.width)
 
 
 def pack(picture: Picture) -> tuple[Form, list[NDArray[Any]]]:
@@ -122,4 +131,5 @@ class FrameStore(ABC):
 def shelf_name(stream: Stream, wanted: PixelFormat) -> str:
     """All that the bytes of a compact picture depend on, besides its packet and the libraries."""
     name = f"{stream.identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{wanted.rotate}"
+    name += f"|shrunk 1 {wanted.shrink}" if wanted.shrink else ""  # The number changes with the filter.
     return f"{name}|{wanted.converter.identity}" if wanted.converter else name

@@ -14,7 +14,7 @@ from framefeed.lerobot.locate import locate_dataset
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import RowOfIndex, Selection
 from framefeed.lerobot.source import LeRobotSource, declared_size, is_channels_first
-from framefeed.loading.dataset import ImageSize, SampleDataset, chosen_cameras, frame_cache, sized_formats
+from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, chosen_cameras, frame_cache
 from framefeed.loading.items import ImageTransforms
 from framefeed.loading.samples import Camera, Samples
 from framefeed.loading.windows import window_steps
@@ -32,7 +32,9 @@ class LeRobotDataset(SampleDataset):
     Args, beyond lerobot's:
         cameras: The cameras to read. The others are not touched, and are left out of `meta`.
         image_size: (height, width) for all cameras, or a dict by camera.
-        letterbox: Keep the aspect ratio within `image_size`, and pad with zeros.
+        letterbox: Keep the aspect ratio within `image_size`, and pad with zeros: all round, or "top_left".
+        augment: An `Augment` for all colour cameras, or a dict by camera. `image_transforms` runs after it.
+        channels_last: Give pictures the shape (height, width, channels).
         cache: How much of the decoded frames to keep: bytes, a size such as "8GiB", or "auto".
         cache_dir: Keep them in this folder, between runs, and not in memory.
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
@@ -62,7 +64,9 @@ class LeRobotDataset(SampleDataset):
         subfolder: str | os.PathLike[str] | None = None,
         cameras: Sequence[str] | None = None,
         image_size: ImageSize = None,
-        letterbox: bool = False,
+        letterbox: bool | str = False,
+        augment: Augments = None,
+        channels_last: bool = False,
         cache: int | str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         decode_parallelism: int | None = None,
@@ -101,14 +105,21 @@ class LeRobotDataset(SampleDataset):
         self._selection = Selection(meta, episodes, episode_filter)
         self.episodes = self._selection.asked
         self._lerobot_source = LeRobotSource(meta, self._selection, tolerance_s)
-        formats = {key: self._pixel_format(key, return_uint8) for key in meta.camera_keys}
-        views = {}
-        for key, pixels in sized_formats(formats, image_size, letterbox, folder.name).items():
-            views[key] = Camera(pixels, declared_size(self.features[key]), key in meta.image_keys)
-            if pixels.size:
-                self.features[key] = _resized_feature(self.features[key], pixels.size)
+        views = {
+            key: Camera(
+                self._pixel_format(key, return_uint8),
+                declared_size(self.features[key]),
+                key in meta.image_keys,
+            )
+            for key in meta.camera_keys
+        }
+        look = Look(image_size, letterbox, augment, channels_last)
+        views = look.applied(views, folder.name)
+        for key, view in views.items():
+            if view.pixels.size:
+                self.features[key] = _resized_feature(self.features[key], view.pixels.size)
         frames = meta.total_frames * len(all_cameras)
-        kept = frame_cache(folder.name, cache, cache_dir, frames, (image_size, letterbox))
+        kept = frame_cache(folder.name, cache, cache_dir, frames, look.kept(views))
         samples = Samples(self._lerobot_source, views, steps, kept)
         super().__init__(samples, engine, array_type, image_transforms, storage_options)
 

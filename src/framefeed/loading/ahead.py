@@ -10,7 +10,6 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from framefeed.arguments import IntArray
 from framefeed.executor import Scope, call, result_of
 from framefeed.loading.arrays import as_array_type, pinned
 from framefeed.loading.batch import Decoded, Form
@@ -19,6 +18,7 @@ from framefeed.loading.feed import WAITERS, Feed, Feeds, Task
 from framefeed.loading.helpers.crew import crew, helpers_wanted
 from framefeed.loading.helpers.helper import HelperEndedError
 from framefeed.loading.items import ItemDataset
+from framefeed.loading.picks import Picks
 from framefeed.threads import budget_bytes
 
 DEFAULT_PREFETCH = 2
@@ -27,7 +27,7 @@ _REMOTE_SAMPLES = 64
 
 END = object()
 """What a pass gives after its last batch."""
-Draw = IntArray | Exception
+Picked = Picks | Exception
 """A batch's samples, or why the sampler could not give them."""
 
 
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
 @dataclass(slots=True)
 class _Turn:
     number: int
-    draw: Draw
+    picks: Picked
     task: Task | None = None
     """Once the feed has it."""
     decoded: Future[Decoded] | None = None
@@ -53,13 +53,13 @@ class Ahead:
     """Gives each batch, or raises its error, and then goes on to the next. Used by one thread."""
 
     def __init__(
-        self, dataset: ItemDataset, draws: Iterator[Draw], settings: Settings, feeds: list[Feeds]
+        self, dataset: ItemDataset, picked: Iterator[Picked], settings: Settings, feeds: list[Feeds]
     ) -> None:
         """Each feed that it opens is put in `feeds`, for the loader to wait for."""
         self._dataset, self._settings, self._feeds = dataset, settings, feeds
         self.taken = 0
         """The batches that have been given, or have failed."""
-        self._draws = enumerate(draws)
+        self._picked = enumerate(picked)
         self._turns: deque[_Turn] = deque()
         self._feed: Feeds | None = None
         self._scope = Scope(detached=True)
@@ -73,11 +73,11 @@ class Ahead:
         further = max(_REMOTE_BATCHES, _REMOTE_SAMPLES // settings.batch_size) if self._fetches_ahead else 1
         self._prefetch = settings.prefetch or DEFAULT_PREFETCH * max(1, self._helpers)
         # A sampler may share its random numbers with the trainer, so how far it is read ahead never varies.
-        drawn = (settings.prefetch or DEFAULT_PREFETCH) if settings.has_users_sampler else self._prefetch
-        self._drawn_ahead = drawn + further
+        ahead = (settings.prefetch or DEFAULT_PREFETCH) if settings.has_users_sampler else self._prefetch
+        self._picked_ahead = ahead + further
 
     def next_batch(self) -> Any:
-        self._draw()
+        self._pick()
         if not self._turns:
             return END
         try:
@@ -92,28 +92,28 @@ class Ahead:
             self.cancel()  # Such as Ctrl-C. Should the pass go on, it begins this batch again.
             raise
         self._end_turn()
-        self._draw()
+        self._pick()
         self._feed_turns()
         return batch
 
     def _end_turn(self) -> None:
         turn = self._turns.popleft()
-        del turn.draw, turn.decoded  # Else an error and its traceback would keep each other, and this pass.
+        del turn.picks, turn.decoded  # Else an error and its traceback would keep each other, and this pass.
         self.taken += 1
 
-    def _draw(self) -> None:
-        self._turns += (_Turn(*each) for each in islice(self._draws, self._drawn_ahead - len(self._turns)))
+    def _pick(self) -> None:
+        self._turns += (_Turn(*each) for each in islice(self._picked, self._picked_ahead - len(self._turns)))
 
     def _batch(self, turn: _Turn) -> Any:
-        if isinstance(turn.draw, Exception):
-            raise turn.draw
-        return self._dataset._deliver(turn.draw, partial(self._finish, turn), self._settings.collate)
+        if isinstance(turn.picks, Exception):
+            raise turn.picks
+        return self._dataset._deliver(turn.picks, partial(self._finish, turn), self._settings.collate)
 
-    def _finish(self, turn: _Turn, rows: IntArray, _: bool) -> Any:
+    def _finish(self, turn: _Turn, picks: Picks, _: bool) -> Any:
         feed = self._feed
         assert feed and turn.decoded and self._opened_for
         return self._dataset._finish(
-            rows,
+            picks.rows,
             self._opened_for[1],
             feed.wait(turn.decoded),
             lambda is_last: feed.wait(feed.next_stage(turn.number, is_last)),
@@ -129,10 +129,10 @@ class Ahead:
         assert self._feed is not None
         for position, turn in enumerate(self._turns):
             is_due = position < self._depth
-            if isinstance(turn.draw, Exception) or turn.decoded or not (is_due or self._fetches_ahead):
+            if isinstance(turn.picks, Exception) or turn.decoded or not (is_due or self._fetches_ahead):
                 continue
             if turn.task is None:
-                turn.task = Task(turn.number, self._dataset._readable(turn.draw), next(self._arrivals, ()))
+                turn.task = Task(turn.number, self._dataset._readable(turn.picks), next(self._arrivals, ()))
                 if not is_due:
                     self._feed.plan(turn.task)
             if is_due:
@@ -145,10 +145,10 @@ class Ahead:
         samples, engine, blocks = self._dataset._sample_spec, self._dataset._engine, self._settings.blocks
         threads = engine.parallelism
         size = max(
-            (len(turn.draw) for turn in self._turns if not isinstance(turn.draw, Exception)), default=1
+            (len(turn.picks.rows) for turn in self._turns if not isinstance(turn.picks, Exception)), default=1
         )
         batch_bytes = min(size * samples.sample_bytes(form.staged), form.hold_bytes)
-        depth = min(self._prefetch, self._drawn_ahead)
+        depth = min(self._prefetch, self._picked_ahead)
         self._depth = max(1, self._scope.reserve(depth * batch_bytes, budget_bytes(threads)) // batch_bytes)
         count = min(self._helpers, self._depth)
         feed = crew.get().open(samples, engine.counters, threads, count, form) if count else None

@@ -14,6 +14,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.held import Held, Hold
 from framefeed.engine.read import Request, Stores
 from framefeed.executor import URGENT, Job
+from framefeed.loading.picks import Picks
 from framefeed.loading.samples import CameraWindows, Samples
 
 
@@ -47,17 +48,19 @@ class Batch:
     The order of staged windows depends on the samples alone, not on threads, caches or memory.
     """
 
-    def __init__(self, samples: Samples, engine: Engine, rows: IntArray, form: Form, stores: Stores) -> None:
+    def __init__(self, samples: Samples, engine: Engine, picks: Picks, form: Form, stores: Stores) -> None:
+        rows = picks.rows
         self._engine, self._form, self._stores, self._count = engine, form, stores, len(rows)
         self._columns, cameras = samples.gather(rows)
         windows = len(rows) if form.collated else 1
         self._direct = [
-            (each, engine.canvas(each.camera.pixels, each.window_len * windows))
+            (each, engine.canvas(each.camera.pixels, each.window_len * windows, each.draws(picks)))
             for each in cameras
             if each.key not in form.staged
         ]
         self._steps = engine.plan([r for each, canvas in self._direct for r in each.requests(canvas)], stores)
         self._staged = [each for each in cameras if each.key in form.staged]
+        self._draws = [each.draws(picks) for each in self._staged]
         self._share_of = [_share_of_slot(each).reshape(len(rows), -1) for each in self._staged]
         # Windows that share frames become neighbours.
         order = [
@@ -130,7 +133,9 @@ class Batch:
         requests, canvases = [], {}
         for number, is_chosen in chosen.items():
             each = self._staged[number]
-            canvases[number] = canvas = self._engine.canvas(each.camera.pixels, each.window_len)
+            canvases[number] = canvas = self._engine.canvas(
+                each.camera.pixels, each.window_len, self._draws[number]
+            )
             for share in np.unique(self._share_of[number][is_chosen]).tolist():
                 stream, frame_ids, slots = each.shares[share]
                 mine = is_chosen[slots // each.window_len]

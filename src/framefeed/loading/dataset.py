@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from framefeed.arguments import of_kind, one_of
 from framefeed.counters import Counters
+from framefeed.engine.augmented import with_augment
 from framefeed.engine.cache import FrameCache
 from framefeed.engine.engine import Engine
-from framefeed.engine.pixels import PixelFormat, check_letterbox, checked_size
+from framefeed.engine.pixels import check_letterbox, checked_size
 from framefeed.errors import BadValueError
 from framefeed.loading.arrays import array_type_on, import_torch
 from framefeed.loading.items import ImageTransforms, ItemDataset
 from framefeed.loading.loader import Loader
-from framefeed.loading.samples import Samples
+from framefeed.loading.samples import Camera, Samples
+from framefeed.pixels.augment import Augment
 from framefeed.storage.cloud_config import Credentials
 
 ImageSize: TypeAlias = tuple[int, int] | Mapping[str, tuple[int, int]] | None
+Augments: TypeAlias = Augment | Mapping[str, Augment | None] | None
 
 
 class SampleDataset(ItemDataset):
@@ -73,18 +76,45 @@ def frame_cache(
     return FrameCache(name, cache, cache_dir, frames, repr(settings))
 
 
-def sized_formats(
-    formats: dict[str, PixelFormat], image_size: ImageSize, letterbox: bool, source: str
-) -> dict[str, PixelFormat]:
-    """The cameras' formats with `image_size` applied, to all of them or by key."""
-    check_letterbox(letterbox, image_size)
-    sizes = image_size if isinstance(image_size, Mapping) else dict.fromkeys(formats, image_size)
-    if unknown := [key for key in sizes if key not in formats]:
-        raise BadValueError(f"{source}: image_size names {unknown}, but the cameras are {list(formats)}.")
-    return {
-        key: replace(pixels, size=checked_size(sizes.get(key)), letterbox=letterbox)
-        for key, pixels in formats.items()
-    }
+@dataclass(frozen=True)
+class Look:
+    """The arguments that shape pictures, each for all cameras or by key."""
+
+    image_size: ImageSize
+    letterbox: bool | str
+    augment: Augments
+    channels_last: bool
+
+    def applied(self, cameras: Mapping[str, Camera], source: str) -> dict[str, Camera]:
+        check_letterbox(self.letterbox, self.image_size)
+        one_of("channels_last", self.channels_last, False, True)
+        sizes = _by_camera("image_size", self.image_size, cameras, cameras, source)
+        colour = [key for key, camera in cameras.items() if not camera.is_depth]
+        augments = _by_camera("augment", self.augment, colour, cameras, source)
+        for each in augments.values():
+            of_kind("augment", each, Augment, "an ff.Augment, or a dict of them by camera")
+        shaped = {}
+        for key, camera in cameras.items():
+            size, is_last = checked_size(sizes.get(key)), bool(self.channels_last)
+            pixels = replace(camera.pixels, size=size, letterbox=self.letterbox, channels_last=is_last)
+            if augment := augments.get(key):
+                pixels = with_augment(pixels, augment, camera.stored_size)
+            shaped[key] = replace(camera, pixels=pixels)
+        return shaped
+
+    def kept(self, cameras: Mapping[str, Camera]) -> object:
+        """Whatever shapes the frames that a cache keeps of these cameras."""
+        shrinks = {key: camera.pixels.shrink for key, camera in cameras.items() if camera.pixels.augment}
+        return (self.image_size, self.letterbox, *([shrinks] if shrinks else []))
+
+
+def _by_camera(
+    name: str, given: Any, usual: Iterable[str], cameras: Mapping[str, Camera], source: str
+) -> Mapping[str, Any]:
+    by_key = given if isinstance(given, Mapping) else dict.fromkeys(usual, given)
+    if unknown := [key for key in by_key if key not in cameras]:
+        raise BadValueError(f"{source}: {name} names {unknown}, but the cameras are {list(cameras)}.")
+    return by_key
 
 
 def chosen_cameras(cameras: Sequence[str] | None, available: list[str], source: str) -> list[str]:

@@ -16,6 +16,7 @@ from framefeed.errors import FramefeedError
 from framefeed.executor import Job, Lane, Scope, call, next_priority, result_of
 from framefeed.loading.batch import Batch, Decoded, Form, Stage
 from framefeed.loading.blocks import Block
+from framefeed.loading.picks import Picks
 from framefeed.loading.samples import Samples
 
 # Planning a remote batch waits for the indexes of its new files, so several are planned at once.
@@ -27,7 +28,7 @@ WAITERS = Lane("waiting", 256)
 
 class Task(NamedTuple):
     number: int
-    rows: IntArray
+    picks: Picks
     blocks: Sequence[Block] = ()
     """Those to begin with this batch."""
 
@@ -81,7 +82,9 @@ class Feed:
                 hold = partial(self._hold, block.rows, self._priorities[block.first_batch])
                 self._blocks.append((block, call(self._planners, hold, priority)))
             holds = [job for block, job in self._blocks if block.first_batch <= task.number]
-            self._planned[task.number] = call(self._planners, partial(self._plan, task.rows, holds), priority)
+            self._planned[task.number] = call(
+                self._planners, partial(self._plan, task.picks, holds), priority
+            )
 
     def _hold(self, rows: IntArray, priority: int) -> list[Hold]:
         with suppress(FramefeedError):  # The batches that it concerns will meet it again.
@@ -92,9 +95,9 @@ class Feed:
             return [Hold(self._engine, requests, self._stores).start(priority)]
         return []
 
-    def _plan(self, rows: IntArray, holds: list[Job[list[Hold]]]) -> Batch:
+    def _plan(self, picks: Picks, holds: list[Job[list[Hold]]]) -> Batch:
         held = Held([hold for job in holds for hold in job.wait()]) if holds else None
-        return Batch(self._samples, self._engine, rows, self._form, replace(self._stores, held=held))
+        return Batch(self._samples, self._engine, picks, self._form, replace(self._stores, held=held))
 
     def decode(self, task: Task) -> Future[Decoded]:
         if task.number not in self._planned:

@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any, TypeAlias
 
-from framefeed.arguments import IntArray, checked_indices, of_kind
+from framefeed.arguments import IntArray, checked_indices, of_kind, whole_number
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Stores
 from framefeed.errors import BadTypeError, BadValueError, StorageError
 from framefeed.executor import URGENT, Scope
 from framefeed.loading.arrays import ArrayType, as_array_type, collated, contiguous, empty_batch
 from framefeed.loading.batch import Batch, Decoded, Form, Stage
+from framefeed.loading.picks import Picks
 from framefeed.loading.samples import Samples
 from framefeed.storage.cloud_config import Credentials
 from framefeed.threads import budget_bytes
@@ -29,6 +30,7 @@ class _Serving(threading.local):
 
     dataset: object = None
     items: dict[int, list[Item]]
+    picks: Picks
     in_getitem: object = None
     """The dataset whose own `__getitem__` is running, and must not be applied to what it reads."""
 
@@ -45,6 +47,7 @@ class ItemDataset:
     _array_type: ArrayType
     _credentials: Credentials | None
     image_transforms: ImageTransforms
+    _augment_epoch = 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -74,6 +77,10 @@ class ItemDataset:
     def clear_image_transforms(self) -> None:
         self.image_transforms = None
 
+    def set_epoch(self, epoch: int) -> None:
+        """Move `augment` on to this epoch's draws, for reads outside a loader. A loader has its own epoch."""
+        self._augment_epoch = whole_number("epoch", epoch, 0)
+
     def __len__(self) -> int:
         return int(self._sample_spec.source.edges[-1])
 
@@ -98,7 +105,7 @@ class ItemDataset:
         ):
             return self._plain_items(indices)
         rows = self._rows(indices)
-        items: list[Item] = self._deliver(rows, self._read_here, False) if len(rows) else []
+        items: list[Item] = self._read_batch(self._picks(rows), False) if len(rows) else []
         return items
 
     def _overrides(self, method: str) -> bool:
@@ -111,9 +118,14 @@ class ItemDataset:
     def _rows(self, indices: Iterable[int]) -> IntArray:
         return checked_indices(indices, len(self), self._name, "sample")
 
-    def _readable(self, rows: IntArray) -> IntArray:
+    def _picks(self, rows: IntArray) -> Picks:
+        if _serving.dataset is self:
+            return Picks(rows, _serving.picks.seed, _serving.picks.epoch)
+        return Picks(rows, 0, self._augment_epoch)
+
+    def _readable(self, picks: Picks) -> Picks:
         """The rows to decode for these samples. A subclass may count more, and number them its own way."""
-        return rows % ItemDataset.__len__(self) if self._is_overridden else rows
+        return picks._replace(rows=picks.rows % ItemDataset.__len__(self)) if self._is_overridden else picks
 
     def _transform_by_camera(self) -> dict[str, Transform]:
         given, cameras = self.image_transforms, self._sample_spec.cameras
@@ -132,36 +144,39 @@ class ItemDataset:
         ready = _serving.items if _serving.dataset is self else {}
         items = [ready[row].pop() if ready.get(row) else None for row in rows.tolist()]
         missing = rows[[item is None for item in items]]
-        read = iter(self._read_here(missing, False) if len(missing) else ())
+        read = iter(self._read_here(self._picks(missing), False) if len(missing) else ())
         return [next(read) if item is None else item for item in items]
 
-    def _read_here(self, rows: IntArray, collate: bool) -> Any:
+    def _read_batch(self, picks: Picks, collate: bool) -> Any:
+        return self._deliver(picks, self._read_here, collate)
+
+    def _read_here(self, picks: Picks, collate: bool) -> Any:
         """The batch or the items, whatever a subclass overrides, decoded by this process's executor."""
         form, scope = self._form(collate), Scope()
         try:
             with scope.entered():
-                batch = Batch(self._sample_spec, self._engine, rows, form, Stores(self._sample_spec.cache))
+                batch = Batch(self._sample_spec, self._engine, picks, form, Stores(self._sample_spec.cache))
                 decoded = batch.decode(URGENT)
 
             def next_stage(_: bool) -> Stage:
                 with scope.entered():
                     return batch.next_stage()
 
-            return self._finish(rows, form, decoded, next_stage)
+            return self._finish(picks.rows, form, decoded, next_stage)
         finally:
             scope.cancel()
 
-    def _deliver(self, rows: IntArray, read: Callable[[IntArray, bool], Any], collate: bool) -> Any:
+    def _deliver(self, picks: Picks, read: Callable[[Picks, bool], Any], collate: bool) -> Any:
         """What `read` gives for these samples, after a subclass's own methods have had their turn."""
         if not self._is_overridden:
-            return read(rows, collate)
-        ready, readable = defaultdict[int, list[Item]](list), self._readable(rows)
+            return read(picks, collate)
+        rows, ready, readable = picks.rows, defaultdict[int, list[Item]](list), self._readable(picks)
         # The subclass may want other samples, or catch errors, so its own calls are left to meet them.
         with suppress(BadValueError, StorageError):
-            for row, item in zip(readable.tolist(), read(readable, False)):
+            for row, item in zip(readable.rows.tolist(), read(readable, False)):
                 ready[row].insert(0, item)
         outer = vars(_serving).copy()
-        _serving.dataset, _serving.items = self, ready
+        _serving.dataset, _serving.items, _serving.picks = self, ready, picks
         try:
             is_batched = self._overrides("__getitems__")
             items = self.__getitems__(rows.tolist()) if is_batched else [self[row] for row in rows.tolist()]
@@ -203,9 +218,9 @@ class ItemDataset:
         batch = pictures.get(key)
         if batch is None or batch.shape[1:] != getattr(value, "shape", None) or batch.dtype != value.dtype:
             raise BadValueError(
-                f"{self._sample_spec.describe(key, rows, 1, at)}: image_transforms must give arrays of one "
-                "shape and type for them to form a batch. End it with a resize, or pass collate_fn."
-            )
+                "image_transforms must give arrays of one shape and type for them to form a batch.",
+                remedy="End it with a resize, or pass collate_fn.",
+            ).at(*self._sample_spec.describe(key, rows, 1, at))
         batch[at] = value
 
 

@@ -8,15 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from framefeed.arguments import of_kind, one_of, whole_number
+from framefeed.arguments import IntArray, of_kind, one_of, whole_number
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError
 from framefeed.executor import may_wait
-from framefeed.loading.ahead import DEFAULT_PREFETCH, END, Ahead, Draw, Settings
+from framefeed.loading.ahead import DEFAULT_PREFETCH, END, Ahead, Picked, Settings
 from framefeed.loading.arrays import import_torch, pinned
 from framefeed.loading.blocks import BlockOrder
 from framefeed.loading.feed import Feeds
 from framefeed.loading.items import ItemDataset
 from framefeed.loading.order import Order, rank_and_world_size
+from framefeed.loading.picks import Picks, Repeats
 from framefeed.loading.workers import Workers, WorkersPass
 
 STATE_VERSION = 1
@@ -192,25 +193,37 @@ class Loader:
 
     def _begin(self, epoch: int, skipped: int, feeds: list[Feeds]) -> Ahead | WorkersPass:
         given, blocks = self.sampler if self.batch_sampler is None else self.batch_sampler, None
-        draws: Iterator[Draw]
+        dataset, seed, base = self.dataset, self._order.seed, ItemDataset.__len__(self.dataset)
+        repeats = Repeats(base) if dataset._sample_spec.is_augmented else None
+
+        def picks_of(rows: IntArray | Exception) -> Picked:
+            if isinstance(rows, Exception):
+                return rows
+            return Picks(rows, seed, epoch, repeats.count(rows % base) if repeats else None)
+
+        picked: Iterator[Picked]
         if given is None:
             rows, block_of_row = self._order.of_rank(
                 self._rank, epoch, self.dataset._sample_spec.source.edges
             )
-            places = list(self._order.batches(len(rows)))[skipped:]
-            draws = (rows[place] for place in places)
+            places = list(self._order.batches(len(rows)))
+            if repeats and skipped:
+                repeats.skip(rows[: places[skipped - 1].stop] % base)
+            places = places[skipped:]
+            picked = (picks_of(rows[place]) for place in places)
             blocks = BlockOrder(rows, block_of_row, places) if len(block_of_row) else None
         else:
-            draws = islice(
-                _draws(self.dataset, given, self.batch_sampler is None and self._order), skipped, None
-            )
+            sampled = _sampled(self.dataset, given, self.batch_sampler is None and self._order)
+            picked = islice(map(picks_of, sampled), skipped, None)
         if self._workers:
-            return self._workers.read(draws, hash((self._order.seed, epoch, self._rank, skipped)) % (1 << 63))
+            return self._workers.read(
+                picked, hash((self._order.seed, epoch, self._rank, skipped)) % (1 << 63)
+            )
         is_users = not isinstance(given, Sequence | np.ndarray | None)
         settings = Settings(
             self.batch_size, self._prefetch, self._collate_fn is None, self._pin, is_users, blocks
         )
-        return Ahead(self.dataset, draws, settings, feeds)
+        return Ahead(self.dataset, picked, settings, feeds)
 
     def _finished(self, batch: Any) -> Any:
         if self._workers:
@@ -219,16 +232,18 @@ class Loader:
         return pinned(batch) if self._pin else batch
 
 
-def _draws(dataset: ItemDataset, sampler: Iterable[Any], order: Order | bool) -> Iterator[Draw]:
+def _sampled(
+    dataset: ItemDataset, sampler: Iterable[Any], order: Order | bool
+) -> Iterator[IntArray | Exception]:
     """A sampler is read ahead, so its errors wait for their turn. With `order`, it gives single samples."""
     try:
         for indices in _in_batches(iter(sampler), order) if isinstance(order, Order) else sampler:
-            yield _draw(dataset, indices)
+            yield _checked(dataset, indices)
     except Exception as error:
         yield error
 
 
-def _draw(dataset: ItemDataset, indices: Iterable[int]) -> Draw:
+def _checked(dataset: ItemDataset, indices: Iterable[int]) -> IntArray | Exception:
     try:
         rows = dataset._rows(indices)
     except FramefeedError as error:

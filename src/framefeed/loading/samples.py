@@ -17,7 +17,9 @@ from framefeed.engine.pixels import PixelFormat, Size
 from framefeed.engine.plan import group_edges
 from framefeed.engine.read import Request
 from framefeed.engine.store import FrameStore
+from framefeed.loading.picks import Picks
 from framefeed.loading.windows import window_rows
+from framefeed.pixels.draws import Draws
 
 
 class StreamShare(NamedTuple):
@@ -80,9 +82,10 @@ class Camera:
 
     def frame_bytes(self, *, is_held: bool) -> int:
         """About what a frame takes when it is held as YUV or planes, or else when it is finished."""
-        height, width = self.pixels.size or self.stored_size
-        held_bits = 16 if self.is_depth else 24 if self.pixels.size or self.keeps_single_step else 12
-        bits = (1 if self.is_depth else 3) * (32 if self.pixels.to_float else 8)
+        pixels = self.pixels.before_augment if is_held else self.pixels
+        height, width = pixels.size or (pixels.shrink[1] if pixels.shrink else self.stored_size)
+        held_bits = 16 if self.is_depth else 24 if pixels.size or self.keeps_single_step else 12
+        bits = (1 if self.is_depth else 3) * (32 if pixels.to_float else 8)
         return max(1, height * width * (held_bits if is_held else bits) // 8)
 
 
@@ -94,12 +97,16 @@ class CameraWindows(NamedTuple):
     window_shape: tuple[int, ...]
     """The time axis, if there is one."""
     shares: list[StreamShare]
-    describe: Callable[[int], str]
-    """What an error should call a slot."""
+    describe: Callable[[int], tuple[int, str]]
+    """A slot's episode and camera, for errors."""
 
     @property
     def window_len(self) -> int:
         return self.window_shape[0] if self.window_shape else 1
+
+    def draws(self, picks: Picks) -> Draws | None:
+        augment = self.camera.pixels.augment
+        return Draws(augment, self.key, picks.keys(), self.window_len) if augment else None
 
     def requests(self, canvas: Canvas) -> list[Request]:
         return [Request(stream, ids, canvas, slots, self.describe) for stream, ids, slots in self.shares]
@@ -120,12 +127,15 @@ class Samples:
     def __reduce__(self) -> tuple[Any, ...]:
         return Samples, (self.source, self.cameras, self.steps, self.cache)
 
+    @property
+    def is_augmented(self) -> bool:
+        return any(camera.pixels.augment for camera in self.cameras.values())
+
     def episodes_of(self, rows: IntArray) -> IntArray:
         return self.source.edges.searchsorted(rows, "right") - 1
 
-    def describe(self, key: str, rows: IntArray, window_len: int, slot: int) -> str:
-        episode = self.source.episode_numbers[self.episodes_of(rows[slot // window_len])]
-        return f"episode {episode}, camera {key!r}"
+    def describe(self, key: str, rows: IntArray, window_len: int, slot: int) -> tuple[int, str]:
+        return int(self.source.episode_numbers[self.episodes_of(rows[slot // window_len])]), key
 
     def sample_bytes(self, held: Collection[str]) -> int:
         """About what a sample's pictures take, with those of the `held` cameras not yet converted."""

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, portable
-from framefeed.loading.ahead import END, Draw
+from framefeed.loading.ahead import END, Picked
 from framefeed.loading.arrays import import_torch
 from framefeed.loading.items import ItemDataset
+from framefeed.loading.picks import Picks
 
 
 class _Pickled:
@@ -40,13 +40,13 @@ class _WholeBatches:
         self._collate_fn = collate_fn
         self._counting_in: int | None = None
 
-    def __getitem__(self, rows: IntArray) -> Any:
+    def __getitem__(self, picks: Picks) -> Any:
         dataset, counters = self.dataset, self.dataset._engine.counters
         if self._counting_in != os.getpid():
             self._counting_in = os.getpid()
             counters._take()  # These are the parent's.
         try:
-            batch = dataset._deliver(rows, dataset._read_here, self._collate_fn is None)
+            batch = dataset._read_batch(picks, self._collate_fn is None)
             batch = self._collate_fn(batch) if self._collate_fn else batch
             try:
                 return _Pickled(batch), None, counters._take()
@@ -62,9 +62,9 @@ class _WholeBatches:
 class _Keys:
     """A sampler whose batches are set anew for each pass, so that persistent workers can stay."""
 
-    batches: Iterable[IntArray] = ()
+    batches: Iterable[Picks] = ()
 
-    def __iter__(self) -> Iterator[IntArray]:
+    def __iter__(self) -> Iterator[Picks]:
         return iter(self.batches)
 
 
@@ -92,21 +92,21 @@ class Workers:
             self._batches, batch_size=None, sampler=self._keys, collate_fn=_unchanged, **self._options
         )
 
-    def read(self, draws: Iterator[Draw], seed: int) -> "WorkersPass":
+    def read(self, picked: Iterator[Picked], seed: int) -> "WorkersPass":
         if self._transforms != self._batches.dataset._transform_by_camera():
             self.stop()
         turns: deque[Exception | None] = deque()
-        self._keys.batches = _noted(draws, turns)
+        self._keys.batches = _noted(picked, turns)
         self._loader.generator = self.seeds_from or self._generator.manual_seed(seed)
         return WorkersPass(iter(self._loader), turns, self._batches.dataset._engine.counters)
 
 
-def _noted(draws: Iterator[Draw], turns: deque[Exception | None]) -> Iterator[IntArray]:
+def _noted(picked: Iterator[Picked], turns: deque[Exception | None]) -> Iterator[Picks]:
     """A sampler's errors stay in this process, and wait for their turn."""
-    for draw in draws:
-        turns.append(draw if isinstance(draw, Exception) else None)
-        if not isinstance(draw, Exception):
-            yield draw
+    for each in picked:
+        turns.append(each if isinstance(each, Exception) else None)
+        if not isinstance(each, Exception):
+            yield each
 
 
 class WorkersPass:

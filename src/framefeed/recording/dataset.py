@@ -14,7 +14,7 @@ from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.loading.dataset import ImageSize, SampleDataset, frame_cache, sized_formats
+from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, frame_cache
 from framefeed.loading.items import ImageTransforms
 from framefeed.loading.samples import Camera, Samples
 from framefeed.loading.windows import window_steps
@@ -86,7 +86,9 @@ class RecordingDataset(SampleDataset):
         return_uint8: bool = False,
         depth_output_unit: str = "mm",
         image_size: ImageSize = None,
-        letterbox: bool = False,
+        letterbox: bool | str = False,
+        augment: Augments = None,
+        channels_last: bool = False,
         cache: int | str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -153,12 +155,14 @@ class RecordingDataset(SampleDataset):
         shapes = {key: source.first_shape(key, engine) for key in topics}
         colour = PixelFormat(to_float=None if return_uint8 else unit_floats)
         depth = PixelFormat("depth", to_float=_DepthValues(depth_output_unit))
-        formats = {key: depth if shape[0] == 1 else colour for key, shape in shapes.items()}
-        formats = sized_formats(formats, image_size, letterbox, name)
+        views = {key: Camera(depth if c == 1 else colour, (h, w)) for key, (c, h, w) in shapes.items()}
+        look = Look(image_size, letterbox, augment, channels_last)
+        views = look.applied(views, name)
         self.features: dict[str, dict[str, Any]] = {}
         """Each camera's and feature's dtype, shape and names, as LeRobot describes them."""
-        for key, (channels, *size) in shapes.items():
-            shape, axes = (channels, *(formats[key].size or size)), ["channels", "height", "width"]
+        axes = ["height", "width", "channels"] if channels_last else ["channels", "height", "width"]
+        for key, view in views.items():
+            shape = view.pixels.frame_shape(shapes[key][0], view.stored_size)
             self.features[key] = {"dtype": "video", "shape": shape, "names": axes}
         for key, each in fields.items():
             names = [name for path in each for name in path.names or []]
@@ -169,8 +173,7 @@ class RecordingDataset(SampleDataset):
                 "names": names if len(names) == width else None,
             }
         frames = sum(len(stream) for each in streams for stream in each.values())
-        kept = frame_cache(name, cache, cache_dir, frames, (image_size, letterbox))
-        views = {key: Camera(formats[key], (height, width)) for key, (_, height, width) in shapes.items()}
+        kept = frame_cache(name, cache, cache_dir, frames, look.kept(views))
         super().__init__(
             Samples(source, views, steps, kept), engine, array_type, image_transforms, storage_options
         )

@@ -14,6 +14,7 @@ from framefeed.engine.gpu.nvdec import MAX_REQUIRED_SESSIONS, MAX_SESSIONS, Nvde
 from framefeed.engine.index import CodecConfig, Stream
 from framefeed.engine.pixels import PixelFormat
 from framefeed.errors import BadValueError, UnavailableError
+from framefeed.pixels.draws import Draws
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Buffer
 
@@ -48,10 +49,10 @@ class Backend:
         return min(cores, MAX_SESSIONS) if self.hardware_decode == "require" else cores
 
     def own_format(self, pixels: PixelFormat) -> PixelFormat:
-        return replace(pixels, converter=DeviceConverter(self.device))
+        return replace(pixels, converter=DeviceConverter(self.device), shrink=None)
 
-    def canvas(self, pixels: PixelFormat, block_len: int) -> TensorCanvas:
-        return TensorCanvas(self.own_format(pixels), block_len, self.device)
+    def canvas(self, pixels: PixelFormat, block_len: int, draws: Draws | None = None) -> TensorCanvas:
+        return TensorCanvas(self.own_format(pixels), block_len, self.device, draws)
 
     def codecs(self, software: CodecPool) -> "Router":
         return Router(self, sessions_of(self.device), software)

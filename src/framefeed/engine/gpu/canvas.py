@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from framefeed.engine.augmented import check_kind, plan_programs
 from framefeed.engine.codecs import Picture
 from framefeed.engine.deliver import Canvas, check_same_kind
+from framefeed.engine.gpu.augment import augmented
 from framefeed.engine.gpu.colour import convertible, to_rgb
 from framefeed.engine.gpu.device import Device
 from framefeed.engine.gpu.yuv import YuvFormat, on_host, yuv_planes
 from framefeed.engine.index import UPRIGHT, Orientation
 from framefeed.engine.pixels import PixelFormat, Size, convert, fitted_size, unit_floats
+from framefeed.pixels.draws import Draws
 from framefeed.process import process_lock
 
 # Conversion takes about 50 bytes a pixel while it runs. So it runs on this many at most, and one at a time.
@@ -50,9 +53,11 @@ class _Waiting(NamedTuple):
 class TensorCanvas(Canvas):
     """Blocks are tensors on a device. Nothing here waits for that device."""
 
-    def __init__(self, pixels: PixelFormat, block_len: int, device: Device) -> None:
+    def __init__(
+        self, pixels: PixelFormat, block_len: int, device: Device, draws: Draws | None = None
+    ) -> None:
         super().__init__(pixels, block_len)
-        self._device = device
+        self._device, self._draws = device, draws
         self._forms: dict[int, tuple[tuple[int, ...], np.dtype[Any]]] = {}
         """The shape and type of each block's frames."""
         self._blocks: dict[int, torch.Tensor] = {}
@@ -63,7 +68,9 @@ class TensorCanvas(Canvas):
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         with self._device.working():
             kind, planes = self._on_device(picture, orientation)
-            shape = (kind.channels, *(self.pixels.size or kind.upright_size))
+            if self._draws:
+                check_kind(self.wanted, kind.channels, kind.dtype, kind.size)
+            shape = self.wanted.frame_shape(kind.channels, kind.upright_size)
             form = shape, np.dtype(np.float32) if self.pixels.to_float else kind.dtype
             with self._lock:
                 for slot in slots:
@@ -103,9 +110,13 @@ class TensorCanvas(Canvas):
         # A block made in the caller's inference mode could not be written to by a decode thread.
         with _converting.get(), torch.inference_mode(False):
             for kind, pictures in waiting.items():
-                self._scatter(self._finished(kind, pictures), pictures)
+                frames, slots = self._upright(kind, pictures), [each.slots for each in pictures]
+                if self._draws:
+                    self._scatter_augmented(kind, frames, slots, self._draws)
+                else:
+                    self._scatter(self._framed(frames), slots)
 
-    def _finished(self, kind: _Kind, pictures: list[_Waiting]) -> torch.Tensor:
+    def _upright(self, kind: _Kind, pictures: list[_Waiting]) -> torch.Tensor:
         wanted = self.pixels
         frames = torch.stack([picture.planes[0] for picture in pictures])
         if kind.stored:
@@ -117,22 +128,35 @@ class TensorCanvas(Canvas):
         flips = {1: wanted.bgr, 2: kind.orientation.flip_rows, 3: kind.orientation.flip_columns}
         if axes := [axis for axis, flipped in flips.items() if flipped]:
             frames = frames.flip(axes)
+        return frames
+
+    def _framed(self, frames: torch.Tensor) -> torch.Tensor:
+        wanted, (height, width) = self.wanted, frames.shape[2:]
         if wanted.to_float and frames.dtype == torch.uint8:
             # CUDA divides by a plain number through its reciprocal, which differs in the last bit.
             frames = frames.float().div_(frames.new_full((), 255, dtype=torch.float32))
-        height, width = kind.upright_size
-        if wanted.size not in (None, (height, width)):
-            assert wanted.size is not None
-            top, left = (wanted.size[0] - height) // 2, (wanted.size[1] - width) // 2
-            padded = frames.new_zeros((*frames.shape[:2], *wanted.size))
-            padded[..., top : top + height, left : left + width] = frames
-            return padded
-        return frames
+        if wanted.size and wanted.size != (height, width):
+            top, left = wanted.corner((height, width))
+            inner, frames = frames, frames.new_zeros((*frames.shape[:2], *wanted.size))
+            frames[..., top : top + height, left : left + width] = inner
+        return frames.permute(0, 2, 3, 1) if wanted.channels_last else frames
 
-    def _scatter(self, frames: torch.Tensor, pictures: list[_Waiting]) -> None:
+    def _scatter_augmented(
+        self, kind: _Kind, frames: torch.Tensor, slots: list[list[int]], draws: Draws
+    ) -> None:
+        size, programs = plan_programs(self.wanted, draws, tuple(frames.shape[1:]), kind.dtype, False)
+        pairs = [(row, slot) for row, each in enumerate(slots) for slot in each]
+        step = max(1, CHUNK_PIXELS // (size[0] * size[1]))
+        for begin in range(0, len(pairs), step):
+            rows, part = zip(*pairs[begin : begin + step])
+            chosen = programs[np.array(part) // draws.window_len]
+            done = augmented([frames[row] for row in rows], chosen, size, self._device)
+            self._scatter(self._framed(done), [[slot] for slot in part])
+
+    def _scatter(self, frames: torch.Tensor, slots: list[list[int]]) -> None:
         moves: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for row, picture in enumerate(pictures):
-            for slot in picture.slots:
+        for row, each in enumerate(slots):
+            for slot in each:
                 number, position = divmod(slot, self.block_len)
                 moves[number].append((row, position))
         for number, pairs in moves.items():
@@ -144,7 +168,7 @@ class TensorCanvas(Canvas):
                 continue
             rows, positions = self._device.upload(list(np.array(pairs, np.int64).T))
             # In steps, so that many duplicates need no more room than the pictures themselves.
-            step = max(1, CHUNK_PIXELS // (frames.shape[2] * frames.shape[3]))
+            step = max(1, 3 * CHUNK_PIXELS // frames[0].numel())
             for begin in range(0, len(pairs), step):
                 part = slice(begin, begin + step)
                 block.index_copy_(0, positions[part], frames.index_select(0, rows[part]))

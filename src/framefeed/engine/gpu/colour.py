@@ -13,21 +13,10 @@ from framefeed.engine.gpu.yuv import YuvFormat, on_host, yuv_format, yuv_planes
 from framefeed.engine.index import Orientation
 from framefeed.engine.pixels import PixelFormat, Size, fitted_size
 from framefeed.engine.store import compact, keeps_yuv
+from framefeed.pixels.kernel import LUMA_WEIGHTS
 
-# The weights of red and blue in luma, by H.273 matrix number. Like FFmpeg, take BT.601 for "unspecified".
-_BT601 = 0.299, 0.114
-_LUMA_WEIGHTS = {
-    0: _BT601,
-    1: (0.2126, 0.0722),
-    2: _BT601,
-    4: (0.30, 0.11),
-    5: _BT601,
-    6: _BT601,
-    7: (0.212, 0.087),
-    9: (0.2627, 0.0593),
-}
 # torch's CUDA kernel keeps its filter in shared memory, and refuses to shrink by much more than this.
-_MAX_SHRINK = 64
+MAX_SHRINK = 64
 
 
 def convertible(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> YuvFormat | None:
@@ -35,10 +24,10 @@ def convertible(picture: Picture, wanted: PixelFormat, orientation: Orientation)
     if isinstance(picture, np.ndarray) or wanted.content == "depth":
         return None
     stored = yuv_format(picture)
-    if stored is None or stored.colorspace not in _LUMA_WEIGHTS:
+    if stored is None or stored.colorspace not in LUMA_WEIGHTS:
         return None
     size = fitted_size(stored.size, wanted, orientation)
-    return None if any(old > _MAX_SHRINK * new for old, new in zip(stored.size, size)) else stored
+    return None if any(old > MAX_SHRINK * new for old, new in zip(stored.size, size)) else stored
 
 
 def to_rgb(
@@ -55,7 +44,7 @@ def to_rgb(
         black, luma_span, chroma_span = 0, (1 << bits) - 1, (1 << bits) - 1
     y = _resized(luma.float(), size).sub_(black).mul_(top / luma_span)[:, 0]
     u, v = _spread(chroma.float().sub_(128 * step).mul_(top / chroma_span), stored, size, deep).unbind(1)
-    red, blue = _LUMA_WEIGHTS[stored.colorspace]
+    red, blue = LUMA_WEIGHTS[stored.colorspace]
     v, u = v * (2 - 2 * red), u * (2 - 2 * blue)
     green = y - v * (red / (1 - red - blue)) - u * (blue / (1 - red - blue))
     rgb = torch.stack([v.add_(y), green, u.add_(y)], 1).clamp_(0, top).round_()

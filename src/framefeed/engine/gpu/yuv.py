@@ -9,8 +9,7 @@ from torch.utils.dlpack import from_dlpack
 
 from framefeed.engine.gpu.device import Device
 from framefeed.engine.pixels import Size, plane_view
-
-_FULL_RANGE = 2
+from framefeed.pixels.kernel import FULL_RANGE
 
 
 class Sampling(NamedTuple):
@@ -52,7 +51,7 @@ def yuv_format(frame: av.VideoFrame) -> YuvFormat | None:
         sampling = None if size[0] % 2 or size[1] % 2 else _SURFACES.get(name)
     else:
         sampling = _PLANAR.get(name)
-    full_range = frame.color_range == _FULL_RANGE or name.startswith("yuvj")
+    full_range = frame.color_range == FULL_RANGE or name.startswith("yuvj")
     return sampling and YuvFormat(size, sampling, frame.colorspace, full_range)
 
 

@@ -1,0 +1,1 @@
+"""Augmentation: its settings, its draws, and the compiled kernel that applies them."""

@@ -1,0 +1,33 @@
+/* Writing a row of levels to its place in a batch. Nothing is written past the row's end. */
+
+static void write_bytes(uint8_t *restrict to, const int16_t *from, int count) {
+    int x = 0;
+    for (; x <= count - LANES; x += LANES) store_bytes(to + x, load(from + x));
+    if (x < count && x) return store_bytes(to + count - LANES, load(from + count - LANES));
+    for (; x < count; x++) to[x] = (uint8_t)from[x];
+}
+
+/* The same bits as a division by 255, which is far slower. The first product is exact. */
+INLINE float unit(int16_t value) { return value * (257.0f / 65536) + value * (float)(1 / 255.0 - 257.0 / 65536); }
+
+static void write_row(const Target *target, Row row, int y) {
+    const ptrdiff_t area = (ptrdiff_t)target->frame_height * target->frame_width;
+    const ptrdiff_t at = (ptrdiff_t)(target->top + y) * target->frame_width + target->left;
+    const int16_t *channels[3] = {row.red, row.green, row.blue};
+    float *restrict floats = (void *)target->data;
+    uint8_t *restrict bytes = target->data;
+    if (!target->is_interleaved) {
+        for (int c = 0; c < 3; c++) {
+            if (!target->is_float)
+                write_bytes(bytes + c * area + at, channels[c], row.width);
+            else
+                for (int x = 0; x < row.width; x++) floats[c * area + at + x] = unit(channels[c][x]);
+        }
+    } else if (target->is_float) {
+        for (ptrdiff_t x = 0; x < row.width; x++)
+            for (int c = 0; c < 3; c++) floats[3 * (at + x) + c] = unit(channels[c][x]);
+    } else {
+        for (ptrdiff_t x = 0; x < row.width; x++)
+            for (int c = 0; c < 3; c++) bytes[3 * (at + x) + c] = (uint8_t)channels[c][x];
+    }
+}
