@@ -16,9 +16,11 @@ LEVELS = {
     "lerobot": 5,
     "recording": 5,
     "ray": 6,
-    "cli": 7,
+    "inspecting": 6,
+    "checking": 7,
+    "cli": 8,
 }
-LEVELS |= {"__init__": 6, "__main__": 8}
+LEVELS |= {"__init__": 8, "__main__": 9}
 
 
 def imported_names(path):
@@ -39,6 +41,23 @@ def test_imports_point_one_way():
     }
     assert ("lerobot", "engine") in edges
     assert not [(a, b) for a, b in edges if a != b and b in LEVELS and LEVELS[b] >= LEVELS.get(a, 0)]
+
+
+def foreign_private_members(path):
+    """Private attributes of anything but `self`, private imports, and private names given to `getattr`."""
+    names = [part for name in imported_names(path) for part in name.split(".")]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            names.append(node.attr)
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            names.append(str(getattr(node.args[1], "value", "")))
+    return [name for name in names if name.startswith("_") and not name.endswith("__")]
+
+
+def test_the_commands_and_ray_use_no_private_member_of_another_package():
+    assert "_stream" in foreign_private_members(SOURCE / "inspecting/subject.py")
+    paths = [*SOURCE.glob("cli/*.py"), SOURCE / "ray.py"]
+    assert {path.name: names for path in paths if (names := foreign_private_members(path))} == {}
 
 
 def test_only_one_module_runs_ffmpegs_scaler():

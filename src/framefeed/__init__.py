@@ -1,5 +1,6 @@
 """Exact video frames for robot-learning training, at the speed of the codec."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from framefeed.errors import FramefeedError
@@ -11,16 +12,19 @@ from framefeed.video.frames import Frames
 from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
 from framefeed.video.video import Video
 
+__version__ = "0.1.0"
+# Imported on first use, since only they need PyArrow's 40 MB.
+_LATE = {"LeRobotDataset": "framefeed.lerobot.dataset", "check": "framefeed.checking.check"}
+
 if TYPE_CHECKING:
+    from framefeed.checking.check import check
     from framefeed.lerobot.dataset import LeRobotDataset
 else:
 
     def __getattr__(name):
-        if name != "LeRobotDataset":
+        if name not in _LATE:
             raise AttributeError(f"module 'framefeed' has no attribute {name!r}")
-        from framefeed.lerobot.dataset import LeRobotDataset  # Late, since only it needs PyArrow's 40 MB.
-
-        return LeRobotDataset
+        return getattr(importlib.import_module(_LATE[name]), name)
 
 
 __all__ = [
@@ -34,6 +38,7 @@ __all__ = [
     "LeRobotDataset",
     "RecordingDataset",
     "Video",
+    "check",
     "gop_groups",
     "scatter",
 ]

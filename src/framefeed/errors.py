@@ -145,3 +145,12 @@ def errors_within(context: str, **fields: Any) -> Iterator[None]:
         yield
     except FramefeedError as error:
         raise error.within(context, **fields) from error.__cause__
+
+
+@contextmanager
+def errors_at(episode: int | None = None, camera: str | None = None) -> Iterator[None]:
+    """Give any framefeed error that the block raises this episode and camera."""
+    try:
+        yield
+    except FramefeedError as error:
+        raise error.at(episode, camera) from error.__cause__

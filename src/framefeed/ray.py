@@ -10,18 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.arguments import IntArray, whole_number
-from framefeed.counters import Counters
-from framefeed.engine.engine import Engine
+from framefeed.arguments import whole_number
 from framefeed.engine.pixels import checked_size
 from framefeed.errors import BadTypeError, BadValueError, UnavailableError
 from framefeed.executor import map_parallel
 from framefeed.lerobot.dataset import LeRobotDataset
-from framefeed.lerobot.videos import VideoCamera
+from framefeed.lerobot.parts import dataset_part
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location, Source
-from framefeed.video.indexes import cached_stream
-from framefeed.video.video import Video
+from framefeed.video.parts import video_part
 
 try:
     import ray.cloudpickle
@@ -57,15 +54,6 @@ def _as_blocks(read: _Read) -> Callable[[], Iterator[Any]]:
         yield from map(BlockAccessor.batch_to_block, read())
 
     return read_frames
-
-
-def _blocks(starts: IntArray, stop: int, block_rows: int) -> Iterator[IntArray]:
-    """The rows from the first of `starts` to `stop`, cut at those starts alone."""
-    edges, at = np.append(starts, stop), 0
-    while at < len(starts):
-        after = max(at + 1, int(edges.searchsorted(edges[at] + block_rows, "right")) - 1)
-        yield np.arange(edges[at], edges[after])
-        at = after
 
 
 def read_videos(
@@ -106,15 +94,10 @@ def read_videos(
 def _video_part(
     file: Source, number: int, part: int, parts: int, image_size: tuple[int, int] | None, block_rows: int
 ) -> Iterator[dict[str, Any]]:
-    # Ray gives a task one core.
-    video = Video._of_stream(cached_stream(file), Engine(1, Counters()))
-    edges = np.append(video.keyframes, len(video))
-    first, stop = edges.searchsorted([len(video) * part // parts, len(video) * (part + 1) // parts])
-    for frame_ids in _blocks(edges[first:stop], int(edges[stop]), block_rows):
-        frames = video.frames_at_indices(frame_ids, image_size)
+    for frames in video_part(file, part, parts, image_size, block_rows):
         yield {
-            "source_index": np.full(len(frame_ids), number),
-            "source": [file.name] * len(frame_ids),
+            "source_index": np.full(len(frames.indices), number),
+            "source": [file.name] * len(frames.indices),
             "frame_index": frames.indices,
             "timestamp_ns": frames.timestamps_ns,
             "frame": frames.data,
@@ -141,31 +124,8 @@ def read_dataset(dataset: LeRobotDataset, *, block_rows: int = 64, **read_option
 
 
 def _dataset_part(shared: Any, first: int, stop: int, block_rows: int) -> Iterator[dict[str, Any]]:
-    """The GOPs that begin at rows from `first` to `stop`. So each row is in exactly one part."""
-    dataset: LeRobotDataset = ray.cloudpickle.loads(ray.get(shared))
-    dataset._engine._parallelism = dataset._engine._parallelism or 1
-    first_slot, last_slot = dataset._selection.slots_of(np.array([first, stop - 1])).tolist()
-    for slot in range(first_slot, last_slot + 1):
-        edges = _gop_edges(dataset, slot)
-        begin, end = np.minimum(edges.searchsorted([first, stop]), len(edges) - 1)
-        for rows in _blocks(edges[begin:end], int(edges[end]), block_rows):
-            batch = dataset._read_batch(dataset._picks(rows), True)
-            yield {key: _on_host(value) for key, value in batch.items()}
-
-
-def _gop_edges(dataset: LeRobotDataset, slot: int) -> IntArray:
-    """The rows of an episode at which a GOP begins, and then the row after its last."""
-    first, stop = dataset._lerobot_source.edges[slot : slot + 2].tolist()
-    rows = np.arange(first, stop)
-    camera = next(
-        (each for each in dataset._lerobot_source.cameras.values() if isinstance(each, VideoCamera)), None
-    )
-    if camera is not None:
-        slots = np.full(len(rows), slot)
-        dataset._lerobot_source.table.load(slots)
-        (share,) = camera.shares(rows, slots)
-        rows = rows[np.diff(share.stream.locate(share.frame_ids)[1], prepend=-1) != 0]
-    return np.append(rows, stop)
+    for batch in dataset_part(ray.cloudpickle.loads(ray.get(shared)), first, stop, block_rows):
+        yield {key: _on_host(value) for key, value in batch.items()}
 
 
 def _on_host(value: Any) -> Any:

@@ -5,12 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from framefeed.cli.terminal import _FLAG_WORDING
 from support.datasets import make_dataset
 from support.object_server import ObjectServer
 
@@ -84,10 +84,10 @@ def test_remote_sources(run, request, name):
     assert run("cache", "--clear", "--json").json["bytes"] > 0 == run("cache", "--json").json["bytes"]
 
 
-def test_each_phrase_that_is_put_in_flags_is_still_the_librarys():
-    paths = [path for path in (ROOT / "src").rglob("*.py") if path.name != "terminal.py"]
-    source = "".join(path.read_text() for path in paths)
-    assert [phrase for phrase in _FLAG_WORDING if phrase not in source] == []
+def test_the_version(run):
+    done = run("--version")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert (done.status, done.out) == (0, f"framefeed {project['version']}\n")
 
 
 def test_errors_advise_in_flags(run, painted):

@@ -2,16 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from framefeed import __version__
 from framefeed.cli.bench import bench
 from framefeed.cli.cache import cache
 from framefeed.cli.check import check
 from framefeed.cli.frames import frames
 from framefeed.cli.info import info
 from framefeed.cli.show import show
-from framefeed.cli.terminal import complain
+from framefeed.cli.terminal import complain, say
 from framefeed.cli.train import train
 from framefeed.errors import FramefeedError
 
@@ -27,6 +29,21 @@ app = typer.Typer(
 for command in (info, check, show, frames, bench, cache):
     app.command()(command)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"framefeed {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

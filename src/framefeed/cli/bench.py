@@ -1,25 +1,17 @@
 """`framefeed bench`: speed on the user's own data, where the time goes, and what would help."""
 
-import resource
-import sys
-from contextlib import closing
-from time import perf_counter
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from framefeed.cli import options
-from framefeed.cli.peer import measure_lerobot
-from framefeed.cli.stages import profile_stages
-from framefeed.cli.subject import Subject
-from framefeed.cli.terminal import byte_size, print_json, print_table, progress, say
-from framefeed.cli.workloads import DatasetWorkload, Settings, VideoWorkload, samples_per_s
+from framefeed.cli.terminal import print_json, print_table, progress, say
 from framefeed.errors import BadValueError, counted
-from framefeed.loading.helpers.crew import crew
-from framefeed.threads import default_parallelism
-
-# A smaller gain cannot be told from the noise of so short a run.
-_WORTHWHILE = 1.2
+from framefeed.inspecting.speed import measure_speed
+from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.words import byte_size
+from framefeed.inspecting.workloads import Settings
 
 
 def bench(
@@ -41,52 +33,16 @@ def bench(
     if not 0 < seconds <= 3600:
         raise BadValueError(f"--seconds must be above 0 and at most 3600, not {seconds}.")
     settings = Settings(batch_size, window, actions, options.parse_size(image_size), seconds)
-    start = perf_counter()
-    subject = Subject(
+    open_subject = partial(
+        Subject,
         source,
-        camera,
-        storage_option,
+        camera or None,
+        options.parse_storage_options(storage_option),
         revision,
         tolerance_s=tolerance_s,
         decode_parallelism=decode_parallelism,
     )
-    subject.require_cameras()
-    workload = (DatasetWorkload if subject.kind == "dataset" else VideoWorkload)(subject, settings)
-    with closing(workload.batches()) as batches:
-        samples = next(batches)
-        first_batch_s = perf_counter() - start
-    report: dict[str, Any] = {"source": subject.name, "kind": subject.kind, "cameras": subject.cameras}
-    report |= {
-        "batch_size": samples,
-        "window": window,
-        "threads": decode_parallelism or default_parallelism(),
-    }
-    with progress("Measuring", 2) as advance:
-        rate = samples_per_s(workload.batches(), seconds)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        peak += crew.get().peak_bytes()
-        advance(1)
-        stages_ms, packets = profile_stages(workload, seconds / 2)
-    report |= {"samples_per_s": round(rate, 1), "first_batch_s": round(first_batch_s, 3)}
-    report |= {"peak_memory_bytes": peak, "packets_per_sample": round(packets / samples, 2)}
-    report |= {"stage_ms_per_batch": stages_ms, "trials": []}
-    trials = workload.trials()
-    with progress("Trying other settings", len(trials)) as advance:
-        for run in trials:
-            trial = run()
-            speeds = {
-                "samples_per_s": round(trial.samples_per_s, 1),
-                "gain": round(trial.samples_per_s / rate, 2),
-            }
-            report["trials"].append({"setting": trial.setting, **speeds, "price": trial.price})
-            advance(1)
-    best = max(report["trials"], key=lambda each: each["gain"])
-    report["best_setting"] = best["setting"] if best["gain"] >= _WORTHWHILE else None
-    report["lerobot"] = None
-    if compare and isinstance(workload, DatasetWorkload):
-        with progress("Measuring lerobot", 1):
-            same = {"delta_timestamps": workload.delta_timestamps, "tolerance_s": tolerance_s}
-            report["lerobot"] = measure_lerobot(subject, settings, same)
+    report = measure_speed(open_subject, settings, compare, progress)
     if as_json:
         print_json(report)
     else:

@@ -11,23 +11,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from framefeed.errors import printable
+from framefeed.checking.report import Fault
+from framefeed.errors import Advice, FramefeedError, printable
+from framefeed.inspecting.words import byte_size as byte_size
 
 JSON_VERSION = 1
-# The library advises in Python's terms. Each phrase is replaced in turn.
-_FLAG_WORDING = {
-    "pass cameras=": "name the others with --camera",
-    " To go without the episode, pass episodes=.": "",
-    "tolerance_s=": "--tolerance-s ",
-    "raise tolerance_s": "raise --tolerance-s",
-    " as root=": "",
-    "pass token=, set": "set",
-    "than revision=": "than --revision ",
-    "ass image_size=": "ass --image-size to bench or train",
-    "ass cache_dir=": "ass --cache-dir",
-    "storage_options={'skip_signature': True}": "--storage-option skip_signature=true",
-    "storage_options={'headers': {...}}": "--storage-option 'headers={...}'",
-}
 
 
 def say(line: str = "") -> None:
@@ -35,11 +23,15 @@ def say(line: str = "") -> None:
 
 
 def in_flags(message: object) -> str:
-    """A message of the library's, with its advice in the command line's terms."""
-    text = str(message)
-    for phrase, replacement in _FLAG_WORDING.items():
-        text = text.replace(phrase, replacement)
-    return text
+    """An error, a warning or a fault of the library's, with its remedy in the command line's terms."""
+    fault = getattr(message, "fault", message)
+    if isinstance(fault, FramefeedError | Fault):
+        return f"{fault.cause} {remedy_in_flags(fault.remedy or '')}".rstrip()
+    return str(message)
+
+
+def remedy_in_flags(remedy: str) -> str:
+    return remedy.in_flags if isinstance(remedy, Advice) else remedy
 
 
 def complain(kind: str, message: object) -> None:
@@ -72,22 +64,3 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     ) as bar:
         task = bar.add_task(printable(label), total=total)
         yield lambda steps: bar.advance(task, steps)
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """Such as "0-3, 7"."""
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-
-
-def byte_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"

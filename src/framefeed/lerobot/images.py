@@ -82,11 +82,16 @@ class ImageCamera:
         self._selection = selection
         self._table = table
 
+    @property
+    def file_of_slot(self) -> IntArray:
+        return self._table.file_of_slot
+
+    def stream(self, slot: int) -> Stream:
+        return _ImageStream(self._table.file(slot), self._key)
+
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
         """The frames of these rows, whose episodes are `slots`, file by file."""
         table = self._table
         file_rows = rows - self._selection.edges[slots] + table.start_of_slot[slots]
         for places in places_by_value(table.file_of_slot[slots]):
-            yield StreamShare(
-                _ImageStream(table.file(int(slots[places[0]])), self._key), file_rows[places], places
-            )
+            yield StreamShare(self.stream(int(slots[places[0]])), file_rows[places], places)

@@ -25,12 +25,7 @@ class LeRobotSource(SampleSource):
         self.edges, self.episode_numbers = selection.edges, selection.numbers
         self.table = table = Table(meta, selection)
         self.column_keys = list(table.columns)
-        self.cameras: dict[str, VideoCamera | ImageCamera] = {
-            key: VideoCamera(key, meta, selection, table, tolerance_s)
-            if key in meta.video_keys
-            else ImageCamera(key, selection, table)
-            for key in meta.camera_keys
-        }
+        self.cameras = {key: open_camera(key, meta, table, tolerance_s) for key in meta.camera_keys}
         self._tasks = copy.copy(meta.tasks)
         image_bytes = sum(math.prod(declared_size(meta.features[key])) for key in meta.image_keys)
         self.resident_bytes = (
@@ -55,6 +50,12 @@ class LeRobotSource(SampleSource):
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
         return self.cameras[camera].shares(rows, episodes)
+
+
+def open_camera(key: str, meta: Metadata, table: Table, tolerance_s: float) -> VideoCamera | ImageCamera:
+    if key in meta.video_keys:
+        return VideoCamera(key, meta, table.selection, table, tolerance_s)
+    return ImageCamera(key, table.selection, table)
 
 
 def is_channels_first(shape: tuple[int, ...]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadValueError, counted, errors_within, warn_of
+from framefeed.errors import BadValueError, counted, errors_at, errors_within, warn_of
 from framefeed.executor import map_parallel
 from framefeed.lerobot.columns import NumberColumn, new_column
 from framefeed.lerobot.files import ParquetFile
@@ -43,7 +43,7 @@ class Table:
     def __init__(self, meta: Metadata, selection: Selection) -> None:
         self._folder, self._fps = meta._folder, meta.fps
         self._info_name, self._episodes_name = meta._info_name, meta.episodes._name
-        self._selection = selection
+        self.selection = selection
         features = {key: value for key, value in meta.features.items() if key not in meta.camera_keys}
         features |= {key: {"dtype": dtype, "shape": (1,)} for key, dtype in _REQUIRED.items()}
         self._features = {
@@ -69,8 +69,8 @@ class Table:
         self.columns = {}
         for key, feature in self._features.items():
             with errors_within(f"{self._info_name}, feature {key!r}"):
-                self.columns[key] = new_column(feature, int(self._selection.edges[-1]))
-        self._is_loaded = np.zeros(len(self._selection.positions), bool)
+                self.columns[key] = new_column(feature, int(self.selection.edges[-1]))
+        self._is_loaded = np.zeros(len(self.selection.positions), bool)
         self._loaded_groups: set[tuple[int, int]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,11 +114,11 @@ class Table:
         for slot in slots:
             if not self._warned and (cause := self.rate_fault(slot)):
                 self._warned = True
-                warn_of(f"episode {self._selection.numbers[slot]}: {cause}", "rate")
+                warn_of(cause.at(self.selection.numbers[slot]), "rate")
 
-    def rate_fault(self, slot: int) -> str | None:
+    def rate_fault(self, slot: int) -> BadValueError | None:
         """What is wrong, if a loaded episode's rows do not come at the declared rate."""
-        first, stop = self._selection.edges[slot : slot + 2]
+        first, stop = self.selection.edges[slot : slot + 2]
         times_s, fps = self.numbers("timestamp", slice(first, stop)), self._fps
         # Gaps move the mean step, and rounding moves the median. Another rate moves both.
         span_s, steps = float(times_s[-1]) - float(times_s[0]), len(times_s) - 1
@@ -127,16 +127,18 @@ class Table:
         step_s = float(np.median(np.diff(times_s)))
         if not (step_s > 0 and abs(step_s * fps - 1) > _RATE_SLACK):
             return None
-        return (
+        return BadValueError(
             f"{self._info_name} says fps is {fps}, but the timestamps give {1 / step_s:.3g} rows a "
-            f"second. Windows are counted in rows, so an offset of 1 s reaches {step_s * fps:.3g} s. "
-            "Correct fps."
+            f"second. Windows are counted in rows, so an offset of 1 s reaches {step_s * fps:.3g} s.",
+            kind="wrong_fps",
+            file=self._info_name,
+            remedy="Correct fps.",
         )
 
     def file(self, slot: int) -> DataFile:
         """The data file of an episode."""
         number = int(self.file_of_slot[slot])
-        with errors_within(f"episode {self._selection.numbers[slot]}"):
+        with errors_at(self.selection.numbers[slot]):
             return self._footers.get().get(number, partial(self._open, number))
 
     def _open(self, number: int) -> DataFile:
@@ -159,7 +161,7 @@ class Table:
         slot, group = place
         file, number = self.file(slot), int(self.file_of_slot[slot])
         pieces = list(self._pieces(number, *file.group_edges[group : group + 2].tolist()))
-        with errors_within(f"episode {self._selection.numbers[slot]}"):
+        with errors_at(self.selection.numbers[slot]):
             table = file.parquet.read(list(self.columns), [group])
             for key, column in self.columns.items():
                 with errors_within(f"{file.parquet.name}, column {key!r}"):
@@ -184,11 +186,11 @@ class Table:
         for stretch in np.split(slots, np.flatnonzero(apart) + 1):
             start = int(self.start_of_slot[stretch[0]])
             first, stop = max(begin, start), min(end, int(self._stop_of_slot[stretch[-1]]))
-            yield first - begin, stop - first, int(self._selection.edges[stretch[0]]) + first - start
+            yield first - begin, stop - first, int(self.selection.edges[stretch[0]]) + first - start
 
     def _check_rows(self, name: str, first: int, stop: int) -> None:
         """Windows are counted in rows, so these must be the right episodes' rows, in order."""
-        selection = self._selection
+        selection = self.selection
         first_slot, last_slot = selection.slots_of(np.array([first, stop - 1])).tolist()
         lengths = np.diff(selection.edges[first_slot : last_slot + 2].clip(first, stop))
         expected = np.repeat(selection.numbers[first_slot : last_slot + 1], lengths)

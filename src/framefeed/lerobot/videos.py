@@ -6,7 +6,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import Stream, nearest
-from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, warn_of
+from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError, counted, warn_of
 from framefeed.executor import map_parallel
 from framefeed.lerobot.layout import Files
 from framefeed.lerobot.metadata import Metadata
@@ -32,7 +32,7 @@ class VideoCamera:
             from_s, limit_s = _episode_times(meta, key, self._files.of_episode)
         except FramefeedError as error:
             raise error.within(f"camera {key!r} cannot be found in its files") from None
-        self._file_of_slot = self._files.of_episode[selection.positions]
+        self.file_of_slot = self._files.of_episode[selection.positions]
         self._from_s, self._limit_s = from_s[selection.positions], limit_s[selection.positions]
         self._was_opened = np.zeros(len(self._files), bool)
         self._warned = False
@@ -44,7 +44,7 @@ class VideoCamera:
         # Past 2,048 s, float32 itself cannot hold a time to within the default tolerance.
         tolerance_s = np.maximum(self._tolerance_s, np.spacing(stored_s) / 2, dtype=np.float64) + 1e-9
         wanted_ns = np.rint(np.nan_to_num(times_s).clip(-4e9, 4e9) * 1e9).astype(np.int64)
-        by_file = places_by_value(self._file_of_slot[slots])
+        by_file = places_by_value(self.file_of_slot[slots])
         streams = self._streams([int(slots[places[0]]) for places in by_file])
         found_ns = np.empty_like(wanted_ns)
         shares = []
@@ -61,7 +61,7 @@ class VideoCamera:
         return iter(shares)
 
     def _streams(self, slots: list[int]) -> list[FileStream]:
-        files = self._file_of_slot[slots]
+        files = self.file_of_slot[slots]
         if self._was_opened[files].all():
             return [self.stream(slot) for slot in slots]
         streams = map_parallel("open", self._open_width(), self.stream, slots)
@@ -69,25 +69,23 @@ class VideoCamera:
         for slot, stream in zip(slots, streams):
             if not self._warned and (cause := self._late_start(slot, stream)):
                 self._warned = True
-                message = (
-                    f"{self.describe(slot)}: {stream.name}: {cause} As in lerobot, each row gets the frame "
-                    "at its time."
+                message = f"{stream.name}: {cause} As in lerobot, each row gets the frame at its time."
+                warn_of(
+                    BadValueError(message, kind="late_timestamps").at(
+                        self._selection.numbers[slot], self._key
+                    ),
+                    f"late start of {self._key}",
                 )
-                warn_of(message, f"late start of {self._key}")
         return streams
 
     def stream(self, slot: int) -> FileStream:
         try:
-            return cached_stream(self._files.open(int(self._file_of_slot[slot])))
+            return cached_stream(self._files.open(int(self.file_of_slot[slot])))
         except MissingFileError as error:
-            raise MissingFileError(
-                f"{self.describe(slot)}: {error} To go without it, pass cameras=."
-            ) from None
+            error.remedy = Advice("To go without it, pass cameras=.", "Name the others with --camera.")
+            raise error.at(self._selection.numbers[slot], self._key) from None
         except FramefeedError as error:
-            raise error.within(self.describe(slot)) from None
-
-    def describe(self, slot: int) -> str:
-        return f"episode {self._selection.numbers[slot]}, camera {self._key!r}"
+            raise error.at(self._selection.numbers[slot], self._key) from None
 
     def _late_start(self, slot: int, stream: Stream) -> str | None:
         first, stop = self._selection.edges[slot : slot + 2].tolist()
@@ -97,8 +95,9 @@ class VideoCamera:
         late = counted(round(float(late_s * self._fps)), "frame")
         return f"There is a frame for each row, but the timestamps start {late} late, so the last has none."
 
-    def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> BadValueError:
+    def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> FramefeedError:
         stream = self.stream(slot)
+        remedy = Advice("To go without the episode, pass episodes=.")
         if near:
             cause = "That frame is another episode's: the video lacks listed frames, or the offset is wrong."
         elif late := self._late_start(slot, stream):
@@ -106,12 +105,16 @@ class VideoCamera:
         elif time_s > stream.times_ns[-1] / 1e9 + 0.5 / self._fps:
             cause = "The video ends there: it lacks frames that the metadata lists, or the offset is wrong."
         else:
-            cause = "The timestamps or the offset disagree with the video. If harmless, raise tolerance_s."
+            cause = "The timestamps or the offset disagree with the video."
+            remedy = Advice("If harmless, raise tolerance_s.", "If harmless, raise --tolerance-s.")
         return BadValueError(
-            f"{self.describe(slot)}: row {row - self._selection.edges[slot]} needs a frame of "
-            f"{stream.name} within tolerance_s={self._tolerance_s} of {time_s:.6f} s, and the nearest is at "
-            f"{found_s:.6f} s. {cause} To go without the episode, pass episodes=."
-        )
+            f"row {row - self._selection.edges[slot]} needs a frame of "
+            f"{stream.name} within {self._tolerance_s} s of {time_s:.6f} s, and the nearest is at "
+            f"{found_s:.6f} s. {cause}",
+            kind="no_frame",
+            file=stream.name,
+            remedy=remedy,
+        ).at(self._selection.numbers[slot], self._key)
 
 
 def _episode_times(meta: Metadata, key: str, files: IntArray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,11 +7,11 @@ from functools import partial
 from time import perf_counter
 from typing import Any, cast
 
-from framefeed.cli.workloads import Workload
 from framefeed.counters import Counters
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import Stream
+from framefeed.inspecting.workloads import Workload
 
 STAGES = ("index", "plan", "fetch", "decode", "deliver")
 

@@ -8,8 +8,8 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from framefeed.cli.subject import Subject
-from framefeed.cli.workloads import Batches, Settings, samples_per_s
+from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.workloads import Batches, Settings, samples_per_s
 from framefeed.threads import default_parallelism
 
 _START_UP_S = 600
@@ -19,7 +19,11 @@ def measure_lerobot(subject: Subject, settings: Settings, options: dict[str, Any
     """Its best `samples_per_s` and `num_workers`, or why it was `skipped`. `options` are for its dataset."""
     if importlib.util.find_spec("lerobot") is None:
         return {"skipped": "it is not installed"}
-    if subject.kind != "dataset" or not subject.tables.meta._v3 or not os.path.isdir(subject.name):
+    if (
+        subject.kind != "dataset"
+        or subject.meta.info["codebase_version"] != "v3.0"
+        or not os.path.isdir(subject.name)
+    ):
         return {"skipped": "it reads only local v3.0 datasets at random"}
     if not subject.has_all_cameras:
         return {"skipped": "it cannot leave cameras out"}

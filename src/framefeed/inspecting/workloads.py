@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.cli.probe import decodable
-from framefeed.cli.subject import Subject
-from framefeed.cli.terminal import byte_size
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, Size
 from framefeed.engine.read import Request
 from framefeed.errors import UnavailableError
+from framefeed.inspecting.probe import decodable
+from framefeed.inspecting.subject import Subject, samples_of
+from framefeed.inspecting.words import byte_size
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.storage.shared_file import available_memory, require_memory_files
 
@@ -84,11 +84,11 @@ class Workload(ABC):
 class DatasetWorkload(Workload):
     def __init__(self, subject: Subject, settings: Settings) -> None:
         super().__init__(subject, settings)
-        fps = subject.tables.fps
+        fps = subject.meta.fps
         self.delta_timestamps = {
             key: [step / fps for step in range(1 - settings.window, 1)] for key in subject.cameras
         }
-        if "action" in subject.tables.features:
+        if "action" in subject.meta.features:
             self.delta_timestamps["action"] = [step / fps for step in range(settings.actions)]
         self._dataset = self._open()
 
@@ -109,7 +109,7 @@ class DatasetWorkload(Workload):
         rows = self._some_rows(self._settings.batch_size)
         return [
             request
-            for each in self._dataset._sample_spec.gather(rows)[1]
+            for each in samples_of(self._dataset).gather(rows)[1]
             for request in each.requests(engine.canvas(each.camera.pixels, each.window_len * len(rows)))
         ]
 
@@ -173,32 +173,32 @@ class VideoWorkload(Workload):
 
     def __init__(self, subject: Subject, settings: Settings) -> None:
         super().__init__(subject, settings)
-        self._videos = [subject.video(camera) for camera in subject.cameras]
+        self._streams = [subject.stream(camera) for camera in subject.cameras]
         self._pixels = PixelFormat(size=settings.image_size)
 
     def _requests(self, engine: Engine, pixels: PixelFormat, places: Any) -> list[Request]:
         """`places` says how far through the source each sample lies, from 0 to 1."""
         requests = []
-        for video in self._videos:
-            lasts = (places * len(video)).astype(np.int64)
+        for stream in self._streams:
+            lasts = (places * len(stream)).astype(np.int64)
             frame_ids = (lasts[:, None] - np.arange(self._settings.window)).clip(0).reshape(-1)
             for _ in range(_REDRAWS):  # After these, reading a lost frame says why it is lost.
-                if not (lost := ~decodable(video._stream, frame_ids)).any():
+                if not (lost := ~decodable(stream, frame_ids)).any():
                     break
-                frame_ids[lost] = self._random.integers(len(video), size=lost.sum())
+                frame_ids[lost] = self._random.integers(len(stream), size=lost.sum())
             canvas = engine.canvas(pixels, len(frame_ids))
-            requests.append(Request(video._stream, frame_ids, canvas, np.arange(len(frame_ids))))
+            requests.append(Request(stream, frame_ids, canvas, np.arange(len(frame_ids))))
         return requests
 
     def requests(self, engine: Engine) -> list[Request]:
         return self._requests(engine, self._pixels, self._random.random(self._settings.batch_size))
 
     def _read(self, pixels: PixelFormat, *, together: bool = False) -> Batches:
-        engine, count = self._videos[0]._engine, self._settings.batch_size
+        engine, count = self._subject.engine, self._settings.batch_size
         while True:
             places = self._random.random(count)
             if together:
-                places = (places[0] + (np.arange(count) / len(self._videos[0]))) % 1
+                places = (places[0] + (np.arange(count) / len(self._streams[0]))) % 1
             engine.read(self._requests(engine, pixels, places))
             yield count
 
@@ -206,7 +206,7 @@ class VideoWorkload(Workload):
         return self._read(self._pixels)
 
     def trials(self) -> list[Callable[[], Trial]]:
-        engine = self._videos[0]._engine
+        engine = self._subject.engine
         engine.read(requests := self.requests(engine))
         shapes = [request.canvas.take(0).shape[1:] for request in requests]
         return [self._neighbours, self._small] if self._shrinks(shapes) else [self._neighbours]

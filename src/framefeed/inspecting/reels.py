@@ -13,13 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.cli.probe import decodable
-from framefeed.cli.subject import Subject
 from framefeed.errors import BadValueError, StorageError
+from framefeed.inspecting.probe import decodable
+from framefeed.inspecting.subject import Subject
 from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.lerobot.selection import Selection
+from framefeed.lerobot.table import Table
 from framefeed.recording.episode import Episode
 from framefeed.recording.frames import FrameSequence
 from framefeed.recording.sampling import sampled_frames
+from framefeed.video.stream import TimedStream
 from framefeed.video.video import Video
 
 Pictures: TypeAlias = Iterator[tuple[int, NDArray[Any]]]
@@ -70,8 +73,8 @@ class _BatchReel(Reel):
 
 
 class _TopicReel(Reel):
-    def __init__(self, recording: Episode, camera: str) -> None:
-        self.camera, self.times_ns, self._recording = camera, recording.timestamps(camera), recording
+    def __init__(self, recording: Episode, camera: str, stream: TimedStream) -> None:
+        self.camera, self.times_ns, self._recording, self._stream = camera, stream.times_ns, recording, stream
 
     def at_indices(self, indices: list[int]) -> Pictures:
         return _of_topic(self._recording.frames_at_indices(self.camera, indices))
@@ -80,7 +83,7 @@ class _TopicReel(Reel):
         return _of_topic(self._recording.frames(self.camera, fps))
 
     def has(self, index: int) -> bool:
-        return bool(decodable(self._recording._stream(self.camera), np.array([index]))[0])
+        return bool(decodable(self._stream, np.array([index]))[0])
 
 
 def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
@@ -88,12 +91,12 @@ def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
     subject.require_cameras()
     subject.refuse_unless_dataset("--episode", episode)
     if subject.recording:
-        return [_TopicReel(subject.recording, camera) for camera in subject.cameras]
+        return [_TopicReel(subject.recording, camera, subject.stream(camera)) for camera in subject.cameras]
     if subject.kind == "video":
         video = subject.video(subject.cameras[0])
         return [_BatchReel(subject.cameras[0], video.timestamps_ns, partial(_of_video, video))]
     episode = episode_number(subject, episode)
-    table = subject.dataset(cameras=[], episodes=[episode])._lerobot_source.table
+    table = Table(subject.meta, Selection(subject.meta, [episode], None))
     table.load(np.zeros(1, np.int64))
     times_s = np.nan_to_num(table.numbers("timestamp", slice(None)).astype(np.float64)).clip(-4e9, 4e9)
     times_ns = np.rint(times_s * 1e9).astype(np.int64)
@@ -105,7 +108,7 @@ def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
 
 
 def episode_number(subject: Subject, asked: int | None) -> int:
-    numbers = subject.tables._selection.numbers.tolist()
+    numbers = sorted(subject.selection.numbers.tolist())
     if asked is not None and asked not in numbers:
         raise BadValueError(
             f"{subject.name} has no episode {asked} with frames. It has {numbers[0]} to {numbers[-1]}."

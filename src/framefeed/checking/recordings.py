@@ -4,26 +4,25 @@ from collections import defaultdict
 
 import numpy as np
 
-from framefeed.cli.faults import Faults
-from framefeed.cli.terminal import progress
-from framefeed.errors import FramefeedError
-from framefeed.recording.episode import Episode
+from framefeed.checking.faults import Faults
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.inspecting.progress import Progress
+from framefeed.recording.container import Container
 from framefeed.recording.scan import ScannedLayout
 
 
-def check_summary(recording: Episode, faults: Faults) -> None:
-    container = recording._container
+def check_summary(container: Container, faults: Faults) -> None:
     if isinstance(container._layout, ScannedLayout):
-        faults.add(
+        cause = (
             f"{container.name} has no summary that indexes all its messages, so it is read from end to end "
-            "whenever it is opened. Rewrite it with `mcap recover`.",
-            stops_training=False,
+            "whenever it is opened."
         )
+        error = BadValueError(cause, kind="no_summary", remedy="Rewrite it with `mcap recover`.")
+        faults.add(error, stops_training=False)
 
 
-def check_other_topics(recording: Episode, faults: Faults) -> None:
+def check_other_topics(container: Container, cameras: list[str], faults: Faults, progress: Progress) -> None:
     """Their indexes and the chunks that hold them, such as those of joint states."""
-    container, cameras = recording._container, recording.cameras
     topics_of_chunk = defaultdict(list)
     for topic in (topic for topic in container.topics if topic not in cameras):
         try:
@@ -34,8 +33,7 @@ def check_other_topics(recording: Episode, faults: Faults) -> None:
     with progress("Other topics", len(topics_of_chunk)) as advance:
         for chunk, topics in sorted(topics_of_chunk.items()):
             if isinstance(damage := container._load(chunk), str):
-                faults.add(
-                    f"{container.name} has lost messages of {', '.join(topics)}: {damage}. "
-                    "Copy the file again, or leave this part of it out."
-                )
+                cause = f"{container.name} has lost messages of {', '.join(topics)}: {damage}."
+                remedy = "Restore the file from a sound copy, or leave this part of it out."
+                faults.add(BadValueError(cause, kind="damaged", remedy=remedy))
             advance(1)

@@ -1,0 +1,32 @@
+"""The faults found so far."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from framefeed.checking.report import Fault
+from framefeed.errors import FramefeedError
+
+
+class Faults:
+    """Each is kept once, as it was first added."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._found: dict[tuple[int | None, str | None, str], Fault] = {}
+
+    def add(
+        self, error: FramefeedError, camera: str | None = None, episodes: Iterable[int] = (), **more: Any
+    ) -> None:
+        """One fault for each of `episodes`, or else for the error's own. `more` has other fields."""
+        camera, cause = error.camera if camera is None else camera, error.detail
+        kind, file = error.kind or "unreadable", error.file or self._source
+        numbers: list[int | None] = [*episodes]
+        for episode in numbers or [error.episode]:
+            fault = Fault(kind, episode, camera, file, cause, error.remedy or "", **more)
+            self._found.setdefault((episode, camera, cause), fault)
+
+    def listed(self) -> list[Fault]:
+        """By episode and then by camera."""
+        return sorted(
+            self._found.values(), key=lambda f: (-1 if f.episode is None else f.episode, f.camera or "")
+        )

@@ -1,0 +1,110 @@
+"""The faults that any camera's stream can have: of a video, of a topic, or of one file of a dataset."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.checking.faults import Faults
+from framefeed.engine.engine import Engine
+from framefeed.engine.index import Stream
+from framefeed.engine.pixels import Size
+from framefeed.errors import Advice, BadValueError, counted
+from framefeed.inspecting.probe import decoded_sizes
+from framefeed.inspecting.progress import Progress
+from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.words import spans
+from framefeed.recording.stream import TopicStream
+from framefeed.video.indexes import break_of
+from framefeed.video.stream import FileStream
+
+ONE_SIZE = Advice(
+    "Encode them again, or pass image_size=.", "Encode them again, or pass --image-size to bench or train."
+)
+_FRAMES_AT_ONCE = 512
+
+
+def check_stream(subject: Subject, camera: str, faults: Faults, decode: bool, progress: Progress) -> None:
+    """The video, or one camera of a recording."""
+    stream = subject.stream(camera)
+    frame_ids = np.arange(len(stream))
+    if (backwards := np.diff(stream.times_ns) < 0).any():
+        times = counted(int(backwards.sum()), "time")
+        cause = f"Time runs backwards {times}, first at frame {backwards.argmax() + 1}."
+        error = BadValueError(cause, kind="time_order", remedy="Read it by frame number, not by time.")
+        faults.add(error, camera, stops_training=False)
+    if broken := early_end(stream):
+        faults.add(broken, camera)
+    if len(cut := cut_frames(stream, frame_ids)):
+        faults.add(cut_off(stream, f"is cut off, and lacks frames {spans(cut.tolist())}"), camera)
+    lost = _lost_frames(stream, camera, faults, progress) if isinstance(stream, TopicStream) else cut
+    if not decode:
+        return
+    frame_ids, sizes = np.setdiff1d(frame_ids, lost), set[Size]()
+    with progress(camera, len(frame_ids)) as advance:
+        for first in range(0, len(frame_ids), _FRAMES_AT_ONCE):
+            part = frame_ids[first : first + _FRAMES_AT_ONCE]
+            for damaged, error in _damage(subject.engine, stream, part, sizes):
+                faults.add(error.within(f"In frames {spans(damaged.tolist())}", kind="damaged"), camera)
+            advance(len(part))
+    if len(sizes) > 1:
+        listed = " and ".join(f"{height}x{width}" for height, width in sorted(sizes))
+        cause = f"Its pictures are {listed}, so they cannot share a batch."
+        faults.add(BadValueError(cause, kind="mixed_sizes", remedy=ONE_SIZE), camera)
+
+
+def cut_off(stream: Stream, how: str) -> BadValueError:
+    return BadValueError(f"{stream.name} {how}.", kind="cut_short", file=stream.name, remedy="Copy it again.")
+
+
+def early_end(stream: Stream) -> BadValueError | None:
+    """What is wrong, if the file's frames could not be listed to its end."""
+    if isinstance(stream, FileStream) and stream.index.broken_at is not None:
+        return BadValueError(break_of(stream.name, stream.index), kind="cut_short", file=stream.name)
+    return None
+
+
+def cut_frames(stream: Stream, frame_ids: IntArray) -> IntArray:
+    """Those of the frames that need a packet from past the end of the file."""
+    if not isinstance(stream, FileStream):
+        return frame_ids[:0]
+    index, packets = stream.index, stream.index.packet_of_frame[frame_ids]
+    starts = index.start_of_packet[packets]
+    first, stop = int(starts.min()), int(packets.max()) + 1
+    is_cut = index.offsets[first:stop] + index.sizes[first:stop] > stream.source.size
+    cut_before = np.concatenate(([0], is_cut.cumsum()))
+    cut: IntArray = frame_ids[cut_before[packets + 1 - first] > cut_before[starts - first]]
+    return cut
+
+
+def _lost_frames(stream: TopicStream, camera: str, faults: Faults, progress: Progress) -> IntArray:
+    """A recording has no index of keyframes, so this reads the headers in its messages."""
+    starts: list[int] = []
+    with progress(camera, len(stream)) as advance:
+        for first in range(0, len(stream), _FRAMES_AT_ONCE):
+            starts += stream.starts(np.arange(first, min(first + _FRAMES_AT_ONCE, len(stream))))
+            advance(len(starts) - first)
+    lost = np.flatnonzero(np.array(starts) < 0)
+    by_cause: dict[str, list[int]] = defaultdict(list)
+    for run in np.split(lost, np.flatnonzero(np.diff(lost) > 1) + 1) if len(lost) else []:
+        by_cause[stream.cause(int(run[0]), starts[run[0]])] += run.tolist()
+    for cause, frames in by_cause.items():
+        cause = f"Frames {spans(frames)} cannot be decoded: {cause}."
+        faults.add(BadValueError(cause, kind="lost_frames", remedy="Leave them out."), camera)
+    return lost
+
+
+def _damage(
+    engine: Engine, stream: Stream, frame_ids: IntArray, sizes: set[Size]
+) -> Iterator[tuple[IntArray, BadValueError]]:
+    """Decode these frames, and give each GOP of them that fails."""
+    try:
+        sizes |= decoded_sizes(engine, stream, frame_ids)
+    except BadValueError:
+        _, starts = stream.locate(frame_ids)
+        for gop in np.split(frame_ids, np.flatnonzero(np.diff(starts)) + 1):
+            try:
+                sizes |= decoded_sizes(engine, stream, gop)
+            except BadValueError as error:
+                yield gop, error

@@ -1,0 +1,1 @@
+"""What the commands do with any source: summaries, contact sheets, exports and measures of speed."""

@@ -1,0 +1,93 @@
+"""The frames of a contact sheet: of an episode, or of a sample's window."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray, checked_indices
+from framefeed.engine.index import nearest
+from framefeed.errors import counted
+from framefeed.inspecting.progress import Progress
+from framefeed.inspecting.reels import Reel, encoded, episode_number, open_reels, refuse_existing, write_file
+from framefeed.inspecting.sheet import Tile, check_sheet_size, draw_sheet, tile
+from framefeed.inspecting.subject import Subject
+from framefeed.loading.windows import window_rows
+
+
+def write_sheet(
+    subject: Subject,
+    output: Path,
+    *,
+    episode: int | None,
+    count: int,
+    sample: int | None,
+    steps: list[int] | None,
+    width: int,
+    overwrite: bool,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Draw `count` frames of an episode, or `steps` from a sample. Gives what each camera shows."""
+    subject.check_output(output)
+    refuse_existing(output, overwrite)
+    check_sheet_size(len(subject.cameras) * (count if steps is None else len(steps)), width)
+    title = subject.name if sample is None else f"{subject.name}, sample {sample}"
+    if subject.kind == "dataset" and sample is not None and episode is None:
+        episode, sample = _place_of_sample(subject, sample)
+    reels = open_reels(subject, episode)
+    if sample is not None:
+        sample = int(checked_indices([sample], len(reels[0].times_ns), subject.name, "frame")[0])
+    start_ns = min(int(reel.times_ns.min()) for reel in reels) if subject.kind == "recording" else 0
+    tiles: dict[str, list[Tile]] = {}
+    shown = {}
+    with progress("Drawing", len(reels)) as advance:
+        for reel in reels:
+            indices, is_padding = _columns(reel, reels[0], count, sample, steps)
+            tiles[reel.camera] = []
+            for column, index in enumerate(indices):
+                caption = f"frame {index}  {(int(reel.times_ns[index]) - start_ns) / 1e9:.3f} s"
+                caption = f"[{steps[column]:+}]  {caption}" if steps else caption
+                picture = dict(reel.at_indices([index]))[index] if reel.has(index) else None
+                tiles[reel.camera].append(tile(picture, width, caption, is_padding[column]))
+            shown[reel.camera] = {"indices": indices, "is_padding": is_padding}
+            advance(1)
+    titles = [title, *_episode_title(subject, episode)]
+    write_file(output, encoded(draw_sheet(titles, tiles, width), "PNG"), overwrite)
+    episode = episode_number(subject, episode) if subject.kind == "dataset" else None
+    return {"output": str(output), "episode": episode, "cameras": shown}
+
+
+def _place_of_sample(subject: Subject, sample: int) -> tuple[int, int]:
+    """Its episode, and its frame within that."""
+    selection = subject.selection
+    rows = checked_indices([sample], int(selection.edges[-1]), subject.name, "sample")
+    slot = selection.slots_of(rows)[0]
+    return int(selection.numbers[slot]), int(rows[0] - selection.edges[slot])
+
+
+def _columns(
+    reel: Reel, leader: Reel, count: int, sample: int | None, steps: list[int] | None
+) -> tuple[list[int], list[bool]]:
+    """The frames to show, and which are padding. A recording's cameras follow the first one's times."""
+    last = len(leader.times_ns) - 1
+    indices: IntArray
+    if sample is None:
+        indices = np.unique(np.linspace(0, last, count).round().astype(np.int64))
+        is_padding = np.zeros(len(indices), bool)
+    else:
+        held, clamped = window_rows(np.array([sample]), np.array(steps), np.array([0]), np.array([last + 1]))
+        indices, is_padding = held[0], clamped[0]
+    if not np.array_equal(reel.times_ns, leader.times_ns):
+        order = reel.times_ns.argsort(kind="stable")
+        indices = order[nearest(reel.times_ns[order], leader.times_ns[indices])]
+    return indices.tolist(), is_padding.tolist()
+
+
+def _episode_title(subject: Subject, episode: int | None) -> list[str]:
+    if subject.kind != "dataset":
+        return []
+    episode, episodes = episode_number(subject, episode), subject.meta.episodes
+    row = episodes[episodes["episode_index"].index(episode)]
+    tasks = row.get("tasks") or ""
+    tasks = "; ".join(map(str, tasks)) if isinstance(tasks, list) else tasks
+    return [f"episode {episode}, {counted(row['length'], 'frame')}" + (f": {tasks}" if tasks else "")]
