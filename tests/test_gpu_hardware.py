@@ -173,7 +173,13 @@ class Checks:
 
     @unittest.skipIf(kernel.why_missing and not REQUIRED, "the kernel is not built")
     def test_augment_applies_the_cpus_draws(self):
-        every = {"rotate_degrees": 20, "translate": 0.1, "brightness": 0.3, "contrast": 0.4, "saturation": 0.5}
+        every = {
+            "rotate_degrees": 20,
+            "translate": 0.1,
+            "brightness": 0.3,
+            "contrast": 0.4,
+            "saturation": 0.5,
+        }
         every = ff.Augment((0.6, 1), (0.8, 1.25), hue=0.1, sharpness=0.5, **every)
         for options in (
             {"augment": ff.Augment.lerobot(), "return_uint8": True},
