@@ -122,7 +122,6 @@ def test_a_file_replaced_after_opening_is_noticed(tmp_path):
         (b"stsz", 16, (2**31,), "larger than"),
         (b"stsd", 44, (0xFFFFFFFF,), "65535x65535 pictures are past the limit"),
         (b"mdhd", 16, (0,), "time scale is 0"),
-        (b"stts", 12, (1,), "time table covers fewer"),
         (b"stsc", 12, (7,), "out of order"),
     ],
 )
@@ -201,5 +200,5 @@ def test_whole_files_give_no_warning(tmp_path, name, options):
 
 def test_a_recording_is_sent_to_episode(tmp_path):
     (tmp_path / "a.mcap").write_bytes(b"\x89MCAP0\r\n" + bytes(99))
-    with pytest.raises(ValueError, match=r"MCAP recording\. Open it with ff\.Episode\.$"):
+    with pytest.raises(ValueError, match=r"MCAP recording\..*ff\.Episode"):
         ff.Video(tmp_path / "a.mcap")

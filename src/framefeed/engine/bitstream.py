@@ -43,10 +43,8 @@ def parameter_sets(config: CodecConfig) -> Iterator[Buffer]:
         return
     position = 23 if is_hevc else 5
     for array in range(int.from_bytes(data[22:23]) if is_hevc else 2):
-        count = int.from_bytes(
-            data[position + 1 : position + 3] if is_hevc else data[position : position + 1]
-        )
-        position += 3 if is_hevc else 1
+        begin, position = (position + 1, position + 3) if is_hevc else (position, position + 1)
+        count = int.from_bytes(data[begin:position])
         for _ in range(count if is_hevc or array else count & 31):
             begin = position + 2
             position = begin + int.from_bytes(data[position:begin])

@@ -61,6 +61,9 @@ class FfmpegCodec(Codec):
             context.extradata = config.extradata or None
             context.width, context.height = config.width, config.height
             context.colorspace, context.color_range = config.colorspace, config.color_range
+            if config.tag or config.bits_per_pixel:
+                context.codec_tag = config.tag or "\0\0\0\0"
+                context.bits_per_coded_sample = config.bits_per_pixel
             context.open()
         except (av.FFmpegError, ValueError, OverflowError) as error:
             raise CodecError(f"no {config.codec} decoder accepts its parameters ({error})") from None

@@ -18,9 +18,9 @@ MAX_REORDER = 17
 class DecodeError(Exception):
     """The picture of `packet`, or of any later packet, cannot be given."""
 
-    def __init__(self, packet: int, cause: str) -> None:
+    def __init__(self, packet: int, cause: str, kind: str = "damaged") -> None:
         super().__init__(cause)
-        self.packet = packet
+        self.packet, self.kind = packet, kind
 
 
 class Pass:
@@ -77,7 +77,9 @@ class Pass:
         """
         missing, last = set(wanted), max(wanted)
         if last >= self.stop_packet:
-            raise DecodeError(self.stop_packet, "the file ends before its data, so it was cut off")
+            raise DecodeError(
+                self.stop_packet, "the file ends before its data, so it was cut off", "cut_short"
+            )
         output: list[tuple[int, Picture]] = list(self._ready.items())
         self._ready = {}
         sent = 0
@@ -190,17 +192,16 @@ class Cursor:
             return None
 
 
-def display_order(config: CodecConfig, data: Iterable[Buffer]) -> list[int]:
-    """Which of these packets a decode from the first one shows, and in what order.
+def shown_pictures(config: CodecConfig, data: Iterable[Buffer]) -> Iterator[tuple[int, Picture | None]]:
+    """Which of these packets a decode from the first one shows, in display order.
 
-    For indexing, where a container does not say.
+    For indexing, where neither a container nor the headers can say.
     """
     codec = FfmpegCodec(config)
-    shown: list[int] = []
     for packet, part in enumerate(chain(data, [None])):
+        check_stop()
         # A damaged packet keeps its place in the numbering, and fails when it is read.
         try:
-            shown += [tag for tag, _ in codec.decode(part, packet)]
+            yield from codec.decode(part, packet) if part is None or len(part) else [(packet, None)]
         except CodecError:
-            shown += [] if part is None else [packet]
-    return list(dict.fromkeys(shown))
+            yield from [] if part is None else [(packet, None)]

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from framefeed.storage.source import Buffer
 MAX_PACKETS = 1 << 24
 MAX_PACKET_BYTES = 1 << 29
 MAX_PIXELS = 1 << 26
+RENUMBERED = "renumbered"
+"""The kind of error after which frame numbers must be worked out again, from a stream's `current()`."""
 
 Places: TypeAlias = tuple[NDArray[np.signedinteger[Any]], NDArray[np.signedinteger[Any]]]
 
@@ -34,6 +36,9 @@ class CodecConfig(NamedTuple):
     """The container's matrix tag in H.273 numbering, where 2 is unspecified. The bitstream's own wins."""
     color_range: int = 0
     """0 for unspecified, 1 for limited and 2 for full."""
+    tag: str = ""
+    bits_per_pixel: int = 0
+    """This and the container's four-letter `tag` tell some rarer codecs their pixel format."""
 
 
 class Orientation(NamedTuple):
@@ -96,6 +101,11 @@ class Stream(ABC):
         """The name of the stream that this one is all or part of."""
         return self.name
 
+    @property
+    def file(self) -> str:
+        """The name of the file that holds it."""
+        return self.whole_name
+
     @abstractmethod
     def __len__(self) -> int:
         """The number of frames."""
@@ -120,7 +130,7 @@ class Stream(ABC):
         """
         return [lambda: False] * len(spans)
 
-    def current(self) -> Self:
+    def current(self) -> "Stream":
         """This stream, or the one that has taken its place since its index proved wrong."""
         return self
 
@@ -170,7 +180,8 @@ class StreamIndex:
 
     @cached_property
     def has_open_gops(self) -> bool:
-        return bool((self.start_of_packet[1:] < self.start_of_packet[:-1]).any())
+        starts = self.start_of_packet
+        return bool(starts[0] < 0 or (starts[1:] < starts[:-1]).any())
 
     def gop(self, frame_id: int) -> Gop:
         after = int(self.gop_edges.searchsorted(frame_id, "right"))

@@ -1,13 +1,16 @@
 """Runs the stages: from a batch's requests to pictures on their canvases."""
 
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
@@ -15,11 +18,11 @@ from framefeed.engine.codec_pool import CodecSource
 from framefeed.engine.codecs import Picture
 from framefeed.engine.decode import MAX_REORDER, Cursor, DecodeError, Pass
 from framefeed.engine.deliver import Canvas
-from framefeed.engine.index import Packets, Stream
+from framefeed.engine.index import Packets, ReindexedError, Stream
 from framefeed.engine.plan import Runs, group_edges, plan_runs, plan_targets
 from framefeed.engine.store import FrameStore, Load, Shelf, compact, shelf_name
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.executor import claimed
+from framefeed.executor import BusyError, check_stop, claimed
 from framefeed.pixels import kernel
 
 if TYPE_CHECKING:
@@ -30,6 +33,7 @@ KEPT_PER_STEP = 16
 SHORT_GOP = 4
 # An epoch will come back for the rest of any GOP, so it finishes all but the very longest.
 LONG_GOP = 1024
+_RETRY_S = 0.001
 
 Step = Callable[[], None]
 """What one thread does in one go."""
@@ -85,23 +89,72 @@ class Read:
 
     def steps(self, *, with_kept: bool = True) -> list[Step]:
         """The longest first, so that threads finish together. This announces their reads to storage."""
-        targets, kept = self._targets, list[Step]()
-        missing = np.arange(len(targets.packet))
-        for store in (self._stores.held, self._stores.cache):
+        targets, cache, kept = self._targets, self._stores.cache, list[Step]()
+        missing, self._with_kept = np.arange(len(targets.packet)), with_kept
+        for store in (self._stores.held, cache):
             if store is not None and len(missing):
                 is_found, load = store.find(self._shelves, targets.request[missing], targets.packet[missing])
-                places = is_found.nonzero()[0]
-                if with_kept:
-                    found, is_cache = (
-                        list(zip(missing[places].tolist(), places.tolist())),
-                        store is self._stores.cache,
-                    )
-                    for begin in range(0, len(found), KEPT_PER_STEP):
-                        kept.append(
-                            partial(self._deliver_kept, found[begin : begin + KEPT_PER_STEP], load, is_cache)
-                        )
+                for found in _in_steps(missing, is_found) if with_kept else ():
+                    kept.append(partial(self._deliver_kept, found, load, store is cache))
                 missing = missing[~is_found]
-        return self._decode_steps(missing, self._stores.cache) + kept
+        if cache is not None and len(missing):
+            missing = self._find_released(cache, missing, kept)
+        return self._decode_steps(missing, cache) + kept
+
+    def _find_released(self, cache: FrameStore, missing: IntArray, kept: list[Step]) -> IntArray:
+        """Add steps for the frames that an earlier release stored, and give the rest. See Note [Claims]."""
+        targets, requests = self._targets, self._requests
+        has_past = np.array([each.stream.released_identity is not None for each in requests])
+        asked = missing[has_past[targets.request[missing]]]
+        if not len(asked):
+            return missing
+        shelves = [shelf_name(each.stream, each.canvas.pixels, released=True) for each in requests]
+        is_found, load = cache.find(shelves, targets.request[asked], targets.packet[asked])
+        if not is_found.any():
+            return missing
+        for found in _in_steps(asked, is_found) if self._with_kept else ():
+            vouchers: list[Callable[[], bool]] = []
+            for number, group in groupby((target for target, _ in found), self._request_of.__getitem__):
+                spans = [(int(targets.start[target]), self._packet_of[target] + 1) for target in group]
+                vouchers += requests[number].stream.vouch(spans)
+            kept.append(partial(self._deliver_released, found, load, vouchers))
+        return np.setdiff1d(missing, asked[is_found])
+
+    def _deliver_released(
+        self, found: list[tuple[int, int]], load: Load, vouchers: list[Callable[[], bool]]
+    ) -> None:
+        sound, again = [], []
+        for (target, place), vouch in zip(found, vouchers):
+            try:
+                sound.append((target, place if vouch() else -1))
+            except ReindexedError:
+                again.append(target)
+            except FramefeedError as error:
+                raise self._named(error, target) from error.__cause__
+        self._deliver_kept(sound, lambda place: None if place < 0 else load(place), True)
+        self._read_again(again)
+
+    def _read_again(self, targets: list[int]) -> None:
+        """Here and now, from the streams that have taken the place of theirs."""
+        for number, group in groupby(targets, self._request_of.__getitem__):
+            places = [(t, place) for t in group for place in range(*self._slot_edges[t : t + 2])]
+            chosen, slots = np.array(places).T
+            request = replace(
+                self._requests[number],
+                stream=self._requests[number].stream.current(),
+                frame_ids=self._targets.frame_id[chosen],
+                slots=self._targets.slots[slots],
+                cursor=None,
+            )
+            read = Read(self._codecs, self._counters, [request], self._stores)
+            steps = deque(read.steps(with_kept=self._with_kept))
+            while steps:
+                try:
+                    (step := steps.popleft())()
+                except BusyError:  # The executor would repeat the whole of the caller's step.
+                    steps.append(step)
+                    check_stop()
+                    time.sleep(_RETRY_S)
 
     def _decode_steps(self, chosen: IntArray, cache: FrameStore | None) -> list[Step]:
         if not len(chosen):
@@ -174,7 +227,7 @@ class Read:
                     return self._deliver_kept(
                         [(t, packet - first) for packet, t in wanted.items()], load, True
                     )
-            receipts, at_fault = [], None
+            receipts, at_fault, is_stale = [], None, False
             self._counters._count_decoding(1)
             try:
                 decode_pass.add(fetch(), request.stream.leading_packets(first, stop))
@@ -190,11 +243,9 @@ class Read:
                     at_fault = None
             except DecodeError as error:
                 target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))]
-                message = (
-                    f"{self._frame_name(target)} cannot be decoded. At packet {error.packet}, {error}. "
-                    "Copy or encode the file again, or leave this part of it out."
-                )
-                raise self._named(BadValueError(message), target) from None
+                raise self._named(self._undecodable(target, error), target) from None
+            except ReindexedError:
+                is_stale = True
             except FramefeedError as error:
                 if at_fault is None:
                     raise self._named(error, targets[0]) from error.__cause__
@@ -203,7 +254,9 @@ class Read:
                 self._counters._count_decoding(-1)
             if shelf:
                 shelf.publish(receipts)
-        if stay_open and request.cursor:
+        if is_stale:
+            self._read_again(targets)
+        elif stay_open and request.cursor:
             request.cursor.park(decode_pass)
 
     def _deliver_kept(self, found: Iterable[tuple[int, int]], load: Load, is_cache: bool) -> None:
@@ -228,6 +281,15 @@ class Read:
         slots = self._slots[self._slot_edges[target] : self._slot_edges[target + 1]]
         return request.canvas.begin_put(picture, request.stream.orientation, slots)
 
+    def _undecodable(self, target: int, error: DecodeError) -> BadValueError:
+        mend = "Copy the file again" if error.kind == "cut_short" else "Replace the file with a sound one"
+        return BadValueError(
+            f"{self._frame_name(target)} cannot be decoded. At packet {error.packet}, {error}.",
+            kind=error.kind,
+            file=self._requests[self._request_of[target]].stream.file,
+            remedy=f"{mend}, or leave this part of it out.",
+        )
+
     def _frame_name(self, target: int) -> str:
         return (
             f"{self._requests[self._request_of[target]].stream.name}, frame {self._targets.frame_id[target]}"
@@ -236,6 +298,13 @@ class Read:
     def _named(self, error: FramefeedError, target: int) -> FramefeedError:
         describe = self._requests[self._request_of[target]].describe
         return error.at(*describe(self._slots[self._slot_edges[target]])) if describe else error
+
+
+def _in_steps(targets: IntArray, is_found: NDArray[np.bool_]) -> list[list[tuple[int, int]]]:
+    """The targets that were found, each with its place among all, a step's worth at a time."""
+    places = is_found.nonzero()[0]
+    found = list(zip(targets[places].tolist(), places.tolist()))
+    return [found[begin : begin + KEPT_PER_STEP] for begin in range(0, len(found), KEPT_PER_STEP)]
 
 
 def _longest_first(runs: Runs) -> list[int]:

@@ -128,8 +128,9 @@ class FrameStore(ABC):
         return None
 
 
-def shelf_name(stream: Stream, wanted: PixelFormat) -> str:
+def shelf_name(stream: Stream, wanted: PixelFormat, *, released: bool = False) -> str:
     """All that the bytes of a compact picture depend on, besides its packet and the libraries."""
-    name = f"{stream.identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{wanted.rotate}"
+    identity = stream.released_identity if released else stream.identity
+    name = f"{identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{wanted.rotate}"
     name += f"|shrunk 1 {wanted.shrink}" if wanted.shrink else ""  # The number changes with the filter.
     return f"{name}|{wanted.converter.identity}" if wanted.converter else name

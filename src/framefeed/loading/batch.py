@@ -12,7 +12,9 @@ from framefeed.arguments import IntArray
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
 from framefeed.engine.held import Held, Hold
+from framefeed.engine.index import RENUMBERED
 from framefeed.engine.read import Request, Stores
+from framefeed.errors import BadValueError
 from framefeed.executor import URGENT, Job
 from framefeed.loading.picks import Picks
 from framefeed.loading.samples import CameraWindows, Samples
@@ -49,19 +51,13 @@ class Batch:
     """
 
     def __init__(self, samples: Samples, engine: Engine, picks: Picks, form: Form, stores: Stores) -> None:
-        rows = picks.rows
-        self._engine, self._form, self._stores, self._count = engine, form, stores, len(rows)
-        self._columns, cameras = samples.gather(rows)
-        windows = len(rows) if form.collated else 1
-        self._direct = [
-            (each, engine.canvas(each.camera.pixels, each.window_len * windows, each.draws(picks)))
-            for each in cameras
-            if each.key not in form.staged
-        ]
-        self._steps = engine.plan([r for each, canvas in self._direct for r in each.requests(canvas)], stores)
-        self._staged = [each for each in cameras if each.key in form.staged]
+        self._samples, self._picks, self._count = samples, picks, len(picks.rows)
+        self._engine, self._form, self._stores = engine, form, stores
+        self._renumbered: set[str | None] = set()
+        self._columns, cameras = samples.gather(picks.rows)
+        self._plan_direct(cameras)
+        self._take_staged(cameras)
         self._draws = [each.draws(picks) for each in self._staged]
-        self._share_of = [_share_of_slot(each).reshape(len(rows), -1) for each in self._staged]
         # Windows that share frames become neighbours.
         order = [
             (number, sample) for number, each in enumerate(self._staged) for sample in _by_first_frame(each)
@@ -74,11 +70,38 @@ class Batch:
         self._held_until = 0
         self._hold = self._plan_hold(0) if self._stages else None
 
+    def _plan_direct(self, cameras: list[CameraWindows]) -> None:
+        engine, windows = self._engine, self._count if self._form.collated else 1
+        self._direct = [
+            (each, engine.canvas(each.camera.pixels, each.window_len * windows, each.draws(self._picks)))
+            for each in cameras
+            if each.key not in self._form.staged
+        ]
+        requests = [request for each, canvas in self._direct for request in each.requests(canvas)]
+        self._steps = engine.plan(requests, self._stores)
+
+    def _take_staged(self, cameras: list[CameraWindows]) -> None:
+        self._staged = [each for each in cameras if each.key in self._form.staged]
+        self._share_of = [_share_of_slot(each).reshape(self._count, -1) for each in self._staged]
+
+    def _wait(self, job: Job[None]) -> list[CameraWindows] | None:
+        """If a file has turned out to have other frames than it lists, the rows' frames as now known."""
+        try:
+            job.wait()
+        except BadValueError as error:
+            if error.kind != RENUMBERED or error.file in self._renumbered:
+                raise
+            self._renumbered.add(error.file)
+            return self._samples.gather(self._picks.rows, with_columns=False)[1]
+        return None
+
     def decode(self, priority: int) -> Decoded:
         job, self._steps = self._engine.start(self._steps, priority), []
         if self._hold:
             self._held, self._hold = Held([self._hold.start(priority)]), None
-        job.wait()
+        while cameras := self._wait(job):
+            self._plan_direct(cameras)
+            job, self._steps = self._engine.start(self._steps, priority), []
         pictures = {}
         for each, canvas in self._direct:
             if self._form.collated:
@@ -92,7 +115,9 @@ class Batch:
         """A window for each thread. Those of the next stage are begun, so drop these before asking again."""
         job, windows, canvases = self._converting or self._convert_next()
         self._converting = None
-        job.wait()
+        while renumbered := self._wait(job):
+            self._take_staged(renumbered)
+            job, windows, canvases = self._convert(windows)
         if self._begun < len(self._stages):
             self._converting = self._convert_next()
         cameras = self._staged
@@ -105,9 +130,12 @@ class Batch:
         if stage == self._held_until:
             self._held = None
             self._held = Held([hold.start(URGENT)]) if (hold := self._plan_hold(stage)) else None
-        requests, canvases = self._requests(self._stages[stage])
+        return self._convert(self._stages[stage])
+
+    def _convert(self, windows: list[_Window]) -> tuple[Job[None], list[_Window], dict[int, Canvas]]:
+        requests, canvases = self._requests(windows)
         stores = replace(self._stores, held=self._held or self._stores.held)
-        return self._engine.start(self._engine.plan(requests, stores)), self._stages[stage], canvases
+        return self._engine.start(self._engine.plan(requests, stores)), windows, canvases
 
     def _plan_hold(self, stage: int) -> Hold | None:
         """For as many stages from this one as fit. With little room, a few packets are decoded twice."""

@@ -17,7 +17,20 @@ MAX_DEPTH = 8
 MAX_INDEX_BYTES = 1 << 29
 MAX_CHILDREN = 1 << 14
 MAX_TOP_LEVEL_BOXES = 1 << 21
-FIRST_BOX_KINDS = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot", b"styp")
+FIRST_BOX_KINDS = (
+    b"ftyp",
+    b"moov",
+    b"mdat",
+    b"free",
+    b"skip",
+    b"wide",
+    b"pnot",
+    b"styp",
+    b"uuid",
+    b"sidx",
+    b"junk",
+    b"meta",
+)
 
 
 class Box(NamedTuple):
@@ -35,7 +48,9 @@ class Box(NamedTuple):
                 return  # Writers pad their boxes. A box that is needed and lost is reported by `need`.
             yield Box(kind, self.body[position + header : position + size])
             position += size
-        raise ContainerError(f"its {self.kind!r} box holds more than the limit of {MAX_CHILDREN} boxes")
+        raise ContainerError(
+            f"its {self.kind!r} box holds more than the limit of {MAX_CHILDREN} boxes", "too_large"
+        )
 
     def by_kind(self, skip: int = 0) -> "Boxes":
         return Boxes(reversed([(box.kind, box) for box in self.children(skip)]))
@@ -80,16 +95,19 @@ class TopLevel:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._begin, self._data = 0, memoryview(b"")
+        self._begin, self._data, self._head = 0, memoryview(b""), memoryview(b"")
         self.broken_at: int | None = None
         """Where the boxes stop short of the file's end, once a walk has come to it."""
 
     def read(self, offset: int, length: int) -> memoryview:
         """Up to `length` bytes. Reading a little ahead saves a request for each small box."""
         length = min(length, self._source.size - offset)
+        if length <= 0 or offset + length <= len(self._head):
+            return self._head[offset:][: max(0, length)]
         if not self._begin <= offset <= offset + length <= self._begin + len(self._data):
             ahead = min(length + self._source.merge_gap // 8, self._source.size - offset)
             self._begin, self._data = offset, memoryview(self._source.read(offset, ahead))
+            self._head = self._head if offset else self._data
         return self._data[offset - self._begin :][:length]
 
     def boxes(self, *kinds: bytes) -> Iterator[tuple[int, Box]]:
@@ -105,7 +123,9 @@ class TopLevel:
                 return
             if kind in kinds:
                 if size > MAX_INDEX_BYTES:
-                    raise ContainerError(f"its {kind!r} box is past the limit of {MAX_INDEX_BYTES} bytes")
+                    raise ContainerError(
+                        f"its {kind!r} box is past the limit of {MAX_INDEX_BYTES} bytes", "too_large"
+                    )
                 yield position, Box(kind, self.read(position + header, size - header))
             position += size
-        raise ContainerError(f"it holds more than the limit of {MAX_TOP_LEVEL_BOXES} boxes")
+        raise ContainerError(f"it holds more than the limit of {MAX_TOP_LEVEL_BOXES} boxes", "too_large")

@@ -4,7 +4,8 @@ Format version 1, little-endian:
 
     magic "FFGP", u32 version, u32 CRC-32 of all that follows
     u32 length, and that many bytes of JSON: codec, width, height, colorspace, color_range,
-        orientation, first_frame_id, and the counts extradata, packets, frames and leading
+        orientation, first_frame_id, and the counts extradata, packets, frames and leading. Also tag,
+        bits_per_pixel and checked, which the first release did not write.
     i64[packets]  each packet's size
     i64[frames]   each frame's packet, counted from the first
     i64[frames]   each frame's time in nanoseconds
@@ -26,6 +27,8 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.engine.index import CodecConfig, Gop, Orientation, Packets, Places, Stream
 from framefeed.errors import BadValueError
+from framefeed.video.claims import agree
+from framefeed.video.headers import Role, header_reader
 from framefeed.video.stream import TimedStream
 
 VERSION = 1
@@ -46,6 +49,7 @@ def pack_bundle(stream: TimedStream, gop: Gop, packets: Packets) -> bytes:
             "packets": len(packets.data),
             "frames": gop.frame_count,
             "leading": len(leading),
+            "checked": True,
         }
     ).encode()
     tables = (
@@ -76,7 +80,10 @@ class BundleStream(Stream):
             self._parse(memoryview(gop_data).cast("B"))
         except (ValueError, TypeError, KeyError, struct.error) as error:
             raise BadValueError(
-                f"{name}: gop_data cannot be used: {error}. Fetch the group again with gop_groups."
+                f"{name}: gop_data cannot be used: {error}.",
+                kind="damaged",
+                file=name,
+                remedy="Fetch the group again with gop_groups.",
             ) from None
 
     def _parse(self, data: memoryview) -> None:
@@ -93,6 +100,7 @@ class BundleStream(Stream):
         header = json.loads(bytes(data[_PREFIX.size + 4 : position][:_MAX_HEADER_BYTES]))
         counts = [header[key] for key in ("packets", "frames", "frames", "leading", "extradata")]
         numbers = [header[key] for key in ("first_frame_id", "width", "height", "colorspace", "color_range")]
+        numbers.append(header.get("bits_per_pixel", 0))
         if any(type(n) is not int or not 0 <= n < 1 << 31 for n in counts + numbers) or not header["frames"]:
             raise ValueError("its header is out of range")
         values = np.frombuffer(data, "<i8", sum(counts[:4]), position).astype(np.int64)
@@ -101,10 +109,21 @@ class BundleStream(Stream):
         if edges[-1] != len(data) or sizes.min(initial=0) < 0 or self._packet_of_frame.min() < 0:
             raise ValueError("its tables do not match its length")
         extradata, *self._packets = (data[begin:end] for begin, end in pairwise(edges))
-        self._config = CodecConfig(str(header["codec"]), bytes(extradata), *numbers[1:])
+        self._config = CodecConfig(str(header["codec"]), bytes(extradata), *numbers[1:5])._replace(
+            tag=str(header.get("tag", "")), bits_per_pixel=numbers[5]
+        )
         self._leading = frozenset(leading.tolist())
         self.orientation = Orientation(*map(bool, header["orientation"]))
         self.first_frame_id: int = header["first_frame_id"]
+        if not header.get("checked") and not self._agrees_with_headers():
+            raise ValueError("it was fetched by a keyframe flag or display times that its packets belie")
+
+    def _agrees_with_headers(self) -> bool:
+        """See Note [Claims]."""
+        headers = list(map(header_reader(self._config).read, self._packets))
+        ranks = {packet: rank for rank, packet in enumerate(self._packet_of_frame.tolist())}
+        is_inter = bool(headers) and headers[0][0] is Role.INTER
+        return not is_inter and agree(headers, [ranks.get(packet, -1) for packet in range(len(headers))])
 
     def __len__(self) -> int:
         return len(self.times_ns)

@@ -1,35 +1,42 @@
-"""Matroska, WebM and AVI, indexed by one pass of FFmpeg's demuxer. They have no complete packet table."""
+"""Files with no packet table that we can use, indexed by one pass of FFmpeg's demuxer."""
 
 import struct
 from array import array
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import av
 import numpy as np
 
 from framefeed.engine.codecs import AV_MAJOR
-from framefeed.engine.index import MAX_PIXELS, CodecConfig, Orientation
+from framefeed.engine.index import MAX_PIXELS, CodecConfig, Orientation, StreamIndex, Transport
+from framefeed.executor import check_stop
 from framefeed.storage.source import Source, SourceFile
 from framefeed.video.framing import Framing
+from framefeed.video.headers import READ_CODECS, Role
+from framefeed.video.rebuild import Scan, rebuilt_index
+from framefeed.video.retime import NO_TIME
 from framefeed.video.track import (
     ContainerError,
     Track,
     check_packet_count,
     choose_stream,
     orientation_of,
-    shown_packets,
     to_ns,
 )
+from framefeed.video.transport import Locator, find_cells
 
 # FFmpeg gives the position of a packet's block, whose header is shorter than this.
 _BLOCK_HEADER_BYTES = 32
-_NEVER_REORDERED = ("vp8", "vp9", "av1", "mjpeg", "ffv1", "png", "huffyuv")
+_RAW = ("h264", "hevc")
+# FFmpeg's rate for a raw stream that states none.
+_DEFAULT_FPS = 25
 # Before version 19, PyAV refuses a file whose title or other tag is not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if AV_MAJOR < 19 else {}
 
 
-def read_demuxed(source: Source, container_format: str, stream_index: int | None) -> Track:
+def index_demuxed(source: Source, container_format: str, stream_index: int | None) -> StreamIndex:
     """The format is named and no protocol is allowed, so the content cannot make FFmpeg open anything."""
     try:
         with av.open(
@@ -37,7 +44,7 @@ def read_demuxed(source: Source, container_format: str, stream_index: int | None
             "r",
             format=container_format,
             options={"max_pixels": str(MAX_PIXELS)},
-            container_options={"protocol_whitelist": "none"},
+            container_options={"protocol_whitelist": "none", "skip_estimate_duration_from_pts": "1"},
             buffer_size=max(1 << 16, source.merge_gap),
             **_ANY_TAGS,
         ) as container:
@@ -48,15 +55,14 @@ def read_demuxed(source: Source, container_format: str, stream_index: int | None
             }
             pixels = {i: v.codec_context.width * v.codec_context.height for i, v in videos.items()}
             video = videos[choose_stream(stream_index, pixels)]
-            return _read_track(source, container, video, container_format)
+            track, scan = _read_track(source, container, video, container_format)
     except av.FFmpegError as error:
         raise ContainerError(f"its header is damaged ({error.strerror})") from None
+    index = rebuilt_index(source, track, scan)
+    return index if index.broken_at is None else _without_uncertain_frames(index)
 
 
-def _read_track(source: Source, container: Any, video: Any, container_format: str) -> Track:
-    has_show_times, framing = container_format != "avi", Framing(source, container_format)
-    context = video.codec_context
-    context.thread_count = 1
+def _config(context: Any) -> CodecConfig:
     config = CodecConfig(
         context.codec.canonical_name,
         context.extradata or b"",
@@ -65,70 +71,105 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
         context.colorspace,
         context.color_range,
     )
-    if config.codec == "rawvideo":
-        raise ContainerError("uncompressed video is not supported")
-    rows = array("q")
+    if config.codec in READ_CODECS:
+        return config
+    with suppress(UnicodeError):  # PyAV can give and take only a tag that is ASCII.
+        config = config._replace(tag=context.codec_tag)
+    return config._replace(bits_per_pixel=context.bits_per_coded_sample)
+
+
+class _Places:
+    """Where a demuxer's packets lie in the file. Asked in their order."""
+
+    def __init__(self, source: Source, container_format: str, video: Any) -> None:
+        self._source = source
+        self._is_mp4 = container_format == "mov"
+        self._framing = Framing(source, container_format) if container_format in ("matroska", "avi") else None
+        self.transport = self._locator = None
+        if container_format == "mpegts" and (
+            cells := find_cells(bytes(source.read(0, min(source.size, 4096))))
+        ):
+            self.transport = Transport(*cells, video.id)
+            self._locator = Locator(source, self.transport)
+        self.broken_at: int | None = None
+
+    def find(self, packet: Any, data: bytes, role: Role) -> tuple[int, int] | None:
+        """Its range, or None where the file breaks off."""
+        if self._locator:
+            return self._locator.find(data, role <= Role.OPEN_KEY)
+        if packet.pos is None:
+            raise ContainerError("a packet has no place")
+        if self._is_mp4 and packet.is_corrupt:
+            self.broken_at = packet.pos
+        if self.broken_at is not None or (self._framing and not self._framing.holds_at(packet.pos)):
+            return None
+        length = max(0, min(len(data) + _BLOCK_HEADER_BYTES, self._source.size - packet.pos))
+        found = bytes(self._source.read(packet.pos, length)).find(data) if length else -1
+        if found < 0:
+            raise ContainerError(
+                "its packets are laced, compressed or encrypted by the container", "unsupported"
+            )
+        return packet.pos + found, len(data)
+
+    def finish(self) -> int | None:
+        """The byte at which the file breaks off, if it does."""
+        if self._framing:
+            self._framing.holds_at(self._source.size)
+        return (self._framing or self._locator or self).broken_at
+
+
+def _read_track(source: Source, container: Any, video: Any, container_format: str) -> tuple[Track, Scan]:
+    is_raw, has_order = container_format in _RAW, container_format not in ("avi", *_RAW)
+    video.codec_context.thread_count = 1
+    config, places = _config(video.codec_context), _Places(source, container_format, video)
+    fps = (video.codec_context.framerate if is_raw else video.guessed_rate) or _DEFAULT_FPS
+    rows, scan = array("q"), Scan(config)
     orientation = None
     for packet in container.demux(video):
         if not packet.size:
             continue
+        check_stop()
         check_packet_count(len(rows) // 5 + 1)
         data = bytes(packet)
-        time = packet.pts if has_show_times else packet.dts
-        if time is None or packet.pos is None:
-            raise ContainerError("a packet has no time or no place")
-        if not framing.holds_at(packet.pos):
+        role = scan.add(data)
+        if (place := places.find(packet, data, role)) is None:
+            scan.rows = scan.rows[:-2]
             break
-        shows = config.codec != "vp8" or data[0] & 0x10  # VP8 stores hidden reference frames as packets.
-        rows.extend((_find(source, packet.pos, data), len(data), packet.is_keyframe, time, bool(shows)))
-        if orientation is None and packet.is_keyframe:
+        time = None if is_raw else packet.pts if has_order else packet.dts
+        is_key = packet.is_keyframe
+        if (is_raw or places.transport) and role not in (Role.ENTRY, Role.UNKNOWN):
+            is_key = role <= Role.OPEN_KEY  # These files have no flags, and FFmpeg guesses.
+        rows.extend((*place, is_key, NO_TIME if time is None else time, packet.is_discard))
+        if orientation is None and (is_key or role <= Role.OPEN_KEY):
             orientation = _orientation(packet)
-    framing.holds_at(source.size)
+    broken_at = places.finish()
     if not rows:
         raise ContainerError("its video stream has no whole frames")
-    offsets, sizes, is_key, times, visible = np.array(rows, np.int64).reshape(-1, 5).T.copy()
+    offsets, sizes, flags, times, is_edited_out = np.array(rows, np.int64).reshape(-1, 5).T.copy()
     order = np.argsort(times, kind="stable")
-    order = order[visible[order] == 1]
+    order = order[is_edited_out[order] == 0]
     times_ns = to_ns(times[order], video.time_base.denominator, video.time_base.numerator)
-    track = Track(offsets, sizes, is_key == 1, times, order, times_ns, (config,))
-    track.orientation = orientation or Orientation()
-    if not has_show_times and config.codec not in _NEVER_REORDERED:
-        _learn_display_order(source, track)
-    if framing.broken_at is not None:
-        track.broken_at = framing.broken_at
-        _drop_uncertain_frames(track)
-    return track
+    times_ns[times[order] == NO_TIME] = NO_TIME
+    track = Track(offsets, sizes, flags == 1, times, order, times_ns, (config,))
+    track.orientation, track.broken_at = orientation or Orientation(), broken_at
+    track.transport, track.has_order, track.frame_ns = places.transport, has_order, 1e9 / float(fps)
+    return track, scan
 
 
-def _drop_uncertain_frames(track: Track) -> None:
+def _without_uncertain_frames(index: StreamIndex) -> StreamIndex:
     """Lost packets may show before the last ones that are there, whose numbers would then be too low."""
-    count = len(track.packet_of_frame)
-    decode_ranks = np.argsort(np.argsort(track.packet_of_frame))
+    count = len(index.packet_of_frame)
+    decode_ranks = np.argsort(np.argsort(index.packet_of_frame))
     count -= int((decode_ranks - np.arange(count)).max(initial=0))
-    track.packet_of_frame, track.times_ns = track.packet_of_frame[:count], track.times_ns[:count]
-
-
-def _find(source: Source, block_position: int, data: bytes) -> int:
-    length = max(0, min(len(data) + _BLOCK_HEADER_BYTES, source.size - block_position))
-    found = bytes(source.read(block_position, length)).find(data) if length else -1
-    if found < 0:
-        raise ContainerError("its packets are laced, compressed or encrypted by the container")
-    return block_position + found
+    return replace(index, packet_of_frame=index.packet_of_frame[:count], times_ns=index.times_ns[:count])
 
 
 def _orientation(keyframe: Any) -> Orientation:
     """PyAV shows a stream's display matrix only on its decoded frames."""
+    context, copy = keyframe.stream.codec_context, av.Packet(keyframe.size)
+    copy.update(keyframe)  # The packet itself gives no frame if an edit list hides it.
     with suppress(av.FFmpegError):
-        for frame in keyframe.decode() + keyframe.stream.codec_context.decode(None):
+        for frame in context.decode(copy) + context.decode(None):
             if matrix := frame.side_data.get("DISPLAYMATRIX"):
                 return orientation_of(*struct.unpack_from("=2i4x2i", bytes(matrix)))
     return Orientation()
-
-
-def _learn_display_order(source: Source, track: Track) -> None:
-    """AVI stores decode times alone. The nth picture that shows takes the nth of them."""
-    shown = shown_packets(source, track, 0, len(track.sizes))
-    track.packet_of_frame = shown
-    track.times_ns = track.times_ns[np.sort(shown)]
-    track.show_times = np.full(len(track.sizes), -1)
-    track.show_times[shown] = np.arange(len(shown))

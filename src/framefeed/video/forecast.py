@@ -32,9 +32,10 @@ class _Call(NamedTuple):
 class Forecast:
     """Thread-safe: a call that meets another is simply read by itself."""
 
-    def __init__(self, engine: Engine, stream: Stream) -> None:
+    _stream: Stream
+
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._stream = stream
         self._lock = threading.Lock()
         self._reader: InOrder | None = None
         self._ahead: deque[_Call] = deque()
@@ -43,10 +44,14 @@ class Forecast:
         self._patience = 2
         """The equal steps that make a pattern. A wrong forecast loses a decoder's place, and doubles it."""
 
-    def read(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
+    def read(self, stream: Stream, frame_ids: IntArray, pixels: PixelFormat) -> Any:
         if not self._lock.acquire(blocking=False):
-            return self._read_alone(frame_ids, pixels)
+            return self._read_alone(stream, frame_ids, pixels)
         try:
+            if self._last and stream is not self._stream:  # It has been reindexed.
+                self._stop_following()
+                self._last = None
+            self._stream = stream
             return self._read(frame_ids, pixels)
         except BaseException:
             self._stop_following()
@@ -65,7 +70,7 @@ class Forecast:
         if not is_foreseen and not self._follows(frame_ids, last):
             # Keeping a decoder open can cost packets past the last target, which a random read is spared.
             self._stop_following()
-            return self._read_alone(frame_ids, pixels)
+            return self._read_alone(self._stream, frame_ids, pixels)
         call = self._ahead.popleft() if is_foreseen else self._start(frame_ids, pixels, URGENT)
         step = 0
         if last and pixels == last[1] and len(frame_ids) == len(last[0]) and not np.ptp(frame_ids - last[0]):
@@ -83,14 +88,14 @@ class Forecast:
             self._reader.close()
         self._reader, self._ahead, self._streak = None, deque(), 0
 
-    def _read_alone(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
-        request = self._request(frame_ids, pixels)
+    def _read_alone(self, stream: Stream, frame_ids: IntArray, pixels: PixelFormat) -> Any:
+        request = self._request(stream, frame_ids, pixels)
         self._engine.read([request])
         return request.canvas.take(0)
 
-    def _request(self, frame_ids: IntArray, pixels: PixelFormat) -> Request:
+    def _request(self, stream: Stream, frame_ids: IntArray, pixels: PixelFormat) -> Request:
         canvas = self._engine.canvas(pixels, len(frame_ids))
-        return Request(self._stream, frame_ids, canvas, np.arange(len(frame_ids)))
+        return Request(stream, frame_ids, canvas, np.arange(len(frame_ids)))
 
     def _follows(self, frame_ids: IntArray, last: tuple[IntArray, PixelFormat] | None) -> bool:
         first = int(frame_ids.min())
@@ -101,7 +106,8 @@ class Forecast:
 
     def _start(self, frame_ids: IntArray, pixels: PixelFormat, priority: int) -> _Call:
         self._reader = self._reader or InOrder(self._engine)
-        request, starts = self._request(frame_ids, pixels), self._stream.locate(frame_ids)[1].tolist()
+        request = self._request(self._stream, frame_ids, pixels)
+        starts = self._stream.locate(frame_ids)[1].tolist()
         goes_on = int(frame_ids.max()) < len(self._stream) - 1
         return _Call(
             frame_ids, request.canvas, self._reader.start(request, starts, priority, goes_on=goes_on)

@@ -1,7 +1,7 @@
 """Fetch in one place, decode in another: GOP groups, their decoder, and the way back to requests."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -15,13 +15,12 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.executor import map_parallel
-from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Location
 from framefeed.video.bundle import BundleStream, pack_bundle
 from framefeed.video.frames import Frames, pixel_format
 from framefeed.video.indexes import cached_stream
-from framefeed.video.stream import TimedStream
-from framefeed.video.video import Video
+from framefeed.video.stream import TimedStream, with_current
+from framefeed.video.video import Video, open_file
 
 T = TypeVar("T")
 
@@ -62,8 +61,13 @@ def gop_groups(
         raise BadTypeError("gop_groups takes a list of (source, frame numbers) pairs.")
     access = Access(storage_options=storage_options)
     streams = map_parallel("open", _OPEN_WIDTH, partial(_open, access), [source for source, _ in pairs])
+    asked = [list(indices) if isinstance(indices, Iterator) else indices for _, indices in pairs]
+    return with_current(streams, partial(_groups, asked))
+
+
+def _groups(asked: list[Any], streams: list[TimedStream]) -> list[GopGroup]:
     planned = []
-    for source_index, (stream, (_, indices)) in enumerate(zip(streams, pairs)):
+    for source_index, (stream, indices) in enumerate(zip(streams, asked)):
         positions = defaultdict(list)
         for position, frame_id in enumerate(
             checked_indices(indices, len(stream), stream.name, "frame").tolist()
@@ -83,8 +87,10 @@ def gop_groups(
         for frame_id, packet in zip(frame_ids, stream.locate(np.array(frame_ids))[0].tolist()):
             if packet >= gop.first_packet + len(packets.data):
                 raise BadValueError(
-                    f"{stream.name}, frame {frame_id}: the file ends before its data, so it was cut off. "
-                    "Copy the file again, or leave this part of it out."
+                    f"{stream.name}, frame {frame_id}: the file ends before its data, so it was cut off.",
+                    kind="cut_short",
+                    file=stream.name,
+                    remedy="Copy the file again, or leave this part of it out.",
                 )
         data, places = pack_bundle(stream, gop, packets), [positions[frame_id] for frame_id in frame_ids]
         groups.append(GopGroup(data, source_index, stream.name, frame_ids, places, *gop[:2], count))
@@ -92,7 +98,7 @@ def gop_groups(
 
 
 def _open(access: Access, source: Location | Video) -> TimedStream:
-    return source._stream if isinstance(source, Video) else cached_stream(open_source(source, access))
+    return source._stream if isinstance(source, Video) else cached_stream(open_file(source, access))
 
 
 class _GroupStream(BundleStream):

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.engine.index import CodecConfig, Orientation, StreamIndex
+from framefeed.engine.index import CodecConfig, Orientation, StreamIndex, Transport
 from framefeed.storage.cache_home import cache_home
 
 # Raise this when the layout changes, and when indexing the same file would give another result.
-FORMAT = "v1"
+FORMAT = "v2"
+UNCHECKED_FORMAT = "v1"
+"""Its indexes were never held against a packet. They lack the fields from `transport` on."""
 MAX_FOLDER_BYTES = 1 << 32
 _ARRAYS = {
     "offsets": "<i8",
@@ -25,17 +27,18 @@ _ARRAYS = {
     "start_of_packet": "<i4",
     "packet_of_frame": "<i4",
 }
+_FACTS = ("broken_at", "is_verified", "correction", "changes_frames")
 _PREFIX = struct.Struct("<II")
 """A checksum of the key and all that follows, and the length of the JSON header. The arrays come last."""
 
 
-def _path(key: str) -> Path:
+def _path(key: str, version: str = FORMAT) -> Path:
     digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
-    return cache_home() / "indexes" / FORMAT / f"{digest}.index"
+    return cache_home() / "indexes" / version / f"{digest}.index"
 
 
-def load_index(key: str) -> StreamIndex | None:
-    path = _path(key)
+def load_index(key: str, version: str = FORMAT) -> StreamIndex | None:
+    path = _path(key, version)
     with suppress(OSError, ValueError, TypeError, KeyError, struct.error):
         data = path.read_bytes()
         checksum, header_len = _PREFIX.unpack_from(data)
@@ -57,14 +60,16 @@ def _parsed(data: bytes, header_len: int) -> StreamIndex:
         CodecConfig(codec, bytes.fromhex(extra), *rest) for codec, extra, *rest in header["configs"]
     )
     starts, orientation = tuple(header["config_starts"]), Orientation(*header["orientation"])
-    return StreamIndex(configs, starts, orientation, **arrays, broken_at=header["broken_at"])
+    facts = {name: header[name] for name in _FACTS if name in header}
+    transport = Transport(*header["transport"]) if header.get("transport") else None
+    return StreamIndex(configs, starts, orientation, **arrays, **facts, transport=transport)
 
 
 def save_index(key: str, index: StreamIndex) -> None:
     header = {name: len(getattr(index, name)) for name in _ARRAYS} | {
         "configs": [(codec, bytes(extra).hex(), *rest) for codec, extra, *rest in index.configs],
         "config_starts": index.config_starts,
-        "broken_at": index.broken_at,
+        **{name: getattr(index, name) for name in (*_FACTS, "transport")},
         "orientation": [bool(each) for each in index.orientation],
     }
     text = json.dumps(header, default=int).encode()

@@ -1,5 +1,8 @@
 """MP4 and MOV, indexed from their tables without reading media data."""
 
+from collections.abc import Iterator
+from itertools import accumulate
+
 import numpy as np
 
 from framefeed.arguments import IntArray
@@ -7,6 +10,7 @@ from framefeed.video.boxes import Box, Boxes, TopLevel
 from framefeed.video.mp4_codec import codec_config, picture_size
 from framefeed.video.mp4_samples import Samples, fragment_samples, table_samples
 from framefeed.video.track import (
+    COPY_AGAIN,
     ContainerError,
     Track,
     check_packet_count,
@@ -33,7 +37,9 @@ def read_mp4(file: TopLevel, stream_index: int | None) -> Track:
     top_level = file.boxes(b"moov", b"moof")
     moov = next((box for _, box in top_level if box.kind == b"moov"), None)
     if moov is None:
-        raise ContainerError("it has no whole index (moov box), so it was cut off or never finished")
+        raise ContainerError(
+            "it has no whole index (moov box), so it was cut off or never finished", "cut_short", COPY_AGAIN
+        )
     movie = moov.by_kind()
     traks = {}
     for number, box in enumerate(box for box in moov.children() if box.kind == b"trak"):
@@ -43,7 +49,19 @@ def read_mp4(file: TopLevel, stream_index: int | None) -> Track:
             traks[number] = _VideoTrak(boxes, media)
     trak = traks[choose_stream(stream_index, {number: trak.pixels for number, trak in traks.items()})]
     _refuse_outside_media(trak.information)
+    if trak.entries[0].kind == b"encv":
+        raise ContainerError("it is encrypted", "unsupported", "Decrypt it first.", is_final=True)
+    try:
+        return _read_track(file, movie, trak, top_level)
+    except ContainerError as error:
+        # Through FFmpeg, the change from one sample description to another would go unseen.
+        error.is_final |= len(trak.entries) > 1
+        raise
 
+
+def _read_track(
+    file: TopLevel, movie: Boxes, trak: _VideoTrak, top_level: Iterator[tuple[int, Box]]
+) -> Track:
     header = trak.boxes.need(b"tkhd").versioned("8xI24x2i4x2i", "16xI28x2i4x2i")
     samples, end_time = table_samples(trak.tables)
     listed = len(samples.sizes)
@@ -59,7 +77,9 @@ def read_mp4(file: TopLevel, stream_index: int | None) -> Track:
     if not ticks_per_s:
         raise ContainerError("its time scale is 0")
     edits = _edits(trak.boxes, ticks_per_s, movie_ticks_per_s or 1)
-    packet_of_frame, times = _apply_edits(samples.show_times, edits, fragmented=len(samples.sizes) > listed)
+    packet_of_frame, times, edit_starts = _apply_edits(
+        samples.show_times, edits, fragmented=len(samples.sizes) > listed
+    )
 
     config_starts = [0, *(np.flatnonzero(samples.descriptions[1:] != samples.descriptions[:-1]) + 1).tolist()]
     used = samples.descriptions[config_starts].tolist()
@@ -77,13 +97,16 @@ def read_mp4(file: TopLevel, stream_index: int | None) -> Track:
         tuple(config_starts),
         orientation_of(*header[1:]),
         file.broken_at if b"mvex" in movie else None,
+        edit_starts=edit_starts,
     )
 
 
 def _refuse_outside_media(information: Boxes) -> None:
     dref = information[b"dinf"].by_kind().get(b"dref") if b"dinf" in information else None
     if dref and any(not entry.fields("I")[0] & 1 and len(entry.body) > 4 for entry in dref.children(8)):
-        raise ContainerError("it points to media in another file, which framefeed never opens")
+        raise ContainerError(
+            "it points to media in another file, which framefeed never opens", "unsupported", is_final=True
+        )
 
 
 def _edits(trak: Boxes, ticks_per_s: int, movie_ticks_per_s: int) -> list[tuple[int, int]]:
@@ -101,18 +124,18 @@ def _edits(trak: Boxes, ticks_per_s: int, movie_ticks_per_s: int) -> list[tuple[
 
 def _apply_edits(
     show_times: IntArray, edits: list[tuple[int, int]], *, fragmented: bool
-) -> tuple[IntArray, IntArray]:
-    """The packets that a player shows, in order, and when."""
+) -> tuple[IntArray, IntArray, tuple[int, ...]]:
+    """The packets that a player shows, in order; when; and the frames at which later edits begin."""
     order = np.argsort(show_times, kind="stable")
     times = show_times[order]
     if all(begin < 0 for begin, _ in edits):
-        return order, times + sum(length for _, length in edits)
+        return order, times + sum(length for _, length in edits), ()
     packets, shown_at = [], []
     now = count = 0
     for begin, length in edits:
         if begin >= 0 and fragmented:
             # The list was written before the fragments, so it can shift them but cannot end them.
-            return order, times - begin + now
+            return order, times - begin + now, ()
         if begin >= 0:
             first, stop = times.searchsorted([begin, begin + length]).tolist()
             stop = len(times) if length == 0 and len(edits) == 1 else stop
@@ -122,4 +145,4 @@ def _apply_edits(
             # As in FFmpeg, an edit's first whole frame shows when the edit begins.
             shown_at.append(times[first:stop] - times[first : min(first + 1, stop)] + now)
         now += length
-    return np.concatenate(packets), np.concatenate(shown_at)
+    return np.concatenate(packets), np.concatenate(shown_at), tuple(accumulate(map(len, packets[:-1])))

@@ -37,7 +37,7 @@ def picture_size(entry: Box) -> tuple[int, ...]:
 
 def codec_config(entry: Box) -> CodecConfig:
     if entry.kind not in _CODEC_OF_ENTRY:
-        raise ContainerError(f"its codec {entry.kind!r} is not supported")
+        raise ContainerError(f"its codec {entry.kind!r} is not supported", "unsupported")
     codec = _CODEC_OF_ENTRY[entry.kind]
     boxes = entry.by_kind(_VISUAL_FIELDS_SIZE)
     extradata = next((bytes(boxes[k].body) for k in (b"avcC", b"hvcC", b"av1C", b"glbl") if k in boxes), b"")
@@ -74,7 +74,7 @@ def _elementary_stream(esds: Box) -> tuple[str, bytes]:
     _, position, length = _descriptor(esds, position + 2 * bool(flags & 0x20))
     (object_type,) = esds.fields("B", position)
     if object_type not in _CODEC_OF_OBJECT_TYPE:
-        raise ContainerError(f"its MPEG-4 object type {object_type:#x} is not supported")
+        raise ContainerError(f"its MPEG-4 object type {object_type:#x} is not supported", "unsupported")
     extradata = b""
     if length > 13:
         tag, begin, length = _descriptor(esds, position + 13)

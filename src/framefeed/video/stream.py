@@ -3,17 +3,24 @@
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from typing import TypeVar
+
+import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.engine.index import CodecConfig, Gop, Packets, Places, Stream, StreamIndex
+from framefeed.engine.index import RENUMBERED, Gop, Packets, Places, ReindexedError, Stream
 from framefeed.errors import BadValueError
 from framefeed.storage.source import Buffer, Source
-from framefeed.video.boxes import FIRST_BOX_KINDS, TopLevel
-from framefeed.video.demux import read_demuxed
-from framefeed.video.mp4 import read_mp4
-from framefeed.video.track import ContainerError, Track, build_index
+from framefeed.video.boxes import TopLevel
+from framefeed.video.claims import Claims, FalseClaimError
+from framefeed.video.containers import starts_right
+from framefeed.video.indexing import stored_verified_index
+from framefeed.video.transport import stream_bytes
+
+T = TypeVar("T")
 
 
 class TimedStream(Stream):
@@ -25,17 +32,36 @@ class TimedStream(Stream):
     def keyframes(self) -> IntArray:
         """The first frame of each GOP."""
 
+    def current(self) -> "TimedStream":
+        return self
+
 
 class FileStream(TimedStream):
-    """Immutable; pickles with its index."""
+    """Its index never changes, and it pickles with it. See Note [Claims]."""
 
-    def __init__(self, source: Source, index: StreamIndex, stream_index: int | None = None) -> None:
+    def __init__(self, source: Source, claims: Claims, stream_index: int | None = None) -> None:
         self.source = source
-        self.index = index
+        self.index = index = claims.index
+        self._claims = claims
+        self._stream_index = stream_index
         self.name = source.name
-        self.identity = f"{source.identity}#{stream_index}"
-        self.orientation = self.index.orientation
-        self.times_ns = self.index.times_ns
+        identity = f"{source.identity}#{stream_index}"
+        self.identity = f"{identity}#{'rebuilt' if index.changes_frames else 'checked'}"
+        self.released_identity = None if index.changes_frames else identity
+        self.orientation = index.orientation
+        self.times_ns = index.times_ns
+
+    def current(self) -> "FileStream":
+        successor = self._claims.successor
+        return FileStream(self.source, successor, self._stream_index) if successor else self
+
+    def verified(self) -> "FileStream":
+        """The stream once all packets' headers have been read. Its index says what they corrected."""
+        claims = self._claims
+        with claims.rebuilding.get():
+            if not (self.index.is_verified or claims.successor):
+                claims.successor = Claims(stored_verified_index(self.source, self._stream_index))
+        return self.current()
 
     def __len__(self) -> int:
         return len(self.times_ns)
@@ -57,38 +83,58 @@ class FileStream(TimedStream):
         return frozenset(packet for packet, start in enumerate(starts, first_packet) if start < first_packet)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
+        reads = self._reads([(first, self._claims.fetch_stop(first, stop)) for first, stop in spans])
+        return [partial(self._packets, *span, read) for span, read in zip(spans, reads)]
+
+    def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
+        claims = self._claims
+        unchecked = [span for span in spans if not (claims.is_start_checked and claims.are_checked(*span))]
+        fetches = dict(zip(unchecked, self.fetch(unchecked)))
+        return [partial(_passes, fetches.get(span)) for span in spans]
+
+    def _reads(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], list[Buffer]]]:
         index = self.index
         ranges = (zip(index.offsets[a:b].tolist(), index.sizes[a:b].tolist()) for a, b in spans)
-        return [
-            partial(_packets, index.configs[bisect_right(index.config_starts, first) - 1], read)
-            for (first, _), read in zip(spans, fetch_ranges(self.source, ranges))
-        ]
+        return fetch_ranges(self.source, ranges)
+
+    def _packets(self, first: int, stop: int, read: Callable[[], list[Buffer]]) -> Packets:
+        index, data = self.index, read()
+        if index.transport:
+            data = list(map(partial(stream_bytes, index.transport), index.offsets[first:stop].tolist(), data))
+        if not index.is_verified:
+            self._check(first, stop, data)
+        return Packets(index.configs[bisect_right(index.config_starts, first) - 1], data[: stop - first])
+
+    def _check(self, first: int, stop: int, data: list[Buffer]) -> None:
+        claims = self._claims
+        with suppress(FalseClaimError):
+            claims.is_start_checked = claims.is_start_checked or starts_right(
+                TopLevel(self.source), self.index
+            )
+            if claims.is_start_checked and not (claims.successor and claims.successor.index.changes_frames):
+                return claims.check(first, stop, data, lambda *span: self._reads([span])[0]())
+        if not np.array_equal((stream := self.verified()).times_ns, self.times_ns):
+            raise BadValueError(
+                f"{self.name} turned out to have other frames than its tables list, as "
+                f"{stream.index.correction}. It has {len(stream)}, and they list {len(self)}.",
+                kind=RENUMBERED,
+                file=self.name,
+                remedy="Read again: its index has been rebuilt.",
+            )
+        raise ReindexedError
 
 
-def _packets(config: CodecConfig, read: Callable[[], list[Buffer]]) -> Packets:
-    return Packets(config, read())
+def with_current(streams: Sequence[TimedStream], read: Callable[[list[TimedStream]], T]) -> T:
+    """`read` of the streams as they are now known. It begins again whenever one of them is reindexed."""
+    while True:
+        try:
+            return read([stream.current() for stream in streams])
+        except ReindexedError:
+            continue
+        except BadValueError as error:
+            if error.kind != RENUMBERED:
+                raise
 
 
-def index_video(source: Source, stream_index: int | None) -> StreamIndex:
-    try:
-        return build_index(source, _read_track(source, stream_index))
-    except ContainerError as error:
-        raise BadValueError(f"{source.name} cannot be read as a video: {error}") from None
-
-
-def _read_track(source: Source, stream_index: int | None) -> Track:
-    if not source.size:
-        raise ContainerError("it is empty", "Copy the file again.")
-    file = TopLevel(source)
-    head = bytes(file.read(0, 32))
-    if head[4:8] in FIRST_BOX_KINDS:
-        return read_mp4(file, stream_index)
-    if head.startswith(b"\x1a\x45\xdf\xa3"):
-        return read_demuxed(source, "matroska", stream_index)
-    if head.startswith(b"RIFF") and head[8:11] == b"AVI":
-        return read_demuxed(source, "avi", stream_index)
-    if head.startswith(b"version https://git-lfs"):
-        raise ContainerError("it is a Git LFS pointer", "Run `git lfs pull` to fetch the video.")
-    if head.startswith(b"\x89MCAP"):
-        raise ContainerError("it is an MCAP recording", "Open it with ff.Episode.")
-    raise ContainerError("it is not an MP4, MOV, MKV, WebM or AVI file")
+def _passes(fetch: Callable[[], Packets] | None) -> bool:
+    return fetch is None or bool(fetch().data)

@@ -1,13 +1,15 @@
 """A container's packet table, and the checks that turn it into an index."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.engine.codecs import CodecError
-from framefeed.engine.decode import display_order
+from framefeed.engine.codecs import CodecError, Picture
+from framefeed.engine.decode import shown_pictures
 from framefeed.engine.index import (
     MAX_PACKET_BYTES,
     MAX_PACKETS,
@@ -16,18 +18,30 @@ from framefeed.engine.index import (
     CodecConfig,
     Orientation,
     StreamIndex,
+    Transport,
     start_packets,
 )
-from framefeed.storage.source import Source
+from framefeed.storage.source import Buffer, Source
+from framefeed.video.transport import stream_bytes
+
+COPY_AGAIN = "Copy the file again."
 
 
 class ContainerError(Exception):
     """A container cannot be indexed. The caller adds the file's name."""
 
     def __init__(
-        self, cause: str, remedy: str = "Copy the file again, or rewrite it as a plain MP4 with FFmpeg."
+        self,
+        cause: str,
+        kind: str = "damaged",
+        remedy: str = "Rewrite it as a plain MP4 with FFmpeg, or leave it out.",
+        *,
+        is_final: bool = False,
     ) -> None:
-        super().__init__(f"{cause}. {remedy}")
+        super().__init__(cause)
+        self.kind, self.remedy = kind, remedy
+        self.is_final = is_final or kind == "too_large"
+        """Whether FFmpeg must not be asked for a second opinion."""
 
 
 @dataclass
@@ -45,22 +59,37 @@ class Track:
     config_starts: tuple[int, ...] = (0,)
     orientation: Orientation = UPRIGHT
     broken_at: int | None = None
+    transport: Transport | None = None
+    edit_starts: tuple[int, ...] = ()
+    """The frames at which an edit list jumps."""
+    has_order: bool = True
+    """Whether the times are display times."""
+    frame_ns: float = 4e7
+    """How far apart frames are taken to be where they have no times."""
+
+    def config_of(self, packet: int) -> CodecConfig:
+        return self.configs[bisect_right(self.config_starts, packet) - 1]
 
 
 def check_packet_count(count: int) -> None:
     if count > MAX_PACKETS:
-        raise ContainerError(f"it lists {count} packets, past the limit of {MAX_PACKETS}")
+        raise ContainerError(
+            f"it lists {count} packets, past the limit of {MAX_PACKETS}", "too_large", "Split it with FFmpeg."
+        )
 
 
 def choose_stream(asked: int | None, pixels_by_stream: dict[int, int]) -> int:
     """The stream that was asked for, or else the one with the largest picture."""
     if not pixels_by_stream:
-        raise ContainerError("it has no video stream")
+        raise ContainerError("it has no video stream", "wrong_format", "Check the path.")
     if asked is None:
         return max(pixels_by_stream, key=pixels_by_stream.__getitem__)
     if asked not in pixels_by_stream:
         raise ContainerError(
-            f"stream_index={asked} is none of its video streams", f"Choose from {list(pixels_by_stream)}."
+            f"stream_index={asked} is none of its video streams",
+            "missing_stream",
+            f"Choose from {list(pixels_by_stream)}.",
+            is_final=True,
         )
     return asked
 
@@ -79,26 +108,39 @@ def to_ns(ticks: IntArray, ticks_per_s: int, seconds: int = 1) -> IntArray:
     return times_ns
 
 
-def shown_packets(source: Source, track: Track, first: int, stop: int) -> IntArray:
+def packets_of(source: Source, track: Track, first: int, stop: int) -> Iterator[Buffer]:
+    """Those that lie past the end of the file are empty."""
+    for offset, size in zip(track.offsets[first:stop].tolist(), track.sizes[first:stop].tolist()):
+        data = source.read(offset, size) if 0 <= offset < offset + size <= source.size else b""
+        yield stream_bytes(track.transport, offset, data) if track.transport else data
+
+
+def pictures_of(
+    source: Source, track: Track, config: CodecConfig, first: int, stop: int
+) -> Iterator[tuple[int, Picture | None]]:
     """Decode these packets to learn which of them show, and in what order."""
-    ranges = zip(track.offsets[first:stop].tolist(), track.sizes[first:stop].tolist())
-    data = (source.read(offset, size) for offset, size in ranges if offset + size <= source.size)
     try:
-        return first + np.array(display_order(track.configs[0], data), np.int64)
+        for packet, picture in shown_pictures(config, packets_of(source, track, first, stop)):
+            if 0 <= packet < stop - first:
+                yield first + packet, picture
     except CodecError as error:
-        raise ContainerError(str(error)) from None
+        raise ContainerError(str(error), "unsupported") from None
+
+
+def check_limits(track: Track) -> None:
+    for config in track.configs:
+        if config.width * config.height > MAX_PIXELS:
+            cause = f"its {config.width}x{config.height} pictures are past the limit of {MAX_PIXELS} pixels"
+            raise ContainerError(cause, "too_large", "Scale it down with FFmpeg.")
+    if track.sizes.max() > MAX_PACKET_BYTES or track.offsets.min() < 0:
+        cause = f"it lists a packet before its start or larger than {MAX_PACKET_BYTES} bytes"
+        raise ContainerError(cause, is_final=True)
+    if not len(track.packet_of_frame):
+        raise ContainerError("its video stream has no frames")
 
 
 def build_index(source: Source, track: Track) -> StreamIndex:
-    for config in track.configs:
-        if config.width * config.height > MAX_PIXELS:
-            raise ContainerError(
-                f"its {config.width}x{config.height} pictures are past the limit of {MAX_PIXELS} pixels"
-            )
-    if not len(track.packet_of_frame):
-        raise ContainerError("its video stream has no frames")
-    if track.sizes.max() > MAX_PACKET_BYTES or track.offsets.min() < 0:
-        raise ContainerError(f"it lists a packet before its start or larger than {MAX_PACKET_BYTES} bytes")
+    check_limits(track)
     if not track.is_key.any():
         raise ContainerError("its video stream has no keyframe")
     if any(not track.is_key[start] for start in track.config_starts[1:]):
@@ -111,7 +153,10 @@ def build_index(source: Source, track: Track) -> StreamIndex:
         first_key = int(track.is_key.argmax())
         orphans = packet_of_frame[starts[packet_of_frame] < 0]
         if len(orphans) and orphans.max() > first_key:
-            starts[shown_packets(source, track, first_key, int(orphans.max()) + 1)] = first_key
+            pictures = pictures_of(
+                source, track, track.config_of(first_key), first_key, int(orphans.max()) + 1
+            )
+            starts[[packet for packet, _ in pictures]] = first_key
         shown = starts[packet_of_frame] >= 0
         packet_of_frame, times_ns = packet_of_frame[shown], times_ns[shown]
         if not len(times_ns):
@@ -126,4 +171,5 @@ def build_index(source: Source, track: Track) -> StreamIndex:
         packet_of_frame.astype(np.int32),
         times_ns,
         track.broken_at,
+        track.transport,
     )

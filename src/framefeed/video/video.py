@@ -1,23 +1,26 @@
 """Frame-exact access to one video."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices, seconds, whole_number
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import nearest
-from framefeed.errors import BadValueError
+from framefeed.engine.pixels import PixelFormat
+from framefeed.errors import BadValueError, StorageError
 from framefeed.process import ProcessLocal
+from framefeed.storage.formats import wrong_path
 from framefeed.storage.locations import open_source
-from framefeed.storage.source import Access, Location
+from framefeed.storage.source import Access, Location, Source
 from framefeed.video.forecast import Forecast
 from framefeed.video.frames import Frames, no_frames, pixel_format
-from framefeed.video.indexes import stored_index
-from framefeed.video.stream import FileStream, TimedStream
+from framefeed.video.indexes import open_stream
+from framefeed.video.stream import TimedStream, with_current
 
 
 class Video:
@@ -47,8 +50,8 @@ class Video:
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         if stream_index is not None:
             stream_index = whole_number("stream_index", stream_index, 0)
-        file = open_source(source, Access(engine.counters, storage_options))
-        self._attach(FileStream(file, stored_index(file, stream_index), stream_index), engine, rotate)
+        file = open_file(source, Access(engine.counters, storage_options))
+        self._attach(open_stream(file, stream_index), engine, rotate)
 
     @classmethod
     def _of_stream(cls, stream: TimedStream, engine: Engine) -> Self:
@@ -57,10 +60,15 @@ class Video:
         return video
 
     def _attach(self, stream: TimedStream, engine: Engine, rotate: bool) -> None:
-        self._stream = stream
+        self._known = stream
         self._engine = engine
         self._rotate = rotate
-        self._forecast = ProcessLocal(partial(Forecast, engine, stream))
+        self._forecast = ProcessLocal(partial(Forecast, engine))
+
+    @property
+    def _stream(self) -> TimedStream:
+        self._known = stream = self._known.current()
+        return stream
 
     @property
     def counters(self) -> Counters:
@@ -101,13 +109,19 @@ class Video:
         `dtype="uint16"` keeps more than 8 bits: RGB scaled to 65535, or one channel of a grey stream's
         own values.
         """
-        frame_ids = checked_indices(indices, len(self), self._stream.name, "frame")
+        asked = list(indices) if isinstance(indices, Iterator) else indices
         pixels = pixel_format(image_size, letterbox, dtype, rotate=self._rotate)
-        if not len(frame_ids):
-            return no_frames(pixels, self._engine)
-        return Frames(
-            self._forecast.get().read(frame_ids, pixels), frame_ids, self._stream.times_ns[frame_ids]
-        )
+        return self._read(lambda stream: checked_indices(asked, len(stream), stream.name, "frame"), pixels)
+
+    def _read(self, choose: Callable[[TimedStream], IntArray], pixels: PixelFormat) -> Frames:
+        def read(streams: list[TimedStream]) -> Frames:
+            (stream,) = streams
+            if not len(frame_ids := choose(stream)):
+                return no_frames(pixels, self._engine)
+            data = self._forecast.get().read(stream, frame_ids, pixels)
+            return Frames(data, frame_ids, stream.times_ns[frame_ids])
+
+        return with_current([self._stream], read)
 
     def frames_at_times(
         self,
@@ -119,12 +133,17 @@ class Video:
         dtype: Any = "uint8",
     ) -> Frames:
         """The frame nearest each time on the clock of `timestamps_ns`, which must be within tolerance."""
-        times_ns = self._stream.times_ns
         seconds("tolerance_s", tolerance_s)
         try:
             times = np.fromiter(times_s, np.float64)
         except (TypeError, ValueError):
             raise BadValueError(f"{self._stream.name}: times_s must be a flat sequence of seconds.") from None
+        pixels = pixel_format(image_size, letterbox, dtype, rotate=self._rotate)
+        return self._read(partial(self._frames_near, times, tolerance_s), pixels)
+
+    @staticmethod
+    def _frames_near(times: NDArray[np.float64], tolerance_s: float, stream: TimedStream) -> IntArray:
+        times_ns = stream.times_ns
         wanted_ns = np.rint(np.nan_to_num(times).clip(-4e9, 4e9) * 1e9).astype(np.int64)
         order = np.argsort(times_ns, kind="stable") if (times_ns[1:] < times_ns[:-1]).any() else None
         frame_ids = (
@@ -136,11 +155,21 @@ class Video:
         if not near.all():
             bad = int(near.argmin())
             raise BadValueError(
-                f"{self._stream.name}: no frame lies within {tolerance_s} s of {times[bad]} s. "
-                f"The nearest is frame {frame_ids[bad]}, at {times_ns[frame_ids[bad]] / 1e9} s. "
-                "Raise tolerance_s, or choose from timestamps_ns."
+                f"{stream.name}: no frame lies within {tolerance_s} s of {times[bad]} s. "
+                f"The nearest is frame {frame_ids[bad]}, at {times_ns[frame_ids[bad]] / 1e9} s.",
+                kind="no_frame_at_time",
+                file=stream.name,
+                remedy="Raise tolerance_s, or choose from timestamps_ns.",
             )
-        return self.frames_at_indices(frame_ids, image_size, letterbox=letterbox, dtype=dtype)
+        return frame_ids
+
+
+def open_file(location: Location, access: Access) -> Source:
+    """A folder is refused by its format, if it is one that holds videos or stands for them."""
+    try:
+        return open_source(location, access)
+    except StorageError as error:
+        raise wrong_path(location, "a video") or error from None
 
 
 def _read_only(array: IntArray) -> IntArray:

@@ -1,0 +1,103 @@
+"""From a file to an index: which container it is, and how far its tables are trusted."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from framefeed.engine.index import StreamIndex
+from framefeed.errors import BadValueError
+from framefeed.storage.formats import wrong_file
+from framefeed.storage.read_ahead import ReadAhead
+from framefeed.storage.source import Buffer, Source
+from framefeed.video.boxes import FIRST_BOX_KINDS, TopLevel
+from framefeed.video.claims import HEAD_BYTES, is_plausible, starts_as_claimed
+from framefeed.video.demux import index_demuxed
+from framefeed.video.mp4 import read_mp4
+from framefeed.video.rebuild import rebuilt_index, scan_track
+from framefeed.video.track import COPY_AGAIN, ContainerError, build_index
+from framefeed.video.transport import find_cells
+
+_PROBE_BYTES = 1 << 20
+# What no stream of NAL units has, and so tells one from a container that holds one.
+_NOT_ANNEX_B = re.compile(b"\0\0(\0[^\0\1]|\2|\1[\x80-\xff])")
+_PARAMETER_SETS = {
+    "hevc": (b"\0\0\1\x42\x01", b"\0\0\1\x44\x01"),
+    "h264": (b"\0\0\1[\x27\x47\x67]", b"\0\0\1[\x28\x48\x68]"),
+}
+
+
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except ContainerError as error:
+        message = f"{source.name} cannot be read as a video: {error}."
+        raise BadValueError(message, kind=error.kind, file=source.name, remedy=error.remedy) from None
+
+
+def claimed_index(source: Source, stream_index: int | None) -> StreamIndex | None:
+    """An MP4's index from its tables alone. None if it has no such tables, or they are plainly wrong."""
+    file = TopLevel(source)
+    # This takes in the head of the first packet too, where the media come first.
+    if bytes(file.read(0, HEAD_BYTES)[4:8]) not in FIRST_BOX_KINDS:
+        return None
+    with _naming(source):
+        try:
+            index = build_index(source, read_mp4(file, stream_index))
+        except ContainerError as error:
+            if error.is_final:
+                raise
+            return None
+    return index if is_plausible(index) and starts_right(file, index) else None
+
+
+def starts_right(file: TopLevel, index: StreamIndex) -> bool:
+    def read_head(packet: int, length: int) -> Buffer:
+        return file.read(int(index.offsets[packet]), min(length, int(index.sizes[packet])))
+
+    return starts_as_claimed(index, read_head)
+
+
+def verified_index(source: ReadAhead, stream_index: int | None) -> StreamIndex:
+    """Of any container. It reads the whole stream."""
+    with _naming(source):
+        if not source.size:
+            raise ContainerError("it is empty", "cut_short", COPY_AGAIN)
+        head = bytes(source.read(0, min(source.size, 32)))
+        if head[4:8] in FIRST_BOX_KINDS:
+            return _verified_mp4(source, stream_index)
+        if head.startswith(b"\x1a\x45\xdf\xa3"):
+            return index_demuxed(source, "matroska", stream_index)
+        if head.startswith(b"RIFF") and head[8:11] == b"AVI":
+            return index_demuxed(source, "avi", stream_index)
+        if error := wrong_file(source, "a video"):
+            raise error
+        return index_demuxed(source, _bare_format(source), stream_index)
+
+
+def _verified_mp4(source: Source, stream_index: int | None) -> StreamIndex:
+    try:
+        track = read_mp4(TopLevel(source), stream_index)
+    except ContainerError as refusal:
+        if not refusal.is_final:
+            with suppress(ContainerError):  # If FFmpeg cannot either, ours is the more exact complaint.
+                return index_demuxed(source, "mov", stream_index)
+        raise
+    return rebuilt_index(source, track, scan_track(source, track))
+
+
+def _bare_format(source: Source) -> str:
+    """One of the formats that have no magic number, and may begin anywhere."""
+    head = bytes(source.read(0, min(source.size, _PROBE_BYTES)))
+    if find_cells(head):
+        return "mpegts"
+    stray = _NOT_ANNEX_B.search(head)
+    units = head[: stray.start()] if stray else head
+    for codec, patterns in _PARAMETER_SETS.items():
+        if all(re.search(pattern, units) for pattern in patterns):
+            return codec
+    raise ContainerError(
+        "it is not an MP4, MOV, MKV, WebM, AVI or MPEG-TS file, nor raw H.264 or HEVC",
+        "wrong_format",
+        "If it is a video, rewrite it with `ffmpeg -i IN -c copy OUT.mkv`.",
+    )

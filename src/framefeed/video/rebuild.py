@@ -1,0 +1,265 @@
+"""An index from the headers of all packets, which overrule the container. See Note [Claims].
+
+A decoder is asked only what the headers leave open.
+"""
+
+import zlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.engine.bitstream import with_parameter_sets
+from framefeed.engine.codecs import Picture
+from framefeed.engine.index import CodecConfig, StreamIndex
+from framefeed.engine.pixels import plane_view
+from framefeed.executor import check_stop
+from framefeed.storage.source import Buffer, Source
+from framefeed.video.headers import NO_POSITION, NalReader, Role, header_reader
+from framefeed.video.retime import NO_TIME, rising_times
+from framefeed.video.track import ContainerError, Track, build_index, check_limits, packets_of, pictures_of
+
+MAX_CONFIG_BYTES = 1 << 26
+# How far a doubtful keyframe is followed, if no sure one comes sooner.
+_TRIAL_PACKETS = 256
+
+Flags = NDArray[np.bool_]
+
+
+class Scan:
+    """The headers of a track's packets, added in decode order."""
+
+    def __init__(self, config: CodecConfig) -> None:
+        self.rows = array("q")
+        """Each packet's role and position."""
+        self.is_exact = True
+        self.own_configs: dict[int, CodecConfig] = {}
+        """For the keyframes that rest on parameter sets from earlier packets."""
+        self._configs: dict[tuple[Any, ...], CodecConfig] = {}
+        self._config_bytes = self._lone_fields = 0
+        self.configure(config)
+
+    def configure(self, config: CodecConfig) -> None:
+        """For the packets from here on."""
+        self._config, self._reader = config, header_reader(config)
+        self._configured = self._reader.sets.copy() if isinstance(self._reader, NalReader) else {}
+        self._changed: set[tuple[int, int]] = set()
+
+    def add(self, data: Buffer) -> Role:
+        reader = self._reader
+        header = reader.read(data)
+        self.is_exact &= reader.is_exact
+        if isinstance(reader, NalReader):
+            self._changed.update(
+                name for name in reader.sent if reader.sets[name] != self._configured.get(name)
+            )
+            if header[0] <= Role.ENTRY and self._changed.difference(reader.sent):
+                self.own_configs[len(self.rows) // 2] = self._with_sets(reader)
+            self._lone_fields = (self._lone_fields + 1) * reader.is_lone_field
+            if self._lone_fields > 3:
+                raise ContainerError(
+                    "its interlaced pictures have a packet for each field",
+                    "unsupported",
+                    "Encode it again with `ffmpeg -i IN -vf yadif OUT.mp4`.",
+                )
+        self.rows.extend(header)
+        return header[0]
+
+    def _with_sets(self, reader: NalReader) -> CodecConfig:
+        units = [reader.sets[name][0] for name in sorted(reader.sets)]
+        if (key := (self._config, *units)) not in self._configs:
+            self._configs[key] = with_parameter_sets(self._config, units)
+            self._config_bytes += sum(map(len, units))
+            if self._config_bytes > MAX_CONFIG_BYTES:
+                raise ContainerError(
+                    f"its parameter sets are past the limit of {MAX_CONFIG_BYTES} bytes", "too_large"
+                )
+        return self._configs[key]
+
+
+def scan_track(source: Source, track: Track) -> Scan:
+    check_limits(track)
+    scan = Scan(track.configs[0])
+    for config, (first, stop) in zip(track.configs, _sections(track)):
+        scan.configure(config)
+        for data in packets_of(source, track, first, stop):
+            check_stop()
+            scan.add(data)
+    return scan
+
+
+def _sections(track: Track) -> Iterator[tuple[int, int]]:
+    return pairwise([*track.config_starts, len(track.sizes)])
+
+
+def rebuilt_index(source: Source, track: Track, scan: Scan) -> StreamIndex:
+    check_limits(track)
+    roles, positions = np.array(scan.rows, np.int64).reshape(-1, 2).T.copy()
+    is_key = (roles <= Role.OPEN_KEY) | (track.is_key & (roles == Role.UNKNOWN))
+    is_hidden = roles == Role.HIDDEN
+    _open_at_entry(source, track, roles, is_key, is_hidden)
+    order, is_sure = _order_by_headers(track, positions, is_key, is_hidden)
+    doubtful = np.flatnonzero((roles == Role.ENTRY) & track.is_key & ~is_key)
+    is_unread = not scan.is_exact and (roles == Role.UNKNOWN).all()
+    is_claimed = track.has_order and not is_hidden.any() and (np.diff(track.show_times[order]) > 0).all()
+    if is_unread or len(doubtful) or not (is_sure and (scan.is_exact or is_claimed)):
+        decoded = _decoded(source, track, 0 if is_unread else int(is_key.argmax()))
+        order = np.array(list(decoded), np.int64)
+        is_hidden = ~np.isin(np.arange(len(roles)), order)
+        if is_unread:
+            is_key[order] = [each.is_key for each in decoded.values()]
+        _try_keyframes(source, track, scan, decoded, doubtful, is_key)
+    ranks = np.full(len(roles), len(roles))
+    ranks[order] = np.arange(len(order))
+    ranks[is_key & is_hidden] = np.minimum.accumulate(ranks[::-1])[::-1][is_key & is_hidden]
+    frames = np.flatnonzero(~is_hidden[track.packet_of_frame])
+    edits = np.searchsorted(track.edit_starts, frames, "right")
+    frames = frames[np.lexsort((ranks[track.packet_of_frame[frames]], edits))]
+    index = build_index(
+        source,
+        replace(
+            _with_own_configs(track, scan, is_key),
+            is_key=is_key,
+            show_times=ranks,
+            packet_of_frame=track.packet_of_frame[frames],
+            # Where a container has decode times alone, the nth picture that shows takes the nth of them.
+            times_ns=track.times_ns[frames if track.has_order else np.sort(frames)],
+        ),
+    )
+    if track.configs[0].codec in ("h264", "hevc"):
+        index.start_of_packet[is_hidden] = -1  # No picture is expected of them, as of leading pictures.
+    times_ns = rising_times(index.times_ns, index.gop_edges, track.frame_ns)
+    faults = _faults(track, index, is_key, frames)
+    if track.has_order and (np.diff(index.times_ns[index.times_ns != NO_TIME]) <= 0).any():
+        faults["its display times repeat, or go back"] = False
+    return replace(
+        index,
+        times_ns=times_ns,
+        is_verified=True,
+        correction="; ".join(faults) or None,
+        changes_frames=any(faults.values()),
+    )
+
+
+def _faults(track: Track, index: StreamIndex, is_key: Flags, frames: IntArray) -> dict[str, bool]:
+    """What the container got wrong, and whether a reader that trusts it gets other frames for that."""
+    first = int(is_key.argmax())
+    shown = frames[track.packet_of_frame[frames] >= first]
+    claimed = np.count_nonzero(track.packet_of_frame >= first)
+    found = [
+        ((track.is_key & ~is_key).any(), "it flags packets as keyframes that are none", True),
+        (
+            (is_key & ~track.is_key).any(),
+            "it leaves keyframes unflagged",
+            not track.is_key[first] or not track.is_key[list(track.config_starts[1:])].all(),
+        ),
+        (
+            track.has_order and (np.diff(shown) < 0).any(),
+            "its display times put frames in another order than the bitstream does",
+            True,
+        ),
+        (
+            track.has_order and len(shown) < claimed and track.configs[0].codec != "vp8",
+            "it lists packets as frames that show no picture",
+            True,
+        ),
+        (not set(index.configs) <= set(track.configs), "its codec parameters change unannounced", True),
+    ]
+    return {text: bool(matters) for is_found, text, matters in found if is_found}
+
+
+def _open_at_entry(source: Source, track: Track, roles: IntArray, is_key: Flags, is_hidden: Flags) -> None:
+    """A stream that was cut may begin to show before its first keyframe, where a decoder recovers."""
+    first_key = int(np.append(is_key, True).argmax())
+    entries = np.flatnonzero(roles[:first_key] == Role.ENTRY)
+    if len(entries):
+        first = int(entries[0])
+        shown = [packet for packet, _ in pictures_of(source, track, track.configs[0], first, first_key)]
+        is_key[first], is_hidden[first:first_key] = bool(shown), True
+        is_hidden[shown] = False
+
+
+def _order_by_headers(
+    track: Track, positions: IntArray, is_key: Flags, is_hidden: Flags
+) -> tuple[IntArray, bool]:
+    """The packets that show, in display order, and whether their positions leave no doubt of it."""
+    gops = is_key.cumsum()
+    is_lost = (positions == NO_POSITION) & ~is_hidden
+    for gop in np.unique(gops[is_lost]).tolist():
+        packets = np.arange(*gops.searchsorted([gop, gop + 1]))
+        packets = packets[~is_hidden[packets]]
+        positions[packets] = _with_lost(positions[packets], track.show_times[packets], track.has_order)
+    order = np.lexsort((positions, gops))
+    order = order[~is_hidden[order]]
+    return order, not (
+        (np.diff(positions[order]) == 0) & (np.diff(gops[order]) == 0) & (gops[order[1:]] > 0)
+    ).any()
+
+
+def _with_lost(positions: IntArray, show_times: IntArray, has_order: bool) -> IntArray:
+    """Positions for a GOP with damaged packets. They go where the container says, or else in the gaps."""
+    is_known = positions != NO_POSITION
+    known = positions[is_known]
+    if has_order and (np.diff(show_times[is_known][known.argsort()]) > 0).all():
+        return show_times.argsort(kind="stable").argsort()
+    step, taken = int(np.gcd.reduce(np.diff(known))) or 1, set(known.tolist())
+    start = int(positions[0]) if is_known[0] else min(taken, default=0) - step
+    free = (position for position in count(start, step) if position not in taken)
+    positions[~is_known] = np.fromiter(free, np.int64, len(positions) - len(known))
+    return positions
+
+
+class _Decoded(NamedTuple):
+    rank: int
+    is_key: bool
+    checksum: int | None
+
+
+def _checksum(picture: Picture | None) -> int | None:
+    if picture is None or isinstance(picture, np.ndarray):
+        return None
+    return zlib.crc32(b"".join(plane_view(plane).tobytes() for plane in picture.planes))
+
+
+def _decoded(source: Source, track: Track, begin: int) -> dict[int, _Decoded]:
+    """By packet, in display order: what a decode from `begin` shows."""
+    decoded: dict[int, _Decoded] = {}
+    for config, (first, stop) in zip(track.configs, _sections(track)):
+        for packet, picture in pictures_of(source, track, config, max(begin, first), stop):
+            is_key = getattr(picture, "key_frame", track.is_key[packet])
+            checksum = _checksum(picture) if config.codec == "h264" else None
+            decoded.setdefault(packet, _Decoded(len(decoded), is_key, checksum))
+    return decoded
+
+
+def _try_keyframes(
+    source: Source, track: Track, scan: Scan, decoded: dict[int, _Decoded], doubtful: IntArray, is_key: Flags
+) -> None:
+    """Accept those from which a decoder gives the same pictures as it does from the start."""
+    for first in reversed([packet for packet in doubtful.tolist() if packet in decoded]):
+        stop = first + 1 + int(np.append(is_key[first + 1 : first + _TRIAL_PACKETS], True).argmax())
+        config = scan.own_configs.get(first) or track.config_of(first)
+        later = [each for each in range(first, stop) if each in decoded and decoded[each] >= decoded[first]]
+        expected = sorted(later, key=decoded.__getitem__, reverse=True)
+        for packet, picture in pictures_of(source, track, config, first, stop):
+            if packet in decoded and decoded[packet] >= decoded[first]:
+                if expected[-1:] != [packet] or _checksum(picture) != decoded[packet].checksum:
+                    break
+                expected.pop()
+        is_key[first] = not expected
+
+
+def _with_own_configs(track: Track, scan: Scan, is_key: Flags) -> Track:
+    if not scan.own_configs:
+        return track
+    by_start = {0: track.configs[0]}
+    config = by_start[0]
+    for packet in np.flatnonzero(is_key).tolist():
+        if (own := scan.own_configs.get(packet) or track.config_of(packet)) != config:
+            config = by_start[packet] = own
+    return replace(track, configs=tuple(by_start.values()), config_starts=tuple(by_start))
