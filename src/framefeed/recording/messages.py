@@ -3,23 +3,31 @@
 import dataclasses
 import json
 import operator
-import re
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from framefeed.recording.records import Schema
+from framefeed.recording.ros_schemas import ros_decoder
 from framefeed.storage.source import Buffer
 
 Decode: TypeAlias = Callable[[Buffer], Any]
 
-MAX_ROS_SCHEMA_BYTES = 1 << 18
-# rosbags writes out code for each element of a fixed array of strings or messages.
-MAX_ROS_ARRAY_LENGTH = 1024
-
 
 class MessageError(Exception):
     """A message cannot be used. The caller adds the file, the topic and the message's number."""
+
+    kind, remedy = "damaged", "Leave this part of the recording out."
+
+
+class UnsupportedError(MessageError):
+    """The message may be just as its writer meant it."""
+
+    kind = "unsupported"
+
+    def __init__(self, cause: str, remedy: str = "Convert the topic, or leave it out.") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
 
 
 @lru_cache(maxsize=256)
@@ -39,7 +47,7 @@ def _guarded(decode: Decode, name: str, payload: Buffer) -> Any:
 
 
 def _refuse(cause: str, payload: Buffer) -> Any:
-    raise MessageError(cause)
+    raise UnsupportedError(cause)
 
 
 def _build(schema: Schema, encoding: str) -> Decode:
@@ -49,7 +57,7 @@ def _build(schema: Schema, encoding: str) -> Decode:
         return _protobuf(schema)
     if encoding in ("cdr", "ros1") and schema.encoding in ("ros1msg", "ros2msg", "ros2idl"):
         # Some converters call every channel "cdr". A ROS 1 definition can only describe ROS 1 bytes.
-        return _ros(schema, encoding == "ros1" or schema.encoding == "ros1msg")
+        return ros_decoder(schema, encoding == "ros1" or schema.encoding == "ros1msg")
     raise ValueError(
         f"{encoding!r} with a {schema.encoding!r} schema is none of protobuf, JSON, ROS 1 and ROS 2's CDR"
     )
@@ -70,50 +78,6 @@ def _protobuf(schema: Schema) -> Decode:
     for name in list(files):
         add(name)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(schema.name)).FromString  # type: ignore[return-value]
-
-
-def _ros(schema: Schema, is_ros1: bool) -> Decode:
-    from rosbags.typesys import Stores, get_types_from_idl, get_types_from_msg, get_typestore
-
-    if len(schema.data) > MAX_ROS_SCHEMA_BYTES:
-        raise ValueError(f"it is past the limit of {MAX_ROS_SCHEMA_BYTES} bytes")
-    package, _, short_name = re.sub("/msg/", "/", schema.name).rpartition("/")
-    name, text = f"{package}/msg/{short_name}", schema.data.decode(errors="replace")
-    types: dict[str, Any] = {}
-    if schema.encoding == "ros2idl":
-        for part in filter(str.strip, re.split(r"(?m)^=+\nIDL: .*$", text)):
-            types |= get_types_from_idl(part)
-    else:
-        types |= get_types_from_msg(text, name)
-    _check_ros_types(types)
-    store = get_typestore(Stores.EMPTY)
-    store.register({key: value for key, value in types.items() if key not in store.fielddefs})
-    store.get_msgdef(name)
-    return partial(store.deserialize_ros1 if is_ros1 else store.deserialize_cdr, typename=name)
-
-
-def _check_ros_types(types: dict[str, Any]) -> None:
-    """Refuse definitions that would cost time out of all proportion to their bytes."""
-    from rosbags.interfaces import Nodetype
-
-    @cache
-    def takes_room(name: str) -> bool:
-        if name not in types:
-            return True
-        fields = [kind for key, kind in types[name][1] if key != "structure_needs_at_least_one_member"]
-        return any(node != Nodetype.NAME or takes_room(detail) for node, detail in fields)
-
-    for _, fields in types.values():
-        for key, (node, detail) in fields:
-            if node in (Nodetype.ARRAY, Nodetype.SEQUENCE):
-                (element_node, element), length = detail
-                is_number = element_node == Nodetype.BASE and element[0] != "string"
-                if node == Nodetype.ARRAY and not 0 < length <= (
-                    1 << 31 if is_number else MAX_ROS_ARRAY_LENGTH
-                ):
-                    raise ValueError(f"the length of {key!r} is past the limit of {MAX_ROS_ARRAY_LENGTH}")
-                if element_node == Nodetype.NAME and not takes_room(element):
-                    raise ValueError(f"{key!r} is a list of empty messages")
 
 
 def field_names(message: Any) -> list[str]:
