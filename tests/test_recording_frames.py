@@ -128,11 +128,11 @@ def test_reading_through_decodes_and_reads_everything_once(long):
     assert episode.counters.bytes_read < 1.01 * long.stat().st_size
 
 
-def test_sampling_keyframes_looks_at_no_other_message(tmp_path, monkeypatch):
+def test_sampling_keyframes_looks_only_at_them_and_at_where_they_end(tmp_path, monkeypatch):
     path = write_recording(tmp_path / "a.mcap", video_messages(painted_packets(90, gop=30, b_frames=2)))
     message, seen = container.Container.message, set()
     monkeypatch.setattr(container.Container, "message", lambda *args: (seen.add(args[2]), message(*args))[1])
-    assert numbers(ff.Episode(path).frames(fps=1)) == [0, 30, 60] and seen == {0, 30, 60}
+    assert numbers(ff.Episode(path).frames(fps=1)) == [0, 30, 60] and seen == {0, 1, 30, 31, 60, 61}
 
 
 def test_a_gop_longer_than_the_frames_in_hand_is_decoded_once(tmp_path, monkeypatch):

@@ -129,6 +129,7 @@ Y, U, V = 81, 90, 240  # Red, in BT.601's limited range.
     ],
 )
 @pytest.mark.parametrize("image_size", [None, (20, 30)])
+@pytest.mark.filterwarnings("ignore:.*keep the top 8")
 def test_raw_encodings_that_need_converting(picture_of, encoding, stored, image_size):
     picture = picture_of("sensor_msgs/Image", "ros1", raw_fields(stored, encoding), image_size=image_size)
     assert np.abs(picture.transpose(1, 2, 0) - [255, 0, 0]).max() <= 3
@@ -199,7 +200,7 @@ def test_compressed_depth(picture_of, suffix, compress):
         ("sensor_msgs/Image", "cdr", raw_fields(RGB, "hsv8"), "'hsv8', is none of"),
         ("sensor_msgs/Image", "cdr", raw_fields(RGB, "rgb8", height=65), "but holds"),
         ("sensor_msgs/Image", "cdr", raw_fields(RGB, "rgb8", width=1 << 30), "past the limit"),
-        ("sensor_msgs/Image", "cdr", raw_fields(RGB, "bayer_rggb8", height=1), "odd size"),
+        ("sensor_msgs/Image", "cdr", raw_fields(GREY[:1], "bayer_rggb8", height=1), "odd size"),
         ("sensor_msgs/Image", "cdr", b"\0\1\0\0short", "not a whole sensor_msgs"),
         ("foxglove.RawImage", "json", {"data": "AAAA"}, "no field 'width'"),
         ("foxglove.RawImage", "flatbuffer", b"", "none of protobuf, JSON"),
@@ -225,6 +226,45 @@ def test_big_endian_cdr_and_idl_schemas():
     ):
         message = decoder_for(schema, "cdr")(struct.pack(">IdI2s", 0, 1.5, 2, b"ab"))
         assert (message.x, bytes(message.data)) == (1.5, b"ab")
+
+
+RULE = "=" * 80
+DEFINITIONS = {
+    "ros2msg": f"# Größe\nint8 ON=1\na/C inner\nuint8[] data\n{RULE}\nMSG: a/C\nfloat64 x\n",
+    "ros2idl": f'{RULE}\nIDL: a/msg/B\n#include "a/msg/C.idl"\n'
+    "module a { module msg { struct B {\na::msg::C inner;\nsequence<uint8> data; }; }; };\n"
+    f"{RULE}\nIDL: a/msg/C\nmodule a {{ module msg {{ struct C {{ double x; }}; }}; }};\n",
+}
+
+
+@pytest.mark.parametrize("language", DEFINITIONS)
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r\n", 3).encode(),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.replace("\n", " \t\n\n  ").encode(),
+        lambda text: text.replace(f"\n{RULE}", RULE).rstrip().encode(),
+        lambda text: text.encode("utf-8-sig") + b"\0",
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("cp1252"),
+    ],
+    ids=range(8),
+)
+def test_ros_schemas_as_editors_save_them(language, save):
+    decode = decoder_for(Schema("a/msg/B", language, save(DEFINITIONS[language])), "cdr")
+    message = decode(struct.pack(">IdI2s", 0, 1.5, 2, b"ab"))
+    assert (message.inner.x, bytes(message.data)) == (1.5, b"ab")
+
+
+def test_a_ros_schema_may_leave_out_only_the_standard_definitions():
+    payload = struct.pack(">IiI", 0, 3, 4)
+    assert (
+        decoder_for(Schema("a/B", "ros2msg", b"builtin_interfaces/Time at"), "cdr")(payload).at.nanosec == 4
+    )
+    with pytest.raises(MessageError, match="lacks the definition of a/msg/C"):
+        decoder_for(Schema("a/B", "ros2msg", b"a/C at"), "cdr")(payload)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import zlib
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
@@ -109,6 +110,15 @@ def image_file(pixels, kind="PNG"):
 
     Image.fromarray(pixels).save(file := io.BytesIO(), kind)
     return file.getvalue()
+
+
+def short_image(data):
+    """A JPEG or PNG of Pillow's that ends as its format demands, but lacks the last of its picture."""
+    if data.startswith(b"\xff\xd8"):
+        return data[: (data.index(b"\xff\xda") + 2 * len(data)) // 3] + data[-2:]
+    rows = zlib.decompress(data[41:-16])
+    chunk = b"IDAT" + zlib.compress(rows[: len(rows) // 2])
+    return data[:33] + (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) + data[-12:]
 
 
 def joint_messages(count, *, fps=30, topic=JOINTS, encoding="cdr"):

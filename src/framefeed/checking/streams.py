@@ -1,12 +1,12 @@
 """The faults that any camera's stream can have: of a video, of a topic, or of one file of a dataset."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.checking.faults import Faults
+from framefeed.checking.topics import check_topic
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import Stream
 from framefeed.engine.pixels import Size
@@ -38,7 +38,11 @@ def check_stream(subject: Subject, camera: str, faults: Faults, decode: bool, pr
         faults.add(broken, camera)
     if len(cut := cut_frames(stream, frame_ids)):
         faults.add(cut_off(stream, f"is cut off, and lacks frames {spans(cut.tolist())}"), camera)
-    lost = _lost_frames(stream, camera, faults, progress) if isinstance(stream, TopicStream) else cut
+    lost = (
+        check_topic(subject.engine, stream, camera, faults, progress)
+        if isinstance(stream, TopicStream)
+        else cut
+    )
     if not decode:
         return
     frame_ids, sizes = np.setdiff1d(frame_ids, lost), set[Size]()
@@ -76,23 +80,6 @@ def cut_frames(stream: Stream, frame_ids: IntArray) -> IntArray:
     cut_before = np.concatenate(([0], is_cut.cumsum()))
     cut: IntArray = frame_ids[cut_before[packets + 1 - first] > cut_before[starts - first]]
     return cut
-
-
-def _lost_frames(stream: TopicStream, camera: str, faults: Faults, progress: Progress) -> IntArray:
-    """A recording has no index of keyframes, so this reads the headers in its messages."""
-    starts: list[int] = []
-    with progress(camera, len(stream)) as advance:
-        for first in range(0, len(stream), _FRAMES_AT_ONCE):
-            starts += stream.starts(np.arange(first, min(first + _FRAMES_AT_ONCE, len(stream))))
-            advance(len(starts) - first)
-    lost = np.flatnonzero(np.array(starts) < 0)
-    by_cause: dict[str, list[int]] = defaultdict(list)
-    for run in np.split(lost, np.flatnonzero(np.diff(lost) > 1) + 1) if len(lost) else []:
-        by_cause[stream.cause(int(run[0]), starts[run[0]])] += run.tolist()
-    for cause, frames in by_cause.items():
-        cause = f"Frames {spans(frames)} cannot be decoded: {cause}."
-        faults.add(BadValueError(cause, kind="lost_frames", remedy="Leave them out."), camera)
-    return lost
 
 
 def _damage(

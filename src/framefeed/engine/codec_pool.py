@@ -4,9 +4,10 @@ import threading
 from collections.abc import Sequence
 from typing import Protocol
 
-from framefeed.engine.codecs import Codec, FfmpegCodec, ImageCodec
+from framefeed.engine.codecs import Codec, FfmpegCodec
+from framefeed.engine.image_codec import ImageCodec
 from framefeed.engine.index import CodecConfig, Stream
-from framefeed.engine.raw_codec import RobotCodec
+from framefeed.engine.raw_codec import robot_codec
 from framefeed.storage.source import Buffer
 
 # Bounds the memory of idle decoders, which keep their reference pictures' buffers.
@@ -45,7 +46,7 @@ class CodecPool:
 
     def _create(self, config: CodecConfig) -> Codec:
         if config.codec.startswith("robot/"):
-            return RobotCodec(config)
+            return robot_codec(config)
         return ImageCodec(config) if config.codec == "image" else FfmpegCodec(config)
 
     def give_back(self, codec: Codec) -> None:

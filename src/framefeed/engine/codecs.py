@@ -1,11 +1,9 @@
 """Decoders behind one interface."""
 
-import io
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias, cast
 
 import av
-import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.engine.bitstream import NalInspector
@@ -100,27 +98,3 @@ class FfmpegCodec(Codec):
     def reset(self) -> None:
         self._context.flush_buffers()
         self._tag_base += 1 << 32
-
-
-class ImageCodec(Codec):
-    """Whole image files. Pillow decodes them, as it does for lerobot: FFmpeg's JPEG pixels differ."""
-
-    def __init__(self, config: CodecConfig) -> None:
-        self.config = config
-
-    def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
-        if data is None:
-            return []
-        from PIL import Image  # Late, since video needs no Pillow.
-
-        try:
-            with Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"]) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise CodecError(f"the image is larger than the limit of {MAX_PIXELS} pixels")
-                pixels = np.asarray(image.convert("RGB") if image.mode == "P" else image)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise CodecError(f"it is not a whole PNG, JPEG, TIFF, WebP or BMP image ({error})") from None
-        return [(tag, pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1))]
-
-    def reset(self) -> None:
-        pass

@@ -1,53 +1,72 @@
-"""Decoders for the single pictures that robots publish: bare pixels, image files and compressed depth.
-
-Colour and 8-bit grey come out as FFmpeg frames, and so as RGB. Depth comes out as one finished plane.
+"""Decoders for the pictures that robots publish: bare pixels, image files, compressed depth, and video that
+does not show what it means. All end in `encodings.py`, so a picture is the same however it was stored.
 """
 
-import struct
+from contextlib import suppress
 from typing import Any
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.engine.codecs import Codec, CodecError, ImageCodec, Picture
-from framefeed.engine.index import MAX_PIXELS, CodecConfig
-from framefeed.engine.pixels import reformat
+from framefeed.engine.codecs import Codec, CodecError, FfmpegCodec, Picture
+from framefeed.engine.compressed_depth import compressed_depth, is_inverse
+from framefeed.engine.encodings import RAW, as_raw, frame_of, is_measure, raw_picture
+from framefeed.engine.image_codec import deep_channels, read_samples
+from framefeed.engine.index import UPRIGHT, CodecConfig
+from framefeed.engine.pixels import PixelFormat, convert, plane_view
 from framefeed.storage.source import Buffer
 
-RAW, STILL, COMPRESSED_DEPTH = "robot/raw", "robot/still", "robot/depth"
+STILL, COMPRESSED_DEPTH = "robot/still", "robot/depth"
+LUMA = "robot/luma"
+"""Video whose luma plane has a raw image's samples, as they are."""
+MOSAIC = "robot/mosaic"
+"""Video of a Bayer camera, which shows the mosaic in grey unless the recorder has made colour of it."""
 
-_BAYER = ("rggb", "bggr", "gbrg", "grbg")
-# By the encoding's name in ROS and Foxglove: FFmpeg's pixel format, and the bytes of one pixel.
-_COLOUR = {
-    "rgb8": ("rgb24", 3),
-    "bgr8": ("bgr24", 3),
-    "8uc3": ("bgr24", 3),
-    "rgba8": ("rgba", 4),
-    "bgra8": ("bgra", 4),
-    "8uc4": ("bgra", 4),
-    "rgb16": ("rgb48", 6),
-    "bgr16": ("bgr48", 6),
-    "mono8": ("gray", 1),
-    "8uc1": ("gray", 1),
-    "uyvy": ("uyvy422", 2),
-    "yuv422": ("uyvy422", 2),
-    "yuyv": ("yuyv422", 2),
-    "yuv422_yuy2": ("yuyv422", 2),
-    "nv12": ("nv12", 1),
-    "nv21": ("nv21", 1),
-    **{f"bayer_{order}{bits}": (f"bayer_{order}{bits}", bits // 8) for order in _BAYER for bits in (8, 16)},
-}
-_DEPTH = {"mono16": "u2", "16uc1": "u2", "32fc1": "f4"}
-_DEPTH_HEADER = struct.Struct("<iff")
+_RECAST = ("bayer", "rgb", "yu", "uy", "nv")
+"""The encodings under which an image file may show something else than it means."""
+_GREY_NOISE = 4
+_CODEC_NAMES = {STILL: "image", RAW: "raw", COMPRESSED_DEPTH: "compressedDepth"}
 
 
-def raw_config(encoding: str, width: int, height: int, step: int, big_endian: bool) -> CodecConfig:
-    layout = f"{'be' if big_endian else 'le'} {step} {encoding}"
-    return CodecConfig(RAW, layout.encode(errors="replace"), width, height)
+def recast_config(kind: str, video: CodecConfig, encoding: str) -> CodecConfig:
+    """`kind` is `LUMA` or `MOSAIC`."""
+    return CodecConfig(kind, f"{video.codec} {encoding} ".encode() + video.extradata)
 
 
-class RobotCodec(Codec):
+def robot_codec(config: CodecConfig) -> Codec:
+    return _RecastCodec(config) if config.codec in (LUMA, MOSAIC) else _SingleCodec(config)
+
+
+def codec_name(config: CodecConfig) -> str:
+    """For people."""
+    if config.codec in (LUMA, MOSAIC):
+        return config.extradata.partition(b" ")[0].decode(errors="replace")
+    return _CODEC_NAMES.get(config.codec, config.codec)
+
+
+def gives_depth(config: CodecConfig, data: Buffer) -> bool:
+    """Whether a packet's picture is one plane of more than 8 bits. Nothing is decoded."""
+    form = config.extradata.decode(errors="replace").lower()
+    if config.codec == STILL:
+        return is_measure(form) or (not form.startswith("bayer") and deep_channels(data) == 1)
+    if config.codec in (RAW, LUMA):
+        return is_measure(form.split(" ", 2)[2 if config.codec == RAW else 1])
+    return config.codec == COMPRESSED_DEPTH
+
+
+def is_plain(config: CodecConfig, data: Buffer) -> bool:
+    """Whether a single picture is whole, and is the same to a reader that heeds only how `format` begins."""
+    form = config.extradata.decode(errors="replace")
+    with suppress(CodecError):
+        if config.codec == STILL:
+            return not form.startswith(_RECAST) and _still(form, data, roughly=True) is not None
+        if config.codec in (RAW, COMPRESSED_DEPTH) and _SingleCodec(config).decode(data, 0):
+            return config.codec == RAW or is_inverse(form) == form.partition(" ")[2].startswith("32f")
+    return False
+
+
+class _SingleCodec(Codec):
     def __init__(self, config: CodecConfig) -> None:
         self.config = config
 
@@ -55,125 +74,69 @@ class RobotCodec(Codec):
         if data is None:
             return []
         if self.config.codec == RAW:
-            return [(tag, _raw(self.config, data))]
-        if self.config.codec == COMPRESSED_DEPTH:
-            return [(tag, _compressed_depth(self.config.extradata, data))]
-        return [(tag, _still(data))]
+            return [(tag, raw_picture(self.config, data))]
+        read = compressed_depth if self.config.codec == COMPRESSED_DEPTH else _still
+        return [(tag, read(self.config.extradata.decode(errors="replace"), data))]
 
     def reset(self) -> None:
         pass
 
 
-def _check_size(width: int, height: int) -> None:
-    if min(width, height) < 1 or width * height > MAX_PIXELS:
-        raise CodecError(f"a {width}x{height} picture is empty or past the limit of {MAX_PIXELS} pixels")
+class _RecastCodec(Codec):
+    def __init__(self, config: CodecConfig) -> None:
+        self.config = config
+        codec, _, rest = config.extradata.partition(b" ")
+        encoding, _, extradata = rest.partition(b" ")
+        self._encoding = encoding.decode(errors="replace")
+        self._video = FfmpegCodec(CodecConfig(codec.decode(errors="replace"), extradata))
+        self.inspector = self._video.inspector
+
+    def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
+        recast = self._luma if self.config.codec == LUMA else self._mosaic
+        return [
+            (shown, recast(frame) if isinstance(frame, av.VideoFrame) else None)
+            for shown, frame in self._video.decode(data, tag)
+        ]
+
+    def _luma(self, frame: av.VideoFrame) -> Picture:
+        bits, is_depth = frame.format.components[0].bits, is_measure(self._encoding)
+        if not frame.format.name.startswith(("gray", "yuv")) or (bits == 8 and is_depth):
+            raise CodecError(f"its {frame.format.name} video does not hold {self._encoding} samples")
+        plane = plane_view(frame.planes[0], np.uint8 if bits == 8 else np.uint16)
+        return as_raw(self._encoding, plane if bits == 8 or is_depth else plane << 16 - bits)
+
+    def _mosaic(self, frame: av.VideoFrame) -> Picture:
+        shown = np.dstack(list(convert(frame, PixelFormat(), UPRIGHT)))
+        return as_raw(self._encoding, shown[..., 1]) if _is_grey(shown) else frame
+
+    def reset(self) -> None:
+        self._video.reset()
 
 
-def _raw(config: CodecConfig, data: Buffer) -> Picture:
-    byte_order, step_text, encoding = config.extradata.decode(errors="replace").split(" ", 2)
-    width, height, name = config.width, config.height, encoding.lower()
-    _check_size(width, height)
-    if name in _DEPTH:
-        dtype = np.dtype((">" if byte_order == "be" else "<") + _DEPTH[name])
-        layout, pixel_bytes = "", dtype.itemsize
-    elif name in _COLOUR:
-        layout, pixel_bytes = _COLOUR[name]
-    else:
-        raise CodecError(f"its encoding, {encoding!r}, is none of {', '.join([*_COLOUR, *_DEPTH])}")
-    has_chroma_rows, is_bayer = layout.startswith("nv"), layout.startswith("bayer")
-    if (layout.endswith("422") and width % 2) or (
-        (has_chroma_rows or is_bayer) and (width % 2 or height % 2)
-    ):
-        raise CodecError(f"{encoding} cannot have the odd size {width}x{height}")
-    row_count, row_bytes = height * 3 // 2 if has_chroma_rows else height, width * pixel_bytes
-    step = int(step_text) or row_bytes
-    if step < row_bytes or len(data) < step * row_count:
+def _is_grey(pixels: NDArray[Any]) -> bool:
+    return pixels.shape[2] < 3 or bool(np.ptp(pixels[::4, ::4, :3], axis=2).max() <= _GREY_NOISE)
+
+
+def _still(encoding: str, data: Buffer, *, roughly: bool = False) -> Picture:
+    """`encoding` is that of the array that was compressed, or empty."""
+    pixels = read_samples(data, roughly=roughly)
+    height, width, channels = pixels.shape
+    is_deep, is_float = pixels.itemsize > 1, pixels.dtype.kind == "f"
+    is_mosaic = encoding.startswith("bayer") and _is_grey(pixels)
+    must_be_deep = is_measure(encoding) or (is_mosaic and encoding.endswith("16"))
+    if must_be_deep and (not is_deep or is_float != ("fc" in encoding)):
         raise CodecError(
-            f"it declares {width}x{height} {encoding} with {step} bytes a row, but holds {len(data)} bytes"
+            f"its format says {encoding}, but it holds {channels} channel(s) of {pixels.dtype}, so the "
+            "values are lost. Only PNG and TIFF hold 16 bits, and only TIFF floats"
         )
-    rows = np.frombuffer(data, np.uint8, step * row_count).reshape(row_count, step)[:, :row_bytes]
-    if not layout:
-        return rows.view(dtype).astype(dtype.newbyteorder("="))[None]
-    if layout.endswith("48"):  # Older FFmpeg goes through YUV, and loses contrast. Keep the high bytes.
-        layout, rows = layout.replace("48", "24"), rows[:, int(byte_order == "le") :: 2]
-    frame = _frame(layout + byte_order if layout.endswith("16") else layout, width, height, rows)
-    # Scaling before the colours are interpolated would take another route through FFmpeg.
-    return reformat(frame, "rgb24", (height, width)) if is_bayer else frame
-
-
-def _frame(layout: str, width: int, height: int, rows: NDArray[np.uint8]) -> av.VideoFrame:
-    try:
-        frame = av.VideoFrame(width, height, layout)
-    except (av.FFmpegError, ValueError) as error:
-        raise CodecError(f"FFmpeg cannot hold a {width}x{height} picture ({error})") from None
-    for plane, part in zip(frame.planes, (rows[:height], rows[height:])):
-        np.ndarray(part.shape, np.uint8, plane, 0, (plane.line_size, 1))[...] = part  # type: ignore[arg-type]
-    return frame
-
-
-def _planes(data: Buffer) -> NDArray[Any]:
-    ((_, planes),) = ImageCodec(CodecConfig("image")).decode(data, 0)
-    assert isinstance(planes, np.ndarray)
-    return planes
-
-
-def _still(data: Buffer) -> Picture:
-    planes = _planes(data)
-    channels, height, width = planes.shape
-    if planes.itemsize > 1:
-        return planes.astype(np.float32 if planes.dtype.kind == "f" else np.uint16)
-    if planes.dtype == bool:
-        planes = np.where(planes, np.uint8(255), np.uint8(0))
-    if channels == 4 and bytes(data[:2]) == b"\xff\xd8":
-        raise CodecError("it is a CMYK JPEG")
-    pixels = (planes[:1] if channels == 2 else planes).transpose(1, 2, 0)
-    layout = {1: "gray", 3: "rgb24", 4: "rgba"}[pixels.shape[2]]
-    return _frame(layout, width, height, pixels.reshape(height, -1))
-
-
-def _compressed_depth(form: bytes, data: Buffer) -> Picture:
-    """ROS's compressed_depth_image_transport: a header, and then 16-bit codes as PNG or RVL."""
-    if bytes(data[:4]) == b"\x89PNG":  # Some drivers leave the header out.
-        scale, offset, body = 0.0, 0.0, data
-    elif len(data) > _DEPTH_HEADER.size + 8:
-        (_, scale, offset), body = _DEPTH_HEADER.unpack_from(data), data[_DEPTH_HEADER.size :]
-    else:
-        raise CodecError("it is too short to be compressed depth")
-    codes = _rvl(body) if b"rvl" in form else _planes(body)
-    if len(codes) != 1 or codes.itemsize == 1:
-        raise CodecError("its depth image is not one 16-bit channel")
-    if not form.startswith(b"32f"):
-        return codes.astype(np.uint16)
-    if not scale:
-        raise CodecError("it lacks the header that turns its codes into metres")
-    with np.errstate(all="ignore"):
-        metres = np.float32(scale) / (codes.astype(np.float32) - np.float32(offset))
-    return np.where(codes == 0, np.float32("nan"), metres)
-
-
-def _rvl(data: Buffer) -> NDArray[np.uint16]:
-    """Wilson's "Fast Lossless Depth Image Compression": runs of zeros and of differences, in nibbles."""
-    width, height = struct.unpack_from("<II", data)
-    _check_size(width, height)
-    octets = np.frombuffer(data, "<u4", (len(data) - 8) // 4, 8).astype(">u4").view(np.uint8)
-    nibbles = np.stack([octets >> 4, octets & 15], 1).reshape(-1)
-    # A number is three bits a nibble, low ones first, and ends at a nibble whose top bit is clear.
-    ends = np.flatnonzero(nibbles < 8) + 1
-    lengths = np.diff(ends, prepend=0)
-    numbers = np.zeros(len(ends), np.int64)
-    for place in range(min(int(lengths.max(initial=0)), 11)):
-        longer = np.flatnonzero(lengths > place)
-        numbers[longer] |= (nibbles[ends[longer] - lengths[longer] + place] & 7).astype(np.int64) << 3 * place
-    runs, is_count = [], np.zeros(len(numbers), bool)
-    position, left = 0, width * height
-    while left > 0 and position + 2 <= len(numbers):
-        zeros, filled = numbers[position : position + 2].tolist()
-        is_count[position : position + 2] = True
-        runs += [zeros, filled]
-        position, left = position + 2 + filled, left - zeros - filled
-    if left or position > len(numbers):
-        raise CodecError(f"its RVL runs do not add up to {width}x{height} pixels")
-    steps = numbers[:position][~is_count[:position]]
-    codes = np.zeros(width * height, np.uint16)
-    codes[(np.arange(len(runs)) % 2 == 1).repeat(runs)] = np.cumsum(steps >> 1 ^ -(steps & 1))
-    return codes.reshape(1, height, width)
+    if is_mosaic:
+        return as_raw(encoding, pixels[..., 0])
+    is_packed = encoding.startswith(("yu", "uy")) and channels == 2
+    is_stacked = encoding.startswith("nv") and channels == 1 and not (height % 3 or is_deep)
+    if is_packed or is_stacked:
+        return as_raw(encoding, pixels)
+    if is_deep:
+        return pixels.reshape(1, height, width)
+    layouts = ("bgr24", "bgra") if encoding.startswith("rgb") else ("rgb24", "rgba")
+    layout, pixels = (layouts[channels - 3], pixels) if channels > 2 else ("gray", pixels[..., 0])
+    return frame_of(layout, width, height, pixels.reshape(height, -1))

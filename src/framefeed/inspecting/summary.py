@@ -7,7 +7,7 @@ import numpy as np
 
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import Stream
-from framefeed.engine.raw_codec import COMPRESSED_DEPTH, RAW, STILL
+from framefeed.engine.raw_codec import codec_name
 from framefeed.errors import FramefeedError
 from framefeed.inspecting.probe import decodable, decoded_sizes
 from framefeed.inspecting.progress import Progress
@@ -17,7 +17,6 @@ from framefeed.video.stream import FileStream
 
 FILES_TO_OPEN = 16
 _FRAMES_TO_LOCATE = 128
-_CODEC_NAMES = {STILL: "image", RAW: "raw", COMPRESSED_DEPTH: "compressedDepth"}
 
 
 def summarise(
@@ -78,13 +77,13 @@ def _of_streams(engine: Engine, streams: Iterator[Stream]) -> dict[str, Any]:
             )
         packets, starts = stream.locate(frame_ids)
         costs.append((len(stream), np.mean(np.subtract(packets, starts)) + 1))
-        codecs.add(stream.fetch([(int(starts[0]), int(starts[0]) + 1)])[0]().config.codec)
+        codecs.add(codec_name(stream.fetch([(int(starts[0]), int(starts[0]) + 1)])[0]().config))
         sizes |= decoded_sizes(engine, stream, frame_ids[:1])
     lengths = np.concatenate(gop_lengths)
     frames, means = zip(*costs)
     return {
         "files_opened": len(costs),
-        "codecs": sorted(_CODEC_NAMES.get(codec, codec) for codec in codecs),
+        "codecs": sorted(codecs),
         "sizes": [{"height": height, "width": width} for height, width in sorted(sizes)],
         "gop": {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())},
         "pictures_per_frame": round(float(np.average(means, weights=frames)), 2),

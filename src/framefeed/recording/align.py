@@ -12,6 +12,7 @@ from framefeed.arguments import IntArray
 from framefeed.engine.decode import MAX_REORDER
 from framefeed.engine.index import MAX_PACKETS
 from framefeed.errors import BadValueError
+from framefeed.recording.chain import Fault
 from framefeed.recording.clocks import passed_twice
 from framefeed.recording.container import Container
 from framefeed.recording.features import FieldPath
@@ -64,6 +65,35 @@ def align(
 ) -> Aligned:
     """`streams` is by topic. The ticks fall in step with the first topic."""
     times = _clock_times(container, list(dict.fromkeys([*streams, *(path.topic for path in paths)])), grid)
+    videos = {topic: stream for topic, stream in streams.items() if stream.is_video(range(len(stream)))}
+    for stream in videos.values():
+        stream.starts(np.zeros(1, np.int64))
+    # Most topics have a picture in each message. Where one turns out not to, ticks take only those that do.
+    aligned = None
+    while aligned is None:
+        frames = {topic: _frames(stream) for topic, stream in videos.items() if stream.has_extras}
+        aligned = _align(container, streams, videos, paths, grid, times, frames)
+    return aligned
+
+
+def _frames(stream: TopicStream) -> IntArray:
+    """The messages in which a picture begins, or else all."""
+    numbers = np.arange(len(stream))
+    frames: IntArray = numbers[np.array(stream.starts(numbers)) != Fault.NO_PICTURE]
+    return frames if len(frames) else numbers
+
+
+def _align(
+    container: Container,
+    streams: Mapping[str, TopicStream],
+    videos: Mapping[str, TopicStream],
+    paths: list[FieldPath],
+    grid: Grid,
+    all_times: dict[str, IntArray],
+    frames: dict[str, IntArray],
+) -> Aligned | None:
+    """`frames` has the messages to choose from, where not all. None if it proves to lack a topic."""
+    times = {topic: each[frames[topic]] if topic in frames else each for topic, each in all_times.items()}
     ticks = _ticks(container.name, times, grid)
     gaps = _end_gaps(container.name, times)
     picked, usable = {}, np.ones(len(ticks), bool)
@@ -73,14 +103,14 @@ def align(
         for first, stop in np.flatnonzero(np.diff(bad, prepend=False, append=False)).reshape(-1, 2).tolist():
             gaps.append(Gap(container.name, topic, int(ticks[first]), int(ticks[stop - 1]), cause(first)))
 
-    videos = {topic: stream for topic, stream in streams.items() if stream.is_video(range(len(stream)))}
     reset = (
         f"the {grid.clock} clock goes back and passes these times twice (try {grid.other_clock}, or split "
         "the recording where it goes back)"
     )
     for topic, times_ns in times.items():
-        picked[topic] = nearest_first(times_ns, ticks)
-        far = np.abs(times_ns[picked[topic]] - ticks) > round(grid.tolerance_s * 1e9)
+        nearest = nearest_first(times_ns, ticks)
+        picked[topic] = frames[topic][nearest] if topic in frames else nearest
+        far = np.abs(times_ns[nearest] - ticks) > round(grid.tolerance_s * 1e9)
         leave_out(topic, far, lambda _: f"no message lies within tolerance_s={grid.tolerance_s:g}")
         leave_out(
             topic,
@@ -106,8 +136,10 @@ def align(
 
     needs_reading = {*videos, *(path.topic for path in paths)}
     _visit(container, {topic: wanted[topic] for topic in wanted if topic in needs_reading}, read)
+    if any(stream.has_extras and topic not in frames for topic, stream in videos.items()):
+        return None
     for topic, stream in videos.items():
-        _check_display_order(stream, times[topic], grid)
+        _check_display_order(stream, all_times[topic], grid)
     near = usable.copy()
     for topic, stream in streams.items():
         starts = np.zeros(len(ticks), np.int64)
@@ -134,28 +166,33 @@ def _check_display_order(stream: TopicStream, times_ns: IntArray, grid: Grid) ->
             raise BadValueError(
                 f"{stream.name} has B-frames, and its {grid.clock} times are in decode order: frame "
                 f"{number} is shown before frame {before}, but its time is no earlier. Pictures would be "
-                f"matched with the wrong moments. Try {grid.other_clock}, or record without B-frames."
+                "matched with the wrong moments.",
+                kind="bad_times",
+                file=stream.file,
+                remedy=f"Try {grid.other_clock}, or record without B-frames.",
             )
 
 
 def _undecodable(stream: TopicStream, frame_ids: IntArray, faults: IntArray, tick: int) -> str:
-    return (
-        f"frame {frame_ids[tick]} cannot be decoded: {stream.cause(int(frame_ids[tick]), int(faults[tick]))}"
-    )
+    return f"frame {frame_ids[tick]} cannot be decoded: {stream.why(int(frame_ids[tick]), int(faults[tick]))}"
 
 
 def _clock_times(container: Container, topics: list[str], grid: Grid) -> dict[str, IntArray]:
     times = {topic: container.places(topic).times_ns for topic in topics}
     for topic, times_ns in times.items():
         if not len(times_ns):
-            raise BadValueError(f"{container.name}: {topic!r} has no messages. Leave the recording out.")
+            message, remedy = f"{container.name}: {topic!r} has no messages.", "Leave the recording out."
+            raise BadValueError(message, kind="missing_topic", file=container.name, remedy=remedy)
     if grid.clock == "capture":
         times = _capture_times(container, times)
     for topic, times_ns in times.items():
         if len(times_ns) > 1 and times_ns.min() == times_ns.max():
             raise BadValueError(
                 f"{container.name}: all {len(times_ns)} messages of {topic!r} have the same {grid.clock} "
-                f"time, {times_ns[0]} ns. Try {grid.other_clock}, or leave the recording out."
+                f"time, {times_ns[0]} ns.",
+                kind="bad_times",
+                file=container.name,
+                remedy=f"Try {grid.other_clock}, or leave the recording out.",
             )
     return times
 
@@ -164,7 +201,7 @@ def _capture_times(container: Container, times: dict[str, IntArray]) -> dict[str
     stamps = {topic: np.empty_like(times_ns) for topic, times_ns in times.items()}
 
     def read(topic: str, numbers: IntArray) -> None:
-        stamps[topic][numbers] = _each(container, topic, numbers, capture_time_ns, ' Try clock="log".')
+        stamps[topic][numbers] = _each(container, topic, numbers, capture_time_ns, 'Try clock="log".')
 
     _visit(container, {topic: np.arange(len(times_ns)) for topic, times_ns in times.items()}, read)
     return stamps
@@ -188,8 +225,10 @@ def _ticks(name: str, times: dict[str, IntArray], grid: Grid) -> IntArray:
     )
     cause = f"make {count} ticks, past the limit of {MAX_PACKETS}" if count else "share no stretch of time"
     raise BadValueError(
-        f"{name}: on the {grid.clock} clock its topics {cause}: {spans}. "
-        f"Try {grid.other_clock}, or leave the recording out."
+        f"{name}: on the {grid.clock} clock its topics {cause}: {spans}.",
+        kind="bad_times",
+        file=name,
+        remedy=f"Try {grid.other_clock}, or leave the recording out.",
     )
 
 
@@ -226,7 +265,9 @@ def _each(
             found.append(pick(container.message(topic, number)[1]))
         except MessageError as error:
             raise BadValueError(
-                f"{container.name}, topic {topic!r}, message {number}: {error}."
-                + (hint or " Correct features=, or leave the recording out.")
+                f"{container.name}, topic {topic!r}, message {number}: {error}.",
+                kind=error.kind,
+                file=container.name,
+                remedy=hint or "Correct features=, or leave the recording out.",
             ) from None
     return found

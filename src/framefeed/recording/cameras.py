@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from framefeed.engine.encodings import RAW, is_measure, packed_size, raw_config
+from framefeed.engine.image_codec import deep_channels
 from framefeed.engine.index import CodecConfig
-from framefeed.engine.raw_codec import COMPRESSED_DEPTH, STILL, raw_config
-from framefeed.recording.messages import MessageError, field, optional_field, whole_field
+from framefeed.engine.raw_codec import STILL
+from framefeed.recording.labels import DEEP_COLOUR, VIDEO_CODECS, Doubt, Label, read_label
+from framefeed.recording.messages import MessageError, UnsupportedError, field, optional_field, whole_field
 from framefeed.storage.source import Buffer
 
-VIDEO_CODECS = ("h264", "hevc", "vp9", "av1")
 CAMERA_TYPES = (
     "Foxglove's CompressedVideo, CompressedImage and RawImage, and ROS's Image, CompressedImage and "
     "FFMPEGPacket"
@@ -24,13 +26,12 @@ _TYPES = {
     "sensor_msgs": ("Image", "CompressedImage"),
     "ffmpeg_image_transport_msgs": ("FFMPEGPacket",),
 }
-# Formats name a codec or an encoder, as in "h265", "libx264" or "hevc_nvenc;nv12;bgr8".
-_CODEC_IN_FORMAT = {"264": "h264", "265": "hevc", "hevc": "hevc", "vp9": "vp9", "av1": "av1"}
 
 
 class Packet(NamedTuple):
     config: CodecConfig
     data: Buffer
+    label: Label
 
 
 @lru_cache(maxsize=256)
@@ -43,28 +44,34 @@ def camera_type(schema_name: str) -> str | None:
 def packet_of(schema_name: str, message: Any) -> Packet:
     kind = camera_type(schema_name)
     if kind is None:
-        raise MessageError(f"its type, {schema_name!r}, is not one that carries pictures")
+        raise UnsupportedError(f"its type, {schema_name!r}, is not one that carries pictures")
     data = _bytes(field(message, "data"))
     if kind in ("Image", "RawImage"):
         width, height, step = (whole_field(message, name) for name in ("width", "height", "step"))
-        big_endian = bool(optional_field(message, "is_bigendian"))
-        return Packet(raw_config(_text(message, "encoding"), width, height, step, big_endian), data)
-    config = _config(kind, _text(message, "encoding" if kind == "FFMPEGPacket" else "format"))
-    # A GOP's packets wait together, and views would keep all of their chunks in memory.
-    return Packet(config, bytes(data) if config.codec in VIDEO_CODECS else data)
+        encoding, big_endian = _text(message, "encoding"), bool(optional_field(message, "is_bigendian"))
+        doubt = _raw_doubt(encoding.lower(), width, height, step, len(data))
+        return Packet(raw_config(encoding, width, height, step, big_endian), data, Label(RAW, doubt=doubt))
+    text = _text(message, "encoding" if kind == "FFMPEGPacket" else "format")
+    label = read_label(text, kind == "CompressedImage")
+    if label.codec in VIDEO_CODECS:
+        # A GOP's packets wait together, and views would keep all of their chunks in memory.
+        return Packet(CodecConfig(label.codec), bytes(data), label)
+    if label.codec == STILL and not label.doubt and deep_channels(data) > 1:
+        label = label._replace(doubt=DEEP_COLOUR)
+    return Packet(CodecConfig(label.codec, label.stored.encode(errors="replace")), data, label)
 
 
 @lru_cache(maxsize=64)
-def _config(kind: str, text: str) -> CodecConfig:
-    name = text.lower()
-    if "compresseddepth" in name:
-        return CodecConfig(COMPRESSED_DEPTH, name.encode(errors="replace"))
-    for mark, codec in _CODEC_IN_FORMAT.items():
-        if mark in name:
-            return CodecConfig(codec)
-    if kind == "CompressedImage" or "jpeg" in name:
-        return CodecConfig(STILL)
-    raise MessageError(f"its format, {text!r}, is none of H.264, H.265, VP9 and AV1")
+def _raw_doubt(encoding: str, width: int, height: int, step: int, size: int) -> Doubt | None:
+    """Bytes to spare are padding, or else the size or the encoding is wrong."""
+    rows, row_bytes = packed_size(encoding, width, height)
+    step = step or row_bytes
+    if row_bytes > 0 and (size >= step * (rows + 1) or (step > row_bytes and not step % width)):
+        cause = (
+            f"it declares {width}x{height} {encoding}, which leaves {size - rows * row_bytes} bytes unread"
+        )
+        return Doubt("ambiguous_format", cause, "Look at a frame. If it is wrong, correct the publisher.")
+    return DEEP_COLOUR if "16" in encoding and not is_measure(encoding) else None
 
 
 def _text(message: Any, name: str) -> str:

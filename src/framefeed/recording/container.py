@@ -1,7 +1,6 @@
 """One MCAP file: its topics, where their messages lie, and the messages themselves."""
 
 import uuid
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import MAX_PACKETS
-from framefeed.errors import BadValueError, StorageError, printable
+from framefeed.errors import BadValueError, StorageError, warn_of
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.recording import records
@@ -43,10 +42,6 @@ _chunks: ProcessLocal[Lru[Buffer | str]] = ProcessLocal(
 _announced: ProcessLocal[WeakValueDictionary[tuple[int, int], Callable[[], Buffer]]] = ProcessLocal(
     WeakValueDictionary
 )
-
-
-def warn(message: str) -> None:
-    warnings.warn(printable(message), stacklevel=4)
 
 
 def open_recording(location: Location, access: Access) -> "Container":
@@ -88,14 +83,16 @@ class Container:
 
     def _scan(self, fault: RecordError | None) -> Layout:
         layout = ScannedLayout(self.source)
+        remedy = "`mcap recover` writes a complete file."
         if fault:
-            warn(f"{self.name} was read from end to end to find its messages, because {fault}.")
+            cause = f"{self.name} was read from end to end to find its messages, because {fault}."
+            warn_of(BadValueError(cause, kind="no_summary", file=self.name, remedy=remedy), stacklevel=3)
         if layout.cut is not None:
-            warn(
+            cause = (
                 f"{self.name} was cut off at byte {layout.cut.written} of {self.source.size}, with no "
-                f"footer. Its whole messages are read, as far as the record at byte {layout.cut.record}. "
-                "`mcap recover` writes a complete file."
+                f"footer. Its whole messages are read, as far as the record at byte {layout.cut.record}."
             )
+            warn_of(BadValueError(cause, kind="cut_short", file=self.name, remedy=remedy), stacklevel=3)
         return layout
 
     @contextmanager

@@ -13,18 +13,17 @@ from framefeed.arguments import one_of, seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.errors import BadTypeError, BadValueError
+from framefeed.errors import BadTypeError, BadValueError, warn_of
 from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, frame_cache
 from framefeed.loading.items import ImageTransforms
 from framefeed.loading.samples import Camera, Samples
 from framefeed.loading.windows import window_steps
 from framefeed.recording.align import Aligned, Gap, Grid, align
-from framefeed.recording.container import Container, warn
+from framefeed.recording.container import Container, open_recording
 from framefeed.recording.features import FieldPath
 from framefeed.recording.sampling import checked_fps
 from framefeed.recording.source import COUNTING_KEYS, RecordingSource
 from framefeed.recording.stream import TopicStream, camera_topics
-from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, ByteSpan, Location
 
 DEFAULT_TOLERANCE_TICKS = 0.75
@@ -113,7 +112,7 @@ class RecordingDataset(SampleDataset):
             )
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         access = Access(engine.counters, storage_options)
-        first = Container(open_source(locations[0], access))
+        first = open_recording(locations[0], access)
         name = first.name if len(locations) == 1 else f"{first.name} and {len(locations) - 1} more"
         topics = _camera_topics(cameras, first)
         fields = _field_paths(features, first)
@@ -130,29 +129,30 @@ class RecordingDataset(SampleDataset):
         parts: list[Aligned] = []
         is_remote = False
         for location in locations:
-            container = Container(open_source(location, access)) if parts else first
+            container = open_recording(location, access) if parts else first
             is_remote |= container.source.is_remote
             streams.append({topic: TopicStream(container, topic) for topic in topics.values()})
             every_path = [path for each in fields.values() for path in each]
             parts.append(part := align(container, streams[-1], every_path, grid))
             self.gaps += part.gaps
             if part.gaps and on_gap == "raise":
-                raise BadValueError(f'{_gap_text(part.gaps[0])}. Pass on_gap="split" to go round it.')
+                raise _gap_error("", part.gaps[0], 'Pass on_gap="split" to go round it.')
             lengths = np.diff(part.starts, append=len(part.times_ns)).tolist()
             self.spans += map(partial(Span, container.name), part.times_ns[part.starts].tolist(), lengths)
         if not self.spans:
-            raise BadValueError(f"{name} gives no samples. {_gap_text(self.gaps[0])}.")
+            raise _gap_error(f"{name} gives no samples. ", self.gaps[0])
         if self.gaps:
-            warn(
-                f"{len(self.gaps)} gap(s) give no samples, and episodes end at them; `gaps` lists them all. "
-                f"{_gap_text(self.gaps[0])}."
-            )
+            lead = "gap(s) give no samples, and episodes end at them; `gaps` lists them all. "
+            warn_of(_gap_error(f"{len(self.gaps)} {lead}", self.gaps[0]))
 
         self.tasks = list(dict.fromkeys(tasks))
         """The distinct tasks, in the order of `task_index`."""
         source = RecordingSource(name, fps, streams, parts, topics, fields, tasks, is_remote)
 
         shapes = {key: source.first_shape(key, engine) for key in topics}
+        for by_topic in streams:
+            for key, topic in topics.items():
+                by_topic[topic].must_be_depth = shapes[key][0] == 1
         colour = PixelFormat(to_float=None if return_uint8 else unit_floats)
         depth = PixelFormat("depth", to_float=_DepthValues(depth_output_unit))
         views = {key: Camera(depth if c == 1 else colour, (h, w)) for key, (c, h, w) in shapes.items()}
@@ -224,8 +224,7 @@ def _field_paths(features: Any, first: Container) -> dict[str, list[FieldPath]]:
     }
 
 
-def _gap_text(gap: Gap) -> str:
-    return (
-        f"{gap.recording}, topic {gap.topic!r}, from {gap.start_ns / 1e9:.3f} to {gap.end_ns / 1e9:.3f} s: "
-        f"{gap.cause}"
-    )
+def _gap_error(lead: str, gap: Gap, remedy: str | None = None) -> BadValueError:
+    times = f"from {gap.start_ns / 1e9:.3f} to {gap.end_ns / 1e9:.3f} s"
+    message = f"{lead}{gap.recording}, topic {gap.topic!r}, {times}: {gap.cause}."
+    return BadValueError(message, kind="gap", file=gap.recording, remedy=remedy)

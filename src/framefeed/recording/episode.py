@@ -86,7 +86,7 @@ class Episode:
         stream = self._stream(camera)
         frame_ids = sampled_frames(stream.times_ns, fps, start_s, end_s)
         pixels = pixel_format(image_size, letterbox, "uint8", rotate=True)
-        return FrameSequence(self._engine, stream, frame_ids, pixels, skips=True)
+        return FrameSequence(self._engine, stream, frame_ids, pixels, skips=True, is_sampled=fps is not None)
 
     def frames_at_indices(
         self,

@@ -26,7 +26,10 @@ class FieldPath:
         if not fitting:
             raise BadValueError(
                 f"{source}: {text!r} is not a topic followed by fields, as '/joint_states.position' and "
-                f"'/pose.pose.position.x' are. The topics are {list(topics)}."
+                f"'/pose.pose.position.x' are.",
+                kind="missing_topic",
+                file=source,
+                remedy=f"The topics are {list(topics)}.",
             )
         self.topic = max(fitting, key=len)
         self.text: str = text

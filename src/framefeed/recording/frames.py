@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.in_order import InOrder
 from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import Request
+from framefeed.errors import BadValueError, warn_of
 from framefeed.executor import Job, next_priority
 from framefeed.recording.chain import Fault
-from framefeed.recording.container import warn
 from framefeed.recording.stream import TopicStream
 
 # Decoded frames that wait for their turn.
@@ -23,7 +24,9 @@ MAX_AHEAD_BYTES = 64 << 20
 MAX_AHEAD_FRAMES = 256
 _PIECES_A_THREAD = 4
 _LOCATED_AT_ONCE = 8
-_SKIPPED = (Fault.NO_KEYFRAME, Fault.LOST_MESSAGE, Fault.NO_PICTURE, Fault.NO_PARAMETERS)
+_SKIPPED = (Fault.NO_KEYFRAME, Fault.LOST_MESSAGE, Fault.NO_PICTURE, Fault.NO_PARAMETERS, Fault.CUT)
+# How many messages from one that is no frame its picture may lie.
+_MAX_EXTRAS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +47,22 @@ class FrameSequence:
     """Frames that are read only as they are iterated. Each iteration starts afresh. Pickles."""
 
     def __init__(
-        self, engine: Engine, stream: TopicStream, frame_ids: IntArray, pixels: PixelFormat, *, skips: bool
+        self,
+        engine: Engine,
+        stream: TopicStream,
+        frame_ids: IntArray,
+        pixels: PixelFormat,
+        *,
+        skips: bool,
+        is_sampled: bool = False,
     ) -> None:
+        """`is_sampled` says that the messages were chosen for their times, so a neighbour may stand in."""
         self._engine = engine
         self._stream = stream
         self._asked = frame_ids
         self._pixels = pixels
         self._skips = skips
+        self._is_sampled = is_sampled
 
     @cached_property
     def _frame_ids(self) -> IntArray:
@@ -58,7 +70,7 @@ class FrameSequence:
         if not self._skips or not len(self._asked):
             return self._asked
         for count in range(len(self._asked)):
-            if self._stream.starts(self._asked[count : count + 1])[0] not in _SKIPPED:
+            if self._placed(self._asked[count : count + 1])[0][1] not in _SKIPPED:
                 break
         else:
             self._stream.locate(self._asked[:1])  # Nothing can be decoded, and this says why.
@@ -73,20 +85,47 @@ class FrameSequence:
 
     def _warn(self, skipped: list[int]) -> None:
         if skipped:
-            first = skipped[0]
-            cause = self._stream.cause(first, self._stream.starts(np.array([first]))[0])
-            warn(
-                f"{self._stream.name}: skipping {len(skipped)} sampled frame(s), from {first} to "
-                f"{skipped[-1]}. Frame {first} cannot be decoded: {cause}."
+            first, fault = self._placed(np.array(skipped[:1]))[0]
+            message = (
+                f"{self._stream.name}: skipping {len(skipped)} sampled frame(s), from {skipped[0]} to "
+                f"{skipped[-1]}. Frame {first} cannot be decoded: {self._stream.why(first, fault)}."
             )
+            warn_of(BadValueError(message, kind="skipped", file=self._stream.file), None, 3)
+
+    def _placed(self, frame_ids: IntArray) -> list[tuple[int, int]]:
+        """Each frame with its start."""
+        return [
+            self._nearest_picture(frame_id)
+            if self._is_sampled and start == Fault.NO_PICTURE
+            else (frame_id, start)
+            for frame_id, start in zip(frame_ids.tolist(), self._stream.starts(frame_ids))
+        ]
+
+    def _nearest_picture(self, number: int) -> tuple[int, int]:
+        """Of those before and after a message that is no frame. A tie goes to the later one."""
+        stream, found = self._stream, list[tuple[int, int]]()
+        for side in (range(number + 1, len(stream)), range(number - 1, -1, -1)):
+            placed = ((each, stream.starts(np.array([each]))[0]) for each in side[:_MAX_EXTRAS])
+            found += islice((each for each in placed if each[1] != Fault.NO_PICTURE), 1)
+        times_ns = stream.times_ns
+        return min(
+            found,
+            key=lambda each: abs(int(times_ns[each[0]] - times_ns[number])),
+            default=(number, Fault.NO_PICTURE),
+        )
 
     def _located(self) -> Iterator[tuple[int, int]]:
         """Each frame that is not skipped, with its start."""
         skipped: list[int] = []
+        last, has_met_extra = -1, False
         for position in range(0, len(self._frame_ids), _LOCATED_AT_ONCE):
-            frame_ids = self._frame_ids[position : position + _LOCATED_AT_ONCE]
-            for frame_id, start in zip(frame_ids.tolist(), self._stream.starts(frame_ids)):
+            for frame_id, start in self._placed(self._frame_ids[position : position + _LOCATED_AT_ONCE]):
+                # Every picture may have messages beside it that are no frame. One warning tells of them all.
+                if (self._is_sampled and frame_id == last) or (has_met_extra and start == Fault.NO_PICTURE):
+                    continue
+                last = frame_id
                 if self._skips and start in _SKIPPED:
+                    has_met_extra |= start == Fault.NO_PICTURE and not skipped
                     skipped.append(frame_id)
                     continue
                 self._warn(skipped)

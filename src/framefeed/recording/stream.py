@@ -2,25 +2,35 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import CodecConfig, Gop, Packets, Places
-from framefeed.errors import BadValueError
+from framefeed.engine.raw_codec import gives_depth, is_plain
+from framefeed.errors import BadValueError, warn_of
 from framefeed.process import process_lock
-from framefeed.recording.cameras import CAMERA_TYPES, VIDEO_CODECS, Packet, camera_type, packet_of
+from framefeed.recording.cameras import CAMERA_TYPES, Packet, camera_type, packet_of
 from framefeed.recording.chain import Chain, Fault
-from framefeed.recording.clocks import jumps
-from framefeed.recording.container import Container, warn
-from framefeed.recording.headers import Headers, Role, read_headers
-from framefeed.recording.messages import MessageError
+from framefeed.recording.clocks import jumps, prompt_ns
+from framefeed.recording.container import Container
+from framefeed.recording.headers import Headers, read_headers
+from framefeed.recording.labels import VIDEO_CODECS, Doubt
+from framefeed.recording.messages import MessageError, UnsupportedError
+from framefeed.recording.runs import key_config, video_packets
 from framefeed.storage.source import Buffer
 from framefeed.video.stream import TimedStream
 
 MAX_RUN_BYTES = 1 << 30
 """The most encoded bytes from a keyframe to a frame, which are in memory together."""
+_CAUSES: dict[int, str] = {
+    Fault.NO_KEYFRAME: "the recording lacks the keyframe that it rests on, since it starts in mid-GOP",
+    Fault.NO_PICTURE: "its message holds no picture of its own",
+    Fault.LOST_MESSAGE: "a picture that it rests on was never recorded, as when a recorder drops messages",
+    Fault.CUT: "the end of its picture is missing, or is in a later message that cannot be read",
+}
 
 
 def camera_topics(container: Container) -> list[str]:
@@ -33,9 +43,17 @@ def _packet(container: Container, topic: str, number: int) -> Packet:
 
 def _inspect(container: Container, topic: str, number: int) -> tuple[Headers, bytes, int]:
     if container.is_shared(topic, number):
-        raise MessageError("two channels take turns on its topic, so their video streams are mixed")
-    config, data = _packet(container, topic, number)
-    return *read_headers(config.codec, data), container.sequence(topic, number)
+        raise UnsupportedError("two channels take turns on its topic, so their video streams are mixed")
+    _, data, label = _packet(container, topic, number)
+    return *read_headers(label, data), container.sequence(topic, number)
+
+
+def _is_prompt(times_ns: IntArray, limit_ns: float, number: int) -> bool:
+    return bool(abs(times_ns[number] - times_ns[number - 1]) <= limit_ns)
+
+
+def _shares_chunk(chunks: NDArray[np.int32], number: int) -> bool:
+    return bool(chunks[number] == chunks[number - 1])
 
 
 class TopicStream(TimedStream):
@@ -47,18 +65,33 @@ class TopicStream(TimedStream):
         if not any(map(camera_type, names)):
             cause = f"its type, {names[0]!r}, is unknown as a camera's" if names else "it has no messages"
             raise BadValueError(
-                f"{self.name}: {cause}. Pictures are read from {CAMERA_TYPES}. "
-                f"This recording's cameras are {camera_topics(container)}."
+                f"{self.name}: {cause}.",
+                kind="unsupported",
+                camera=topic,
+                file=container.name,
+                remedy=f"Pictures are read from {CAMERA_TYPES}. "
+                f"This recording's cameras are {camera_topics(container)}.",
             )
-        self.identity = f"{container.source.identity}#{topic}"
+        self.released_identity = f"{container.source.identity}#{topic}"
+        self.identity = f"{self.released_identity}|checked"
         self._container = container
         self._topic = topic
         self._places = container.places(topic)
         self.times_ns = self._places.times_ns
+        self._prompt_ns = prompt_ns(self.times_ns)
         self._chain = Chain(
-            len(self), partial(_inspect, container, topic), partial(container.lost_before, topic)
+            len(self),
+            partial(_inspect, container, topic),
+            partial(container.lost_before, topic),
+            partial(_is_prompt, self.times_ns, self._prompt_ns),
+            partial(_shares_chunk, self._places.chunks),
         )
-        self._has_warned = False
+        self.must_be_depth: bool | None = None
+        """Set by a reader that takes all pictures for depth, or all for colour. Others then raise."""
+        self._warned: set[str] = set()
+        """The kinds of warning that it has given."""
+        self._jumps: dict[bool, IntArray] = {}
+        self._vouched = np.zeros(len(self), bool)
         self._lock = process_lock()
         self._last_gop = Gop(0, 0, 0, 0)
         kinds = {camera_type(name) for name in names}
@@ -66,6 +99,10 @@ class TopicStream(TimedStream):
         """None while it is open whether `CompressedImage` messages hold video, as some encoders' do."""
         if "CompressedImage" not in kinds:
             self._is_video = not kinds <= {"Image", "RawImage"}
+
+    @property
+    def file(self) -> str:
+        return self._container.name
 
     def __len__(self) -> int:
         return len(self.times_ns)
@@ -92,65 +129,90 @@ class TopicStream(TimedStream):
                     self._chain.start(number)
             starts = [self._chain.start(number) for number in wanted]
         self._warn_of_jumps(wanted, starts)
+        if (uneven := self._chain.uneven_at) is not None:
+            cause = (
+                f"frame {uneven} is split over another number of messages than the one before it. If slices "
+                "were lost, the pictures up to the next keyframe may be wrong. This is the only warning"
+            )
+            self._warn(Doubt("uneven_slices", cause, "Look at those frames, or leave them out."))
         return starts
 
-    @cached_property
-    def _jumps(self) -> IntArray:
-        return jumps(self.times_ns)
+    @property
+    def has_extras(self) -> bool:
+        """Whether any message seen so far is no frame, but parameter sets or the rest of a picture."""
+        return self._chain.has_extras
+
+    def _warn(self, doubt: Doubt) -> None:
+        if doubt.kind not in self._warned:
+            self._warned.add(doubt.kind)
+            message = f"{self.name}: {doubt.cause}."
+            fault = BadValueError(message, kind=doubt.kind, file=self.file, remedy=doubt.remedy)
+            warn_of(fault, f"{self.name}: {doubt.kind}", 4)
 
     def _warn_of_jumps(self, frame_ids: list[int], starts: list[int]) -> None:
         """Once, when a frame is to be decoded across a jump in log time. See Note [Lost messages]."""
-        if self._has_warned or not len(self._jumps):
+        if (in_bursts := self.has_extras) not in self._jumps:
+            if in_bursts:  # Only the first message of each picture keeps time.
+                leading = np.flatnonzero(np.append(True, np.abs(np.diff(self.times_ns)) > self._prompt_ns))
+                self._jumps[True] = leading[jumps(self.times_ns[leading])]
+            else:
+                self._jumps[False] = jumps(self.times_ns)
+        if "time_jump" in self._warned or not len(found := self._jumps[in_bursts]):
             return
-        firsts, stops = self._jumps.searchsorted([starts, frame_ids], "right")
+        firsts, stops = found.searchsorted([starts, frame_ids], "right")
         if len(across := firsts[(firsts < stops) & (np.array(starts) >= 0)]):
-            self._has_warned, number = True, int(self._jumps[across[0]])
+            number = int(found[across[0]])
             jump_s = (self.times_ns[number] - self.times_ns[number - 1]) / 1e9
-            warn(
-                f"{self.name}: the log time jumps by {jump_s:.3f} s "
-                f"before frame {number}, which is not a keyframe. If messages were lost there, the pictures "
-                f"up to the next keyframe may be wrong. The topic has {len(self._jumps)} such jump(s), and "
-                "this is its only warning. Look at those frames, or leave them out."
+            cause = (
+                f"the log time jumps by {jump_s:.3f} s before frame {number}, which is not a keyframe. If "
+                "messages were lost there, the pictures up to the next keyframe may be wrong. The topic has "
+                f"{len(found)} such jump(s), and this is its only warning"
             )
+            self._warn(Doubt("time_jump", cause, "Look at those frames, or leave them out."))
 
     def shown_early(self) -> list[tuple[int, int]]:
         """Neighbours, among the frames located so far, of which the second is shown first."""
         with self._lock.get():
             return list(self._chain.shown_early())
 
-    def cause(self, frame_id: int, fault: int) -> str:
-        if fault == Fault.NO_KEYFRAME:
-            return "the recording lacks the keyframe that it rests on, since it starts in mid-GOP"
-        if fault == Fault.NO_PICTURE:
-            return "its message holds no picture"
+    def why(self, frame_id: int, fault: int) -> MessageError:
+        """What is wrong with a frame for which `starts` gives this `Fault`."""
+        if fault in _CAUSES:
+            return MessageError(_CAUSES[fault])
         with self._lock.get():
             first = self._chain.broken_at(frame_id)
             if fault == Fault.NO_PARAMETERS:
                 missing = " and no ".join(self._chain.missing_sets(first))
-                return f"the recording has no {missing} at or before its keyframe, message {first}"
-        if fault == Fault.UNREADABLE:
-            try:
-                _inspect(self._container, self._topic, first)
-            except MessageError as error:
-                return str(error) if first == frame_id else f"it rests on message {first}, where {error}"
-        return "a picture that it rests on was never recorded, as when a recorder drops messages"
+                return MessageError(
+                    f"the recording has no {missing} at or before its keyframe, message {first}"
+                )
+        try:
+            _inspect(self._container, self._topic, first)
+        except MessageError as error:
+            why = error
+        else:
+            why = UnsupportedError(
+                "the data holds more than one picture, and a frame is one message",
+                "Publish one picture a message, or join the messages' data in a file for ff.Video.",
+            )
+        why.args = why.args if first == frame_id else (f"it rests on message {first}, where {why}",)
+        return why
 
-    def _error(self, frame_id: int, cause: str) -> BadValueError:
-        return BadValueError(
-            f"{self.name}, frame {frame_id} cannot be decoded: {cause}. Leave this part of the recording out."
-        )
+    def _error(self, frame_id: int, why: MessageError) -> BadValueError:
+        message = f"{self.name}, frame {frame_id} cannot be decoded: {why}."
+        return BadValueError(message, kind=why.kind, file=self.file, remedy=why.remedy)
 
     def locate(self, frame_ids: IntArray) -> Places:
         starts = np.array(self.starts(frame_ids), np.int64)
         if (lost := starts < 0).any():
-            frame_id, fault = int(frame_ids[lost.argmax()]), int(starts[lost.argmax()])
-            raise self._error(frame_id, self.cause(frame_id, fault))
+            frame_id = int(frame_ids[lost.argmax()])
+            raise self._error(frame_id, self.why(frame_id, int(starts[lost.argmax()])))
         return frame_ids, starts
 
     def gop(self, frame_id: int) -> Gop:
         """In file order, leading pictures part an open GOP's keyframe from the rest: three GOPs here."""
         gop = self._last_gop
-        if gop.first_frame_id <= frame_id < gop.stop_packet:
+        if 0 <= frame_id - gop.first_frame_id < gop.frame_count:
             return gop
         first, stop = frame_id, frame_id + 1
         (start,) = self.starts(np.array([frame_id]))
@@ -161,7 +223,12 @@ class TopicStream(TimedStream):
                 first -= 1
             while stop < len(self) and self._chain.start(stop) == start:
                 stop += 1
-        self._last_gop = gop = Gop(first, stop - first, start, stop)
+            # Messages that are no frame part the frames too, but their packets go on to the GOP's end.
+            stop_packet = after = stop
+            while after < len(self) and (found := self._chain.start(after)) in (start, Fault.NO_PICTURE):
+                after += 1
+                stop_packet = after if found == start else stop_packet
+        self._last_gop = gop = Gop(first, stop - first, start, stop_packet)
         return gop
 
     def keyframes(self) -> IntArray:
@@ -181,29 +248,64 @@ class TopicStream(TimedStream):
 
     def _packets(self, first: int, stop: int, announced: object) -> Packets:
         """Holding `announced` keeps the reads of the chunks going."""
-        # The configuration matters only to a run that begins at a keyframe.
         config, size = CodecConfig(""), 0
         data: list[Buffer] = []
-        for number in range(first, stop):
+        end = self._chain.rest(stop - 1).stop if self._is_video and first < stop else stop
+        for number in range(first, end):
             try:
-                config, part = _packet(self._container, self._topic, number)
+                config, part, label = _packet(self._container, self._topic, number)
             except MessageError as error:
-                raise self._error(number, str(error)) from None
+                raise self._error(number, error) from None
             data.append(part)
             if (size := size + len(part)) > MAX_RUN_BYTES:
-                raise self._error(
-                    stop - 1, f"its keyframe is more than the limit of {MAX_RUN_BYTES} bytes back"
-                )
-        if config.codec not in VIDEO_CODECS:
-            return Packets(config, data)
-        if not self._is_video:
-            raise self._error(first, "its topic changes from whole images to video")
-        # All this is known since `locate`, so decode threads need not wait for one that reads chunks.
-        headers = self._chain.headers(first)
-        is_key = headers.role in (Role.KEY, Role.OPEN_KEY)
-        sets = b"".join(each[2] for each in self._chain.sets(first)) if is_key else b""
-        if config.codec != "av1":
-            return Packets(config._replace(extradata=sets), data)
-        if not headers.sets_before:  # dav1d takes its sequence header only from a packet.
-            data[0] = sets + data[0]
-        return Packets(config, data)
+                why = UnsupportedError(f"its keyframe is more than the limit of {MAX_RUN_BYTES} bytes back")
+                raise self._error(stop - 1, why)
+            if label.doubt and config.codec not in VIDEO_CODECS:
+                self._warn(label.doubt)
+        try:
+            if config.codec not in VIDEO_CODECS:
+                packets, doubt = Packets(config, data), None
+            elif self._is_video:
+                packets, doubt = video_packets(self._chain, first, stop, data)
+            else:
+                raise UnsupportedError("its topic changes from whole images to video")
+            if data and (not self._is_video or self._chain.is_key(first)):
+                self._check_kind(packets.config, data[0])
+        except MessageError as error:
+            raise self._error(first, error) from None
+        if doubt:
+            self._warn(doubt)
+        return packets
+
+    def _check_kind(self, config: CodecConfig, data: Buffer) -> None:
+        if self.must_be_depth is not None and gives_depth(config, data) != self.must_be_depth:
+            this, first = ("not ", "") if self.must_be_depth else ("", " not")
+            raise UnsupportedError(
+                f"it is {this}16-bit or float depth, and this camera's first picture is{first}",
+                "Train on the two kinds as separate cameras, or leave one of them out.",
+            )
+
+    def is_depth(self, frame_id: int) -> bool:
+        """By the headers of a frame that can be decoded."""
+        (start,) = self.starts(np.array([frame_id]))
+        config, data = self._packets(start, start + 1, None)
+        return gives_depth(config, data[0])
+
+    def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
+        """Those releases joined no messages, heeded no encoding in a `format`, and missed short images."""
+        return [partial(self._vouch, first, stop - 1) for first, stop in spans]
+
+    def _vouch(self, key: int, number: int) -> bool:
+        chain = self._chain
+        with suppress(MessageError):
+            if self._is_video:
+                config, _ = key_config(chain, key, b"")
+                self._check_kind(config, b"")
+                is_split = chain.has_extras and any(map(chain.rest, range(key, number + 1)))
+                return config.codec in VIDEO_CODECS and not is_split
+            if not self._vouched[number]:
+                config, data, _ = _packet(self._container, self._topic, number)
+                self._check_kind(config, data)
+                self._vouched[number] = is_plain(config, data)
+            return bool(self._vouched[number])
+        return False
