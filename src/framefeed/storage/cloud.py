@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from datetime import timedelta
+from email.utils import formatdate
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -159,6 +160,8 @@ class _DirectRoute(_BucketRoute):
         result = obstore.get().get(self._bucket.store(), self._key, options={"range": (begin, end)})
         meta, (first, stop) = result.meta, result.range
         headers = {"content-range": f"bytes {first}-{stop - 1}/{meta['size']}", "etag": meta["e_tag"] or ""}
+        if meta["e_tag"]:  # Without one, the time would pass for a version, and obstore may have made it up.
+            headers["last-modified"] = formatdate(meta["last_modified"].timestamp(), usegmt=True)
         return Reply(206, headers, memoryview(result.bytes()))
 
 

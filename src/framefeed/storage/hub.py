@@ -80,7 +80,8 @@ class _Hub:
         try:
             return retried(self._name, self.options, lambda: once()[0])
         except StorageError as error:
-            raise StorageError(f"{error} To read a downloaded copy alone, set HF_HUB_OFFLINE=1.") from None
+            error.remedy = f"{error.remedy} To read a downloaded copy alone, set HF_HUB_OFFLINE=1."
+            raise
 
     def commit(self, repo: str, revisions: Sequence[str]) -> str:
         """That of the first of these revisions that exists."""
@@ -145,7 +146,7 @@ class _HubFolder(RemoteFolder):
         super().__init__(
             f"hf://{kind}/{repo}{f'@{commit}' if commit else ''}/{path}".rstrip("/"), access.counters
         )
-        self._hub = hub
+        self._hub, self._is_fixed = hub, bool(commit)
         self._snapshot = snapshot
         self._prefix = f"{path}/" if path else ""
         at = f"{commit}/" if commit else ""
@@ -174,8 +175,9 @@ class _OfflineFolder(LocalFolder):
     def _open(self, relative: str) -> Source:
         try:
             return super()._open(relative)
-        except MissingFileError:
-            raise MissingFileError(f"{self.name}/{relative}: no such file.{self.why_partial}") from None
+        except MissingFileError as error:
+            cause = f"{error.detail}{self.why_partial}"
+            raise MissingFileError(cause, kind=error.kind, file=error.file) from None
 
 
 def _is_on(variable: str) -> bool:

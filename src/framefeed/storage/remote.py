@@ -2,10 +2,13 @@
 
 import re
 import secrets
+import time
 from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from copy import copy
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any
 
@@ -17,7 +20,7 @@ from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.fetch_ahead import AnnouncedRead
 from framefeed.storage.route import BROKEN, Reply, Route, refusal, retried
-from framefeed.storage.source import Buffer, Folder, Source
+from framefeed.storage.source import Buffer, Folder, Source, changed_error
 
 WAITING_THREADS = 64
 # The request that learns a file's size and version also brings its start: a container's header, or the
@@ -34,6 +37,12 @@ _heads: ProcessLocal[Lru[Buffer]] = ProcessLocal(
 
 def _version(reply: Reply) -> str:
     return reply.headers.get("etag", "").removeprefix("W/") or reply.headers.get("last-modified", "")
+
+
+def _time_s(reply: Reply, header: str) -> float | None:
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(reply.headers.get(header, "")).timestamp()
+    return None
 
 
 def _whole_size(reply: Reply) -> int | None:
@@ -79,6 +88,8 @@ class RemoteFile(Source):
         self._version = _version(reply)
         self.is_versioned = bool(self._version)
         self.identity = f"{route.place}:{self.size}:{self._version or secrets.token_hex(16)}"
+        self._written_s = _time_s(reply, "last-modified") or 0.0
+        self._opened_s = _time_s(reply, "date") or int(time.time())
         self._head_len = len(head)
         _heads.get().get(self.identity, lambda: head)
 
@@ -92,6 +103,15 @@ class RemoteFile(Source):
             return lambda: kept
         begin = partial(self._begin, offset, offset + length)
         return AnnouncedRead(length, begin, self._route.options.fetch_ahead)
+
+    def check_against(self, first: "RemoteFile") -> None:
+        """Raise if this may belong to a later dataset than a file that was opened before it."""
+        if self._written_s < first._opened_s:
+            return
+        if first._written_s + 1 < first._opened_s < self._written_s:
+            raise changed_error(self.name, "the object was written after its dataset was opened")
+        # Times come in whole seconds, and some servers call every file new.
+        first._same_version(first._reply(0, 1))
 
     def _kept(self, offset: int, length: int) -> Buffer | None:
         if not length:
@@ -128,7 +148,7 @@ class RemoteFile(Source):
         if reply.status == 416 or (
             reply.status == 206 and (_version(reply), _whole_size(reply)) != (self._version, self.size)
         ):
-            raise StorageError(f"{self.name}: the object was replaced after it was opened. Open it again.")
+            raise changed_error(self.name, "the object was replaced after it was opened")
         return self._body(reply)
 
     def _body(self, reply: Reply) -> Buffer:
@@ -136,11 +156,14 @@ class RemoteFile(Source):
             raise refusal(self.name, reply, self._route.remedy)
         if reply.status != 206:
             raise StorageError(
-                f"{self.name}: the server ignores Range requests, so it cannot give part of a file. "
-                "Serve the file from one that supports them, or download it."
+                f"{self.name}: the server ignores Range requests, so it cannot give part of a file.",
+                kind="unsupported",
+                file=self.name,
+                remedy="Serve the file from one that supports them, or download it.",
             )
         if reply.headers.get("content-encoding", "identity") not in ("identity", "", "aws-chunked"):
-            raise StorageError(f"{self.name}: it is served compressed. Store it without a Content-Encoding.")
+            cause, remedy = f"{self.name}: it is served compressed.", "Store it without a Content-Encoding."
+            raise StorageError(cause, kind="unsupported", file=self.name, remedy=remedy)
         self._counters._count_read(len(reply.body))
         return reply.body
 
@@ -155,7 +178,10 @@ def _settle(future: Future[Buffer], read: Callable[[], Buffer]) -> None:
 
 
 def open_route(route: Route, counters: Counters) -> Source:
-    file, limit = RemoteFile(route, counters), route.options.disk_cache
+    return _through_disk_cache(RemoteFile(route, counters), route.options.disk_cache)
+
+
+def _through_disk_cache(file: RemoteFile, limit: int | None) -> Source:
     return CachedSource(file, limit) if limit != 0 and file.is_versioned else file
 
 
@@ -167,11 +193,15 @@ class RemoteFolder(Folder):
     """Remembers each file that it has opened or found missing, and hands that on to workers."""
 
     is_remote = True
+    _is_fixed = False
+    """Whether its name says which version of each file is meant."""
 
     def __init__(self, name: str, counters: Counters) -> None:
         self.name = name
         self._counters = counters
-        self._opened: dict[str, Source | str] = {}
+        self._opened: dict[str, Source | MissingFileError] = {}
+        self._first: RemoteFile | None = None
+        """The first file that was opened, which stands for the dataset."""
         self._gates = ProcessLocal(_new_gates)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -184,16 +214,23 @@ class RemoteFolder(Folder):
         if relative not in self._opened:
             self._gates.get().get(relative, partial(self._open_once, relative))
         found = self._opened[relative]
-        if isinstance(found, str):
-            raise MissingFileError(found)
+        if isinstance(found, MissingFileError):
+            raise copy(found)
         return found
 
     def _open_once(self, relative: str) -> bool:
         if relative not in self._opened:
+            route = self.route(relative)
             try:
-                self._opened.setdefault(relative, open_route(self.route(relative), self._counters))
+                file = RemoteFile(route, self._counters)
             except MissingFileError as error:
-                self._opened.setdefault(relative, error.args[0])
+                self._opened.setdefault(relative, copy(error))
+                return True
+            if self._first is None:
+                self._first = file
+            elif not self._is_fixed:
+                file.check_against(self._first)
+            self._opened.setdefault(relative, _through_disk_cache(file, route.options.disk_cache))
         return True
 
     def open_width(self) -> int:

@@ -88,7 +88,12 @@ def retried(
                 else "Check the address and the network, or raise retries or timeout_s"
             )
             cause = reply.cause or f"the server answered {reply.status}"
-            raise StorageError(f"{name}: {cause}, on the last of {tries} tries. {remedy} in storage_options.")
+            raise StorageError(
+                f"{name}: {cause}, on the last of {tries} tries.",
+                kind="unreachable",
+                file=name,
+                remedy=f"{remedy} in storage_options.",
+            )
         until = time.monotonic() + wait_s
         while (left_s := until - time.monotonic()) > 0:
             if wanted and wanted.cancelled():
@@ -113,11 +118,11 @@ def _asked_wait_s(reply: Reply) -> float:
 def refusal(name: str, reply: Reply, remedy: str) -> StorageError:
     """The error for a final reply that is not good. `remedy` is that for denied access."""
     if reply.status in (401, 403):
-        return AccessDeniedError(f"{name}: access is denied ({reply.status}). {remedy}")
+        cause = f"{name}: access is denied ({reply.status})."
+        return AccessDeniedError(cause, kind="access_denied", file=name, remedy=remedy)
     if reply.status in (404, 410):
-        return MissingFileError(
-            f"{name}: no such object ({reply.status}). Check the URL, or upload it again."
-        )
-    if reply.cause:
-        return StorageError(f"{name}: {reply.cause}. Check the URL and storage_options.")
-    return StorageError(f"{name}: the server answered {reply.status}. Check the URL. {remedy}")
+        cause, remedy = f"{name}: no such object ({reply.status}).", "Check the URL, or upload it again."
+        return MissingFileError(cause, kind="missing_file", file=name, remedy=remedy)
+    cause = reply.cause or f"the server answered {reply.status}"
+    remedy = "Check the URL and storage_options." if reply.cause else f"Check the URL. {remedy}"
+    return StorageError(f"{name}: {cause}.", kind="unreachable", file=name, remedy=remedy)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from framefeed.arguments import whole_number
 from framefeed.counters import Counters
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, StorageError
 from framefeed.storage.urls import shown
 
 Buffer: TypeAlias = bytes | memoryview
@@ -43,6 +43,10 @@ class Access:
 
     counters: Counters = field(default_factory=Counters)
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+
+def changed_error(name: str, cause: str = "the file changed after it was opened") -> StorageError:
+    return StorageError(f"{name}: {cause}.", kind="changed", file=name, remedy="Open it again.")
 
 
 class Source(ABC):
@@ -88,8 +92,10 @@ class Folder(ABC):
         parts = relative.replace("\\", "/").split("/")
         if not parts[0] or ".." in parts or "\0" in relative or ":" in parts[0]:
             raise BadValueError(
-                f"{self.name}: the path {relative!r} leaves the dataset's folder. "
-                "Paths in the metadata must be relative, without '..'."
+                f"{self.name}: the path {relative!r} leaves the dataset's folder.",
+                kind="bad_path",
+                file=self.name,
+                remedy="Paths in the metadata must be relative, without '..'.",
             )
         return self._open("/".join(part for part in parts if part not in ("", ".")))
 
@@ -112,8 +118,10 @@ class SpanSource(Source):
         self.name = f"{whole.name}[{offset}:{offset + length}]"
         if offset + length > whole.size:
             raise BadValueError(
-                f"{self.name}: the span ends past the object's {whole.size} bytes. "
-                "Check its offset and length."
+                f"{self.name}: the span ends past the object's {whole.size} bytes.",
+                kind="bad_span",
+                file=whole.name,
+                remedy="Check its offset and length.",
             )
         self.size = length
         self.identity = f"{whole.identity}[{offset}:{offset + length}]"
