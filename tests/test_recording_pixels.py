@@ -3,71 +3,21 @@
 import struct
 import warnings
 import zlib
-from fractions import Fraction
 
-import av
 import numpy as np
 import pytest
 
 import framefeed as ff
 from framefeed.recording.sample_depth import sample_depth
-from support.media import ENCODERS, paint, scheduling_kept
-from support.recordings import CAMERA, Message, image_file, tick_ns, write_recording
+from support.pictures import DEPTH, GREY, MOSAIC, RGB, raw, still, video, write_pictures
+from support.recordings import CAMERA, image_file
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-RGB = paint(1234)
-GREY = RGB[..., 0].copy()
-MOSAIC = np.where(
-    np.indices((64, 96)).sum(0) % 2,
-    RGB[..., 1],
-    RGB[..., 0] // 2 + np.arange(64, dtype="u1")[:, None] % 2 * 90,
-)
-DEPTH = (np.arange(64 * 96).reshape(64, 96) * 7).astype(np.uint16)
-LOSSLESS = {
-    "h264": {"qp": "0", "preset": "ultrafast"},
-    "hevc": {"preset": "ultrafast", "x265-params": "lossless=1:bframes=0:pools=none:log-level=none"},
-    "av1": {"preset": "12"},
-}
-
-
-def raw(pixels, encoding, **fields):
-    pixels = np.ascontiguousarray(pixels)
-    size = {"height": 64, "width": 96, "step": pixels.strides[0]}
-    return "sensor_msgs/Image", size | {"encoding": encoding, "data": pixels.tobytes()} | fields
-
-
-def still(pixels, form, kind="PNG"):
-    data = pixels if isinstance(pixels, bytes) else image_file(np.ascontiguousarray(pixels), kind)
-    return "sensor_msgs/CompressedImage", {"format": form, "data": data}
-
-
-@scheduling_kept()
-def video(pixels, form, codec, layout, *, source=None, chroma=128):
-    """One keyframe, whose luma is `pixels`, or else FFmpeg's conversion of them from `source`."""
-    if source:
-        frame = av.VideoFrame.from_ndarray(pixels, source).reformat(format=layout)
-    else:
-        frame = av.VideoFrame(96, 64, layout)
-        for number, plane in enumerate(frame.planes):
-            shape, strides = (plane.height, plane.width), (plane.line_size, pixels.itemsize)
-            np.ndarray(shape, pixels.dtype, plane, 0, strides)[:] = chroma if number else pixels
-    context = av.CodecContext.create(ENCODERS[codec], "w")
-    context.height, context.width, context.pix_fmt, context.time_base = 64, 96, layout, Fraction(1, 30)
-    context.options, context.framerate, frame.pts = dict(LOSSLESS[codec]), Fraction(30), 0
-    (packet,) = context.encode(frame) + context.encode(None)
-    return still(bytes(packet), form)
 
 
 @pytest.fixture
 def record(tmp_path):
-    def write(*pictures):
-        messages = [
-            Message(CAMERA, name, "cdr", tick_ns(n), fields) for n, (name, fields) in enumerate(pictures)
-        ]
-        return write_recording(tmp_path / f"{len(list(tmp_path.iterdir()))}.mcap", messages)
-
-    return write
+    return lambda *pictures: write_pictures(tmp_path / f"{len(list(tmp_path.iterdir()))}.mcap", *pictures)
 
 
 def first(path, **options):

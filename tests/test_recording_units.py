@@ -6,24 +6,13 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.engine.syntax import obus
 from support.media import painted_numbers
+from support.pictures import SLICED, unit_messages
 from support.recordings import CAMERA, encode, numbers, painted_packets, video_messages, write_recording
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 COUNT = 24
-SLICED = {
-    "h264": {"x264-params": "keyint=12:scenecut=0:bframes=0:slices=2:aud=1"},
-    "hevc": {"x265-params": "keyint=12:scenecut=0:bframes=0:slices=2:ctu=16:open-gop=0:log-level=none"},
-    "av1": {},
-}
-
-
-def units(codec, data):
-    if codec == "av1":
-        return [bytes(whole) for _, whole, _ in obus(memoryview(data))]
-    return [b"\0\0\1" + unit for unit in data.split(b"\0\0\1")[1:]]
 
 
 @pytest.fixture(scope="module", params=SLICED)
@@ -33,14 +22,6 @@ def stream(request):
     if codec == "av1":  # Its encoder reorders unless it is told not to.
         return codec, encode(COUNT, codec, options={"svtav1-params": "pred-struct=1"})
     return codec, encode(COUNT, codec, options=SLICED[codec])
-
-
-def unit_messages(codec, packets, spacing_ns=1000):
-    return [
-        whole._replace(fields=whole.fields | {"data": unit}, time_ns=whole.time_ns + n * spacing_ns)
-        for whole in video_messages(packets, codec)
-        for n, unit in enumerate(units(codec, whole.fields["data"]))
-    ]
 
 
 def dataset(path, **options):

@@ -67,6 +67,14 @@ def read_image(data: Buffer, *, roughly: bool = False) -> Still:
     return still._replace(has_more=True) if data.find(jpeg.MAGIC, end) >= 0 else still
 
 
+def is_whole(data: Buffer) -> bool:
+    try:
+        read_image(data, roughly=True)
+    except CodecError:
+        return False
+    return True
+
+
 def read_samples(data: Buffer, *, roughly: bool = False) -> NDArray[Any]:
     """An image file's (height, width, channels): 8 bits, or one channel of uint16 or float32."""
     pixels, mode, has_more = read_image(data, roughly=roughly)

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.engine.image_codec import is_whole
 from framefeed.engine.index import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.errors import BadValueError
 from framefeed.executor import Lane, call
@@ -23,6 +26,10 @@ _GROUPS_AT_ONCE = 8
 _groups: ProcessLocal[Lru[Any]] = ProcessLocal(
     lambda: Lru(MAX_GROUP_BYTES, lambda array: 4096 + array.nbytes)
 )
+# For each column of a file, the rows whose images have proved whole.
+_vouched: ProcessLocal[Lru[NDArray[np.bool_]]] = ProcessLocal(
+    lambda: Lru(1 << 26, lambda rows: 512 + len(rows))
+)
 
 
 class _ImageStream(Stream):
@@ -30,7 +37,8 @@ class _ImageStream(Stream):
         self._file = file
         self._key = key
         self.name = file.parquet.name
-        self.identity = f"{file.parquet.source.identity}#{key}"
+        self.released_identity = f"{file.parquet.source.identity}#{key}"
+        self.identity = f"{self.released_identity}|checked"
 
     def __len__(self) -> int:
         return int(self._file.group_edges[-1])
@@ -48,6 +56,15 @@ class _ImageStream(Stream):
                     # A failure here is met again, and reported, by the thread that needs the image.
                     call(Lane("images", _GROUPS_AT_ONCE), partial(self._fetch_group, group))
         return [partial(self._image, row) for row, _ in spans]
+
+    def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
+        """Those releases filled in an image that stops early."""
+        sound = _vouched.get().get(self.identity, lambda: np.zeros(len(self), bool))
+        return [partial(self._vouch, sound, row) for row, _ in spans]
+
+    def _vouch(self, sound: NDArray[np.bool_], row: int) -> bool:
+        sound[row] = sound[row] or is_whole(self._image(row).data[0])
+        return bool(sound[row])
 
     def _fetch_group(self, group: int) -> None:
         self._images(group)
