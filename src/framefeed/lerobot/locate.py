@@ -5,7 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from framefeed.errors import StorageError
 from framefeed.storage.cache_home import hub_home
+from framefeed.storage.formats import wrong_path
 from framefeed.storage.locations import open_folder
 from framefeed.storage.source import Access, Folder
 from framefeed.storage.urls import scheme_of
@@ -31,14 +33,19 @@ def locate_dataset(
     location = root or _default_root(repo_id, subfolder or "", revision, repo_type)
     if token is not None and scheme_of(os.fspath(location)) == "hf":
         access = replace(access, storage_options={**(access.storage_options or {}), "token": token})
-    return open_folder(
-        location,
-        access,
-        subfolder,
-        revision=revision,
-        default_revisions=_DEFAULT_REVISIONS,
-        hub_caches=[_lerobot_home() / "hub"],
-    )
+    try:
+        return open_folder(
+            location,
+            access,
+            subfolder,
+            revision=revision,
+            default_revisions=_DEFAULT_REVISIONS,
+            hub_caches=[_lerobot_home() / "hub"],
+        )
+    except StorageError as error:  # A relative path with one slash looks like an id on the Hub.
+        if other := wrong_path(root or repo_id, "a LeRobot dataset", type(error)):
+            raise other from error
+        raise
 
 
 def _default_root(repo_id: str | os.PathLike[str], subfolder: str, revision: str | None, kind: str) -> str:

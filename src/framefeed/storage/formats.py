@@ -1,7 +1,8 @@
 """Names what a file or a folder really is, once it has failed to open as something else.
 
 Each function gives the error to raise in place of the caller's own, or None if the format is unknown too.
-`wanted` is what the caller tried to open, such as "a video".
+`wanted` is what the caller tried to open, such as "a video". Where a file could not be opened at all, the
+error stays a `StorageError`.
 """
 
 import os
@@ -14,7 +15,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from framefeed.counters import Counters
-from framefeed.errors import BadValueError, FramefeedError
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, StorageError
 from framefeed.storage.local import LocalFile, LocalFolder
 from framefeed.storage.source import Buffer, Folder, Source, SourceFile
 
@@ -23,6 +24,7 @@ _HEAD_BYTES = 1 << 18
 _MAX_ENTRIES = 2000
 _MAX_DEPTH = 3
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_BAG_MARK = "rosbag2_bagfile_information"
 _ZARR_MARKERS = (".zgroup", ".zarray", "zarr.json")
 _TELLING_NAME = re.compile(
     r"\.(hdf5|h5|hdf|bag|db3|mcap|zstd?|zarr\.zip|tfrecords?([-.].*)?)$", re.IGNORECASE
@@ -34,9 +36,11 @@ class Format(NamedTuple):
     remedy: str
     kind: str = "wrong_format"
 
-    def error(self, name: str, wanted: str, subject: str = "it is") -> BadValueError:
+    def error(
+        self, name: str, wanted: str, raised: type[FramefeedError] = BadValueError, subject: str = "it is"
+    ) -> FramefeedError:
         message = f"{name} cannot be read as {wanted}: {subject} {self.what}."
-        return BadValueError(message, kind=self.kind, file=name, remedy=self.remedy)
+        return raised(message, kind=self.kind, file=name, remedy=self.remedy)
 
 
 def _to_lerobot(reader: str) -> str:
@@ -83,20 +87,20 @@ _BY_MAGIC = {
 }
 
 
-def wrong_file(source: Source, wanted: str) -> BadValueError | None:
+def wrong_file(source: Source, wanted: str) -> FramefeedError | None:
     found = _file_format(source)
     return found.error(source.name, wanted) if found else None
 
 
-def wrong_folder(folder: Folder, wanted: str) -> BadValueError | None:
+def wrong_folder(folder: Folder, wanted: str) -> FramefeedError | None:
     """A remote folder is known only by the files at its top that describe it. It is never listed."""
     if isinstance(folder, LocalFolder):
-        return wrong_path(folder.name, wanted)
+        return wrong_path(folder.name, wanted, MissingFileError)
     found = _described_format(folder)
-    return found.error(folder.name, wanted) if found else None
+    return found.error(folder.name, wanted, MissingFileError) if found else None
 
 
-def wrong_path(path: object, wanted: str) -> BadValueError | None:
+def wrong_path(path: object, wanted: str, raised: type[StorageError] = StorageError) -> FramefeedError | None:
     """For a local file or folder. Anything else, such as a URL, gives None."""
     if not isinstance(path, str | os.PathLike):
         return None
@@ -107,11 +111,11 @@ def wrong_path(path: object, wanted: str) -> BadValueError | None:
         return None
     elif not (found := _described_format(LocalFolder(name, Counters()))):
         for inner, found in _formats_inside(name):
-            return found.error(name, wanted, f"it holds {os.path.relpath(inner, name)}, which is")
-    return found.error(name, wanted) if found else None
+            return found.error(name, wanted, raised, f"it holds {os.path.relpath(inner, name)}, which is")
+    return found.error(name, wanted, raised) if found else None
 
 
-def wrong_message(payload: Buffer, name: str, wanted: str) -> BadValueError | None:
+def wrong_message(payload: Buffer, name: str, wanted: str) -> FramefeedError | None:
     """For a message of the recording `name` that its schema could not decode."""
     return _ZSTD_MESSAGES.error(name, wanted) if bytes(payload[:4]) == _ZSTD_MAGIC else None
 
@@ -134,6 +138,9 @@ def _file_format(source: Source) -> Format | None:
         file.seek(-_HEAD_BYTES, os.SEEK_END)  # A zip file lists its members at its end.
         names = head + file.read()
         return _ZARR if any(marker.encode() in names for marker in _ZARR_MARKERS) else None
+    if head.startswith(_BAG_MARK.encode()):
+        found = _bag_format(head.decode(errors="replace")) or _MCAP
+        return found._replace(what=f"the description of {found.what}")
     return _head_format(head)
 
 
@@ -166,6 +173,15 @@ def _is_tfrecord(head: bytes) -> bool:
     return head[8:12] == ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
 
 
+def _bag_format(metadata: str) -> Format | None:
+    """None for a bag of plain MCAP files."""
+    said = dict(re.findall(r"(storage_identifier|compression_mode): *['\"]?(\w+)", metadata.lower()))
+    mode, is_db3 = said.get("compression_mode"), said.get("storage_identifier") == "sqlite3"
+    if mode == "file":
+        return _ZSTD_DB3 if is_db3 else _ZSTD_MCAP
+    return _ZSTD_MESSAGES if mode == "message" else _DB3_BAG if is_db3 else None
+
+
 def _described_format(folder: Folder) -> Format | None:
     """By the file in which a folder of each format describes itself."""
 
@@ -174,12 +190,8 @@ def _described_format(folder: Folder) -> Format | None:
             return SourceFile(folder.open(name)).read(1 << 22).decode(errors="replace").lower()
         return ""
 
-    if "rosbag2_bagfile_information" in (bag := text("metadata.yaml")):
-        said = dict(re.findall(r"(storage_identifier|compression_mode): *['\"]?(\w+)", bag))
-        mode, is_db3 = said.get("compression_mode"), said.get("storage_identifier") == "sqlite3"
-        if mode == "file":
-            return _ZSTD_DB3 if is_db3 else _ZSTD_MCAP
-        return _ZSTD_MESSAGES if mode == "message" else _DB3_BAG if is_db3 else None
+    if _BAG_MARK in (bag := text("metadata.yaml")):
+        return _bag_format(bag)
     if any("zarr_format" in text(marker) for marker in _ZARR_MARKERS):
         return _ZARR
     return _TFRECORD if "tfrecord" in text("dataset_info.json") else None
