@@ -16,6 +16,8 @@ class Counters:
     read_requests: int = 0
     cache_hits: int = 0
     peak_parallel_decodes: int = 0
+    samples_skipped: int = 0
+    """Those that loaders have left out under `on_error="skip"`."""
 
     def __post_init__(self) -> None:
         self._decoding = 0
@@ -31,6 +33,10 @@ class Counters:
     def _count_hits(self, frames: int) -> None:
         with _lock.get():
             self.cache_hits += frames
+
+    def _count_skipped(self, samples: int) -> None:
+        with _lock.get():
+            self.samples_skipped += samples
 
     def _count_packets(self, packets: int) -> None:
         with _lock.get():
@@ -55,4 +61,5 @@ class Counters:
             self.bytes_read += other.bytes_read
             self.read_requests += other.read_requests
             self.cache_hits += other.cache_hits
+            self.samples_skipped += other.samples_skipped
             self.peak_parallel_decodes = max(self.peak_parallel_decodes, other.peak_parallel_decodes)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from framefeed.executor import Scope, call, result_of
 from framefeed.loading.arrays import as_array_type, pinned
@@ -17,7 +17,7 @@ from framefeed.loading.blocks import Block, BlockOrder
 from framefeed.loading.feed import WAITERS, Feed, Feeds, Task
 from framefeed.loading.helpers.crew import crew, helpers_wanted
 from framefeed.loading.helpers.helper import HelperEndedError
-from framefeed.loading.items import ItemDataset
+from framefeed.loading.items import Delivered, ItemDataset, Read
 from framefeed.loading.picks import Picks
 from framefeed.threads import budget_bytes
 
@@ -25,8 +25,6 @@ DEFAULT_PREFETCH = 2
 _REMOTE_BATCHES = 8
 _REMOTE_SAMPLES = 64
 
-END = object()
-"""What a pass gives after its last batch."""
 Picked = Picks | Exception
 """A batch's samples, or why the sampler could not give them."""
 
@@ -76,10 +74,11 @@ class Ahead:
         ahead = (settings.prefetch or DEFAULT_PREFETCH) if settings.has_users_sampler else self._prefetch
         self._picked_ahead = ahead + further
 
-    def next_batch(self) -> Any:
+    def next_batch(self) -> Delivered | None:
+        """None after the last."""
         self._pick()
         if not self._turns:
-            return END
+            return None
         try:
             self._feed_turns()
             batch = self._batch(self._turns[0])
@@ -104,12 +103,12 @@ class Ahead:
     def _pick(self) -> None:
         self._turns += (_Turn(*each) for each in islice(self._picked, self._picked_ahead - len(self._turns)))
 
-    def _batch(self, turn: _Turn) -> Any:
+    def _batch(self, turn: _Turn) -> Delivered:
         if isinstance(turn.picks, Exception):
             raise turn.picks
         return self._dataset._deliver(turn.picks, partial(self._finish, turn), self._settings.collate)
 
-    def _finish(self, turn: _Turn, picks: Picks, _: bool) -> Any:
+    def _finish(self, turn: _Turn, picks: Picks, _: bool) -> Read:
         feed = self._feed
         assert feed and turn.decoded and self._opened_for
         return self._dataset._finish(
@@ -172,7 +171,7 @@ class Ahead:
                 columns, pictures = (
                     {k: pinned(as_array_type(v, "torch")) for k, v in part.items()} for part in plain[:2]
                 )
-            return Decoded(columns, pictures, plain.stages)
+            return plain._replace(columns=columns, pictures=pictures)
 
         with self._scope.entered():
             return call(WAITERS, pin).future

@@ -1,7 +1,7 @@
 """One batch in the process that decodes it: from rows to plain arrays."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.held import Held, Hold
 from framefeed.engine.index import RENUMBERED
 from framefeed.engine.read import Request, Stores
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import URGENT, Job
 from framefeed.loading.picks import Picks
 from framefeed.loading.samples import CameraWindows, Samples
@@ -36,6 +36,8 @@ class Decoded(NamedTuple):
     pictures: dict[str, Any]
     """Of the cameras that are not staged."""
     stages: int
+    faults: Mapping[int, FramefeedError] = {}
+    """By position, why each sample that is not in it was left out."""
 
 
 Stage = list[tuple[str, int, Any]]
@@ -110,6 +112,11 @@ class Batch:
                 pictures[each.key] = [_shaped(canvas.take(n), *each.window_shape) for n in range(self._count)]
         columns, self._columns = self._columns, {}
         return Decoded(columns, pictures, len(self._stages))
+
+    def staged_reads(self) -> tuple[list[Request], Stores]:
+        """After `decode`, the frames that all the stages will ask for, and where some of them are."""
+        requests, _ = self._requests([*chain.from_iterable(self._stages)])
+        return requests, replace(self._stores, held=self._held or self._stores.held)
 
     def next_stage(self) -> Stage:
         """A window for each thread. Those of the next stage are begun, so drop these before asking again."""

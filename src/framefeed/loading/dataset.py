@@ -58,6 +58,7 @@ class SampleDataset(ItemDataset):
 
         Takes torch DataLoader's usual arguments, and `seed`. `shuffle="blocks"` takes `block_size` and
         `pool_blocks`. Without a sampler, each rank of a distributed run gets its own share.
+        `on_error="skip"` leaves damaged samples out, with a warning.
         """
         return Loader(self, batch_size, shuffle, **options)
 

@@ -18,6 +18,7 @@ from framefeed.loading.batch import Batch, Decoded, Form, Stage
 from framefeed.loading.blocks import Block
 from framefeed.loading.picks import Picks
 from framefeed.loading.samples import Samples
+from framefeed.loading.sound import SoundBatch, plan_batch
 
 # Planning a remote batch waits for the indexes of its new files, so several are planned at once.
 _LOCAL_PLANNERS = Lane("planning", 1)
@@ -66,8 +67,8 @@ class Feed:
         self._planners = _REMOTE_PLANNERS if samples.source.is_remote else _LOCAL_PLANNERS
         self.scope = Scope(detached=True)
         self._priorities: dict[int, int] = defaultdict(next_priority)
-        self._planned: dict[int, Job[Batch]] = {}
-        self._staging: dict[int, Job[Batch]] = {}
+        self._planned: dict[int, Job[Batch | SoundBatch]] = {}
+        self._staging: dict[int, Job[Batch | SoundBatch]] = {}
         self._blocks: list[tuple[Block, Job[list[Hold]]]] = []
 
     @property
@@ -95,9 +96,9 @@ class Feed:
             return [Hold(self._engine, requests, self._stores).start(priority)]
         return []
 
-    def _plan(self, picks: Picks, holds: list[Job[list[Hold]]]) -> Batch:
+    def _plan(self, picks: Picks, holds: list[Job[list[Hold]]]) -> Batch | SoundBatch:
         held = Held([hold for job in holds for hold in job.wait()]) if holds else None
-        return Batch(self._samples, self._engine, picks, self._form, replace(self._stores, held=held))
+        return plan_batch(self._samples, self._engine, picks, self._form, replace(self._stores, held=held))
 
     def decode(self, task: Task) -> Future[Decoded]:
         if task.number not in self._planned:

@@ -6,23 +6,35 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import wraps
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from framefeed.arguments import IntArray, checked_indices, of_kind, whole_number
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Stores
-from framefeed.errors import BadTypeError, BadValueError, StorageError
+from framefeed.errors import BadTypeError, BadValueError, FramefeedError, StorageError
 from framefeed.executor import URGENT, Scope
 from framefeed.loading.arrays import ArrayType, as_array_type, collated, contiguous, empty_batch
-from framefeed.loading.batch import Batch, Decoded, Form, Stage
+from framefeed.loading.batch import Decoded, Form, Stage
 from framefeed.loading.picks import Picks
 from framefeed.loading.samples import Samples
+from framefeed.loading.sound import plan_batch
 from framefeed.storage.cloud_config import Credentials
 from framefeed.threads import budget_bytes
 
 Transform: TypeAlias = Callable[[Any], Any]
 ImageTransforms: TypeAlias = Transform | Mapping[str, Transform | None] | None
 Item: TypeAlias = dict[str, Any]
+Read: TypeAlias = tuple[Any, Mapping[int, FramefeedError]]
+"""A collated batch or a list of items, and by position the fault of each sample that it lacks."""
+
+
+class Delivered(NamedTuple):
+    batch: Any
+    faults: list[FramefeedError]
+    """One for each sample that was left out."""
+    is_empty: bool
 
 
 class _Serving(threading.local):
@@ -31,6 +43,8 @@ class _Serving(threading.local):
     dataset: object = None
     items: dict[int, list[Item]]
     picks: Picks
+    faults: dict[int, FramefeedError]
+    """Those of the rows that are known to be damaged. Only these errors leave a sample out."""
     in_getitem: object = None
     """The dataset whose own `__getitem__` is running, and must not be applied to what it reads."""
 
@@ -120,7 +134,7 @@ class ItemDataset:
 
     def _picks(self, rows: IntArray) -> Picks:
         if _serving.dataset is self:
-            return Picks(rows, _serving.picks.seed, _serving.picks.epoch)
+            return _serving.picks._replace(rows=rows, repeats=None)
         return Picks(rows, 0, self._augment_epoch)
 
     def _readable(self, picks: Picks) -> Picks:
@@ -141,21 +155,26 @@ class ItemDataset:
 
     def _plain_items(self, indices: Iterable[int]) -> list[Item]:
         rows = checked_indices(indices, ItemDataset.__len__(self), self._name, "sample")
-        ready = _serving.items if _serving.dataset is self else {}
+        ready, faults = (_serving.items, _serving.faults) if _serving.dataset is self else ({}, {})
+        _raise_any(faults, rows)
         items = [ready[row].pop() if ready.get(row) else None for row in rows.tolist()]
         missing = rows[[item is None for item in items]]
-        read = iter(self._read_here(self._picks(missing), False) if len(missing) else ())
+        others, found = self._read_here(self._picks(missing), False) if len(missing) else ((), {})
+        faults |= {int(missing[place]): fault for place, fault in found.items()}
+        _raise_any(faults, missing)
+        read = iter(others)
         return [next(read) if item is None else item for item in items]
 
     def _read_batch(self, picks: Picks, collate: bool) -> Any:
-        return self._deliver(picks, self._read_here, collate)
+        return self._deliver(picks, self._read_here, collate).batch
 
-    def _read_here(self, picks: Picks, collate: bool) -> Any:
+    def _read_here(self, picks: Picks, collate: bool) -> Read:
         """The batch or the items, whatever a subclass overrides, decoded by this process's executor."""
         form, scope = self._form(collate), Scope()
         try:
             with scope.entered():
-                batch = Batch(self._sample_spec, self._engine, picks, form, Stores(self._sample_spec.cache))
+                samples = self._sample_spec
+                batch = plan_batch(samples, self._engine, picks, form, Stores(samples.cache))
                 decoded = batch.decode(URGENT)
 
             def next_stage(_: bool) -> Stage:
@@ -166,29 +185,58 @@ class ItemDataset:
         finally:
             scope.cancel()
 
-    def _deliver(self, picks: Picks, read: Callable[[Picks, bool], Any], collate: bool) -> Any:
+    def _deliver(self, picks: Picks, read: Callable[[Picks, bool], Read], collate: bool) -> Delivered:
         """What `read` gives for these samples, after a subclass's own methods have had their turn."""
         if not self._is_overridden:
-            return read(picks, collate)
-        rows, ready, readable = picks.rows, defaultdict[int, list[Item]](list), self._readable(picks)
+            batch, found = read(picks, collate)
+            return Delivered(batch, [found[place] for place in sorted(found)], len(found) == len(picks.rows))
+        ready, readable = defaultdict[int, list[Item]](list), self._readable(picks)
+        faults: dict[int, FramefeedError] = {}
         # The subclass may want other samples, or catch errors, so its own calls are left to meet them.
         with suppress(BadValueError, StorageError):
-            for row, item in zip(readable.rows.tolist(), read(readable, False)):
+            items, found = read(readable, False)
+            faults = {int(readable.rows[place]): fault for place, fault in found.items()}
+            for row, item in zip(np.delete(readable.rows, list(found)).tolist(), items):
                 ready[row].insert(0, item)
+            del items
         outer = vars(_serving).copy()
-        _serving.dataset, _serving.items, _serving.picks = self, ready, picks
+        _serving.dataset, _serving.items, _serving.picks, _serving.faults = self, ready, picks, faults
         try:
-            is_batched = self._overrides("__getitems__")
-            items = self.__getitems__(rows.tolist()) if is_batched else [self[row] for row in rows.tolist()]
+            items, met = self._subclass_items(picks.rows.tolist())
         finally:
             vars(_serving).clear()
             vars(_serving).update(outer)
-        return collated(items, self._array_type, self._name) if collate else items
+        is_empty = len(met) == len(picks.rows)
+        batch = collated(items, self._array_type, self._name) if collate and not is_empty else items
+        return Delivered(batch, met, is_empty)
+
+    def _subclass_items(self, rows: list[int]) -> tuple[list[Item], list[FramefeedError]]:
+        """Its items, and the fault of each sample for which its `super()` calls met a damaged row."""
+        met: list[FramefeedError] = []
+
+        def tried(method: Callable[[Any], Any], argument: Any) -> list[Any]:
+            try:
+                return [method(argument)]
+            except FramefeedError as error:
+                if error not in _serving.faults.values():
+                    raise
+                met.append(error.with_traceback(None))
+                return []
+
+        if not self._overrides("__getitems__"):
+            return [item for row in rows for item in tried(self.__getitem__, row)], met
+        if whole := tried(self.__getitems__, rows):
+            return whole[0], met
+        # It may number samples its own way, so only a call for each tells which are damaged.
+        met.clear()
+        sound = [row for row in rows if tried(self.__getitems__, [row])]
+        return self.__getitems__(sound) if sound else [], met
 
     def _finish(
         self, rows: IntArray, form: Form, decoded: Decoded, next_stage: Callable[[bool], Stage]
-    ) -> Any:
-        """The collated batch, or the list of items. `next_stage` is told which is the last."""
+    ) -> Read:
+        """`next_stage` is told which is the last."""
+        rows = np.delete(rows, list(decoded.faults)) if decoded.faults else rows
         kind, transforms = self._array_type, self._transform_by_camera()
         pictures: dict[str, Any] = {}
         for stage in range(decoded.stages):
@@ -200,12 +248,13 @@ class ItemDataset:
                 del value
         if form.collated:
             whole = decoded.columns | pictures | decoded.pictures
-            return {
-                key: value if key in pictures else as_array_type(value, kind) for key, value in whole.items()
+            batch = {
+                key: each if key in pictures else as_array_type(each, kind) for key, each in whole.items()
             }
+            return batch, decoded.faults
         by_key = {key: _split(column, kind) for key, column in decoded.columns.items()} | pictures
         by_key |= {key: _split(windows, kind) for key, windows in decoded.pictures.items()}
-        return [dict(zip(by_key, values)) for values in zip(*by_key.values())]
+        return [dict(zip(by_key, values)) for values in zip(*by_key.values())], decoded.faults
 
     def _keep(
         self, pictures: dict[str, Any], form: Form, rows: IntArray, key: str, at: int, value: Any
@@ -222,6 +271,12 @@ class ItemDataset:
                 remedy="End it with a resize, or pass collate_fn.",
             ).at(*self._sample_spec.describe(key, rows, 1, at))
         batch[at] = value
+
+
+def _raise_any(faults: Mapping[int, FramefeedError], rows: IntArray) -> None:
+    for row in rows.tolist() if faults else ():
+        if row in faults:
+            raise faults[row]
 
 
 def _split(column: Any, kind: ArrayType) -> list[Any]:

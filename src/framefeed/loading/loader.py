@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -11,13 +12,14 @@ import numpy as np
 from framefeed.arguments import IntArray, of_kind, one_of, whole_number
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError
 from framefeed.executor import may_wait
-from framefeed.loading.ahead import DEFAULT_PREFETCH, END, Ahead, Picked, Settings
+from framefeed.loading.ahead import DEFAULT_PREFETCH, Ahead, Picked, Settings
 from framefeed.loading.arrays import import_torch, pinned
 from framefeed.loading.blocks import BlockOrder
 from framefeed.loading.feed import Feeds
-from framefeed.loading.items import ItemDataset
+from framefeed.loading.items import Delivered, ItemDataset
 from framefeed.loading.order import Order, rank_and_world_size
 from framefeed.loading.picks import Picks, Repeats
+from framefeed.loading.skipping import Skips
 from framefeed.loading.workers import Workers, WorkersPass
 
 STATE_VERSION = 1
@@ -55,7 +57,9 @@ class Loader:
         pool_blocks: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        on_error: str = "raise",
     ) -> None:
+        one_of("on_error", on_error, "raise", "skip")
         shuffle = shuffle or False
         one_of("shuffle", shuffle, False, True, "blocks")
         of_kind("sampler", sampler, Iterable, "an iterable of sample numbers")
@@ -91,6 +95,7 @@ class Loader:
             whole_number("pool_blocks", 32 if pool_blocks is None else pool_blocks, 1),
         )
         self._collate_fn = collate_fn
+        self._skips = on_error == "skip"
         self._prefetch = (
             None if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
         )
@@ -191,7 +196,9 @@ class Loader:
         self._iterators.add(batches := Batches(self))
         return batches
 
-    def _begin(self, epoch: int, skipped: int, feeds: list[Feeds]) -> Ahead | WorkersPass:
+    def _begin(
+        self, epoch: int, skipped: int, feeds: list[Feeds]
+    ) -> tuple[Ahead | WorkersPass, Skips | None]:
         given, blocks = self.sampler if self.batch_sampler is None else self.batch_sampler, None
         dataset, seed, base = self.dataset, self._order.seed, ItemDataset.__len__(self.dataset)
         repeats = Repeats(base) if dataset._sample_spec.is_augmented else None
@@ -199,9 +206,10 @@ class Loader:
         def picks_of(rows: IntArray | Exception) -> Picked:
             if isinstance(rows, Exception):
                 return rows
-            return Picks(rows, seed, epoch, repeats.count(rows % base) if repeats else None)
+            return Picks(rows, seed, epoch, repeats.count(rows % base) if repeats else None, self._skips)
 
         picked: Iterator[Picked]
+        earlier: Iterable[int] = ()
         if given is None:
             rows, block_of_row = self._order.of_rank(
                 self._rank, epoch, self.dataset._sample_spec.source.edges
@@ -209,25 +217,33 @@ class Loader:
             places = list(self._order.batches(len(rows)))
             if repeats and skipped:
                 repeats.skip(rows[: places[skipped - 1].stop] % base)
+            earlier = (rows[place.start] for place in places[:skipped])
             places = places[skipped:]
             picked = (picks_of(rows[place]) for place in places)
             blocks = BlockOrder(rows, block_of_row, places) if len(block_of_row) else None
         else:
             sampled = _sampled(self.dataset, given, self.batch_sampler is None and self._order)
-            picked = islice(map(picks_of, sampled), skipped, None)
+            picked = map(picks_of, sampled)
+        skips = Skips(picked, earlier, dataset._engine.counters) if self._skips else None
+        picked = islice(skips or picked, 0 if given is None else skipped, None)
         if self._workers:
-            return self._workers.read(
-                picked, hash((self._order.seed, epoch, self._rank, skipped)) % (1 << 63)
-            )
+            return self._workers.read(picked, hash((seed, epoch, self._rank, skipped)) % (1 << 63)), skips
         is_users = not isinstance(given, Sequence | np.ndarray | None)
         settings = Settings(
             self.batch_size, self._prefetch, self._collate_fn is None, self._pin, is_users, blocks
         )
-        return Ahead(self.dataset, picked, settings, feeds)
+        return Ahead(self.dataset, picked, settings, feeds), skips
+
+    @property
+    def _has_peers(self) -> bool:
+        """Whether other ranks may count on its number of batches. A sampler may be sharding by itself."""
+        return self._order.world_size > 1 or self.sampler is not None or self.batch_sampler is not None
+
+    def _read_here(self, epoch: int, rows: IntArray) -> Delivered:
+        picks = Picks(rows, self._order.seed, epoch, skips=True)
+        return self.dataset._deliver(picks, self.dataset._read_here, self._collate_fn is None)
 
     def _finished(self, batch: Any) -> Any:
-        if self._workers:
-            return batch
         batch = self._collate_fn(batch) if self._collate_fn else batch
         return pinned(batch) if self._pin else batch
 
@@ -264,6 +280,7 @@ class Batches:
         self._loader, self._pass = loader, loader._pass
         self._epoch, self._skipped = loader._epoch, loader._delivered
         self._reader: Ahead | WorkersPass | None = None
+        self._skips: Skips | None = None
         self._feeds: list[Feeds] = []
         self._is_closed = False
 
@@ -274,10 +291,18 @@ class Batches:
         if self._is_closed:
             raise StopIteration
         loader = self._loader
-        self._reader = reader = self._reader or loader._begin(self._epoch, self._skipped, self._feeds)
+        if self._reader is None:
+            self._reader, self._skips = loader._begin(self._epoch, self._skipped, self._feeds)
+        reader, skips = self._reader, self._skips
         try:
-            if (batch := reader.next_batch()) is not END:
-                return loader._finished(batch)
+            while delivered := reader.next_batch():
+                if skips:
+                    skips.tell(delivered.faults)
+                if not delivered.is_empty:
+                    return delivered.batch if loader._workers else loader._finished(delivered.batch)
+                if skips and loader._has_peers:
+                    number, read = self._skipped + reader.taken - 1, partial(loader._read_here, self._epoch)
+                    return loader._finished(skips.stand_in(number, read).batch)
         except StopIteration as error:
             raise RuntimeError("Code that the loader calls raised StopIteration.") from error
         finally:
@@ -298,6 +323,6 @@ class Batches:
         if self._reader:
             self._reader.cancel()
         self._loader._feeds[:] = [feed for feed in (*self._loader._feeds, *self._feeds) if not feed.is_done]
-        self._reader, self._feeds, self._is_closed = None, [], True
+        self._reader, self._skips, self._feeds, self._is_closed = None, None, [], True
 
     __del__ = close

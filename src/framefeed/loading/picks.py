@@ -14,6 +14,8 @@ class Picks(NamedTuple):
     epoch: int = 0
     repeats: IntArray | None = None
     """How often each has come before in the epoch. None is never."""
+    skips: bool = False
+    """Whether those that are damaged are left out, or fail the batch."""
 
     def part(self, places: Any) -> Self:
         """Those at these positions, or under this mask. They keep their draws."""

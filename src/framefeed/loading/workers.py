@@ -9,9 +9,9 @@ from typing import Any
 
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, portable
-from framefeed.loading.ahead import END, Picked
+from framefeed.loading.ahead import Picked
 from framefeed.loading.arrays import import_torch
-from framefeed.loading.items import ItemDataset
+from framefeed.loading.items import Delivered, ItemDataset
 from framefeed.loading.picks import Picks
 
 
@@ -46,10 +46,10 @@ class _WholeBatches:
             self._counting_in = os.getpid()
             counters._take()  # These are the parent's.
         try:
-            batch = dataset._read_batch(picks, self._collate_fn is None)
-            batch = self._collate_fn(batch) if self._collate_fn else batch
+            batch, faults, is_empty = dataset._deliver(picks, dataset._read_here, self._collate_fn is None)
+            batch = self._collate_fn(batch) if self._collate_fn and not is_empty else batch
             try:
-                return _Pickled(batch), None, counters._take()
+                return _Pickled(Delivered(batch, faults, is_empty)), None, counters._take()
             except (RuntimeError, OSError) as error:
                 raise UnavailableError(
                     f"{dataset._name}: a worker cannot put a batch in shared memory ({error}). Enlarge "
@@ -114,15 +114,15 @@ class WorkersPass:
         self._received, self._turns, self._counters = received, turns, counters
         self.taken = 0
 
-    def next_batch(self) -> Any:
+    def next_batch(self) -> Delivered | None:
         # torch reads its sampler ahead, so a batch that is still to come has its turn here already.
         errors: list[Any] = [self._turns[0] if self._turns else None]
-        batch = None
+        batch: Delivered | None = None
         if errors[0] is None:
             # What torch raises itself, such as a timeout, leaves the batch still to come.
-            batch, *errors, counts = next(self._received, (END, None, Counters()))
+            batch, *errors, counts = next(self._received, (None, None, Counters()))
             self._counters._merge(counts)
-        if batch is not END:
+        if batch is not None or errors[0] is not None:
             self._turns.popleft()
             self.taken += 1
         if errors[0] is not None:

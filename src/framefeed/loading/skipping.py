@@ -1,0 +1,70 @@
+"""A pass's part in `on_error="skip"`: telling of what was left out, and filling a batch that lost all."""
+
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Self
+
+import numpy as np
+
+from framefeed.counters import Counters
+from framefeed.errors import BadValueError, FramefeedError, warn_of
+from framefeed.loading.ahead import Picked
+from framefeed.loading.items import Delivered
+from framefeed.loading.picks import Picks
+
+# How many batches away a stand-in is looked for: at each of the nearest, and then ever further off.
+_DISTANCES = [*range(1, 33), *(1 << power for power in range(6, 17))]
+
+
+class Skips:
+    """Passes an epoch's picks on, and remembers one sample of each. Used by one thread."""
+
+    def __init__(self, picked: Iterator[Picked], earlier: Iterable[int], counters: Counters) -> None:
+        """`earlier` has a sample of each of the epoch's batches that come before `picked`."""
+        self._picked, self._counters = picked, counters
+        self._ahead: deque[Picked] = deque()
+        self._samples = array("q", earlier)
+        """By batch, or -1 where the sampler failed."""
+        self._told: set[tuple[object, ...]] = set()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Picked:
+        self._look_ahead(0 if self._ahead else 1)
+        if not self._ahead:
+            raise StopIteration
+        return self._ahead.popleft()
+
+    def _look_ahead(self, batches: int) -> None:
+        for picks in islice(self._picked, max(0, batches)):
+            self._ahead.append(picks)
+            self._samples.append(int(picks.rows[0]) if isinstance(picks, Picks) else -1)
+
+    def tell(self, faults: list[FramefeedError]) -> None:
+        """Count them all, and warn once in a pass of each episode's file."""
+        self._counters._count_skipped(len(faults))
+        for fault in faults:
+            if (topic := (fault.episode, fault.camera, fault.file)) not in self._told:
+                self._told.add(topic)
+                warn_of(fault.within('on_error="skip" leaves out a sample'), stacklevel=4)
+
+    def stand_in(self, number: int, read: Callable[[np.ndarray], Delivered]) -> Delivered:
+        """One sound sample from another of this rank's batches, the same one after resuming."""
+        for sign in (-1, 1):
+            for distance in _DISTANCES:
+                self._look_ahead(number + sign * distance + 1 - len(self._samples))
+                other = min(max(0, number + sign * distance), len(self._samples) - 1)
+                if other != number and self._samples[other] >= 0:
+                    delivered = read(np.array([self._samples[other]]))
+                    if not delivered.is_empty:
+                        return delivered
+                if other in (0, len(self._samples) - 1) and other != number + sign * distance:
+                    break
+        raise BadValueError(
+            f"Batch {number} has no sound sample, and none was found to keep the ranks' batch counts equal.",
+            kind="damaged",
+            remedy="Run `framefeed check`, and leave the damaged episodes out with episodes=.",
+        )
