@@ -4,6 +4,7 @@ A frame id counts pictures in display order. A packet index counts packets in de
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -130,6 +131,10 @@ class Stream(ABC):
         """
         return [lambda: False] * len(spans)
 
+    def blames_index(self, first_packet: int) -> bool:
+        """A run from this keyframe failed to decode. Whether to ask `current()` for the same frames."""
+        return False
+
     def current(self) -> "Stream":
         """This stream, or the one that has taken its place since its index proved wrong."""
         return self
@@ -167,6 +172,8 @@ class StreamIndex:
     """What the container's own tables got wrong."""
     changes_frames: bool = False
     """Whether a reader that trusts those tables gets other frames."""
+    starts_with_sets: bool = False
+    """Whether the first packet carries parameter sets, as later ones then may."""
 
     @property
     def nbytes(self) -> int:
@@ -182,6 +189,9 @@ class StreamIndex:
     def has_open_gops(self) -> bool:
         starts = self.start_of_packet
         return bool(starts[0] < 0 or (starts[1:] < starts[:-1]).any())
+
+    def config_of(self, packet: int) -> CodecConfig:
+        return self.configs[bisect_right(self.config_starts, packet) - 1]
 
     def gop(self, frame_id: int) -> Gop:
         after = int(self.gop_edges.searchsorted(frame_id, "right"))

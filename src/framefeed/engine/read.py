@@ -243,7 +243,9 @@ class Read:
                     at_fault = None
             except DecodeError as error:
                 target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))]
-                raise self._named(self._undecodable(target, error), target) from None
+                if error.kind == "cut_short" or not request.stream.blames_index(first):
+                    raise self._named(self._undecodable(target, error), target) from None
+                receipts, is_stale = [], True
             except ReindexedError:
                 is_stale = True
             except FramefeedError as error:

@@ -10,27 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.storage.source import Source
+from framefeed.storage.source import Buffer, Source
 from framefeed.video.track import ContainerError
 
 MAX_DEPTH = 8
 MAX_INDEX_BYTES = 1 << 29
 MAX_CHILDREN = 1 << 14
 MAX_TOP_LEVEL_BOXES = 1 << 21
-FIRST_BOX_KINDS = (
-    b"ftyp",
-    b"moov",
-    b"mdat",
-    b"free",
-    b"skip",
-    b"wide",
-    b"pnot",
-    b"styp",
-    b"uuid",
-    b"sidx",
-    b"junk",
-    b"meta",
-)
+_FIRST_BOX_KINDS = (b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot", b"styp")
+
+
+def starts_with_box(head: Buffer, file_size: int) -> bool:
+    """One of the usual first boxes, or any other that has a name and a size that no text would give."""
+    size, kind = int.from_bytes(head[:4]), bytes(head[4:8])
+    return kind in _FIRST_BOX_KINDS or (kind.isalnum() and 8 <= size < min(file_size, 1 << 24))
 
 
 class Box(NamedTuple):

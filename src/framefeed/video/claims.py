@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framefeed.arguments import IntArray
 from framefeed.engine.index import StreamIndex
 from framefeed.process import process_lock
 from framefeed.storage.source import Buffer
@@ -70,6 +71,9 @@ class Claims:
         self.index = index
         self.is_start_checked = is_start_checked
         """Whether the first packet is known to be what the index says. Every frame's number rests on it."""
+        self.has_met_sets = index.starts_with_sets
+        self.sets_hold_until = 0 if index.configs[0].codec in ("h264", "hevc") else len(index.sizes)
+        """No keyframe before this packet changes the parameter sets."""
         self.successor: Claims | None = None
         self.rebuilding = process_lock()
         self._checked = bytearray(0 if index.is_verified else len(index.sizes))
@@ -86,6 +90,11 @@ class Claims:
 
     def are_checked(self, first: int, stop: int) -> bool:
         return self._checked.find(0, first, stop) < 0
+
+    @cached_property
+    def keys(self) -> IntArray:
+        """The packets that are flagged as keyframes."""
+        return np.flatnonzero(self.index.start_of_packet == np.arange(len(self.index.sizes)))
 
     @cached_property
     def _ranks(self) -> NDArray[np.int32] | None:
@@ -124,14 +133,14 @@ class Claims:
                 return self._pause(walk, begin, stop)
         if first and index.start_of_packet[first] != first:
             # A reader goes on in mid-GOP, and may well read all of it.
-            keys = np.flatnonzero(index.start_of_packet == np.arange(len(index.sizes)))
+            keys = self.keys
             before, after = keys.searchsorted([first, stop]).tolist()
             first, stop = (
                 int(keys[before - 1]) if before else 0,
                 int(np.append(keys, len(index.sizes))[after]),
             )
             data = read(first, self._ahead(first, stop))
-        reader = header_reader(index.configs[bisect_right(index.config_starts, first) - 1])
+        reader = header_reader(index.config_of(first))
         walk = _Walk(reader, reader.steps)
         headers = self._follow(walk, first, data[: stop - first])
         if self._settles(walk, headers):
@@ -148,6 +157,8 @@ class Claims:
 
     def _follow(self, walk: _Walk, first: int, data: Sequence[Buffer]) -> list[Header]:
         headers, stop = list(map(walk.reader.read, data)), first + len(data)
+        if walk.reader.has_met_sets:
+            self.has_met_sets = True
         claims = self.index.start_of_packet[first:stop].tolist(), self._ranks_of(first, stop)
         for packet, ((role, position), start, rank) in enumerate(zip(headers, *claims), first):
             is_key = role <= _OPEN_KEY

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from framefeed.engine.index import StreamIndex
 from framefeed.errors import BadValueError
 from framefeed.storage.formats import wrong_file
 from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Buffer, Source
-from framefeed.video.boxes import FIRST_BOX_KINDS, TopLevel
+from framefeed.video.boxes import TopLevel, starts_with_box
 from framefeed.video.claims import HEAD_BYTES, is_plausible, starts_as_claimed
 from framefeed.video.demux import index_demuxed
+from framefeed.video.headers import sets_sent
 from framefeed.video.mp4 import read_mp4
 from framefeed.video.rebuild import rebuilt_index, scan_track
 from framefeed.video.track import COPY_AGAIN, ContainerError, build_index
@@ -39,7 +41,7 @@ def claimed_index(source: Source, stream_index: int | None) -> StreamIndex | Non
     """An MP4's index from its tables alone. None if it has no such tables, or they are plainly wrong."""
     file = TopLevel(source)
     # This takes in the head of the first packet too, where the media come first.
-    if bytes(file.read(0, HEAD_BYTES)[4:8]) not in FIRST_BOX_KINDS:
+    if not starts_with_box(file.read(0, HEAD_BYTES), source.size):
         return None
     with _naming(source):
         try:
@@ -48,7 +50,10 @@ def claimed_index(source: Source, stream_index: int | None) -> StreamIndex | Non
             if error.is_final:
                 raise
             return None
-    return index if is_plausible(index) and starts_right(file, index) else None
+    if not (is_plausible(index) and starts_right(file, index)):
+        return None
+    head = file.read(int(index.offsets[0]), min(HEAD_BYTES, int(index.sizes[0])))
+    return replace(index, starts_with_sets=bool(sets_sent(index.configs[0], head)))
 
 
 def starts_right(file: TopLevel, index: StreamIndex) -> bool:
@@ -64,7 +69,7 @@ def verified_index(source: ReadAhead, stream_index: int | None) -> StreamIndex:
         if not source.size:
             raise ContainerError("it is empty", "cut_short", COPY_AGAIN)
         head = bytes(source.read(0, min(source.size, 32)))
-        if head[4:8] in FIRST_BOX_KINDS:
+        if starts_with_box(head, source.size):
             return _verified_mp4(source, stream_index)
         if head.startswith(b"\x1a\x45\xdf\xa3"):
             return index_demuxed(source, "matroska", stream_index)

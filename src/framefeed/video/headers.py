@@ -57,6 +57,8 @@ class HeaderReader(ABC):
     """Whether the headers so far can be trusted against a container. If not, a decoder has the last word."""
     is_lone_field = False
     """Whether the last packet had one half of an interlaced picture."""
+    has_met_sets = False
+    """Whether any packet so far carried a parameter set."""
 
     def __init__(self, config: CodecConfig) -> None:
         self._count = self._anchor = 0
@@ -109,6 +111,7 @@ class NalReader(HeaderReader):
             if parsed := self.parsed_set(whole):
                 self.sets[parsed[0]] = whole, parsed[1]
                 self.sent.append(parsed[0])
+                self.has_met_sets = True
 
     def _set(self, kind: int, number: int) -> Any:
         if (kind, number) not in self.sets:
@@ -351,6 +354,15 @@ def header_reader(config: CodecConfig) -> HeaderReader:
         if av.Codec(config.codec, "r").intra_only:
             return _Stills(config)
     return _Unread(config)
+
+
+def sets_sent(config: CodecConfig, data: Buffer) -> list[bool]:
+    """For each parameter set in a packet, whether it differs from the configuration's."""
+    if not isinstance(reader := header_reader(config), NalReader):
+        return []
+    configured = reader.sets.copy()
+    reader.read(data)
+    return [reader.sets[name] != configured.get(name) for name in reader.sent]
 
 
 def sort_keys(headers: list[Header]) -> list[tuple[int, int] | None]:

@@ -27,7 +27,7 @@ _ARRAYS = {
     "start_of_packet": "<i4",
     "packet_of_frame": "<i4",
 }
-_FACTS = ("broken_at", "is_verified", "correction", "changes_frames")
+_FACTS = ("broken_at", "is_verified", "correction", "changes_frames", "starts_with_sets")
 _PREFIX = struct.Struct("<II")
 """A checksum of the key and all that follows, and the length of the JSON header. The arrays come last."""
 

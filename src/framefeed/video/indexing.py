@@ -16,7 +16,7 @@ def open_claims(source: Source, stream_index: int | None) -> Claims:
     """A remote file's index comes from the cache folder if it is there, and is put there if not."""
     key = f"{source.identity}#{stream_index}"
     is_stored, file = source.is_remote and source.is_versioned, ReadAhead(source)
-    if is_stored and (index := load_index(key)):
+    if _keeps_rebuilt(source) and (index := load_index(key)):
         return Claims(index)
     if is_stored and (index := load_index(key, UNCHECKED_FORMAT)) and is_plausible(index):
         if _starts_plainly(index):
@@ -31,6 +31,10 @@ def open_claims(source: Source, stream_index: int | None) -> Claims:
     return Claims(index)
 
 
+def _keeps_rebuilt(source: Source) -> bool:
+    return source.is_versioned and (source.is_remote or source.size >= MIN_STORED_BYTES)
+
+
 def _starts_plainly(index: StreamIndex) -> bool:
     """With a keyframe and then another picture, or in a codec that has nothing but keyframes."""
     return index.configs[0].codec in ("mjpeg", "png") or not index.start_of_packet[:2].any()
@@ -41,7 +45,7 @@ def stored_verified_index(
 ) -> StreamIndex:
     """It takes a pass over the file, so other processes and later runs find it in the cache folder."""
     key = f"{source.identity}#{stream_index}"
-    is_stored = source.is_versioned and (source.is_remote or source.size >= MIN_STORED_BYTES)
+    is_stored = _keeps_rebuilt(source)
     index = load_index(key) if is_stored else None
     if index is None or not index.is_verified:
         index = verified_index(file or ReadAhead(source), stream_index)

@@ -113,6 +113,7 @@ def rebuilt_index(source: Source, track: Track, scan: Scan) -> StreamIndex:
         is_hidden = ~np.isin(np.arange(len(roles)), order)
         if is_unread:
             is_key[order] = [each.is_key for each in decoded.values()]
+            is_key[order[:1]] = True  # Some decoders call no picture a keyframe.
         _try_keyframes(source, track, scan, decoded, doubtful, is_key)
     ranks = np.full(len(roles), len(roles))
     ranks[order] = np.arange(len(order))

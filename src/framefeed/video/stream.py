@@ -1,7 +1,6 @@
 """A video file as a stream for the engine."""
 
 from abc import abstractmethod
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,12 +14,19 @@ from framefeed.engine.index import RENUMBERED, Gop, Packets, Places, ReindexedEr
 from framefeed.errors import BadValueError
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel
-from framefeed.video.claims import Claims, FalseClaimError
+from framefeed.video.claims import HEAD_BYTES, Claims, FalseClaimError
 from framefeed.video.containers import starts_right
+from framefeed.video.headers import sets_sent
 from framefeed.video.indexing import stored_verified_index
 from framefeed.video.transport import stream_bytes
 
 T = TypeVar("T")
+
+# Note [Sets that are sent once]
+# Where H.264 or HEVC files were joined, new parameter sets may come with one keyframe and serve the later
+# ones too. Those show no sign of it, so the heads of the keyframes before them are read: if any packet has
+# been seen to carry sets, if a run fails to decode, or if the file is local and has no more than this many.
+FEW_KEYFRAMES = 64
 
 
 class TimedStream(Stream):
@@ -103,7 +109,7 @@ class FileStream(TimedStream):
             data = list(map(partial(stream_bytes, index.transport), index.offsets[first:stop].tolist(), data))
         if not index.is_verified:
             self._check(first, stop, data)
-        return Packets(index.configs[bisect_right(index.config_starts, first) - 1], data[: stop - first])
+        return Packets(index.config_of(first), data[: stop - first])
 
     def _check(self, first: int, stop: int, data: list[Buffer]) -> None:
         claims = self._claims
@@ -111,8 +117,39 @@ class FileStream(TimedStream):
             claims.is_start_checked = claims.is_start_checked or starts_right(
                 TopLevel(self.source), self.index
             )
-            if claims.is_start_checked and not (claims.successor and claims.successor.index.changes_frames):
+            is_wrong = claims.successor and claims.successor.index.changes_frames
+            if claims.is_start_checked and not (is_wrong or self._rests_on_lost_sets(first, data)):
                 return claims.check(first, stop, data, lambda *span: self._reads([span])[0]())
+        self._reindex()
+        raise ReindexedError
+
+    def _rests_on_lost_sets(self, first: int, data: list[Buffer]) -> bool:
+        """See Note [Sets that are sent once]."""
+        claims = self._claims
+        if first <= claims.sets_hold_until or not data or self.index.start_of_packet[first] != first:
+            return False
+        if not (claims.has_met_sets or (len(claims.keys) <= FEW_KEYFRAMES and not self.source.is_remote)):
+            return False
+        is_bare = len(sets_sent(self.index.config_of(first), data[0][:HEAD_BYTES])) < 2
+        return is_bare and self._sets_change_before(first)
+
+    def _sets_change_before(self, first: int) -> bool:
+        index, claims = self.index, self._claims
+        keys = claims.keys[slice(*claims.keys.searchsorted([claims.sets_hold_until, first]))]
+        ranges = zip(index.offsets[keys].tolist(), np.minimum(index.sizes[keys], HEAD_BYTES).tolist())
+        for key, read in zip(keys.tolist(), fetch_ranges(self.source, ([each] for each in ranges))):
+            if any(sets_sent(index.config_of(key), b"".join(read()))):
+                return True
+        claims.sets_hold_until = max(claims.sets_hold_until, first)
+        return False
+
+    def blames_index(self, first_packet: int) -> bool:
+        if self.index.is_verified or not self._sets_change_before(first_packet):
+            return False
+        self._reindex()
+        return True
+
+    def _reindex(self) -> None:
         if not np.array_equal((stream := self.verified()).times_ns, self.times_ns):
             raise BadValueError(
                 f"{self.name} turned out to have other frames than its tables list, as "
@@ -121,7 +158,6 @@ class FileStream(TimedStream):
                 file=self.name,
                 remedy="Read again: its index has been rebuilt.",
             )
-        raise ReindexedError
 
 
 def with_current(streams: Sequence[TimedStream], read: Callable[[list[TimedStream]], T]) -> T:
