@@ -8,7 +8,15 @@ import av
 import numpy as np
 
 import framefeed as ff
-from support.media import ENCODERS, decode_from_start, encoder_options, paint, scheduling_kept, to_rgb, write_video
+from support.media import (
+    ENCODERS,
+    decode_from_start,
+    encoder_options,
+    paint,
+    scheduling_kept,
+    to_rgb,
+    write_video,
+)
 
 TICK = Fraction(1, 30)
 SIZE = (64, 96)
@@ -25,7 +33,7 @@ class Packet:
 @cache
 @scheduling_kept()
 def encode(codec, count=24, *, first=0, gop=8, b_frames=0, open_gop=False, size=SIZE, more=""):
-    """Painted frames from `first` on. Each keyframe carries its parameter sets. `more` goes to x264 or x265."""
+    """Painted frames from `first` on. Keyframes carry parameter sets. `more` goes to x264 or x265."""
     context = av.CodecContext.create(ENCODERS[codec], "w")
     context.height, context.width, context.time_base, context.framerate = *size, TICK, 1 / TICK
     context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
@@ -46,7 +54,9 @@ def mux(path, codec, packets, options=None, size=SIZE):
         path.write_bytes(b"".join(packet.data for packet in packets))
         return path
     if codec in ("h264", "hevc"):
-        start = next(n for n, each in enumerate(packets) if any(is_parameter_set(codec, u) for u in units(each)))
+        start = next(
+            n for n, each in enumerate(packets) if any(is_parameter_set(codec, u) for u in units(each))
+        )
         like = mux(path.with_name(f"like.{codec}"), codec, packets[start : start + 1])
     else:
         like = write_video(path.with_name("like.mkv"), 1, codec, b_frames=2, size=size)

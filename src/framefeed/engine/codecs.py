@@ -85,6 +85,8 @@ class FfmpegCodec(Codec):
             packet = av.Packet(len(data))
             packet.update(data)  # type: ignore[arg-type]
             packet.pts = self._tag_base + tag
+            if self.config.codec == "png":  # Or else FFmpeg adds the picture to the one before it.
+                packet.is_keyframe = True
         try:
             frames = self._context.decode(packet)
         except av.FFmpegError as error:

@@ -25,6 +25,7 @@ MAX_SHIFT = 64
 # Enough for the text with which x264 signs its first packet, and the slice header after it.
 HEAD_BYTES = 1024
 _MAX_PAUSED = 16
+_TINY_BYTES, _MAX_ODD = 128, 4
 _KEY, _OPEN_KEY, _HIDDEN, _UNKNOWN = Role.KEY, Role.OPEN_KEY, Role.HIDDEN, Role.UNKNOWN
 
 ReadPackets = Callable[[int, int], Sequence[Buffer]]
@@ -193,11 +194,26 @@ class Claims:
             self._paused[stop] = walk
 
 
+def odd_packets(index: StreamIndex) -> list[int]:
+    """A few that are tiny and crowd another frame, as those do that hold only parameter sets."""
+    times_ns, packets = index.times_ns, index.packet_of_frame
+    if index.configs[0].codec not in ("h264", "hevc") or len(packets) < 3:
+        return []
+    crowded = np.flatnonzero(np.diff(times_ns) < (times_ns[-1] - times_ns[0]) / len(packets) * 0.7)
+    packets = packets[np.union1d(crowded, crowded + 1)] if len(crowded) else packets[:0]
+    packets = packets[index.sizes[packets] <= _TINY_BYTES]
+    odd: list[int] = packets[index.sizes[packets].argsort(kind="stable")[:_MAX_ODD]].tolist()
+    return odd
+
+
 def starts_as_claimed(index: StreamIndex, read_head: Callable[[int, int], Buffer]) -> bool:
     """Whether the first keyframe is the first, and is one. So for the second packet, if it is flagged too.
 
-    `read_head` gives up to so many bytes of a packet.
+    Also whether its `odd_packets` have pictures. `read_head` gives up to so many bytes of a packet.
     """
+    for packet in odd_packets(index):
+        if header_reader(index.config_of(packet)).read(read_head(packet, HEAD_BYTES))[0] is _HIDDEN:
+            return False
     first_key = int((index.start_of_packet >= 0).argmax()) if index.start_of_packet[0] else 0
     flags = [start == packet for packet, start in enumerate(index.start_of_packet[: first_key + 2].tolist())]
     reader = header_reader(index.configs[0])

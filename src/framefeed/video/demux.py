@@ -9,7 +9,8 @@ from typing import Any
 import av
 import numpy as np
 
-from framefeed.engine.codecs import AV_MAJOR
+from framefeed.engine.codecs import AV_MAJOR, CodecError
+from framefeed.engine.decode import shown_pictures
 from framefeed.engine.index import MAX_PIXELS, CodecConfig, Orientation, StreamIndex, Transport
 from framefeed.executor import check_stop
 from framefeed.storage.source import Source, SourceFile
@@ -141,7 +142,9 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
             is_key = role <= Role.OPEN_KEY  # These files have no flags, and FFmpeg guesses.
         rows.extend((*place, is_key, NO_TIME if time is None else time, packet.is_discard))
         if orientation is None and (is_key or role <= Role.OPEN_KEY):
-            orientation = _orientation(packet)
+            orientation = _orientation(frame := _first_frame(packet))
+            if frame and frame.format.name == "pal8":
+                _check_palette(frame, config, data)
     broken_at = places.finish()
     if not rows:
         raise ContainerError("its video stream has no whole frames")
@@ -164,12 +167,28 @@ def _without_uncertain_frames(index: StreamIndex) -> StreamIndex:
     return replace(index, packet_of_frame=index.packet_of_frame[:count], times_ns=index.times_ns[:count])
 
 
-def _orientation(keyframe: Any) -> Orientation:
-    """PyAV shows a stream's display matrix only on its decoded frames."""
-    context, copy = keyframe.stream.codec_context, av.Packet(keyframe.size)
-    copy.update(keyframe)  # The packet itself gives no frame if an edit list hides it.
+def _first_frame(keyframe: Any) -> av.VideoFrame | None:
+    """As FFmpeg decodes it, with all that the container says."""
+    context = keyframe.stream.codec_context
+    if keyframe.is_discard:  # The packet itself gives no frame if an edit list hides it.
+        keyframe, hidden = av.Packet(keyframe.size), keyframe
+        keyframe.update(hidden)
     with suppress(av.FFmpegError):
-        for frame in context.decode(copy) + context.decode(None):
-            if matrix := frame.side_data.get("DISPLAYMATRIX"):
-                return orientation_of(*struct.unpack_from("=2i4x2i", bytes(matrix)))
+        return next(iter(context.decode(keyframe) + context.decode(None)), None)
+    return None
+
+
+def _orientation(frame: av.VideoFrame | None) -> Orientation:
+    """PyAV shows a stream's display matrix only on its decoded frames."""
+    if frame and (matrix := frame.side_data.get("DISPLAYMATRIX")):
+        return orientation_of(*struct.unpack_from("=2i4x2i", bytes(matrix)))
     return Orientation()
+
+
+def _check_palette(frame: av.VideoFrame, config: CodecConfig, data: bytes) -> None:
+    """Some containers keep one beside the packets, where our decoders never see it."""
+    with suppress(CodecError):
+        for _, ours in shown_pictures(config, [data]):
+            if isinstance(ours, av.VideoFrame) and bytes(ours.planes[-1]) == bytes(frame.planes[-1]):
+                return
+    raise ContainerError("its pictures need a palette that its packets lack", "unsupported")

@@ -4,7 +4,7 @@ from framefeed.engine.index import StreamIndex
 from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Source
 from framefeed.video.boxes import TopLevel
-from framefeed.video.claims import Claims, is_plausible
+from framefeed.video.claims import Claims, is_plausible, odd_packets
 from framefeed.video.containers import claimed_index, starts_right, verified_index
 from framefeed.video.index_file import UNCHECKED_FORMAT, load_index, save_index
 
@@ -19,7 +19,7 @@ def open_claims(source: Source, stream_index: int | None) -> Claims:
     if _keeps_rebuilt(source) and (index := load_index(key)):
         return Claims(index)
     if is_stored and (index := load_index(key, UNCHECKED_FORMAT)) and is_plausible(index):
-        if _starts_plainly(index):
+        if _starts_plainly(index) and not odd_packets(index):
             return Claims(index, is_start_checked=False)
         index = index if starts_right(TopLevel(source), index) else None
     else:

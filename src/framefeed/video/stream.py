@@ -53,7 +53,8 @@ class FileStream(TimedStream):
         self.name = source.name
         identity = f"{source.identity}#{stream_index}"
         self.identity = f"{identity}#{'rebuilt' if index.changes_frames else 'checked'}"
-        self.released_identity = None if index.changes_frames else identity
+        was_wrong = index.changes_frames or index.configs[0].codec == "png"  # Its pictures were summed.
+        self.released_identity = None if was_wrong else identity
         self.orientation = index.orientation
         self.times_ns = index.times_ns
 

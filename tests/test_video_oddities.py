@@ -1,0 +1,168 @@
+"""What stream copies, cuts, joins and sloppy writers leave behind, and the containers without tables."""
+
+import struct
+import tarfile
+from dataclasses import replace
+
+import av
+import numpy as np
+import pytest
+
+import framefeed as ff
+from support.media import paint, painted_numbers, write_video
+from support.streams import assert_exact, encode, flagged, mux, played
+
+OPEN = {"b_frames": 3, "open_gop": True}
+BARE = ["h264.ts", "hevc.ts", "h264.h264", "hevc.hevc"]
+# The boxes that hold boxes, and the bytes of their own fields.
+PARENTS = dict.fromkeys([b"moov", b"trak", b"mdia", b"minf", b"stbl"], 0) | {b"stsd": 8, b"avc1": 78}
+
+
+def numbers(video):
+    return painted_numbers(video.frames_at_indices(range(len(video)), (64, 96)).data)
+
+
+def with_box_changed(data, kind, change):
+    boxes = []
+    while data:
+        size, name = struct.unpack_from(">I4s", data)
+        body, data = data[8:size], data[size:]
+        if name == kind:
+            body = change(body)
+        elif name in PARENTS:
+            body = body[: PARENTS[name]] + with_box_changed(body[PARENTS[name] :], kind, change)
+        boxes.append(b"" if body is None else struct.pack(">I4s", 8 + len(body), name) + body)
+    return b"".join(boxes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        (b"colr", lambda body: body[:-1]),
+        (b"colr", lambda body: b""),
+        (b"tkhd", lambda body: None),
+        (b"mvhd", lambda body: None),
+        (b"ctts", lambda body: None),
+        (b"stss", lambda body: None),
+        (b"stts", lambda body: body[:8] + struct.pack(">I", 1) + body[12:]),
+        (b"ctts", lambda body: body[:4] + struct.pack(">I", 2) + body[8:]),
+    ],
+)
+def test_boxes_that_are_short_or_missing(tmp_path, kind, change):
+    tags = {"colorspace": 1, "color_primaries": 1, "color_trc": 1, "color_range": 2}
+    options = {"movflags": "write_colr", "use_editlist": "0"}
+    path = write_video(tmp_path / "a.mp4", 12, gop=4, b_frames=2, tags=tags, container_options=options)
+    whole = path.read_bytes()
+    path.write_bytes(with_box_changed(whole, kind, change))
+    assert path.read_bytes() != whole and numbers(assert_exact(path)) == list(range(12))
+
+
+def test_an_unknown_first_box(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 12)
+    path.write_bytes(path.read_bytes().replace(b"ftyp", b"abcd", 1))
+    assert numbers(ff.Video(path)) == list(range(12))
+
+
+def write_rare(path, codec, pix_fmt):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=30, options={"g": "4", "qmax": "3"})
+        stream.height, stream.width, stream.pix_fmt = 64, 96, pix_fmt
+        for number in range(9):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(paint(number), "rgb24")))
+        container.mux(stream.encode(None))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "pix_fmt"),
+    [
+        ("png.mov", "rgb24"),
+        ("qtrle.mov", "rgb24"),
+        ("prores.mov", "yuv422p10le"),
+        ("rawvideo.avi", "bgr24"),
+        ("msmpeg4.avi", "yuv420p"),
+        ("mpeg2video.ts", "yuv420p"),
+    ],
+)
+def test_rarer_codecs(tmp_path, name, pix_fmt):
+    assert numbers(assert_exact(write_rare(tmp_path / name, name.partition(".")[0], pix_fmt))) == [*range(9)]
+
+
+def test_a_palette_that_only_the_container_has_is_refused(tmp_path):
+    with pytest.raises(ff.FramefeedError) as raised:
+        ff.Video(write_rare(tmp_path / "a.mov", "qtrle", "gray"))
+    assert raised.value.kind == "unsupported"
+
+
+@pytest.mark.parametrize("shape", [{}, OPEN], ids=["closed", "open"])
+@pytest.mark.parametrize("name", [*BARE, "h264.m2ts"])
+def test_transport_and_raw_streams(tmp_path, name, shape):
+    video = assert_exact(mux(tmp_path / name, name[:4], encode(name[:4], **shape)))
+    assert video.keyframes.tolist() == [0, 8, 16]
+    assert np.allclose(np.diff(video.timestamps_ns), 1e9 / 30, atol=2)
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_they_are_known_by_their_content_even_inside_a_tar(tmp_path, name):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.add(mux(tmp_path / name, name[:4], encode(name[:4])), "clip")
+    with tarfile.open(tmp_path / "a.tar") as tar:
+        member = tar.getmember("clip")
+    assert numbers(ff.Video(ff.ByteSpan(tmp_path / "a.tar", member.offset_data, member.size))) == [*range(24)]
+
+
+@pytest.mark.parametrize("name", [*BARE, "h264.mp4", "vp9.mp4"])
+def test_files_joined_byte_by_byte_keep_their_order_and_a_rising_clock(tmp_path, name):
+    codec, path = name.partition(".")[0], tmp_path / name
+    options = {"movflags": "frag_keyframe+empty_moov+default_base_moof"} if "mp4" in name else None
+    shape = {} if codec == "vp9" else OPEN
+    parts = [encode(codec, **shape), encode(codec, first=24, **shape)]
+    restarted = [replace(packet, pts=packet.pts - 24, dts=packet.dts - 24) for packet in parts[1]]
+    path.write_bytes(b"".join(mux(path, codec, part, options).read_bytes() for part in (parts[0], restarted)))
+    video = ff.Video(path)
+    assert numbers(video) == list(range(48))
+    assert np.allclose(np.diff(video.timestamps_ns), 1e9 / 30, atol=2)
+
+
+@pytest.mark.parametrize("name", [*BARE[1:3], "h264.mp4", "hevc.mkv", "h264.avi", "av1.mp4", "vp9.webm"])
+def test_a_size_that_changes_in_mid_file(tmp_path, name):
+    codec = name.partition(".")[0]
+    packets = [*encode(codec), *encode(codec, first=24, size=(96, 128))]
+    assert numbers(assert_exact(mux(tmp_path / name, codec, packets))) == list(range(48))
+
+
+@pytest.mark.parametrize("is_flagged", [False, True])
+@pytest.mark.parametrize("name", [*BARE, "h264.mp4", "hevc.mp4", "hevc.mkv", "av1.mp4", "vp9.webm"])
+def test_frames_before_the_first_keyframe_have_no_number(tmp_path, name, is_flagged):
+    codec = name.partition(".")[0]
+    packets = encode(codec, **(OPEN if codec in ("h264", "hevc") else {}))[2:]
+    packets = flagged(packets, lambda number, is_key: is_key or (is_flagged and not number))
+    assert numbers(ff.Video(mux(tmp_path / name, codec, packets))) == list(range(8, 24))
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_a_capture_that_begins_at_any_byte(tmp_path, name):
+    path = mux(tmp_path / name, name[:4], encode(name[:4], b_frames=2))
+    whole = path.read_bytes()
+    path.write_bytes(whole[int(ff.Video(path)._stream.index.offsets[3]) + 7 :])
+    assert numbers(ff.Video(path)) == list(range(8, 24))
+
+
+@pytest.mark.parametrize("damage", ["cut", "lost cell", "lost sync"])
+def test_a_broken_transport_stream_ends_before_the_break(tmp_path, damage):
+    path = mux(tmp_path / "a.ts", "h264", encode("h264", b_frames=2))
+    whole, expected = path.read_bytes(), played(path)
+    at = int(ff.Video(path)._stream.index.offsets[13]) // 188 * 188
+    rest = {"cut": whole[at : at + 99], "lost cell": whole[at + 188 :], "lost sync": whole[at + 50 :]}
+    path.write_bytes(whole[:at] + rest[damage])
+    with pytest.warns(RuntimeWarning, match="cut off or damaged"):
+        video = ff.Video(path)
+    assert 9 <= len(video) <= 13
+    assert np.array_equal(video.frames_at_indices(range(len(video))).data, expected[: len(video)])
+
+
+def test_a_transport_clock_that_wraps(tmp_path):
+    late = (1 << 33) // 3000 - 10
+    packets = [replace(p, pts=p.pts + late, dts=p.dts + late) for p in encode("h264", b_frames=2)]
+    video = assert_exact(mux(tmp_path / "a.ts", "h264", packets))
+    assert np.allclose(np.diff(video.timestamps_ns), 1e9 / 30, atol=2)
