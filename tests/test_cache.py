@@ -99,34 +99,43 @@ def test_a_folder_keeps_frames_between_runs_by_source_and_settings(root, tmp_pat
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_state_after_a_power_loss_gives_right_frames_and_heals(root, tmp_path, seed):
+def test_any_state_after_a_power_loss_gives_right_frames_and_heals(root, tmp_path, in_process, seed):
     expected, _ = epoch(read(root, cache_dir=tmp_path / "cache"))
     (path,) = (tmp_path / "cache").iterdir()
     random, content = np.random.default_rng(seed), bytearray(path.read_bytes())
-    for begin in [*random.integers(0, len(content) - 512, 6), *random.integers(0, 3000, seed % 3)]:
+    assert len(content) > 50 * FRAME_BYTES
+    for begin in [*random.integers(3000, len(content) - 512, 6), *random.integers(64, 2400, seed % 3)]:
         content[begin : begin + 256] = random.bytes(256) if seed % 2 else bytes(256)
-    path.write_bytes(content[: random.integers(0, len(content))] if seed % 4 == 0 else content)
+    is_cut = seed % 4 == 0
+    path.write_bytes(content[: random.integers(0, len(content))] if is_cut else content)
     dataset = read(root, cache_dir=tmp_path / "cache")
-    for _ in range(3):
-        frames, decoded = epoch(dataset)
-        assert np.array_equal(frames, expected)
-    assert decoded == 0 or seed % 3  # Noise in the table itself may cost slots for good.
+    passes = [epoch(dataset) for _ in range(3)]
+    assert all(np.array_equal(frames, expected) for frames, _ in passes)
+    assert passes[0][1] > 0 and passes[2][1] == 0
+    assert is_cut or passes[0][1] < 50  # What was not damaged is still used.
 
 
-@pytest.mark.parametrize("writes", [0, 2, 9, 10, 11])
-def test_a_full_disk_only_slows_reading(root, tmp_path, monkeypatch, in_process, writes):
-    expected, left, write = epoch(read(root))[0], iter(range(writes)), os.pwritev
+@pytest.mark.parametrize("frames_that_fit", [None, 0, 10, 31])
+def test_a_full_disk_only_slows_reading(root, tmp_path, monkeypatch, in_process, frames_that_fit):
+    expected, left, write = epoch(read(root))[0], iter(range(frames_that_fit or 0)), os.pwritev
 
     def filling(descriptor, parts, offset):
-        if next(left, None) is None:
+        is_frame = sum(memoryview(part).nbytes for part in parts) == FRAME_BYTES
+        if frames_that_fit is None or (is_frame and next(left, None) is None):
             write(descriptor, [bytes(parts[0])[:1]], offset)
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(descriptor, parts, offset)
 
-    monkeypatch.setattr(os, "pwritev", filling)
-    with pytest.warns(RuntimeWarning, match="No space left"):
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="No space left"):
+        patch.setattr(os, "pwritev", filling)
         dataset = read(root, cache_dir=tmp_path / "cache")
-        assert np.array_equal(epoch(dataset)[0], expected) and np.array_equal(epoch(dataset)[0], expected)
+        assert np.array_equal(epoch(dataset)[0], expected)
+        before = dataset.counters.cache_hits
+        assert np.array_equal(epoch(dataset)[0], expected)
+    assert dataset.counters.cache_hits - before == (frames_that_fit or 0)
+    dataset = read(root, cache_dir=tmp_path / "cache")  # With room again, it fills.
+    (first, _), (second, decoded) = epoch(dataset), epoch(dataset)
+    assert np.array_equal(first, expected) and np.array_equal(second, expected) and decoded == 0
 
 
 KILLED_SCRIPT = """
@@ -178,11 +187,16 @@ def test_damaged_runs_leave_nothing_in_the_cache(tmp_path):
     index, content = ff.Video(path)._stream.index, bytearray(path.read_bytes())
     content[index.offsets[7] : index.offsets[8]] = bytes(int(index.sizes[7]))
     path.write_bytes(content)
-    dataset = read(root, cache="16MiB")
-    for row in (19, 19, 12):
+    dataset, sizes = read(root, cache_dir=f"{tmp_path}-cache"), []
+    for row in (12, *[19] * 6):
         with pytest.raises(ValueError, match="cannot be decoded"):
             dataset[row]
-    assert dataset.counters.cache_hits == 0
+        sizes.append(sum(each.stat().st_size for each in Path(f"{tmp_path}-cache").iterdir()))
+    assert sizes[0] > FRAME_BYTES and sizes[-1] == sizes[-3]  # Nor does each try cost more room.
+    # The failed runs had decoded frame 0 before they met the damage. A sound run's frames are kept.
+    assert painted_numbers(dataset[0]["cam"]) == 0 and dataset.counters.cache_hits == 0
+    assert [painted_numbers(dataset[25]["cam"]) for _ in range(2)] == [code(1, 5)] * 2
+    assert dataset.counters.cache_hits == 1
 
 
 def test_the_cache_never_lies_in_the_dataset(root, tmp_path):

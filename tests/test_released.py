@@ -1,12 +1,13 @@
 """The same programs on this code and on the released commit, which is taken from git."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from support.datasets import make_dataset
-from support.loading import run_script
+from support.loading import checked, read, run_script
 
 RELEASED = "39f18e7"
 ON_RELEASED = """
@@ -69,3 +70,31 @@ print(dataset.counters.packets_decoded, dataset.counters.cache_hits)
     root = make_dataset(tmp_path / "dataset")
     run_script(ON_RELEASED + script, root, released)
     assert run_script(script, root) == "0 50\n"
+
+
+@pytest.mark.parametrize("cameras", [{}, {"videos": [], "images": ["cam"]}], ids=["video", "images"])
+def test_a_cache_folder_that_it_filled_lives_on(released, tmp_path, in_process, cameras):
+    """It holds one dead copy's frames and one live one's, and is full."""
+    script = """
+import shutil
+for run in range(2):
+    shutil.rmtree(root, ignore_errors=True)
+    shutil.copytree(root + "-master", root)
+    dataset = ff.LeRobotDataset(root, cache=sys.argv[3], cache_dir=root + "-cache", array_type="numpy")
+    list(dataset.to_dataloader(8, shuffle=True))
+"""
+    frame_bytes = 64 * 96 * (3 if cameras else 1.5) + 128
+    root, master = tmp_path / "dataset", make_dataset(tmp_path / "dataset-master", **cameras)
+    run_script(ON_RELEASED + script, root, released, str(int(80 * frame_bytes)))
+
+    def hits():
+        dataset = read(root, cache=int(80 * frame_bytes), cache_dir=f"{root}-cache")
+        checked(dataset.to_dataloader(50))
+        return dataset.counters.cache_hits
+
+    first = hits()
+    assert 25 <= first <= 30
+    assert [hits(), hits()] == [first, 50]  # Once the live ones have shown themselves, the dead ones go.
+    shutil.rmtree(root)
+    shutil.copytree(master, root)
+    assert hits() == 50

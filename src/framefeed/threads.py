@@ -2,10 +2,9 @@
 
 import os
 import sys
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
+from framefeed import cgroups
 from framefeed.arguments import number_in_environment
 
 MIN_BUDGET_BYTES = 1 << 30
@@ -14,14 +13,7 @@ BUDGET_BYTES_A_THREAD = 1 << 26
 
 @cache
 def _cgroup_cores() -> int:
-    """A container's CPU quota, which the affinity mask does not show."""
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-            if quota > 0:
-                return -(-quota // period)
-    return sys.maxsize
+    return cgroups.cores() or sys.maxsize
 
 
 def default_parallelism() -> int:

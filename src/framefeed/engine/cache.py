@@ -1,32 +1,45 @@
 """The frame cache: decoded frames shared by the threads, workers and ranks of a machine.
 
-It keeps the first frames that fit and never evicts. Under a global shuffle each frame is wanted once an
+It keeps the first frames that fit and evicts no live one. Under a global shuffle each frame is wanted once an
 epoch, so holding a fixed fraction f hits f of the time, where LRU evicts each frame before its turn.
 """
 
 import hashlib
+import math
 import os
 import warnings
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
 
+from framefeed import cgroups
 from framefeed.arguments import IntArray
 from framefeed.engine import cache_file
+from framefeed.engine.cache_budget import SUFFIX, Budget, FolderBudget, MemoryBudget, stored_sizes
 from framefeed.engine.cache_file import CacheFile
+from framefeed.engine.cache_folder import Files, Need, settle
+from framefeed.engine.cache_notes import Catalogue, Filing, Notes
 from framefeed.engine.codecs import Picture
-from framefeed.engine.store import Found, FrameStore, Shelf
+from framefeed.engine.store import Found, FrameStore, Shelf, shape_of
 from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
 from framefeed.storage.read_only import lies_in
 
-SUFFIX = ".ffcache"
 MIN_BYTES = 4096
+# A run that fails leaves its frames unpublished, and a damaged one fails in every epoch.
+_MAX_WASTED_WRITES = 3
+_STAMPED_FILES = 64
+_is_noted = attrgetter("is_noted")
 
 
 @cache
@@ -43,22 +56,50 @@ def _digest(text: str) -> bytes:
     return hashlib.blake2b(f"{_libraries()}|{text}".encode(errors="surrogateescape"), digest_size=16).digest()
 
 
-def _warn(where: object, error: OSError) -> None:
-    message = f"The frame cache in {where} takes no more frames: {error}. Reading goes on, more slowly."
+def _warn(where: object, cause: object) -> None:
+    message = f"The frame cache in {where} takes no more frames: {cause}. Reading goes on, more slowly."
     warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
 
 
-def _open(name: str, folder: Path | None, slots: int, budget: int) -> CacheFile | None:
-    prepare = partial(cache_file.prepare, slots, budget)
+@dataclass
+class _Opened:
+    """The cache as one process has it."""
+
+    file: CacheFile
+    catalogue: Catalogue
+    where: object
+    if_crowded_out: str
+    """The warning for that, until it is given."""
+    unpublished: Counter[tuple[bytes, int]] = field(default_factory=Counter)
+    """How often each frame has been written in vain, or is still to be published."""
+
+
+def _open_in_memory(group: str, name: str, need: Need) -> _Opened | None:
     try:
-        if folder is None:
-            descriptor = shared_file.open_memory_file(f"framefeed-{name}", cache_file.is_sound, prepare)
-            return CacheFile(descriptor, durable=False, budget=None)
-        descriptor = shared_file.open_disk_file(folder / f"{name}{SUFFIX}", cache_file.is_sound, prepare)
-        return CacheFile(descriptor, durable=True, budget=budget)
+        budget = MemoryBudget(need.limit, group)
+        prepare = partial(cache_file.prepare, need.slots, budget.limit)
+        descriptor = shared_file.open_memory_file(f"{group}-{name}", cache_file.is_sound, prepare)
+        file = CacheFile(descriptor, budget, durable=False)
     except OSError as error:
-        _warn(folder or "memory", error)
+        _warn("memory", error)
         return None
+    others = 'other datasets and views with cache="auto"' if need.is_shared else "its other views"
+    remedy = "Give each a size of its own, and no two views the same"
+    cause = f"{need.dataset} shares {budget.limit:,} bytes with {others}, which have taken them. {remedy}"
+    return _Opened(file, Catalogue(None, _digest), "memory", cause)
+
+
+def _open_on_disk(path: Path, need: Need) -> _Opened | None:
+    budget = FolderBudget(need.limit, path.parent) if need.is_shared else Budget(need.limit)
+    try:
+        prepare = partial(cache_file.prepare, need.slots, need.limit)
+        file = CacheFile(shared_file.open_disk_file(path, cache_file.is_sound, prepare), budget, durable=True)
+    except OSError as error:
+        _warn(path.parent, error)
+        return None
+    remedy = "Give cache= a size, or clear the folder with `framefeed cache`"
+    cause = f"{need.dataset} shares {need.limit:,} bytes with the other files there, which have taken them"
+    return _Opened(file, Catalogue(Notes(file), _digest), path.parent, f"{cause}. {remedy}")
 
 
 class FrameCache(FrameStore):
@@ -70,8 +111,11 @@ class FrameCache(FrameStore):
         size: int | str | None,
         cache_dir: str | os.PathLike[str] | None,
         frames: int,
+        frame_bytes: int,
         settings: str,
+        files: Files,
     ) -> None:
+        """`frames` is the most that can be asked for, and `frame_bytes` about what one takes."""
         given = None if size in (None, "auto") else shared_file.byte_count("cache", size)
         if given and given < MIN_BYTES:
             message = f'cache={size!r} is {given} bytes, which holds no frame. Give a size such as "8GiB".'
@@ -79,26 +123,47 @@ class FrameCache(FrameStore):
         folder = None if cache_dir is None else _cache_folder(cache_dir, dataset)
         if folder is None:
             shared_file.require_memory_files()
-            budget = shared_file.available_memory() // 2 if given is None else given
-        else:
-            # What is stored already counts as room, or each run would take half of what the last one left.
-            stored = sum(path.stat().st_size for path in folder.glob(f"*{SUFFIX}"))
-            budget = (shared_file.available_disk(folder) + stored) // 2 if given is None else given
+        limit = _half_of_the_room(folder) if given is None else given
         # The table stays under half full, and under 2% of the budget, for frames of 4 KiB and more.
-        slots = 1 << (2 * min(frames, budget // MIN_BYTES)).bit_length()
-        name = _digest(f"{dataset}|{given}" if folder is None else f"{dataset}|{settings}|{slots}").hex()
-        self._where = folder or "memory"
-        self._file = ProcessLocal(partial(_open, name, folder, slots, budget))
-        self._file.get()  # This process holds the memory, so that it outlasts each epoch's workers.
+        slots = 1 << (2 * min(frames, limit // MIN_BYTES)).bit_length()
+        need = Need(dataset, _digest(settings).hex(), slots, frames * frame_bytes, limit, given is None)
+        if folder is None:
+            # Jobs under different limits have a budget each.
+            group = f"auto|{next(iter(cgroups.memory_room()), '')}" if given is None else f"{dataset}|{given}"
+            # A dataset that is opened again after a change starts afresh, and the old frames go with the old.
+            stamp = sorted(file.identity for file in islice(files(), _STAMPED_FILES))
+            name = _digest(f"{dataset}|{settings}|{frames}|{stamp}").hex()
+            opener = partial(_open_in_memory, f"framefeed-{_digest(group).hex()}", name, need)
+        else:
+            path = folder / f"{_digest(f'{dataset}|{settings}|{slots}').hex()}{SUFFIX}"
+            with suppress(OSError):  # Opening meets it again, and warns.
+                path = settle(path, need, files)
+            opener = partial(_open_on_disk, path, need)
+        self._opened = ProcessLocal(opener)
+        self._opened.get()  # This process holds the memory, so that it outlasts each epoch's workers.
 
     def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
-        if (file := self._file.get()) is None:
+        if (opened := self._opened.get()) is None:
             return np.zeros(len(packets), bool), lambda _: None
-        return file.find([_digest(name) for name in shelves], shelf_of_packet, packets)
+        filings = list(map(opened.catalogue.filing, shelves))
+        is_found, load = opened.file.find([each.digest for each in filings], shelf_of_packet, packets)
+        if not all(map(_is_noted, filings)):
+            for number in np.unique(shelf_of_packet[is_found]).tolist():
+                if not filings[number].is_noted:  # An earlier release stored them.
+                    opened.catalogue.note(filings[number])
+                    opened.catalogue.count(filings[number], 0)
+        return is_found, load
 
     def shelf(self, name: str) -> Shelf | None:
-        file = self._file.get()
-        return None if file is None or file.is_full else _CacheShelf(file, _digest(name), self._where)
+        opened = self._opened.get()
+        return None if opened is None or opened.file.is_full else _CacheShelf(opened, name)
+
+
+def _half_of_the_room(folder: Path | None) -> int:
+    if folder is None:
+        return shared_file.available_memory() // 2
+    # What is stored already counts as room, or each run would take half of what the last one left.
+    return (shared_file.available_disk(folder) + sum(stored_sizes(folder).values())) // 2
 
 
 def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
@@ -114,10 +179,10 @@ def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
 
 
 class _CacheShelf(Shelf):
-    def __init__(self, file: CacheFile, digest: bytes, where: object) -> None:
-        self._file = file
-        self._digest = digest
-        self._where = where
+    def __init__(self, opened: _Opened, name: str) -> None:
+        self._opened, self._file = opened, opened.file
+        self._filing: Filing = opened.catalogue.filing(name)
+        self._digest = self._filing.digest
 
     def find(self, packets: IntArray) -> Found:
         return self._file.find([self._digest], np.zeros_like(packets), packets)
@@ -128,20 +193,37 @@ class _CacheShelf(Shelf):
     def has_room(self) -> bool:
         return not self._file.is_full
 
-    def write(self, packet: int, picture: Picture) -> tuple[int, int] | None:
+    def write(self, packet: int, picture: Picture) -> tuple[int, int, int] | None:
+        """The receipt has the packet, its record's offset, and about its size."""
+        opened, frame = self._opened, (self._digest, packet)
+        if self._file.is_full or opened.unpublished[frame] >= _MAX_WASTED_WRITES:
+            return None
         try:
-            offset = None if self._file.is_full else self._file.append(self._digest, packet, picture)
+            offset = self._file.append(self._digest, packet, picture)
         except OSError as error:
             self._give_up(error)
             return None
-        return None if offset is None else (packet, offset)
+        if offset is None:
+            if self._file.is_crowded_out and (cause := opened.if_crowded_out):
+                opened.if_crowded_out = ""
+                self._give_up(cause)
+            return None
+        opened.unpublished[frame] += 1
+        return packet, offset, math.prod(shape_of(picture)) // 2
 
     def publish(self, receipts: list[Any]) -> None:
+        written, catalogue = list(filter(None, receipts)), self._opened.catalogue
+        if not written or not catalogue.may_add_to(self._filing):
+            return
+        catalogue.note(self._filing)
         try:
-            self._file.enter(self._digest, list(filter(None, receipts)))
+            self._file.enter(self._digest, [(packet, offset) for packet, offset, _ in written])
         except OSError as error:
-            self._give_up(error)
+            return self._give_up(error)
+        for packet, _, _ in written:
+            self._opened.unpublished.pop((self._digest, packet), None)
+        catalogue.count(self._filing, sum(size for _, _, size in written))
 
-    def _give_up(self, error: OSError) -> None:
+    def _give_up(self, cause: object) -> None:
         self._file.is_full = True
-        _warn(self._where, error)
+        _warn(self._opened.where, cause)

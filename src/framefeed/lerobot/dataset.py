@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from framefeed.arguments import of_kind, one_of, seconds
@@ -20,6 +21,7 @@ from framefeed.loading.samples import Camera, Samples
 from framefeed.loading.windows import window_steps
 from framefeed.storage.source import Access
 from framefeed.storage.urls import shown
+from framefeed.storage.versions import files_in
 
 
 class LeRobotDataset(SampleDataset):
@@ -119,7 +121,9 @@ class LeRobotDataset(SampleDataset):
             if view.pixels.size:
                 self.features[key] = _resized_feature(self.features[key], view.pixels.size)
         frames = meta.total_frames * len(all_cameras)
-        kept = frame_cache(folder.name, cache, cache_dir, frames, look.kept(views))
+        parts = [] if folder.is_remote else ["videos", "data"] if meta.image_keys else ["videos"]
+        files = partial(files_in, *(f"{folder.name}/{part}" for part in parts))
+        kept = frame_cache(folder.name, cache, cache_dir, frames, look, views, files)
         samples = Samples(self._lerobot_source, views, steps, kept)
         super().__init__(samples, engine, array_type, image_transforms, storage_options)
 

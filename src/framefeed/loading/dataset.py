@@ -9,6 +9,7 @@ from framefeed.arguments import of_kind, one_of
 from framefeed.counters import Counters
 from framefeed.engine.augmented import with_augment
 from framefeed.engine.cache import FrameCache
+from framefeed.engine.cache_folder import Files
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import check_letterbox, checked_size
 from framefeed.errors import BadValueError
@@ -68,13 +69,16 @@ def frame_cache(
     cache: int | str | None,
     cache_dir: str | os.PathLike[str] | None,
     frames: int,
-    settings: object,
+    look: "Look",
+    cameras: Mapping[str, Camera],
+    files: Files,
 ) -> FrameCache | None:
-    """`frames` is the most that can be asked for, and `settings` is whatever shapes them."""
+    """`frames` is the most that can be asked for."""
     of_kind("cache_dir", cache_dir, str | os.PathLike, "a path")
     if cache is None and cache_dir is None:
         return None
-    return FrameCache(name, cache, cache_dir, frames, repr(settings))
+    frame_bytes = sum(each.frame_bytes(is_held=True) for each in cameras.values()) // max(1, len(cameras))
+    return FrameCache(name, cache, cache_dir, frames, frame_bytes, repr(look.kept(cameras)), files)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from framefeed.recording.sampling import checked_fps
 from framefeed.recording.source import COUNTING_KEYS, RecordingSource
 from framefeed.recording.stream import TopicStream, camera_topics
 from framefeed.storage.source import Access, ByteSpan, Location
+from framefeed.storage.versions import files_of
 
 DEFAULT_TOLERANCE_TICKS = 0.75
 _OFFSET_TOLERANCE_S = 1e-4
@@ -173,7 +174,8 @@ class RecordingDataset(SampleDataset):
                 "names": names if len(names) == width else None,
             }
         frames = sum(len(stream) for each in streams for stream in each.values())
-        kept = frame_cache(name, cache, cache_dir, frames, look.kept(views))
+        files = partial(files_of, [stream.identity for each in streams for stream in each.values()])
+        kept = frame_cache(name, cache, cache_dir, frames, look, views, files)
         super().__init__(
             Samples(source, views, steps, kept), engine, array_type, image_transforms, storage_options
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from framefeed import cgroups
 from framefeed.errors import BadValueError, UnavailableError
 from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 
@@ -31,13 +32,9 @@ def byte_count(name: str, value: object) -> int:
 
 
 def available_memory() -> int:
-    """What the machine, and the container if there is one, can still give."""
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    available = int(fields["MemAvailable"].split()[0]) * 1024
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            available = min(available, int(Path("/sys/fs/cgroup", name).read_text()))
-    return available
+    """What the machine, and each control group that this process is in, can still give."""
+    fields = dict(line.split(":") for line in (cgroups.PROC / "meminfo").read_text().splitlines())
+    return min([int(fields["MemAvailable"].split()[0]) * 1024, *cgroups.memory_room().values()])
 
 
 def available_disk(folder: Path) -> int:
@@ -45,9 +42,9 @@ def available_disk(folder: Path) -> int:
 
 
 @contextmanager
-def locked(descriptor: int) -> Iterator[None]:
+def locked(descriptor: int, patience_s: float | None = None) -> Iterator[None]:
     """Exclude other processes. The lock dies with its holder, and a stopped holder is a `TimeoutError`."""
-    deadline = time.monotonic() + _LOCK_PATIENCE_S
+    deadline = time.monotonic() + (patience_s or _LOCK_PATIENCE_S)
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -86,7 +83,7 @@ def require_memory_files() -> None:
         raise UnavailableError("A frame cache in memory needs Linux. Pass cache_dir= to keep it on disk.")
 
 
-def open_memory_file(name: str, is_sound: Callable[[int], bool], prepare: Callable[[int], None]) -> int:
+def open_memory_file(name: str, is_sound: Callable[[int], bool], prepare: Callable[[int], object]) -> int:
     """A descriptor of the memory file that this user's processes know by `name`, made if there is none.
 
     The file has no path, so the kernel frees it when its last holder exits or is killed, and the size
@@ -108,6 +105,17 @@ def open_memory_file(name: str, is_sound: Callable[[int], bool], prepare: Callab
         return descriptor
 
 
+def memory_file_sizes(prefix: str) -> list[int]:
+    """Of each of this user's memory files whose name begins so."""
+    sizes = {}
+    for link in _descriptor_links():
+        with suppress(OSError):
+            if os.readlink(link).startswith(f"/memfd:{prefix}"):
+                status = os.stat(link)
+                sizes[status.st_ino] = status.st_size
+    return list(sizes.values())
+
+
 def _descriptor_links() -> Iterator[str]:
     for process in ("self", str(os.getppid()), *filter(str.isdigit, os.listdir("/proc"))):
         with suppress(OSError):
@@ -115,14 +123,21 @@ def _descriptor_links() -> Iterator[str]:
                 yield from (f"/proc/{process}/fd/{number}" for number in os.listdir(f"/proc/{process}/fd"))
 
 
+def open_if_sound(path: Path, is_sound: Callable[[int], bool]) -> int | None:
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    with _closed_on_error(descriptor):
+        if is_sound(descriptor):
+            return descriptor
+    os.close(descriptor)
+    return None
+
+
 def open_disk_file(path: Path, is_sound: Callable[[int], bool], prepare: Callable[[int], None]) -> int:
     """A descriptor of `path`. An unsound file is replaced, never cut short under another reader."""
     with _folder_locked(path.parent):
         with suppress(FileNotFoundError):
-            descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-            if is_sound(descriptor):
+            if (descriptor := open_if_sound(path, is_sound)) is not None:
                 return descriptor
-            os.close(descriptor)
             path.unlink()
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         with _closed_on_error(descriptor):

@@ -98,6 +98,16 @@ class FileVersion(NamedTuple):
         return None
 
 
+def files_in(*folders: str) -> Iterator[FileVersion]:
+    for folder in folders:
+        yield from (FileVersion(f"{folder}/{name}", version) for name, version in versions_under(folder))
+
+
+def files_of(identities: Iterable[str]) -> list[FileVersion]:
+    """The local files that hold the streams with these identities."""
+    return list(dict.fromkeys(filter(None, map(FileVersion.at_start_of, identities))))
+
+
 @dataclass(slots=True)
 class Pin:
     """The version of a file that a reader keeps to. Threads may race on it, to the same end."""
