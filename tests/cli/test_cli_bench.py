@@ -33,3 +33,9 @@ def test_the_report_in_words(run, painted):
     assert all(
         words in out for words in ("samples/s", "First batch", "Peak memory", "decode", "not measured")
     )
+
+
+def test_augmentation_is_measured_and_blamed_when_it_is_slowest(run, painted):
+    assert not bench(run, painted)["transforms_are_slowest"]
+    report = bench(run, painted, "--augment", "--image-size=1500x1500", "--camera=cam")
+    assert (report["augment"], report["transforms_are_slowest"]) == ("lerobot", True)

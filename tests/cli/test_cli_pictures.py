@@ -212,3 +212,21 @@ def test_an_export_that_fails_lists_what_it_wrote(run):
     assert run("frames", path, "--indices=0:200").status == 2
     manifest, pictures = exported()
     assert not manifest["complete"] and list(map(number, pictures)) == list(range(197))
+
+
+@pytest.mark.parametrize(
+    "flags", [["--augment"], ["--augment", "openpi"], ["--augment=crop_scale=.5:1,hue=0.2"]]
+)
+def test_show_draws_one_frame_under_a_grid_of_draws(run, painted, flags):
+    done = run("show", *flags, painted, "--camera=cam", "--count=7", "--width=96", "--json")
+    assert done.json["cameras"]["cam"]["indices"] == [10] * 8
+    sheet = pixels("sheet.png")
+    rows = (sheet[82:146], sheet[-22 - 64 : -22])
+    tiles = [row[:, 8 + 104 * column :][:, :96] for row in rows for column in range(4)]
+    assert number(tiles[0]) == code(0, 10) and len({each.tobytes() for each in tiles}) == 8
+
+
+@pytest.mark.parametrize("text", ["opnpi", "hue=0.9", "hue=0.1,hue=0.2", "brightness=nan", "blur=1", ""])
+def test_an_unknown_recipe_is_named(run, painted, text):
+    done = run("show", painted, f"--augment={text}")
+    assert done.status == 2 and text.partition("=")[0] in done.err

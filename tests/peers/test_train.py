@@ -83,11 +83,61 @@ def test_augmentation_applies_to_the_same_samples(run, cameras):
     assert ours != run("framefeed", cameras)
 
 
+def test_transforms_get_one_hint_unless_augment_takes_them_over(run, cameras, capsys, monkeypatch):
+    arguments = ["--dataset.image_transforms.enable=true", "--dataset.eval_split=0.3"]
+    plain = run("framefeed", cameras, *arguments)
+    assert capsys.readouterr().err.count("--augment") == 1
+    monkeypatch.setattr("lerobot.transforms.ImageTransforms.forward", None)
+    ours = run("framefeed", cameras, "--augment", *arguments)
+    assert "--augment" not in capsys.readouterr().err
+    assert [step["index"] for step in ours] == [step["index"] for step in plain]
+    assert ours == run("framefeed", cameras, *arguments[1:], "--augment")
+    assert ours != run("framefeed", cameras, *arguments[1:])
+
+
+def test_augment_leaves_evaluation_alone(run, cameras):
+    arguments = ["--dataset.eval_split=0.5", "--eval_steps=1", "--steps=1", "--policy.optimizer_lr=0"]
+    arguments += ["--policy.optimizer_lr_backbone=0"]
+    plain, ours = run("framefeed", cameras, *arguments), run("framefeed", cameras, *arguments, "--augment")
+    assert ours[0] != plain[0] and ours[1:] == plain[1:] != []
+
+
+def test_a_recipe_sizes_the_policy_and_resumes_with_the_same_draws(run, cameras, tmp_path):
+    flags = ["--augment", "openpi", "--image-size=48x48"]
+    whole = run(
+        "framefeed",
+        cameras,
+        *flags,
+        "--batch_size=16",
+        "--steps=7",
+        "--save_checkpoint=true",
+        "--save_freq=4",
+    )
+    assert set(whole[0]["shapes"].values()) == {(3, 48, 48)}
+    saved = tmp_path / "run0/checkpoints/000004/pretrained_model/train_config.json"
+    assert (
+        run("framefeed", None, f"--config_path={saved}", "--resume=true", "--save_checkpoint=false", *flags)
+        == whole[4:]
+    )
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        (["--augment=groot", "--dataset.image_transforms.enable=true"], "each augment"),
+        (["--augment", '--dataset.image_transforms.tfs={"blur": {"type": "MotionBlur"}}'], "tfs.blur"),
+    ],
+)
+def test_what_augment_cannot_take_over_is_refused(run, cameras, capsys, flags, cause):
+    assert (run("framefeed", cameras, *flags), run.status) == ([], 2)
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_python_transforms_keep_lerobots_workers_and_their_draws(run, cameras, monkeypatch):
     arguments = ["--dataset.image_transforms.enable=true", "--num_workers=1", "--batch_size=1"]
     arguments += ["--dataloader_multiprocessing_context=fork"]
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "take_over", lambda prepared: None)
+        patch.setattr(trainer, "take_over", lambda prepared, seed: None)
         in_torchs_loader = run("framefeed", cameras, *arguments)
     monkeypatch.setattr("framefeed.loading.loader.Ahead", None)
     assert len(in_torchs_loader) == 3 and run("framefeed", cameras, *arguments) == in_torchs_loader
@@ -161,7 +211,7 @@ def test_resuming_at_another_size_warns(run, cameras, tmp_path, capsys):
     run("framefeed", cameras, "--image-size=32x48", "--save_checkpoint=true", "--steps=1")
     saved = tmp_path / "run0/checkpoints/last/pretrained_model/train_config.json"
     run("framefeed", None, f"--config_path={saved}", "--resume=true")
-    assert "repeat it when you resume" in capsys.readouterr().err
+    assert "repeat them when you resume" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flag", ["--dataset.streaming=true", "--job.target=a10g-small"])

@@ -1,5 +1,6 @@
 """The `framefeed` program: its commands, and how it ends."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Annotated
@@ -12,6 +13,7 @@ from framefeed.cli.cache import cache
 from framefeed.cli.check import check
 from framefeed.cli.frames import frames
 from framefeed.cli.info import info
+from framefeed.cli.options import with_recipes_named
 from framefeed.cli.show import show
 from framefeed.cli.terminal import complain, say
 from framefeed.cli.train import train
@@ -51,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: complain("warning", message)
         try:
-            app(arguments, prog_name="framefeed")
+            app(with_recipes_named(sys.argv[1:] if arguments is None else arguments), prog_name="framefeed")
         except SystemExit as stop:
             if isinstance(stop.code, str):
                 raise

@@ -20,6 +20,7 @@ def bench(
     window: Annotated[int, typer.Option(min=1, max=256, help="Frames of each camera in a sample.")] = 1,
     actions: Annotated[int, typer.Option(min=1, max=4096, help="Action steps in a sample.")] = 100,
     image_size: options.ImageSize = None,
+    augment: options.AugmentOption = None,
     seconds: Annotated[float, typer.Option(help="The length of each measurement.")] = 3,
     compare: Annotated[bool, typer.Option(help="Measure lerobot too, if it is installed.")] = True,
     decode_parallelism: options.Parallelism = None,
@@ -32,7 +33,7 @@ def bench(
     """Measure speed, and find the setting that helps most. Gives the wait, memory and each stage's time."""
     if not 0 < seconds <= 3600:
         raise BadValueError(f"--seconds must be above 0 and at most 3600, not {seconds}.")
-    settings = Settings(batch_size, window, actions, options.parse_size(image_size), seconds)
+    settings = Settings(batch_size, window, actions, options.parse_size(image_size), seconds, augment)
     open_subject = partial(
         Subject,
         source,
@@ -52,7 +53,8 @@ def bench(
 def _print(report: dict[str, Any]) -> None:
     sample = f"{counted(len(report['cameras']), 'camera')} x {counted(report['window'], 'frame')}"
     threads = counted(report["threads"], "thread")
-    say(f"{report['source']}: batches of {report['batch_size']}, {sample}, {threads}")
+    augmented = f", augmented by {report['augment']}" if report["augment"] else ""
+    say(f"{report['source']}: batches of {report['batch_size']}, {sample}, {threads}{augmented}")
     say()
     say(f"Speed        {report['samples_per_s']:,.0f} samples/s")
     say(f"First batch  {report['first_batch_s']:.2f} s after opening")
@@ -65,10 +67,14 @@ def _print(report: dict[str, Any]) -> None:
         ratio = report["samples_per_s"] / max(peer["samples_per_s"], 0.1)
         speed = f"{peer['samples_per_s']:,.0f} samples/s with num_workers={peer['num_workers']}"
         say(f"lerobot      {speed}; framefeed runs at {ratio:.1f}x")
+        if (share := peer.get("transforms_share", 0)) >= 0.5:
+            say(f"             Its transforms are the slow part: they take {share:.0%} of a sample's time.")
     say()
     stages = report["stage_ms_per_batch"]
     rows = ([stage, f"{ms:.2f}", f"{ms / sum(stages.values()):.0%}"] for stage, ms in stages.items())
     print_table(["stage, on one thread", "ms a batch", "share"], rows)
+    if report["transforms_are_slowest"]:
+        say("The transforms, in deliver, are the slow part. A smaller --image-size makes them quicker.")
     say()
     rows = (
         [f"{each['setting']}: {each['price']}", f"{each['samples_per_s']:,.0f}", f"{each['gain']:.1f}x"]

@@ -1,13 +1,16 @@
 """Options that several commands take, and their parsing."""
 
 import json
+import os
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
 from framefeed.engine.pixels import checked_size
 from framefeed.errors import BadValueError
+from framefeed.pixels.presets import LEROBOT, PRESETS
 
 SourceArgument = Annotated[
     str, typer.Argument(help="A LeRobot dataset, an MCAP recording or a video: a path, a URL or a Hub id.")
@@ -24,9 +27,29 @@ Tolerance = Annotated[
     float, typer.Option("--tolerance-s", min=0, help="How far a frame may be from its row's time.")
 ]
 ImageSize = Annotated[str | None, typer.Option(metavar="HxW", help="Resize, such as 224x224.")]
+AugmentOption = Annotated[
+    str | None,
+    typer.Option(
+        "--augment",
+        metavar="[RECIPE]",
+        help=f"One of {', '.join(PRESETS)}, or values such as crop_scale=0.9:1,hue=0.05. Alone: {LEROBOT}.",
+    ),
+]
 Parallelism = Annotated[int | None, typer.Option(min=1, help="The most decodes at once.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def with_recipes_named(arguments: Sequence[str]) -> list[str]:
+    """`--augment` may stand alone, before another option or the source, which typer has no way to say."""
+
+    def is_recipe(word: str) -> bool:
+        return word in PRESETS or not (word.startswith("-") or "/" in word or os.path.exists(word))
+
+    return [
+        f"--augment={LEROBOT}" if word == "--augment" and not is_recipe(following) else word
+        for word, following in zip(arguments, [*arguments[1:], "-"])
+    ]
 
 
 def parse_size(text: str | None) -> tuple[int, int] | None:

@@ -10,6 +10,7 @@ from framefeed.cli.terminal import print_json, progress, say
 from framefeed.errors import BadValueError, counted
 from framefeed.inspecting.contact import write_sheet
 from framefeed.inspecting.subject import Subject
+from framefeed.pixels.presets import preset_of
 
 MAX_COLUMNS = 256
 
@@ -18,7 +19,9 @@ def show(
     source: options.SourceArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The PNG to write.")] = Path("sheet.png"),
     episode: Annotated[int | None, typer.Option(help="A dataset's episode. Default: the first.")] = None,
-    count: Annotated[int, typer.Option(min=1, max=MAX_COLUMNS, help="Frames, spread evenly.")] = 6,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=MAX_COLUMNS, help="Frames, spread evenly: 6. Or draws: 11.")
+    ] = None,
     sample: Annotated[
         int | None, typer.Option(help="Show this sample's window. With --episode, counted within it.")
     ] = None,
@@ -26,6 +29,7 @@ def show(
         str | None, typer.Option(metavar="STEPS", help="Frames from the sample. Default: -2,-1,0,1,2.")
     ] = None,
     width: Annotated[int, typer.Option(min=64, max=4096, help="Of each picture, in pixels.")] = 256,
+    augment: options.AugmentOption = None,
     camera: options.Cameras = None,
     tolerance_s: options.Tolerance = 1e-4,
     storage_option: options.StorageOptions = None,
@@ -33,21 +37,30 @@ def show(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Draw a contact sheet of an episode or a sample. Cameras go down, time across, and padding is marked."""
+    """Draw a contact sheet of an episode or a sample. Cameras go down, time across, and padding is marked.
+
+    With --augment, it is one frame under a grid of draws.
+    """
+    if window is not None and augment is not None:
+        raise BadValueError("--augment shows one frame, since a window shares its draw. Leave out --window.")
     if window is not None and sample is None:
         raise BadValueError("--window counts from a sample. Pass --sample too.")
     if output.suffix.lower() != ".png":
         raise BadValueError(f"The sheet is a PNG, so --output must end in .png, unlike {output}.")
-    steps = None if sample is None else options.parse_numbers("--window", window or "-2:3", MAX_COLUMNS)
+    preset = None if augment is None else preset_of(augment)
+    steps = (
+        None if sample is None or preset else options.parse_numbers("--window", window or "-2:3", MAX_COLUMNS)
+    )
     storage_options = options.parse_storage_options(storage_option)
     subject = Subject(source, camera or None, storage_options, revision, tolerance_s=tolerance_s)
     shown = write_sheet(
         subject,
         output,
         episode=episode,
-        count=count,
+        count=count or (11 if preset else 6),
         sample=sample,
         steps=steps,
+        preset=preset,
         width=width,
         overwrite=overwrite,
         progress=progress,

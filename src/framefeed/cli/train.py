@@ -6,6 +6,7 @@ import typer
 
 from framefeed.cli import options
 from framefeed.lerobot import trainer
+from framefeed.pixels.presets import LEROBOT, preset_of
 
 
 def train(
@@ -18,6 +19,7 @@ def train(
     ] = None,
     image_size: options.ImageSize = None,
     letterbox: Annotated[bool, typer.Option("--letterbox", help="Keep the aspect ratio, and pad.")] = False,
+    augment: options.AugmentOption = None,
     camera: options.Cameras = None,
     decode_parallelism: options.Parallelism = None,
     tolerance_s: Annotated[float | None, typer.Option(min=0, help="The trainer's --tolerance_s.")] = None,
@@ -26,13 +28,16 @@ def train(
 
     All other arguments go to the trainer as they are: see `lerobot-train --help`.
     """
+    preset = preset_of(augment).sized(options.parse_size(image_size), letterbox)
     reader_options = {
         "cache": cache,
         "cache_dir": cache_dir,
-        "image_size": options.parse_size(image_size),
-        "letterbox": letterbox,
+        "image_size": preset.image_size,
+        "letterbox": preset.letterbox,
         "cameras": camera or None,
         "decode_parallelism": decode_parallelism,
     }
     tolerance = [] if tolerance_s is None else [f"--tolerance_s={tolerance_s}"]
-    trainer.train(context.args + tolerance, reader_options)
+    trainer.train(
+        context.args + tolerance, reader_options, None if augment is None else preset, augment == LEROBOT
+    )

@@ -4,15 +4,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices
-from framefeed.engine.index import nearest
+from framefeed.engine.augmented import with_augment
+from framefeed.engine.index import UPRIGHT, nearest
+from framefeed.engine.pixels import PixelFormat
 from framefeed.errors import counted
 from framefeed.inspecting.progress import Progress
 from framefeed.inspecting.reels import Reel, encoded, episode_number, open_reels, refuse_existing, write_file
 from framefeed.inspecting.sheet import Tile, check_sheet_size, draw_sheet, tile
 from framefeed.inspecting.subject import Subject
+from framefeed.loading.picks import Picks
 from framefeed.loading.windows import window_rows
+from framefeed.pixels.draws import Draws
+from framefeed.pixels.presets import Preset
+
+_GRID_COLUMNS = 4
 
 
 def write_sheet(
@@ -23,38 +31,61 @@ def write_sheet(
     count: int,
     sample: int | None,
     steps: list[int] | None,
+    preset: Preset | None,
     width: int,
     overwrite: bool,
     progress: Progress,
 ) -> dict[str, Any]:
-    """Draw `count` frames of an episode, or `steps` from a sample. Gives what each camera shows."""
+    """Draw `count` frames of an episode, `steps` from a sample, or `count` draws of a preset on one frame.
+
+    Gives what each camera shows.
+    """
     subject.check_output(output)
     refuse_existing(output, overwrite)
-    check_sheet_size(len(subject.cameras) * (count if steps is None else len(steps)), width)
+    check_sheet_size(len(subject.cameras) * (count + bool(preset) if steps is None else len(steps)), width)
     title = subject.name if sample is None else f"{subject.name}, sample {sample}"
     if subject.kind == "dataset" and sample is not None and episode is None:
         episode, sample = _place_of_sample(subject, sample)
     reels = open_reels(subject, episode)
     if sample is not None:
         sample = int(checked_indices([sample], len(reels[0].times_ns), subject.name, "frame")[0])
+    elif preset:
+        sample = len(reels[0].times_ns) // 2
     start_ns = min(int(reel.times_ns.min()) for reel in reels) if subject.kind == "recording" else 0
     tiles: dict[str, list[Tile]] = {}
     shown = {}
     with progress("Drawing", len(reels)) as advance:
         for reel in reels:
-            indices, is_padding = _columns(reel, reels[0], count, sample, steps)
+            indices, is_padding = _columns(reel, reels[0], count, sample, [0] if preset else steps)
             tiles[reel.camera] = []
             for column, index in enumerate(indices):
                 caption = f"frame {index}  {(int(reel.times_ns[index]) - start_ns) / 1e9:.3f} s"
                 caption = f"[{steps[column]:+}]  {caption}" if steps else caption
                 picture = dict(reel.at_indices([index]))[index] if reel.has(index) else None
                 tiles[reel.camera].append(tile(picture, width, caption, is_padding[column]))
+            if preset and picture is not None and picture.ndim == 3:
+                drawn = _under_draws(subject, reel.camera, picture, preset, count)
+                tiles[reel.camera] += [tile(each, width, f"draw {n}") for n, each in enumerate(drawn, 1)]
+                indices, is_padding = indices * (count + 1), is_padding * (count + 1)
             shown[reel.camera] = {"indices": indices, "is_padding": is_padding}
             advance(1)
     titles = [title, *_episode_title(subject, episode)]
-    write_file(output, encoded(draw_sheet(titles, tiles, width), "PNG"), overwrite)
+    write_file(
+        output, encoded(draw_sheet(titles, tiles, width, _GRID_COLUMNS if preset else None), "PNG"), overwrite
+    )
     episode = episode_number(subject, episode) if subject.kind == "dataset" else None
     return {"output": str(output), "episode": episode, "cameras": shown}
+
+
+def _under_draws(subject: Subject, camera: str, picture: NDArray[Any], preset: Preset, count: int) -> Any:
+    """The picture, which has its channels last, as `count` samples would show it."""
+    pixels, draws = PixelFormat(size=preset.image_size, letterbox=preset.letterbox, channels_last=True), None
+    if augment := preset.of_camera(camera):
+        pixels = with_augment(pixels, augment, (picture.shape[0], picture.shape[1]))
+        draws = Draws(augment, camera, Picks(np.arange(count)).keys(), 1)
+    canvas = subject.engine.canvas(pixels, count, draws)
+    canvas.put(np.ascontiguousarray(picture.transpose(2, 0, 1)), UPRIGHT, list(range(count)))
+    return canvas.take(0)
 
 
 def _place_of_sample(subject: Subject, sample: int) -> tuple[int, int]:

@@ -6,10 +6,15 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict
+from time import perf_counter
 from typing import Any
 
+from framefeed.engine.index import UPRIGHT
+from framefeed.engine.pixels import PixelFormat, fitted_size
 from framefeed.inspecting.subject import Subject
 from framefeed.inspecting.workloads import Batches, Settings, samples_per_s
+from framefeed.pixels.augment import Augment, Crop, Recipe, settings_of
+from framefeed.pixels.presets import Preset
 from framefeed.threads import default_parallelism
 
 _START_UP_S = 600
@@ -27,7 +32,9 @@ def measure_lerobot(subject: Subject, settings: Settings, options: dict[str, Any
         return {"skipped": "it reads only local v3.0 datasets at random"}
     if not subject.has_all_cameras:
         return {"skipped": "it cannot leave cameras out"}
-    task = json.dumps([subject.name, asdict(settings), options])
+    if len({settings.preset.of_camera(key) for key in subject.cameras}) > 1:
+        return {"skipped": "it cannot give each camera transforms of its own"}
+    task = json.dumps([subject.name, asdict(settings), options, subject.cameras[0]])
     try:
         # Offline, or it would fill any gap in the user's folder from the Hub.
         done = subprocess.run(
@@ -51,19 +58,55 @@ def _endless(loader: Any) -> Batches:
         yield from (len(batch["task"]) for batch in loader)
 
 
-def _measure(root: str, settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
+class _Transforms:
+    """A preset's work in torchvision, less any padding. It counts the time that it takes."""
+
+    def __init__(self, preset: Preset, camera: str) -> None:
+        from lerobot.transforms import ImageTransforms, ImageTransformsConfig
+
+        v2, augment = _torchvision(), preset.of_camera(camera)
+        self._crop, warp, steps, *_ = settings_of(augment)[0] if augment else Recipe()
+        self._pixels, self.spent_s = PixelFormat(size=preset.image_size, letterbox=preset.letterbox), 0.0
+        amounts = {step.op.name.lower(): step.amount for step in steps}
+        sharpness = amounts.pop("sharpness", None)
+        self._steps = (
+            [v2.RandomAffine(warp.degrees, (warp.across[1], warp.down[1]))]
+            if amounts.pop("warp", None)
+            else []
+        )
+        self._steps += [v2.ColorJitter(**amounts)] if amounts else []
+        self._steps += [v2.RandomAdjustSharpness(sharpness[1], p=1)] if sharpness else []
+        if augment and augment == Augment.lerobot():
+            self._steps = [ImageTransforms(ImageTransformsConfig(enable=True))]
+
+    def __call__(self, window: Any) -> Any:
+        v2, start, (height, width) = _torchvision(), perf_counter(), window.shape[-2:]
+        size = fitted_size((height, width), self._pixels, UPRIGHT)
+        ratios = [ratio * width / height for ratio in self._crop.ratio]
+        resize = (
+            v2.Resize(size) if self._crop == Crop() else v2.RandomResizedCrop(size, self._crop.scale, ratios)
+        )
+        window = v2.Compose([resize, *self._steps])(window)
+        self.spent_s += perf_counter() - start
+        return window
+
+
+def _torchvision() -> Any:
+    return importlib.import_module("torchvision.transforms.v2")
+
+
+def _measure(root: str, settings: Settings, options: dict[str, Any], camera: str) -> dict[str, Any]:
     from lerobot.datasets import LeRobotDataset
     from torch.utils.data import DataLoader
 
-    resize = None
-    if settings.image_size:
-        resize = importlib.import_module("torchvision.transforms.v2").Resize(settings.image_size)
-    dataset = LeRobotDataset("local/bench", root, image_transforms=resize, return_uint8=True, **options)
+    transforms = _Transforms(settings.preset, camera) if settings.image_size or settings.augment else None
+    dataset = LeRobotDataset("local/bench", root, image_transforms=transforms, return_uint8=True, **options)
     collate = None
     if dataset.meta.has_language_columns:
         collate = importlib.import_module("lerobot.utils.collate").lerobot_collate_fn
     rates = {}
     for workers in (default_parallelism(), 0):
+        start = perf_counter()
         spawned: dict[str, Any] = (
             {"multiprocessing_context": "spawn", "persistent_workers": True} if workers else {}
         )
@@ -77,9 +120,11 @@ def _measure(root: str, settings: Settings, options: dict[str, Any]) -> dict[str
         rates[workers] = samples_per_s(batches, settings.seconds)
         del loader
     best = max(rates, key=rates.__getitem__)
-    return {"samples_per_s": round(rates[best], 1), "num_workers": best}
+    # The last pass ran in this process.
+    share = transforms.spent_s / (perf_counter() - start) if transforms else 0
+    return {"samples_per_s": round(rates[best], 1), "num_workers": best, "transforms_share": round(share, 2)}
 
 
 if __name__ == "__main__":
-    _root, _settings, _options = json.load(sys.stdin)
-    print(json.dumps(_measure(_root, Settings(**_settings), _options)))
+    _root, _settings, _options, _camera = json.load(sys.stdin)
+    print(json.dumps(_measure(_root, Settings(**_settings), _options, _camera)))

@@ -47,10 +47,19 @@ def check_sheet_size(tiles: int, width: int) -> None:
         )
 
 
-def draw_sheet(titles: list[str], rows: dict[str, list[Tile]], width: int) -> Image.Image:
-    heights = {camera: max(each.image.height for each in tiles) for camera, tiles in rows.items()}
-    sheet_width = max(640, _GAP + max(map(len, rows.values())) * (width + _GAP))
-    sheet_height = _GAP + _LINE * len(titles) + sum(h + 2 * _LINE + _GAP for h in heights.values())
+def draw_sheet(
+    titles: list[str], cameras: dict[str, list[Tile]], width: int, columns: int | None = None
+) -> Image.Image:
+    """After `columns` tiles, a camera goes on in another row."""
+    columns = columns or max(map(len, cameras.values()))
+    rows = [
+        ("" if begin else camera, tiles[begin : begin + columns])
+        for camera, tiles in cameras.items()
+        for begin in range(0, len(tiles), columns)
+    ]
+    heights = [max(each.image.height for each in tiles) for _, tiles in rows]
+    sheet_width = max(640, _GAP + columns * (width + _GAP))
+    sheet_height = _GAP + _LINE * (len(titles) + len(rows)) + (_GAP + _LINE) * len(cameras) + sum(heights)
     sheet = Image.new("RGB", (sheet_width, sheet_height), _PAPER)
     draw = ImageDraw.Draw(sheet)
     large, small = ImageFont.load_default(15), ImageFont.load_default(13)
@@ -64,9 +73,10 @@ def draw_sheet(titles: list[str], rows: dict[str, list[Tile]], width: int) -> Im
     for line, title in enumerate(titles):
         write(_GAP, _GAP + line * _LINE, title, large, _FAINT_INK if line else _INK, sheet_width - 2 * _GAP)
     top = _GAP + _LINE * len(titles)
-    for camera, tiles in rows.items():
-        write(_GAP, top + _GAP, camera, large, _INK, sheet_width - 2 * _GAP)
-        top += _GAP + _LINE
+    for (camera, tiles), height in zip(rows, heights):
+        if camera:
+            write(_GAP, top + _GAP, camera, large, _INK, sheet_width - 2 * _GAP)
+            top += _GAP + _LINE
         for column, (image, caption, is_padding) in enumerate(tiles):
             left = _GAP + column * (width + _GAP)
             sheet.paste(image, (left, top))
@@ -76,6 +86,6 @@ def draw_sheet(titles: list[str], rows: dict[str, list[Tile]], width: int) -> Im
                 )
                 draw.rectangle((left, top, left + 62, top + 19), PADDING_COLOUR)
                 write(left + 6, top + 2, "padding", small, _PAPER, width)
-            write(left, top + heights[camera] + 3, caption, small, _FAINT_INK, width)
-        top += heights[camera] + _LINE
+            write(left, top + height + 3, caption, small, _FAINT_INK, width)
+        top += height + _LINE
     return sheet

@@ -43,6 +43,8 @@ def measure_speed(
         stages_ms, packets = profile_stages(workload, seconds / 2)
     report |= {"samples_per_s": round(rate, 1), "first_batch_s": round(first_batch_s, 3)}
     report |= {"peak_memory_bytes": peak, "packets_per_sample": round(packets / samples, 2)}
+    is_slowest = settings.augment is not None and max(stages_ms, key=stages_ms.__getitem__) == "deliver"
+    report |= {"augment": settings.augment, "transforms_are_slowest": is_slowest}
     report |= {"stage_ms_per_batch": stages_ms, "trials": []}
     trials = workload.trials()
     with progress("Trying other settings", len(trials)) as advance:

@@ -47,6 +47,10 @@ class _Timed:
     def put(self, *arguments: Any) -> None:
         self._clock.run("deliver", self._inner.put, *arguments)
 
+    def begin_put(self, *arguments: Any) -> list[Any]:
+        self.put(*arguments)
+        return []
+
 
 def profile_stages(workload: Workload, seconds: float) -> tuple[dict[str, float], float]:
     """Milliseconds a batch in each stage, and the packets decoded for a batch."""

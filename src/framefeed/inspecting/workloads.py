@@ -19,6 +19,8 @@ from framefeed.inspecting.probe import decodable
 from framefeed.inspecting.subject import Subject, samples_of
 from framefeed.inspecting.words import byte_size
 from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.loading.picks import Picks
+from framefeed.pixels.presets import Preset, preset_of
 from framefeed.storage.shared_file import available_memory, require_memory_files
 
 SMALL = (224, 224)
@@ -33,6 +35,11 @@ class Settings:
     actions: int
     image_size: Size | None
     seconds: float
+    augment: str | None = None
+
+    @property
+    def preset(self) -> Preset:
+        return preset_of(self.augment).sized(self.image_size)
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,9 @@ class Workload(ABC):
         """Other settings, each measured when it is called."""
 
     def _shrinks(self, shapes: list[tuple[int, ...]]) -> bool:
-        return self._settings.image_size is None and any(np.prod(s) > 3 * np.prod(SMALL) for s in shapes)
+        return self._settings.preset.image_size is None and any(
+            np.prod(s) > 3 * np.prod(SMALL) for s in shapes
+        )
 
 
 class DatasetWorkload(Workload):
@@ -93,7 +102,8 @@ class DatasetWorkload(Workload):
         self._dataset = self._open()
 
     def _open(self, **changes: Any) -> LeRobotDataset:
-        options = {"image_size": self._settings.image_size, "delta_timestamps": self.delta_timestamps}
+        colour = [key for key in self._subject.cameras if key not in self._subject.meta.depth_keys]
+        options = self._settings.preset.options(colour) | {"delta_timestamps": self.delta_timestamps}
         return self._subject.dataset(cameras=self._subject.cameras, **(options | changes))
 
     def _read(self, dataset: LeRobotDataset, **order: Any) -> Batches:
@@ -110,7 +120,9 @@ class DatasetWorkload(Workload):
         return [
             request
             for each in samples_of(self._dataset).gather(rows)[1]
-            for request in each.requests(engine.canvas(each.camera.pixels, each.window_len * len(rows)))
+            for request in each.requests(
+                engine.canvas(each.camera.pixels, each.window_len * len(rows), each.draws(Picks(rows)))
+            )
         ]
 
     def _some_rows(self, count: int) -> IntArray:
@@ -159,13 +171,9 @@ class DatasetWorkload(Workload):
         return Trial('cache="auto"', 1 / (share / warm + (1 - share) / cold), price)
 
     def _cached_bytes(self) -> float:
-        """About what one frame of each camera takes: full-size colour video is kept as 4:2:0."""
-        meta = self._dataset.meta
-        is_yuv = set(meta.video_keys) - set(meta.depth_keys) if self._settings.image_size is None else set()
-        per_value = {
-            key: 0.5 if key in is_yuv else 2 if key in meta.depth_keys else 1 for key in meta.camera_keys
-        }
-        return max(1.0, sum(float(np.prod(meta.shapes[key])) * size for key, size in per_value.items()))
+        """About what one frame of each camera takes."""
+        cameras = samples_of(self._dataset).cameras.values()
+        return max(1, sum(camera.frame_bytes(is_held=True) for camera in cameras))
 
 
 class VideoWorkload(Workload):
@@ -173,6 +181,7 @@ class VideoWorkload(Workload):
 
     def __init__(self, subject: Subject, settings: Settings) -> None:
         super().__init__(subject, settings)
+        subject.refuse_unless_dataset("--augment", settings.augment)
         self._streams = [subject.stream(camera) for camera in subject.cameras]
         self._pixels = PixelFormat(size=settings.image_size)
 

@@ -11,7 +11,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,10 +20,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from framefeed.errors import BadValueError, MissingFileError, UnavailableError, printable
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, UnavailableError, printable
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.selection import RowOfIndex
+from framefeed.lerobot.trainer_augment import augment_of
 from framefeed.lerobot.trainer_loader import take_over
+from framefeed.loading.order import rank_and_world_size
+from framefeed.pixels.presets import Preset
 
 _SUPPORTED = "lerobot[training]>=0.7.1,<0.8"
 _REMEDY = f"Run `pip install '{_SUPPORTED}'`, or use framefeed.LeRobotDataset in a loop of your own."
@@ -47,8 +51,16 @@ class TrainerDataset(LeRobotDataset):
         return RowOfIndex(self._selection)
 
 
-def train(arguments: Sequence[str], reader_options: Mapping[str, Any]) -> None:
-    """Run `lerobot-train` with these arguments. `reader_options` go to `LeRobotDataset`."""
+def train(
+    arguments: Sequence[str],
+    reader_options: Mapping[str, Any],
+    preset: Preset | None = None,
+    takes_settings: bool = False,
+) -> None:
+    """Run `lerobot-train` with these arguments. `reader_options` go to `LeRobotDataset`.
+
+    A `preset` shapes the pictures in place of lerobot's transforms, or else as their settings say.
+    """
     script, factory = _import_trainer()
     open_dataset = partial(TrainerDataset, **reader_options)
     make_datasets, make_accelerator = script.make_train_eval_datasets, script.make_accelerator
@@ -62,17 +74,41 @@ def train(arguments: Sequence[str], reader_options: Mapping[str, Any]) -> None:
                 "--dataset.streaming=true would bypass framefeed, which reads remote data where it lies "
                 "with a full shuffle. Leave the flag out."
             )
-        source = config.dataset
+        source, transforms = config.dataset, config.dataset.image_transforms
         place = ("root", "revision", "repo_type", "storage_options", "subfolder")
-        _check_fit(config, load_metadata(source.repo_id, **{name: getattr(source, name) for name in place}))
-        return make_datasets(config)
+        meta = load_metadata(source.repo_id, **{name: getattr(source, name) for name in place})
+        _check_fit(config, meta)
+        if preset is None:
+            _hint_at_augment(transforms)
+            return make_datasets(config)
+        if transforms.enable and (transforms.backend != "dataloader" or not takes_settings):
+            raise BadValueError(
+                "--augment and --dataset.image_transforms.enable=true would each augment the pictures.",
+                remedy="Leave one out. On the dataloader backend, a bare --augment takes those over.",
+            )
+        chosen = replace(preset, augment=augment_of(transforms)) if takes_settings else preset
+        cameras = [key for key in meta.camera_keys if key not in meta.depth_keys]
+
+        def open_augmented(*names: Any, image_transforms: Any, **options: Any) -> Any:
+            shaping = chosen.for_evaluation() if image_transforms is None else chosen
+            return open_dataset(*names, **options, **shaping.options(cameras))
+
+        # With these settings, the factory gives transforms to the training set alone, which tells it apart.
+        marking = replace(transforms, enable=True, backend="dataloader", tfs={})
+        with (
+            _replaced(factory, "LeRobotDataset", open_augmented),
+            _replaced(source, "image_transforms", marking),
+        ):
+            return make_datasets(config)
 
     def make_our_accelerator(config: Any) -> Any:
         accelerator = make_accelerator(config)
         prepare = accelerator.prepare_data_loader
 
         def prepare_ours(*arguments: Any, **options: Any) -> Any:
-            if (loader := take_over(prepared := prepare(*arguments, **options))) is not None:
+            if (
+                loader := take_over(prepared := prepare(*arguments, **options), config.seed or 0)
+            ) is not None:
                 stack.enter_context(loader)
             return prepared
 
@@ -122,6 +158,17 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+def _hint_at_augment(transforms: Any) -> None:
+    if transforms.enable and transforms.backend == "dataloader" and rank_and_world_size()[0] == 0:
+        with suppress(FramefeedError):
+            augment_of(transforms)
+            message = (
+                "These image_transforms run in Python, and cost several times as much as decoding. "
+                "--augment draws from the same distribution as frames are decoded, with other random numbers."
+            )
+            warnings.warn(message, stacklevel=2)
+
+
 def _refuse_remote_job(config: Any) -> None:
     raise BadValueError("--job.target would train elsewhere, without framefeed. Run this command there.")
 
@@ -145,6 +192,7 @@ def _check_fit(config: Any, meta: Any) -> None:
         if key in trained and sorted(trained[key].shape) != sorted(meta.shapes[key]):
             message = (
                 f"The checkpoint's policy takes {key!r} as {trained[key].shape}, but this run gives "
-                f"{meta.shapes[key]}. Checkpoints do not record --image-size: repeat it when you resume."
+                f"{meta.shapes[key]}. Checkpoints do not record --image-size or --augment: "
+                "repeat them when you resume."
             )
             warnings.warn(printable(message), stacklevel=2)

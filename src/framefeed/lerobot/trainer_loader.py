@@ -27,8 +27,8 @@ class _Rows:
 class _Replacement:
     """Stands in for a DataLoader, inside accelerate's wrapper, which moves each batch to the device."""
 
-    def __init__(self, original: Any, loader: Loader) -> None:
-        self._original, self.loader = original, loader
+    def __init__(self, prepared: Any, loader: Loader) -> None:
+        self._prepared, self._original, self.loader = prepared, prepared.base_dataloader, loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
@@ -37,10 +37,12 @@ class _Replacement:
         return len(self._original)
 
     def __iter__(self) -> Iterator[Any]:
+        # The trainer restores the wrapper's epoch when it resumes, and `Augment` draws by epoch.
+        self.loader.set_epoch(self._prepared.iteration)
         return iter(self.loader)
 
 
-def take_over(prepared: Any) -> Loader | None:
+def take_over(prepared: Any, seed: int) -> Loader | None:
     """Have what `accelerator.prepare` made of a DataLoader use our loader, if its dataset is ours."""
     import torch.utils.data
 
@@ -62,9 +64,10 @@ def take_over(prepared: Any) -> Loader | None:
         batch_sampler=_Rows(original.batch_sampler, subsets),
         collate_fn=None if original.collate_fn is torch.utils.data.default_collate else original.collate_fn,
         pin_memory=original.pin_memory,
+        seed=seed,
         **options,
     )
     if loader._workers:
         loader._workers.seeds_from = original.generator or torch.default_generator
-    prepared.base_dataloader = _Replacement(original, loader)
+    prepared.base_dataloader = _Replacement(prepared, loader)
     return loader

@@ -41,10 +41,23 @@ INLINE void sum_down(int taps, int16_t *restrict out, const Plane *plane, const 
     }
 }
 
+/* Over so many taps, products that are each rounded down would lose whole levels. This carries what they drop. */
+enum { MANY_TAPS = 64 };
+
+static Unsigned long_sum(int taps, const int16_t *from, const uint32_t *weights) {
+    Unsigned sum = {0}, dropped = {0};
+    for (ptrdiff_t tap = 0; tap < taps; tap++) {
+        Unsigned value = (Unsigned)load(from + tap * LANES), weight = all_pairs(weights[tap]), low = value * weight;
+        dropped += low;
+        sum += unsigned_high_product(value, weight) - (Unsigned)(dropped < low);
+    }
+    return sum;
+}
+
 /* Gives 128ths of a level. */
 INLINE void sum_across(int taps, int16_t *restrict out, ptrdiff_t pitch, const int16_t *columns, const Filter *filter,
                        int count) {
-    const Unsigned lost = (Unsigned)all((int16_t)(taps < 128 ? taps / 2 : 64)); /* Each product is rounded down. */
+    const Unsigned lost = (Unsigned)all((int16_t)(taps / 2)); /* Each product is rounded down. */
     const int32_t *firsts = filter->first, low = filter->low;
     const uint32_t *weights = filter->weights;
     for (int x = 0; x < count; x += 8) {
@@ -52,9 +65,10 @@ INLINE void sum_across(int taps, int16_t *restrict out, ptrdiff_t pitch, const i
         _Pragma("GCC unroll 8") for (int n = 0; n < 8; n++) {
             const int16_t *from = columns + (ptrdiff_t)(firsts[x + n] - low) * LANES;
             Unsigned sum = lost;
-            for (int tap = 0; tap < taps; tap++)
-                sum += unsigned_high_product((Unsigned)load(from + tap * LANES), all_pairs(*weights++));
-            sums[n] = (Vector)sum;
+            for (int tap = 0; tap < taps && taps < MANY_TAPS; tap++)
+                sum += unsigned_high_product((Unsigned)load(from + tap * LANES), all_pairs(weights[tap]));
+            sums[n] = (Vector)(taps < MANY_TAPS ? sum : long_sum(taps, from, weights));
+            weights += taps;
         }
         transpose_groups(sums);
         _Pragma("GCC unroll 8") for (int n = 0; n < 8; n++) store_groups(out + n * pitch + x, 8 * pitch, sums[n]);
