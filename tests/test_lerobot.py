@@ -220,12 +220,13 @@ def test_descriptors_and_memory_stay_flat_over_many_files(tmp_path):
     table, video = pq.read_table(next(root.glob("data/*/*"))), next(root.glob("videos/*/*/*"))
     for episode in range(1, 600):
         rows = table.set_column(4, "episode_index", [[episode] * 2])
+        rows = rows.set_column(5, "index", [[2 * episode, 2 * episode + 1]])
         pq.write_table(rows, root / f"data/chunk-000/episode_{episode:06d}.parquet")
         shutil.copy(video, video.with_name(f"episode_{episode:06d}.mp4"))
     (root / "meta/episodes.jsonl").write_text(
         "\n".join(json.dumps({"episode_index": e, "length": 2}) for e in range(600))
     )
-    edit_json(root / "meta/info.json", lambda info: info.update(total_frames=1200))
+    edit_json(root / "meta/info.json", lambda info: info.update(total_frames=1200, total_episodes=600))
     process, seen = psutil.Process(), []
     for _ in read(root).to_dataloader(32, shuffle=True):
         seen.append((process.num_fds(), process.memory_info().rss))

@@ -36,6 +36,15 @@ def cluster():
         ray.shutdown()
 
 
+def test_frames_by_position_reach_the_workers(cluster, tmp_path):
+    root = make_dataset(tmp_path, gop=6, b_frames=2, container_options={"use_editlist": "0"})
+    dataset = ff.LeRobotDataset(root, frames_by="position", return_uint8=True, array_type="numpy")
+    rows = ffray.read_dataset(dataset, block_rows=16).take_all()
+    assert sorted(painted_numbers(row["cam"]) for row in rows) == [
+        code(episode, frame) for episode, length in enumerate((20, 13, 17)) for frame in range(length)
+    ]
+
+
 def test_each_row_arrives_once_though_a_worker_is_killed(cluster, tmp_path):
     lengths, notes = (50, 33, 47), str(tmp_path)
     root = make_dataset(tmp_path / "data", lengths=lengths, gop=12, b_frames=2)

@@ -4,9 +4,12 @@ import copy
 import pickle
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def printable(text: str) -> str:
@@ -73,6 +76,7 @@ class FramefeedError(Exception):
     def at(self, episode: int | None = None, camera: str | None = None) -> "FramefeedError":
         """A copy that has this episode and camera in its fields, and names them first."""
         error = copy.copy(self)
+        error.__cause__ = self.__cause__
         error.episode = self.episode if episode is None else int(episode)
         error.camera = self.camera if camera is None else camera
         places = [f"episode {error.episode}"] * (error.episode is not None)
@@ -136,6 +140,14 @@ def portable(error: BaseException) -> BaseException:
         error = RuntimeError(repr(error))
     error.add_note(f"In another process:\n{where}")
     return error
+
+
+def or_fault(call: Callable[[T], R], argument: T) -> R | FramefeedError:
+    """The call's result or its error, for work that goes on past one part's fault."""
+    try:
+        return call(argument)
+    except FramefeedError as error:
+        return error
 
 
 @contextmanager

@@ -2,8 +2,10 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from mcap.writer import IndexType
+from PIL import Image
 
 import framefeed as ff
 from support.datasets import code, edit_column, edit_json, make_dataset
@@ -51,7 +53,7 @@ FAULTS = {
     "missing video": (lambda r: (r / VIDEO).unlink(), "no such file", "cam", [2]),
     "not a video": (lambda r: (r / VIDEO).write_text("hello"), "cannot be read as a video", "cam", [2]),
     "cut video": (lambda r: cut(r / VIDEO, FIRST_FILE), "cut off", "cam", [0, 2]),
-    "short video": (lambda r: write_video(r / VIDEO, FIRST_FILE[:-3]), "lacks frames", "cam", [0, 2]),
+    "short video": (lambda r: write_video(r / VIDEO, FIRST_FILE[:-3]), "lacks frames", "cam", [2]),
     "other size": (resize_last_file, "32x48", "cam", [0, 1]),
     "early offset": (
         lambda r: edit_column(r / EPISODES, "videos/cam/from_timestamp", put(1, 0.5)), "overlap", "cam", [2],
@@ -161,6 +163,18 @@ def test_the_advised_flags_make_the_episodes_safe(run, root):
     assert not re.search(r"(cameras|episodes|tolerance_s)=", out)
 
 
+def test_going_by_position_is_advised_and_reaches_the_other_commands(run, tmp_path):
+    root = make_dataset(tmp_path / "set", gop=6, b_frames=2, container_options={"use_editlist": "0"})
+    (flag,) = advised_flags(run("check", root).out)
+    assert flag == "--frames-by=position" and run("check", root, flag, "--decode").status == 0
+    for command in (["frames", root, "--indices=3"], ["show", root]):
+        refused = run(*command, "--episode=1")
+        assert refused.status == 2 and flag in refused.err
+        assert run(*command, "--episode=1", flag, "--overwrite").status == 0
+    (path,) = Path("frames").rglob("*.png")
+    assert painted_numbers(np.asarray(Image.open(path)).transpose(2, 0, 1)) == code(1, 3)
+
+
 def test_a_tolerance_is_not_advised_for_frames_far_away(run, root):
     FAULTS["short video"][0](root)
     assert "With " not in run("check", root).out
@@ -231,8 +245,8 @@ def test_real_datasets(run, data):
     assert [run("check", data / "lerobot" / name).status for name in ("g1_v21", "g1_v30")] == [0, 0]
     root = data / "lerobot/gr00t_sim_v20"
     flags = advised_flags(run("check", root).out)
-    assert flags == ["--camera=observation.images.ego_view", "--tolerance-s=0.06"]
+    assert flags == ["--camera=observation.images.ego_view", "--frames-by=position"]
     report = run("check", root, "--json", *flags).json
-    (fault,) = report["faults"]
-    assert report["safe_episodes"] == fault["episodes"] == [0, 1, 2, 3, 4]
-    assert "1 frame late" in fault["message"]
+    assert (report["faults"], report["safe_episodes"]) == ([], [0, 1, 2, 3, 4])
+    report = run("check", root, "--json", flags[0], "--tolerance-s=0.06").json
+    assert all("1 frame late" in fault["message"] for fault in report["faults"]) and report["faults"]

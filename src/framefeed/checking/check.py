@@ -23,6 +23,7 @@ def check(
     *,
     cameras: Sequence[str] | None = None,
     tolerance_s: float = 1e-4,
+    frames_by: str = "time",
     revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress = no_progress,
@@ -38,7 +39,9 @@ def check(
     """
     one_of("decode", decode, True, False)
     with _held_warnings() as warned:
-        subject = Subject(source, cameras, storage_options, revision, tolerance_s=tolerance_s)
+        subject = Subject(
+            source, cameras, storage_options, revision, tolerance_s=tolerance_s, frames_by=frames_by
+        )
         faults, episodes = Faults(subject.name), [0]
         if subject.kind == "dataset":
             episodes = check_dataset(subject, faults, decode, progress)

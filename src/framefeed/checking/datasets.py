@@ -10,55 +10,70 @@ from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.inspecting.progress import Progress
 from framefeed.inspecting.subject import Subject
 from framefeed.lerobot.columns import NumberColumn
+from framefeed.lerobot.files import bad_metadata
 from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.offsets import offset_columns
+from framefeed.lerobot.row_checks import WRONG_FPS
 from framefeed.lerobot.selection import Selection
-from framefeed.lerobot.table import Table
-
-_POLICY_INPUTS = ("action", "observation.state", "observation.environment_state")
+from framefeed.lerobot.table import POLICY_INPUTS, Table
 
 
 def check_dataset(subject: Subject, faults: Faults, decode: bool, progress: Progress) -> list[int]:
     """Gives the episodes that were checked."""
-    meta, numbers = subject.meta, subject.selection.numbers.tolist()
+    meta = subject.meta
     _check_metadata(meta, faults)
-    table = Table(meta, subject.selection)
-    if rest := _without(meta, table, _check_data_files(meta, table, faults, progress)):
-        _check_rows(meta, rest, faults)
-        # Frames are judged by fps, so a wrong one would pass for faults in them.
-        rest = _without(meta, rest, _check_rates(rest, faults))
+    table = Table(meta, subject.selection, faults.doubt)
+    unreadable = _check_data_files(meta, table, faults, progress)
+    for slot, episode in enumerate(table.selection.numbers.tolist()):
+        for error in [] if episode in unreadable else _row_faults(table, slot):
+            is_unused = error.kind == "time_order" and subject.matching.frames_by == "position"
+            faults.add(error, None, [episode], stops_training=not is_unused)
+    # Frames are judged by fps, so a wrong one would pass for faults in them.
+    unreadable |= {fault.episode for fault in faults.listed() if fault.kind == WRONG_FPS}
+    rest = _without(meta, table, unreadable, faults)
     for key in subject.cameras:
         try:
-            camera = subject.camera(key, rest or table)
+            found = _with_offsets(meta, rest or table, key, faults) if key in meta.video_keys else rest
+            camera = found and subject.camera(key, found)
         except FramefeedError as error:
             faults.add(error, key)
             continue
-        if rest:
-            with progress(key, int(rest.selection.edges[-1])) as advance:
-                CameraCheck(subject, rest, key, camera, faults, decode).run(advance)
-    return sorted(numbers)
+        if rest and found and camera:
+            with progress(key, int(found.selection.edges[-1])) as advance:
+                CameraCheck(subject, found, key, camera, faults, decode).run(advance)
+    return sorted({*table.selection.numbers.tolist(), *meta.episodes._faults})
 
 
-def _without(meta: Metadata, table: Table, episodes: set[int]) -> Table | None:
+def _with_offsets(meta: Metadata, table: Table, camera: str, faults: Faults) -> Table | None:
+    """The episodes whose entries say where they are in this camera's videos."""
+    errors = list(meta.episodes._refusals(offset_columns(meta, camera), table.selection.positions))
+    for error in errors:
+        faults.add(error, camera)
+    return _without(meta, table, {error.episode for error in errors}, faults)
+
+
+def _without(meta: Metadata, table: Table, episodes: set[int | None], faults: Faults) -> Table | None:
     """The other episodes, loaded, if there are any."""
     if not episodes:
         return table
     if not (rest := [number for number in table.selection.numbers.tolist() if number not in episodes]):
         return None
-    table = Table(meta, Selection(meta, rest, None))
-    table.load(np.arange(len(rest)))
+    table = Table(meta, Selection(meta, rest, None), faults.doubt)
+    table.try_to_load(np.arange(len(rest)))
     return table
 
 
 def _check_metadata(meta: Metadata, faults: Faults) -> None:
-    declared = meta.info.get("total_episodes", meta.total_episodes)
-    if declared != meta.total_episodes:
-        cause = (
-            f"{meta._info_name} has total_episodes {declared!r}, but the list holds {meta.total_episodes}."
-        )
-        error = BadValueError(cause, kind="wrong_total", file=meta._info_name, remedy="Correct it.")
+    for error in (*meta.episodes._faults.values(), *_stats_faults(meta)):
+        faults.add(error)
+    for error in (*meta._wrong_totals("frames", "episodes", "tasks"), *meta.tasks._faults.values()):
         faults.add(error, stops_training=False)
-    for each in _stats_faults(meta):
-        faults.add(each)
+    numbers = meta.episodes._numbers("episode_index")
+    if meta._v3 and numbers[-1] != len(numbers) - 1:
+        absent = int((numbers != np.arange(len(numbers))).argmax())
+        cause = f" has no episode {absent}. framefeed goes by number, but lerobot by position"
+        error = bad_metadata(meta.episodes._name, cause, "Number them from 0, with no gaps.", "episode_order")
+        faults.add(error, stops_training=False)
 
 
 def _stats_faults(meta: Metadata) -> Iterator[FramefeedError]:
@@ -68,9 +83,9 @@ def _stats_faults(meta: Metadata) -> Iterator[FramefeedError]:
         yield error
         return
     if stats is None:
-        yield BadValueError(meta._no_stats(), kind="no_stats")
+        yield meta._no_stats()
         return
-    for key in (key for key in _POLICY_INPUTS if key in meta.features):
+    for key in (key for key in POLICY_INPUTS if key in meta.features):
         if not {"mean", "std"} <= stats.get(key, {}).keys():
             cause = f"The statistics lack the mean or std of {key!r}, to normalise it with."
             yield BadValueError(cause, kind="bad_stats", remedy="Compute them again.")
@@ -79,74 +94,47 @@ def _stats_faults(meta: Metadata) -> Iterator[FramefeedError]:
             yield BadValueError(cause, kind="bad_stats", remedy="Compute them again.")
 
 
-def _check_data_files(meta: Metadata, table: Table, faults: Faults, progress: Progress) -> set[int]:
+def _check_data_files(meta: Metadata, table: Table, faults: Faults, progress: Progress) -> set[int | None]:
     """Load every row, and give the episodes whose rows cannot be loaded."""
-    numbers, unreadable = table.selection.numbers, set[int]()
-    with progress("Rows", len(numbers)) as advance:
-        for slots in by_file(meta, table.file_of_slot, lambda some: table.load(np.concatenate(some))):
-            episodes, opened = numbers[slots].tolist(), False
-            try:
-                table.file(int(slots[0]))
-                opened = True
-                table.load(slots)
-            except FramefeedError as error:
-                for some, cause in _blame(meta, episodes, error) if opened else [(episodes, error)]:
-                    faults.add(cause, None, some)
-                    unreadable.update(some)
+    unreadable = set[int | None]()
+    with progress("Rows", len(table.selection.numbers)) as advance:
+        files = table.places.file_of_slot.copy()
+        for slots in by_file(meta, files, lambda some: table.try_to_load(np.concatenate(some))):
+            for error in table.try_to_load(slots):
+                faults.add(error)
+                unreadable.add(error.episode)
             advance(len(slots))
+    if not (unreadable or meta.episodes._faults):
+        for error in _spare_rows(table):
+            faults.add(error, stops_training=False)
     return unreadable
 
 
-def _blame(
-    meta: Metadata, episodes: list[int], error: FramefeedError
-) -> Iterator[tuple[list[int], FramefeedError]]:
-    """Narrow down, by halves, which episodes of one file fail to load."""
-    halves = [episodes[: len(episodes) // 2], episodes[len(episodes) // 2 :]] if len(episodes) > 1 else []
-    errors = [_load_error(meta, half) for half in halves]
-    if len({each and each.detail for each in errors}) <= 1:
-        yield episodes, error
-        return
-    for half, narrower in zip(halves, errors):
-        if narrower:
-            yield from _blame(meta, half, narrower)
+def _spare_rows(table: Table) -> Iterator[FramefeedError]:
+    listed = np.bincount(table.places.file_of_slot, np.diff(table.selection.edges)).astype(np.int64)
+    for number in np.flatnonzero(listed).tolist():
+        file = table.places.file(number)
+        if spare := int(file.group_edges[-1] - listed[number]):
+            cause = f" has {counted(spare, 'row')} of no listed episode. They are not read"
+            yield bad_metadata(file.parquet.name, cause, "List them, or remove them.", "spare_rows")
 
 
-def _load_error(meta: Metadata, episodes: list[int]) -> FramefeedError | None:
-    try:
-        Table(meta, Selection(meta, episodes, None)).load(np.arange(len(episodes)))
-    except FramefeedError as error:
-        return error
-    return None
-
-
-def _check_rows(meta: Metadata, table: Table, faults: Faults) -> None:
-    edges = table.selection.edges.tolist()
-    for slot, episode in enumerate(table.selection.numbers.tolist()):
-        rows = np.arange(edges[slot], edges[slot + 1])
-        for task in np.unique(table.numbers("task_index", rows)).tolist():
-            try:
-                meta.tasks._sentence(task, episode)
-            except FramefeedError as error:
-                faults.add(error, None, [episode])
-        if not (rising := np.diff(table.numbers("timestamp", rows)) > 0).all():
-            cause = f"Its timestamps do not rise at row {rising.argmin() + 1}."
-            faults.add(BadValueError(cause, kind="time_order", remedy="Correct them."), None, [episode])
-        for key in _POLICY_INPUTS:
-            if isinstance(column := table.columns.get(key), NumberColumn):
-                finite = np.isfinite(column.values[rows]).reshape(len(rows), -1).all(axis=1)
-                if (bad := column._is_null[rows] | ~finite).any():
-                    count = counted(int(bad.sum()), "row")
-                    cause = f"{key!r} is missing, NaN or infinite in {count}, from row {bad.argmax()}."
-                    faults.add(
-                        BadValueError(cause, kind="not_finite", remedy="Correct the values."), None, [episode]
-                    )
-
-
-def _check_rates(table: Table, faults: Faults) -> set[int]:
-    """Gives the episodes whose rows do not come at the declared fps."""
-    wrong = set()
-    for slot, episode in enumerate(table.selection.numbers.tolist()):
-        if error := table.rate_fault(slot):
-            faults.add(error, None, [episode])
-            wrong.add(episode)
-    return wrong
+def _row_faults(table: Table, slot: int) -> Iterator[FramefeedError]:
+    rows = slice(*table.selection.edges[slot : slot + 2])
+    for task in np.unique(table.numbers("task_index", rows)).tolist():
+        try:
+            table.tasks.sentence(task, slot)
+        except FramefeedError as error:
+            yield error
+    if not (rising := np.diff(table.numbers("timestamp", rows)) > 0).all():
+        cause = f"Its timestamps do not rise at row {rising.argmin() + 1}."
+        yield BadValueError(
+            cause, kind="time_order", file=table.file(slot).parquet.name, remedy="Correct them."
+        )
+    for key in POLICY_INPUTS:
+        if isinstance(column := table.columns.get(key), NumberColumn):
+            finite = np.isfinite(column.values[rows]).reshape(rows.stop - rows.start, -1).all(axis=1)
+            if (bad := column._is_null[rows] | ~finite).any():
+                count, name = counted(int(bad.sum()), "row"), table.file(slot).parquet.name
+                cause = f"{key!r} is missing, NaN or infinite in {count}, from row {bad.argmax()}."
+                yield BadValueError(cause, kind="not_finite", file=name, remedy="Correct the values.")

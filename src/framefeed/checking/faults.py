@@ -5,6 +5,8 @@ from typing import Any
 
 from framefeed.checking.report import Fault
 from framefeed.errors import FramefeedError
+from framefeed.lerobot.alignment import BY_POSITION
+from framefeed.lerobot.doubts import Doubt
 
 
 class Faults:
@@ -24,6 +26,11 @@ class Faults:
         for episode in numbers or [error.episode]:
             fault = Fault(kind, episode, camera, file, cause, error.remedy or "", **more)
             self._found.setdefault((episode, camera, cause), fault)
+
+    def doubt(self, doubt: Doubt) -> None:
+        """What a reader would warn of."""
+        frames_by = "position" if doubt.fault.remedy is BY_POSITION else None
+        self.add(doubt.fault, stops_training=doubt.is_unsafe, frames_by=frames_by)
 
     def listed(self) -> list[Fault]:
         """By episode and then by camera."""

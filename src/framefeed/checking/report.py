@@ -1,6 +1,7 @@
 """What a check finds."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class Fault:
     """Whether it ends a run or feeds it wrong data. The others leave their episodes safe."""
     tolerance_s: float | None = None
     """A tolerance that goes round it, with every row still on its own frame."""
+    frames_by: str | None = None
+    """It is "position" if that goes round it."""
 
     @property
     def message(self) -> str:
@@ -46,23 +49,29 @@ class WayRound(NamedTuple):
 
     cameras: list[str] | None
     tolerance_s: float | None
+    frames_by: str | None
     episodes: list[int]
 
 
-def way_round(report: Report) -> WayRound | None:
-    """Without the cameras that spoil every episode, and with the options that go round other faults."""
+def way_round(report: Report, check_with: Callable[..., Report]) -> WayRound | None:
+    """Without the cameras that spoil every episode, and with the options that go round other faults.
+
+    `check_with` checks the same source again, with the options that it is given changed.
+    """
     stopping, unsafe = [each for each in report.faults if each.stops_training], set(report.unsafe_episodes)
     spoilt: dict[str | None, set[int]] = defaultdict(set)
     for fault in stopping:
-        if fault.tolerance_s is None:
+        if not (fault.tolerance_s or fault.frames_by):
             spoilt[fault.camera] |= unsafe if fault.episode is None else {fault.episode}
     kept = [key for key in report.cameras if report.safe_episodes or unsafe - spoilt[None] - spoilt[key]]
     gained = unsafe.difference(spoilt[None], *(spoilt[key] for key in kept))
     if not (kept and gained):
         return None
     mended = [fault for fault in stopping if fault.camera in kept and fault.episode in gained]
-    return WayRound(
-        None if kept == report.cameras else kept,
-        max((fault.tolerance_s or 0 for fault in mended), default=0) or None,
-        sorted(gained.union(report.safe_episodes)),
-    )
+    cameras = None if kept == report.cameras else kept
+    if any(fault.frames_by for fault in mended):
+        # That changes the frames of all episodes, so one that was safe may no longer be.
+        safe = check_with(cameras=kept, frames_by="position").safe_episodes
+        return WayRound(cameras, None, "position", safe) if len(safe) > len(report.safe_episodes) else None
+    tolerance_s = max((fault.tolerance_s or 0 for fault in mended), default=0) or None
+    return WayRound(cameras, tolerance_s, None, sorted(gained.union(report.safe_episodes)))

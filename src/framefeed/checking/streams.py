@@ -28,6 +28,10 @@ _FRAMES_AT_ONCE = 512
 def check_stream(subject: Subject, camera: str, faults: Faults, decode: bool, progress: Progress) -> None:
     """The video, or one camera of a recording."""
     stream = subject.stream(camera)
+    if isinstance(stream, FileStream):
+        stream = verified(stream, decode)
+        if wrong := wrong_tables(stream):
+            faults.add(wrong, camera, stops_training=False)
     frame_ids = np.arange(len(stream))
     if (backwards := np.diff(stream.times_ns) < 0).any():
         times = counted(int(backwards.sum()), "time")
@@ -56,6 +60,23 @@ def check_stream(subject: Subject, camera: str, faults: Faults, decode: bool, pr
         listed = " and ".join(f"{height}x{width}" for height, width in sorted(sizes))
         cause = f"Its pictures are {listed}, so they cannot share a batch."
         faults.add(BadValueError(cause, kind="mixed_sizes", remedy=ONE_SIZE), camera)
+
+
+def verified(stream: FileStream, decode: bool) -> FileStream:
+    """With its tables held against all its packets, unless only that would download them."""
+    return stream if stream.source.is_remote and not decode else stream.verified()
+
+
+def wrong_tables(stream: FileStream) -> BadValueError | None:
+    if not stream.index.correction:
+        return None
+    return BadValueError(
+        f"The tables of {stream.name} disagree with its bitstream, as {stream.index.correction}. framefeed "
+        "goes by the bitstream, but other readers may give other frames.",
+        kind="wrong_tables",
+        file=stream.name,
+        remedy="Encode it again.",
+    )
 
 
 def cut_off(stream: Stream, how: str) -> BadValueError:

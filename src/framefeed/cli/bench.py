@@ -26,6 +26,7 @@ def bench(
     decode_parallelism: options.Parallelism = None,
     camera: options.Cameras = None,
     tolerance_s: options.Tolerance = 1e-4,
+    frames_by: options.FramesBy = "time",
     storage_option: options.StorageOptions = None,
     revision: options.Revision = None,
     as_json: options.AsJson = False,
@@ -41,6 +42,7 @@ def bench(
         options.parse_storage_options(storage_option),
         revision,
         tolerance_s=tolerance_s,
+        frames_by=frames_by,
         decode_parallelism=decode_parallelism,
     )
     report = measure_speed(open_subject, settings, compare, progress)

@@ -2,12 +2,13 @@
 
 import shlex
 import textwrap
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from framefeed.checking import check as checking
-from framefeed.checking.report import Report, way_round
+from framefeed.checking.report import Report, WayRound, way_round
 from framefeed.cli import options
 from framefeed.cli.terminal import in_flags, print_json, progress, remedy_in_flags, say
 from framefeed.errors import counted, printable
@@ -21,20 +22,24 @@ def check(
     decode: Annotated[bool, typer.Option("--decode", help="Also decode every frame.")] = False,
     camera: options.Cameras = None,
     tolerance_s: options.Tolerance = 1e-4,
+    frames_by: options.FramesBy = "time",
     storage_option: options.StorageOptions = None,
     revision: options.Revision = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Find what would stop a run, and the episodes that are safe. Exits with 1 if there is a fault."""
-    report = checking.check(
+    check_with = partial(
+        checking.check,
         source,
         decode,
         cameras=camera or None,
         tolerance_s=tolerance_s,
+        frames_by=frames_by,
         revision=revision,
         storage_options=options.parse_storage_options(storage_option),
         progress=progress,
     )
+    report = check_with()
     if as_json:
         content = {
             "source": report.source,
@@ -46,7 +51,7 @@ def check(
             content |= {"safe_episodes": report.safe_episodes, "unsafe_episodes": report.unsafe_episodes}
         print_json(content)
     else:
-        _print(report)
+        _print(report, way_round(report, check_with) if report.kind == "dataset" else None)
     if report.faults:
         raise typer.Exit(1)
 
@@ -63,6 +68,7 @@ def _entries(report: Report) -> list[dict[str, Any]]:
         }
         entry |= {"message": in_flags(fault), "remedy": remedy_in_flags(fault.remedy)}
         entry |= {"stops_training": fault.stops_training, "tolerance_s": fault.tolerance_s}
+        entry |= {"frames_by": fault.frames_by}
         episodes = entries.setdefault((fault.camera, entry["message"], fault.stops_training), entry)[
             "episodes"
         ]
@@ -73,7 +79,7 @@ def _entries(report: Report) -> list[dict[str, Any]]:
     return list(entries.values())
 
 
-def _print(report: Report) -> None:
+def _print(report: Report, way: WayRound | None) -> None:
     for entry in (entries := _entries(report)):
         episodes, camera = entry["episodes"], entry["camera"]
         place = [f"episode{'s' * (len(episodes) > 1)} {spans(episodes)}"] if episodes else []
@@ -95,9 +101,10 @@ def _print(report: Report) -> None:
     else:
         _say_wrapped(f"Safe to train on: {len(safe):,} of {len(safe + unsafe):,} episodes, {spans(safe)}.")
         say(f"For framefeed train: --dataset.exclude_episodes='[{','.join(map(str, unsafe))}]'")
-    if way := way_round(report):
+    if way:
         flags = [f"--camera={shlex.quote(camera)}" for camera in way.cameras or []]
         flags += [f"--tolerance-s={way.tolerance_s:g}"] if way.tolerance_s else []
+        flags += [f"--frames-by={way.frames_by}"] if way.frames_by else []
         _say_wrapped(
             f"With {' '.join(flags)}: {counted(len(way.episodes), 'episode')}, {spans(way.episodes)}."
         )

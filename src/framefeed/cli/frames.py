@@ -24,6 +24,7 @@ def frames(
     quality: Annotated[int, typer.Option(min=1, max=100, help="Of JPEG.")] = 95,
     camera: options.Cameras = None,
     tolerance_s: options.Tolerance = 1e-4,
+    frames_by: options.FramesBy = "time",
     storage_option: options.StorageOptions = None,
     revision: options.Revision = None,
     overwrite: options.Overwrite = False,
@@ -34,7 +35,9 @@ def frames(
         raise BadValueError("Pass either --fps or --indices.")
     asked = [] if indices is None else options.parse_indices(indices)
     storage_options = options.parse_storage_options(storage_option)
-    subject = Subject(source, camera or None, storage_options, revision, tolerance_s=tolerance_s)
+    subject = Subject(
+        source, camera or None, storage_options, revision, tolerance_s=tolerance_s, frames_by=frames_by
+    )
     manifest, count = export_frames(
         subject,
         episode,

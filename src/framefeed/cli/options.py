@@ -26,6 +26,9 @@ Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag 
 Tolerance = Annotated[
     float, typer.Option("--tolerance-s", min=0, help="How far a frame may be from its row's time.")
 ]
+FramesBy = Annotated[
+    str, typer.Option(metavar="time|position", help="With position, row n of an episode gets its frame n.")
+]
 ImageSize = Annotated[str | None, typer.Option(metavar="HxW", help="Resize, such as 224x224.")]
 AugmentOption = Annotated[
     str | None,

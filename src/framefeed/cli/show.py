@@ -32,6 +32,7 @@ def show(
     augment: options.AugmentOption = None,
     camera: options.Cameras = None,
     tolerance_s: options.Tolerance = 1e-4,
+    frames_by: options.FramesBy = "time",
     storage_option: options.StorageOptions = None,
     revision: options.Revision = None,
     overwrite: options.Overwrite = False,
@@ -52,7 +53,9 @@ def show(
         None if sample is None or preset else options.parse_numbers("--window", window or "-2:3", MAX_COLUMNS)
     )
     storage_options = options.parse_storage_options(storage_option)
-    subject = Subject(source, camera or None, storage_options, revision, tolerance_s=tolerance_s)
+    subject = Subject(
+        source, camera or None, storage_options, revision, tolerance_s=tolerance_s, frames_by=frames_by
+    )
     shown = write_sheet(
         subject,
         output,

@@ -21,6 +21,7 @@ def train(
     letterbox: Annotated[bool, typer.Option("--letterbox", help="Keep the aspect ratio, and pad.")] = False,
     augment: options.AugmentOption = None,
     camera: options.Cameras = None,
+    frames_by: options.FramesBy = "time",
     decode_parallelism: options.Parallelism = None,
     tolerance_s: Annotated[float | None, typer.Option(min=0, help="The trainer's --tolerance_s.")] = None,
 ) -> None:
@@ -35,6 +36,7 @@ def train(
         "image_size": preset.image_size,
         "letterbox": preset.letterbox,
         "cameras": camera or None,
+        "frames_by": frames_by,
         "decode_parallelism": decode_parallelism,
     }
     tolerance = [] if tolerance_s is None else [f"--tolerance_s={tolerance_s}"]

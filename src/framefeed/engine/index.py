@@ -95,6 +95,8 @@ class Stream(ABC):
     """Differs whenever the packets, or the frames that they are taken for, may differ. Keys the caches."""
     released_identity: str | None = None
     """What releases that checked no index filed the same frames under. See Note [Claims]."""
+    released_rotate = True
+    """False if what those releases stored without `PixelFormat.rotate` also serves with it."""
     orientation: Orientation = UPRIGHT
 
     @property

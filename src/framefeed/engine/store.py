@@ -131,6 +131,7 @@ class FrameStore(ABC):
 def shelf_name(stream: Stream, wanted: PixelFormat, *, released: bool = False) -> str:
     """All that the bytes of a compact picture depend on, besides its packet and the libraries."""
     identity = stream.released_identity if released else stream.identity
-    name = f"{identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{wanted.rotate}"
+    rotate = wanted.rotate and (stream.released_rotate or not released)
+    name = f"{identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{rotate}"
     name += f"|shrunk 1 {wanted.shrink}" if wanted.shrink else ""  # The number changes with the filter.
     return f"{name}|{wanted.converter.identity}" if wanted.converter else name

@@ -32,6 +32,8 @@ def measure_lerobot(subject: Subject, settings: Settings, options: dict[str, Any
         return {"skipped": "it reads only local v3.0 datasets at random"}
     if not subject.has_all_cameras:
         return {"skipped": "it cannot leave cameras out"}
+    if subject.matching.frames_by != "time":
+        return {"skipped": "it finds frames only by time"}
     if len({settings.preset.of_camera(key) for key in subject.cameras}) > 1:
         return {"skipped": "it cannot give each camera transforms of its own"}
     task = json.dumps([subject.name, asdict(settings), options, subject.cameras[0]])

@@ -61,6 +61,9 @@ def measure_speed(
     report["lerobot"] = None
     if compare and isinstance(workload, DatasetWorkload):
         with progress("Measuring lerobot", 1):
-            same = {"delta_timestamps": workload.delta_timestamps, "tolerance_s": subject.tolerance_s}
+            same = {
+                "delta_timestamps": workload.delta_timestamps,
+                "tolerance_s": subject.matching.tolerance_s,
+            }
             report["lerobot"] = measure_lerobot(subject, settings, same)
     return report

@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from framefeed.arguments import seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadTypeError, BadValueError, MissingFileError
@@ -21,7 +20,7 @@ from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.source import open_camera
 from framefeed.lerobot.table import Table
-from framefeed.lerobot.videos import VideoCamera
+from framefeed.lerobot.videos import Matching, VideoCamera
 from framefeed.loading.dataset import chosen_cameras
 from framefeed.loading.samples import Samples
 from framefeed.recording.container import Container
@@ -45,7 +44,7 @@ class Subject:
 
     kind: Literal["dataset", "recording", "video"]
     meta: Metadata
-    """A dataset's, with all its cameras."""
+    """A dataset's, with the chosen cameras."""
 
     def __init__(
         self,
@@ -55,9 +54,10 @@ class Subject:
         revision: str | None = None,
         *,
         tolerance_s: float = 1e-4,
+        frames_by: str = "time",
         decode_parallelism: int | None = None,
     ) -> None:
-        self.tolerance_s = seconds("tolerance_s", tolerance_s)
+        self.matching = Matching.of(frames_by, tolerance_s)
         self.engine = Engine(decode_parallelism, Counters())
         self._revision = revision
         self._options: dict[str, Any] = {
@@ -84,23 +84,27 @@ class Subject:
             self.kind, self.name, available = "dataset", folder.name, self.meta.camera_keys
         self.cameras = chosen_cameras(cameras, available, self.name)
         self.has_all_cameras = self.cameras == available
+        self.refuse_unless_dataset("frames_by", None if frames_by == "time" else frames_by)
+        if self.kind == "dataset":
+            self.meta._choose_cameras(self.cameras)
 
     def dataset(self, **options: Any) -> LeRobotDataset:
-        defaults: dict[str, Any] = self._options | {
-            "revision": self._revision,
-            "tolerance_s": self.tolerance_s,
-        }
+        defaults: dict[str, Any] = self._options | {"revision": self._revision} | self.matching._asdict()
         defaults |= {"array_type": "numpy", "return_uint8": True}
         return LeRobotDataset(self._location, **(defaults | options))
 
     @cached_property
     def selection(self) -> Selection:
-        """All of a dataset's episodes."""
-        return Selection(self.meta, None, None)
+        """All of a dataset's episodes, but for those whose entries cannot be used."""
+        faulty = self.meta.episodes._faults
+        usable = (
+            [each for each in self.meta.episodes["episode_index"] if each not in faulty] if faulty else []
+        )
+        return Selection(self.meta, usable or None, None)
 
     def camera(self, key: str, table: Table) -> VideoCamera | ImageCamera:
         """A dataset's camera, over the episodes of `table`."""
-        return open_camera(key, self.meta, table, self.tolerance_s)
+        return open_camera(key, self.meta, table, self.matching)
 
     def video(self, camera: str) -> Video:
         """A recording's camera, or the video."""

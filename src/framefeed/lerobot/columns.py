@@ -12,6 +12,7 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError
 
 MAX_ROW_VALUES = 1 << 24
+_NO_WINDOW = "Leave it out of delta_timestamps."
 
 
 def arrow_to_numpy(array: Any) -> NDArray[Any]:
@@ -37,7 +38,8 @@ class NumberColumn:
     def __init__(self, dtype: type[np.generic], shape: tuple[int, ...], rows: int) -> None:
         self._shape = () if shape == (1,) else shape
         if math.prod(shape) > MAX_ROW_VALUES:
-            raise BadValueError(f"its shape {shape} is past the limit of {MAX_ROW_VALUES} values a row.")
+            cause = f"its shape {shape} is past the limit of {MAX_ROW_VALUES} values a row."
+            raise BadValueError(cause, kind="too_large")
         # The system gives memory only to the pages that get filled.
         self.values: NDArray[Any] = np.empty((rows, *self._shape), dtype)
         self._is_null = np.zeros(rows, bool)
@@ -49,6 +51,8 @@ class NumberColumn:
             self._is_null[place] = nulls = np.array(array.is_null().to_pylist())
             self._has_nulls = True
             place, array = first_row + np.flatnonzero(~nulls), array.drop_null()
+        elif self._has_nulls:
+            self._is_null[place] = False
         if not (count := len(array)):
             return
         while True:
@@ -59,29 +63,37 @@ class NumberColumn:
             if not isinstance(array, pa.FixedSizeListArray):
                 lengths = np.diff(arrow_to_numpy(array.offsets))
                 if len(lengths) and lengths.min() != lengths.max():
-                    raise BadValueError("its rows differ in length. Pad them to the declared shape.")
+                    raise BadValueError(
+                        "its rows differ in length.", remedy="Pad them, or declare the shape as [null]."
+                    )
             array = array.flatten()
         kind = array.type
         if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
-            raise BadValueError(f"it holds {kind}, not numbers. Correct its dtype in meta/info.json.")
+            raise BadValueError(
+                f"it holds {kind}, not numbers.", remedy="Correct its dtype in meta/info.json."
+            )
         if array.null_count or len(array) != count * math.prod(self._shape):
             raise BadValueError(
                 f"its rows hold {(len(array) - array.null_count) / count:g} values, but meta/info.json "
-                f"declares the shape {list(self._shape or [1])}. Correct one of them."
+                f"declares the shape {list(self._shape or [1])}.",
+                remedy="Correct one of them.",
             )
         values = arrow_to_numpy(array).reshape(count, *self._shape)
         if values.dtype.kind == "f" and self.values.dtype.kind != "f" and (values % 1 != 0).any():
             raise BadValueError(
-                "it holds fractions, but meta/info.json declares integers. Correct its dtype."
+                "it holds fractions, but meta/info.json declares integers.", remedy="Correct its dtype."
             )
         self.values[place] = values
+
+    def has_nulls(self, first: int, stop: int) -> bool:
+        return self._has_nulls and bool(self._is_null[first:stop].any())
 
     def gather(self, rows: IntArray) -> Any:
         values = self.values.take(rows, axis=0)
         if not (self._has_nulls and self._is_null[rows].any()):
             return values
         if rows.ndim > 1:
-            raise BadValueError("a window of it has rows with no value. Leave it out of delta_timestamps.")
+            raise BadValueError("a window of it has rows with no value.", remedy=_NO_WINDOW)
         return [None if self._is_null[row] else values[i, ...].copy() for i, row in enumerate(rows)]
 
 
@@ -89,18 +101,49 @@ class ObjectColumn:
     """Strings, language rows and the like. They stay in Arrow until a sample asks for one."""
 
     def __init__(self, rows: int) -> None:
-        self._pieces: dict[int, Any] = {}
-        self._first_row_of_piece = np.empty(rows, np.int64)
+        self._pieces: dict[int, tuple[int, Any]] = {}
+        """Each with its first row. They are kept by identity, since rows may be filled again."""
+        self._piece_of_row = np.empty(rows, np.int64)
 
     def fill(self, first_row: int, array: Any) -> None:
-        self._pieces[first_row] = array
-        self._first_row_of_piece[first_row : first_row + len(array)] = first_row
+        piece = first_row, array
+        self._pieces[id(piece)] = piece
+        self._piece_of_row[first_row : first_row + len(array)] = id(piece)
 
-    def gather(self, rows: IntArray) -> list[Any]:
+    def gather(self, rows: IntArray) -> Any:
         if rows.ndim > 1:
             return [self.gather(window) for window in rows]
-        firsts = self._first_row_of_piece[rows].tolist()
-        return [_to_python(self._pieces[first][row - first]) for first, row in zip(firsts, rows.tolist())]
+        pieces = map(self._pieces.__getitem__, self._piece_of_row[rows].tolist())
+        return [_to_python(array[row - first]) for (first, array), row in zip(pieces, rows.tolist())]
+
+
+class RaggedColumn(ObjectColumn):
+    """Numbers whose shape may differ from row to row. Samples of one shape are stacked, and others listed."""
+
+    def __init__(self, dtype: type[np.generic], rows: int) -> None:
+        super().__init__(rows)
+        self._dtype = dtype
+
+    def gather(self, rows: IntArray) -> Any:
+        values = list(map(self._array, super().gather(rows.reshape(-1))))
+        if rows.ndim > 1:
+            length = rows.shape[1]
+            values = [_stacked(values[at : at + length]) for at in range(0, len(values), length)]
+            if any(isinstance(window, list) for window in values):
+                raise BadValueError("a window of it has rows of different shapes.", remedy=_NO_WINDOW)
+        return _stacked(values)
+
+    def _array(self, value: Any) -> NDArray[Any] | None:
+        try:
+            return None if value is None else np.array(value, self._dtype)
+        except (ValueError, TypeError, OverflowError):
+            cause = f"it holds {value!r:.80}, which is no array of numbers."
+            raise BadValueError(cause, remedy="Correct its dtype in meta/info.json.") from None
+
+
+def _stacked(values: list[Any]) -> Any:
+    shapes = {None if value is None else value.shape for value in values}
+    return np.stack(values) if len(shapes) == 1 and None not in shapes else values
 
 
 def _to_python(scalar: Any) -> Any:
@@ -115,7 +158,9 @@ def _to_python(scalar: Any) -> Any:
         try:
             return json.loads(scalar.as_py())
         except (ValueError, RecursionError) as error:
-            raise BadValueError(f"it holds a value that is not JSON ({error}). Correct it.") from None
+            raise BadValueError(
+                f"it holds a value that is not JSON ({error}).", remedy="Correct it."
+            ) from None
     return scalar.as_py()
 
 
@@ -126,5 +171,6 @@ def new_column(feature: dict[str, Any], rows: int) -> NumberColumn | ObjectColum
         ("bool", np.bool_),
     ):
         if feature["dtype"].startswith(prefixes):
-            return NumberColumn(dtype, feature["shape"], rows)
+            is_ragged = None in feature["shape"] or -1 in feature["shape"]
+            return RaggedColumn(dtype, rows) if is_ragged else NumberColumn(dtype, feature["shape"], rows)
     return ObjectColumn(rows)

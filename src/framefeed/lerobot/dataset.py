@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from framefeed.arguments import of_kind, one_of, seconds
+from framefeed.arguments import of_kind, one_of
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.errors import BadTypeError, counted
+from framefeed.errors import BadTypeError, counted, errors_within
 from framefeed.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
 from framefeed.lerobot.locate import locate_dataset
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import RowOfIndex, Selection
 from framefeed.lerobot.source import LeRobotSource, declared_size, is_channels_first
+from framefeed.lerobot.videos import Matching
 from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, chosen_cameras, frame_cache
 from framefeed.loading.items import ImageTransforms
 from framefeed.loading.samples import Camera, Samples
@@ -28,8 +29,8 @@ class LeRobotDataset(SampleDataset):
     """A LeRobot v2.0, v2.1 or v3.0 dataset, with lerobot 0.7.1's read-side arguments and items.
 
     Thread-safe, survives a fork, and pickles. The caller owns every array that it returns. Nothing is
-    ever written into the dataset. `force_cache_sync`, `download_videos`, `video_backend` and
-    `video_decoder_cache_size` are accepted and have no effect.
+    ever written into the dataset. `force_cache_sync`, `download_videos` and `video_decoder_cache_size` are
+    accepted and have no effect. `video_backend="pyav"` only leaves rotation tags unheeded, as in lerobot.
 
     Args, beyond lerobot's:
         cameras: The cameras to read. The others are not touched, and are left out of `meta`.
@@ -40,6 +41,7 @@ class LeRobotDataset(SampleDataset):
         cache: How much of the decoded frames to keep: bytes, a size such as "8GiB", or "auto".
         cache_dir: Keep them in this folder, between runs, and not in memory.
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
+        frames_by: "time", as in lerobot, or "position": row n of an episode gets its frame n.
         array_type: "torch", or "numpy", which needs no torch.
     """
 
@@ -75,6 +77,7 @@ class LeRobotDataset(SampleDataset):
         array_type: str = "torch",
         device: Any = "cpu",
         hardware_decode: str = "auto",
+        frames_by: str = "time",
     ) -> None:
         if not isinstance(repo_id, str | os.PathLike):
             raise BadTypeError(
@@ -86,7 +89,7 @@ class LeRobotDataset(SampleDataset):
         subfolder = None if subfolder is None else os.fspath(subfolder)
         one_of("depth_output_unit", depth_output_unit, "mm", "m")
         one_of("repo_type", repo_type, "dataset", "bucket")
-        seconds("tolerance_s", tolerance_s)
+        matching = Matching.of(frames_by, tolerance_s)
         of_kind("episode_filter", episode_filter, Callable, "a function of an episode's row")
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         self.repo_id = shown(os.fspath(repo_id))
@@ -95,21 +98,22 @@ class LeRobotDataset(SampleDataset):
         self.meta = meta = Metadata(self.repo_id, folder, revision, depth_output_unit)
         self.root, self.revision, self.fps = meta.root, meta.revision, meta.fps
         self.delta_timestamps = delta_timestamps
-        self.tolerance_s = tolerance_s
+        self.tolerance_s, self.frames_by = tolerance_s, frames_by
         self.depth_output_unit = depth_output_unit
 
         all_cameras = meta.camera_keys
-        left_out = set(all_cameras) - set(chosen_cameras(cameras, all_cameras, folder.name))
+        cameras = chosen_cameras(cameras, all_cameras, folder.name)
         steps = window_steps(delta_timestamps, meta.features, meta.fps, tolerance_s, meta._info_name)
-        steps = {key: value for key, value in steps.items() if key not in left_out}
-        self.features = meta.features = {k: v for k, v in meta.features.items() if k not in left_out}
+        meta._choose_cameras(cameras)
+        self.features = meta.features
+        steps = {key: value for key, value in steps.items() if key in self.features}
 
         self._selection = Selection(meta, episodes, episode_filter)
         self.episodes = self._selection.asked
-        self._lerobot_source = LeRobotSource(meta, self._selection, tolerance_s)
+        self._lerobot_source = LeRobotSource(meta, self._selection, matching)
         views = {
             key: Camera(
-                self._pixel_format(key, return_uint8),
+                self._pixel_format(key, return_uint8, video_backend),
                 declared_size(self.features[key]),
                 key in meta.image_keys,
             )
@@ -127,14 +131,17 @@ class LeRobotDataset(SampleDataset):
         samples = Samples(self._lerobot_source, views, steps, kept)
         super().__init__(samples, engine, array_type, image_transforms, storage_options)
 
-    def _pixel_format(self, key: str, return_uint8: bool) -> PixelFormat:
-        """lerobot ignores rotation tags, and `return_uint8` for anything but colour video."""
+    def _pixel_format(self, key: str, return_uint8: bool, video_backend: str | None) -> PixelFormat:
+        """lerobot heeds `return_uint8` only for colour video, and its rotation tag only with torchcodec."""
         feature, unit = self.features[key], self.depth_output_unit
         is_video = feature["dtype"] == "video"
         if key not in self.meta.depth_keys:
-            return PixelFormat(rotate=False, to_float=None if is_video and return_uint8 else unit_floats)
+            rotate = is_video and video_backend not in ("pyav", "video_reader")
+            return PixelFormat(rotate=rotate, to_float=None if is_video and return_uint8 else unit_floats)
         if is_video:
-            values = DepthVideoValues.of(feature, unit, f"{self.meta._info_name}, camera {key!r}")
+            name = self.meta._info_name
+            with errors_within(f"{name}, camera {key!r}", camera=key, file=name):
+                values = DepthVideoValues.of(feature, unit)
             return PixelFormat("depth", rotate=False, to_float=values)
         return PixelFormat("depth", rotate=False, to_float=DepthImageValues(unit_change(feature, unit)))
 

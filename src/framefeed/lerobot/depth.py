@@ -50,7 +50,7 @@ class DepthVideoValues:
     unit: str
 
     @classmethod
-    def of(cls, feature: dict[str, Any], unit: str, where: str) -> "DepthVideoValues":
+    def of(cls, feature: dict[str, Any], unit: str) -> "DepthVideoValues":
         info = {key: value for key, value in camera_info(feature).items() if value is not None}
         defaults = {"video.depth_min": 0.01, "video.depth_max": 10.0, "video.shift": 3.5}
         nearest, farthest, shift = (info.get(key, default) for key, default in defaults.items())
@@ -58,8 +58,9 @@ class DepthVideoValues:
         numbers = all(type(value) in (int, float) for value in (nearest, farthest, shift))
         if not (numbers and nearest < farthest and (nearest + shift > 0 or not logarithmic)):
             raise BadValueError(
-                f"{where}: the depth range {nearest!r} to {farthest!r} with shift {shift!r} cannot be used. "
-                "It needs depth_min < depth_max and depth_min + shift > 0."
+                f"the depth range {nearest!r} to {farthest!r} with shift {shift!r} cannot be used.",
+                kind="bad_metadata",
+                remedy="It needs depth_min < depth_max and depth_min + shift > 0.",
             )
         return cls(nearest, farthest, shift, logarithmic, unit)
 

@@ -1,27 +1,29 @@
 """The table of episodes, in one shape for every layout."""
 
-import warnings
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from framefeed.errors import BadValueError, MissingFileError, printable
+from framefeed.arguments import IntArray
+from framefeed.errors import FramefeedError, MissingFileError, warn_of
 from framefeed.executor import map_parallel
 from framefeed.lerobot.columns import arrow_to_numpy, integers_to_arrow
-from framefeed.lerobot.files import ParquetFile, as_json, numbered_files, read_json_lines
+from framefeed.lerobot.files import ParquetFile, as_json, bad_metadata, chunk_files, read_json_lines
 from framefeed.storage.source import Folder
 
 
 class EpisodeTable:
     """`meta.episodes`: a string gives a column as a list, and an integer gives a row as a dict."""
 
-    def __init__(self, table: Any, name: str) -> None:
+    def __init__(self, table: Any, name: str, faults: Mapping[int, FramefeedError] | None = None) -> None:
         self._table = table
         self._name = name
+        self._faults = dict(faults or {})
+        """By episode, why its entry cannot be used. That is an error only if the episode is chosen."""
 
     @property
     def column_names(self) -> list[str]:
@@ -42,90 +44,110 @@ class EpisodeTable:
         """Needs pandas."""
         return self._table.to_pandas()
 
-    def _numbers(self, column: str, dtype: type[np.generic] = np.int64) -> NDArray[Any]:
+    def _times(self, column: str) -> NDArray[np.float64]:
+        """NaN where an entry has none."""
         if column not in self._table.column_names:
-            raise BadValueError(f"{self._name} has no {column!r}. Restore it from the dataset's source.")
+            raise bad_metadata(self._name, f" has no {column!r}", "Restore it from the dataset's source.")
         try:
-            array = self._table[column].cast(pa.float64()).combine_chunks()
+            array = self._table[column].cast(pa.float64(), safe=False).combine_chunks()
         except pa.ArrowException as error:
-            raise BadValueError(f"{self._name}: {column!r} must hold numbers ({error}).") from None
+            raise bad_metadata(self._name, f": {column!r} must hold numbers ({error})") from None
         values = np.array(array.to_pylist(), np.float64) if array.null_count else arrow_to_numpy(array)
-        whole = dtype is np.int64
-        good = (np.abs(values) < 1 << 40) & ((values >= 0) & (values == np.floor(values)) if whole else True)
-        if not good.all():
-            at = int(good.argmin())
-            raise BadValueError(
-                f"{self._name}: {column!r} is {as_json(self[column][at])} in entry {at + 1}, where "
-                f"{'a whole number from 0' if whole else 'a time'} is needed. Correct it."
-            )
-        numbers: NDArray[Any] = values.astype(dtype)
-        return numbers
+        return np.where(np.abs(values) < 1 << 40, values, np.nan)
+
+    def _numbers(self, column: str) -> IntArray:
+        """-1 where an entry has no whole number from 0."""
+        values = self._times(column)
+        return np.where((values >= 0) & (values == np.floor(values)), values, -1).astype(np.int64)
+
+    def _refusals(self, columns: Iterable[str], positions: IntArray) -> Iterator[FramefeedError]:
+        """An error for each of these entries that lacks a number in one of these columns."""
+        for column in columns:
+            is_time = column.endswith("_timestamp")
+            lacks = np.isnan(self._times(column)) if is_time else self._numbers(column) < 0
+            if not lacks[positions].any():
+                continue
+            numbers, needed = self._numbers("episode_index"), "a time" if is_time else "a whole number from 0"
+            for at in positions[lacks[positions]].tolist():
+                value = as_json(self._table[column][at].as_py())
+                cause = f": {column!r} is {value} in entry {at + 1}, where {needed} is needed"
+                yield bad_metadata(self._name, cause).at(numbers[at] if numbers[at] >= 0 else None)
+
+    def _with(self, numbers: Mapping[str, IntArray]) -> "EpisodeTable":
+        columns = {key: self._table[key] for key in self._table.column_names}
+        columns |= {key: integers_to_arrow(values) for key, values in numbers.items()}
+        return EpisodeTable(pa.table(columns), self._name, self._faults)
 
 
 def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
-    """Sorted by episode, with `length`, `dataset_from_index` and `dataset_to_index`."""
+    """One entry for each episode, sorted by its number."""
     name = f"{folder.name}/meta/episodes" + ("" if v3 else ".jsonl")
     try:
-        table = _v3_table(folder, name) if v3 else _v2_table(folder, name)
+        listed = EpisodeTable(_v3_table(folder, name), name) if v3 else _v2_table(folder, name)
     except (pa.ArrowException, OverflowError) as error:
-        raise BadValueError(f"{name}: its entries disagree in type ({error}). Correct them.") from None
-    if not table.num_rows:
-        raise BadValueError(f"{name} lists no episodes. Finish or finalize the recording first.")
-    numbers = EpisodeTable(table, name)._numbers("episode_index")
-    order = np.argsort(numbers, kind="stable")
-    numbers, table = numbers[order], table.take(integers_to_arrow(order))
-    if len(repeated := numbers[1:][np.diff(numbers) == 0]):
-        raise BadValueError(f"{name} lists episode {repeated[0]} twice. Remove one entry.")
-    episodes = EpisodeTable(table, name)
-    if v3:
-        firsts, stops = episodes._numbers("dataset_from_index"), episodes._numbers("dataset_to_index")
-        lengths = stops - firsts
-        if (lengths < 0).any():
-            at = lengths.argmin()
-            raise BadValueError(
-                f"{name}: episode {numbers[at]} has rows {firsts[at]} to {stops[at]}. "
-                "Correct its dataset_from_index or dataset_to_index."
-            )
-        declared = episodes._numbers("length") if "length" in table.column_names else lengths
-        if len(wrong := np.flatnonzero(declared != lengths)):
-            # The data files confirm or refute the rows when they are read.
-            at, others = wrong[0], f" In all, {len(wrong)} episodes disagree so." * (len(wrong) > 1)
-            message = (
-                f"{name}: episode {numbers[at]} has length {declared[at]}, but rows {firsts[at]} to "
-                f"{stops[at]}.{others} As in lerobot, the rows count. Correct one of them."
-            )
-            warnings.warn(printable(message), stacklevel=4)
-    else:
-        lengths = episodes._numbers("length")
-        firsts = lengths.cumsum() - lengths
-    checked = {"episode_index": numbers, "length": lengths}
-    checked |= {"dataset_from_index": firsts, "dataset_to_index": firsts + lengths}
-    columns = {key: table[key] for key in table.column_names}
-    columns |= {key: integers_to_arrow(values) for key, values in checked.items()}
-    return EpisodeTable(pa.table(columns), name)
+        raise bad_metadata(name, f": its entries disagree in type ({error})", "Correct them.") from None
+    if not len(listed):
+        raise bad_metadata(name, " lists no episodes", "Finish or finalize the recording first.")
+    for refusal in listed._refusals(["episode_index"], np.arange(len(listed))):
+        raise refusal
+    numbers = listed._numbers("episode_index")
+    distinct, firsts = np.unique(numbers, return_index=True)
+    if len(distinct) < len(numbers):
+        _note_repeats(listed, numbers, firsts[distinct.searchsorted(numbers)])
+    elif v3 and (np.diff(numbers) < 0).any():
+        at = int((np.diff(numbers) < 0).argmax())
+        cause = (
+            f" lists episode {numbers[at + 1]} after episode {numbers[at]}. framefeed goes by their numbers, "
+            "but lerobot by their positions, so it gives them each other's frames"
+        )
+        warn_of(bad_metadata(name, cause, "Sort the list.", "episode_order"), stacklevel=4)
+    table = listed._table.take(integers_to_arrow(firsts))
+    return EpisodeTable(table, name, listed._faults)._with({"episode_index": distinct})
 
 
-def _v2_table(folder: Folder, name: str) -> Any:
-    rows = read_json_lines(folder.open("meta/episodes.jsonl"))
+def _note_repeats(listed: EpisodeTable, numbers: IntArray, first_entries: IntArray) -> None:
+    """A copy of an entry does no harm. Of two entries that differ, neither can be trusted."""
+    repeats = np.flatnonzero(first_entries != np.arange(len(numbers)))
+    content = listed._table.select([key for key in listed.column_names if not key.startswith("meta/")])
+    later, earlier = (
+        content.take(integers_to_arrow(each)).to_pylist() for each in (repeats, first_entries[repeats])
+    )
+    copies = []
+    for number, one, other in zip(numbers[repeats].tolist(), later, earlier):
+        cause = f" lists episode {number} twice"
+        fault = bad_metadata(listed._name, cause, "Remove one entry.", "repeated_episode").at(number)
+        if one == other:
+            copies.append(fault)
+        else:
+            listed._faults[number] = fault
+    if copies:
+        warn_of(copies[0], stacklevel=5)
+
+
+def _v2_table(folder: Folder, name: str) -> EpisodeTable:
+    rows, faults = read_json_lines(folder.open("meta/episodes.jsonl")), {}
     for line, row in rows.items():
         for key in ("episode_index", "length"):
             value: Any = row.get(key)
             if type(value) not in (int, float) or not 0 <= value < 1 << 40 or value % 1:
-                raise BadValueError(
-                    f"{name}, line {line}: {key!r} is {as_json(value) if key in row else 'missing'}, where "
-                    "a whole number from 0 is needed. Correct it."
-                )
+                found = as_json(value) if key in row else "missing"
+                cause = f", line {line}: {key!r} is {found}, where a whole number from 0 is needed"
+                if key == "episode_index":
+                    raise bad_metadata(name, cause)
+                number, row["length"] = int(row["episode_index"]), 0
+                faults[number] = bad_metadata(name, cause).at(number)
     columns = {}
     for key in dict.fromkeys(key for row in rows.values() for key in row):
         values = [row.get(key) for row in rows.values()]
         if (column := _column(values)) is None:
             at = bisect_left(range(len(values)), True, key=lambda n: _column(values[: n + 1]) is None)
-            raise BadValueError(
-                f"{name}, line {list(rows)[at]}: {key!r} is {as_json(values[at])}, which does not fit in one "
-                "column with the lines before it. Give them all one type."
+            cause = (
+                f", line {list(rows)[at]}: {key!r} is {as_json(values[at])}, which does not fit in one "
+                "column with the lines before it"
             )
+            raise bad_metadata(name, cause, "Give them all one type.")
         columns[key] = column
-    return pa.table(columns)
+    return EpisodeTable(pa.table(columns), name, faults)
 
 
 def _column(values: list[Any]) -> Any:
@@ -143,14 +165,13 @@ def _v3_table(folder: Folder, name: str) -> Any:
         file = ParquetFile(folder.open(path))
         return file.read([column for column in file.schema.names if not column.startswith("stats/")])
 
-    # Names that start with a dot are what archivers and file managers leave behind.
-    paths = [
-        path
-        for path in numbered_files(folder, "meta/episodes")
-        if path.endswith(".parquet") and "/." not in path
-    ]
-    if not paths:
-        raise MissingFileError(f"{name} holds no Parquet files. Copy the dataset's meta folder again.")
+    if not (paths := chunk_files(folder, "meta/episodes")):
+        raise MissingFileError(
+            f"{name} holds no Parquet files.",
+            kind="missing_file",
+            file=name,
+            remedy="Copy the dataset's meta folder again.",
+        )
     return pa.concat_tables(
         map_parallel("open", folder.open_width(), read, paths), promote_options="permissive"
     )

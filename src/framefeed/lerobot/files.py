@@ -3,6 +3,7 @@
 import json
 import re
 import string
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -25,27 +26,38 @@ MAX_JSON_BYTES = 1 << 30
 MAX_UNLISTED_FILES = 1000
 
 
+def bad_metadata(
+    file: str, cause: str, remedy: str = "Correct it.", kind: str = "bad_metadata"
+) -> BadValueError:
+    """`cause` follows the file's name directly."""
+    return BadValueError(f"{file}{cause}.", kind=kind, file=file, remedy=remedy)
+
+
 @contextmanager
-def _parsing(name: str, kind: str) -> Iterator[None]:
+def _parsing(name: str, kind: str, where: str = "") -> Iterator[None]:
     try:
         yield
     except FramefeedError:
         raise
     except (ValueError, RecursionError, OSError, pa.ArrowException) as error:
         raise BadValueError(
-            f"{name} is not valid {kind}: {str(error).rstrip('. ')}. Restore it from the dataset's source."
+            f"{name}{where} is not valid {kind}: {str(error).rstrip('. ')}.",
+            kind="damaged",
+            file=name,
+            remedy="Restore it from the dataset's source.",
         ) from None
 
 
 def _text(source: Source) -> str:
     if source.size > MAX_JSON_BYTES:
-        raise BadValueError(f"{source.name} is past the limit of {MAX_JSON_BYTES} bytes for metadata.")
+        cause = f" is past the limit of {MAX_JSON_BYTES} bytes for metadata"
+        raise bad_metadata(source.name, cause, "Split the dataset.", "too_large")
     with _parsing(source.name, "UTF-8"):
         return SourceFile(source).read().decode("utf-8-sig")
 
 
-def _object(text: str, name: str) -> dict[str, Any]:
-    with _parsing(name, "JSON"):
+def _object(text: str, name: str, where: str = "") -> dict[str, Any]:
+    with _parsing(name, "JSON", where):
         try:
             value = json.loads(text)
         except json.JSONDecodeError as error:
@@ -63,12 +75,12 @@ def read_json(source: Source) -> dict[str, Any]:
 def read_json_lines(source: Source) -> dict[int, dict[str, Any]]:
     """By line number."""
     lines = enumerate(re.split("\r\n?|\n", _text(source)), 1)
-    return {at: _object(line, f"{source.name}, line {at},") for at, line in lines if line.strip()}
+    return {at: _object(line, source.name, f", line {at},") for at, line in lines if line.strip()}
 
 
 def as_json(value: Any) -> str:
     """A value as its file spells it, for a message."""
-    return f"{json.dumps(value):.80}"
+    return f"{json.dumps(value, default=str):.80}"
 
 
 class ParquetFile:
@@ -87,11 +99,13 @@ class ParquetFile:
 
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
         """An Arrow table of these columns, from these row groups or from all."""
-        if missing := [column for column in columns if column not in self.schema.names]:
-            raise BadValueError(
-                f"{self.name} has no column {missing[0]!r}. "
-                "Restore the file, or take the feature out of meta/info.json."
-            )
+        counts = Counter(self.schema.names)
+        for column in columns:
+            if not counts[column]:
+                remedy = "Restore the file, or take the feature out of meta/info.json."
+                raise bad_metadata(self.name, f" has no column {column!r}", remedy, "missing_column")
+            if counts[column] > 1:
+                raise bad_metadata(self.name, f" has two columns {column!r}", "Remove one.", "bad_column")
         with _parsing(self.name, "Parquet"):
             groups = range(self.metadata.num_row_groups) if groups is None else groups
             source = self._announced(columns, groups) if self.source.is_remote else self.source
@@ -115,7 +129,16 @@ class ParquetFile:
         return Announced(self.source, ranges, fetch_ranges(self.source, ([each] for each in ranges)))
 
 
-def numbered_files(folder: Folder, relative: str) -> list[str]:
+def chunk_files(folder: Folder, relative: str) -> list[str]:
+    """The Parquet files one folder down, which are all that lerobot reads. With none there, any others."""
+    # Names that start with a dot are what archivers and file managers leave behind.
+    paths = [
+        path for path in _numbered_files(folder, relative) if path.endswith(".parquet") and "/." not in path
+    ]
+    return [path for path in paths if path.count("/") == relative.count("/") + 2] or paths
+
+
+def _numbered_files(folder: Folder, relative: str) -> list[str]:
     """The files under a v3.0 folder. Where listing is impossible, its usual names are tried in order."""
     with suppress(CannotListError):
         return folder.files_under(relative)
@@ -135,23 +158,19 @@ def numbered_files(folder: Folder, relative: str) -> list[str]:
         else:
             found.append(path)
             file += 1
-    raise BadValueError(
-        f"{folder.name}/{relative} is past the limit of {MAX_UNLISTED_FILES} files for a server that "
-        "cannot list them. Read it from a bucket."
-    )
+    cause = f" is past the limit of {MAX_UNLISTED_FILES} files for a server that cannot list them"
+    raise bad_metadata(f"{folder.name}/{relative}", cause, "Read it from a bucket.", "too_large")
 
 
-def check_template(template: Any, names: Sequence[str], where: str) -> str:
+def check_template(template: Any, names: Sequence[str], file: str, key: str) -> str:
     """A path template that is safe to fill: only these names, and only plain number formats."""
     try:
         fields = [part[1:] for part in string.Formatter().parse(template) if part[1] is not None]
     except (ValueError, TypeError):
-        raise BadValueError(f"{where} must be a path template, not {template!r}.") from None
+        raise bad_metadata(file, f": {key} must be a path template, not {template!r}") from None
     for name, spec, conversion in fields:
         spec_pattern = "s?" if name == "video_key" else r"\d{0,2}d?"
         if name not in names or conversion or not re.fullmatch(spec_pattern, spec or ""):
-            raise BadValueError(
-                f"{where} is {template!r}, whose field {name!r} cannot be filled. "
-                f"Use only {list(names)}, with formats such as :03d."
-            )
+            cause = f": {key} is {template!r}, whose field {name!r} cannot be filled"
+            raise bad_metadata(file, cause, f"Use only {list(names)}, with formats such as :03d.")
     return str(template)

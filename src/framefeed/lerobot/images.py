@@ -13,8 +13,9 @@ from framefeed.engine.image_codec import is_whole
 from framefeed.engine.index import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.errors import BadValueError
 from framefeed.executor import Lane, call
+from framefeed.lerobot.places import DataFile
 from framefeed.lerobot.selection import Selection
-from framefeed.lerobot.table import DataFile, Table
+from framefeed.lerobot.table import Table
 from framefeed.loading.samples import StreamShare, places_by_value
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
@@ -79,7 +80,8 @@ class _ImageStream(Stream):
         group = self._group_of(row)
         image = self._images(group)[row - int(self._file.group_edges[group])]
         if not image.is_valid:
-            raise BadValueError(f"{self.name}, row {row}: the image's bytes are not in the file. Embed them.")
+            cause = f"{self.name}, row {row}: the image's bytes are not in the file."
+            raise BadValueError(cause, kind="no_frame", file=self.name, remedy="Embed them.")
         return Packets(CodecConfig("image"), [memoryview(image.as_buffer())])
 
     def _read_group(self, group: int) -> Any:
@@ -87,9 +89,8 @@ class _ImageStream(Stream):
         if pa.types.is_struct(column.type) and (field := column.type.get_field_index("bytes")) >= 0:
             column = column.flatten()[field]
         if not (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
-            raise BadValueError(
-                f"{self.name}: the column holds {column.type}, not images. Correct its dtype."
-            )
+            cause = f"{self.name}: the column holds {column.type}, not images."
+            raise BadValueError(cause, kind="bad_column", file=self.name, remedy="Correct its dtype.")
         return column
 
 
@@ -101,14 +102,14 @@ class ImageCamera:
 
     @property
     def file_of_slot(self) -> IntArray:
-        return self._table.file_of_slot
+        return self._table.places.file_of_slot
 
     def stream(self, slot: int) -> Stream:
         return _ImageStream(self._table.file(slot), self._key)
 
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
         """The frames of these rows, whose episodes are `slots`, file by file."""
-        table = self._table
-        file_rows = rows - self._selection.edges[slots] + table.start_of_slot[slots]
-        for places in places_by_value(table.file_of_slot[slots]):
+        stored = self._table.places
+        file_rows = rows - self._selection.edges[slots] + stored.start_of_slot[slots]
+        for places in places_by_value(stored.file_of_slot[slots]):
             yield StreamShare(self.stream(int(slots[places[0]])), file_rows[places], places)

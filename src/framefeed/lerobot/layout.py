@@ -1,12 +1,15 @@
 """Which file holds each episode's rows and frames."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadValueError, MissingFileError
-from framefeed.lerobot.files import check_template
-from framefeed.lerobot.metadata import Metadata
-from framefeed.storage.source import Source
+from framefeed.errors import MissingFileError
+from framefeed.lerobot.episodes import EpisodeTable
+from framefeed.lerobot.files import bad_metadata, check_template
+from framefeed.storage.source import Folder, Source
 
 _STANDARD_TEMPLATES = {
     (False, "data_path"): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
@@ -21,36 +24,38 @@ _V3_FILE_NAMES = ("file_index", "episode_file")
 class Files:
     """The data files, or one camera's video files. They are numbered from 0."""
 
-    def __init__(self, meta: Metadata, camera: str | None) -> None:
-        self._folder = meta._folder
+    def __init__(
+        self, folder: Folder, info: Mapping[str, Any], episodes: EpisodeTable, camera: str | None
+    ) -> None:
+        self._folder = folder
         self._camera = camera
-        self._file_names = _V3_FILE_NAMES if meta._v3 else ("episode_index",)
+        v3, info_name = info["codebase_version"] == "v3.0", f"{folder.name}/meta/info.json"
+        self._file_names = _V3_FILE_NAMES if v3 else ("episode_index",)
         key = "video_path" if camera else "data_path"
-        standard = _STANDARD_TEMPLATES[meta._v3, key]
+        standard = _STANDARD_TEMPLATES[v3, key]
         names = (*_CHUNK_NAMES, *self._file_names, "video_key")
-        self._templates = [check_template(meta.info.get(key) or standard, names, f"{meta._info_name}: {key}")]
+        self._templates = [check_template(info.get(key) or standard, names, info_name, key)]
         if "chunk-{episode_index" in self._templates[0]:
             # GR00T's datasets number the chunk by the episode in their template, but not on disk.
             self._templates.append(self._templates[0].replace("chunk-{episode_index", "chunk-{episode_chunk"))
-        episodes = meta.episodes
         prefix = f"videos/{camera}/" if camera else "data/"
-        if not meta._v3:
+        if not v3:
             files = episodes._numbers("episode_index")
-            chunks = files // meta.info["chunks_size"]
+            chunks = files // info["chunks_size"]
         elif f"{prefix}file_index" in episodes.column_names or (camera and len(episodes) > 1):
-            chunks, files = (
-                episodes._numbers(f"{prefix}chunk_index"),
-                episodes._numbers(f"{prefix}file_index"),
-            )
+            chunks, files = (episodes._numbers(f"{prefix}{part}_index") for part in ("chunk", "file"))
         else:
-            # A lone episode can only be in the first file. For rows, the file's own count confirms it.
+            # A lone episode can only be in the first file. For rows, the file's own content confirms it.
             chunks = files = np.zeros(len(episodes), np.int64)
-        places, inverse = np.unique(np.stack([chunks, files], axis=1), axis=0, return_inverse=True)
-        self._places: IntArray = places
-        self.of_episode: IntArray = inverse.reshape(-1)
+        order = np.lexsort((files, chunks))
+        places = np.stack([chunks, files], axis=1)[order]
+        is_new = np.append(True, (places[1:] != places[:-1]).any(axis=1))
+        self._places: IntArray = places[is_new]
+        self.of_episode: IntArray = np.empty_like(order)
         """By position in `meta.episodes`, the file's number."""
-        if len(places) > 1 and self.path(0) == self.path(1):
-            raise BadValueError(f"{meta._info_name}: {key} gives different files one name. Use {standard!r}.")
+        self.of_episode[order] = is_new.cumsum() - 1
+        if len(self) > 1 and self.path(0) == self.path(1):
+            raise bad_metadata(info_name, f": {key} gives different files one name", f"Use {standard!r}.")
 
     def __len__(self) -> int:
         return len(self._places)

@@ -2,15 +2,20 @@
 
 import math
 import re
-import warnings
-from functools import cached_property
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from framefeed.errors import BadValueError, MissingFileError, counted, printable
+from framefeed.arguments import IntArray
+from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError, counted, warn_of
 from framefeed.lerobot.depth import is_depth, unit_change
 from framefeed.lerobot.episodes import read_episodes
-from framefeed.lerobot.files import read_json
+from framefeed.lerobot.files import bad_metadata, read_json
+from framefeed.lerobot.layout import Files
+from framefeed.lerobot.numbering import numbered_v2, numbered_v3
+from framefeed.lerobot.runs import count_rows
 from framefeed.lerobot.stats import FeatureStats, read_stats
 from framefeed.lerobot.tasks import Tasks
 from framefeed.storage.source import Folder
@@ -50,7 +55,13 @@ class Metadata:
             self.info = _checked_info(read_json(folder.open("meta/info.json")), self._info_name)
         except MissingFileError:
             raise MissingFileError(
-                f"{self._info_name} does not exist. Pass the folder that holds meta/ and data/ as root=."
+                f"{self._info_name} does not exist.",
+                kind="missing_file",
+                file=self._info_name,
+                remedy=Advice(
+                    "Pass the folder that holds meta/ and data/ as root=.",
+                    "Give the folder that holds meta/ and data/.",
+                ),
             ) from None
         self._v3 = self.info["codebase_version"] == "v3.0"
         self.fps: float = self.info["fps"]
@@ -59,36 +70,57 @@ class Metadata:
         self.data_path: str | None = self.info.data_path
         self.video_path: str | None = self.info.video_path
         self.features: dict[str, dict[str, Any]] = dict(self.info["features"])
-        self.episodes = read_episodes(folder, v3=self._v3)
+        self._left_out: set[str] = set()
+        self.episodes = episodes = read_episodes(folder, v3=self._v3)
+        self.episodes = numbered_v3(episodes, self._count_rows) if self._v3 else numbered_v2(episodes)
         self.tasks = Tasks(folder, v3=self._v3)
         self.total_episodes = len(self.episodes)
         self.total_frames = int(self.episodes._numbers("length").sum())
         self.total_tasks = len(self.tasks)
-        if self.info.get("total_frames", self.total_frames) != self.total_frames:
-            message = (
-                f"{self._info_name} counts {self.info['total_frames']!r} frames, but the episodes that are "
-                f"listed hold {self.total_frames}. Only those are read.{folder.why_partial}"
-            )
-            warnings.warn(printable(message), stacklevel=3)
+        for fault in list(self._wrong_totals("frames", "episodes"))[:1]:
+            warn_of(fault, stacklevel=3)
+
+    def _wrong_totals(self, *nouns: str) -> Iterator[FramefeedError]:
+        for noun in nouns:
+            found = getattr(self, f"total_{noun}")
+            if (declared := self.info.get(f"total_{noun}", found)) != found:
+                cause = f" counts {declared!r:.80} {noun}, but the lists hold {found}. Only those are read"
+                remedy = self._folder.why_partial.strip() or f"Correct total_{noun}."
+                yield bad_metadata(self._info_name, cause, remedy, "wrong_total")
+
+    def _files(self, camera: str | None) -> Files:
+        return Files(self._folder, self.info, self.episodes, camera)
+
+    def _count_rows(self, positions: IntArray) -> IntArray:
+        return count_rows(self._files(None), self.episodes._numbers("episode_index"), positions)
+
+    def _choose_cameras(self, cameras: Collection[str]) -> None:
+        """Forget the others, with whatever is wrong with them."""
+        self._left_out |= set(self.camera_keys).difference(cameras)
+        self.features = {key: each for key, each in self.features.items() if key not in self._left_out}
+        for key in self.camera_keys:
+            _check_feature(key, self.features[key], self._info_name)
 
     @cached_property
     def stats(self) -> dict[str, FeatureStats] | None:
         """By feature. It may be changed. It is read on first use, since v2.1 stores it by episode."""
         by_episode = self.info["codebase_version"] == "v2.1"
-        stats = read_stats(self._folder, self.episodes["episode_index"] if by_episode else None)
+        stats = read_stats(
+            self._folder, self.episodes["episode_index"] if by_episode else None, self._left_out
+        )
         if stats is None:
-            warnings.warn(printable(self._no_stats()), stacklevel=3)
+            warn_of(self._no_stats(), stacklevel=3)
         for key in self.depth_keys:
             if stats and key in stats and (change := unit_change(self.features[key], self._depth_unit)):
                 factor = 1000.0**change
                 stats[key] = {name: v if name == "count" else v * factor for name, v in stats[key].items()}
         return stats
 
-    def _no_stats(self) -> str:
+    def _no_stats(self) -> FramefeedError:
         file = "episodes_stats.jsonl" if self.info["codebase_version"] == "v2.1" else "stats.json"
-        return (
-            f"{self._folder.name}/meta/{file} does not exist, so there are no statistics for a policy to "
-            "normalise with. Restore it, or compute them."
+        cause = " does not exist, so there are no statistics for a policy to normalise with"
+        return bad_metadata(
+            f"{self._folder.name}/meta/{file}", cause, "Restore it, or compute them.", "no_stats"
         )
 
     def get_task_index(self, task: str) -> int | None:
@@ -122,7 +154,7 @@ class Metadata:
         return {key: feature.get("names") for key, feature in self.features.items()}
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, tuple[Any, ...]]:
         return {key: feature["shape"] for key, feature in self.features.items()}
 
     def __repr__(self) -> str:
@@ -130,10 +162,12 @@ class Metadata:
         return f"Metadata({self.repo_id!r}, {counts})"
 
 
-def _checked_info(info: dict[str, Any], name: str) -> Info:
-    def refuse(what: str, value: Any, needed: str) -> BadValueError:
-        return BadValueError(f"{name}: {what} is {value!r:.200}, where {needed} is needed. Correct it.")
+def _refusal(name: str, what: str, value: Any, needed: str) -> BadValueError:
+    return bad_metadata(name, f": {what} is {value!r:.200}, where {needed} is needed")
 
+
+def _checked_info(info: dict[str, Any], name: str) -> Info:
+    refuse = partial(_refusal, name)
     if info.get("codebase_version") not in _VERSIONS:
         raise refuse("codebase_version", info.get("codebase_version"), f"one of {_VERSIONS}")
     if info.get("storage_format") not in (None, "lerobot"):
@@ -146,16 +180,25 @@ def _checked_info(info: dict[str, Any], name: str) -> Info:
     if not isinstance(info.get("features"), dict):
         raise refuse("features", info.get("features"), "an object")
     for key, feature in info["features"].items():
-        if not (
-            isinstance(feature, dict)
-            and isinstance(feature.get("dtype"), str)
-            and isinstance(shape := feature.get("shape"), list)
-            and all(type(side) in (int, float) and side >= 0 and side % 1 == 0 for side in shape)
-            and all(isinstance(feature.get(part) or {}, dict) for part in ("info", "video_info"))
-        ):
-            raise refuse(f"the feature {key!r}", feature, "an object with a dtype and a shape")
-        if not _DTYPE.fullmatch(feature["dtype"]):
-            needed = "video, image, string, language, bool or a number type such as float32"
-            raise refuse(f"the dtype of {key!r}", feature["dtype"], needed)
-        feature["shape"] = tuple(map(int, shape))
+        is_camera = isinstance(feature, dict) and feature.get("dtype") in ("video", "image")
+        with suppress(*[BadValueError] * is_camera):  # It is checked again if it is chosen.
+            _check_feature(key, feature, name)
     return Info(info, chunks_size=int(chunks_size))
+
+
+def _check_feature(key: str, feature: Any, name: str) -> None:
+    """Its shape becomes a tuple. A side of None or -1 varies from row to row."""
+    if not (
+        isinstance(feature, dict)
+        and isinstance(feature.get("dtype"), str)
+        and isinstance(shape := feature.get("shape"), list | tuple)
+        and all(
+            side is None or (type(side) in (int, float) and side >= -1 and side % 1 == 0) for side in shape
+        )
+        and all(isinstance(feature.get(part) or {}, dict) for part in ("info", "video_info"))
+    ):
+        raise _refusal(name, f"the feature {key!r}", feature, "an object with a dtype and a shape")
+    if not _DTYPE.fullmatch(feature["dtype"]):
+        needed = "video, image, string, language, bool or a number type such as float32"
+        raise _refusal(name, f"the dtype of {key!r}", feature["dtype"], needed)
+    feature["shape"] = tuple(None if side is None else int(side) for side in shape)

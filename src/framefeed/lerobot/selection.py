@@ -1,14 +1,13 @@
 """The episodes that a dataset reads, and how its samples are numbered."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadTypeError, BadValueError, printable
+from framefeed.errors import BadTypeError, BadValueError, warn_of
 from framefeed.lerobot.metadata import Metadata
 
 
@@ -32,22 +31,31 @@ class Selection:
             self.asked = [number for number in dict.fromkeys(self.asked) if number not in absent]
             chosen = np.isin(numbers, self.asked)
             if absent and self.asked:
-                message = f"{meta._folder.name} has no episodes {sorted(absent)}, so they are left out."
-                warnings.warn(printable(message), stacklevel=3)
+                cause = f"{meta._folder.name} has no episodes {sorted(absent)}, so they are left out."
+                warn_of(BadValueError(cause, kind="no_episode", file=meta.episodes._name), stacklevel=3)
         if episode_filter is not None:
             chosen &= [bool(keep and episode_filter(row)) for keep, row in zip(chosen, meta.episodes)]
             self.asked = numbers[chosen].tolist()
-        self.positions: IntArray = np.flatnonzero(chosen & (lengths > 0))
+        for number, fault in meta.episodes._faults.items():
+            if chosen[numbers.searchsorted(number)]:
+                raise fault.at(number)
+        positions, firsts = (
+            np.flatnonzero(chosen & (lengths > 0)),
+            meta.episodes._numbers("dataset_from_index"),
+        )
+        self.positions: IntArray = positions[firsts[positions].argsort(kind="stable")]
         """By slot, the position in `meta.episodes`."""
         if not len(self.positions):
             raise BadValueError(
                 f"{meta._folder.name}: episodes= and episode_filter= match no episode that has frames. "
-                f"The dataset has episodes {numbers[0]} to {numbers[-1]}."
+                f"The dataset has episodes {numbers[0]} to {numbers[-1]}.",
+                kind="no_episode",
+                file=meta.episodes._name,
             )
         self.numbers: IntArray = numbers[self.positions]
         self.edges: IntArray = np.concatenate(([0], lengths[self.positions].cumsum()))
         """By slot, the first row, and then the number of rows."""
-        self.first_indexes: IntArray = meta.episodes._numbers("dataset_from_index")[self.positions]
+        self.first_indexes: IntArray = firsts[self.positions]
 
     def slots_of(self, rows: IntArray) -> IntArray:
         return self.edges.searchsorted(rows, "right") - 1

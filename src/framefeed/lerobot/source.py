@@ -1,6 +1,5 @@
 """A LeRobot folder as a source of samples."""
 
-import copy
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -14,19 +13,18 @@ from framefeed.lerobot.images import MAX_GROUP_BYTES, ImageCamera
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import Table
-from framefeed.lerobot.videos import VideoCamera
+from framefeed.lerobot.videos import Matching, VideoCamera
 from framefeed.loading.samples import SampleSource, StreamShare
 from framefeed.video.indexes import FRAME_BYTES, MAX_INDEX_BYTES
 
 
 class LeRobotSource(SampleSource):
-    def __init__(self, meta: Metadata, selection: Selection, tolerance_s: float) -> None:
+    def __init__(self, meta: Metadata, selection: Selection, matching: Matching) -> None:
         self.name, self.is_remote = meta._folder.name, meta._folder.is_remote
         self.edges, self.episode_numbers = selection.edges, selection.numbers
         self.table = table = Table(meta, selection)
         self.column_keys = list(table.columns)
-        self.cameras = {key: open_camera(key, meta, table, tolerance_s) for key in meta.camera_keys}
-        self._tasks = copy.copy(meta.tasks)
+        self.cameras = {key: open_camera(key, meta, table, matching) for key in meta.camera_keys}
         image_bytes = sum(math.prod(declared_size(meta.features[key])) for key in meta.image_keys)
         self.resident_bytes = (
             table.nbytes
@@ -42,29 +40,31 @@ class LeRobotSource(SampleSource):
             return self.table.columns[key].gather(rows)
         except FramefeedError as error:
             numbers = np.unique(self.episode_numbers[self.edges.searchsorted(rows, "right") - 1]).tolist()
-            raise error.within(f"{self.name}, column {key!r}, episodes {numbers}") from None
+            place = f"{self.name}, column {key!r}, episodes {numbers}"
+            episode = numbers[0] if len(numbers) == 1 else None
+            raise error.within(place, kind="bad_column", episode=episode, file=self.name) from None
 
     def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
         numbers = self.table.numbers("task_index", rows).tolist()
-        return list(map(self._tasks._sentence, numbers, self.episode_numbers[episodes].tolist()))
+        return list(map(self.table.tasks.sentence, numbers, episodes.tolist()))
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
         return self.cameras[camera].shares(rows, episodes)
 
 
-def open_camera(key: str, meta: Metadata, table: Table, tolerance_s: float) -> VideoCamera | ImageCamera:
+def open_camera(key: str, meta: Metadata, table: Table, matching: Matching) -> VideoCamera | ImageCamera:
     if key in meta.video_keys:
-        return VideoCamera(key, meta, table.selection, table, tolerance_s)
+        return VideoCamera(key, meta, table, matching)
     return ImageCamera(key, table.selection, table)
 
 
-def is_channels_first(shape: tuple[int, ...]) -> bool:
-    return shape[0] <= 4 < shape[2]
+def is_channels_first(shape: tuple[Any, ...]) -> bool:
+    return shape[0] in range(5) and shape[2] not in range(5)
 
 
 def declared_size(feature: dict[str, Any]) -> Size:
     """A camera's height and width, or the usual ones if its shape does not say."""
     shape = feature["shape"]
     if len(shape) == 3 and is_channels_first(shape):
-        return shape[1], shape[2]
-    return (shape[0], shape[1]) if len(shape) >= 2 else (480, 640)
+        shape = shape[1:]
+    return (shape[0], shape[1]) if len(shape) >= 2 and not {None, -1} & {*shape[:2]} else (480, 640)

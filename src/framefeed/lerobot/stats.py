@@ -1,72 +1,88 @@
 """A dataset's statistics, for normalising."""
 
-import warnings
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.errors import BadValueError, MissingFileError, counted, printable
-from framefeed.lerobot.files import as_json, read_json, read_json_lines
+from framefeed.errors import BadValueError, MissingFileError, counted, errors_within, warn_of
+from framefeed.lerobot.files import as_json, bad_metadata, read_json, read_json_lines
 from framefeed.storage.source import Folder, Source
 
 FeatureStats: TypeAlias = dict[str, NDArray[Any]]
 _REMEDY = "Compute the statistics again."
 
 
-def read_stats(folder: Folder, episodes: list[int] | None) -> dict[str, FeatureStats] | None:
-    """The pooled statistics of `episodes`, which v2.1 gives, or else those of the whole, or None."""
+def read_stats(
+    folder: Folder, episodes: list[int] | None, left_out: Container[str]
+) -> dict[str, FeatureStats] | None:
+    """The pooled statistics of `episodes`, which v2.1 gives, or else those of the whole, or None.
+
+    Faulty ones of the features in `left_out` are dropped.
+    """
     with suppress(MissingFileError):
         if episodes is not None:
-            return _by_episode(folder.open("meta/episodes_stats.jsonl"), episodes)
+            return _by_episode(folder.open("meta/episodes_stats.jsonl"), episodes, left_out)
     with suppress(MissingFileError):
         source = folder.open("meta/stats.json")
-        return _features(read_json(source), source.name)
+        content = read_json(source)
+        with errors_within(source.name, file=source.name):
+            return _features(content, left_out)
     return None
 
 
-def _by_episode(source: Source, episodes: list[int]) -> dict[str, FeatureStats]:
+def _bad(cause: str) -> BadValueError:
+    return BadValueError(cause, kind="bad_stats", remedy=_REMEDY)
+
+
+def _unless_left_out(key: str, left_out: Container[str]) -> AbstractContextManager[None]:
+    return suppress(BadValueError) if key in left_out else nullcontext()
+
+
+def _by_episode(source: Source, episodes: list[int], left_out: Container[str]) -> dict[str, FeatureStats]:
     rows, by_key = read_json_lines(source), defaultdict(list)
     for line, row in rows.items():
-        where = f"{source.name}, line {line}"
-        for key, stats in _features(row.get("stats"), where).items():
-            if lacking := {"min", "max", "mean", "std", "count"} - stats.keys():
-                raise BadValueError(f"{where}: {key!r} has no {min(lacking)!r}. {_REMEDY}")
-            by_key[key].append(stats)
-    whole = [row.get("episode_index") for row in rows.values() if len(row["stats"]) == len(by_key)]
+        with errors_within(f"{source.name}, line {line}", file=source.name):
+            for key, stats in _features(row.get("stats"), left_out).items():
+                with _unless_left_out(key, left_out):
+                    if lacking := {"min", "max", "mean", "std", "count"} - stats.keys():
+                        raise _bad(f"{key!r} has no {min(lacking)!r}.")
+                    by_key[key].append(stats)
+    keys = {key for key in by_key if key not in left_out}
+    whole = [row.get("episode_index") for row in rows.values() if keys <= row["stats"].keys()]
     covered = {number for number in whole if isinstance(number, int | float)}.intersection(episodes)
     if not len(covered) == len(episodes) == len(rows):
-        message = (
-            f"{source.name} covers {len(covered)} of {counted(len(episodes), 'episode')} in "
-            f"{counted(len(rows), 'line')}, so what is pooled is not the dataset's. {_REMEDY}"
+        cause = (
+            f" covers {len(covered)} of {counted(len(episodes), 'episode')} in "
+            f"{counted(len(rows), 'line')}, so what is pooled is not the dataset's"
         )
-        warnings.warn(printable(message), stacklevel=5)
+        warn_of(bad_metadata(source.name, cause, _REMEDY, "partial_stats"), stacklevel=5)
     pooled = {}
     for key, parts in by_key.items():
         try:
             pooled[key] = _pooled(parts)
         except ValueError:
-            raise BadValueError(
-                f"{source.name}: the statistics of {key!r} differ in shape. {_REMEDY}"
-            ) from None
+            if key not in left_out:
+                cause = f": the statistics of {key!r} differ in shape"
+                raise bad_metadata(source.name, cause, _REMEDY, "bad_stats") from None
     return pooled
 
 
-def _features(by_key: Any, where: str) -> dict[str, FeatureStats]:
+def _features(by_key: Any, left_out: Container[str]) -> dict[str, FeatureStats]:
     def entries(value: Any, what: str) -> Any:
         if not isinstance(value, dict):
-            raise BadValueError(f"{where}: {what} is {as_json(value)}, where an object is needed. {_REMEDY}")
+            raise _bad(f"{what} is {as_json(value)}, where an object is needed.")
         return value.items()
 
-    return {
-        key: {
-            name: _array(value, f"{where}: the {name} of {key!r}")
-            for name, value in entries(stats, repr(key))
-        }
-        for key, stats in entries(by_key, "'stats'")
-    }
+    features = {}
+    for key, stats in entries(by_key, "'stats'"):
+        with _unless_left_out(key, left_out):
+            named = entries(stats, repr(key))
+            features[key] = {name: _array(value, f"the {name} of {key!r}") for name, value in named}
+    return features
 
 
 def _array(value: Any, what: str) -> NDArray[Any]:
@@ -74,7 +90,7 @@ def _array(value: Any, what: str) -> NDArray[Any]:
         if (array := np.atleast_1d(np.array(value))).dtype.kind in "fiub":
             return array
     odd = (each for each in np.array(value, object).ravel() if not isinstance(each, int | float))
-    raise BadValueError(f"{what} holds {as_json(next(odd, value))}, where a number is needed. {_REMEDY}")
+    raise _bad(f"{what} holds {as_json(next(odd, value))}, where a number is needed.")
 
 
 def _pooled(parts: list[FeatureStats]) -> FeatureStats:

@@ -1,9 +1,15 @@
 """The sentences that `task_index` stands for."""
 
-import numpy as np
+import copy
+from typing import Any
 
-from framefeed.errors import BadValueError
-from framefeed.lerobot.files import ParquetFile, read_json_lines
+import pyarrow as pa
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError, FramefeedError, warn_of
+from framefeed.lerobot.columns import integers_to_arrow
+from framefeed.lerobot.episodes import EpisodeTable
+from framefeed.lerobot.files import ParquetFile, bad_metadata, read_json_lines
 from framefeed.storage.source import Folder
 
 
@@ -13,37 +19,93 @@ class Tasks:
     def __init__(self, folder: Folder, *, v3: bool) -> None:
         source = folder.open("meta/tasks.parquet" if v3 else "meta/tasks.jsonl")
         self._name = source.name
+        numbers: list[Any]
         if v3:
             file = ParquetFile(source)
             # pandas stores the sentences as its index, under this name if they had none.
             column = "task" if "task" in file.schema.names else "__index_level_0__"
-            self.index: list[str] = file.read([column])[column].to_pylist()
-            numbers = list(range(len(self.index)))  # lerobot looks them up by position.
+            table = file.read([column, *{"task_index"}.intersection(file.schema.names)])
+            self.index: list[str] = table[column].to_pylist()
+            numbers = table["task_index"].to_pylist() if table.num_columns > 1 else [None] * len(self.index)
         else:
             rows = read_json_lines(source).values()
             self.index = [row.get("task") for row in rows]  # type: ignore[misc]
-            numbers = [row.get("task_index") for row in rows]  # type: ignore[misc]
+            numbers = [row.get("task_index") for row in rows]
+        self._numbers = [int(n) if type(n) in (int, float) and n % 1 == 0 else -1 for n in numbers]
+        self._other_reading: dict[int, str] = {}
+        """The sentences by their stored numbers, where those are not their positions."""
+        if v3:  # lerobot looks them up by position.
+            stored, self._numbers = self._numbers, list(range(len(numbers)))
+            if stored != self._numbers and max(stored) >= 0:
+                self._other_reading = dict(zip(stored, self.index))
+                at = next(at for at, number in enumerate(stored) if number != at)
+                cause = (
+                    f" has task_index {numbers[at]!r:.80} at position {at}, and lerobot goes by position. "
+                    "Where an episode lists only the task with that number, framefeed goes by the number"
+                )
+                warn_of(bad_metadata(self._name, cause, "Sort or renumber it.", "task_order"), stacklevel=4)
         self._by_number: dict[int, str] = {}
-        for entry, (number, task) in enumerate(zip(numbers, self.index), 1):
-            if type(number) not in (int, float) or not isinstance(task, str):
-                raise BadValueError(f"{self._name}: entry {entry} needs a task_index number and a task text.")
-            if self._by_number.setdefault(number, task) != task:
-                raise BadValueError(f"{self._name} gives task_index {number} two texts. Remove one.")
-        self._numbers = np.array(numbers, np.int64)
+        self._faults: dict[int, FramefeedError] = {}
+        """By number. Each is an error only for the rows that use it."""
+        for entry, (number, task) in enumerate(zip(self._numbers, self.index), 1):
+            if not isinstance(task, str):
+                self._faults[number] = bad_metadata(self._name, f": entry {entry} needs a task text")
+            elif self._by_number.setdefault(number, task) != task:
+                cause = f" gives task_index {number} two texts"
+                self._faults[number] = bad_metadata(self._name, cause, "Remove one.")
+        for number in (*self._faults, -1):
+            self._by_number.pop(number, None)
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, column: str) -> list[int]:
-        numbers: list[int] = {"task_index": self._numbers}[column].tolist()
-        return numbers
+        return list({"task_index": self._numbers}[column])
 
     def _number(self, sentence: str) -> int | None:
-        return int(self._numbers[self.index.index(sentence)]) if sentence in self.index else None
+        return self._numbers[self.index.index(sentence)] if sentence in self.index else None
 
-    def _sentence(self, number: int, episode: int) -> str:
-        if number not in self._by_number:
+
+class EpisodeTasks:
+    """The chosen episodes' tasks: by their rows' numbers, and as the list of episodes spells them out."""
+
+    def __init__(self, tasks: Tasks, episodes: EpisodeTable, positions: IntArray) -> None:
+        self._tasks = copy.copy(tasks)
+        self._episodes = episodes._numbers("episode_index")[positions]
+        column = episodes._table["tasks"] if "tasks" in episodes.column_names else pa.nulls(len(episodes))
+        self._listed = column.take(integers_to_arrow(positions))
+        self._number_of: dict[str, int] = {}
+        self._unnumbered: dict[int, str] = {}
+        """By slot, the sentence of rows that have no `task_index`."""
+
+    def listed(self, slot: int) -> list[str]:
+        value = self._listed[slot].as_py()
+        return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+
+    def first_number(self, slot: int) -> int | None:
+        """For rows that have no `task_index`: that of the episode's first task, or -1 if it has no number."""
+        known = self._tasks._by_number
+        if not (sentences := self.listed(slot) or list(known.values()) * (len(known) == 1)):
+            return None
+        self._number_of = self._number_of or {text: number for number, text in known.items()}
+        self._unnumbered[slot] = sentences[0]
+        return self._number_of.get(sentences[0], -1)
+
+    def sentence(self, number: int, slot: int) -> str:
+        if slot in self._unnumbered:
+            return self._unnumbered[slot]
+        tasks = self._tasks
+        text, other = tasks._by_number.get(number), tasks._other_reading.get(number)
+        if other is not None and other != text:
+            listed = self.listed(slot)
+            if text is None or (other in listed and text not in listed):
+                return other
+        if text is None:
+            episode = int(self._episodes[slot])
+            if number in tasks._faults:
+                raise tasks._faults[number].at(episode)
+            cause = f"episode {episode} uses task_index {number}, which {tasks._name} lacks."
             raise BadValueError(
-                f"episode {episode} uses task_index {number}, which {self._name} lacks. Add it."
+                cause, kind="unknown_task", episode=episode, file=tasks._name, remedy="Add it."
             )
-        return self._by_number[number]
+        return text

@@ -55,7 +55,7 @@ class FileStream(TimedStream):
         self.identity = f"{identity}#{'rebuilt' if index.changes_frames else 'checked'}"
         was_wrong = index.changes_frames or index.configs[0].codec == "png"  # Its pictures were summed.
         self.released_identity = None if was_wrong else identity
-        self.orientation = index.orientation
+        self.orientation, self.released_rotate = index.orientation, any(index.orientation)
         self.times_ns = index.times_ns
 
     def current(self) -> "FileStream":

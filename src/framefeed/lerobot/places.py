@@ -1,0 +1,187 @@
+"""Where each episode's rows lie: where the metadata puts them, unless the data files say otherwise."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, or_fault
+from framefeed.executor import map_parallel
+from framefeed.lerobot.doubts import Doubt, OnDoubt
+from framefeed.lerobot.files import ParquetFile, chunk_files
+from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.runs import Runs, episode_runs
+from framefeed.lerobot.selection import Selection
+from framefeed.lru import Lru
+from framefeed.process import ProcessLocal
+
+MAX_FOOTER_BYTES = 1 << 26
+
+
+class DataFile(NamedTuple):
+    parquet: ParquetFile
+    group_edges: IntArray
+    """Each row group's first row in the file, and then the number of rows."""
+
+
+class Group(NamedTuple):
+    """A row group, as its file's episodes were placed at some time."""
+
+    file: int
+    number: int
+    moves: int
+
+
+def _footer_cost(file: DataFile) -> int:
+    # A parsed footer takes several times its stored size.
+    return 32768 + 8 * int(file.parquet.metadata.serialized_size)
+
+
+def _new_footers() -> Lru[DataFile]:
+    return Lru(MAX_FOOTER_BYTES, _footer_cost)
+
+
+class Places:
+    """`file` is thread-safe. The table calls the rest under its lock."""
+
+    def __init__(self, meta: Metadata, selection: Selection, on_doubt: OnDoubt) -> None:
+        self._folder, self._v3, self._episodes_name = meta._folder, meta._v3, meta.episodes._name
+        self._selection, self._on_doubt = selection, on_doubt
+        self._files = meta._files(None)
+        # Episodes lie in their files in order, so their lengths say where each begins.
+        lengths, files = meta.episodes._numbers("length"), self._files.of_episode
+        self._file_lengths = np.bincount(files, lengths).astype(np.int64)
+        order = np.lexsort((meta.episodes._numbers("dataset_from_index"), files))
+        starts = np.empty_like(lengths)
+        starts[order] = lengths[order].cumsum() - lengths[order]
+        starts -= (self._file_lengths.cumsum() - self._file_lengths)[files]
+        self.file_of_slot: IntArray = files[selection.positions]
+        self.start_of_slot: IntArray = starts[selection.positions]
+        self._lengths = np.diff(selection.edges)
+        self._is_found = np.zeros(len(self._lengths), bool)
+        """Whether the file's own `episode_index` gave the place."""
+        self._moves = Counter[int]()
+        """By file, how often episodes have been placed in it anew."""
+        self._runs: dict[int, Runs | None] = {}
+        self._stored: list[tuple[str, int]] | None = None
+        self._unnamed: list[str] = []
+        """Data files that no episode names. Their numbers follow the others'."""
+        self._footers = ProcessLocal(_new_footers)
+
+    def file(self, number: int) -> DataFile:
+        return self._footers.get().get(number, partial(self._open, number))
+
+    def _open(self, number: int) -> DataFile:
+        files = self._files
+        is_named = number < len(files)
+        source = files.open(number) if is_named else self._folder.open(self._unnamed[number - len(files)])
+        parquet = ParquetFile(source)
+        return DataFile(parquet, np.cumsum([0, *parquet.group_lengths()]))
+
+    def groups(self, slot: int) -> list[Group]:
+        number, start = int(self.file_of_slot[slot]), self.start_of_slot[slot]
+        first, last = self.file(number).group_edges.searchsorted(
+            [start, start + self._lengths[slot] - 1], "right"
+        )
+        return [Group(number, group, self._moves[number]) for group in range(first - 1, last)]
+
+    def settle(self, slots: list[int], misplaced: Container[int]) -> dict[int, FramefeedError]:
+        """Open these episodes' files, and look for those that are not where they should be.
+
+        Gives the faults of those that cannot be found.
+        """
+        numbers = self.file_of_slot[slots].tolist()
+        distinct, width = list(dict.fromkeys(numbers)), self._folder.open_width()
+        files = dict(zip(distinct, map_parallel("open", width, partial(or_fault, self.file), distinct)))
+        failed = {}
+        for slot, file, number in zip(slots, map(files.__getitem__, numbers), numbers):
+            if isinstance(file, FramefeedError) and not isinstance(file, MissingFileError):
+                failed[slot] = file
+            elif isinstance(file, DataFile) and (
+                self._is_found[slot]
+                or (slot not in misplaced and file.group_edges[-1] == self._file_lengths[number])
+            ):
+                continue
+            elif fault := or_fault(self._find, slot):
+                failed[slot] = fault
+        return failed
+
+    def _find(self, slot: int) -> None:
+        """Look for the episode's rows by their `episode_index`."""
+        episode, length = int(self._selection.numbers[slot]), int(self._lengths[slot])
+        number = named = int(self.file_of_slot[slot])
+        starts, counts = self._runs_of(episode, named)
+        if self._v3 and not len(starts):
+            for number in self._others(named):
+                with suppress(BadValueError):  # That file's own episodes report it.
+                    starts, counts = self._runs_of(episode, number)
+                    if len(starts):
+                        break
+            else:
+                number = named
+        name = self.file(number).parquet.name
+        if counts.tolist() != [length]:
+            raise self._refusal(name, slot, number, counts)
+        if number != named:
+            self._move(np.array([slot]), number, starts)
+            cause = (
+                f"Its rows are in {name}, and are read there, but {self._episodes_name} names another file."
+            )
+            remedy = "Correct its data/chunk_index and data/file_index."
+            fault = BadValueError(cause, kind="wrong_data_file", file=self._episodes_name, remedy=remedy)
+            self._on_doubt(Doubt(fault.at(episode)))
+
+    def _move(self, slots: IntArray, number: int, starts: IntArray) -> None:
+        self.file_of_slot[slots], self.start_of_slot[slots], self._is_found[slots] = number, starts, True
+        self._moves[number] += 1
+
+    def _survey(self, number: int) -> Runs | None:
+        """Also puts in place all the episodes that rightly name this file."""
+        try:
+            runs = episode_runs(self.file(number).parquet)
+        except MissingFileError:
+            return None
+        slots = np.flatnonzero(self.file_of_slot == number)
+        first, stop = runs.spans(self._selection.numbers[slots])
+        slots, first = slots[stop - first == 1], first[stop - first == 1]
+        is_whole = runs.counts[first] == self._lengths[slots]
+        self._move(slots[is_whole], number, runs.starts[first[is_whole]])
+        return runs
+
+    def _runs_of(self, episode: int, number: int) -> tuple[IntArray, IntArray]:
+        if number not in self._runs:
+            self._runs[number] = self._survey(number)
+        runs = self._runs[number]
+        return runs.of(episode) if runs else (self._lengths[:0], self._lengths[:0])
+
+    def _others(self, named: int) -> list[int]:
+        """The data files that lerobot would read, nearest to this one first."""
+        if self._stored is None:
+            numbers = {self._files.path(number): number for number in range(len(self._files))}
+            try:
+                paths = chunk_files(self._folder, "data")
+            except FramefeedError:  # A server that cannot list them, and lacks the first.
+                paths = sorted(numbers)
+            self._unnamed = [path for path in paths if path not in numbers]
+            numbers |= {path: number for number, path in enumerate(self._unnamed, len(self._files))}
+            self._stored = [(path, numbers[path]) for path in paths]
+        here = bisect_left(self._stored, (self._files.path(named),))
+        order = np.abs(np.arange(len(self._stored)) - here).argsort(kind="stable")
+        return [self._stored[at][1] for at in order.tolist()]
+
+    def _refusal(self, name: str, slot: int, number: int, counts: IntArray) -> BadValueError:
+        runs, start, length = self._runs[number], self.start_of_slot[slot], self._lengths[slot]
+        assert runs
+        other = runs.stranger(int(self._selection.numbers[slot]), int(start), int(start + length))
+        if len(counts) != 1 and other is not None:
+            cause = f"{name} has a row of episode {other} where {self._episodes_name} puts this one."
+        else:
+            held = counted(int(counts.sum()), "row") + f" in {len(counts)} places" * (len(counts) > 1)
+            cause = f"{name} holds {held} of it, but {self._episodes_name} lists {length:,}."
+        remedy = "Restore the file, or correct the metadata."
+        return BadValueError(cause, kind="wrong_rows", file=name, remedy=remedy)

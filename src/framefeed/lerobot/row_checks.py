@@ -1,0 +1,93 @@
+"""Newly read rows, against what the metadata says of them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.lerobot.columns import NumberColumn
+from framefeed.lerobot.doubts import Doubt, OnDoubt
+from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.selection import Selection
+from framefeed.lerobot.tasks import EpisodeTasks
+
+WRONG_FPS = "wrong_fps"
+_RATE_SLACK = 0.02
+
+
+class RowChecks:
+    def __init__(self, meta: Metadata, selection: Selection, tasks: EpisodeTasks, on_doubt: OnDoubt) -> None:
+        self._fps, self._info_name, self._episodes_name = meta.fps, meta._info_name, meta.episodes._name
+        self._selection, self._tasks, self._on_doubt = selection, tasks, on_doubt
+
+    def run(
+        self, slots: IntArray, columns: Mapping[str, Any], name_of: Callable[[int], str]
+    ) -> dict[int, FramefeedError]:
+        """Gives the episodes that cannot be used. `name_of` names a slot's data file."""
+        edges, failed = self._selection.edges, dict[int, FramefeedError]()
+        for slot, first, stop in zip(slots.tolist(), edges[slots].tolist(), edges[slots + 1].tolist()):
+            steps, doubts = np.arange(stop - first), []
+            for key, base in (("index", self._selection.first_indexes[slot]), ("frame_index", 0)):
+                values = _scalars(columns.get(key), first, stop)
+                if values is None or not (wrong := values != steps + base).any():
+                    continue
+                if key == "index" and (np.diff(values) < 0).any():
+                    cause, remedy = (
+                        f"its rows in {name_of(slot)} are out of order.",
+                        "Sort the file by its index column.",
+                    )
+                    failed[slot] = BadValueError(cause, kind="wrong_rows", file=name_of(slot), remedy=remedy)
+                    break
+                at = int(wrong.argmax())
+                doubts.append(_misnumbered(name_of(slot), key, at, values[at], base + at))
+            else:
+                doubts += self._unlisted_tasks(slot, columns["task_index"].values[first:stop])
+                doubts += self._wrong_rate(columns["timestamp"].values[first:stop])
+                for doubt in doubts:
+                    self._on_doubt(doubt._replace(fault=doubt.fault.at(self._selection.numbers[slot])))
+        return failed
+
+    def _unlisted_tasks(self, slot: int, numbers: IntArray) -> Iterator[Doubt]:
+        listed = self._tasks.listed(slot)
+        for number in dict.fromkeys(numbers[np.append(True, numbers[1:] != numbers[:-1])].tolist()):
+            with suppress(BadValueError):  # The rows that use it report it.
+                if listed and (sentence := self._tasks.sentence(number, slot)) not in listed:
+                    cause = (
+                        f"Its rows get the task {sentence!r:.200} by their task_index, but "
+                        f"{self._episodes_name} lists {listed!r:.200}."
+                    )
+                    remedy = "Correct one of them."
+                    yield Doubt(
+                        BadValueError(cause, kind="wrong_task", file=self._episodes_name, remedy=remedy)
+                    )
+                    return
+
+    def _wrong_rate(self, times_s: NDArray[np.float32]) -> Iterator[Doubt]:
+        # Gaps move the mean step, and rounding moves the median. Another rate moves both.
+        span_s, steps, fps = float(times_s[-1]) - float(times_s[0]), len(times_s) - 1, self._fps
+        if not steps * _RATE_SLACK < abs(span_s * fps - steps) < np.inf:
+            return
+        step_s = float(np.median(np.diff(times_s)))
+        if step_s > 0 and abs(step_s * fps - 1) > _RATE_SLACK:
+            cause = (
+                f"{self._info_name} says fps is {fps}, but the timestamps give {1 / step_s:.3g} rows a "
+                f"second. Windows are counted in rows, so an offset of 1 s reaches {step_s * fps:.3g} s."
+            )
+            yield Doubt(
+                BadValueError(cause, kind=WRONG_FPS, file=self._info_name, remedy="Correct fps."), True
+            )
+
+
+def _scalars(column: Any, first: int, stop: int) -> NDArray[Any] | None:
+    if isinstance(column, NumberColumn) and column.values.ndim == 1 and not column.has_nulls(first, stop):
+        return column.values[first:stop]
+    return None
+
+
+def _misnumbered(name: str, key: str, row: int, found: Any, expected: int) -> Doubt:
+    cause = f"Its row {row} in {name} has {key} {found}, where its position gives {expected}."
+    return Doubt(BadValueError(cause, kind=f"wrong_{key}", file=name, remedy=f"Number {key} again."))
