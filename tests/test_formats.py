@@ -13,10 +13,9 @@ from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
 import framefeed as ff
-from framefeed.storage.formats import wrong_folder, wrong_path
-from framefeed.storage.locations import open_folder
-from framefeed.storage.source import Access
+from framefeed.cli.app import main
 from support.recordings import make_recording
+from support.remote import SECRET, isolated, serve  # noqa: F401
 
 HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(100)
 # A record of 24 bytes: its length, and the masked CRC-32C of that length.
@@ -120,7 +119,8 @@ def test_a_folder_is_known_by_what_it_holds(tmp_path, inner, content, said):
     (tmp_path / inner).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / inner).write_bytes(content)
     assert said in refusal(tmp_path).cause
-    assert said in wrong_folder(open_folder(tmp_path, Access()), "a dataset").cause
+    with pytest.raises(FileNotFoundError, match=said):
+        ff.LeRobotDataset(tmp_path)
 
 
 def test_a_folder_of_recordings_is_told_apart_from_one_of_nothing_known(tmp_path):
@@ -129,7 +129,7 @@ def test_a_folder_of_recordings_is_told_apart_from_one_of_nothing_known(tmp_path
     shutil.rmtree(tmp_path / "runs")
     (tmp_path / "notes.hdf5").write_text("not really")
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert wrong_path(tmp_path, "a dataset") is None and wrong_path(tmp_path / "absent", "a dataset") is None
+    assert refusal(tmp_path).kind == "not_a_file" and refusal(tmp_path / "absent").kind == "missing_file"
 
 
 @pytest.mark.parametrize("size", [0, 5])
@@ -141,3 +141,88 @@ def test_only_a_file_that_is_cut_short_is_to_be_copied_again(tmp_path, size):
     assert (caught.value.kind, caught.value.file) == ("cut_short", str(path))
     path.write_bytes(data * 2)
     assert refusal(path).kind == "damaged"
+
+
+FOREIGN = {
+    "aloha/episode_0.hdf5": "HDF5",
+    "pusht.zarr": "Zarr",
+    "pusht.zarr.zip": "Zarr",
+    "rlds/1.0.0": "TFRecord",
+    "rlds/1.0.0/a.tfrecord-00000-of-00001": "TFRecord",
+    "ros1/a.bag": "ROS 1 bag",
+    "db3": "(.db3)",
+    "db3/db3.db3": "(.db3)",
+    "by_file": "zstd as a whole file",
+    "by_file/by_file.mcap.zstd": "zstd as a whole file",
+    "by_message": "each message is compressed",
+    "by_message/metadata.yaml": "each message is compressed",
+}
+ONLY_BY_LISTING = {"aloha": "HDF5", "rlds": "TFRecord", "ros1": "ROS 1 bag"}
+READERS = [
+    ff.Video,
+    ff.Episode,
+    ff.LeRobotDataset,
+    lambda source, **options: ff.RecordingDataset(source, 30, **options),
+    lambda source, **options: ff.gop_groups([(source, [0])], **options),
+]
+COMMANDS = [["info"], ["check"], ["show"], ["frames", "--fps=1"], ["bench"]]
+
+
+@pytest.fixture(scope="module")
+def foreign(tmp_path_factory):
+    top = tmp_path_factory.mktemp("foreign")
+    for name, content in {
+        "aloha/episode_0.hdf5": HDF5,
+        "pusht.zarr/.zgroup": ZARR_GROUP,
+        "rlds/1.0.0/dataset_info.json": b'{"fileFormat": "tfrecord"}',
+        "rlds/1.0.0/a.tfrecord-00000-of-00001": TFRECORD,
+        "ros1/a.bag": b"#ROSBAG V2.0\n",
+    }.items():
+        (top / name).parent.mkdir(parents=True, exist_ok=True)
+        (top / name).write_bytes(content)
+    shutil.make_archive(top / "pusht.zarr", "zip", top / "pusht.zarr")
+    write_bag(top / "db3", "SQLITE3", None)
+    write_bag(top / "by_file", "MCAP", "FILE")
+    write_bag(top / "by_message", "MCAP", "MESSAGE")
+    return top
+
+
+@pytest.mark.parametrize("service", ["local", "http", "s3", "hf"])
+def test_every_way_in_names_the_format(foreign, serve, service, capsys, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    served = None if service == "local" else serve(service, foreign)
+    options = served.options if served else {}
+    flags = [f"--storage-option={key}={value}" for key, value in options.items()]
+    for name, said in (FOREIGN | ({} if service == "http" else ONLY_BY_LISTING)).items():
+        source = served.url(name) if served else str(foreign / name)
+        for read in READERS:
+            with pytest.raises(ff.FramefeedError) as caught:
+                read(source, storage_options=options)
+            assert caught.value.kind == "wrong_format" and said in caught.value.cause, (name, read)
+            assert SECRET not in str(caught.value)
+        for command in COMMANDS:
+            status, output = main([*command, source, *flags]), " ".join("".join(capsys.readouterr()).split())
+            assert status and said in output and "again" not in output, (name, command, output)
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=str)
+def test_commands_name_messages_that_are_compressed(foreign, command, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main([*command, str(foreign / "by_message/by_message.mcap")])
+    assert "each message is compressed with zstd" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_a_hub_id_is_named_by_one_page_of_its_files(foreign, serve):  # noqa: F811
+    hub = serve("hf", foreign).hub
+    hub.page_size = 1
+    with pytest.raises(FileNotFoundError, match=r"aloha/episode_0\.hdf5, which is an HDF5 file"):
+        ff.LeRobotDataset(hub.repo)
+    assert len(hub.requests_for("/tree/")) == 1
+
+
+def test_a_relative_path_that_looks_like_a_hub_id(foreign, monkeypatch):
+    monkeypatch.chdir(foreign)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for name in ("ros1/a.bag", "rlds/1.0.0"):
+        with pytest.raises(FileNotFoundError, match=FOREIGN[name]):
+            ff.LeRobotDataset(name)

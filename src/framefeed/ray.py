@@ -16,7 +16,7 @@ from framefeed.errors import BadTypeError, BadValueError, UnavailableError
 from framefeed.executor import map_parallel
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.parts import dataset_part
-from framefeed.storage.locations import open_source
+from framefeed.storage.formats import open_file
 from framefeed.storage.source import Access, Location, Source
 from framefeed.video.parts import video_part
 
@@ -75,7 +75,8 @@ def read_videos(
     settings = checked_size(image_size), whole_number("block_rows", block_rows, 1)
     # Opening here gives all workers the same version of each file, and reports a wrong name at once.
     access = Access(storage_options=storage_options)
-    files = map_parallel("open", _OPEN_WIDTH, partial(open_source, access=access), list(sources))
+    open_video = partial(open_file, access=access, wanted="a video")
+    files = map_parallel("open", _OPEN_WIDTH, open_video, list(sources))
     if not files:
         raise BadValueError("read_videos was given no videos. Check the list.")
     total = max(1, sum(file.size for file in files))

@@ -222,7 +222,7 @@ class HubServer(ObjectServer):
     def respond(self, request):
         if request.path.startswith("/api/resolve-cache/"):
             return self.file(request, self.folder + request.path.removeprefix("/api/resolve-cache"))
-        pattern = r"(?:/api)?/(datasets|buckets)/([^/]+/[^/]+)/(revision|tree|resolve)/(.*)"
+        pattern = r"(?:/api)?/(datasets|buckets)/([^/]+/[^/]+)/(revision|tree|resolve)/?(.*)"
         kind, repo, action, rest = re.fullmatch(pattern, request.path).groups()
         if repo != self.repo or (
             self.token and request.headers.get("authorization") != f"Bearer {self.token}"

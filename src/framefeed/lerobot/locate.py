@@ -2,13 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from framefeed.errors import StorageError
+from framefeed.errors import FramefeedError, MissingFileError, StorageError
 from framefeed.storage.cache_home import hub_home
-from framefeed.storage.formats import wrong_path
-from framefeed.storage.locations import open_folder
+from framefeed.storage.formats import wrong_file, wrong_folder
+from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, Folder
 from framefeed.storage.urls import scheme_of
 
@@ -34,7 +35,7 @@ def locate_dataset(
     if token is not None and scheme_of(os.fspath(location)) == "hf":
         access = replace(access, storage_options={**(access.storage_options or {}), "token": token})
     try:
-        return open_folder(
+        folder = open_folder(
             location,
             access,
             subfolder,
@@ -43,9 +44,25 @@ def locate_dataset(
             hub_caches=[_lerobot_home() / "hub"],
         )
     except StorageError as error:  # A relative path with one slash looks like an id on the Hub.
-        if other := wrong_path(root or repo_id, "a LeRobot dataset", type(error)):
-            raise other from error
+        if os.path.exists(path := os.fspath(root or repo_id)):
+            _refuse_by_format(path, open_folder(path, access), access, type(error))
         raise
+    try:
+        folder.open("meta/info.json")
+    except MissingFileError:  # If the format is unknown too, it is for the metadata to complain.
+        _refuse_by_format(location, folder, access, MissingFileError)
+    return folder
+
+
+def _refuse_by_format(
+    location: str | os.PathLike[str], folder: Folder, access: Access, raised: type[StorageError]
+) -> None:
+    wanted = "a LeRobot dataset"
+    error = wrong_folder(folder, wanted, raised)
+    with suppress(FramefeedError):
+        error = error or wrong_file(open_source(location, access), wanted, raised)
+    if error:
+        raise error from None
 
 
 def _default_root(repo_id: str | os.PathLike[str], subfolder: str, revision: str | None, kind: str) -> str:

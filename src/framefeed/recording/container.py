@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import MAX_PACKETS
-from framefeed.errors import BadValueError, StorageError, warn_of
+from framefeed.errors import BadValueError, warn_of
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.recording import records
@@ -24,7 +24,6 @@ from framefeed.recording.records import MAGIC, MESSAGE_HEAD, PREFIX, Places, Rec
 from framefeed.recording.scan import ScannedLayout
 from framefeed.recording.summary import IndexedLayout, NotIndexedError
 from framefeed.storage import formats
-from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Buffer, Location, Source
 
 # Decompressed chunks of all recordings in the process. Two are kept however large they are.
@@ -45,11 +44,7 @@ _announced: ProcessLocal[WeakValueDictionary[tuple[int, int], Callable[[], Buffe
 
 
 def open_recording(location: Location, access: Access) -> "Container":
-    try:
-        source = open_source(location, access)
-    except StorageError as error:
-        raise formats.wrong_path(location, _WANTED) or error from error.__cause__
-    return Container(source)
+    return Container(formats.open_file(location, access, _WANTED))
 
 
 class Container:

@@ -127,11 +127,12 @@ class _Bucket:
     def route(self, key: str) -> Route:
         return (_SignedRoute if self.signs_links else _DirectRoute)(self, key)
 
-    def keys_under(self, prefix: str) -> list[str]:
+    def keys_under(self, prefix: str, *, one_page: bool = False) -> list[str]:
         keys: list[str] = []
 
         def list_all() -> Reply:
-            keys[:] = [entry["path"] for entry in obstore.get().list(self.store(), prefix).collect()]
+            pages = obstore.get().list(self.store(), prefix, chunk_size=1000)
+            keys[:] = [entry["path"] for entry in (next(pages, []) if one_page else pages.collect())]
             return Reply(200)
 
         name = f"{self.name}/{prefix}"
@@ -213,3 +214,7 @@ class CloudFolder(RemoteFolder):
         return sorted(
             key.removeprefix(self._prefix) for key in self._bucket.keys_under(self._prefix + relative)
         )
+
+    def first_files(self) -> list[str]:
+        keys = self._bucket.keys_under(self._prefix, one_page=True)
+        return [key.removeprefix(self._prefix) for key in keys]

@@ -1,34 +1,32 @@
 """Names what a file or a folder really is, once it has failed to open as something else.
 
-Each function gives the error to raise in place of the caller's own, or None if the format is unknown too.
-`wanted` is what the caller tried to open, such as "a video". Where a file could not be opened at all, the
-error stays a `StorageError`.
+Each `wrong_` function gives the error to raise in place of the caller's own, or None if the format is unknown
+too. `wanted` is what the caller tried to open, such as "a video". Where a file could not be opened at all,
+the error stays a `StorageError`.
 """
 
 import os
 import re
 import zlib
-from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
-from framefeed.counters import Counters
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, StorageError
-from framefeed.storage.local import LocalFile, LocalFolder
-from framefeed.storage.source import Buffer, Folder, Source, SourceFile
+from framefeed.storage.locations import open_folder, open_source
+from framefeed.storage.source import Access, Buffer, ByteSpan, Folder, Location, Source, SourceFile
 
 # zstd gives nothing until it has a whole block, of up to 128 KiB.
 _HEAD_BYTES = 1 << 18
-_MAX_ENTRIES = 2000
-_MAX_DEPTH = 3
+_MAX_FILES_TRIED = 8
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _BAG_MARK = "rosbag2_bagfile_information"
 _ZARR_MARKERS = (".zgroup", ".zarray", "zarr.json")
+# The files in which a folder of each format describes itself.
+_DESCRIPTIONS = ("metadata.yaml", *_ZARR_MARKERS, "dataset_info.json")
 _TELLING_NAME = re.compile(
     r"\.(hdf5|h5|hdf|bag|db3|mcap|zstd?|zarr\.zip|tfrecords?([-.].*)?)$", re.IGNORECASE
 )
+_FILE_NAME = re.compile(r"\.(?!zarr)[a-z]\w{1,4}$", re.IGNORECASE)
 
 
 class Format(NamedTuple):
@@ -87,43 +85,51 @@ _BY_MAGIC = {
 }
 
 
-def wrong_file(source: Source, wanted: str) -> FramefeedError | None:
+def open_file(location: Location, access: Access, wanted: str) -> Source:
+    """As `open_source`, but a folder is refused by its format."""
+    try:
+        return open_source(location, access)
+    except StorageError as error:
+        # Remote storage answers for a folder as for a missing file. Only its name may spare the search.
+        may_be_folder = isinstance(error, MissingFileError) and not _FILE_NAME.search(error.file or "")
+        other = None
+        if (may_be_folder or error.kind == "not_a_file") and not isinstance(location, ByteSpan):
+            with suppress(FramefeedError):
+                other = wrong_folder(open_folder(location, access), wanted, type(error))
+        raise other or error from error.__cause__
+
+
+def wrong_file(
+    source: Source, wanted: str, raised: type[FramefeedError] = BadValueError
+) -> FramefeedError | None:
     found = _file_format(source)
-    return found.error(source.name, wanted) if found else None
+    return found.error(source.name, wanted, raised) if found else None
 
 
-def wrong_folder(folder: Folder, wanted: str) -> FramefeedError | None:
-    """A remote folder is known only by the files at its top that describe it. It is never listed."""
-    if isinstance(folder, LocalFolder):
-        return wrong_path(folder.name, wanted, MissingFileError)
-    found = _described_format(folder)
-    return found.error(folder.name, wanted, MissingFileError) if found else None
-
-
-def wrong_path(path: object, wanted: str, raised: type[StorageError] = StorageError) -> FramefeedError | None:
-    """For a local file or folder. Anything else, such as a URL, gives None."""
-    if not isinstance(path, str | os.PathLike):
-        return None
-    name = os.path.expanduser(os.fsdecode(path))
-    if os.path.isfile(name):
-        found = _local_format(name)
-    elif not os.path.isdir(name):
-        return None
-    elif not (found := _described_format(LocalFolder(name, Counters()))):
-        for inner, found in _formats_inside(name):
-            return found.error(name, wanted, raised, f"it holds {os.path.relpath(inner, name)}, which is")
-    return found.error(name, wanted, raised) if found else None
+def wrong_folder(folder: Folder, wanted: str, raised: type[StorageError]) -> FramefeedError | None:
+    """By the files nearest its top. One that cannot be listed is known only if it describes itself."""
+    names = list(_DESCRIPTIONS)
+    with suppress(FramefeedError):
+        names = folder.first_files()
+    places = [name.rpartition("/")[::2] for name in names]
+    telling = [(above, name) for above, name in places if name in _DESCRIPTIONS or _TELLING_NAME.search(name)]
+    telling.sort(
+        key=lambda place: (place[0].count("/") + bool(place[0]), place[1] not in _DESCRIPTIONS, place)
+    )
+    for above, name in telling[:_MAX_FILES_TRIED]:
+        path, describes = f"{above}/{name}".lstrip("/"), name in _DESCRIPTIONS
+        with suppress(FramefeedError):
+            file = folder.open(path)
+            if found := _described_format(name, file) if describes else _file_format(file):
+                inner = above if describes else path
+                subject = f"it holds {inner}, which is" if inner else "it is"
+                return found.error(folder.name, wanted, raised, subject)
+    return None
 
 
 def wrong_message(payload: Buffer, name: str, wanted: str) -> FramefeedError | None:
     """For a message of the recording `name` that its schema could not decode."""
     return _ZSTD_MESSAGES.error(name, wanted) if bytes(payload[:4]) == _ZSTD_MAGIC else None
-
-
-def _local_format(path: str) -> Format | None:
-    with suppress(FramefeedError):
-        return _file_format(LocalFile(path, Counters()))
-    return None
 
 
 def _file_format(source: Source) -> Format | None:
@@ -182,32 +188,10 @@ def _bag_format(metadata: str) -> Format | None:
     return _ZSTD_MESSAGES if mode == "message" else _DB3_BAG if is_db3 else None
 
 
-def _described_format(folder: Folder) -> Format | None:
-    """By the file in which a folder of each format describes itself."""
-
-    def text(name: str) -> str:
-        with suppress(FramefeedError):
-            return SourceFile(folder.open(name)).read(1 << 22).decode(errors="replace").lower()
-        return ""
-
-    if _BAG_MARK in (bag := text("metadata.yaml")):
-        return _bag_format(bag)
-    if any("zarr_format" in text(marker) for marker in _ZARR_MARKERS):
-        return _ZARR
-    return _TFRECORD if "tfrecord" in text("dataset_info.json") else None
-
-
-def _formats_inside(top: str) -> Iterator[tuple[str, Format]]:
-    """Nearest the top first. The search is bounded, since the path may be that of a whole disk."""
-    folders, left = deque([(top, 1)]), _MAX_ENTRIES
-    while folders and left:
-        folder, depth = folders.popleft()
-        if depth > 1 and (found := _described_format(LocalFolder(folder, Counters()))):
-            yield folder, found
-        with suppress(OSError), os.scandir(folder) as listing:
-            for entry in sorted(islice(listing, left), key=lambda entry: entry.name):
-                left -= 1
-                if entry.is_dir():
-                    folders += [(entry.path, depth + 1)] * (depth < _MAX_DEPTH)
-                elif _TELLING_NAME.search(entry.name) and (found := _local_format(entry.path)):
-                    yield entry.path, found
+def _described_format(name: str, description: Source) -> Format | None:
+    text = SourceFile(description).read(1 << 22).decode(errors="replace").lower()
+    if name in _ZARR_MARKERS:
+        return _ZARR if "zarr_format" in text else None
+    if name == "dataset_info.json":
+        return _TFRECORD if "tfrecord" in text else None
+    return _bag_format(text) if _BAG_MARK in text else None

@@ -101,7 +101,7 @@ class _Hub:
             f"{self._name} has no revision {revisions[-1]!r}. Pass a branch, tag or commit."
         )
 
-    def files(self, path: str) -> list[str]:
+    def files(self, path: str, *, one_page: bool = False) -> list[str]:
         link, found = self.link(f"{path}?recursive=true"), list[str]()
         for _ in range(MAX_PAGES):
             reply = self.ask(link)
@@ -113,7 +113,7 @@ class _Hub:
             try:
                 entries: Any = json.loads(bytes(reply.body))
                 found += [str(entry["path"]) for entry in entries if entry["type"] == "file"]
-                if not following:
+                if one_page or not following:
                     return found
                 link = link.to(following[1])
             except (ValueError, LookupError, TypeError):
@@ -167,6 +167,10 @@ class _HubFolder(RemoteFolder):
         whole = self._prefix + relative
         found = self._hub.files(self._tree + _segment(whole))
         return sorted(path.removeprefix(self._prefix) for path in found if path.startswith(f"{whole}/"))
+
+    def first_files(self) -> list[str]:
+        found = self._hub.files((self._tree + _segment(self._prefix.rstrip("/"))).rstrip("/"), one_page=True)
+        return [path.removeprefix(self._prefix) for path in found if path.startswith(self._prefix)]
 
 
 class _OfflineFolder(LocalFolder):

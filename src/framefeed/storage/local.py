@@ -7,6 +7,7 @@ descriptors than threads, nothing to inherit across a fork, and every read sees 
 import os
 import stat
 import time
+from contextlib import suppress
 from copy import copy
 from itertools import islice, pairwise
 from pathlib import Path
@@ -189,6 +190,18 @@ class LocalFolder(Folder):
             for folder, _, names in os.walk(os.path.join(self.name, relative), followlinks=True)
             for name in names
         )
+
+    def first_files(self) -> list[str]:
+        found, folders, left = list[str](), [""], 2 * ALWAYS_LISTED
+        for folder in folders:
+            with suppress(OSError), os.scandir(os.path.join(self.name, folder)) as entries:
+                for entry in islice(entries, left):
+                    left -= 1
+                    if not entry.is_dir():
+                        found.append(folder + entry.name)
+                    elif folder.count("/") < 3:
+                        folders.append(f"{folder}{entry.name}/")
+        return found
 
     def open_width(self) -> int:
         return default_parallelism()

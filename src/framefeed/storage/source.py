@@ -106,6 +106,10 @@ class Folder(ABC):
     def files_under(self, relative: str) -> list[str]:
         """Every file at any depth below a subfolder, sorted, relative to the root, or a `CannotListError`."""
 
+    def first_files(self) -> list[str]:
+        """Some of its files, at a bounded cost: it may be a whole disk or bucket. Raises as `files_under`."""
+        return self.files_under("")
+
     @abstractmethod
     def open_width(self) -> int:
         """How many of its files are worth opening at once."""

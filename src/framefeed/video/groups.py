@@ -15,12 +15,13 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.executor import map_parallel
+from framefeed.storage.formats import open_file
 from framefeed.storage.source import Access, Location
 from framefeed.video.bundle import BundleStream, pack_bundle
 from framefeed.video.frames import Frames, pixel_format
 from framefeed.video.indexes import cached_stream
 from framefeed.video.stream import TimedStream, with_current
-from framefeed.video.video import Video, open_file
+from framefeed.video.video import Video
 
 T = TypeVar("T")
 
@@ -98,7 +99,9 @@ def _groups(asked: list[Any], streams: list[TimedStream]) -> list[GopGroup]:
 
 
 def _open(access: Access, source: Location | Video) -> TimedStream:
-    return source._stream if isinstance(source, Video) else cached_stream(open_file(source, access))
+    if isinstance(source, Video):
+        return source._stream
+    return cached_stream(open_file(source, access, "a video"))
 
 
 class _GroupStream(BundleStream):

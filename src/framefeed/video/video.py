@@ -12,11 +12,10 @@ from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import nearest
 from framefeed.engine.pixels import PixelFormat
-from framefeed.errors import BadValueError, StorageError
+from framefeed.errors import BadValueError
 from framefeed.process import ProcessLocal
-from framefeed.storage.formats import wrong_path
-from framefeed.storage.locations import open_source
-from framefeed.storage.source import Access, Location, Source
+from framefeed.storage.formats import open_file
+from framefeed.storage.source import Access, Location
 from framefeed.video.forecast import Forecast
 from framefeed.video.frames import Frames, no_frames, pixel_format
 from framefeed.video.indexes import open_stream
@@ -50,7 +49,7 @@ class Video:
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         if stream_index is not None:
             stream_index = whole_number("stream_index", stream_index, 0)
-        file = open_file(source, Access(engine.counters, storage_options))
+        file = open_file(source, Access(engine.counters, storage_options), "a video")
         self._attach(open_stream(file, stream_index), engine, rotate)
 
     @classmethod
@@ -162,14 +161,6 @@ class Video:
                 remedy="Raise tolerance_s, or choose from timestamps_ns.",
             )
         return frame_ids
-
-
-def open_file(location: Location, access: Access) -> Source:
-    """A folder is refused by its format, if it is one that holds videos or stands for them."""
-    try:
-        return open_source(location, access)
-    except StorageError as error:
-        raise wrong_path(location, "a video") or error from None
 
 
 def _read_only(array: IntArray) -> IntArray:
