@@ -1,5 +1,6 @@
 """Decoders behind one interface."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias, cast
 
@@ -14,6 +15,7 @@ Picture: TypeAlias = av.VideoFrame | NDArray[Any]
 """A decoded picture: FFmpeg's frame, or finished planes of shape (channels, height, width)."""
 
 AV_MAJOR = int(av.__version__.partition(".")[0])
+_JPEG_TABLES, _JPEG_TABLES_OR_SCAN = b"\xff\xc4", re.compile(b"\xff[\xc4\xda]")
 
 
 class CodecError(Exception):
@@ -43,6 +45,13 @@ class FfmpegCodec(Codec):
         self.config = config
         if config.codec in ("h264", "hevc"):
             self.inspector = NalInspector(config)
+        # Tags rise across resets, so that a picture left over from an earlier run matches no packet.
+        self._tag_base = 0
+        self._has_own_tables = self._was_reset = False
+        self._open()
+
+    def _open(self) -> None:
+        config = self.config
         # "explode" reports damage that FFmpeg would otherwise paint over.
         options = {"err_detect": "crccheck+explode", "max_pixels": str(MAX_PIXELS)}
         if config.codec == "h264":
@@ -65,8 +74,17 @@ class FfmpegCodec(Codec):
             context.open()
         except (av.FFmpegError, ValueError, OverflowError) as error:
             raise CodecError(f"no {config.codec} decoder accepts its parameters ({error})") from None
-        # Tags rise across resets, so that a picture left over from an earlier run matches no packet.
-        self._tag_base = 0
+
+    def _remembers_too_much(self, data: Buffer) -> bool:
+        """Whether earlier packets may have left something that outlasts a flush, and misreads `data`."""
+        was_reset, self._was_reset = self._was_reset, False
+        if self.config.codec == "mjpeg":
+            # Webcams leave the standard Huffman tables out, and FFmpeg then uses the last ones that it saw.
+            had_tables, found = self._has_own_tables, _JPEG_TABLES_OR_SCAN.search(data)
+            self._has_own_tables = found is not None and found[0] == _JPEG_TABLES
+            return had_tables and not self._has_own_tables
+        # Early FFV1 names its pixel format only in its packets, and a decoder refuses a second one.
+        return was_reset and self.config.codec == "ffv1" and not self.config.extradata
 
     def _create_context(self) -> av.VideoCodecContext:
         # In PyAV's wheels, the decoder called "av1" works only with hardware.
@@ -81,6 +99,8 @@ class FfmpegCodec(Codec):
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
         packet = None
         if data is not None:
+            if self._remembers_too_much(data):
+                self._open()
             # Allocated by size, a packet has the zero padding that FFmpeg reads past its end.
             packet = av.Packet(len(data))
             packet.update(data)  # type: ignore[arg-type]
@@ -100,3 +120,4 @@ class FfmpegCodec(Codec):
     def reset(self) -> None:
         self._context.flush_buffers()
         self._tag_base += 1 << 32
+        self._was_reset = True
