@@ -18,6 +18,7 @@ from framefeed.engine.index import UPRIGHT, Orientation
 from framefeed.engine.pixels import PixelFormat, unit_floats
 from support.datasets import make_dataset
 from support.media import paint, painted_numbers, write_video
+from support.streams import encode, flagged, in_decode_order, mux
 
 torch = pytest.importorskip("torch")
 if not hasattr(av.video.plane.VideoPlane, "__dlpack__"):
@@ -227,6 +228,16 @@ def test_a_refusal_in_mid_stream_is_reported_or_raised(gpu, clip):
         with pytest.raises(ff.FramefeedError, match="NVDEC refused"):
             required.frames_at_indices([3])
     assert route(video).startswith("cpu: NVDEC refused")
+
+
+@pytest.mark.parametrize("fault", ["flags", "order"])
+def test_tables_that_the_bitstream_belies(gpu, tmp_path, fault):
+    packets = encode("hevc", b_frames=2)
+    packets = (
+        flagged(packets, lambda n, key: key or n > 8) if fault == "flags" else in_decode_order(packets, 8)
+    )
+    video = ff.Video(mux(tmp_path / "a.mp4", "hevc", packets), device="cuda", hardware_decode="require")
+    assert painted_numbers(video.frames_at_indices([13, 2, 21, 13]).data) == [13, 2, 21, 13]
 
 
 def test_a_damaged_keyframe_is_an_error_and_settles_no_route(gpu, clip, tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
+from framefeed.video.claims import HEAD_BYTES
 from support.datasets import code, make_dataset
 from support.loading import checked, halve, read, run_script
 from support.media import painted_numbers, write_video
@@ -67,6 +68,23 @@ def test_times_that_are_swapped_repeated_or_wild(tmp_path, name, times):
     packets = [replace(p, pts=times.get(p.pts, p.pts), dts=p.dts - 1) for p in encode(codec)]
     path = mux(tmp_path / name, codec, packets, {"use_editlist": "0"})
     assert numbers(assert_exact(path), range(24)) == list(range(24))
+
+
+def test_the_picture_after_a_keyframe_claims_to_show_one_later(tmp_path):
+    packets = encode("h264", b_frames=2, more="b-bias=-100:b-adapt=1")
+    assert [packet.pts for packet in packets[8:11]] == [8, 9, 10]
+    packets = [replace(p, pts={9: 10, 10: 9}.get(p.pts, p.pts), dts=p.dts - 1) for p in packets]
+    assert_exact(mux(tmp_path / "a.mp4", "h264", packets, {"use_editlist": "0"}))
+
+
+def test_looking_ahead_takes_only_the_head_of_the_next_keyframe(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (8, 64, 96, 3), np.uint8)
+    video = ff.Video(
+        write_video(tmp_path / "a.mp4", noise, gop=2, options={"x264-params": "keyint=2:scenecut=0"})
+    )
+    sizes, before = video._stream.index.sizes, video.counters.bytes_read
+    video.frames_at_indices([1])
+    assert video.counters.bytes_read - before == sizes[:2].sum() + HEAD_BYTES < sizes[:3].sum()
 
 
 def joined_with_sets_once(path, codec, **second):

@@ -10,7 +10,7 @@ import pytest
 
 import framefeed as ff
 from support.media import paint, painted_numbers, write_video
-from support.streams import assert_exact, encode, flagged, mux, played
+from support.streams import Packet, assert_exact, encode, flagged, mux, played
 
 OPEN = {"b_frames": 3, "open_gop": True}
 BARE = ["h264.ts", "hevc.ts", "h264.h264", "hevc.hevc"]
@@ -86,6 +86,49 @@ def write_rare(path, codec, pix_fmt):
 )
 def test_rarer_codecs(tmp_path, name, pix_fmt):
     assert numbers(assert_exact(write_rare(tmp_path / name, name.partition(".")[0], pix_fmt))) == [*range(9)]
+
+
+def test_early_ffv1_files_of_one_size_and_different_pixel_formats(tmp_path):
+    for pix_fmt in ("bgr0", "gbrp10le", "yuv420p", "gray"):
+        path = write_video(tmp_path / f"{pix_fmt}.mkv", 2, "ffv1", pix_fmt=pix_fmt, options={"level": "1"})
+        assert numbers(ff.Video(path)) == [0, 1]
+
+
+def test_a_webcam_that_leaves_huffman_tables_out_after_a_file_with_its_own(tmp_path):
+    def packets(huffman):
+        options = {"huffman": huffman, "threads": "1", "thread_type": "frame"}
+        with av.open(str(write_video(tmp_path / "own.avi", 3, "mjpeg", options=options))) as container:
+            return [bytes(packet) for packet in container.demux() if packet.size]
+
+    def bare(data):
+        at = data.index(b"\xff\xc4") + 2
+        return data[: at - 2] + data[at + int.from_bytes(data[at : at + 2]) :]
+
+    for name, data in (("a.mkv", packets("optimal")), ("b.mkv", map(bare, packets("default")))):
+        assert_exact(mux(tmp_path / name, "mjpeg", [Packet(each, n, n, True) for n, each in enumerate(data)]))
+
+
+@pytest.mark.parametrize("at", [0, 3, 24])
+@pytest.mark.parametrize("codec", ["h264", "av1", "mpeg4", "mjpeg"])
+def test_a_sample_of_no_bytes_is_no_frame(tmp_path, codec, at):
+    def with_one_more(body):
+        return struct.pack(">8xI", 25) + body[12 : 12 + 4 * at] + bytes(4) + body[12 + 4 * at :]
+
+    path = mux(tmp_path / "a.mp4", codec, encode(codec), {"use_editlist": "0"})
+    expected, data = played(path), with_box_changed(path.read_bytes(), b"stsz", with_one_more)
+    for table in (b"stts", b"stsc"):  # Each has one row, with the count of samples.
+        data = with_box_changed(data, table, lambda body: body.replace((24).to_bytes(4), (25).to_bytes(4)))
+    path.write_bytes(data)
+    assert_exact(path, expected)
+
+
+def test_a_transport_stream_that_gains_streams_after_its_start(tmp_path):
+    parts = [
+        mux(tmp_path / "a.ts", "h264", encode("h264", 200), {"mpegts_start_pid": pid}).read_bytes()
+        for pid in ("256", "300")
+    ]
+    (tmp_path / "a.ts").write_bytes(b"".join(parts))
+    assert numbers(ff.Video(tmp_path / "a.ts")) == list(range(200))
 
 
 def test_a_palette_that_only_the_container_has_is_refused(tmp_path):

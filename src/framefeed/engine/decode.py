@@ -105,6 +105,8 @@ class Pass:
                 output = []
                 if disposable and not (everything or packet in missing or packet > last):
                     continue
+                if not len(data) and packet in self._leading:
+                    continue
                 if has_hole or not len(data):
                     self._damaged(packet, "bytes of it are zeroed or missing", last)
                 else:

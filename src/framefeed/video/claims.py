@@ -38,7 +38,7 @@ class FalseClaimError(Exception):
 def is_plausible(index: StreamIndex) -> bool:
     """False for an index that no sound stream has, as where display times repeat or start again."""
     packets, times_ns = index.packet_of_frame, index.times_ns
-    if (times_ns[1:] <= times_ns[:-1]).any():
+    if (times_ns[1:] <= times_ns[:-1]).any() or not index.sizes.all():
         return False
     if not (packets[1:] <= packets[:-1]).any():
         return True
@@ -183,8 +183,11 @@ class Claims:
             return bool(walk.steps)
         if headers[0][0] is not _KEY and not walk.later:
             return False  # Leading pictures may follow.
-        # Where the index knows of no B pictures, the first step of 2 may be one over a B picture.
-        return not (walk.steps == (2,) and walk.later == 1 and self._ranks is None)
+        if walk.later != 1 or len(walk.reader.steps) == 1:
+            return True
+        # One step alone proves little. A 2 may be one over a B picture, if the index knows of none, and a 1
+        # may be a 2 to a picture that claims to show later than it does.
+        return walk.steps == (2,) and self._ranks is not None
 
     def _pause(self, walk: _Walk, first: int, stop: int) -> None:
         self._checked[first:stop] = b"\1" * (stop - first)

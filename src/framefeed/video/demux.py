@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -119,6 +120,12 @@ class _Places:
         return (self._framing or self._locator or self).broken_at
 
 
+def _packets(container: Any, video: Any) -> Iterator[Any]:
+    # At the end of the file, PyAV trips over any stream that first appeared after it was opened.
+    with suppress(IndexError):
+        yield from (packet for packet in container.demux(video) if packet.size)
+
+
 def _read_track(source: Source, container: Any, video: Any, container_format: str) -> tuple[Track, Scan]:
     is_raw, has_order = container_format in _RAW, container_format not in ("avi", *_RAW)
     video.codec_context.thread_count = 1
@@ -126,9 +133,7 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
     fps = (video.codec_context.framerate if is_raw else video.guessed_rate) or _DEFAULT_FPS
     rows, scan = array("q"), Scan(config)
     orientation = None
-    for packet in container.demux(video):
-        if not packet.size:
-            continue
+    for packet in _packets(container, video):
         check_stop()
         check_packet_count(len(rows) // 5 + 1)
         data = bytes(packet)

@@ -19,6 +19,8 @@ from framefeed.video.track import (
     to_ns,
 )
 
+_EDIT, _WIDE_EDIT = np.dtype(">u4,>i4,>i4"), np.dtype(">u8,>i8,>i4")
+
 
 class _VideoTrak:
     def __init__(self, boxes: Boxes, media: Boxes) -> None:
@@ -115,7 +117,7 @@ def _edits(trak: Boxes, ticks_per_s: int, movie_ticks_per_s: int) -> list[tuple[
     if elst is None:
         return []
     version, count = elst.fields("B3xI")
-    rows = elst.array(">u8,>i8,>i4" if version == 1 else ">u4,>i4,>i4", count, 8).tolist()
+    rows = elst.array(_WIDE_EDIT if version == 1 else _EDIT, count, 8).tolist()
     edits = [(begin, (length * ticks_per_s * 2 // movie_ticks_per_s + 1) // 2) for length, begin, _ in rows]
     if sum(abs(begin) + length for begin, length in edits) >= 1 << 60:
         raise ContainerError("its edit list is out of range")

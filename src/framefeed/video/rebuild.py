@@ -100,12 +100,14 @@ def _sections(track: Track) -> Iterator[tuple[int, int]]:
 def rebuilt_index(source: Source, track: Track, scan: Scan) -> StreamIndex:
     check_limits(track)
     roles, positions = np.array(scan.rows, np.int64).reshape(-1, 2).T.copy()
+    is_empty = track.sizes == 0  # Writers list these for a dropped frame, or for the end of the stream.
+    roles[is_empty], positions[is_empty] = Role.HIDDEN, NO_POSITION
     is_key = (roles <= Role.OPEN_KEY) | (track.is_key & (roles == Role.UNKNOWN))
     is_hidden = roles == Role.HIDDEN
     _open_at_entry(source, track, roles, is_key, is_hidden)
     order, is_sure = _order_by_headers(track, positions, is_key, is_hidden)
     doubtful = np.flatnonzero((roles == Role.ENTRY) & track.is_key & ~is_key)
-    is_unread = not scan.is_exact and (roles == Role.UNKNOWN).all()
+    is_unread = not scan.is_exact and (roles[~is_empty] == Role.UNKNOWN).all()
     is_claimed = track.has_order and not is_hidden.any() and (np.diff(track.show_times[order]) > 0).all()
     if is_unread or len(doubtful) or not (is_sure and (scan.is_exact or is_claimed)):
         decoded = _decoded(source, track, 0 if is_unread else int(is_key.argmax()))
@@ -132,8 +134,8 @@ def rebuilt_index(source: Source, track: Track, scan: Scan) -> StreamIndex:
             times_ns=track.times_ns[frames if track.has_order else np.sort(frames)],
         ),
     )
-    if track.configs[0].codec in ("h264", "hevc"):
-        index.start_of_packet[is_hidden] = -1  # No picture is expected of them, as of leading pictures.
+    # No picture is expected of these, as of leading pictures.
+    index.start_of_packet[is_hidden if track.configs[0].codec in ("h264", "hevc") else is_empty] = -1
     times_ns = rising_times(index.times_ns, index.gop_edges, track.frame_ns)
     faults = _faults(track, index, is_key, frames)
     if track.has_order and (np.diff(index.times_ns[index.times_ns != NO_TIME]) <= 0).any():
@@ -165,7 +167,9 @@ def _faults(track: Track, index: StreamIndex, is_key: Flags, frames: IntArray) -
             True,
         ),
         (
-            track.has_order and len(shown) < claimed and track.configs[0].codec != "vp8",
+            track.has_order
+            and len(shown) < claimed
+            and not (track.configs[0].codec == "vp8" and track.sizes.all()),
             "it lists packets as frames that show no picture",
             True,
         ),
@@ -234,7 +238,8 @@ def _decoded(source: Source, track: Track, begin: int) -> dict[int, _Decoded]:
         for packet, picture in pictures_of(source, track, config, max(begin, first), stop):
             is_key = getattr(picture, "key_frame", track.is_key[packet])
             checksum = _checksum(picture) if config.codec == "h264" else None
-            decoded.setdefault(packet, _Decoded(len(decoded), is_key, checksum))
+            if track.sizes[packet]:
+                decoded.setdefault(packet, _Decoded(len(decoded), is_key, checksum))
     return decoded
 
 

@@ -1,7 +1,7 @@
 """A video file as a stream for the engine."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -90,7 +90,7 @@ class FileStream(TimedStream):
         return frozenset(packet for packet, start in enumerate(starts, first_packet) if start < first_packet)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
-        reads = self._reads([(first, self._claims.fetch_stop(first, stop)) for first, stop in spans])
+        reads = self._reads([(first, stop, self._claims.fetch_stop(first, stop)) for first, stop in spans])
         return [partial(self._packets, *span, read) for span, read in zip(spans, reads)]
 
     def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
@@ -99,10 +99,16 @@ class FileStream(TimedStream):
         fetches = dict(zip(unchecked, self.fetch(unchecked)))
         return [partial(_passes, fetches.get(span)) for span in spans]
 
-    def _reads(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], list[Buffer]]]:
+    def _reads(self, spans: Sequence[tuple[int, int, int]]) -> list[Callable[[], list[Buffer]]]:
+        return fetch_ranges(self.source, (self._ranges(*span) for span in spans))
+
+    def _ranges(self, first: int, stop: int, end: int) -> Iterator[tuple[int, int]]:
+        """The packets from `stop` to `end` are wanted for their headers, so a last keyframe is cut short."""
         index = self.index
-        ranges = (zip(index.offsets[a:b].tolist(), index.sizes[a:b].tolist()) for a, b in spans)
-        return fetch_ranges(self.source, ranges)
+        sizes = index.sizes[first:end].tolist()
+        if end > stop and index.start_of_packet[end - 1] == end - 1:
+            sizes[-1] = min(sizes[-1], HEAD_BYTES)
+        return zip(index.offsets[first:end].tolist(), sizes)
 
     def _packets(self, first: int, stop: int, read: Callable[[], list[Buffer]]) -> Packets:
         index, data = self.index, read()
@@ -120,7 +126,7 @@ class FileStream(TimedStream):
             )
             is_wrong = claims.successor and claims.successor.index.changes_frames
             if claims.is_start_checked and not (is_wrong or self._rests_on_lost_sets(first, data)):
-                return claims.check(first, stop, data, lambda *span: self._reads([span])[0]())
+                return claims.check(first, stop, data, lambda at, end: self._reads([(at, at, end)])[0]())
         self._reindex()
         raise ReindexedError
 
