@@ -6,15 +6,25 @@ PEERS := .peers/env
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=src:tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
-BENCHMARKS ?= training datasets_speed videos_speed scale remote recordings
+BENCHMARKS ?= training datasets_speed kernel videos_speed scale remote recordings
 
-.PHONY: demo test lint test-peers bench soak test-gpu bench-gpu
+.PHONY: demo test test-sanitized lint test-peers bench soak test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: $(VENV)/.testing
 	$(VENV)/bin/python -m pytest -q
+
+# The kernel's tests, on a copy of the package whose kernel is built with ASan and UBSan.
+SANITIZE := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+test-sanitized: $(VENV)/.testing
+	FRAMEFEED_REQUIRE_KERNEL=1 CFLAGS="-g $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
+		$(VENV)/bin/python -m pip install -q --no-deps --no-cache-dir --upgrade --target $(VENV)/sanitized .
+	grep -q __asan_report $(VENV)/sanitized/framefeed/pixels/_kernel.abi3.so
+	PYTHONPATH=$(VENV)/sanitized PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		$(VENV)/bin/python -m pytest -q --capture=sys tests/test_kernel.py tests/test_augment.py -k "test_kernel or format"
 
 lint: $(VENV)/.testing
 	$(VENV)/bin/ruff check .

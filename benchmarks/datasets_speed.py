@@ -20,6 +20,7 @@ import numpy as np
 
 import inputs
 from harness import Contender, cpu_s, in_rotation, save, shown, spread, timed, versions_of_ours
+from transforms import TRANSFORMS
 
 BATCH, SAMPLES = 32, 2868
 PEERS = ("lerobot", "lance")
@@ -35,8 +36,10 @@ class Workload:
     consecutive: bool = False
     uint8: bool = True
     resized: bool = False
-    jittered: bool = False
-    """Cropped and jittered by torchvision, in `image_transforms`."""
+    transforms: str | None = None
+    """One of `TRANSFORMS`. The peers run it in `image_transforms`, and we as `augment`."""
+    in_python: bool = False
+    """We run it in `image_transforms` too."""
     extras: tuple[str, ...] = ()
     """Our other modes, which get rows of their own against the same peer figures."""
 
@@ -50,7 +53,9 @@ WORKLOADS = {
     "cameras": Workload(1, 100, 8, "cameras"),
     "act float32": Workload(1, 100, 16, uint8=False),
     "act 224": Workload(1, 100, 20, resized=True, extras=("warm cache",)),
-    "vla": Workload(1, 100, 12, jittered=True),
+    "vla": Workload(1, 100, 16, resized=True, transforms="vla", extras=("warm cache",)),
+    "vla in Python": Workload(1, 100, 12, transforms="vla", in_python=True),
+    "augmented": Workload(1, 100, 8, transforms="lerobot", extras=("warm cache",)),
 }
 
 
@@ -74,19 +79,6 @@ class Batches(list):
     """A batch sampler that can be refilled under persistent workers."""
 
 
-class Jitter:
-    def __init__(self, fixed):
-        from torchvision.transforms import v2
-
-        crop = v2.RandomResizedCrop(224, (0.9, 0.9), (4 / 3, 4 / 3), antialias=True)
-        self._transform, self._fixed = v2.Compose([crop, v2.ColorJitter(0.3, 0.4, 0.5, 0.08)]), fixed
-
-    def __call__(self, window):
-        if self._fixed:
-            sys.modules["torch"].manual_seed(0)
-        return self._transform(window)
-
-
 def open_peer(state, name, workload, workers, fixed=False):
     import torch
     from lerobot.datasets import LeRobotDataset
@@ -96,7 +88,7 @@ def open_peer(state, name, workload, workers, fixed=False):
     state.clear()
     root = (inputs.lance if name == "lance" else inputs.dataset)(workload.dataset)
     resize = v2.Resize((224, 224), antialias=True) if workload.resized else None
-    transform = Jitter(fixed) if workload.jittered else resize
+    transform = TRANSFORMS[workload.transforms].in_python(fixed) if workload.transforms else resize
     # lerobot fails in forked workers once the parent has read an item, and Lance does not survive a fork.
     context = None
     if workers:
@@ -124,9 +116,12 @@ def our_dataset(workload, **options):
 def open_ours(state, cache, workload, workers=0, fixed=False):
     state.clear()
     state["batches"] = Batches()
-    dataset = our_dataset(
-        workload, cache=cache, image_transforms=Jitter(fixed) if workload.jittered else None
-    )
+    transforms, given = TRANSFORMS.get(workload.transforms), {}
+    if workload.in_python:
+        given = {"image_transforms": transforms.in_python(fixed)}
+    elif transforms:
+        given = {"augment": transforms.augment(fixed)}
+    dataset = our_dataset(workload, cache=cache, **given)
     options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "spawn"}
     state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"], **(options if workers else {}))
 
@@ -217,8 +212,8 @@ def tune(contender, reopen, workload, settings):
 
 def check_agreement(workload, ours, theirs):
     for key, value in theirs.items():
-        if workload.resized and value.ndim == 4:
-            assert np.abs(ours[key].astype(int) - value).mean() < 2, key
+        if (workload.resized or workload.transforms) and not workload.in_python and value.ndim == 4:
+            assert ours[key].shape == value.shape and np.abs(ours[key].astype(int) - value).mean() < 2, key
         else:
             assert (ours[key].shape, zlib.crc32(ours[key])) == (value.shape, zlib.crc32(value)), key
 
@@ -236,14 +231,16 @@ def reopened(who, state, *arguments):
 
 def run(name, workload, peers):
     with ExitStack() as stack:
-        cold, floor = versions_of_ours(stack) | peers, stack.enter_context(Contender())
+        needs_augment = workload.transforms and not workload.in_python
+        ours = {"framefeed": stack.enter_context(Contender())} if needs_augment else versions_of_ours(stack)
+        cold, floor = ours | peers, stack.enter_context(Contender())
         expected, workers, cores = None, {}, multiprocessing.cpu_count()
         for who, contender in cold.items():
             reopen = partial(reopened, who)
             contender(reopen, workload, 0, True)
             batch = contender(first_batch, batches_of(workload, 0))
             check_agreement(workload, expected := expected or batch, batch)
-            settings = [0, cores + 1, cores] if who in peers or workload.jittered else [0]
+            settings = [0, cores + 1, cores] if who in peers or workload.in_python else [0]
             workers[who] = tune(contender, reopen, workload, settings)
         runs = {
             who: partial(lambda c, n: c(one_pass, batches_of(workload, n)), each)

@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 import datasets_speed
+import kernel
 import recordings
 import remote
 import training
@@ -107,10 +108,11 @@ def main():
     }
     sections |= {"scale": scale(sizes), "mixing": mixing(sizes)}
     sections |= training.tables(rows_of("training"))
+    sections |= kernel.tables(rows_of("kernel"))
     s3, mcap = rows_of("remote"), rows_of("recordings")
     sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
-    for page in (DOCS / f"{name}.md" for name in ("benchmarks", "tuning", "remote", "recordings")):
+    for page in (DOCS / f"{name}.md" for name in ("benchmarks", "augment", "tuning", "remote", "recordings")):
         pattern = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
         page.write_text(
             re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
