@@ -18,13 +18,16 @@ test: $(VENV)/.testing
 
 # The kernel's tests, on a copy of the package whose kernel is built with ASan and UBSan.
 SANITIZE := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZED := $(abspath $(VENV))/sanitized
 test-sanitized: $(VENV)/.testing
+	rm -rf $(SANITIZED) && mkdir $(SANITIZED) && cp -r src setup.py pyproject.toml README.md LICENSE $(SANITIZED)
 	FRAMEFEED_REQUIRE_KERNEL=1 CFLAGS="-g $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
-		$(VENV)/bin/python -m pip install -q --no-deps --no-cache-dir --upgrade --target $(VENV)/sanitized .
-	grep -q __asan_report $(VENV)/sanitized/framefeed/pixels/_kernel.abi3.so
-	PYTHONPATH=$(VENV)/sanitized PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		$(VENV)/bin/python -m pip install -q --no-deps --target $(SANITIZED)/site $(SANITIZED)
+	grep -q __asan_report $(SANITIZED)/site/framefeed/pixels/_kernel.abi3.so
+	PYTHONPATH=$(SANITIZED)/site PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-		$(VENV)/bin/python -m pytest -q --capture=sys tests/test_kernel.py tests/test_augment.py -k "test_kernel or format"
+		$(VENV)/bin/python -m pytest -q --capture=sys tests/test_kernel.py \
+		tests/test_augment.py::test_each_kind_of_picture_gets_its_samples_program_on_each_path
 
 lint: $(VENV)/.testing
 	$(VENV)/bin/ruff check .
