@@ -1,5 +1,7 @@
 """What stream copies, cuts, joins and sloppy writers leave behind, and the containers without tables."""
 
+# ruff: noqa: F811
+
 import struct
 import tarfile
 from dataclasses import replace
@@ -10,6 +12,7 @@ import pytest
 
 import framefeed as ff
 from support.media import paint, painted_numbers, write_video
+from support.remote import isolated, serve  # noqa: F401
 from support.streams import Packet, assert_exact, encode, flagged, mux, played
 
 OPEN = {"b_frames": 3, "open_gop": True}
@@ -55,6 +58,16 @@ def test_boxes_that_are_short_or_missing(tmp_path, kind, change):
     whole = path.read_bytes()
     path.write_bytes(with_box_changed(whole, kind, change))
     assert path.read_bytes() != whole and numbers(assert_exact(path)) == list(range(12))
+
+
+def test_wrong_tables_of_a_million_packets_in_a_small_file_are_not_read_through(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 12, container_options={"use_editlist": "0"})
+    data, count = path.read_bytes(), 1 << 20
+    for kind, fields in ((b"stsz", [9, count]), (b"stts", [1, count, 0]), (b"stsc", [1, 1, count, 1])):
+        data = with_box_changed(data, kind, lambda _, row=fields: np.array([0, *row], ">u4").tobytes())
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"a\.mp4 .*far more packets"):
+        ff.Video(path)
 
 
 def test_an_unknown_first_box(tmp_path):
@@ -143,6 +156,21 @@ def test_transport_and_raw_streams(tmp_path, name, shape):
     video = assert_exact(mux(tmp_path / name, name[:4], encode(name[:4], **shape)))
     assert video.keyframes.tolist() == [0, 8, 16]
     assert np.allclose(np.diff(video.timestamps_ns), 1e9 / 30, atol=2)
+
+
+@pytest.mark.parametrize(("name", "faults"), [("a.h264", []), ("a.ts", []), ("a.mp4", ["wrong_tables"])])
+def test_intra_refresh_reads_exactly_and_only_a_container_with_flags_is_blamed(tmp_path, name, faults):
+    assert_exact(path := mux(tmp_path / name, "h264", encode("h264", more="intra-refresh=1")))
+    assert [fault.kind for fault in ff.check(path).faults] == faults
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_they_are_read_from_a_server(serve, tmp_path, name):
+    (folder := tmp_path / "files").mkdir()
+    mux(folder / name, name[:4], encode(name[:4], **OPEN))
+    url = serve("http", folder).url(name)
+    first, again = ff.Video(url), ff.Video(url)
+    assert again.counters.read_requests == 1 and numbers(first) == numbers(again) == list(range(24))
 
 
 @pytest.mark.parametrize("name", BARE)

@@ -131,7 +131,7 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
     video.codec_context.thread_count = 1
     config, places = _config(video.codec_context), _Places(source, container_format, video)
     fps = (video.codec_context.framerate if is_raw else video.guessed_rate) or _DEFAULT_FPS
-    rows, scan = array("q"), Scan(config)
+    rows, scan, has_flags = array("q"), Scan(config), not (is_raw or places.transport)
     orientation = None
     for packet in _packets(container, video):
         check_stop()
@@ -143,7 +143,7 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
             break
         time = None if is_raw else packet.pts if has_order else packet.dts
         is_key = packet.is_keyframe
-        if (is_raw or places.transport) and role not in (Role.ENTRY, Role.UNKNOWN):
+        if not has_flags and role not in (Role.ENTRY, Role.UNKNOWN):
             is_key = role <= Role.OPEN_KEY  # These files have no flags, and FFmpeg guesses.
         rows.extend((*place, is_key, NO_TIME if time is None else time, packet.is_discard))
         if orientation is None and (is_key or role <= Role.OPEN_KEY):
@@ -158,7 +158,7 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
     order = order[is_edited_out[order] == 0]
     times_ns = to_ns(times[order], video.time_base.denominator, video.time_base.numerator)
     times_ns[times[order] == NO_TIME] = NO_TIME
-    track = Track(offsets, sizes, flags == 1, times, order, times_ns, (config,))
+    track = Track(offsets, sizes, flags == 1, times, order, times_ns, (config,), has_flags=has_flags)
     track.orientation, track.broken_at = orientation or Orientation(), broken_at
     track.transport, track.has_order, track.frame_ns = places.transport, has_order, 1e9 / float(fps)
     return track, scan

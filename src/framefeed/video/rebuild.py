@@ -27,6 +27,7 @@ from framefeed.video.track import ContainerError, Track, build_index, check_limi
 MAX_CONFIG_BYTES = 1 << 26
 # How far a doubtful keyframe is followed, if no sure one comes sooner.
 _TRIAL_PACKETS = 256
+_MAX_OVERLAP = 4
 
 Flags = NDArray[np.bool_]
 
@@ -84,6 +85,10 @@ class Scan:
 
 def scan_track(source: Source, track: Track) -> Scan:
     check_limits(track)
+    # A few bytes of tables can list millions of packets, all in one place or past the end.
+    work = np.where(track.offsets + track.sizes <= source.size, track.sizes, 0).clip(1).sum()
+    if work > _MAX_OVERLAP * source.size:
+        raise ContainerError(f"its tables are wrong, and list far more packets than {source.size} bytes hold")
     scan = Scan(track.configs[0])
     for config, (first, stop) in zip(track.configs, _sections(track)):
         scan.configure(config)
@@ -151,15 +156,15 @@ def rebuilt_index(source: Source, track: Track, scan: Scan) -> StreamIndex:
 
 def _faults(track: Track, index: StreamIndex, is_key: Flags, frames: IntArray) -> dict[str, bool]:
     """What the container got wrong, and whether a reader that trusts it gets other frames for that."""
-    first = int(is_key.argmax())
+    first, flags = int(is_key.argmax()), track.is_key if track.has_flags else is_key
     shown = frames[track.packet_of_frame[frames] >= first]
     claimed = np.count_nonzero(track.packet_of_frame >= first)
     found = [
-        ((track.is_key & ~is_key).any(), "it flags packets as keyframes that are none", True),
+        ((flags & ~is_key).any(), "it flags packets as keyframes that are none", True),
         (
-            (is_key & ~track.is_key).any(),
+            (is_key & ~flags).any(),
             "it leaves keyframes unflagged",
-            not track.is_key[first] or not track.is_key[list(track.config_starts[1:])].all(),
+            not flags[first] or not flags[list(track.config_starts[1:])].all(),
         ),
         (
             track.has_order and (np.diff(shown) < 0).any(),

@@ -62,6 +62,8 @@ class Track:
     transport: Transport | None = None
     edit_starts: tuple[int, ...] = ()
     """The frames at which an edit list jumps."""
+    has_flags: bool = True
+    """Whether `is_key` is the container's word, and not a demuxer's guess."""
     has_order: bool = True
     """Whether the times are display times."""
     frame_ns: float = 4e7
