@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from framefeed.engine.buffers import BufferPool
 from framefeed.engine.codecs import Picture
-from framefeed.engine.deliver import ArrayCanvas, upright
+from framefeed.engine.deliver import ArrayCanvas, Rendering, upright
 from framefeed.engine.index import UPRIGHT, Orientation
 from framefeed.engine.pixels import PixelFormat, Size, convert, fitted_size
 from framefeed.engine.store import compact, shape_of
@@ -60,7 +60,7 @@ class AugmentedCanvas(ArrayCanvas):
     def __init__(self, pixels: PixelFormat, block_len: int, buffers: BufferPool, draws: Draws) -> None:
         super().__init__(pixels, block_len, buffers)
         self._window_len = draws.window_len
-        self._plan = cache(partial(plan_programs, pixels, draws))
+        self._plan = cache(partial(_rendering, pixels, draws))
 
     def begin_put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> "list[Job]":
         wanted = self.wanted
@@ -70,13 +70,17 @@ class AugmentedCanvas(ArrayCanvas):
                 [upright(plane, orientation) for plane in convert(picture, self.pixels, UPRIGHT)]
             )
         shape = shape_of(picture)
-        fitted, programs = self._plan(shape, getattr(picture, "dtype", _UINT8), not orientation.transpose)
+        rendering = self._plan(shape, getattr(picture, "dtype", _UINT8), not orientation.transpose)
         if wanted.content == "depth" and wanted.to_float and isinstance(picture, np.ndarray):
             codes, picture = picture, np.empty(shape, np.float32)
             wanted.to_float(codes[0], picture[0])
-        return self._jobs(
-            picture, shape[0], fitted, programs, [slot // self._window_len for slot in slots], slots
-        )
+        return self._jobs(picture, rendering, [slot // self._window_len for slot in slots], slots)
+
+
+def _rendering(
+    wanted: PixelFormat, draws: Draws, shape: tuple[int, ...], dtype: np.dtype[Any], may_be_shrunk: bool
+) -> Rendering:
+    return Rendering.of(wanted, shape[0], *plan_programs(wanted, draws, shape, dtype, may_be_shrunk))
 
 
 def plan_programs(

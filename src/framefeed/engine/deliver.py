@@ -2,8 +2,11 @@
 
 import threading
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,7 +27,7 @@ from framefeed.pixels import kernel
 from framefeed.pixels.draws import whole_picture
 
 if TYPE_CHECKING:
-    from framefeed.pixels._kernel import Job
+    from framefeed.pixels._kernel import Job, Layout
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
@@ -74,6 +77,21 @@ def check_same_kind(
         )
 
 
+class Rendering(NamedTuple):
+    """How the kernel writes one kind of picture to a canvas."""
+
+    programs: NDArray[np.void]
+    layout: "Layout"
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(cls, wanted: PixelFormat, channels: int, fitted: Size, programs: NDArray[np.void]) -> "Rendering":
+        is_float = wanted.to_float is not None
+        layout = (*(wanted.size or fitted), *wanted.corner(fitted), *fitted, is_float, wanted.channels_last)
+        return cls(programs, layout, wanted.frame_shape(channels, fitted), _FLOAT32 if is_float else _UINT8)
+
+
 class ArrayCanvas(Canvas):
     """Blocks are NumPy arrays."""
 
@@ -82,6 +100,7 @@ class ArrayCanvas(Canvas):
         self._buffers = buffers
         self._blocks: dict[int, NDArray[Any]] = {}
         self._lock = threading.Lock()
+        self._renderings: dict[tuple[Any, ...], Rendering | None] = {}
         self._is_full_rgb = (
             pixels.content == "rgb" and not pixels.bgr and pixels.to_float in (None, unit_floats)
         )
@@ -94,10 +113,9 @@ class ArrayCanvas(Canvas):
         turned = wanted.rotate and any(orientation)
         first = None
         if self._is_full_rgb and not turned and not isinstance(picture, np.ndarray):
-            size = picture.height, picture.width
-            if wanted.size in (None, size) and kernel_is_exact(picture):
+            if rendering := self._whole_rendering(picture):
                 # Converting again, from planes that are in the processor's cache, is quicker than a copy.
-                return self._jobs(picture, 3, size, whole_picture(size), [0] * len(slots), slots)
+                return self._jobs(picture, rendering, repeat(0), slots)
             if not (wanted.size or wanted.to_float or wanted.channels_last) and (
                 direct := planar_converter(picture)
             ):
@@ -109,20 +127,23 @@ class ArrayCanvas(Canvas):
             self._frame(slot, first.shape, first.dtype)[...] = first
         return []
 
+    def _whole_rendering(self, frame: av.VideoFrame) -> Rendering | None:
+        """None unless the kernel gives exactly what FFmpeg would."""
+        size = frame.height, frame.width
+        kind = frame.format.name, size, frame.colorspace, frame.color_range, frame.interlaced_frame
+        if kind not in self._renderings:
+            is_exact = self.wanted.size in (None, size) and kernel_is_exact(frame)
+            self._renderings[kind] = (
+                Rendering.of(self.wanted, 3, size, whole_picture(size)) if is_exact else None
+            )
+        return self._renderings[kind]
+
     def _jobs(
-        self,
-        picture: Picture,
-        channels: int,
-        fitted: Size,
-        programs: Any,
-        numbers: list[int],
-        slots: list[int],
+        self, picture: Picture, rendering: Rendering, numbers: Iterable[int], slots: list[int]
     ) -> "list[Job]":
         """Each slot gets the picture through the program of that number."""
-        wanted, planes = self.wanted, kernel.planes_of(picture)
-        shape, is_float = wanted.frame_shape(channels, fitted), wanted.to_float is not None
-        layout = (*(wanted.size or fitted), *wanted.corner(fitted), *fitted, is_float, wanted.channels_last)
-        dtype, length = _FLOAT32 if is_float else _UINT8, self.block_len
+        planes, length = kernel.planes_of(picture), self.block_len
+        programs, layout, shape, dtype = rendering
         return [
             (planes, programs, number, layout, self._block(slot // length, shape, dtype), slot % length)
             for number, slot in zip(numbers, slots)
