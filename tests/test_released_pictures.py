@@ -61,6 +61,7 @@ def opened(released, tmp_path_factory):  # noqa: F811
     for name, make in (SOUND | CORRECTED | REFUSED).items():
         # Opening reads the first picture with no cache, so a picture that is refused comes second.
         write_pictures(root / f"data/{name}.mcap", SOUND["jpeg"]() if name in REFUSED else make(), make())
+    write_pictures(root / "data/narrowed.mcap", SOUND["jpeg"](), still(GREY, "mono16; png compressed mono8"))
     make_recording(root / "data/video.mcap", 24)
     halves = []
     for whole in video_messages(encode(6, "hevc", options=SLICED["hevc"]), "hevc"):
@@ -96,6 +97,18 @@ def test_only_sound_pictures_hit(opened, name):
     for item, expected in zip(cached.__getitems__(rows), plain.__getitems__(rows), strict=True):
         assert np.array_equal(item["cam"], expected["cam"])
     assert cached.counters.cache_hits == (len(plain) if name in (*SOUND, "video") else 0)
+    cached.__getitems__(rows)
+    hits = cached.counters.cache_hits
+    for item, expected in zip(cached.__getitems__(rows), plain.__getitems__(rows), strict=True):
+        assert np.array_equal(item["cam"], expected["cam"])
+    assert cached.counters.cache_hits - hits == len(plain)
+
+
+def test_a_doubtful_picture_from_the_cache_has_its_warning(opened):
+    cached, _ = opened("narrowed")
+    with pytest.warns(UserWarning, match="dropped the low bits"):
+        cached[1]
+    assert cached.counters.cache_hits == 1
 
 
 @pytest.mark.parametrize("name", [*REFUSED, "JPEG", "PNG"])

@@ -2,7 +2,6 @@
 does not show what it means. All end in `encodings.py`, so a picture is the same however it was stored.
 """
 
-from contextlib import suppress
 from typing import Any
 
 import av
@@ -55,15 +54,26 @@ def gives_depth(config: CodecConfig, data: Buffer) -> bool:
     return config.codec == COMPRESSED_DEPTH
 
 
-def is_plain(config: CodecConfig, data: Buffer) -> bool:
-    """Whether a single picture is whole, and is the same to a reader that heeds only how `format` begins."""
+def is_recast(config: CodecConfig) -> bool:
+    """Whether its pictures may be others to a reader that heeds only how `format` begins."""
+    if config.codec in (LUMA, MOSAIC):
+        return True
     form = config.extradata.decode(errors="replace")
-    with suppress(CodecError):
+    if config.codec == COMPRESSED_DEPTH:
+        return is_inverse(form) != form.partition(" ")[2].startswith("32f")
+    return config.codec == STILL and form.startswith(_RECAST)
+
+
+def is_sound(config: CodecConfig, data: Buffer) -> bool:
+    """Whether a single picture can be decoded. That is quicker to find out than to do."""
+    try:
         if config.codec == STILL:
-            return not form.startswith(_RECAST) and _still(form, data, roughly=True) is not None
-        if config.codec in (RAW, COMPRESSED_DEPTH) and _SingleCodec(config).decode(data, 0):
-            return config.codec == RAW or is_inverse(form) == form.partition(" ")[2].startswith("32f")
-    return False
+            _still(config.extradata.decode(errors="replace"), data, roughly=True)
+        else:
+            _SingleCodec(config).decode(data, 0)
+    except CodecError:
+        return False
+    return True
 
 
 class _SingleCodec(Codec):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import CodecConfig, Gop, Packets, Places
-from framefeed.engine.raw_codec import gives_depth, is_plain
+from framefeed.engine.raw_codec import gives_depth, is_recast, is_sound
 from framefeed.errors import BadValueError, warn_of
 from framefeed.process import process_lock
 from framefeed.recording.cameras import CAMERA_TYPES, Packet, camera_type, packet_of
@@ -296,16 +296,25 @@ class TopicStream(TimedStream):
         return [partial(self._vouch, first, stop - 1) for first, stop in spans]
 
     def _vouch(self, key: int, number: int) -> bool:
-        chain = self._chain
-        with suppress(MessageError):
+        if self._vouched[number]:
+            return True
+        chain, is_split = self._chain, False
+        data: Buffer = b""
+        try:
             if self._is_video:
-                config, _ = key_config(chain, key, b"")
-                self._check_kind(config, b"")
+                config, doubt = key_config(chain, key, data)
                 is_split = chain.has_extras and any(map(chain.rest, range(key, number + 1)))
-                return config.codec in VIDEO_CODECS and not is_split
-            if not self._vouched[number]:
-                config, data, _ = _packet(self._container, self._topic, number)
-                self._check_kind(config, data)
-                self._vouched[number] = is_plain(config, data)
-            return bool(self._vouched[number])
-        return False
+            else:
+                config, data, label = _packet(self._container, self._topic, number)
+                doubt = label.doubt
+            self._check_kind(config, data)
+        except MessageError:
+            return False
+        if is_split or is_recast(config):
+            self.released_identity = None  # So that its frames are stored afresh from here on.
+            return False
+        if doubt:
+            self._warn(doubt)
+        is_video = config.codec in VIDEO_CODECS
+        self._vouched[number] = is_video if self._is_video else not is_video and is_sound(config, data)
+        return bool(self._vouched[number])
