@@ -97,28 +97,29 @@ class Chain:
         return unseen
 
     def headers(self, number: int) -> Headers:
-        if not self._headers_id[number]:
+        if not (known := self._headers_id.item(number)):
             try:
                 headers, head, self._sequence[number] = self._inspect(number)
                 self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
             except MessageError as error:
                 headers = Headers(Label(""), _UNREADABLE[isinstance(error, FragmentError)])
             self.has_extras |= headers.role in _NO_FRAME
-            self._headers_id[number] = self._headers.id_of(headers)
-        return self._headers[self._headers_id[number]]
+            self._headers_id[number] = known = self._headers.id_of(headers)
+        return self._headers[known]
 
     def start(self, number: int) -> int:
         """The message at which decoding must start for this one's picture, or a `Fault`."""
         key = self._resolve(number)
-        role = int(self._roles[number])
+        role = self._roles.item(number)
         if role in _NO_FRAME:
             return Fault.NO_PICTURE
         if key < 0:
             return key
-        if not self._ending[number]:
-            self._ending[number] = self._end(number)
-        if self._ending[number] < 0:
-            return int(self._ending[number])
+        ending: int = self._ending.item(number)
+        if not ending:
+            self._ending[number] = ending = self._end(number)
+        if ending < 0:
+            return ending
         if role != Role.LEADING.value:
             return key
         if not key or self._roles[key] == Role.KEY.value:
@@ -199,16 +200,18 @@ class Chain:
                 yield before, number
 
     def _resolve(self, number: int) -> int:
+        if self._anchor.item(number):
+            return self._key_of(number)
         first = number
-        while first and not self._anchor[first] and self.headers(first).role not in _KEYS:
+        while first and not self._anchor.item(first) and self.headers(first).role not in _KEYS:
             first -= 1
-        for each in range(first + bool(self._anchor[first]), number + 1):
+        for each in range(first + bool(self._anchor.item(first)), number + 1):
             key = self._step(each)
             self._anchor[each] = key + (key >= 0)
         return self._key_of(number)
 
     def _key_of(self, number: int) -> int:
-        anchor = int(self._anchor[number])
+        anchor: int = self._anchor.item(number)
         return anchor - (anchor > 0)
 
     def _step(self, number: int) -> int:
@@ -239,7 +242,7 @@ class Chain:
 
     def _skips(self, number: int) -> bool:
         """Whether the sequence numbers show a loss just before this message."""
-        return int(self._sequence[number]) - int(self._sequence[number - 1]) > 1 and self._lost_before(number)
+        return self._sequence.item(number) - self._sequence.item(number - 1) > 1 and self._lost_before(number)
 
     def _follows(self, number: int, key: int) -> bool:
         """Whether nothing is missing just before this message. See Note [Lost messages]."""

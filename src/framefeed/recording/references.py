@@ -11,6 +11,7 @@ What is left is a jump in log time. A camera that pauses makes one too, so it on
 """
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from framefeed.engine.syntax import (
@@ -87,6 +88,7 @@ def _h264_follows(sps: bytes, head: bytes, previous_head: bytes) -> bool:
     return sequence.allows_gaps or step == 1 or (this.is_field and not step)
 
 
+@lru_cache(maxsize=8)  # Each slice is compared with the one before it, and then with the next.
 def _h264_slice(sequence: H264Sequence, head: bytes) -> _H264Slice:
     if not head[0]:
         return _H264Slice()
@@ -98,10 +100,11 @@ def _h264_slice(sequence: H264Sequence, head: bytes) -> _H264Slice:
     return _H264Slice(slice_type % 5 == 1, frame_num, is_field, bits.take(sequence.order_bits))
 
 
-def _hevc_picture(sps: bytes, sets: tuple[ParameterSet, ...], head: bytes) -> tuple[int, set[int]]:
+@lru_cache(maxsize=8)
+def _hevc_picture(sps: bytes, sets: tuple[ParameterSet, ...], head: bytes) -> tuple[int, frozenset[int]]:
     """The low bits of a picture's order count, and of those of the pictures that it keeps for reference."""
     if not any(head):
-        return 0, set()
+        return 0, frozenset()
     sequence = hevc_sequence(sps)
     plane_bits, width, stored = sequence.plane_bits, sequence.order_bits, sequence.reference_sets
     bits = Bits(head[2:])
@@ -118,4 +121,4 @@ def _hevc_picture(sps: bytes, sets: tuple[ParameterSet, ...], head: bytes) -> tu
         distances = stored[at_most(bits.take((len(stored) - 1).bit_length()), len(stored) - 1)]
     else:
         distances = hevc_distances(bits, stored, in_slice=True)
-    return order, {(order + distance) % (1 << width) for distance in distances}
+    return order, frozenset((order + distance) % (1 << width) for distance in distances)
