@@ -48,6 +48,7 @@ def deep_png(pixels):
 
 
 UYVY = np.dstack([np.tile(np.uint8([90, 240]), (64, 48)), GREY])
+TWO_ZEROS_RVL = struct.pack("<iff3I", 0, 0, 0, 2, 1, 0x20000000)
 SAME_AS_RAW = {
     "colour": ((RGB, "rgb8"), lambda: still(RGB, "rgb8; png compressed bgr8")),
     "bgr": ((RGB[..., ::-1], "bgr8"), lambda: still(RGB, "bgr8; png compressed bgr8")),
@@ -125,11 +126,12 @@ def test_a_bayer_cameras_colour_video_is_a_mosaic_only_if_it_is_grey(record):
         (lambda: raw(np.vstack([RGB, RGB[:32]]), "rgb8"), RGB, "ambiguous_format"),
         (lambda: raw(RGB * np.uint16(257), "rgb16"), RGB, "narrowed"),
         (lambda: still(deep_png(RGB * np.uint16(257)), "png"), RGB, "narrowed"),
+        (lambda: still(RGB, "32FC3; png compressed bgr8"), RGB, "narrowed"),
         (lambda: still(GREY, "mono16; png compressed mono8"), np.dstack([GREY] * 3), "narrowed"),
         (lambda: still(GREY, "bayer_rggb8; png compressed mono8"), np.dstack([GREY] * 3), "narrowed"),
         (lambda: video(DEPTH % 4096, "16UC1; h265", "hevc", "gray12le"), DEPTH[..., None] % 4096, "narrowed"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_doubtful_picture_is_given_with_one_warning(record, make, expected, kind):
     picture, kinds = heard(record(*[make()] * 3))
@@ -170,9 +172,15 @@ def test_vp9_keyframes_say_their_bits(head, bits):
         (lambda: video(GREY, "hevc;gray;mono8;16UC1", "hevc", "gray"), "8-bit grey, so the values are lost"),
         (lambda: still(image_file(RGB, "JPEG") * 2, "jpeg"), "more than one picture"),
         (lambda: still(image_file(RGB) * 2, "png"), "more than one picture"),
+        (lambda: still(image_file(RGB) + bytes(40) + image_file(RGB, "JPEG"), "png"), "more than one"),
+        (lambda: still(image_file(RGB, "JPEG") + image_file(RGB), "jpeg"), "more than one picture"),
+        (lambda: still(image_file(RGB, "WEBP") * 2, "webp"), "more than one picture"),
+        (lambda: still(image_file(RGB, "BMP") * 2, "bmp"), "more than one picture"),
+        (lambda: still((bytes(12) + image_file(DEPTH)) * 2, "16UC1; compressedDepth"), "more than one"),
+        (lambda: still(TWO_ZEROS_RVL * 2, "16UC1; compressedDepth rvl"), "more than one picture"),
         (lambda: raw(np.vstack([RGB, RGB]), "rgb8"), "but holds"),
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_a_picture_that_has_lost_its_meaning_is_refused(record, make, cause):
     warnings.simplefilter("ignore")

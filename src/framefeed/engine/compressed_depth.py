@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from framefeed.engine.codecs import CodecError, Picture
 from framefeed.engine.encodings import check_size
-from framefeed.engine.image_codec import read_samples
+from framefeed.engine.image_codec import MANY_PICTURES, read_samples
 from framefeed.storage.source import Buffer
 
 _DEPTH_HEADER = struct.Struct("<iff")
@@ -62,6 +62,8 @@ def _rvl(data: Buffer) -> NDArray[np.uint16]:
         position, left = position + 2 + filled, left - zeros - filled
     if left or position > len(numbers):
         raise CodecError(f"its RVL runs do not add up to {width}x{height} pixels")
+    if bytes(data[:8]) in bytes(data[8 + ends[position - 1] // 2 :]):
+        raise CodecError(MANY_PICTURES)
     steps = numbers[:position][~is_count[:position]]
     codes = np.zeros(width * height, np.uint16)
     codes[(np.arange(len(runs)) % 2 == 1).repeat(runs)] = np.cumsum(steps >> 1 ^ -(steps & 1))

@@ -44,6 +44,7 @@ _COLOUR = {
 }
 _DEPTH = {"mono16": "u2", "16uc1": "u2", "32fc1": "f4"}
 _MEASURE = re.compile("mono16|(16|32|64)[usf]c1")
+_DEEP_COLOUR = re.compile(r"(rgba?|bgra?|bayer_\w+)16|(16|32|64)[usf]c[2-4]")
 _HIGH_BYTES = {"rgb48": "rgb24", "bgr48": "bgr24", "rgba64": "rgba", "bgra64": "bgra"}
 # A driver may round its buffer up to this.
 _PAGE_BYTES = 4096
@@ -54,8 +55,12 @@ def is_measure(encoding: str) -> bool:
     return bool(_MEASURE.fullmatch(encoding))
 
 
+def is_deep_colour(encoding: str) -> bool:
+    return bool(_DEEP_COLOUR.fullmatch(encoding))
+
+
 def is_encoding(word: str) -> bool:
-    return word in _COLOUR or is_measure(word)
+    return word in _COLOUR or is_measure(word) or is_deep_colour(word)
 
 
 def packed_size(encoding: str, width: int, height: int) -> tuple[int, int]:

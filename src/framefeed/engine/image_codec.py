@@ -20,6 +20,7 @@ from framefeed.engine.codecs import Codec, CodecError, Picture
 from framefeed.engine.index import MAX_PIXELS, CodecConfig
 from framefeed.storage.source import Buffer
 
+MANY_PICTURES = "the data holds more than one picture, and a frame is one message"
 _PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 # By the bit depth and the colour type in the header.
 _PNG_DEEP_CHANNELS = {b"\x10\0": 1, b"\x10\4": 2, b"\x10\2": 3, b"\x10\6": 4}
@@ -64,7 +65,7 @@ def read_image(data: Buffer, *, roughly: bool = False) -> Still:
         again, _ = _decoded(versions[-1], _MARKS[1], roughly)
         if still.pixels.tobytes() != again.pixels.tobytes():
             raise CodecError(f"{_NOT_WHOLE} (its data stops before its last rows)")
-    return still._replace(has_more=True) if data.find(jpeg.MAGIC, end) >= 0 else still
+    return still._replace(has_more=True) if _has_another(data, end) else still
 
 
 def is_whole(data: Buffer) -> bool:
@@ -79,7 +80,7 @@ def read_samples(data: Buffer, *, roughly: bool = False) -> NDArray[Any]:
     """An image file's (height, width, channels): 8 bits, or one channel of uint16 or float32."""
     pixels, mode, has_more = read_image(data, roughly=roughly)
     if has_more:
-        raise CodecError("the data holds more than one picture, and a frame is one message")
+        raise CodecError(MANY_PICTURES)
     if not _MODES.fullmatch(mode):
         raise CodecError(f"its channels are {mode}, not grey or RGB")
     if pixels.dtype == bool:
@@ -142,11 +143,16 @@ def _decoded(data: bytes, mark: int, roughly: bool) -> tuple[Still, bool]:
         image.decodermaxblock = len(data)
         image.load()
         is_marked = any(canvas.getpixel(place) == colour for canvas, place, colour in marked)
-        ends = {"PNG": file.tell(), "WEBP": 8 + _number(data, 4), "BMP": _number(data, 2)}
-        follows = image.format in ends and data.find(data[:2], ends[image.format], ends[image.format] + 6) > 0
-        has_more = follows or getattr(image, "is_animated", False)
+        end = {"PNG": file.tell(), "WEBP": 8 + _number(data, 4)}.get(image.format, len(data))
+        follows = image.format == "BMP" and data.startswith(b"BM", _number(data, 2) or len(data))
+        has_more = follows or _has_another(data, end) or getattr(image, "is_animated", False)
         shown = image.convert("RGB") if image.mode == "P" else image
         return Still(np.asarray(shown), shown.mode, has_more), is_marked
+
+
+def _has_another(data: bytes, end: int) -> bool:
+    """Whether a further file begins after the first one's end, and any padding."""
+    return end < len(data) and any(data.find(magic, end) >= 0 for magic in (jpeg.MAGIC, _PNG_MAGIC, b"WEBP"))
 
 
 def _number(data: bytes, offset: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.engine.encodings import RAW, is_measure, packed_size, raw_config
+from framefeed.engine.encodings import RAW, is_deep_colour, packed_size, raw_config
 from framefeed.engine.image_codec import deep_channels
 from framefeed.engine.index import CodecConfig
 from framefeed.engine.raw_codec import STILL
@@ -71,7 +71,7 @@ def _raw_doubt(encoding: str, width: int, height: int, step: int, size: int) -> 
             f"it declares {width}x{height} {encoding}, which leaves {size - rows * row_bytes} bytes unread"
         )
         return Doubt("ambiguous_format", cause, "Look at a frame. If it is wrong, correct the publisher.")
-    return DEEP_COLOUR if "16" in encoding and not is_measure(encoding) else None
+    return DEEP_COLOUR if is_deep_colour(encoding) else None
 
 
 def _text(message: Any, name: str) -> str:

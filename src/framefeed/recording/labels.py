@@ -13,7 +13,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from framefeed.engine.encodings import is_encoding, is_measure
+from framefeed.engine.encodings import is_deep_colour, is_encoding, is_measure
 from framefeed.engine.index import CodecConfig
 from framefeed.engine.raw_codec import COMPRESSED_DEPTH, LUMA, MOSAIC, STILL, recast_config
 from framefeed.recording.messages import UnsupportedError
@@ -114,7 +114,7 @@ def _stored(text: str, original: str, converted: str) -> tuple[str, Doubt | None
         lost = "the low bits" if original == "mono16" else "the colour"
         cause = f"its format, {text!r}, says that the recorder dropped {lost}"
         return stored, Doubt("narrowed", cause, _RECORD_RAW)
-    return stored, DEEP_COLOUR if "16" in original else None
+    return stored, DEEP_COLOUR if is_deep_colour(original) else None
 
 
 @lru_cache(maxsize=64)

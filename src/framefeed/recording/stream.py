@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.engine.image_codec import MANY_PICTURES
 from framefeed.engine.index import CodecConfig, Gop, Packets, Places
 from framefeed.engine.raw_codec import gives_depth, is_recast, is_sound
 from framefeed.errors import BadValueError, warn_of
@@ -192,7 +193,7 @@ class TopicStream(TimedStream):
             why = error
         else:
             why = UnsupportedError(
-                "the data holds more than one picture, and a frame is one message",
+                MANY_PICTURES,
                 "Publish one picture a message, or join the messages' data in a file for ff.Video.",
             )
         why.args = why.args if first == frame_id else (f"it rests on message {first}, where {why}",)
