@@ -4,8 +4,11 @@
     PYTHONPATH=src:tests python fuzz/mcap_reader.py -max_total_time=60 -timeout=10 -rss_limit_mb=2048
 
 The options are libFuzzer's. Seeds are made afresh, without checksums, so that changes reach the parsers.
+An input that begins with "P" is a format, a newline and a picture; one with "S" is a ROS schema. These go
+straight to their parsers, since few changes to a whole file leave its lengths right.
 """
 
+import io
 import struct
 import sys
 import tempfile
@@ -16,17 +19,29 @@ from pathlib import Path
 
 import atheris
 import numpy as np
+from PIL import Image
 
 with atheris.instrument_imports(include=["framefeed"]):
     import framefeed as ff
+    import framefeed.checking.check
     import framefeed.engine.raw_codec
     import framefeed.recording.dataset
     import framefeed.recording.episode
 
+from framefeed.engine.codecs import CodecError
+from framefeed.engine.index import CodecConfig
+from framefeed.engine.raw_codec import gives_depth, is_sound, robot_codec
+from framefeed.recording.headers import read_headers
+from framefeed.recording.labels import VIDEO_CODECS, read_label, video_config
+from framefeed.recording.messages import MessageError, decoder_for
+from framefeed.recording.records import Schema
+from framefeed.recording.sample_depth import sample_depth
+from support.pictures import DEPTH, GREY, MOSAIC, RGB, SLICED, still, unit_messages, video
 from support.recordings import (
     CAMERA,
     JOINTS,
     Message,
+    encode,
     image_file,
     joint_messages,
     painted_packets,
@@ -36,7 +51,38 @@ from support.recordings import (
 )
 
 
+def image_seeds():
+    for kind, pixels, options in [
+        ("JPEG", RGB, {}),
+        ("JPEG", RGB, {"progressive": True}),
+        ("JPEG", GREY, {"restart_marker_blocks": 1, "optimize": True}),
+        *[(kind, RGB, {}) for kind in ("PNG", "WEBP", "BMP", "TIFF")],
+        *[(kind, DEPTH, {}) for kind in ("PNG", "TIFF")],
+    ]:
+        Image.fromarray(pixels[:18, :24]).save(file := io.BytesIO(), kind, **options)
+        for form in (
+            "jpeg",
+            "16UC1; png",
+            "bayer_rggb8; png compressed",
+            "rgb8; tiff compressed rgb8",
+            "nv12",
+        ):
+            yield still(file.getvalue(), form)
+    yield still(struct.pack("<iff", 0, 1, 2) + image_file(DEPTH[:4, :4]), "32FC1; compressedDepth png")
+
+
 def write_seeds(folder):
+    videos = [
+        video(DEPTH % 1024, "16UC1; h264", "h264", "gray10le"),
+        video(DEPTH % 4096, "h265", "hevc", "gray12le"),
+        video(MOSAIC, "hevc;nv12;bayer_grbg8;bayer_grbg8", "hevc", "yuv420p"),
+        video(RGB, "av1/bayer_rggb8", "av1", "yuv420p10le", source="rgb24"),
+    ]
+    for n, (_, fields) in enumerate([*image_seeds(), *videos]):
+        (folder / f"picture-{n}").write_bytes(f"P{fields['format']}\n".encode() + fields["data"])
+    rule = b"=" * 80
+    (folder / "msg").write_bytes(b"SHeader h\r\nint8 A=1\na/C[2] c\n" + rule + b"\nMSG: a/C\nfloat64 x # y")
+    (folder / "idl").write_bytes(b"S\nIDL: a/msg/B\nmodule a { module msg { struct B { double x; }; }; };")
     pixels = np.arange(64, dtype=np.uint16).reshape(8, 8)
     raw = {"width": 8, "height": 8, "step": 16, "data": pixels.tobytes()}
     rvl = struct.pack("<iff4I", 0, 1, 0, 2, 1, 0x02220000, 0)
@@ -51,6 +97,8 @@ def write_seeds(folder):
     topics += [
         video_messages(painted_packets(6, codec, gop=3), codec) for codec in ("h264", "hevc", "vp9", "av1")
     ]
+    topics += [[Message(CAMERA, name, "cdr", tick_ns(0), fields)] for name, fields in videos]
+    topics += [unit_messages(codec, encode(3, codec, options=options)) for codec, options in SLICED.items()]
     layouts = [{"compression": name} for name in ("none", "zstd", "lz4")] + [{"use_chunking": False}]
     for n, messages in enumerate(topics):
         for m, layout in enumerate(layouts):
@@ -69,17 +117,47 @@ def read(path):
     with suppress(ff.FramefeedError):
         features = {"state": f"{JOINTS}.position"}
         ff.RecordingDataset(path, 30, features=features, clock="capture", array_type="numpy")[0]
+    with suppress(ff.FramefeedError):
+        ff.check(path)
+
+
+def read_picture(text, data):
+    with suppress(MessageError, CodecError):
+        label = read_label(text, True)
+        config = CodecConfig(label.codec, label.stored.encode(errors="replace"))
+        if label.codec in VIDEO_CODECS:
+            sets = read_headers(label, data)[0].sets_before
+            config, _ = video_config(label, b"", *sample_depth(label.codec, sets, data))
+        is_depth = gives_depth(config, data)
+        if config.codec not in VIDEO_CODECS:
+            is_sound(config, data)
+            codec = robot_codec(config)
+            for _, picture in codec.decode(data, 0) + codec.decode(None, 0):
+                assert picture is None or isinstance(picture, np.ndarray) == is_depth
+
+
+def read_schema(text):
+    for language in ("ros1msg", "ros2idl" if b"module" in text else "ros2msg"):
+        with suppress(MessageError):
+            decoder_for(Schema("a/msg/B", language, text), "cdr")(b"\0\1" + bytes(200))
 
 
 def main():
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
         seeds, path = Path(name, "seeds"), Path(name, "input.mcap")
+        seeds.mkdir()
         write_seeds(seeds)
 
         def try_one(data):
-            path.write_bytes(data)
-            read(path)
+            if data.startswith(b"P"):
+                text, _, picture = data[1:].partition(b"\n")
+                read_picture(text[:200].decode(errors="replace"), picture)
+            elif data.startswith(b"S"):
+                read_schema(data[1:])
+            else:
+                path.write_bytes(data)
+                read(path)
 
         atheris.Setup([*sys.argv, str(seeds)], try_one)
         atheris.Fuzz()
