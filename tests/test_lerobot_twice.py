@@ -87,18 +87,22 @@ def video(frames=lambda numbers: numbers, times=None, **encoding):
     return spoil
 
 
-def joined_with_a_spare_frame(root):
-    """As lerobot joins episodes' videos, when the first has a frame more than its rows."""
-    with av.open(str(root / "videos/cam/chunk-000/file-001.mp4"), "w") as joined:
-        stream, count = None, 0
-        for episode in SECOND:
-            numbers = [code(episode, frame) for frame in range(LENGTHS[episode] + (episode == 3))]
-            with av.open(str(write_video(root / "part.mp4", numbers, gop=2))) as part:
-                stream = stream or joined.add_stream_from_template(part.streams.video[0])
-                for packet in filter(lambda packet: packet.size, part.demux()):
-                    packet.pts = packet.dts = round(count / 30 / packet.time_base)
-                    packet.stream, count = stream, count + 1
-                    joined.mux(packet)
+def joined(lengths, gop=2):
+    """Write the second video as lerobot joins episodes' videos, from parts of these lengths."""
+
+    def spoil(root):
+        with av.open(str(root / "videos/cam/chunk-000/file-001.mp4"), "w") as whole:
+            stream, count = None, 0
+            for episode, length in zip(SECOND, lengths):
+                numbers = [code(episode, frame) for frame in range(length)]
+                with av.open(str(write_video(root / "part.mp4", numbers, gop=gop))) as part:
+                    stream = stream or whole.add_stream_from_template(part.streams.video[0])
+                    for packet in filter(lambda packet: packet.size, part.demux()):
+                        packet.pts = packet.dts = round(count / 30 / packet.time_base)
+                        packet.stream, count = stream, count + 1
+                        whole.mux(packet)
+
+    return spoil
 
 
 def column(name, change):
@@ -145,11 +149,26 @@ CASES = {
     ),
     "frames lost inside": (video(lambda n: n[:4] + n[6:]), SECOND, [5], ["missing_frames"], FIRST),
     "a spare frame at a seam": (
-        joined_with_a_spare_frame,
+        joined([9, 6, 4]),
         [4, 5],
         [],
         ["spare_frames"],
         FIRST,
+    ),
+    "frames lost after a seam": (joined([8, 4, 4], gop=3), [4, 5], [5], ["missing_frames"], [0, 1, 2, 3]),
+    "an offset past the next episode": (
+        entries(begin={3: 18}, end={3: 26}),
+        [],
+        [3],
+        ["wrong_offset"],
+        FIRST,
+    ),
+    "swapped offsets, a frame apart": (
+        entries(begin={0: 6, 1: 0}, end={0: 13, 1: 6}),
+        [0, 1],
+        [1],
+        ["wrong_offset"],
+        [2, 3, 4, 5],
     ),
     "swapped video files": (
         entries(file={0: 1, 1: 1, 2: 1, 3: 0, 4: 0, 5: 0}),
@@ -274,9 +293,9 @@ def test_no_option_is_advised_that_would_give_a_neighbour(root, name):
 
 def test_the_advised_tolerance_gives_each_row_its_own_frame(root):
     video(times=lambda t: [n + 0.3 * (n % 2) for n in t])(root)
-    with pytest.raises(ValueError, match=r"tolerance_s=0\.02\."):
+    with pytest.raises(ValueError, match=r"tolerance_s=0\.01\."):
         read(root)[:]
-    assert outcome(root, tolerance_s=0.02) == ([], [], [])
+    assert outcome(root, tolerance_s=0.01) == ([], [], [])
 
 
 @pytest.mark.parametrize("version", ["v2.0", "v2.1"])
@@ -286,6 +305,21 @@ def test_a_video_of_one_episode_that_starts_late(tmp_path, version):
     assert outcome(tmp_path, frames_by="position") == ([], [], [])
     assert outcome(tmp_path, tolerance_s=0.1) == (ALL, [], ["wrong_offset"])
     assert ff.check(tmp_path, tolerance_s=0.1).safe_episodes == []
+
+
+def test_two_videos_a_frame_apart_in_each_others_places(tmp_path):
+    one, other = sorted(make_dataset(tmp_path, "v2.1", LENGTHS).glob("videos/*/*/*"))[:2]
+    longer = other.read_bytes()
+    shutil.copy(one, other)
+    one.write_bytes(longer)
+    assert outcome(tmp_path) == ([0, 1], [1], ["missing_frames", "spare_frames"])
+    assert ff.check(tmp_path).unsafe_episodes == [0, 1]
+
+
+def test_a_report_where_no_entry_can_be_used(root):
+    entries(stop=dict.fromkeys(ALL))(root)
+    report = ff.check(root)
+    assert report.unsafe_episodes == ALL == [f.episode for f in report.faults if f.kind == "bad_metadata"]
 
 
 def test_by_position_with_too_few_frames(tmp_path):
@@ -475,6 +509,14 @@ def test_a_bad_line_of_an_episode_that_is_left_out(tmp_path):
     path.write_text(path.read_text().replace('"length": 7', '"length": null'))
     assert outcome(tmp_path, [0, 2])[:2] == ([], [])
     assert ff.check(tmp_path).unsafe_episodes == [1]
+
+
+def test_a_task_number_that_is_text_is_named(tmp_path):
+    path = make_dataset(tmp_path, "v2.1", LENGTHS) / "meta/tasks.jsonl"
+    path.write_text(path.read_text().replace('"task_index": 1', '"task_index": "1"'))
+    assert outcome(tmp_path, [0, 2]) == ([], [], [])
+    with pytest.raises(ValueError, match='entry 2 has task_index "1"'):
+        read(tmp_path)[6]
 
 
 def test_a_fault_in_a_camera_that_is_left_out(root):

@@ -9,7 +9,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.checking.faults import Faults
-from framefeed.checking.offsets import offset_faults
+from framefeed.checking.offsets import misplaced_videos, offset_faults
 from framefeed.checking.streams import ONE_SIZE, cut_frames, cut_off, early_end, verified, wrong_tables
 from framefeed.engine.index import Stream
 from framefeed.engine.pixels import Size
@@ -57,11 +57,12 @@ class CameraCheck:
 
     def run(self, advance: Advance) -> None:
         camera, table = self._camera, self._table
-        lengths = np.diff(table.selection.edges)
+        lengths, counts = np.diff(table.selection.edges), {}
         for slots in by_file(self._meta, camera.file_of_slot, self._index_videos):
             try:
                 if isinstance(camera, VideoCamera):
                     stream = self._checked_video(camera, slots)
+                    counts[int(camera.file_of_slot[slots[0]])] = stream.name, len(stream)
                 else:
                     table.file(int(slots[0])).parquet.read([self._key], [])
             except FramefeedError as error:
@@ -78,6 +79,8 @@ class CameraCheck:
             if isinstance(camera, VideoCamera):
                 for slot, fault, stops in offset_faults(camera, table, stream, slots):
                     self._add(fault, [slot], stops_training=stops, **self._way_round(slot, fault))
+        for slots, fault in misplaced_videos(camera, counts) if isinstance(camera, VideoCamera) else ():
+            self._add(fault, slots)
         self._check_sizes()
 
     def _checked_video(self, camera: VideoCamera, slots: IntArray) -> FileStream:
@@ -126,10 +129,8 @@ class CameraCheck:
 
     def _way_round(self, slot: int, error: FramefeedError) -> dict[str, Any]:
         """The fault's fields for an option that gives each row its own frame."""
-        if not isinstance(camera := self._camera, VideoCamera) or error.kind not in (
-            "no_frame",
-            "wrong_offset",
-        ):
+        camera = self._camera
+        if not isinstance(camera, VideoCamera) or error.kind not in ("no_frame", "wrong_offset"):
             return {}
         verdict = camera.verdict(slot, camera.stream(slot))
         if verdict.tolerance_s and error.kind == "no_frame":

@@ -22,6 +22,8 @@ def check_dataset(subject: Subject, faults: Faults, decode: bool, progress: Prog
     """Gives the episodes that were checked."""
     meta = subject.meta
     _check_metadata(meta, faults)
+    if len(meta.episodes._faults) == len(meta.episodes):
+        return sorted(meta.episodes._faults)
     table = Table(meta, subject.selection, faults.doubt)
     unreadable = _check_data_files(meta, table, faults, progress)
     for slot, episode in enumerate(table.selection.numbers.tolist()):

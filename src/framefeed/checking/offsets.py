@@ -1,12 +1,11 @@
 """Offsets that disagree with a video or its rows, beyond what reading the rows would meet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, counted
-from framefeed.lerobot.alignment import spare_frames
 from framefeed.lerobot.table import Table
 from framefeed.lerobot.videos import VideoCamera
 from framefeed.video.stream import FileStream
@@ -54,13 +53,28 @@ def offset_faults(
 
     if has_all or any(verdict.refusal for verdict in verdicts):
         return
-    end_s = max(offsets.most_end_s[in_file].max(), lasts_s.max() + frame_s)
-    unused = []
-    if (frames_s > end_s - frame_s / 4).sum() == 1 and in_file.stop - in_file.start == 1:
-        unused.append(spare_frames(name, 1, len(stream)))
     if before := int((frames_s < offsets.from_s[in_file.start] - frame_s / 2).sum()):
         cause = f"{name} has {counted(before, 'frame')} before its first listed episode."
-        unused.append(
-            BadValueError(cause, kind="spare_frames", file=name, remedy="Trim it, if they are not needed.")
+        error = BadValueError(
+            cause, kind="spare_frames", file=name, remedy="Trim it, if they are not needed."
         )
-    yield from ((slot, error, False) for error in unused for slot in slots.tolist())
+        yield from ((slot, error, False) for slot in slots.tolist())
+
+
+def misplaced_videos(
+    camera: VideoCamera, counts: Mapping[int, tuple[str, int]]
+) -> Iterator[tuple[IntArray, BadValueError]]:
+    """One spare frame is harmless, unless it makes a video fit the rows of a file that has the wrong one.
+
+    `counts` has each file's name and number of frames. Gives slots, and their fault.
+    """
+    rows = camera.offsets.file_rows
+    misfits = {file: each for file, each in counts.items() if each[1] != rows[file]}
+    lacking = {int(rows[file]): name for file, (name, count) in misfits.items() if count != rows[file] + 1}
+    for file, (name, count) in misfits.items():
+        if count == rows[file] + 1 and count in lacking:
+            cause = f"{name} has as many frames as {lacking[count]} should have, so it may be that video."
+            error = BadValueError(
+                cause, kind="swapped_episodes", file=name, remedy="Restore the right files."
+            )
+            yield np.flatnonzero(camera.file_of_slot == file), error

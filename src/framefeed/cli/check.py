@@ -65,13 +65,14 @@ def _entries(report: Report) -> list[dict[str, Any]]:
             "episodes": [],
             "camera": fault.camera,
             "file": fault.file,
+            "message": in_flags(fault),
+            "remedy": remedy_in_flags(fault.remedy),
+            "stops_training": fault.stops_training,
+            "tolerance_s": fault.tolerance_s,
+            "frames_by": fault.frames_by,
         }
-        entry |= {"message": in_flags(fault), "remedy": remedy_in_flags(fault.remedy)}
-        entry |= {"stops_training": fault.stops_training, "tolerance_s": fault.tolerance_s}
-        entry |= {"frames_by": fault.frames_by}
-        episodes = entries.setdefault((fault.camera, entry["message"], fault.stops_training), entry)[
-            "episodes"
-        ]
+        key = fault.camera, entry["message"], fault.stops_training
+        episodes = entries.setdefault(key, entry)["episodes"]
         if fault.episode is not None:
             episodes.append(fault.episode)
         elif fault.stops_training and report.kind == "dataset":

@@ -56,7 +56,8 @@ class FileFit:
         self._is_joined = here.stop - here.start > 1
         from_s, to_s, first_frames = offsets.from_s[here], offsets.to_s[here], offsets.first_frames[here]
         self._start_s, self._end_s = float(times_s[0]), float(times_s[-1]) + 1 / fps
-        self._has_all = self._rows == len(stream) and bool(offsets.is_ordered[place])
+        self._is_ordered = bool(offsets.is_ordered[place])
+        self._has_all = self._rows == len(stream) and self._is_ordered
 
         # A join at which two entries agree must be where counting puts it.
         is_firm = np.append(False, np.abs(to_s[:-1] - from_s[1:]) * fps < 0.5)
@@ -70,8 +71,12 @@ class FileFit:
 
         # Videos that are joined as they are break the rhythm of keyframes where they meet.
         keyframes = stream.keyframes()
-        seams = keyframes[1:][np.diff(keyframes) < np.diff(keyframes).max(initial=0)]
+        gops = np.diff(keyframes, append=len(stream))
+        seams = keyframes[1:][gops[:-1] < np.median(gops)]
         self._has_late_seam = bool(np.isin(seams - 1, first_frames[1:]).any())
+        is_seam = np.isin(first_frames, seams) & np.logical_and.accumulate(np.isin(first_frames, keyframes))
+        self._whole_until = int(first_frames[is_seam].max(initial=0))
+        """The last join that a seam confirms. No frame was lost before it."""
 
         ends_s = offsets.least_end_s[here]
         reach_s = np.maximum.accumulate(ends_s)
@@ -171,13 +176,12 @@ class FileFit:
     def _shift(self, row_s: NDArray[np.float64]) -> tuple[str, float] | None:
         """What is wrong, and by how many frames, if both ends show that all the file's offsets are off."""
         lead, trail = self._margins(row_s)
-        if not (min(lead, trail) > 0.5 or max(lead, trail) < -0.5):
+        if not (self._is_ordered and (min(lead, trail) > 0.5 or max(lead, trail) < -0.5)):
             return None
         if not (self._has_all or abs(lead - trail) < 1.5 or (lead < 0 and self._continues())):
             return None
-        return self._spans(
-            f"so rows would get frames {abs(lead):.0f} from their own: the offset is wrong"
-        ), lead
+        cause = self._spans(f"so rows would get frames {abs(lead):.0f} from their own: the offset is wrong")
+        return cause, lead
 
     def _spans(self, consequence: str) -> str:
         listed_s = self._offsets.from_s[self._places.start]
@@ -191,24 +195,31 @@ class FileFit:
         if lead > 0.5 or (lead < -0.5 and (trail < -0.5 or self._continues())):
             cause = self._spans("so rows may get others' frames")
             yield Doubt(self._fault(cause, "wrong_offset", _CORRECT), True)
-        elif trail < -0.5 and self._is_joined:
+        elif trail < -0.5 and (self._is_joined or len(stream) < self._rows):
             cause = (
                 f"{self._name} ends {counted(round(-trail), 'frame')} before its episodes do. Unless those "
                 "are missing from its end, the rows after them get later rows' frames."
             )
-            is_cut = stream.index.broken_at is not None  # Only then is it known where they were lost.
-            yield Doubt(self._fault(cause, "missing_frames", "Restore the whole video."), not is_cut)
+            is_lost_later = (
+                stream.index.broken_at is not None or offsets.first_frames[place] < self._whole_until
+            )
+            yield Doubt(self._fault(cause, "missing_frames", "Restore the whole video."), not is_lost_later)
         yield from self._spare(round(trail))
-        if offsets.misfits[place] and not offsets.is_ordered[place]:
+        if offsets.misfits[place] and not self._is_ordered:
             cause = (
                 f"Its span of {self._name} does not fit its rows, and the episodes there are out of order."
             )
             yield Doubt(self._fault(cause, "wrong_offset", _CORRECT), True)
 
     def _spare(self, count: int) -> Iterator[Doubt]:
-        # A recorder may well stop its camera a frame after its rows.
-        if count > 1 or (count == 1 and self._is_joined):
-            yield Doubt(spare_frames(self._name, count, self.frame_count), count > 1 or self._has_late_seam)
+        if count > 0:
+            cause = (
+                f"{self._name} has {counted(count, 'frame')} after its last row's, of {self.frame_count:,} "
+                "in all, so it may be the wrong video, or have frames that shift the rest."
+            )
+            fault = self._fault(cause, "spare_frames", "Restore the right file, or trim it.")
+            # A recorder may well stop its camera a frame after its rows.
+            yield Doubt(fault, count > 1 or self._has_late_seam)
 
     def _swap(self, place: int) -> list[Doubt]:
         offsets, other = self._offsets, self._offsets.swapped_with[place]
@@ -252,16 +263,6 @@ class FileFit:
         remedy = BY_POSITION if by_position else "Correct the timestamps or the offsets."
         is_unsafe = frames[0] != 0 or frames.min() < 0 or frames.max() >= len(frames)
         return Doubt(self._fault(cause, "shifted_frames", remedy), bool(is_unsafe))
-
-
-def spare_frames(name: str, count: int, total: int) -> BadValueError:
-    return BadValueError(
-        f"{name} has {counted(count, 'frame')} after its last row's, of {total:,} in all, so it may be the "
-        "wrong video, or have frames that shift the rest.",
-        kind="spare_frames",
-        file=name,
-        remedy="Restore the right file, or trim it.",
-    )
 
 
 def _rounded_up(value: float) -> float:

@@ -81,7 +81,7 @@ class Metadata:
             warn_of(fault, stacklevel=3)
 
     def _wrong_totals(self, *nouns: str) -> Iterator[FramefeedError]:
-        for noun in nouns:
+        for noun in () if self.episodes._faults else nouns:  # An entry that cannot be used has no length.
             found = getattr(self, f"total_{noun}")
             if (declared := self.info.get(f"total_{noun}", found)) != found:
                 cause = f" counts {declared!r:.80} {noun}, but the lists hold {found}. Only those are read"

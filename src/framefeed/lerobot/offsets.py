@@ -25,7 +25,7 @@ class Offsets:
             has_it = meta._v3 and column in episodes.column_names
             return episodes._times(column) if has_it else np.full(len(episodes), default)
 
-        from_s, lengths = times("from_timestamp", 0), episodes._numbers("length")
+        from_s, lengths = times("from_timestamp", 0.0), episodes._numbers("length")
         order = np.lexsort((from_s, files))
         order = order[(lengths[order] > 0) & ~np.isnan(from_s[order])]
         self.place_of_episode = np.full(len(episodes), -1)
@@ -34,12 +34,10 @@ class Offsets:
         self.numbers, self.lengths = episodes._numbers("episode_index")[order], lengths[order]
         self.files, self.from_s, self.to_s = files[order], from_s[order], times("to_timestamp", np.nan)[order]
         # Each of to_timestamp and the length may be the wrong one. Unlike `minimum`, these skip a NaN.
-        by_length_s, to_s = (
-            self.from_s + self.lengths / self.fps,
-            np.where(self.to_s > self.from_s, self.to_s, np.nan),
-        )
+        by_length_s = self.from_s + self.lengths / self.fps
+        to_s = np.where(self.to_s > self.from_s, self.to_s, np.nan)
         self.least_end_s, self.most_end_s = np.fmin(to_s, by_length_s), np.fmax(to_s, by_length_s)
-        self.misfits = np.abs(self.to_s - by_length_s) * self.fps > 1.5
+        self.misfits = np.abs(self.to_s - by_length_s) * self.fps > 0.75
         """Whether the span from `from_s` to `to_s` is too long or too short for the rows."""
 
         self.file_rows: IntArray = np.bincount(self.files, self.lengths).astype(np.int64)
@@ -48,11 +46,12 @@ class Offsets:
         self.first_frames -= (self.file_rows.cumsum() - self.file_rows)[self.files]
 
         joins = np.flatnonzero(np.diff(self.files) == 0)
-        is_tangled = self.misfits.copy()
-        is_tangled[joins] |= self.from_s[joins + 1] < self.least_end_s[joins] - 0.5 / self.fps
+        gaps_s = self.from_s.copy()
+        gaps_s[joins + 1] -= self.least_end_s[joins]
+        is_tangled = self.misfits | (np.abs(gaps_s) * self.fps > 0.75)
         is_shuffled = np.isin(self.files, self.files[joins[np.diff(self.numbers)[joins] < 0]])
         self.is_ordered = ~(is_shuffled & np.isin(self.files, self.files[is_tangled]))
-        """Whether the order of its file's episodes is known: they go by number, or their spans are sound."""
+        """Whether the order of its file's episodes is known: they go by number, or their spans tile it."""
         self.swapped_with = self._swaps()
         """The place of the episode that lies where this one's number would put it and the reverse, or -1."""
         self.limit_s = self._limits(joins)

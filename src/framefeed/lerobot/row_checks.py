@@ -36,10 +36,8 @@ class RowChecks:
                 if values is None or not (wrong := values != steps + base).any():
                     continue
                 if key == "index" and (np.diff(values) < 0).any():
-                    cause, remedy = (
-                        f"its rows in {name_of(slot)} are out of order.",
-                        "Sort the file by its index column.",
-                    )
+                    cause = f"its rows in {name_of(slot)} are out of order."
+                    remedy = "Sort the file by its index column."
                     failed[slot] = BadValueError(cause, kind="wrong_rows", file=name_of(slot), remedy=remedy)
                     break
                 at = int(wrong.argmax())

@@ -39,10 +39,8 @@ class Selection:
         for number, fault in meta.episodes._faults.items():
             if chosen[numbers.searchsorted(number)]:
                 raise fault.at(number)
-        positions, firsts = (
-            np.flatnonzero(chosen & (lengths > 0)),
-            meta.episodes._numbers("dataset_from_index"),
-        )
+        positions = np.flatnonzero(chosen & (lengths > 0))
+        firsts = meta.episodes._numbers("dataset_from_index")
         self.positions: IntArray = positions[firsts[positions].argsort(kind="stable")]
         """By slot, the position in `meta.episodes`."""
         if not len(self.positions):

@@ -32,11 +32,8 @@ class Table:
     """
 
     def __init__(self, meta: Metadata, selection: Selection, on_doubt: OnDoubt | None = None) -> None:
-        self._folder, self._info_name, self._episodes_name = (
-            meta._folder,
-            meta._info_name,
-            meta.episodes._name,
-        )
+        self._folder, self._info_name = meta._folder, meta._info_name
+        self._episodes_name = meta.episodes._name
         self.selection, self.on_doubt = selection, on_doubt or WarnOnce()
         features = {key: value for key, value in meta.features.items() if key not in meta.camera_keys}
         self._declares_tasks = "task_index" in features

@@ -9,7 +9,7 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError, warn_of
 from framefeed.lerobot.columns import integers_to_arrow
 from framefeed.lerobot.episodes import EpisodeTable
-from framefeed.lerobot.files import ParquetFile, bad_metadata, read_json_lines
+from framefeed.lerobot.files import ParquetFile, as_json, bad_metadata, read_json_lines
 from framefeed.storage.source import Folder
 
 
@@ -53,7 +53,11 @@ class Tasks:
             elif self._by_number.setdefault(number, task) != task:
                 cause = f" gives task_index {number} two texts"
                 self._faults[number] = bad_metadata(self._name, cause, "Remove one.")
-        for number in (*self._faults, -1):
+        if -1 in self._numbers:
+            at = self._numbers.index(-1)
+            cause = f": entry {at + 1} has task_index {as_json(numbers[at])}, where a whole number is needed"
+            self._faults[-1] = bad_metadata(self._name, cause)
+        for number in self._faults:
             self._by_number.pop(number, None)
 
     def __len__(self) -> int:
@@ -102,8 +106,8 @@ class EpisodeTasks:
                 return other
         if text is None:
             episode = int(self._episodes[slot])
-            if number in tasks._faults:
-                raise tasks._faults[number].at(episode)
+            if fault := tasks._faults.get(number) or tasks._faults.get(-1):
+                raise fault.at(episode)
             cause = f"episode {episode} uses task_index {number}, which {tasks._name} lacks."
             raise BadValueError(
                 cause, kind="unknown_task", episode=episode, file=tasks._name, remedy="Add it."
