@@ -1,5 +1,6 @@
 """Datasets that say one thing twice, and differently."""
 
+import itertools
 import json
 import pickle
 import shutil
@@ -107,6 +108,21 @@ def joined(lengths, gop=2):
 
 def column(name, change):
     return lambda root: edit_column(root / ROWS.format(1), name, lambda old: [change(each) for each in old])
+
+
+def cut_rows(*cuts):
+    """Store the rows in files that end at these rows, whatever the episodes."""
+
+    def spoil(root):
+        table = pa.concat_tables([pq.read_table(root / ROWS.format(file)) for file in (0, 1)])
+        for file, (first, stop) in enumerate(itertools.pairwise([0, *cuts, len(table)])):
+            pq.write_table(table[first:stop], root / ROWS.format(file), row_group_size=4)
+
+    return spoil
+
+
+def info(**changes):
+    return lambda root: edit_json(root / "meta/info.json", lambda content: content.update(changes))
 
 
 def both(*spoils):
@@ -239,11 +255,13 @@ CASES = {
         ["wrong_data_file"],
         ALL,
     ),
+    "an episode in two data files": (cut_rows(15), [], [], ["wrong_data_file"], ALL),
+    "data files of one size": (cut_rows(*range(4, 36, 4)), [], [], ["wrong_data_file"], ALL),
     "index restarts": (column("index", lambda index: index - 18), [], [], ["wrong_index"], ALL),
     "frame_index from 1": (column("frame_index", lambda n: n + 1), [], [], ["wrong_frame_index"], ALL),
     "another task": (entries(tasks={4: [TASKS[1]]}), [], [], ["wrong_task"], ALL),
     "total_episodes": (
-        lambda root: edit_json(root / "meta/info.json", lambda info: info.update(total_episodes=9)),
+        info(total_episodes=9),
         [],
         [],
         ["wrong_total"],
@@ -377,12 +395,51 @@ def test_rows_in_another_order_than_their_episodes(root):
     ]
 
 
-def test_images_follow_their_rows_to_another_file(tmp_path):
+@pytest.mark.parametrize("spoil", [entries(data={3: 0}), cut_rows(20)])
+def test_images_follow_their_rows_to_another_file(tmp_path, spoil):
     make_dataset(tmp_path, lengths=LENGTHS, videos=(), images=["cam"], episodes_per_file=3)
-    entries(data={3: 0})(tmp_path)
-    with pytest.warns(UserWarning, match="episode 3: Its rows are in .*file-001"):
-        items = read(tmp_path)[:]
-    assert [painted_numbers(item["cam"]) for item in items] == [code(*place) for place in PLACES]
+    spoil(tmp_path)
+    assert outcome(tmp_path) == ([], [], ["wrong_data_file"])
+    assert ff.check(tmp_path, decode=True).safe_episodes == ALL
+
+
+def without(name):
+    return lambda root: edit_column(root / EPISODES, name, lambda _: None)
+
+
+def name_the_tasks_column(root):
+    pq.write_table(pa.table({"task_index": [0, 1], "text": TASKS}), root / "meta/tasks.parquet")
+
+
+def add_to_the_statistics(root):
+    edit_json(root / "meta/stats.json", lambda stats: stats.update(episodes=6, notes={"by": {"me": None}}))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "kinds"),
+    [
+        (info(codebase_version="3.0"), []),
+        (info(codebase_version="v3"), []),
+        (info(codebase_version="v3.1"), ["newer_version"]),
+        (info(data_path="data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"), []),
+        (info(data_path="data/all.parquet"), []),
+        (without("episode_index"), []),
+        (without("dataset_from_index"), []),
+        (without("dataset_to_index"), []),
+        (without("length"), []),
+        (without("data/chunk_index"), ["wrong_data_file"]),
+        (name_the_tasks_column, []),
+        (add_to_the_statistics, []),
+    ],
+)
+def test_what_lerobot_never_looks_at_stops_nothing(root, spoil, kinds):
+    spoil(root)
+    assert outcome(root) == ([], [], kinds)
+    with warnings.catch_warnings(action="ignore"):
+        dataset = read(root)
+        assert dataset[6]["task"] == TASKS[1] and list(dataset.meta.stats) == ["observation.state", "action"]
+    assert dataset.meta.episodes["dataset_to_index"] == [6, 13, 18, 26, 32, 36]
+    assert ff.check(root).safe_episodes == ALL
 
 
 def test_entries_out_of_order_or_repeated(root):

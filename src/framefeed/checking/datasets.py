@@ -106,7 +106,7 @@ def _check_data_files(meta: Metadata, table: Table, faults: Faults, progress: Pr
                 faults.add(error)
                 unreadable.add(error.episode)
             advance(len(slots))
-    if not (unreadable or meta.episodes._faults):
+    if not (unreadable or meta.episodes._faults or table.places.joined):
         for error in _spare_rows(table):
             faults.add(error, stops_training=False)
     return unreadable

@@ -88,6 +88,8 @@ def read_episodes(folder: Folder, *, v3: bool) -> EpisodeTable:
         raise bad_metadata(name, f": its entries disagree in type ({error})", "Correct them.") from None
     if not len(listed):
         raise bad_metadata(name, " lists no episodes", "Finish or finalize the recording first.")
+    if "episode_index" not in listed.column_names:  # lerobot goes by position.
+        listed = listed._with({"episode_index": np.arange(len(listed))})
     for refusal in listed._refusals(["episode_index"], np.arange(len(listed))):
         raise refusal
     numbers = listed._numbers("episode_index")

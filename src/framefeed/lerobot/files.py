@@ -88,7 +88,7 @@ class ParquetFile:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.name = source.name
+        self.name, self.identity = source.name, source.identity
         with _parsing(self.name, "Parquet"):
             file = pq.ParquetFile(SourceFile(source))
             self.metadata = file.metadata
@@ -127,6 +127,23 @@ class ParquetFile:
                         ranges.append((begin, chunk.total_compressed_size))
         ranges.sort()
         return Announced(self.source, ranges, fetch_ranges(self.source, ([each] for each in ranges)))
+
+
+class JoinedFiles(ParquetFile):
+    """Files that are read as one, under the first one's name."""
+
+    def __init__(self, parts: Sequence[ParquetFile]) -> None:
+        vars(self).update(vars(parts[0]), identity="+".join(part.identity for part in parts))
+        self._groups = [(part, group) for part in parts for group in range(part.metadata.num_row_groups)]
+
+    def group_lengths(self) -> list[int]:
+        return [part.metadata.row_group(group).num_rows for part, group in self._groups]
+
+    def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
+        chosen = self._groups if groups is None else [self._groups[group] for group in groups]
+        tables = [part.read(columns, [group]) for part, group in chosen] or [super().read(columns, [])]
+        with _parsing(self.name, "Parquet"):
+            return pa.concat_tables(tables, promote_options="permissive")
 
 
 def chunk_files(folder: Folder, relative: str) -> list[str]:

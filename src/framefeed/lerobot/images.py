@@ -38,7 +38,7 @@ class _ImageStream(Stream):
         self._file = file
         self._key = key
         self.name = file.parquet.name
-        self.released_identity = f"{file.parquet.source.identity}#{key}"
+        self.released_identity = f"{file.parquet.identity}#{key}"
         self.identity = f"{self.released_identity}|checked"
 
     def __len__(self) -> int:

@@ -34,15 +34,21 @@ class Files:
         key = "video_path" if camera else "data_path"
         standard = _STANDARD_TEMPLATES[v3, key]
         names = (*_CHUNK_NAMES, *self._file_names, "video_key")
-        self._templates = [check_template(info.get(key) or standard, names, info_name, key)]
+        # lerobot finds v3.0 rows without their template, so one that is left over from v2 goes unnoticed.
+        is_unused, template = v3 and not camera, info.get(key) or standard
+        template = standard if is_unused and "{episode_index" in str(template) else template
+        self._templates = [check_template(template, names, info_name, key)]
         if "chunk-{episode_index" in self._templates[0]:
             # GR00T's datasets number the chunk by the episode in their template, but not on disk.
             self._templates.append(self._templates[0].replace("chunk-{episode_index", "chunk-{episode_chunk"))
         prefix = f"videos/{camera}/" if camera else "data/"
+        is_placed = f"{prefix}file_index" in episodes.column_names and (
+            camera or "data/chunk_index" in episodes.column_names
+        )
         if not v3:
             files = episodes._numbers("episode_index")
             chunks = files // info["chunks_size"]
-        elif f"{prefix}file_index" in episodes.column_names or (camera and len(episodes) > 1):
+        elif is_placed or (camera and len(episodes) > 1):
             chunks, files = (episodes._numbers(f"{prefix}{part}_index") for part in ("chunk", "file"))
         else:
             # A lone episode can only be in the first file. For rows, the file's own content confirms it.
@@ -55,7 +61,9 @@ class Files:
         """By position in `meta.episodes`, the file's number."""
         self.of_episode[order] = is_new.cumsum() - 1
         if len(self) > 1 and self.path(0) == self.path(1):
-            raise bad_metadata(info_name, f": {key} gives different files one name", f"Use {standard!r}.")
+            if not is_unused:
+                raise bad_metadata(info_name, f": {key} gives different files one name", f"Use {standard!r}.")
+            self._templates = [standard]
 
     def __len__(self) -> int:
         return len(self._places)

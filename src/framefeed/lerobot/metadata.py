@@ -14,7 +14,7 @@ from framefeed.lerobot.depth import is_depth, unit_change
 from framefeed.lerobot.episodes import read_episodes
 from framefeed.lerobot.files import bad_metadata, read_json
 from framefeed.lerobot.layout import Files
-from framefeed.lerobot.numbering import numbered_v2, numbered_v3
+from framefeed.lerobot.numbering import numbered_by_length, numbered_v3
 from framefeed.lerobot.runs import count_rows
 from framefeed.lerobot.stats import FeatureStats, read_stats
 from framefeed.lerobot.tasks import Tasks
@@ -70,9 +70,8 @@ class Metadata:
         self.data_path: str | None = self.info.data_path
         self.video_path: str | None = self.info.video_path
         self.features: dict[str, dict[str, Any]] = dict(self.info["features"])
-        self._left_out: set[str] = set()
         self.episodes = episodes = read_episodes(folder, v3=self._v3)
-        self.episodes = numbered_v3(episodes, self._count_rows) if self._v3 else numbered_v2(episodes)
+        self.episodes = numbered_v3(episodes, self._count_rows) if self._v3 else numbered_by_length(episodes)
         self.tasks = Tasks(folder, v3=self._v3)
         self.total_episodes = len(self.episodes)
         self.total_frames = int(self.episodes._numbers("length").sum())
@@ -96,8 +95,8 @@ class Metadata:
 
     def _choose_cameras(self, cameras: Collection[str]) -> None:
         """Forget the others, with whatever is wrong with them."""
-        self._left_out |= set(self.camera_keys).difference(cameras)
-        self.features = {key: each for key, each in self.features.items() if key not in self._left_out}
+        left_out = set(self.camera_keys).difference(cameras)
+        self.features = {key: each for key, each in self.features.items() if key not in left_out}
         for key in self.camera_keys:
             _check_feature(key, self.features[key], self._info_name)
 
@@ -106,7 +105,7 @@ class Metadata:
         """By feature. It may be changed. It is read on first use, since v2.1 stores it by episode."""
         by_episode = self.info["codebase_version"] == "v2.1"
         stats = read_stats(
-            self._folder, self.episodes["episode_index"] if by_episode else None, self._left_out
+            self._folder, self.episodes["episode_index"] if by_episode else None, self.features
         )
         if stats is None:
             warn_of(self._no_stats(), stacklevel=3)
@@ -168,8 +167,14 @@ def _refusal(name: str, what: str, value: Any, needed: str) -> BadValueError:
 
 def _checked_info(info: dict[str, Any], name: str) -> Info:
     refuse = partial(_refusal, name)
-    if info.get("codebase_version") not in _VERSIONS:
-        raise refuse("codebase_version", info.get("codebase_version"), f"one of {_VERSIONS}")
+    spelt = re.fullmatch(r"v?(\d)(\.\d+)?(\.\d+)?", str(info.get("codebase_version")))
+    version = spelt and f"v{spelt[1]}{spelt[2] or '.0'}"
+    if version not in _VERSIONS:
+        if not (spelt and spelt[1] == "3"):
+            raise refuse("codebase_version", info.get("codebase_version"), f"one of {_VERSIONS}")
+        cause = f": codebase_version is {version:.20}, which is read as v3.0, as in lerobot"
+        warn_of(bad_metadata(name, cause, "Look for a newer framefeed.", "newer_version"), stacklevel=4)
+        version = "v3.0"
     if info.get("storage_format") not in (None, "lerobot"):
         raise refuse("storage_format", info["storage_format"], "the ordinary Parquet and video layout")
     if type(fps := info.get("fps")) not in (int, float) or not 0 < info["fps"] < math.inf:
@@ -183,7 +188,7 @@ def _checked_info(info: dict[str, Any], name: str) -> Info:
         is_camera = isinstance(feature, dict) and feature.get("dtype") in ("video", "image")
         with suppress(*[BadValueError] * is_camera):  # It is checked again if it is chosen.
             _check_feature(key, feature, name)
-    return Info(info, chunks_size=int(chunks_size))
+    return Info(info, codebase_version=version, chunks_size=int(chunks_size))
 
 
 def _check_feature(key: str, feature: Any, name: str) -> None:

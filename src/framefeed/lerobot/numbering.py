@@ -12,18 +12,21 @@ from framefeed.lerobot.files import bad_metadata
 _RANGE = ("dataset_from_index", "dataset_to_index")
 
 
-def numbered_v2(episodes: EpisodeTable) -> EpisodeTable:
-    lengths = episodes._numbers("length")
+def numbered_by_length(episodes: EpisodeTable) -> EpisodeTable:
+    lengths = episodes._numbers("length").clip(0)
     return _with_ranges(episodes, lengths.cumsum() - lengths, lengths)
 
 
 def numbered_v3(episodes: EpisodeTable, count_rows: Callable[[IntArray], IntArray]) -> EpisodeTable:
     """`count_rows` gives the rows that the data files hold of the entries at some positions."""
     name, numbers = episodes._name, episodes._numbers("episode_index")
-    firsts, stops = map(episodes._numbers, _RANGE)
-    for refusal in episodes._refusals(_RANGE, np.arange(len(numbers))):
+    has_ranges = set(_RANGE) <= set(episodes.column_names)
+    for refusal in episodes._refusals(_RANGE if has_ranges else ["length"], np.arange(len(numbers))):
         assert refusal.episode is not None
         episodes._faults.setdefault(refusal.episode, refusal)
+    if not has_ranges:
+        return numbered_by_length(episodes)
+    firsts, stops = map(episodes._numbers, _RANGE)
     for at in np.flatnonzero(stops < firsts).tolist():
         cause = f": episode {numbers[at]} has rows {firsts[at]} to {stops[at]}"
         remedy = "Correct its dataset_from_index or dataset_to_index."

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, or_fault
 from framefeed.executor import map_parallel
 from framefeed.lerobot.doubts import Doubt, OnDoubt
-from framefeed.lerobot.files import ParquetFile, chunk_files
+from framefeed.lerobot.files import JoinedFiles, ParquetFile, chunk_files
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.runs import Runs, episode_runs
 from framefeed.lerobot.selection import Selection
@@ -71,16 +72,20 @@ class Places:
         self._stored: list[tuple[str, int]] | None = None
         self._unnamed: list[str] = []
         """Data files that no episode names. Their numbers follow the others'."""
+        self.joined: dict[int, list[int]] = {}
+        """The files that hold the parts of one episode, under a number that follows all those."""
         self._footers = ProcessLocal(_new_footers)
 
     def file(self, number: int) -> DataFile:
         return self._footers.get().get(number, partial(self._open, number))
 
     def _open(self, number: int) -> DataFile:
-        files = self._files
-        is_named = number < len(files)
-        source = files.open(number) if is_named else self._folder.open(self._unnamed[number - len(files)])
-        parquet = ParquetFile(source)
+        if number < len(self._files):
+            parquet = ParquetFile(self._files.open(number))
+        elif number in self.joined:
+            parquet = JoinedFiles([self._open(part).parquet for part in self.joined[number]])
+        else:
+            parquet = ParquetFile(self._folder.open(self._unnamed[number - len(self._files)]))
         return DataFile(parquet, np.cumsum([0, *parquet.group_lengths()]))
 
     def groups(self, slot: int) -> list[Group]:
@@ -124,6 +129,9 @@ class Places:
                         break
             else:
                 number = named
+        if self._v3 and len(counts) == 1 and counts[0] < length:
+            number = self._with_neighbours(episode, number)
+            starts, counts = self._runs_of(episode, number)
         name = self.file(number).parquet.name
         if counts.tolist() != [length]:
             raise self._refusal(name, slot, number, counts)
@@ -133,8 +141,29 @@ class Places:
                 f"Its rows are in {name}, and are read there, but {self._episodes_name} names another file."
             )
             remedy = "Correct its data/chunk_index and data/file_index."
+            if number in self.joined:
+                cause = f"Its rows start in {name}, and are read on from the file after it."
+                remedy = "Keep each episode in one file."
             fault = BadValueError(cause, kind="wrong_data_file", file=self._episodes_name, remedy=remedy)
             self._on_doubt(Doubt(fault.at(episode)))
+
+    def _with_neighbours(self, episode: int, number: int) -> int:
+        """The file, joined to those on either side that have rows of the episode too."""
+
+        def holds_it(other: int) -> bool:
+            with suppress(BadValueError):  # That file's own episodes report it.
+                return len(self._runs_of(episode, other)[0]) > 0
+            return False
+
+        order = [each for _, each in self._listing()]
+        if number not in order:
+            return number
+        at = order.index(number)
+        parts = [*reversed([*takewhile(holds_it, order[at::-1])]), *takewhile(holds_it, order[at + 1 :])]
+        if len(parts) > 1:
+            number = len(self._files) + len(self._unnamed) + len(self.joined)
+            self.joined[number] = parts
+        return number
 
     def _move(self, slots: IntArray, number: int, starts: IntArray) -> None:
         self.file_of_slot[slots], self.start_of_slot[slots], self._is_found[slots] = number, starts, True
@@ -159,8 +188,8 @@ class Places:
         runs = self._runs[number]
         return runs.of(episode) if runs else (self._lengths[:0], self._lengths[:0])
 
-    def _others(self, named: int) -> list[int]:
-        """The data files that lerobot would read, nearest to this one first."""
+    def _listing(self) -> list[tuple[str, int]]:
+        """The paths and numbers of the data files that lerobot would read, in its order."""
         if self._stored is None:
             numbers = {self._files.path(number): number for number in range(len(self._files))}
             try:
@@ -170,9 +199,13 @@ class Places:
             self._unnamed = [path for path in paths if path not in numbers]
             numbers |= {path: number for number, path in enumerate(self._unnamed, len(self._files))}
             self._stored = [(path, numbers[path]) for path in paths]
-        here = bisect_left(self._stored, (self._files.path(named),))
-        order = np.abs(np.arange(len(self._stored)) - here).argsort(kind="stable")
-        return [self._stored[at][1] for at in order.tolist()]
+        return self._stored
+
+    def _others(self, named: int) -> list[int]:
+        """Those files, nearest to this one first."""
+        stored = self._listing()
+        here = bisect_left(stored, (self._files.path(named),))
+        return [stored[at][1] for at in np.abs(np.arange(len(stored)) - here).argsort(kind="stable").tolist()]
 
     def _refusal(self, name: str, slot: int, number: int, counts: IntArray) -> BadValueError:
         runs, start, length = self._runs[number], self.start_of_slot[slot], self._lengths[slot]

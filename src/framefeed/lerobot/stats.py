@@ -17,20 +17,20 @@ _REMEDY = "Compute the statistics again."
 
 
 def read_stats(
-    folder: Folder, episodes: list[int] | None, left_out: Container[str]
+    folder: Folder, episodes: list[int] | None, features: Container[str]
 ) -> dict[str, FeatureStats] | None:
     """The pooled statistics of `episodes`, which v2.1 gives, or else those of the whole, or None.
 
-    Faulty ones of the features in `left_out` are dropped.
+    Faulty ones are dropped, unless they are of `features`.
     """
     with suppress(MissingFileError):
         if episodes is not None:
-            return _by_episode(folder.open("meta/episodes_stats.jsonl"), episodes, left_out)
+            return _by_episode(folder.open("meta/episodes_stats.jsonl"), episodes, features)
     with suppress(MissingFileError):
         source = folder.open("meta/stats.json")
         content = read_json(source)
         with errors_within(source.name, file=source.name):
-            return _features(content, left_out)
+            return _features(content, features)
     return None
 
 
@@ -38,20 +38,20 @@ def _bad(cause: str) -> BadValueError:
     return BadValueError(cause, kind="bad_stats", remedy=_REMEDY)
 
 
-def _unless_left_out(key: str, left_out: Container[str]) -> AbstractContextManager[None]:
-    return suppress(BadValueError) if key in left_out else nullcontext()
+def _unless_unused(key: str, features: Container[str]) -> AbstractContextManager[None]:
+    return suppress(BadValueError) if key not in features else nullcontext()
 
 
-def _by_episode(source: Source, episodes: list[int], left_out: Container[str]) -> dict[str, FeatureStats]:
+def _by_episode(source: Source, episodes: list[int], features: Container[str]) -> dict[str, FeatureStats]:
     rows, by_key = read_json_lines(source), defaultdict(list)
     for line, row in rows.items():
         with errors_within(f"{source.name}, line {line}", file=source.name):
-            for key, stats in _features(row.get("stats"), left_out).items():
-                with _unless_left_out(key, left_out):
+            for key, stats in _features(row.get("stats"), features).items():
+                with _unless_unused(key, features):
                     if lacking := {"min", "max", "mean", "std", "count"} - stats.keys():
                         raise _bad(f"{key!r} has no {min(lacking)!r}.")
                     by_key[key].append(stats)
-    keys = {key for key in by_key if key not in left_out}
+    keys = {key for key in by_key if key in features}
     whole = [row.get("episode_index") for row in rows.values() if keys <= row["stats"].keys()]
     covered = {number for number in whole if isinstance(number, int | float)}.intersection(episodes)
     if not len(covered) == len(episodes) == len(rows):
@@ -65,24 +65,24 @@ def _by_episode(source: Source, episodes: list[int], left_out: Container[str]) -
         try:
             pooled[key] = _pooled(parts)
         except ValueError:
-            if key not in left_out:
+            if key in features:
                 cause = f": the statistics of {key!r} differ in shape"
                 raise bad_metadata(source.name, cause, _REMEDY, "bad_stats") from None
     return pooled
 
 
-def _features(by_key: Any, left_out: Container[str]) -> dict[str, FeatureStats]:
+def _features(by_key: Any, features: Container[str]) -> dict[str, FeatureStats]:
     def entries(value: Any, what: str) -> Any:
         if not isinstance(value, dict):
             raise _bad(f"{what} is {as_json(value)}, where an object is needed.")
         return value.items()
 
-    features = {}
+    parsed = {}
     for key, stats in entries(by_key, "'stats'"):
-        with _unless_left_out(key, left_out):
+        with _unless_unused(key, features):
             named = entries(stats, repr(key))
-            features[key] = {name: _array(value, f"the {name} of {key!r}") for name, value in named}
-    return features
+            parsed[key] = {name: _array(value, f"the {name} of {key!r}") for name, value in named}
+    return parsed
 
 
 def _array(value: Any, what: str) -> NDArray[Any]:

@@ -22,8 +22,9 @@ class Tasks:
         numbers: list[Any]
         if v3:
             file = ParquetFile(source)
-            # pandas stores the sentences as its index, under this name if they had none.
-            column = "task" if "task" in file.schema.names else "__index_level_0__"
+            # pandas stores the sentences as its index, which is the last column, under any name.
+            others = [name for name in file.schema.names if name != "task_index"]
+            column = others[-1] if others and "task" not in others else "task"
             table = file.read([column, *{"task_index"}.intersection(file.schema.names)])
             self.index: list[str] = table[column].to_pylist()
             numbers = table["task_index"].to_pylist() if table.num_columns > 1 else [None] * len(self.index)
