@@ -1,6 +1,7 @@
 """`on_error="skip"`: damaged samples are left out and told of, and nothing else changes."""
 
 import os
+import shutil
 import warnings
 
 import numpy as np
@@ -10,6 +11,7 @@ import framefeed as ff
 from support.datasets import edit_column, make_dataset
 from support.loading import checked, halve, read
 from support.object_server import Fault, ObjectServer
+from support.recordings import painted_packets, video_messages, write_recording
 
 VIDEO = "videos/cam/chunk-000/file-000.mp4"
 # Frame 22 is a keyframe, so 23 goes with it. They are episode 1's.
@@ -140,6 +142,30 @@ def test_augmentation_draws_stay_with_their_samples(sound, root):
     loading = {"sampler": [5, 7, 9, 5, 22, 9, 30], "on_error": "skip"}
     (clean,), (batch,) = (read(each, **options).to_dataloader(7, **loading) for each in (sound, root))
     assert np.array_equal(batch["cam"], clean["cam"][[0, 2, 3, 5, 6]])
+
+
+def test_each_stand_in_has_a_draw_of_its_own(root):
+    dataset = read(root, augment=ff.Augment(crop_scale=(0.3, 1), brightness=0.5))
+    batches = list(dataset.to_dataloader(sampler=[5, 7, 22, 23, 5], on_error="skip"))
+    assert [batch["index"].tolist() for batch in batches] == [[5]] * 5
+    assert len({batch["cam"].tobytes() for batch in batches}) == 5
+
+
+def test_an_epoch_with_nothing_sound_is_an_error(tmp_path):
+    shutil.rmtree(make_dataset(tmp_path) / "videos")
+    with pytest.raises(FileNotFoundError, match=r"every sample.*file-001.mp4"):
+        list(read(tmp_path).to_dataloader(8, on_error="skip"))
+
+
+def test_a_recording(tmp_path):
+    packets = list(painted_packets(60))
+    packets[15] = packets[15][0], packets[15][1][:7] + b"\xff" * 9
+    dataset = ff.RecordingDataset(
+        write_recording(tmp_path / "a.mcap", video_messages(packets)), 30, array_type="numpy"
+    )
+    with pytest.warns(UserWarning, match=r"episode 0.*a\.mcap"):
+        rows = [row for batch in dataset.to_dataloader(8, on_error="skip") for row in batch["index"].tolist()]
+    assert rows == [*range(15), *range(24, 60)] and dataset.counters.samples_skipped == 9
 
 
 class Backwards(ff.LeRobotDataset):

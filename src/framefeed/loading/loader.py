@@ -239,8 +239,8 @@ class Loader:
         """Whether other ranks may count on its number of batches. A sampler may be sharding by itself."""
         return self._order.world_size > 1 or self.sampler is not None or self.batch_sampler is not None
 
-    def _read_here(self, epoch: int, rows: IntArray) -> Delivered:
-        picks = Picks(rows, self._order.seed, epoch, skips=True)
+    def _read_here(self, epoch: int, rows: IntArray, repeats: IntArray) -> Delivered:
+        picks = Picks(rows, self._order.seed, epoch, repeats, skips=True)
         return self.dataset._deliver(picks, self.dataset._read_here, self._collate_fn is None)
 
     def _finished(self, batch: Any) -> Any:
@@ -283,6 +283,8 @@ class Batches:
         self._skips: Skips | None = None
         self._feeds: list[Feeds] = []
         self._is_closed = False
+        self._is_barren = not self._skipped
+        """Whether the epoch has yet to give a sample."""
 
     def __iter__(self) -> Self:
         return self
@@ -299,8 +301,10 @@ class Batches:
                 if skips:
                     skips.tell(delivered.faults)
                 if not delivered.is_empty:
+                    self._is_barren = False
                     return delivered.batch if loader._workers else loader._finished(delivered.batch)
                 if skips and loader._has_peers:
+                    self._is_barren = False
                     number, read = self._skipped + reader.taken - 1, partial(loader._read_here, self._epoch)
                     return loader._finished(skips.stand_in(number, read).batch)
         except StopIteration as error:
@@ -313,6 +317,8 @@ class Batches:
         self.close()
         if loader._pass is self._pass:
             loader._go_to(loader._epoch + 1)
+        if skips and self._is_barren:
+            skips.refuse_if_any()
         raise StopIteration
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError, FramefeedError, warn_of
 from framefeed.loading.ahead import Picked
@@ -28,6 +29,7 @@ class Skips:
         self._samples = array("q", earlier)
         """By batch, or -1 where the sampler failed."""
         self._told: set[tuple[object, ...]] = set()
+        self._last_fault: FramefeedError | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -47,18 +49,27 @@ class Skips:
         """Count them all, and warn once in a pass of each episode's file."""
         self._counters._count_skipped(len(faults))
         for fault in faults:
+            self._last_fault = fault
             if (topic := (fault.episode, fault.camera, fault.file)) not in self._told:
                 self._told.add(topic)
                 warn_of(fault.within('on_error="skip" leaves out a sample'), stacklevel=4)
 
-    def stand_in(self, number: int, read: Callable[[np.ndarray], Delivered]) -> Delivered:
-        """One sound sample from another of this rank's batches, the same one after resuming."""
+    def refuse_if_any(self) -> None:
+        """For a whole pass that gave nothing. A trainer that loops over epochs would spin for ever."""
+        if self._last_fault:
+            raise self._last_fault.within('on_error="skip" has left out every sample. The last was')
+
+    def stand_in(self, number: int, read: Callable[[IntArray, IntArray], Delivered]) -> Delivered:
+        """One sound sample from another of this rank's batches, the same one after resuming.
+
+        `read` takes it, and how often it has come before: a count that gives it a draw of its own.
+        """
         for sign in (-1, 1):
             for distance in _DISTANCES:
                 self._look_ahead(number + sign * distance + 1 - len(self._samples))
                 other = min(max(0, number + sign * distance), len(self._samples) - 1)
                 if other != number and self._samples[other] >= 0:
-                    delivered = read(np.array([self._samples[other]]))
+                    delivered = read(np.array([self._samples[other]]), np.array([-1 - number]))
                     if not delivered.is_empty:
                         return delivered
                 if other in (0, len(self._samples) - 1) and other != number + sign * distance:
