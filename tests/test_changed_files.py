@@ -4,11 +4,13 @@ import os
 import pickle
 import shutil
 import time
+from contextlib import nullcontext
 from email.utils import formatdate
 
 import pytest
 
 import framefeed as ff
+from framefeed.counters import Counters
 from framefeed.storage import local, versions
 from support import object_server
 from support.datasets import code, edit_column, make_dataset
@@ -60,6 +62,9 @@ REPLACEMENTS = {
     "copied over": lambda old, new: shutil.copytree(new, old, dirs_exist_ok=True),
     "linked": relink,
     "videos swapped": lambda old, new: swap(old / "videos", new / "videos"),
+    "videos linked": lambda old, new: relink(old / "videos", new / "videos"),
+    "camera linked": lambda old, new: relink(old / "videos/cam", new / "videos/cam"),
+    "camera removed": lambda old, _: shutil.rmtree(old / "videos/cam"),
     "one video moved": lambda old, new: os.replace(new / LATE_VIDEO, old / LATE_VIDEO),
     "one video copied over": lambda old, new: shutil.copy2(new / LATE_VIDEO, old / LATE_VIDEO),
     "one video cut short": lambda old, _: os.truncate(old / LATE_VIDEO, 900),
@@ -108,10 +113,9 @@ def test_rows_and_statistics_that_are_read_late(root):
         assert dataset.meta.stats
 
 
-@pytest.mark.parametrize("how", sorted(set(REPLACEMENTS) - {"one video removed", "copied over"}))
+@pytest.mark.parametrize("how", REPLACEMENTS)
 def test_files_past_the_end_of_the_listing(root, other, monkeypatch, how):
-    monkeypatch.setattr(local, "ALWAYS_LISTED", 1)
-    monkeypatch.setattr(local, "LISTING_S", -1)
+    monkeypatch.setattr(local, "MAX_LISTED", 1)
     dataset = read(root)
     time.sleep(0.02)  # The times of files come from a coarse clock.
     REPLACEMENTS[how](root, other)
@@ -119,9 +123,39 @@ def test_files_past_the_end_of_the_listing(root, other, monkeypatch, how):
         dataset[40]
 
 
+def test_videos_behind_a_link_that_is_pointed_elsewhere(root, other, tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "MAX_LISTED", 1)
+    (current := tmp_path / "current").symlink_to((root / "videos").rename(tmp_path / "first"))
+    (root / "videos").symlink_to(current)
+    dataset = read(root)
+    relink(current, other / "videos")
+    with changed():
+        dataset[40]
+
+
+def test_a_file_that_was_never_there_is_no_change(root, monkeypatch):
+    monkeypatch.setattr(local, "MAX_LISTED", 1)
+    (root / LATE_VIDEO).unlink()
+    with pytest.raises(FileNotFoundError, check=lambda error: error.kind == "missing_file"):
+        read(root)[40]
+
+
+def test_opening_a_large_file_reads_only_its_ends(tmp_path, monkeypatch):
+    (path := tmp_path / "large").write_bytes(bytes(1 << 20))
+    reads, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *arguments: reads.append(arguments[1:]) or pread(*arguments))
+    file = local.LocalFile(str(path), Counters())
+    assert reads == [(1 << 14, 0), (1 << 14, 63 << 14)]
+    pickled = pickle.dumps(file)
+    for middle in (0, 1):  # A copy must agree in between too.
+        (tmp_path / "copy").write_bytes(bytes(1 << 18) + bytes([middle]) * (1 << 19) + bytes(1 << 18))
+        os.replace(tmp_path / "copy", path)
+        with changed() if middle else nullcontext():
+            assert pickle.loads(pickled).read(1 << 19, 1) == b"\0"
+
+
 def test_a_chmod_of_a_folder_that_was_listed_in_part(root, monkeypatch):
-    monkeypatch.setattr(local, "ALWAYS_LISTED", 1)
-    monkeypatch.setattr(local, "LISTING_S", -1)
+    monkeypatch.setattr(local, "MAX_LISTED", 1)
     dataset = read(root)
     time.sleep(0.02)
     for path in root.rglob("*"):
@@ -209,6 +243,17 @@ def test_a_pickled_dataset_takes_a_copy_of_its_folder(root, tmp_path, monkeypatc
         pickle.loads(pickled)[40]
     with changed():  # Here it was replaced, whatever another machine may hold.
         pickle.loads(pickle.dumps(dataset))[3]
+
+
+@pytest.mark.parametrize("service", ["http", "gs"])
+def test_a_remote_file_removed_after_it_was_opened(large, tmp_path, serve, monkeypatch, service):  # noqa: F811
+    monkeypatch.setattr("framefeed.storage.remote.HEAD_BYTES", 16)
+    served = serve(service, shutil.copytree(large, tmp_path / "large"))
+    dataset = ff.LeRobotDataset(served.url(), storage_options=served.options, array_type="numpy")
+    dataset[0]
+    (served.folder / "videos/cam/chunk-000/file-000.mp4").unlink()
+    with changed():
+        dataset[30]
 
 
 @pytest.mark.parametrize("service", ["http", "gs"])

@@ -7,23 +7,33 @@ descriptors than threads, nothing to inherit across a fork, and every read sees 
 import os
 import stat
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from framefeed.counters import Counters
 from framefeed.errors import MissingFileError, StorageError
-from framefeed.storage.source import Folder, Source, changed_error
-from framefeed.storage.versions import Pin, Version, version_at, versions_under
+from framefeed.storage.source import Folder, Source, changed_error, removed_error
+from framefeed.storage.versions import USUAL_FOLDERS, Pin, Version, version_at, versions_under
 from framefeed.threads import default_parallelism
 
-# A listing takes in this many files, and then as many more as its time allows.
-ALWAYS_LISTED = 1000
-LISTING_S = 0.05
+# Opening takes no longer for a folder with more files than this. The others are judged by their times.
+MAX_LISTED = 1000
 # This many files, spread over the listing, are fingerprinted with it. A copy of the folder is known by them.
 WITNESSES = 24
+
+_Rights: TypeAlias = tuple[int, ...]
+
+
+def _rights(path: str) -> _Rights:
+    """All that a chmod, a chown or a new link changes."""
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+    return ()
 
 
 def _storage_error(name: str, error: OSError, *, was_there: bool) -> StorageError:
@@ -31,8 +41,7 @@ def _storage_error(name: str, error: OSError, *, was_there: bool) -> StorageErro
         remedy = "Check the file's permissions and its disk."
         return StorageError(f"{name}: {error.strerror}.", kind="unreadable", file=name, remedy=remedy)
     if was_there:
-        cause, remedy = "no such file: it was removed after it was opened", "Restore it, and open it again."
-        return MissingFileError(f"{name}: {cause}.", kind="changed", file=name, remedy=remedy)
+        return removed_error(name)
     remedy = "Check the path, or restore the file."
     return MissingFileError(f"{name}: no such file.", kind="missing_file", file=name, remedy=remedy)
 
@@ -103,19 +112,18 @@ class LocalFolder(Folder):
         self._first = ""
         """The first file that was opened, which stands for the dataset."""
         self._listed: dict[str, Version] = {}
-        self._witnesses: list[str] = []
+        self._witnesses: dict[str, _Rights] = {}
         self._cut_short_at_ns: int | None = None
         """When the listing was made, if it lacks some files."""
+        self._inodes: dict[str, int] = {}
+        """Those of the usual folders, which are often links to somewhere else."""
 
     def _list(self) -> None:
-        began_ns, deadline = time.time_ns(), time.monotonic() + LISTING_S
-        listed, cut_short_at_ns = dict[str, Version](), None
-        for relative, version in versions_under(self.name):
-            if len(listed) >= ALWAYS_LISTED and time.monotonic() > deadline:
-                cut_short_at_ns = began_ns
-                break
-            listed[relative] = version
-        self._listed, self._cut_short_at_ns = listed, cut_short_at_ns
+        began_ns, files = time.time_ns(), versions_under(self.name)
+        folders = {name: version_at(f"{self.name}/{name}") for name in USUAL_FOLDERS}
+        self._inodes = {name: version.inode for name, version in folders.items() if version}
+        self._listed = dict(islice(files, MAX_LISTED))
+        self._cut_short_at_ns = began_ns if next(files, None) else None
 
     def _open(self, relative: str) -> Source:
         pin = self._pin(relative)
@@ -126,37 +134,77 @@ class LocalFolder(Folder):
             return pin
         path = os.path.join(self.name, relative)
         if (version := self._listed.get(relative)) is None:
-            version = _file_version(path)
-            if not self._first:
-                self._begin(relative, version)
-            # Nothing says what this file was, so the dataset must still be the one that was opened.
-            self._open(self._first)
-            if self._cut_short_at_ns and self._is_new(relative, version, self._cut_short_at_ns):
-                raise changed_error(path)
+            version = self._unlisted(relative)
         return self._pins.setdefault(relative, Pin.to(path, version))
 
-    def _is_new(self, relative: str, version: Version, listed_ns: int) -> bool:
-        """Whether a file that the listing did not reach may have been written or moved into place since."""
+    def _unlisted(self, relative: str) -> Version:
+        """Nothing says what this file was, so the dataset must still be the one that was opened."""
+        path = os.path.join(self.name, relative)
+        try:
+            version = _file_version(path)
+        except MissingFileError:
+            if self._was_removed(relative):
+                raise removed_error(path) from None
+            raise
+        if not self._first:
+            self._begin(relative, version)
+            return version
+        self._open(self._first)
+        if self._cut_short_at_ns and (self._was_moved_in(relative) or self._was_written(version)):
+            raise changed_error(path)
+        return version
 
-        def is_late(time_ns: int) -> bool:
-            return listed_ns < time_ns <= time.time_ns()  # A time in the future tells nothing.
+    def _is_late(self, time_ns: int) -> bool:
+        """Whether it is after a listing that was cut short. A time in the future tells nothing."""
+        return self._cut_short_at_ns is not None and self._cut_short_at_ns < time_ns <= time.time_ns()
 
-        above = Path(self.name, relative).parents[: relative.count("/") + 1]
-        if is_late(version.modified_ns) or any(
-            inner and outer and is_late(inner.changed_ns) and is_late(outer.modified_ns)
-            for inner, outer in pairwise([version, *(version_at(str(folder)) for folder in above)])
-        ):
+    def _way_to(self, relative: str) -> list[str]:
+        """The root, each folder below it, and the file."""
+        return list(accumulate(relative.split("/"), "{}/{}".format, initial=self.name))
+
+    def _was_removed(self, relative: str) -> bool:
+        nearest = next(filter(None, map(version_at, reversed(self._way_to(relative)))), None)
+        return self._cut_short_at_ns is not None and (
+            nearest is None or self._is_late(nearest.modified_ns) or self._was_moved_in(relative)
+        )
+
+    def _was_moved_in(self, relative: str) -> bool:
+        """Whether the file, or a folder or link on the way to it, may have taken another's place."""
+        way = self._way_to(relative)
+        inode = self._inodes.get(relative.partition("/")[0])
+        if inode and ((top := version_at(way[1])) is None or top.inode != inode):
             return True
-        # A chmod or a link of the whole folder has reached the witnesses too, and left their bytes alone.
-        return is_late(version.changed_ns) and not all(
-            (now := version_at(pin.path)) and is_late(now.changed_ns) and pin.holds(now)
+        return any(
+            (outer := version_at(folder))
+            and self._is_late(outer.modified_ns)
+            and (inner := version_at(entry, follow_links=False))
+            and self._is_late(inner.changed_ns)
+            for folder, entry in pairwise(way)
+        )
+
+    def _was_written(self, version: Version) -> bool:
+        if self._is_late(version.modified_ns):
+            return True
+        return self._is_late(version.changed_ns) and not self._has_other_rights()
+
+    def _has_other_rights(self) -> bool:
+        """Whether a chmod or a link of the whole folder has reached the witnesses, and spared their bytes.
+
+        A copy over the folder that restores the times also moves every status, but changes no rights.
+        """
+        return self._with_rights(self._witnesses) != self._witnesses and all(
+            (now := version_at(pin.path)) and self._is_late(now.changed_ns) and pin.holds(now)
             for pin in map(self._pin, self._witnesses)
         )
+
+    def _with_rights(self, files: Iterable[str]) -> dict[str, _Rights]:
+        return {name: _rights(f"{self.name}/{name}") for name in files}
 
     def _begin(self, first: str, version: Version) -> None:
         self._pins[first], self._first = Pin.to(os.path.join(self.name, first), version), first
         self._list()
-        self._witnesses = [first, *islice(self._listed, 0, None, len(self._listed) // WITNESSES + 1)]
+        spread = islice(self._listed, 0, None, len(self._listed) // WITNESSES + 1)
+        self._witnesses = self._with_rights([first, *spread])
         for pin in map(self._pin, self._witnesses):
             pin.holds(pin.version)
 
@@ -182,7 +230,7 @@ class LocalFolder(Folder):
                 for name, version in self._listed.items()
                 if before.get(name, version).size != version.size
             }
-            self._pins, self._witnesses = here, list(here)
+            self._pins, self._witnesses = here, self._with_rights(here)
 
     def files_under(self, relative: str) -> list[str]:
         return sorted(
@@ -192,7 +240,7 @@ class LocalFolder(Folder):
         )
 
     def first_files(self) -> list[str]:
-        found, folders, left = list[str](), [""], 2 * ALWAYS_LISTED
+        found, folders, left = list[str](), [""], 2 * MAX_LISTED
         for folder in folders:
             with suppress(OSError), os.scandir(os.path.join(self.name, folder)) as entries:
                 for entry in islice(entries, left):

@@ -20,7 +20,7 @@ from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.fetch_ahead import AnnouncedRead
 from framefeed.storage.route import BROKEN, Reply, Route, refusal, retried
-from framefeed.storage.source import Buffer, Folder, Source, changed_error
+from framefeed.storage.source import Buffer, Folder, Source, changed_error, removed_error
 
 WAITING_THREADS = 64
 # The request that learns a file's size and version also brings its start: a container's header, or the
@@ -149,6 +149,8 @@ class RemoteFile(Source):
             reply.status == 206 and (_version(reply), _whole_size(reply)) != (self._version, self.size)
         ):
             raise changed_error(self.name, "the object was replaced after it was opened")
+        if reply.status in (404, 410):
+            raise removed_error(self.name, f"no such object ({reply.status})")
         return self._body(reply)
 
     def _body(self, reply: Reply) -> Buffer:

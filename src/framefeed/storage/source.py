@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from framefeed.arguments import whole_number
 from framefeed.counters import Counters
-from framefeed.errors import BadValueError, StorageError
+from framefeed.errors import BadValueError, MissingFileError, StorageError
 from framefeed.storage.urls import shown
 
 Buffer: TypeAlias = bytes | memoryview
@@ -47,6 +47,14 @@ class Access:
 
 def changed_error(name: str, cause: str = "the file changed after it was opened") -> StorageError:
     return StorageError(f"{name}: {cause}.", kind="changed", file=name, remedy="Open it again.")
+
+
+def removed_error(name: str, cause: str = "no such file") -> MissingFileError:
+    message, remedy = (
+        f"{name}: {cause}: it was removed after it was opened.",
+        "Restore it, and open it again.",
+    )
+    return MissingFileError(message, kind="changed", file=name, remedy=remedy)
 
 
 class Source(ABC):

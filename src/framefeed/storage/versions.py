@@ -13,6 +13,7 @@ from framefeed.executor import check_stop
 _IDENTITY = re.compile(r"(/.*?):\((\d+), (-?\d+), (\d+)\):(-?\d+)", re.DOTALL)
 _PIECE_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 14
+USUAL_FOLDERS = ("data", "videos", "meta")
 
 
 class Version(NamedTuple):
@@ -27,15 +28,15 @@ class Version(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
 
 
-def version_at(path: str) -> Version | None:
+def version_at(path: str, *, follow_links: bool = True) -> Version | None:
     with suppress(OSError):
-        return Version.of(os.stat(path))
+        return Version.of(os.stat(path, follow_symlinks=follow_links))
     return None
 
 
 def versions_under(root: str) -> Iterator[tuple[str, Version]]:
     """Each file that is not hidden, by relative path, the usual folders first. Links are followed."""
-    waiting, seen = ["", "data/", "videos/", "meta/"], set[tuple[int, int]]()
+    waiting, seen = ["", *(f"{name}/" for name in USUAL_FOLDERS)], set[tuple[int, int]]()
     while waiting:
         prefix = waiting.pop()
         with suppress(OSError), os.scandir(f"{root}/{prefix}") as entries:
@@ -72,12 +73,15 @@ class FileVersion(NamedTuple):
     def is_current(self) -> bool:
         return version_at(self.path) == self.version
 
-    def fingerprint(self) -> str | None:
-        """A digest of evenly spread samples, or of all of a small file. None if this version is gone."""
+    def fingerprint(self, samples: int = 2) -> str | None:
+        """A digest of evenly spread samples, or of all of a small file. None if this version is gone.
+
+        The two ends cost no seek, since a container has its tables there.
+        """
         if self.version.size <= _SAMPLES * _SAMPLE_BYTES:
             return self.content()
         last = self.version.size - _SAMPLE_BYTES
-        return self._digest([last * n // (_SAMPLES - 1) for n in range(_SAMPLES)], _SAMPLE_BYTES)
+        return self._digest([last * n // (samples - 1) for n in range(samples)], _SAMPLE_BYTES)
 
     def content(self) -> str | None:
         """A digest of every byte. None if this version is gone."""
@@ -117,6 +121,8 @@ class Pin:
     """As last seen."""
     identity: str
     fingerprint: str | None = None
+    samples: str | None = None
+    """A closer fingerprint, by which a copy is known."""
 
     @classmethod
     def to(cls, path: str, version: Version) -> "Pin":
@@ -136,29 +142,29 @@ class Pin:
         if is_touched and not (self.fingerprint and now.size <= _SAMPLES * _SAMPLE_BYTES):
             return False
         if (fingerprint := FileVersion(self.path, now).fingerprint()) is None:
-            return (
-                not is_touched
-            )  # The status has moved again, or it cannot be read. The next look settles it.
+            # The status has moved again, or it cannot be read. The next look settles it.
+            return not is_touched
         if self.fingerprint not in (None, fingerprint):
             return False
         self.version, self.fingerprint = now, fingerprint
         return True
 
     def for_travel(self) -> "Pin":
-        """Without its fingerprint if the file has changed here: what replaced it must not pass as a copy."""
+        """Without its fingerprints if the file has changed here: what replaced it must not pass as a copy."""
         now = version_at(self.path)
         if now and not self.holds(now):
-            return replace(self, version=self.version._replace(inode=-1), fingerprint=None)
+            return replace(self, version=self.version._replace(inode=-1), fingerprint=None, samples=None)
+        self.samples = self.samples or FileVersion(self.path, self.version).fingerprint(_SAMPLES)
         return self
 
     def take_copy(self) -> bool:
-        """Keep to the file that is at the path now, if it is the same or has the same fingerprint."""
+        """Keep to the file that is at the path now, if it is the same or has the same samples."""
         if (now := version_at(self.path)) is None:
             return False
         if self.holds(now):
             return True
         copy = FileVersion(self.path, now)
-        if not self.fingerprint or self.fingerprint != copy.fingerprint():
+        if not self.samples or self.samples != copy.fingerprint(_SAMPLES):
             return False
         self.version, self.identity = now, copy.identity
         return True
