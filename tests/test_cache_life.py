@@ -124,13 +124,43 @@ def test_only_the_same_bytes_add_to_a_shelf(master, root, folder, monkeypatch, i
     assert hits(read(root, cache_dir=folder)) == (35 if is_rewritten else 50)
 
 
-def test_a_large_file_is_hashed_once_its_frames_repay_it(root, folder, monkeypatch):
-    monkeypatch.setattr(cache_notes, "HASHED_AT_ONCE_BYTES", -16 * 10 * 64 * 96 * 3 // 2)
+def test_files_are_hashed_freely_up_to_a_total_and_then_once_their_frames_repay_it(
+    tmp_path, folder, monkeypatch
+):
+    root = make_dataset(tmp_path / "dataset", "v2.1", lengths=[20] * 4)
+    for number, path in enumerate(sorted(root.rglob("*.mp4"))):
+        with path.open("ab") as file:
+            file.write((3 << 20).to_bytes(4) + b"free" + bytes([number]) * ((3 << 20) - 8))
+    monkeypatch.setattr(cache_notes, "HASHED_FREELY_BYTES", 3 << 20)
     dataset = read(root, cache_dir=folder)
-    dataset[:35]
+    for rows in ([0], [20], [40], range(60, 80)):
+        dataset.__getitems__(rows)
     for path in root.rglob("*.mp4"):
         os.utime(path, (1, 1))
+    assert hits(read(root, cache_dir=folder)) == 2 + 20
+
+
+def test_very_short_files_leave_room_for_their_notes(tmp_path, folder):
+    master, found = make_dataset(tmp_path / "master", "v2.1", lengths=[2] * 60), []
+    for run in range(3):
+        found.append(hits(read(shutil.copytree(master, tmp_path / str(run)), cache_dir=folder)))
+    assert found == [0, 120, 120]
+
+
+def test_a_copy_with_one_new_video_hits_while_its_original_remains(tmp_path, folder):
+    hits(read(master := make_dataset(tmp_path / "master", "v2.1"), cache_dir=folder))
+    root = shutil.copytree(master, tmp_path / "copy")
+    write_video(root / "videos/chunk-000/cam/episode_000002.mp4", range(17), gop=2)
     assert hits(read(root, cache_dir=folder)) == 33
+
+
+def test_opening_lists_no_dataset_that_is_unchanged_or_changed_in_place(root, folder, monkeypatch):
+    hits(read(root, cache_dir=folder))
+    monkeypatch.setattr(versions, "versions_under", None)
+    assert hits(read(root, cache_dir=folder)) == 50
+    for path in root.rglob("*.mp4"):
+        os.utime(path, (1, 1))
+    assert hits(read(root, cache_dir=folder)) == 50
 
 
 @pytest.mark.parametrize("size", [ROOM_FOR_60, "auto"])

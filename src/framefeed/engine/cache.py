@@ -27,7 +27,7 @@ from framefeed.engine import cache_file
 from framefeed.engine.cache_budget import SUFFIX, Budget, FolderBudget, MemoryBudget, stored_sizes
 from framefeed.engine.cache_file import CacheFile
 from framefeed.engine.cache_folder import Files, Need, settle
-from framefeed.engine.cache_notes import Catalogue, Filing, Notes
+from framefeed.engine.cache_notes import NOTES_FOR_EACH_FILE, Catalogue, Filing, Notes
 from framefeed.engine.codecs import Picture
 from framefeed.engine.store import Found, FrameStore, Shelf, shape_of
 from framefeed.errors import BadValueError, StorageError, printable
@@ -39,6 +39,8 @@ MIN_BYTES = 4096
 # A run that fails leaves its frames unpublished, and a damaged one fails in every epoch.
 _MAX_WASTED_WRITES = 3
 _STAMPED_FILES = 64
+# However small a frame is kept, it saves a whole decode.
+_LEAST_WORTH_BYTES = 1 << 15
 _is_noted = attrgetter("is_noted")
 
 
@@ -111,11 +113,12 @@ class FrameCache(FrameStore):
         size: int | str | None,
         cache_dir: str | os.PathLike[str] | None,
         frames: int,
+        streams: int,
         frame_bytes: int,
         settings: str,
         files: Files,
     ) -> None:
-        """`frames` is the most that can be asked for, and `frame_bytes` about what one takes."""
+        """The most `frames` that can be asked for, the most `streams` that hold them, and a frame's size."""
         given = None if size in (None, "auto") else shared_file.byte_count("cache", size)
         if given and given < MIN_BYTES:
             message = f'cache={size!r} is {given} bytes, which holds no frame. Give a size such as "8GiB".'
@@ -125,8 +128,12 @@ class FrameCache(FrameStore):
             shared_file.require_memory_files()
         limit = _half_of_the_room(folder) if given is None else given
         # The table stays under half full, and under 2% of the budget, for frames of 4 KiB and more.
-        slots = 1 << (2 * min(frames, limit // MIN_BYTES)).bit_length()
-        need = Need(dataset, _digest(settings).hex(), slots, frames * frame_bytes, limit, given is None)
+        most = min(frames, limit // MIN_BYTES)
+        slots = 1 << (2 * most).bit_length()
+        # With notes it stays under two thirds full, which takes a larger one only for very short files.
+        notes = 0 if folder is None else NOTES_FOR_EACH_FILE * min(streams, most)
+        all_slots = max(slots, 1 << (3 * (most + notes) // 2).bit_length())
+        need = Need(dataset, _digest(settings).hex(), all_slots, frames * frame_bytes, limit, given is None)
         if folder is None:
             # Jobs under different limits have a budget each.
             group = f"auto|{next(iter(cgroups.memory_room()), '')}" if given is None else f"{dataset}|{given}"
@@ -194,7 +201,7 @@ class _CacheShelf(Shelf):
         return not self._file.is_full
 
     def write(self, packet: int, picture: Picture) -> tuple[int, int, int] | None:
-        """The receipt has the packet, its record's offset, and about its size."""
+        """The receipt has the packet, its record's offset, and about what keeping it is worth, in bytes."""
         opened, frame = self._opened, (self._digest, packet)
         if self._file.is_full or opened.unpublished[frame] >= _MAX_WASTED_WRITES:
             return None
@@ -209,7 +216,7 @@ class _CacheShelf(Shelf):
                 self._give_up(cause)
             return None
         opened.unpublished[frame] += 1
-        return packet, offset, math.prod(shape_of(picture)) // 2
+        return packet, offset, max(_LEAST_WORTH_BYTES, math.prod(shape_of(picture)) // 2)
 
     def publish(self, receipts: list[Any]) -> None:
         written, catalogue = list(filter(None, receipts)), self._opened.catalogue

@@ -16,7 +16,7 @@ from framefeed.engine.cache_budget import SUFFIX, Budget, stored_sizes
 from framefeed.engine.cache_file import CacheFile, Record
 from framefeed.engine.cache_notes import ABOUT_DIGEST, REMOTE_IDENTITY, About, Notes
 from framefeed.storage import shared_file
-from framefeed.storage.versions import FileVersion
+from framefeed.storage.versions import FileVersion, version_at
 
 Files: TypeAlias = Callable[[], Iterable[FileVersion]]
 """Lists the local files that hold a dataset's pictures."""
@@ -46,13 +46,13 @@ class _Present:
     """The dataset's files, which are listed and sampled only if a question needs it."""
 
     def __init__(self, files: Files) -> None:
-        self._files = files
+        self.files = files
         self._fingerprints: dict[int, list[str]] = {}
 
     @cached_property
     def by_size(self) -> dict[int, list[FileVersion]]:
         by_size = defaultdict(list)
-        for file in self._files():
+        for file in self.files():
             by_size[file.version.size].append(file)
         return dict(by_size)
 
@@ -89,8 +89,19 @@ class Life:
 
     def is_copied_here(self, identity: str) -> bool:
         file = FileVersion.at_start_of(identity)
-        fingerprints = self._present.fingerprints(file.version.size) if file else []
-        return any(self.notes.owner("fingerprint", each) == identity for each in fingerprints)
+        is_known = file and self.notes.get("hashed", identity)
+        return self._is_among(
+            identity, self._present.fingerprints(file.version.size) if file and is_known else []
+        )
+
+    def _is_copied_in_place(self, identity: str) -> bool:
+        """As after a chmod. This needs no listing."""
+        file = FileVersion.at_start_of(identity)
+        now = version_at(file.path) if file else None
+        return bool(file and now and self._is_among(identity, [file._replace(version=now).fingerprint()]))
+
+    def _is_among(self, identity: str, fingerprints: Iterable[str | None]) -> bool:
+        return any(each and self.notes.owner("fingerprint", each) == identity for each in fingerprints)
 
     def exists(self, identity: str) -> bool:
         if identity not in self._verdicts:
@@ -98,18 +109,24 @@ class Life:
                 self._verdicts[identity] = self.notes.owner("latest", remote[1]) in (None, identity)
             else:
                 known = [identity, *self.notes.get("latest copy", identity)[1:]]
-                self._verdicts[identity] = any(map(_is_current, known)) or self.is_copied_here(identity)
+                self._verdicts[identity] = (
+                    any(map(_is_current, known))
+                    or self._is_copied_in_place(identity)
+                    or self.is_copied_here(identity)
+                )
         return self._verdicts[identity]
 
     @cached_property
     def _unnoted_may_live(self) -> bool:
         """Frames from before the notes can only be those of a file as old, that has not claimed its own."""
-        files = [file for same_size in self._present.by_size.values() for file in same_size]
-        return not files or any(
-            file.version.changed_ns <= self.noted_since_ns
-            and not self.notes.get("filed under", file.identity)
-            for file in files
-        )
+        is_remote = True
+        for file in self._present.files():
+            if file.version.changed_ns <= self.noted_since_ns and not self.notes.get(
+                "filed under", file.identity
+            ):
+                return True
+            is_remote = False
+        return is_remote
 
     def is_live(self, record: Record) -> bool:
         if not record.is_note:
@@ -170,8 +187,8 @@ def _earlier_file(folder: Path, need: Need, present: _Present) -> Path | None:
     for path in sorted(sizes, key=lambda each: (-sizes[each], each)):
         life = _life_of(path, present)
         if life and life.about and life.about.view == need.view:
-            owners = [each for each in life.sampled_owners() if each and life.exists(each)]
-            if life.about.dataset == need.dataset or (owners and all(map(life.is_copied_here, owners))):
+            known = [each for each in life.sampled_owners() if each and life.notes.get("hashed", each)]
+            if life.about.dataset == need.dataset or 2 * sum(map(life.is_copied_here, known)) > len(known):
                 return path
     return None
 
@@ -199,10 +216,10 @@ def _reclaim(path: Path, life: Life, need: Need) -> None:
     """A new file takes the old one's place, so that runs which have that open keep what they have."""
     is_cramped = life.file.slots < need.slots
     excess = life.status.st_size - need.limit
-    if not is_cramped and excess <= 0 and life.dead_share(need, _SAMPLED_RECORDS) < _DEAD_SHARE / 2:
-        return
-    dead_share = life.dead_share(need)
-    if not is_cramped and dead_share < _DEAD_SHARE and not 0 < excess <= dead_share * life.status.st_size:
+    enough = min(_DEAD_SHARE, excess / life.status.st_size) if excess > 0 else _DEAD_SHARE
+    if not is_cramped and (
+        life.dead_share(need, _SAMPLED_RECORDS) < enough / 2 or life.dead_share(need) < enough
+    ):
         return
     part = path.with_suffix(f".part{SUFFIX}")
     descriptor = os.open(part, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

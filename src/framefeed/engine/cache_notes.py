@@ -30,9 +30,11 @@ from framefeed.storage.versions import FileVersion, version_at
 VERSION = 1
 REMOTE_IDENTITY = re.compile(r"(\w+://.*?/.*?):\d+:[^#\[]*", re.DOTALL)
 """Its group is the object's place."""
-# Reading all of a large file for the sake of a few frames would slow a run. It waits until they repay it.
-HASHED_AT_ONCE_BYTES = 1 << 26
-_HASHED_FOR_EACH_BYTE_KEPT = 16
+# Reading whole files for the sake of a few frames each would slow a run. A process reads this much of them
+# freely, and any other once its frames repay it.
+HASHED_FREELY_BYTES = 1 << 27
+_HASHED_FOR_EACH_BYTE_KEPT = 8
+NOTES_FOR_EACH_FILE = 8
 
 
 class About(NamedTuple):
@@ -105,6 +107,7 @@ class Catalogue:
         self._notes, self._digest = notes, digest
         self._filings: dict[str, Filing] = {}
         self._origins: dict[str, _Origin] = {}
+        self._free_bytes = HASHED_FREELY_BYTES
 
     def filing(self, name: str) -> Filing:
         return self._filings.get(name) or self._filings.setdefault(name, self._file(name))
@@ -154,9 +157,12 @@ class Catalogue:
         if not (notes and origin):
             return
         origin.kept_bytes += kept_bytes
-        affordable = HASHED_AT_ONCE_BYTES + _HASHED_FOR_EACH_BYTE_KEPT * origin.kept_bytes
-        if origin.file and not origin.is_hashed and origin.file.version.size <= affordable:
+        if origin.is_hashed or not origin.file:
+            return
+        unpaid = max(0, origin.file.version.size - _HASHED_FOR_EACH_BYTE_KEPT * origin.kept_bytes)
+        if unpaid <= max(0, self._free_bytes):
             origin.is_hashed = True
+            self._free_bytes -= unpaid
             try:
                 _note_content(notes, origin.file, origin.identity)
             except BaseException:  # The read was cancelled.

@@ -127,7 +127,8 @@ class LeRobotDataset(SampleDataset):
         frames = meta.total_frames * len(all_cameras)
         parts = [] if folder.is_remote else ["videos", "data"] if meta.image_keys else ["videos"]
         files = partial(files_in, *(f"{folder.name}/{part}" for part in parts))
-        kept = frame_cache(folder.name, cache, cache_dir, frames, look, views, files)
+        streams = meta.total_episodes * len(all_cameras)
+        kept = frame_cache(folder.name, cache, cache_dir, frames, streams, look, views, files)
         samples = Samples(self._lerobot_source, views, steps, kept)
         super().__init__(samples, engine, array_type, image_transforms, storage_options)
 

@@ -175,7 +175,7 @@ class RecordingDataset(SampleDataset):
             }
         frames = sum(len(stream) for each in streams for stream in each.values())
         files = partial(files_of, [stream.identity for each in streams for stream in each.values()])
-        kept = frame_cache(name, cache, cache_dir, frames, look, views, files)
+        kept = frame_cache(name, cache, cache_dir, frames, len(streams) * len(topics), look, views, files)
         super().__init__(
             Samples(source, views, steps, kept), engine, array_type, image_transforms, storage_options
         )
