@@ -79,7 +79,8 @@ def test_an_unknown_first_box(tmp_path):
 def write_rare(path, codec, pix_fmt):
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=30, options={"g": "4", "qmax": "3"})
-        stream.height, stream.width, stream.pix_fmt = 64, 96, pix_fmt
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 64, 96, pix_fmt
         for number in range(9):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(paint(number), "rgb24")))
         container.mux(stream.encode(None))
