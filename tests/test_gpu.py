@@ -327,7 +327,7 @@ def test_every_tensor_is_handed_over_and_matches_the_cpus(gpu, mixed):
     assert all(batch[key].handed_over for key in batch.keys() - {"cam", "still", "task"})
 
 
-@pytest.mark.parametrize("options", [{}, {"image_size": (32, 40)}, {"image_transforms": torch.sqrt}])
+@pytest.mark.parametrize("options", [{}, {"image_size": (32, 40)}, {"image_transforms": torch.square}])
 def test_neither_workers_nor_a_cache_change_pixels(gpu, mixed, options):
     plain = windows(mixed, device="cuda", **options)
     expected = list(plain.to_dataloader(8, True))
@@ -378,7 +378,7 @@ def test_a_foreign_dataloaders_workers_are_refused(gpu, mixed):
 
 def test_reading_in_inference_mode(gpu, mixed, monkeypatch):
     monkeypatch.setattr(canvas, "CHUNK_PIXELS", 20_000)
-    dataset = windows(mixed, device="cuda", image_transforms=torch.sqrt)
+    dataset = windows(mixed, device="cuda", image_transforms=torch.square)
     expected = list(dataset.to_dataloader(25, True))
     with torch.inference_mode():
         assert_same(dataset.to_dataloader(25, True), expected)
