@@ -85,6 +85,9 @@ class HeaderReader(ABC):
 class NalReader(HeaderReader):
     """H.264 and HEVC, whose slices need the parameter sets that came before them."""
 
+    set_starts: frozenset[int]
+    """The first bytes that a parameter set may have."""
+
     def __init__(self, config: CodecConfig) -> None:
         super().__init__(config)
         self._length_size = length_size_of(config)
@@ -104,6 +107,9 @@ class NalReader(HeaderReader):
         """Some muxers keep the start codes of a stream that they declare to have lengths."""
         has_start_code = self._length_size == 4 and data[:4] == b"\0\0\0\1"
         return nal_units(data, 0 if has_start_code else self._length_size)
+
+    def may_have_sets(self, data: Buffer) -> bool:
+        return any(unit[0] in self.set_starts for unit in self._units(data))
 
     def _keep(self, unit: Buffer) -> None:
         whole = bytes(unit[:MAX_SET_BYTES]).rstrip(b"\0")
@@ -145,6 +151,7 @@ def _configured_sets(
 
 class _H264(NalReader):
     steps: tuple[int, ...] = (1, 2)
+    set_starts = frozenset(byte for byte in range(256) if byte & 31 in (7, 8))
 
     @staticmethod
     def parsed_set(unit: bytes) -> tuple[tuple[int, int], Any] | None:
@@ -201,6 +208,7 @@ class _H264(NalReader):
 
 
 class _Hevc(NalReader):
+    set_starts = frozenset(kind << 1 for kind in (32, 33, 34))
     _has_ended = _drops_leading = False
 
     @staticmethod
@@ -358,7 +366,7 @@ def header_reader(config: CodecConfig) -> HeaderReader:
 
 def sets_sent(config: CodecConfig, data: Buffer) -> list[bool]:
     """For each parameter set in a packet, whether it differs from the configuration's."""
-    if not isinstance(reader := header_reader(config), NalReader):
+    if not isinstance(reader := header_reader(config), NalReader) or not reader.may_have_sets(data):
         return []
     configured = reader.sets.copy()
     reader.read(data)
