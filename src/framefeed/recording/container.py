@@ -144,10 +144,11 @@ class Container:
         runs = self._runs[topic]
         return len(runs) > 1 and sum(number in run for run in runs) > 1
 
-    def message(self, topic: str, number: int) -> tuple[str, Any]:
-        """The schema name and the decoded content of a topic's nth message, or a `MessageError`."""
+    def message(self, topic: str, number: int) -> tuple[str, Any, int]:
+        """The schema name, decoded content and `sequence` of a topic's nth message, or a `MessageError`."""
         body = self._body(topic, number)
-        return self._decoded(MESSAGE_HEAD.unpack_from(body)[0], body[MESSAGE_HEAD.size :])
+        channel_id, sequence = MESSAGE_HEAD.unpack_from(body)[:2]
+        return *self._decoded(channel_id, body[MESSAGE_HEAD.size :]), sequence
 
     def sequence(self, topic: str, number: int) -> int:
         """The number that the writer gave a message, or a `MessageError`."""
@@ -191,7 +192,7 @@ class Container:
 
     def _body(self, topic: str, number: int) -> memoryview:
         places = self.places(topic)
-        chunk, offset = int(places.chunks[number]), int(places.offsets[number])
+        chunk, offset = places.chunks.item(number), places.offsets.item(number)
         data = self._chunk(chunk)
         if (topic, chunk) not in self._checked:
             first, stop = places.chunks.searchsorted(np.array([chunk, chunk + 1], np.int32))

@@ -39,14 +39,15 @@ def camera_topics(container: Container) -> list[str]:
 
 
 def _packet(container: Container, topic: str, number: int) -> Packet:
-    return packet_of(*container.message(topic, number))
+    return packet_of(*container.message(topic, number)[:2])
 
 
 def _inspect(container: Container, topic: str, number: int) -> tuple[Headers, bytes, int]:
     if container.is_shared(topic, number):
         raise UnsupportedError("two channels take turns on its topic, so their video streams are mixed")
-    _, data, label = _packet(container, topic, number)
-    return *read_headers(label, data), container.sequence(topic, number)
+    type_name, message, sequence = container.message(topic, number)
+    _, data, label = packet_of(type_name, message)
+    return *read_headers(label, data), sequence
 
 
 def _is_prompt(times_ns: IntArray, limit_ns: float, number: int) -> bool:
