@@ -1,6 +1,6 @@
 import gc
 import threading
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 
 import numpy as np
 import pytest
@@ -9,7 +9,18 @@ from hypothesis import strategies as st
 
 import framefeed as ff
 from framefeed.engine.plan import plan_runs, plan_targets
-from framefeed.executor import BusyError, Job, Lane, Scope, call, check_stop, claimed
+from framefeed.executor import (
+    BusyError,
+    Job,
+    Lane,
+    Scope,
+    call,
+    check_stop,
+    claimed,
+    giving_way,
+    result_of,
+    run_here,
+)
 from support.loading import eventually
 from support.media import painted_numbers, write_video
 
@@ -31,6 +42,37 @@ def test_urgent_items_overtake_a_job_under_way():
     for job in jobs:
         job.wait()
     assert "".join(order) == "a12bcyz"
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_items_that_wait_for_their_bytes_give_way_to_urgent_ones(width):
+    lane, arrival, tries, done = Lane("giving way", width), Future(), [], []
+
+    def step(item):
+        tries.append(item)
+        done.append(item + giving_way(lambda: result_of(arrival)))
+
+    later = Job(lane, step, range(width), 5)
+    eventually(lambda: len(tries) == width)
+    assert call(lane, lambda: "first", 1).future.result(60) == "first" and not done
+    arrival.set_result(10)
+    later.wait()
+    assert sorted(done) == list(range(10, 10 + width))
+
+
+def test_steps_inside_an_item_never_have_it_repeated():
+    arrival, tries = Future(), []
+
+    def item():
+        tries.append(1)
+        run_here([lambda: giving_way(lambda: result_of(arrival))])
+
+    later = call(ONE, item, 5)
+    eventually(lambda: tries)
+    urgent = call(ONE, lambda: None, 1)
+    threading.Timer(0.2, arrival.set_result, [0]).start()
+    later.wait(), urgent.wait()
+    assert tries == [1]
 
 
 def test_a_failure_stops_its_job_alone_and_leaves_nothing_running():

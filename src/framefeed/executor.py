@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from framefeed.process import ProcessLocal
 
@@ -43,11 +43,18 @@ class Lane(NamedTuple):
 
 
 class BusyError(Exception):
-    """Another thread or helper has claimed this. The item that raises it is tried again after the others."""
+    """An item cannot go on now, as when another thread has claimed it. It is tried again after the others."""
+
+
+_Entry: TypeAlias = "tuple[int, int, Job[Any]]"
+"""A job in a queue, after its priority and its place among arrivals."""
 
 
 class _Current(threading.local):
     scope: "Scope | None" = None
+    place: tuple[list[_Entry], _Entry] | None = None
+    """The queue, and the entry in it, of an item that may be tried again."""
+    gives_way = False
 
 
 _current = _Current()
@@ -148,9 +155,9 @@ class Job(Scope, Generic[R]):
         finally:
             del self  # Else an error's traceback and this job keep each other, and a batch, alive.
 
-    def _work(self, queue: "list[tuple[int, int, Job[Any]]]", entry: object) -> None:
+    def _work(self, queue: list[_Entry], entry: _Entry) -> None:
         """Take items until there are none, or a more urgent job heads the queue."""
-        _current.scope = self
+        _current.scope, _current.place = self, (queue, entry)
         while not self.stopped:
             try:
                 item = self._items.popleft()
@@ -161,7 +168,6 @@ class Job(Scope, Generic[R]):
             except BusyError:
                 self._items.append(item)
                 time.sleep(_RETRY_S)
-                continue
             except BaseException as error:
                 # Its frames hold memory, and reads that go on until they are dropped.
                 traceback.clear_frames(error.__traceback__)
@@ -169,7 +175,7 @@ class Job(Scope, Generic[R]):
                 self._cancelled = True
             if queue[:1] != [entry]:
                 break
-        _current.scope = item = None
+        _current.scope = _current.place = item = None
 
     def _finish(self) -> None:
         result, error = self._result, self._error or (CancelledError() if self.stopped else None)
@@ -185,7 +191,7 @@ class _Threads:
     """A lane's queue, and the threads that serve it. They start on demand."""
 
     def __init__(self, lock: threading.Lock) -> None:
-        self.queue: list[tuple[int, int, Job[Any]]] = []
+        self.queue: list[_Entry] = []
         self.wake = threading.Condition(lock)
         self.started = self.idle = 0
 
@@ -246,6 +252,8 @@ class _Executor:
             if is_spent and entry in queue:
                 queue.remove(entry)
                 heapq.heapify(queue)
+            elif not is_spent and entry not in queue:  # An item came back after the last was taken.
+                heapq.heappush(queue, entry)
             is_last = is_spent and not job._threads
         if is_last:
             job._finish()
@@ -293,9 +301,45 @@ def result_of(future: Future[T]) -> T:
             check_stop()
             with suppress(TimeoutError):
                 future.exception(POLL_S)
+            if _current.gives_way and not future.done() and _is_overtaken():
+                raise BusyError
         return future.result()
     finally:
         del future  # See `Job.wait`.
+
+
+def giving_way(function: Callable[[], R]) -> R:
+    """Begin an item with a call that may be repeated. While it waits, more urgent items get the thread.
+
+    Otherwise a later batch, whose bytes are slow to come, could hold every thread from an earlier one.
+    """
+    _current.gives_way = True
+    try:
+        return function()
+    finally:
+        _current.gives_way = False
+
+
+def _is_overtaken() -> bool:
+    if _current.place is None:
+        return False
+    queue, entry = _current.place
+    return any(other[:2] < entry[:2] and other[2]._items for other in queue.copy())
+
+
+def run_here(steps: Iterable[Callable[[], None]]) -> None:
+    """As a job would, but inside an item, which must not be repeated as a whole for their sake."""
+    waiting, outer, _current.place = deque(steps), _current.place, None
+    try:
+        while waiting:
+            try:
+                (step := waiting.popleft())()
+            except BusyError:
+                waiting.append(step)
+                check_stop()
+                time.sleep(_RETRY_S)
+    finally:
+        _current.place = outer
 
 
 def call(

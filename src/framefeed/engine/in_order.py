@@ -7,7 +7,7 @@ from functools import partial
 from framefeed.engine.decode import Cursor
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
-from framefeed.executor import Job, Scope, call
+from framefeed.executor import Job, Scope, call, run_here
 
 
 class InOrder:
@@ -76,5 +76,4 @@ def _part(request: Request, part: slice) -> Request:
 
 
 def _read_here(engine: Engine, request: Request) -> None:
-    for step in engine.plan([request]):
-        step()
+    run_here(engine.plan([request]))

@@ -1,7 +1,5 @@
 """Runs the stages: from a batch's requests to pictures on their canvases."""
 
-import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -22,7 +20,7 @@ from framefeed.engine.index import Packets, ReindexedError, Stream
 from framefeed.engine.plan import Runs, group_edges, plan_runs, plan_targets
 from framefeed.engine.store import FrameStore, Load, Shelf, compact, shelf_name
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.executor import BusyError, check_stop, claimed
+from framefeed.executor import claimed, giving_way, run_here
 from framefeed.pixels import kernel
 
 if TYPE_CHECKING:
@@ -33,7 +31,6 @@ KEPT_PER_STEP = 16
 SHORT_GOP = 4
 # An epoch will come back for the rest of any GOP, so it finishes all but the very longest.
 LONG_GOP = 1024
-_RETRY_S = 0.001
 
 Step = Callable[[], None]
 """What one thread does in one go."""
@@ -126,7 +123,7 @@ class Read:
         sound, again = [], []
         for (target, place), vouch in zip(found, vouchers):
             try:
-                sound.append((target, place if vouch() else -1))
+                sound.append((target, place if giving_way(vouch) else -1))
             except ReindexedError:
                 again.append(target)
             except FramefeedError as error:
@@ -147,14 +144,7 @@ class Read:
                 cursor=None,
             )
             read = Read(self._codecs, self._counters, [request], self._stores)
-            steps = deque(read.steps(with_kept=self._with_kept))
-            while steps:
-                try:
-                    (step := steps.popleft())()
-                except BusyError:  # The executor would repeat the whole of the caller's step.
-                    steps.append(step)
-                    check_stop()
-                    time.sleep(_RETRY_S)
+            run_here(read.steps(with_kept=self._with_kept))
 
     def _decode_steps(self, chosen: IntArray, cache: FrameStore | None) -> list[Step]:
         if not len(chosen):
@@ -230,7 +220,7 @@ class Read:
             receipts, at_fault, is_stale = [], None, False
             self._counters._count_decoding(1)
             try:
-                decode_pass.add(fetch(), request.stream.leading_packets(first, stop))
+                decode_pass.add(giving_way(fetch), request.stream.leading_packets(first, stop))
                 for packet, picture in decode_pass.pictures(
                     wanted, everything=bool(shelf), stay_open=stay_open
                 ):
@@ -275,8 +265,7 @@ class Read:
                 raise self._named(error.within(self._frame_name(target)), target) from None
         kernel.render(jobs)
         if damaged:
-            for step in self._decode_steps(np.array(damaged), None):
-                step()
+            run_here(self._decode_steps(np.array(damaged), None))
 
     def _begin_put(self, target: int, picture: Picture) -> "list[Job]":
         request: Request = self._requests[self._request_of[target]]
