@@ -172,7 +172,7 @@ def _v3_table(folder: Folder, name: str) -> Any:
             f"{name} holds no Parquet files.",
             kind="missing_file",
             file=name,
-            remedy="Copy the dataset's meta folder again.",
+            remedy="Restore the dataset's meta folder.",
         )
     return pa.concat_tables(
         map_parallel("open", folder.open_width(), read, paths), promote_options="permissive"

@@ -1,5 +1,6 @@
 """The loader: epochs, ranks and resumable state over the passes that read its batches."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import asdict
@@ -276,6 +277,8 @@ def _in_batches(numbers: Iterator[int], order: Order) -> Iterator[list[int]]:
 class Batches:
     """One pass of a loader. Nothing is read until the first batch is asked for."""
 
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, loader: Loader) -> None:
         self._loader, self._pass = loader, loader._pass
         self._epoch, self._skipped = loader._epoch, loader._delivered
@@ -326,6 +329,8 @@ class Batches:
 
         The finaliser of a generator that yields from this calls it. See Note [Finalisers only signal].
         """
+        if self._is_finalizing():  # Any module may have been emptied, and helpers end with the process.
+            return
         if self._reader:
             self._reader.cancel()
         self._loader._feeds[:] = [feed for feed in (*self._loader._feeds, *self._feeds) if not feed.is_done]
