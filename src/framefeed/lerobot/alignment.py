@@ -41,7 +41,8 @@ class Verdict(NamedTuple):
 
 
 def to_ns(times_s: NDArray[np.float64]) -> NDArray[np.int64]:
-    times_ns: NDArray[np.int64] = np.rint(np.nan_to_num(times_s).clip(-4e9, 4e9) * 1e9).astype(np.int64)
+    known_s = np.where(np.isnan(times_s), 0, times_s)
+    times_ns: NDArray[np.int64] = np.rint(known_s.clip(-4e9, 4e9) * 1e9).astype(np.int64)
     return times_ns
 
 

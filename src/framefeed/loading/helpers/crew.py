@@ -38,6 +38,8 @@ _INTERPRETER_BYTES = 100 << 20
 
 
 def threads_a_helper(samples: Samples) -> int:
+    if samples.cache:  # A cached frame costs about as much in Python as in the kernel.
+        return 1
     shares = (math.prod(camera.stored_size) // PIXELS_A_THREAD for camera in samples.cameras.values())
     return max(1, min([MAX_THREADS, *shares]))
 
