@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from support.datasets import edit_json, episode_rows, write_meta
+from support.datasets import TASKS, edit_json, episode_rows, write_meta
 from support.media import decode_from_start, write_video
 
 REPOSITORY = Path(__file__).absolute().parents[1]
@@ -161,7 +161,7 @@ def large(version, episodes, length, per_file):
                         rows[key].offsets, random.random(26 * length, np.float32)
                     )
                 tables.append(pa.table(rows))
-                entries.append({"episode_index": episode, "length": length, "tasks": ["pick up the cube"]})
+                entries.append({"episode_index": episode, "length": length, "tasks": [TASKS[episode % 2]]})
                 if v3:
                     entries[-1] |= {
                         "dataset_from_index": episode * length,
