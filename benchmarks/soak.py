@@ -20,6 +20,8 @@ import psutil
 from torch.utils.data import default_collate
 
 import framefeed as ff
+from framefeed.storage.curl import MAX_BACKGROUND_REQUESTS
+from framefeed.storage.remote import WAITING_THREADS
 from support.datasets import code, make_dataset
 from support.loading import eventually, halve, helpers, is_gone
 from support.media import painted_numbers
@@ -118,9 +120,35 @@ def one_pass(loader, keeper, random, tally):
 
 
 def usage_now():
-    family = [psutil.Process(), *helpers()]
-    memory_mb = sum(each.memory_full_info().pss for each in family) / 1e6
-    return memory_mb, sum(each.num_fds() for each in family), sum(each.num_threads() for each in family)
+    """The memory of all; the trainer's descriptors and threads; and the most of each in any helper."""
+    trainer, others = psutil.Process(), helpers()
+    memory_mb = sum(each.memory_full_info().pss for each in (trainer, *others)) / 1e6
+    most = np.max([(0, 0), *((each.num_fds(), each.num_threads()) for each in others)], axis=0)
+    return memory_mb, trainer.num_fds(), trainer.num_threads(), *most
+
+
+def leaks(usage):
+    """Kept batches and connections come and go, so a leak shows in the trainer's lowest counts.
+
+    Helpers are killed and begin afresh, so theirs are held to what their pools can take.
+    """
+    memory_mb, descriptors, threads, helper_descriptors, helper_threads = zip(*usage)
+    quarter, found = len(usage) // 4, []
+    for name, values, measure, allowance in (
+        ("PSS with helpers, in MB", memory_mb, statistics.median, 40),
+        ("The trainer's fewest descriptors", descriptors, min, 16),
+        ("The trainer's fewest threads", threads, min, 2),
+    ):
+        early, late = measure(values[quarter : 2 * quarter]), measure(values[-quarter:])
+        print(f"{name}: {early:.0f} in the second quarter, {late:.0f} in the last")
+        found += [name] * (late > early + allowance)
+    for name, values, pool in (
+        ("A helper's most descriptors", helper_descriptors, MAX_BACKGROUND_REQUESTS),
+        ("A helper's most threads", helper_threads, WAITING_THREADS),
+    ):
+        print(f"{name}: {max(values)}")
+        found += [name] * (max(values) > pool + 32)
+    return found
 
 
 def soak(root, server, minutes):
@@ -168,13 +196,7 @@ def main():
             tally, usage, orphans_s = soak(root, server, minutes)
     print(f"{len(usage)} passes,", ", ".join(f"{count} {what}" for what, count in tally.items()))
     print(f"Ctrl-C in {interrupt_s:.2f} s; helpers outlived a killed parent by {orphans_s:.2f} s at most")
-    quarter, grown = len(usage) // 4, []
-    for name, values, allowance in zip(
-        ("PSS with helpers, in MB", "descriptors", "threads"), zip(*usage), (40, 16, 4)
-    ):
-        early, late = statistics.median(values[quarter : 2 * quarter]), statistics.median(values[-quarter:])
-        print(f"{name}: {early:.0f} in the second quarter, {late:.0f} in the last")
-        grown += [name] * (late > early + allowance)
+    grown = leaks(usage)
     if grown or interrupt_s > 1:
         sys.exit(f"Failed: {', '.join(grown) or 'Ctrl-C'}")
 
