@@ -1,6 +1,8 @@
 import gc
 import threading
 from concurrent.futures import CancelledError, Future
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import framefeed as ff
+from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.plan import plan_runs, plan_targets
 from framefeed.executor import (
     BusyError,
@@ -21,6 +24,7 @@ from framefeed.executor import (
     result_of,
     run_here,
 )
+from framefeed.lru import Lru
 from support.loading import eventually
 from support.media import painted_numbers, write_video
 
@@ -58,6 +62,41 @@ def test_items_that_wait_for_their_bytes_give_way_to_urgent_ones(width):
     arrival.set_result(10)
     later.wait()
     assert sorted(done) == list(range(10, 10 + width))
+
+
+def shared_value(load):
+    return partial(Lru(1, len).get, "key", load)
+
+
+def shared_range(load):
+    [fetch] = fetch_ranges(SimpleNamespace(size=2, start_read=lambda *_: load), [[(0, 2)]])
+    return lambda: bytes(fetch()[0])
+
+
+@pytest.mark.parametrize("share", [shared_value, shared_range])
+def test_a_wait_for_another_threads_read_gives_way_and_can_be_cancelled(share):
+    arrival, loads, tries = Future(), [], []
+    get = share(lambda: loads.append(1) or arrival.result())
+
+    def step():
+        tries.append(1)
+        return giving_way(get)
+
+    reader = call(Lane("reading", 1), get)
+    try:
+        eventually(lambda: loads)
+        dropped = call(ONE, step, 5)
+        eventually(lambda: tries)
+        assert call(ONE, lambda: "first", 1).future.result(10) == "first"
+        eventually(lambda: len(tries) > 1)
+        dropped.cancel()
+        assert isinstance(dropped.future.exception(10), CancelledError)
+        tries.clear()
+        later = call(ONE, step, 5)
+        eventually(lambda: tries)
+    finally:
+        arrival.set_result(b"ab")
+    assert reader.wait() == later.wait() == b"ab" and loads == [1]
 
 
 def test_steps_inside_an_item_never_have_it_repeated():

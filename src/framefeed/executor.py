@@ -301,11 +301,28 @@ def result_of(future: Future[T]) -> T:
             check_stop()
             with suppress(TimeoutError):
                 future.exception(POLL_S)
-            if _current.gives_way and not future.done() and _is_overtaken():
-                raise BusyError
+            if not future.done():
+                _give_way()
         return future.result()
     finally:
         del future  # See `Job.wait`.
+
+
+class Gate:
+    """The lock for whatever may read storage while it is held. A wait for it ends as `result_of`'s does."""
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        while not self._lock.acquire(True, POLL_S):
+            check_stop()
+            _give_way()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 def giving_way(function: Callable[[], R]) -> R:
@@ -320,11 +337,11 @@ def giving_way(function: Callable[[], R]) -> R:
         _current.gives_way = False
 
 
-def _is_overtaken() -> bool:
-    if _current.place is None:
-        return False
-    queue, entry = _current.place
-    return any(other[:2] < entry[:2] and other[2]._items for other in queue.copy())
+def _give_way() -> None:
+    if _current.gives_way and _current.place is not None:
+        queue, entry = _current.place
+        if any(other[:2] < entry[:2] and other[2]._items for other in queue.copy()):
+            raise BusyError
 
 
 def run_here(steps: Iterable[Callable[[], None]]) -> None:

@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from framefeed.executor import Gate
+
 V = TypeVar("V")
 
 
@@ -19,7 +21,7 @@ class Lru(Generic[V]):
         self._cost = cost
         self._spent = 0
         self._values: OrderedDict[Hashable, V] = OrderedDict()
-        self._loading: dict[Hashable, threading.Lock] = {}
+        self._loading: dict[Hashable, Gate] = {}
         self._lock = threading.Lock()
 
     def peek(self, key: Hashable) -> V | None:
@@ -34,16 +36,16 @@ class Lru(Generic[V]):
         if (value := self.peek(key)) is not None:
             return value
         with self._lock:
-            gate = self._loading.setdefault(key, threading.Lock())
-        try:
-            with gate:
+            gate = self._loading.setdefault(key, Gate())
+        with gate:
+            try:
                 if (value := self.peek(key)) is None:
                     value = load()
                     self._add(key, value)
                 return value
-        finally:
-            with self._lock:
-                self._loading.pop(key, None)
+            finally:
+                with self._lock:
+                    self._loading.pop(key, None)
 
     def _add(self, key: Hashable, value: V) -> None:
         with self._lock:

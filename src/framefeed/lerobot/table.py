@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError, errors_at, errors_within, or_fault
-from framefeed.executor import map_parallel
+from framefeed.executor import Gate, map_parallel
 from framefeed.lerobot.columns import NumberColumn, integers_to_arrow, new_column
 from framefeed.lerobot.doubts import Doubt, OnDoubt, WarnOnce
 from framefeed.lerobot.metadata import LANGUAGE_COLUMNS, Metadata
@@ -17,7 +17,7 @@ from framefeed.lerobot.row_checks import RowChecks
 from framefeed.lerobot.runs import episode_indexes
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.tasks import EpisodeTasks
-from framefeed.process import process_lock
+from framefeed.process import ProcessLocal
 
 POLICY_INPUTS = ("action", "observation.state", "observation.environment_state")
 _REQUIRED = {"timestamp": "float32", "episode_index": "int64", "task_index": "int64"}
@@ -46,7 +46,7 @@ class Table:
         self.tasks = EpisodeTasks(meta.tasks, meta.episodes, selection.positions)
         self._checks = RowChecks(meta, selection, self.tasks, self.on_doubt)
         self._lengths = np.diff(selection.edges)
-        self._lock = process_lock()
+        self._lock = ProcessLocal(Gate)
 
     def _empty(self) -> None:
         self.columns = {}

@@ -12,7 +12,8 @@ from framefeed.engine.image_codec import MANY_PICTURES
 from framefeed.engine.index import CodecConfig, Gop, Packets, Places
 from framefeed.engine.raw_codec import gives_depth, is_recast, is_sound
 from framefeed.errors import BadValueError, warn_of
-from framefeed.process import process_lock
+from framefeed.executor import Gate
+from framefeed.process import ProcessLocal
 from framefeed.recording.cameras import CAMERA_TYPES, Packet, camera_type, packet_of
 from framefeed.recording.chain import Chain, Fault
 from framefeed.recording.clocks import jumps, prompt_ns
@@ -94,7 +95,7 @@ class TopicStream(TimedStream):
         """The kinds of warning that it has given."""
         self._jumps: dict[bool, IntArray] = {}
         self._vouched = np.zeros(len(self), bool)
-        self._lock = process_lock()
+        self._lock = ProcessLocal(Gate)
         self._last_gop = Gop(0, 0, 0, 0)
         kinds = {camera_type(name) for name in names}
         self._is_video: bool | None = None

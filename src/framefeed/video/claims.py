@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.engine.index import StreamIndex
-from framefeed.process import process_lock
+from framefeed.executor import Gate
+from framefeed.process import ProcessLocal
 from framefeed.storage.source import Buffer
 from framefeed.video.headers import NO_POSITION, Header, HeaderReader, Role, header_reader, sort_keys
 
@@ -76,7 +77,7 @@ class Claims:
         self.sets_hold_until = 0 if index.configs[0].codec in ("h264", "hevc") else len(index.sizes)
         """No keyframe before this packet changes the parameter sets."""
         self.successor: Claims | None = None
-        self.rebuilding = process_lock()
+        self.rebuilding = ProcessLocal(Gate)
         self._checked = bytearray(0 if index.is_verified else len(index.sizes))
         self._paused: dict[int, _Walk] = {}
         """By the packet with which a reader in order will go on."""
