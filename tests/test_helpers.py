@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import warnings
+import weakref
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -234,6 +235,16 @@ def test_a_warning_of_several_helpers_comes_once_under_the_callers_filters(tmp_p
     assert len(caught) == 1
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="says fps is 15"):
         list(read(tmp_path).to_dataloader(8))
+
+
+def test_a_warning_that_is_raised_does_not_keep_its_dataset(tmp_path, anywhere):
+    edit_json(make_dataset(tmp_path) / "meta/info.json", lambda info: info.update(fps=15))
+    dataset = read(tmp_path)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="says fps is 15"):
+        list(dataset.to_dataloader(8))
+    dropped = weakref.ref(dataset)
+    del dataset
+    assert eventually(lambda: gc.collect() >= 0 and dropped() is None, 10)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

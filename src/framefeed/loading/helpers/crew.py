@@ -62,7 +62,8 @@ class _Source:
         self.counters = counters
         self.description = pickle.dumps((samples, counters), pickle.HIGHEST_PROTOCOL)
         self.peaks: dict[Helper, int] = defaultdict(int)
-        self.topics: dict[str, Warning] = {}
+        self.topics: dict[str, object] = {}
+        """Not the warnings: one that a filter raises has a traceback, which would keep the dataset."""
         self.warnings: deque[Warning] = deque()
 
 
@@ -180,8 +181,8 @@ class Crew:
     def warned(self, token: int | None, warning: Warning) -> None:
         """What several helpers say comes once. A warning about no source in particular goes with any."""
         for key, source in self._sources.copy().items():
-            topic = getattr(warning, "topic", str(warning))
-            if token in (key, None) and source.topics.setdefault(topic, warning) is warning:
+            topic, ours = getattr(warning, "topic", str(warning)), object()
+            if token in (key, None) and source.topics.setdefault(topic, ours) is ours:
                 source.warnings.append(warning)
 
 
