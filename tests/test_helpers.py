@@ -107,7 +107,7 @@ os.write(to_child, b".")
 assert os.waitpid(child, 0)[1] == 0
 assert checked([for_parent]) == [[4, 5, 6, 7]] and len(checked(batches)) == 10 and helpers() == before
 """
-    run_script('import warnings; warnings.filterwarnings("ignore", ".*fork")' + script, large)
+    run_script(script, large)
 
 
 @pytest.mark.parametrize("fork", ["None", "os.fork()", "ctypes.PyDLL(None).fork()"])

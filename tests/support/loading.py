@@ -15,8 +15,9 @@ from support.datasets import code
 from support.media import painted_numbers
 
 PRELUDE = """
-import os, sys, time, numpy as np, framefeed as ff
+import os, sys, time, warnings, numpy as np, framefeed as ff
 from support.loading import *
+warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning, "__main__")
 root = sys.argv[1]
 """
 
