@@ -123,7 +123,7 @@ def usage_now():
     """The memory of all; the trainer's descriptors and threads; and the most of each in any helper."""
     trainer, others = psutil.Process(), helpers()
     memory_mb = sum(each.memory_full_info().pss for each in (trainer, *others)) / 1e6
-    most = np.max([(0, 0), *((each.num_fds(), each.num_threads()) for each in others)], axis=0)
+    most = np.max([(0, 0), *((each.num_fds(), each.num_threads()) for each in others)], axis=0).tolist()
     return memory_mb, trainer.num_fds(), trainer.num_threads(), *most
 
 
