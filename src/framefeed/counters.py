@@ -1,10 +1,11 @@
 """Work done, counted so that tests and users can see it without a clock."""
 
+import threading
 from dataclasses import dataclass, fields
 
-from framefeed.process import process_lock
+from framefeed.process import ProcessLocal
 
-_lock = process_lock()
+_lock = ProcessLocal(threading.Lock)
 
 
 @dataclass

@@ -44,12 +44,3 @@ class ProcessLocal(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessLocal, (self._factory,)
-
-
-def _new_lock() -> threading.Lock:
-    return threading.Lock()
-
-
-def process_lock() -> ProcessLocal[threading.Lock]:
-    """A lock that pickles, and that a forked child finds released."""
-    return ProcessLocal(_new_lock)

@@ -18,11 +18,11 @@ from framefeed.engine.gpu.yuv import YuvFormat, on_host, yuv_planes
 from framefeed.engine.index import UPRIGHT, Orientation
 from framefeed.engine.pixels import PixelFormat, Size, convert, fitted_size, unit_floats
 from framefeed.pixels.draws import Draws
-from framefeed.process import process_lock
+from framefeed.process import ProcessLocal
 
 # Conversion takes about 50 bytes a pixel while it runs. So it runs on this many at most, and one at a time.
 CHUNK_PIXELS = 1 << 22
-_converting = process_lock()
+_converting = ProcessLocal(threading.Lock)
 
 
 class _Kind(NamedTuple):
