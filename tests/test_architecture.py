@@ -15,12 +15,16 @@ LEVELS = {
     "loading": 4,
     "lerobot": 5,
     "recording": 5,
-    "ray": 6,
-    "inspecting": 6,
-    "checking": 7,
-    "cli": 8,
+    "clips": 5,
+    "paimon": 6,
+    "mixing": 7,
+    "ray": 7,
+    "inspecting": 8,
+    "training": 9,
+    "checking": 9,
+    "cli": 10,
 }
-LEVELS |= {"__init__": 8, "__main__": 9}
+LEVELS |= {"__init__": 10, "__main__": 11}
 
 
 def imported_names(path):
