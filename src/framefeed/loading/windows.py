@@ -1,12 +1,17 @@
-"""Windows: the rows around a sample that `delta_timestamps` asks for."""
+"""Windows: the rows around a sample that `delta_timestamps` or `delta_steps` asks for."""
 
-from collections.abc import Collection, Mapping, Sequence
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, of_kind
 from framefeed.errors import BadValueError
+
+_LONGEST_WINDOW = 1 << 20
+_FURTHEST_STEP = 1 << 40
 
 
 def window_steps(
@@ -15,8 +20,10 @@ def window_steps(
     fps: float,
     tolerance_s: float,
     source: str,
+    delta_steps: Mapping[str, Iterable[int]] | None = None,
 ) -> dict[str, IntArray]:
     """Each key's offsets as whole rows."""
+    of_kind("delta_steps", delta_steps, Mapping, "a dict from keys to offsets in rows")
     of_kind("delta_timestamps", delta_timestamps, Mapping, "a dict from keys to offsets")
     steps = {}
     for key, offsets in (delta_timestamps or {}).items():
@@ -41,7 +48,31 @@ def window_steps(
                 f"Write each as n / {fps}."
             )
         steps[key] = rows.astype(np.int64)
+    for key, given in (delta_steps or {}).items():
+        if key not in keys:
+            raise BadValueError(f"{source}: delta_steps names {key!r}, which is not among {sorted(keys)}.")
+        if key in steps:
+            raise BadValueError(
+                f"{source}: both delta_timestamps and delta_steps name {key!r}. Keep it in one of them."
+            )
+        steps[key] = _whole_steps(given, f"{source}: delta_steps[{key!r}]")
     return steps
+
+
+def _whole_steps(given: Iterable[int], name: str) -> IntArray:
+    try:
+        offsets = list(islice(given, _LONGEST_WINDOW + 1))
+        rows = [operator.index(each) for each in offsets if not isinstance(each, bool | np.bool_)]
+    except TypeError:
+        offsets = rows = []
+    if len(offsets) > _LONGEST_WINDOW:
+        raise BadValueError(f"{name} has more than {_LONGEST_WINDOW:,} offsets. Ask for a shorter window.")
+    if not rows or len(rows) < len(offsets) or max(map(abs, rows)) > _FURTHEST_STEP:
+        raise BadValueError(
+            f"{name} must be one or more whole numbers of rows, such as range(16) or [-1, 0], "
+            f"not {given!r:.200}. For seconds, use delta_timestamps."
+        )
+    return np.array(rows, np.int64)
 
 
 def window_rows(
