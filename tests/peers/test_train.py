@@ -12,7 +12,7 @@ from lerobot.scripts import lerobot_train
 
 import framefeed as ff
 from framefeed.cli.app import main
-from framefeed.lerobot import trainer
+from framefeed.training import trainer
 from support.datasets import edit_json, make_dataset
 
 SMALL_ACT = [

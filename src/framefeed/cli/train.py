@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from framefeed.cli import options
-from framefeed.lerobot import trainer
 from framefeed.pixels.presets import LEROBOT, preset_of
+from framefeed.training import trainer
 
 
 def train(

@@ -2,7 +2,7 @@
 
 lerobot picks a plug-in reader by a field of the dataset's meta/info.json, and refuses v2 before that. So
 for an unmodified dataset, the two names through which its factory opens one are replaced for the run.
-Its accelerator is made to hand each prepared DataLoader to `trainer_loader.py`.
+Its accelerator is made to hand each prepared DataLoader to `loader.py`.
 """
 
 import importlib
@@ -23,10 +23,10 @@ import pyarrow as pa
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, UnavailableError, printable
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.selection import RowOfIndex
-from framefeed.lerobot.trainer_augment import augment_of
-from framefeed.lerobot.trainer_loader import take_over
 from framefeed.loading.order import rank_and_world_size
 from framefeed.pixels.presets import Preset
+from framefeed.training.augment import augment_of
+from framefeed.training.loader import take_over
 
 _SUPPORTED = "lerobot[training]>=0.7.1,<0.8"
 _REMEDY = f"Run `pip install '{_SUPPORTED}'`, or use framefeed.LeRobotDataset in a loop of your own."

@@ -1,0 +1,1 @@
+"""`framefeed train`: lerobot's own trainer, on any of our datasets."""
