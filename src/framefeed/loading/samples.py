@@ -45,13 +45,23 @@ class SampleSource(ABC):
     is_remote: bool
     resident_bytes: int = 0
     """About the most that it comes to keep in each process that reads it, such as columns and indexes."""
+    is_bare: bool = False
+    """Whether items have only its columns and cameras: no task, and no pads, since every window fits."""
+
+    @property
+    def is_all_remote(self) -> bool:
+        """A mixture `is_remote` if any of its sources is."""
+        return self.is_remote
 
     def load(self, episodes: IntArray) -> None:  # noqa: B027
         """Called before rows of these episodes are asked for."""
 
     @abstractmethod
     def column(self, key: str, rows: IntArray) -> Any:
-        """A fresh array that begins with the shape of `rows`, or lists for values that are not numbers."""
+        """A fresh array that begins with the shape of `rows`, or lists for values that are not numbers.
+
+        No rows need no `load`, and tell the column's shape and type.
+        """
 
     @abstractmethod
     def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]: ...
@@ -157,7 +167,8 @@ class Samples:
             windows[key], pads[f"{key}_is_pad"] = window_rows(rows, steps, first_rows, stop_rows)
         if with_columns:
             columns = {key: source.column(key, windows.get(key, rows)) for key in source.column_keys}
-            columns |= pads | {"task": source.tasks(rows, episodes)}
+            if not source.is_bare:
+                columns |= pads | {"task": source.tasks(rows, episodes)}
         cameras = []
         for key, camera in self.cameras.items():
             window = windows.get(key, rows[:, None])
