@@ -9,14 +9,14 @@ import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
@@ -34,6 +34,7 @@ from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
 from framefeed.storage.read_only import lies_in
+from framefeed.storage.versions import FileVersion
 
 MIN_BYTES = 4096
 # A run that fails leaves its frames unpublished, and a damaged one fails in every epoch.
@@ -104,8 +105,24 @@ def _open_on_disk(path: Path, need: Need) -> _Opened | None:
     return _Opened(file, Catalogue(Notes(file), _digest), path.parent, f"{cause}. {remedy}")
 
 
+class Contents(NamedTuple):
+    """All that a cache could hold of a dataset."""
+
+    dataset: str
+    frames: int
+    streams: int
+    files: Files
+
+
+def _files_of_all(contents: Sequence[Contents]) -> Iterator[FileVersion]:
+    return chain.from_iterable(each.files() for each in contents)
+
+
 class FrameCache(FrameStore):
-    """Thread-safe, fork-safe, and pickles as the way to find the same cache again."""
+    """Thread-safe, fork-safe, and pickles as the way to find the same cache again.
+
+    With neither a size nor a folder it is false, and has only its `contents`, for a mixture's cache to go by.
+    """
 
     def __init__(
         self,
@@ -119,6 +136,10 @@ class FrameCache(FrameStore):
         files: Files,
     ) -> None:
         """The most `frames` that can be asked for, the most `streams` that hold them, and a frame's size."""
+        self.contents = Contents(dataset, frames, streams, files)
+        self._is_on = size is not None or cache_dir is not None
+        if not self._is_on:
+            return
         given = None if size in (None, "auto") else shared_file.byte_count("cache", size)
         if given and given < MIN_BYTES:
             message = f'cache={size!r} is {given} bytes, which holds no frame. Give a size such as "8GiB".'
@@ -149,6 +170,25 @@ class FrameCache(FrameStore):
         self._opened = ProcessLocal(opener)
         self._opened.get()  # This process holds the memory, so that it outlasts each epoch's workers.
 
+    @classmethod
+    def of_several(
+        cls,
+        contents: Sequence[Contents],
+        size: int | str | None,
+        cache_dir: str | os.PathLike[str] | None,
+        frame_bytes: int,
+        settings: str,
+    ) -> Self:
+        for each in contents if cache_dir is not None else ():
+            _check_outside(Path(cache_dir or "").expanduser(), each.dataset)
+        name = " + ".join(sorted({each.dataset for each in contents}))
+        frames, streams = sum(each.frames for each in contents), sum(each.streams for each in contents)
+        files = partial(_files_of_all, contents)
+        return cls(name, size, cache_dir, frames, streams, frame_bytes, settings, files)
+
+    def __bool__(self) -> bool:
+        return self._is_on
+
     def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
         if (opened := self._opened.get()) is None:
             return np.zeros(len(packets), bool), lambda _: None
@@ -173,10 +213,13 @@ def _half_of_the_room(folder: Path | None) -> int:
     return (shared_file.available_disk(folder) + sum(stored_sizes(folder).values())) // 2
 
 
-def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
-    folder = Path(cache_dir).expanduser()
+def _check_outside(folder: Path, dataset: str) -> None:
     if lies_in(folder, dataset):
         raise BadValueError(f"cache_dir {folder} lies inside a dataset, which is never written to. Move it.")
+
+
+def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
+    _check_outside(folder := Path(cache_dir).expanduser(), dataset)
     folder = folder.resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import av
 import numpy as np
@@ -53,6 +53,10 @@ class Canvas(ABC):
         """As `put`, but it may leave jobs for the kernel, which can then do many pictures in one call."""
         self.put(picture, orientation, slots)
         return []
+
+    def join(self, first: Self) -> None:
+        """Before any picture: write to the blocks of another canvas, which is the one to `take` them from."""
+        raise NotImplementedError
 
     @abstractmethod
     def take(self, block: int) -> Any:
@@ -104,6 +108,9 @@ class ArrayCanvas(Canvas):
         self._is_full_rgb = (
             pixels.content == "rgb" and not pixels.bgr and pixels.to_float in (None, unit_floats)
         )
+
+    def join(self, first: "ArrayCanvas") -> None:
+        self._blocks, self._lock = first._blocks, first._lock
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         kernel.render(self.begin_put(picture, orientation, slots))

@@ -1,6 +1,7 @@
 """The engine as the fronts see it."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,7 @@ class Engine:
         one_of("hardware_decode", hardware_decode, "auto", "require", "off")
         if decode_parallelism is not None:
             decode_parallelism = whole_number("decode_parallelism", decode_parallelism, 1)
-        self._parallelism = decode_parallelism
+        self._parallelism, self.hardware_decode = decode_parallelism, hardware_decode
         self._outputs = outputs
         self.counters = counters
         self._gpu = open_backend(device, hardware_decode)
@@ -85,9 +86,11 @@ class Engine:
         self, requests: Sequence[Request], stores: Stores = NO_STORES, *, with_kept: bool = True
     ) -> list[Step]:
         """Plan the requests and announce their reads to storage. Nothing is decoded yet."""
-        return (
-            Read(self.codecs, self.counters, requests, stores).steps(with_kept=with_kept) if requests else []
-        )
+        by_cache = defaultdict(list)
+        for request in requests:
+            by_cache[request.cache].append(request)
+        reads = (Read(self.codecs, self.counters, each, stores) for each in by_cache.values())
+        return [step for read in reads for step in read.steps(with_kept=with_kept)]
 
     def start(self, steps: list[Step], priority: int = URGENT) -> Job[None]:
         return Job(self.lane, operator.call, steps, priority)

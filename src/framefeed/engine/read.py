@@ -48,13 +48,13 @@ class Request:
     """A slot's episode and camera, for errors."""
     cursor: Cursor | None = None
     """Given when the caller reads in order: go on from it, and leave it where this read stops."""
+    cache: FrameStore | None = None
 
 
 @dataclass(frozen=True)
 class Stores:
-    """Where decoded frames may be found. A frame that is in neither is decoded."""
+    """Where decoded frames may be found, besides a request's cache. A frame that is in neither is decoded."""
 
-    cache: FrameStore | None = None
     held: FrameStore | None = None
     finish_gops: int = SHORT_GOP
     """While the cache has room, GOPs of up to this many packets are decoded whole, and kept."""
@@ -64,7 +64,7 @@ NO_STORES = Stores()
 
 
 class Read:
-    """The plan of some requests, and the steps that carry it out."""
+    """The plan of some requests that have one cache or none, and the steps that carry it out."""
 
     def __init__(
         self, codecs: CodecSource, counters: Counters, requests: Sequence[Request], stores: Stores
@@ -76,7 +76,7 @@ class Read:
             np.arange(len(requests)).repeat([len(each) for each in packets]),
             *(np.concatenate(fact, dtype=np.int64) for fact in facts),
         )
-        has_store = stores.cache or stores.held
+        has_store = requests[0].cache or stores.held
         self._shelves = (
             [shelf_name(each.stream, each.canvas.pixels) for each in requests] if has_store else []
         )
@@ -86,7 +86,7 @@ class Read:
 
     def steps(self, *, with_kept: bool = True) -> list[Step]:
         """The longest first, so that threads finish together. This announces their reads to storage."""
-        targets, cache, kept = self._targets, self._stores.cache, list[Step]()
+        targets, cache, kept = self._targets, self._requests[0].cache, list[Step]()
         missing, self._with_kept = np.arange(len(targets.packet)), with_kept
         for store in (self._stores.held, cache):
             if store is not None and len(missing):

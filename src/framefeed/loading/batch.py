@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,12 +13,12 @@ from framefeed.arguments import IntArray
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
 from framefeed.engine.held import Held, Hold
-from framefeed.engine.index import RENUMBERED
-from framefeed.engine.read import Request, Stores
-from framefeed.errors import BadValueError, FramefeedError
+from framefeed.engine.index import RENUMBERED, UPRIGHT
+from framefeed.engine.read import Request, Step, Stores
+from framefeed.errors import BadValueError, FramefeedError, errors_at
 from framefeed.executor import URGENT, Job
 from framefeed.loading.picks import Picks
-from framefeed.loading.samples import CameraWindows, Samples
+from framefeed.loading.samples import Blank, CameraWindows, Samples
 
 
 class Form(NamedTuple):
@@ -74,17 +75,22 @@ class Batch:
 
     def _plan_direct(self, cameras: list[CameraWindows]) -> None:
         engine, windows = self._engine, self._count if self._form.collated else 1
-        self._direct = [
-            (each, engine.canvas(each.camera.pixels, each.window_len * windows, each.draws(self._picks)))
-            for each in cameras
-            if each.key not in self._form.staged
-        ]
-        requests = [request for each, canvas in self._direct for request in each.requests(canvas)]
-        self._steps = engine.plan(requests, self._stores)
+        self._direct: dict[str, tuple[CameraWindows, Canvas]] = {}
+        requests, blanks = list[Request](), list[Step]()
+        for each in cameras:
+            if each.key in self._form.staged:
+                continue
+            canvas = engine.canvas(each.camera.pixels, each.window_len * windows, each.draws(self._picks))
+            if (first := self._direct.setdefault(each.key, (each, canvas))[1]) is not canvas:
+                canvas.join(first)
+            requests += each.requests(canvas)
+            if each.blank:
+                blanks.append(partial(_put_blank, canvas, each.key, each.blank))
+        self._steps = engine.plan(requests, self._stores) + blanks
 
     def _take_staged(self, cameras: list[CameraWindows]) -> None:
-        self._staged = [each for each in cameras if each.key in self._form.staged]
-        self._share_of = [_share_of_slot(each).reshape(self._count, -1) for each in self._staged]
+        self._staged = [each for each in cameras if each.key in self._form.staged and each.shares]
+        self._share_of = [_share_of_slot(each, self._count) for each in self._staged]
 
     def _wait(self, job: Job[None]) -> list[CameraWindows] | None:
         """If a file has turned out to have other frames than it lists, the rows' frames as now known."""
@@ -105,7 +111,7 @@ class Batch:
             self._plan_direct(cameras)
             job, self._steps = self._engine.start(self._steps, priority), []
         pictures = {}
-        for each, canvas in self._direct:
+        for each, canvas in self._direct.values():
             if self._form.collated:
                 pictures[each.key] = _shaped(canvas.take(0), self._count, *each.window_shape)
             else:
@@ -174,8 +180,15 @@ class Batch:
             for share in np.unique(self._share_of[number][is_chosen]).tolist():
                 stream, frame_ids, slots = each.shares[share]
                 mine = is_chosen[slots // each.window_len]
-                requests.append(Request(stream, frame_ids[mine], canvas, slots[mine], each.describe))
+                requests.append(
+                    Request(stream, frame_ids[mine], canvas, slots[mine], each.describe, cache=each.cache)
+                )
         return requests, canvases
+
+
+def _put_blank(canvas: Canvas, key: str, blank: Blank) -> None:
+    with errors_at(camera=key):
+        canvas.put(blank.planes, UPRIGHT, blank.slots)
 
 
 def _shaped(frames: Any, *leading: int) -> Any:
@@ -188,6 +201,8 @@ def _by_first_frame(windows: CameraWindows) -> list[int]:
     return list(dict.fromkeys((slots // windows.window_len).tolist()))
 
 
-def _share_of_slot(windows: CameraWindows) -> IntArray:
-    slots = [share.slots for share in windows.shares]
-    return np.arange(len(slots)).repeat(list(map(len, slots)))[np.concatenate(slots).argsort()]
+def _share_of_slot(windows: CameraWindows, samples: int) -> IntArray:
+    """By sample and step, for the samples that it has."""
+    slots, shares = [share.slots for share in windows.shares], np.full(samples * windows.window_len, -1)
+    shares[np.concatenate(slots)] = np.arange(len(slots)).repeat(list(map(len, slots)))
+    return shares.reshape(samples, -1)

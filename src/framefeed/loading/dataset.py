@@ -73,11 +73,9 @@ def frame_cache(
     look: "Look",
     cameras: Mapping[str, Camera],
     files: Files,
-) -> FrameCache | None:
+) -> FrameCache:
     """`frames` is the most that can be asked for, and `streams` the most files or topics that hold them."""
     of_kind("cache_dir", cache_dir, str | os.PathLike, "a path")
-    if cache is None and cache_dir is None:
-        return None
     frame_bytes = sum(each.frame_bytes(is_held=True) for each in cameras.values()) // max(1, len(cameras))
     return FrameCache(name, cache, cache_dir, frames, streams, frame_bytes, repr(look.kept(cameras)), files)
 

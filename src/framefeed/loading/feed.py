@@ -63,7 +63,7 @@ class Feed:
 
     def __init__(self, samples: Samples, engine: Engine, form: Form) -> None:
         self._samples, self._engine, self._form = samples, engine, form
-        self._stores = Stores(samples.cache, finish_gops=LONG_GOP)
+        self._stores = Stores(finish_gops=LONG_GOP)
         self._planners = _REMOTE_PLANNERS if samples.source.is_remote else _LOCAL_PLANNERS
         self.scope = Scope(detached=True)
         self._priorities: dict[int, int] = defaultdict(next_priority)
@@ -107,12 +107,19 @@ class Feed:
         if self._form.staged:
             self._staging[task.number] = planned
         with self.scope.entered():
-            return call(WAITERS, lambda: planned.wait().decode(priority), priority, planned).future
+            return call(
+                WAITERS, partial(self._decode, task.number, planned, priority), priority, planned
+            ).future
+
+    def _decode(self, number: int, planned: Job[Batch | SoundBatch], priority: int) -> Decoded:
+        if not (decoded := planned.wait().decode(priority)).stages:
+            self._staging.pop(number, None)
+        return decoded
 
     def next_stage(self, number: int, is_last: bool) -> Future[Stage]:
         batch = self._staging[number].wait()
         # Any earlier batch that is still here has failed.
-        self._staging = {n: job for n, job in self._staging.items() if n >= number + is_last}
+        self._staging = {n: job for n, job in self._staging.copy().items() if n >= number + is_last}
         with self.scope.entered():
             return call(WAITERS, batch.next_stage).future
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray, checked_indices, of_kind, whole_number
 from framefeed.engine.engine import Engine
-from framefeed.engine.read import Stores
+from framefeed.engine.read import NO_STORES
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError, StorageError
 from framefeed.executor import URGENT, Scope
 from framefeed.loading.arrays import ArrayType, as_array_type, collated, contiguous, empty_batch
@@ -174,7 +174,7 @@ class ItemDataset:
         try:
             with scope.entered():
                 samples = self._sample_spec
-                batch = plan_batch(samples, self._engine, picks, form, Stores(samples.cache))
+                batch = plan_batch(samples, self._engine, picks, form, NO_STORES)
                 decoded = batch.decode(URGENT)
 
             def next_stage(_: bool) -> Stage:

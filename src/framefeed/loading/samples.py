@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices
+from framefeed.engine.cache import FrameCache
 from framefeed.engine.deliver import Canvas
 from framefeed.engine.index import Stream
 from framefeed.engine.pixels import PixelFormat, Size
@@ -99,8 +101,18 @@ class Camera:
         return max(1, height * width * (held_bits if is_held else bits) // 8)
 
 
+class Blank(NamedTuple):
+    """Planes of zeros, and the slots of the samples that have no such camera."""
+
+    planes: NDArray[Any]
+    slots: list[int]
+
+
 class CameraWindows(NamedTuple):
-    """One camera's part in a batch. Slot `sample * window_len + step` gets each frame."""
+    """One camera's part in a batch. Slot `sample * window_len + step` gets each frame.
+
+    A mixture has several for one key: for each way in which its sources treat pictures, and for the blanks.
+    """
 
     key: str
     camera: Camera
@@ -109,6 +121,8 @@ class CameraWindows(NamedTuple):
     shares: list[StreamShare]
     describe: Callable[[int], tuple[int, str]]
     """A slot's episode and camera, for errors."""
+    cache: FrameStore | None
+    blank: Blank | None = None
 
     @property
     def window_len(self) -> int:
@@ -119,7 +133,10 @@ class CameraWindows(NamedTuple):
         return Draws(augment, self.key, picks.keys(), self.window_len) if augment else None
 
     def requests(self, canvas: Canvas) -> list[Request]:
-        return [Request(stream, ids, canvas, slots, self.describe) for stream, ids, slots in self.shares]
+        return [
+            Request(stream, ids, canvas, slots, self.describe, cache=self.cache)
+            for stream, ids, slots in self.shares
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +147,7 @@ class Samples:
     cameras: Mapping[str, Camera]
     steps: Mapping[str, IntArray]
     """For each key that has a window, its offsets in rows."""
-    cache: FrameStore | None
+    cache: FrameCache | None
     token: int = field(default_factory=lambda: uuid4().int)
     """What helpers know it by. A copy gets its own."""
 
@@ -146,6 +163,13 @@ class Samples:
 
     def describe(self, key: str, rows: IntArray, window_len: int, slot: int) -> tuple[int, str]:
         return int(self.source.episode_numbers[self.episodes_of(rows[slot // window_len])]), key
+
+    def window_shape(self, key: str) -> tuple[int, ...]:
+        """The time axis of a camera or a column, if it has one."""
+        if key not in self.steps:
+            return ()
+        length, camera = len(self.steps[key]), self.cameras.get(key)
+        return (length,) if length > 1 or camera is None or camera.keeps_single_step else ()
 
     def sample_bytes(self, held: Collection[str]) -> int:
         """About what a sample's pictures take, with those of the `held` cameras not yet converted."""
@@ -172,10 +196,8 @@ class Samples:
         cameras = []
         for key, camera in self.cameras.items():
             window = windows.get(key, rows[:, None])
-            length = window.shape[1]
-            shape = (length,) if length > 1 or (key in windows and camera.keeps_single_step) else ()
+            length, shape = window.shape[1], self.window_shape(key)
             shares = list(source.frames(key, window.reshape(-1), np.repeat(episodes, length)))
-            cameras.append(
-                CameraWindows(key, camera, shape, shares, partial(self.describe, key, rows, length))
-            )
+            describe = partial(self.describe, key, rows, length)
+            cameras.append(CameraWindows(key, camera, shape, shares, describe, self.cache or None))
         return columns, cameras

@@ -64,6 +64,11 @@ class TensorCanvas(Canvas):
         self._waiting: dict[_Kind, list[_Waiting]] = defaultdict(list)
         self._waiting_pixels = 0
         self._lock = threading.Lock()
+        self._joined: list[TensorCanvas] = []
+
+    def join(self, first: "TensorCanvas") -> None:
+        self._forms, self._blocks, self._lock = first._forms, first._blocks, first._lock
+        first._joined.append(self)
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
         with self._device.working():
@@ -82,7 +87,8 @@ class TensorCanvas(Canvas):
 
     def take(self, block: int) -> torch.Tensor:
         with self._device.working(), self._lock:
-            self._flush()
+            for canvas in (self, *self._joined):
+                canvas._flush()
             tensor, (_, dtype) = self._blocks.pop(block), self._forms.pop(block)
         return self._device.hand_over(tensor.view(torch.uint16) if dtype == np.uint16 else tensor)
 
