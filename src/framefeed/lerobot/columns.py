@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -164,7 +165,9 @@ def _to_python(scalar: Any) -> Any:
     return scalar.as_py()
 
 
-def new_column(feature: dict[str, Any], rows: int) -> NumberColumn | ObjectColumn:
+def new_column(feature: dict[str, Any], rows: int, keeps_dtype: bool = False) -> NumberColumn | ObjectColumn:
+    if keeps_dtype and re.fullmatch(r"u?int(8|16|32)|float(16|64)", feature["dtype"]):
+        return NumberColumn(np.dtype(feature["dtype"]).type, feature["shape"], rows)
     for prefixes, dtype in (
         (("float", "double"), np.float32),
         (("int", "uint"), np.int64),

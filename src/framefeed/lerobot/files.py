@@ -19,6 +19,7 @@ from framefeed.errors import (
     FramefeedError,
     MissingFileError,
 )
+from framefeed.lerobot.row_file import RowFile
 from framefeed.storage.read_ahead import Announced
 from framefeed.storage.source import Folder, Source, SourceFile
 
@@ -83,16 +84,17 @@ def as_json(value: Any) -> str:
     return f"{json.dumps(value, default=str):.80}"
 
 
-class ParquetFile:
+class ParquetFile(RowFile):
     """A Parquet file's footer, and reads of its row groups. Thread-safe."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.name, self.identity = source.name, source.identity
+        self.name, self.identity, self.is_remote = source.name, source.identity, source.is_remote
         with _parsing(self.name, "Parquet"):
             file = pq.ParquetFile(SourceFile(source))
             self.metadata = file.metadata
             self.schema = file.schema_arrow
+        self.footer_bytes = int(self.metadata.serialized_size)
 
     def group_lengths(self) -> list[int]:
         return [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
@@ -132,12 +134,13 @@ class ParquetFile:
 class JoinedFiles(ParquetFile):
     """Files that are read as one, under the first one's name."""
 
-    def __init__(self, parts: Sequence[ParquetFile]) -> None:
+    def __init__(self, parts: Sequence[RowFile]) -> None:
         vars(self).update(vars(parts[0]), identity="+".join(part.identity for part in parts))
-        self._groups = [(part, group) for part in parts for group in range(part.metadata.num_row_groups)]
+        self._groups = [(part, group) for part in parts for group in range(len(part.group_lengths()))]
+        self._lengths = [length for part in parts for length in part.group_lengths()]
 
     def group_lengths(self) -> list[int]:
-        return [part.metadata.row_group(group).num_rows for part, group in self._groups]
+        return self._lengths
 
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
         chosen = self._groups if groups is None else [self._groups[group] for group in groups]

@@ -51,7 +51,7 @@ class _ImageStream(Stream):
         return Gop(frame_id, 1, frame_id, frame_id + 1)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
-        if self._file.parquet.source.is_remote:
+        if self._file.parquet.is_remote:
             for group in {self._group_of(row) for row, _ in spans}:
                 if _groups.get().peek((self.identity, group)) is None:
                     # A failure here is met again, and reported, by the thread that needs the image.

@@ -1,14 +1,16 @@
 """Which file holds each episode's rows and frames."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.errors import MissingFileError
 from framefeed.lerobot.episodes import EpisodeTable
-from framefeed.lerobot.files import bad_metadata, check_template
+from framefeed.lerobot.files import ParquetFile, bad_metadata, check_template
+from framefeed.lerobot.row_file import RowFile
 from framefeed.storage.source import Folder, Source
 
 _STANDARD_TEMPLATES = {
@@ -19,6 +21,33 @@ _STANDARD_TEMPLATES = {
 }
 _CHUNK_NAMES = ("chunk_index", "episode_chunk")
 _V3_FILE_NAMES = ("file_index", "episode_file")
+
+
+class RowRules(NamedTuple):
+    """Where a format's rows differ from lerobot's."""
+
+    keeps_dtypes: bool = False
+    """Whether numbers come in their declared types, and not as float32 and int64."""
+    has_holes: bool = False
+    """Whether rows were deleted, so that `index` and `frame_index` no longer count those that are left."""
+
+
+class TableFolder(Folder):
+    """A dataset in a table format, seen as a v3.0 folder. One table stands in for all of its data files."""
+
+    storage_format: str
+    rules = RowRules()
+
+    @abstractmethod
+    def rows(self) -> RowFile: ...
+
+    @abstractmethod
+    def video(self, camera: str, chunk: int, file: int) -> Source:
+        """What the list of episodes calls by these numbers, or a `MissingFileError`."""
+
+
+def row_rules(folder: Folder) -> RowRules:
+    return folder.rules if isinstance(folder, TableFolder) else RowRules()
 
 
 class Files:
@@ -35,7 +64,8 @@ class Files:
         standard = _STANDARD_TEMPLATES[v3, key]
         names = (*_CHUNK_NAMES, *self._file_names, "video_key")
         # lerobot finds v3.0 rows without their template, so one that is left over from v2 goes unnoticed.
-        is_unused, template = v3 and not camera, info.get(key) or standard
+        is_table = isinstance(folder, TableFolder)
+        is_unused, template = v3 and not camera, (not is_table and info.get(key)) or standard
         template = standard if is_unused and "{episode_index" in str(template) else template
         self._templates = [check_template(template, names, info_name, key)]
         if "chunk-{episode_index" in self._templates[0]:
@@ -45,7 +75,9 @@ class Files:
         is_placed = f"{prefix}file_index" in episodes.column_names and (
             camera or "data/chunk_index" in episodes.column_names
         )
-        if not v3:
+        if is_table and not camera:
+            chunks = files = np.zeros(len(episodes), np.int64)
+        elif not v3:
             files = episodes._numbers("episode_index")
             chunks = files // info["chunks_size"]
         elif is_placed or (camera and len(episodes) > 1):
@@ -73,7 +105,14 @@ class Files:
         values = dict.fromkeys(_CHUNK_NAMES, chunk) | dict.fromkeys(self._file_names, file)
         return (template or self._templates[0]).format(video_key=self._camera, **values)
 
+    def rows(self, number: int) -> RowFile:
+        """A data file."""
+        folder = self._folder
+        return folder.rows() if isinstance(folder, TableFolder) else ParquetFile(self.open(number))
+
     def open(self, number: int) -> Source:
+        if self._camera and isinstance(self._folder, TableFolder):
+            return self._folder.video(self._camera, *self._places[number].tolist())
         for template in self._templates[:-1]:
             try:
                 return self._folder.open(self.path(number, template))

@@ -16,6 +16,7 @@ from framefeed.executor import map_parallel
 from framefeed.lerobot.doubts import Doubt, OnDoubt
 from framefeed.lerobot.files import JoinedFiles, ParquetFile, chunk_files
 from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.row_file import RowFile
 from framefeed.lerobot.runs import Runs, episode_runs
 from framefeed.lerobot.selection import Selection
 from framefeed.lru import Lru
@@ -25,7 +26,7 @@ MAX_FOOTER_BYTES = 1 << 26
 
 
 class DataFile(NamedTuple):
-    parquet: ParquetFile
+    parquet: RowFile
     group_edges: IntArray
     """Each row group's first row in the file, and then the number of rows."""
 
@@ -40,7 +41,7 @@ class Group(NamedTuple):
 
 def _footer_cost(file: DataFile) -> int:
     # A parsed footer takes several times its stored size.
-    return 32768 + 8 * int(file.parquet.metadata.serialized_size)
+    return 32768 + 8 * file.parquet.footer_bytes
 
 
 def _new_footers() -> Lru[DataFile]:
@@ -81,7 +82,7 @@ class Places:
 
     def _open(self, number: int) -> DataFile:
         if number < len(self._files):
-            parquet = ParquetFile(self._files.open(number))
+            parquet = self._files.rows(number)
         elif number in self.joined:
             parquet = JoinedFiles([self._open(part).parquet for part in self.joined[number]])
         else:

@@ -11,6 +11,7 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.lerobot.columns import NumberColumn
 from framefeed.lerobot.doubts import Doubt, OnDoubt
+from framefeed.lerobot.layout import row_rules
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.tasks import EpisodeTasks
@@ -23,6 +24,7 @@ class RowChecks:
     def __init__(self, meta: Metadata, selection: Selection, tasks: EpisodeTasks, on_doubt: OnDoubt) -> None:
         self._fps, self._info_name, self._episodes_name = meta.fps, meta._info_name, meta.episodes._name
         self._selection, self._tasks, self._on_doubt = selection, tasks, on_doubt
+        self._has_holes = row_rules(meta._folder).has_holes
 
     def run(
         self, slots: IntArray, columns: Mapping[str, Any], name_of: Callable[[int], str]
@@ -33,7 +35,7 @@ class RowChecks:
             steps, doubts = np.arange(stop - first), []
             for key, base in (("index", self._selection.first_indexes[slot]), ("frame_index", 0)):
                 values = _scalars(columns.get(key), first, stop)
-                if values is None or not (wrong := values != steps + base).any():
+                if values is None or self._has_holes or not (wrong := values != steps + base).any():
                     continue
                 if key == "index" and (np.diff(values) < 0).any():
                     cause = f"its rows in {name_of(slot)} are out of order."

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, MissingFileError
 from framefeed.lerobot.columns import NumberColumn
-from framefeed.lerobot.files import ParquetFile
 from framefeed.lerobot.layout import Files
+from framefeed.lerobot.row_file import RowFile
 
 
 class Runs(NamedTuple):
@@ -47,7 +47,7 @@ def episode_indexes(values: Any, name: str) -> NDArray[np.int64]:
     return column.values
 
 
-def episode_runs(parquet: ParquetFile) -> Runs:
+def episode_runs(parquet: RowFile) -> Runs:
     episodes = episode_indexes(parquet.read(["episode_index"])["episode_index"], parquet.name)
     starts = np.flatnonzero(np.diff(episodes, prepend=episodes[:1] - 1))
     order = episodes[starts].argsort(kind="stable")
@@ -59,7 +59,7 @@ def count_rows(files: Files, episodes: IntArray, positions: IntArray) -> IntArra
     counts, numbers = np.full(len(positions), -1), files.of_episode[positions]
     for number in np.unique(numbers).tolist():
         with suppress(BadValueError, MissingFileError):  # Reading those episodes reports it.
-            runs, here = episode_runs(ParquetFile(files.open(number))), numbers == number
+            runs, here = episode_runs(files.rows(number)), numbers == number
             before, (first, stop) = np.append(0, runs.counts.cumsum()), runs.spans(episodes[positions[here]])
             counts[here] = np.where(stop > first, before[stop] - before[first], -1)
     return counts

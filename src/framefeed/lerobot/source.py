@@ -24,13 +24,17 @@ class LeRobotSource(SampleSource):
         self.edges, self.episode_numbers = selection.edges, selection.numbers
         self.table = table = Table(meta, selection)
         self.column_keys = list(table.columns)
-        self.cameras = {key: open_camera(key, meta, table, matching) for key in meta.camera_keys}
+        self.cameras = self._open_cameras(meta, matching)
         image_bytes = sum(math.prod(declared_size(meta.features[key])) for key in meta.image_keys)
         self.resident_bytes = (
             table.nbytes
             + min(MAX_INDEX_BYTES, meta.total_frames * len(meta.video_keys) * FRAME_BYTES)
             + min(MAX_GROUP_BYTES, meta.total_frames * image_bytes)
         )
+
+    def _open_cameras(self, meta: Metadata, matching: Matching) -> dict[str, VideoCamera | ImageCamera]:
+        """A format that finds its frames in another way has none of these."""
+        return {key: open_camera(key, meta, self.table, matching) for key in meta.camera_keys}
 
     def load(self, episodes: IntArray) -> None:
         self.table.load(episodes)

@@ -11,6 +11,7 @@ from framefeed.errors import BadValueError, FramefeedError, errors_at, errors_wi
 from framefeed.executor import Gate, map_parallel
 from framefeed.lerobot.columns import NumberColumn, integers_to_arrow, new_column
 from framefeed.lerobot.doubts import Doubt, OnDoubt, WarnOnce
+from framefeed.lerobot.layout import row_rules
 from framefeed.lerobot.metadata import LANGUAGE_COLUMNS, Metadata
 from framefeed.lerobot.places import DataFile, Group, Places
 from framefeed.lerobot.row_checks import RowChecks
@@ -49,10 +50,10 @@ class Table:
         self._lock = ProcessLocal(Gate)
 
     def _empty(self) -> None:
-        self.columns = {}
+        self.columns, keeps_dtypes = {}, row_rules(self._folder).keeps_dtypes
         for key, feature in self._features.items():
             with errors_within(f"{self._info_name}, feature {key!r}", file=self._info_name):
-                self.columns[key] = new_column(feature, int(self.selection.edges[-1]))
+                self.columns[key] = new_column(feature, int(self.selection.edges[-1]), keeps_dtypes)
         self._is_loaded = np.zeros(len(self.selection.positions), bool)
         self._loaded_groups: set[Group] = set()
         self._lacking: dict[int, list[str]] = {}
