@@ -16,6 +16,7 @@ from framefeed.errors import BadValueError
 from framefeed.loading.arrays import array_type_on, import_torch
 from framefeed.loading.items import ImageTransforms, ItemDataset
 from framefeed.loading.loader import Loader
+from framefeed.loading.population import Population
 from framefeed.loading.samples import Camera, Samples
 from framefeed.pixels.augment import Augment
 from framefeed.storage.cloud_config import Credentials
@@ -34,12 +35,14 @@ class SampleDataset(ItemDataset):
         array_type: str,
         image_transforms: ImageTransforms,
         storage_options: Mapping[str, Any] | None,
+        population: Population | None = None,
     ) -> None:
         one_of("array_type", array_type, "torch", "numpy")
         if array_type == "torch":
             import_torch('array_type="torch"', 'pass array_type="numpy"')
         self._name = samples.source.name
         self._sample_spec = samples
+        self._population = Population.whole(samples.source.edges) if population is None else population
         self._engine = engine
         self._array_type = array_type_on(engine.device, array_type)
         self._credentials = Credentials(storage_options) if samples.source.is_remote else None

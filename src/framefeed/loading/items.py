@@ -18,6 +18,7 @@ from framefeed.executor import URGENT, Scope
 from framefeed.loading.arrays import ArrayType, as_array_type, collated, contiguous, empty_batch
 from framefeed.loading.batch import Decoded, Form, Stage
 from framefeed.loading.picks import Picks
+from framefeed.loading.population import Draw, Population
 from framefeed.loading.samples import Samples
 from framefeed.loading.sound import plan_batch
 from framefeed.storage.cloud_config import Credentials
@@ -58,6 +59,7 @@ class ItemDataset:
     _name: str
     _engine: Engine
     _sample_spec: Samples
+    _population: Population
     _array_type: ArrayType
     _credentials: Credentials | None
     image_transforms: ImageTransforms
@@ -92,11 +94,11 @@ class ItemDataset:
         self.image_transforms = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Move `augment` on to this epoch's draws, for reads outside a loader. A loader has its own epoch."""
+        """Move `augment` and a mixture on to this epoch, for reads outside a loader, which has its own."""
         self._augment_epoch = whole_number("epoch", epoch, 0)
 
     def __len__(self) -> int:
-        return int(self._sample_spec.source.edges[-1])
+        return len(self._population)
 
     def __getitem__(self, index: Any) -> Any:
         """One item, or a list of items for a slice."""
@@ -135,11 +137,12 @@ class ItemDataset:
     def _picks(self, rows: IntArray) -> Picks:
         if _serving.dataset is self:
             return _serving.picks._replace(rows=rows, repeats=None)
-        return Picks(rows, 0, self._augment_epoch)
+        return Picks(rows, 0, self._augment_epoch, draw=Draw(0, self._augment_epoch))
 
     def _readable(self, picks: Picks) -> Picks:
         """The rows to decode for these samples. A subclass may count more, and number them its own way."""
-        return picks._replace(rows=picks.rows % ItemDataset.__len__(self)) if self._is_overridden else picks
+        population = self._population
+        return picks._replace(rows=picks.rows % len(population)).through(population.layout(picks.draw))
 
     def _transform_by_camera(self) -> dict[str, Transform]:
         given, cameras = self.image_transforms, self._sample_spec.cameras
@@ -159,7 +162,9 @@ class ItemDataset:
         _raise_any(faults, rows)
         items = [ready[row].pop() if ready.get(row) else None for row in rows.tolist()]
         missing = rows[[item is None for item in items]]
-        others, found = self._read_here(self._picks(missing), False) if len(missing) else ((), {})
+        others, found = (
+            self._read_here(self._readable(self._picks(missing)), False) if len(missing) else ((), {})
+        )
         faults |= {int(missing[place]): fault for place, fault in found.items()}
         _raise_any(faults, missing)
         read = iter(others)
@@ -188,15 +193,15 @@ class ItemDataset:
     def _deliver(self, picks: Picks, read: Callable[[Picks, bool], Read], collate: bool) -> Delivered:
         """What `read` gives for these samples, after a subclass's own methods have had their turn."""
         if not self._is_overridden:
-            batch, found = read(picks, collate)
+            batch, found = read(self._readable(picks), collate)
             return Delivered(batch, [found[place] for place in sorted(found)], len(found) == len(picks.rows))
-        ready, readable = defaultdict[int, list[Item]](list), self._readable(picks)
+        ready, numbers = defaultdict[int, list[Item]](list), picks.rows % len(self._population)
         faults: dict[int, FramefeedError] = {}
         # The subclass may want other samples, or catch errors, so its own calls are left to meet them.
         with suppress(BadValueError, StorageError):
-            items, found = read(readable, False)
-            faults = {int(readable.rows[place]): fault for place, fault in found.items()}
-            for row, item in zip(np.delete(readable.rows, list(found)).tolist(), items):
+            items, found = read(self._readable(picks), False)
+            faults = {int(numbers[place]): fault for place, fault in found.items()}
+            for row, item in zip(np.delete(numbers, list(found)).tolist(), items):
                 ready[row].insert(0, item)
             del items
         outer = vars(_serving).copy()

@@ -217,7 +217,7 @@ class Loader:
             )
             places = list(self._order.batches(len(rows)))
             if repeats and skipped:
-                repeats.skip(rows[: places[skipped - 1].stop] % base)
+                repeats.count(rows[: places[skipped - 1].stop] % base)
             earlier = (rows[place.start] for place in places[:skipped])
             places = places[skipped:]
             picked = (picks_of(rows[place]) for place in places)

@@ -5,22 +5,40 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from framefeed.arguments import IntArray
+from framefeed.loading.population import FIRST_DRAW, Draw
+from framefeed.loading.spans import Spans, times_before
 from framefeed.pixels.draws import Keys, sample_keys
+
+# Odd, and large, so that copies of copies are told apart from each other and from repeats.
+_SPREAD = 0x2545_F491_4F6C_DD1D
 
 
 class Picks(NamedTuple):
     rows: IntArray
+    """A dataset's sample numbers, until `ItemDataset._readable` has made them rows."""
     seed: int = 0
     epoch: int = 0
     repeats: IntArray | None = None
-    """How often each has come before in the epoch. None is never."""
+    """Differs each time that one comes again in the epoch. None is 0, the first time."""
     skips: bool = False
     """Whether those that are damaged are left out, or fail the batch."""
+    draw: Draw = FIRST_DRAW
+    """Which of a mixture's epochs the sample numbers belong to."""
 
     def part(self, places: Any) -> Self:
         """Those at these positions, or under this mask. They keep their draws."""
         return self._replace(
             rows=self.rows[places], repeats=None if self.repeats is None else self.repeats[places]
+        )
+
+    def through(self, values: Spans) -> Self:
+        """The values at these positions. Two positions with one value get two draws."""
+        rows, copies = values.at(self.rows)
+        if not copies.any():
+            return self._replace(rows=rows)
+        earlier = np.zeros_like(rows) if self.repeats is None else self.repeats
+        return self._replace(
+            rows=rows, repeats=np.where(copies, (earlier * _SPREAD + copies) * _SPREAD, earlier)
         )
 
     def keys(self) -> Keys:
@@ -29,18 +47,14 @@ class Picks(NamedTuple):
 
 
 class Repeats:
-    """Counts how often each row has come in a pass."""
+    """Counts how often each sample has come in a pass."""
 
-    def __init__(self, row_count: int) -> None:
-        self._counts = np.zeros(row_count, np.uint32)
+    def __init__(self, sample_count: int) -> None:
+        self._counts = np.zeros(sample_count, np.uint32)
 
-    def count(self, rows: IntArray) -> IntArray:
-        """Note these, and give how often each came before, earlier in `rows` too."""
-        order = rows.argsort(kind="stable")
-        rising, before = rows[order], np.empty_like(rows)
-        before[order] = self._counts[rising] + np.arange(len(rows)) - rising.searchsorted(rising)
-        self.skip(rows)
+    def count(self, numbers: IntArray) -> IntArray:
+        """Note these, and give how often each came before, earlier in `numbers` too."""
+        numbers = numbers % len(self._counts)
+        before: IntArray = self._counts[numbers] + times_before(numbers)
+        np.add.at(self._counts, numbers, np.uint32(1))
         return before
-
-    def skip(self, rows: IntArray) -> None:
-        np.add.at(self._counts, rows, np.uint32(1))
