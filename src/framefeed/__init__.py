@@ -14,11 +14,16 @@ from framefeed.video.video import Video
 
 __version__ = "0.1.0"
 # Imported on first use, since only they need PyArrow's 40 MB.
-_LATE = {"LeRobotDataset": "framefeed.lerobot.dataset", "check": "framefeed.checking.check"}
+_LATE = {
+    "LeRobotDataset": "framefeed.lerobot.dataset",
+    "LeRobotDatasetMetadata": "framefeed.lerobot.dataset_metadata",
+    "check": "framefeed.checking.check",
+}
 
 if TYPE_CHECKING:
     from framefeed.checking.check import check
     from framefeed.lerobot.dataset import LeRobotDataset
+    from framefeed.lerobot.dataset_metadata import LeRobotDatasetMetadata
 else:
 
     def __getattr__(name):
@@ -36,6 +41,7 @@ __all__ = [
     "Frames",
     "GopGroup",
     "LeRobotDataset",
+    "LeRobotDatasetMetadata",
     "RecordingDataset",
     "Video",
     "check",

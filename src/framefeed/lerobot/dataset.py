@@ -1,39 +1,50 @@
 """`LeRobotDataset`: lerobot's items, read a whole batch at a time."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from framefeed.arguments import of_kind, one_of
+import numpy as np
+
+from framefeed.arguments import IntArray, of_kind, one_of
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.errors import BadTypeError, counted, errors_within
+from framefeed.errors import BadValueError, counted, errors_within
+from framefeed.lerobot.dataset_metadata import LeRobotDatasetMetadata
 from framefeed.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
-from framefeed.lerobot.locate import locate_dataset
-from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.locate import Address
+from framefeed.lerobot.modality import ModalityKeys, Part, WithParts, chosen_names
+from framefeed.lerobot.raw_rows import RawRows
+from framefeed.lerobot.renaming import Cameras
 from framefeed.lerobot.selection import RowOfIndex, Selection
 from framefeed.lerobot.source import LeRobotSource, declared_size, is_channels_first
 from framefeed.lerobot.videos import Matching
-from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, chosen_cameras, frame_cache
-from framefeed.loading.items import ImageTransforms
-from framefeed.loading.samples import Camera, Samples
+from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, frame_cache
+from framefeed.loading.items import ImageTransforms, ItemDataset, _split
+from framefeed.loading.samples import Camera, Samples, SampleSource
 from framefeed.loading.windows import window_steps
-from framefeed.storage.source import Access
-from framefeed.storage.urls import shown
+from framefeed.storage.source import Access, Folder
 from framefeed.storage.versions import files_in
+
+_RAW_COLOUR = PixelFormat(rotate=False, to_float=unit_floats)
+_RAW_DEPTH = PixelFormat("depth", rotate=False, to_float=DepthImageValues(0))
 
 
 class LeRobotDataset(SampleDataset):
     """A LeRobot v2.0, v2.1 or v3.0 dataset, with lerobot 0.7.1's read-side arguments and items.
 
     Thread-safe, survives a fork, and pickles. The caller owns every array that it returns. Nothing is
-    ever written into the dataset. `force_cache_sync`, `download_videos` and `video_decoder_cache_size` are
-    accepted and have no effect. `video_backend="pyav"` only leaves rotation tags unheeded, as in lerobot.
+    ever written into the dataset. Nothing is downloaded either: where lerobot would download, the Hub is
+    read in place. `download_videos` and `video_decoder_cache_size` are accepted and have no effect.
+    `video_backend="pyav"` only leaves rotation tags unheeded, as in lerobot.
 
     Args, beyond lerobot's:
-        cameras: The cameras to read. The others are not touched, and are left out of `meta`.
+        delta_steps: Windows in rows, whatever the fps, such as `{"action": range(50)}`.
+        cameras: The cameras to read, or a dict from new name to camera. The others are not touched, and are
+            left out of `meta`. Every other argument goes by the new names.
+        modality_keys: Keys of GR00T's modality.json to add, such as "state.left_arm", or True for all.
         image_size: (height, width) for all cameras, or a dict by camera.
         letterbox: Keep the aspect ratio within `image_size`, and pad with zeros: all round, or "top_left".
         augment: An `Augment` for all colour cameras, or a dict by camera. `image_transforms` runs after it.
@@ -66,7 +77,9 @@ class LeRobotDataset(SampleDataset):
         video_decoder_cache_size: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         subfolder: str | os.PathLike[str] | None = None,
-        cameras: Sequence[str] | None = None,
+        delta_steps: Mapping[str, Iterable[int]] | None = None,
+        cameras: Cameras = None,
+        modality_keys: ModalityKeys = None,
         image_size: ImageSize = None,
         letterbox: bool | str = False,
         augment: Augments = None,
@@ -79,58 +92,108 @@ class LeRobotDataset(SampleDataset):
         hardware_decode: str = "auto",
         frames_by: str = "time",
     ) -> None:
-        if not isinstance(repo_id, str | os.PathLike):
-            raise BadTypeError(
-                f"repo_id must be one Hub id, path or URL, not {repo_id!r:.200}. With root=, any name does."
-            )
-        of_kind("root", root, str | os.PathLike, "a path or a URL")
-        of_kind("subfolder", subfolder, str | os.PathLike, "a path within the dataset's root")
-        of_kind("revision", revision, str, 'a branch, tag or commit, such as "v3.0"')
-        subfolder = None if subfolder is None else os.fspath(subfolder)
-        one_of("depth_output_unit", depth_output_unit, "mm", "m")
-        one_of("repo_type", repo_type, "dataset", "bucket")
-        matching = Matching.of(frames_by, tolerance_s)
-        of_kind("episode_filter", episode_filter, Callable, "a function of an episode's row")
+        address = Address(repo_id, root, revision, force_cache_sync, repo_type, token, subfolder)
+        self._take_settings(delta_timestamps, delta_steps, tolerance_s, frames_by, depth_output_unit)
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        self.repo_id = shown(os.fspath(repo_id))
         access = Access(engine.counters, storage_options)
-        folder = locate_dataset(repo_id, root, subfolder, access, revision, token, repo_type)
-        self.meta = meta = Metadata(self.repo_id, folder, revision, depth_output_unit)
-        self.root, self.revision, self.fps = meta.root, meta.revision, meta.fps
-        self.delta_timestamps = delta_timestamps
+        cameras, modality_keys, episodes = map(_reusable, (cameras, modality_keys, episodes))
+        choose = partial(self._choose, address, cameras, modality_keys, episodes, episode_filter)
+        parts = choose(folder := address.folder(access))
+        lacking = address.is_download(folder) and self.meta._first_lacking_file(self._selection.positions)
+        if lacking and (hub := address.with_the_rest(lacking, access)):
+            parts = choose(hub)
+        look = Look(image_size, letterbox, augment, channels_last)
+        samples = self._samples(parts, look, return_uint8, video_backend, cache, cache_dir)
+        super().__init__(samples, engine, array_type, image_transforms, storage_options)
+
+    def _take_settings(
+        self,
+        delta_timestamps: Mapping[str, Sequence[float]] | None,
+        delta_steps: Mapping[str, Iterable[int]] | None,
+        tolerance_s: float,
+        frames_by: str,
+        depth_output_unit: str,
+    ) -> None:
+        one_of("depth_output_unit", depth_output_unit, "mm", "m")
+        self._matching = Matching.of(frames_by, tolerance_s)
+        self.delta_timestamps, self.delta_steps = delta_timestamps, delta_steps
         self.tolerance_s, self.frames_by = tolerance_s, frames_by
         self.depth_output_unit = depth_output_unit
 
-        all_cameras = meta.camera_keys
-        cameras = chosen_cameras(cameras, all_cameras, folder.name)
-        steps = window_steps(delta_timestamps, meta.features, meta.fps, tolerance_s, meta._info_name)
-        meta._choose_cameras(cameras)
+    def _choose(
+        self,
+        address: Address,
+        cameras: Cameras,
+        modality_keys: ModalityKeys,
+        episodes: Iterable[int] | None,
+        episode_filter: Callable[[dict[str, Any]], bool] | None,
+        folder: Folder,
+    ) -> dict[str, Part]:
+        """Read the folder's metadata, and choose cameras and episodes. Gives the columns to add."""
+        of_kind("episode_filter", episode_filter, Callable, "a function of an episode's row")
+        self.meta = meta = LeRobotDatasetMetadata._in(folder, address)
+        meta.rescale_depth_stats(self.depth_output_unit)
+        self.repo_id, self.root, self.revision, self.fps = meta.repo_id, meta.root, meta.revision, meta.fps
+        self._stored_cameras = meta.camera_keys
+        names, parts = chosen_names(folder, meta.features, cameras, modality_keys)
+        meta._choose_cameras(names)
         self.features = meta.features
-        steps = {key: value for key, value in steps.items() if key in self.features}
-
         self._selection = Selection(meta, episodes, episode_filter)
         self.episodes = self._selection.asked
-        self._lerobot_source = LeRobotSource(meta, self._selection, matching)
-        views = {
-            key: Camera(
-                self._pixel_format(key, return_uint8, video_backend),
-                declared_size(self.features[key]),
-                key in meta.image_keys,
-            )
-            for key in meta.camera_keys
-        }
-        look = Look(image_size, letterbox, augment, channels_last)
+        return parts
+
+    def _samples(
+        self,
+        parts: Mapping[str, Part],
+        look: Look,
+        return_uint8: bool,
+        video_backend: str | None,
+        cache: int | str | None,
+        cache_dir: str | os.PathLike[str] | None,
+    ) -> Samples:
+        meta, folder, steps = self.meta, self.meta._folder, self._window_steps(parts)
+        self._lerobot_source = self._new_source(meta, self._selection, self._matching)
+        source: SampleSource = self._lerobot_source
+        if parts:
+            source = WithParts(source, parts, meta.tasks._by_number)
+            meta._add_parts(parts)
+        views = {key: self._camera(key, return_uint8, video_backend) for key in meta.camera_keys}
         views = look.applied(views, folder.name)
         for key, view in views.items():
             if view.pixels.size:
                 self.features[key] = _resized_feature(self.features[key], view.pixels.size)
-        frames = meta.total_frames * len(all_cameras)
-        parts = [] if folder.is_remote else ["videos", "data"] if meta.image_keys else ["videos"]
-        files = partial(files_in, *(f"{folder.name}/{part}" for part in parts))
-        streams = meta.total_episodes * len(all_cameras)
+        count = max(len(self._stored_cameras), len(views))
+        holders = [] if folder.is_remote else ["videos", "data"] if meta.image_keys else ["videos"]
+        files = partial(files_in, *(f"{folder.name}/{each}" for each in holders))
+        frames, streams = meta.total_frames * count, meta.total_episodes * count
         kept = frame_cache(folder.name, cache, cache_dir, frames, streams, look, views, files)
-        samples = Samples(self._lerobot_source, views, steps, kept)
-        super().__init__(samples, engine, array_type, image_transforms, storage_options)
+        return Samples(source, views, steps, kept)
+
+    def _window_steps(self, parts: Mapping[str, Part]) -> dict[str, IntArray]:
+        """The window of a camera that is left out is dropped."""
+        meta, known = self.meta, {*self.features, *parts}
+        keys = known.union(self._stored_cameras)
+        steps = window_steps(
+            self.delta_timestamps, keys, meta.fps, self.tolerance_s, meta._info_name, self.delta_steps
+        )
+        if self.delta_steps:  # What was given may be an iterator.
+            self.delta_steps = {key: steps[key].tolist() for key in self.delta_steps}
+        for name, key in meta._renamed.items():
+            if key in steps and key not in known:
+                raise BadValueError(
+                    f"{meta.root}: a window is asked of {key!r}, but that camera is called {name!r} here.",
+                    remedy="Use the new name.",
+                )
+        return {key: each for key, each in steps.items() if key in known}
+
+    def _new_source(
+        self, meta: LeRobotDatasetMetadata, selection: Selection, matching: Matching
+    ) -> LeRobotSource:
+        return LeRobotSource(meta, selection, matching)
+
+    def _camera(self, key: str, return_uint8: bool, video_backend: str | None) -> Camera:
+        pixels = self._pixel_format(key, return_uint8, video_backend)
+        return Camera(pixels, declared_size(self.features[key]), key in self.meta.image_keys)
 
     def _pixel_format(self, key: str, return_uint8: bool, video_backend: str | None) -> PixelFormat:
         """lerobot heeds `return_uint8` only for colour video, and its rotation tag only with torchcodec."""
@@ -159,9 +222,48 @@ class LeRobotDataset(SampleDataset):
         """From an item's `index` to its position here, or None if all episodes are read."""
         return None if self.episodes is None else RowOfIndex(self._selection)
 
+    def get_raw_item(self, idx: Any) -> Any:
+        """A sample's row as it is stored: no window, video or `task`, and images as they are."""
+        return self._raw_rows()[idx]
+
+    def select_columns(self, column_names: str | Iterable[str]) -> RawRows:
+        """These columns of `get_raw_item`, for all samples. It reads nothing until it is indexed."""
+        return self._raw_rows().select_columns(column_names)
+
+    def _raw_rows(self) -> RawRows:
+        names = [key for key, feature in self.features.items() if feature["dtype"] != "video"]
+        names += [key for key in self._sample_spec.source.column_keys if key not in names]
+        return RawRows(self._name, names, ItemDataset.__len__(self), self._read_raw)
+
+    def _read_raw(self, names: Sequence[str], rows: IntArray) -> dict[str, list[Any]]:
+        source, meta = self._sample_spec.source, self.meta
+        source.load(np.unique(self._sample_spec.episodes_of(rows)))
+        images = {
+            key: Camera(
+                _RAW_DEPTH if key in meta.depth_keys else _RAW_COLOUR, declared_size(meta.features[key])
+            )
+            for key in meta.image_keys
+            if key in names
+        }
+        items = []
+        if images:
+            plain = SampleDataset(Samples(source, images, {}, None), self._engine, "numpy", None, None)
+            plain._array_type = self._array_type
+            items = plain.__getitems__(rows)
+        return {
+            key: [item[key] for item in items]
+            if key in images
+            else _split(source.column(key, rows), self._array_type)
+            for key in names
+        }
+
     def __repr__(self) -> str:
         counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
         return f"LeRobotDataset({self._name!r}, {counts})"
+
+
+def _reusable(argument: Any) -> Any:
+    return list(argument) if isinstance(argument, Iterator) else argument
 
 
 def _resized_feature(feature: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:

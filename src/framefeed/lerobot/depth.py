@@ -23,10 +23,10 @@ def is_depth(feature: dict[str, Any]) -> bool:
     return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
-def unit_change(feature: dict[str, Any], output_unit: str) -> int:
-    """The power of 1000 that takes stored values to `output_unit`, or 0 if their unit is not recorded."""
+def unit_change(feature: dict[str, Any], output_unit: str | None) -> int:
+    """The power of 1000 that takes stored values to `output_unit`, or 0 if either unit is unknown."""
     stored = camera_info(feature).get("depth_unit")
-    return 0 if stored in (None, output_unit) else 1 if stored == "m" else -1
+    return 0 if output_unit is None or stored in (None, output_unit) else 1 if stored == "m" else -1
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,9 +114,12 @@ class Files:
     def open(self, number: int) -> Source:
         if self._camera and isinstance(self._folder, TableFolder):
             return self._folder.video(self._camera, *self._places[number].tolist())
+        return self._folder.open(self.found_path(number))
+
+    def found_path(self, number: int) -> str:
+        """Where two templates may name it, the storage is asked."""
         for template in self._templates[:-1]:
-            try:
-                return self._folder.open(self.path(number, template))
-            except MissingFileError:
-                continue
-        return self._folder.open(self.path(number, self._templates[-1]))
+            with suppress(MissingFileError):
+                self._folder.open(path := self.path(number, template))
+                return path
+        return self.path(number, self._templates[-1])

@@ -1,20 +1,26 @@
 """`dataset.meta`: what the meta folder says, under lerobot's names."""
 
+import copy
+import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from framefeed.arguments import IntArray
-from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError, counted, warn_of
+from framefeed.arguments import IntArray, one_of
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, warn_of
 from framefeed.lerobot.depth import is_depth, unit_change
 from framefeed.lerobot.episodes import read_episodes
 from framefeed.lerobot.files import bad_metadata, read_json
 from framefeed.lerobot.layout import Files
+from framefeed.lerobot.locate import GIVE_THE_FOLDER
+from framefeed.lerobot.modality import Part
 from framefeed.lerobot.numbering import numbered_by_length, numbered_v3
+from framefeed.lerobot.renaming import RenamedEpisodes
 from framefeed.lerobot.runs import count_rows
 from framefeed.lerobot.stats import FeatureStats, read_stats
 from framefeed.lerobot.tasks import Tasks
@@ -27,16 +33,30 @@ _DTYPE = re.compile(
     r"video|image|language|(u?int|float)\d*|double|bool(ean)?|(large_)?(string|binary)(_view)?"
     r"|(time|date|duration|decimal|list).*|null|str|bytes|object|dict|json"
 )
-_OPTIONAL_INFO = ("robot_type", "storage_format", "tools", "data_path", "video_path")
+# What lerobot takes for a field that the file leaves out.
+_INFO_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("robot_type", "storage_format", "tools", "data_path", "video_path")),
+    **dict.fromkeys(("total_episodes", "total_frames", "total_tasks"), 0),
+    "data_files_size_in_mb": 100,
+    "video_files_size_in_mb": 200,
+    "splits": {},
+}
 
 
 class Info(dict[str, Any]):
-    """meta/info.json, by key or by attribute."""
+    """meta/info.json, by key or by attribute. Its features are the file's, whatever the dataset reads."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self and name not in _OPTIONAL_INFO:
+        if name not in self and name not in _INFO_DEFAULTS:
             raise AttributeError(name)
-        return self.get(name)
+        return self[name] if name in self else copy.copy(_INFO_DEFAULTS[name])
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self, *_INFO_DEFAULTS})
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy that is plain JSON, with lists for shapes."""
+        return dict(json.loads(json.dumps(self)))
 
 
 class Metadata:
@@ -44,7 +64,8 @@ class Metadata:
 
     storage_format = "lerobot"
 
-    def __init__(self, repo_id: str, folder: Folder, revision: str | None, depth_unit: str) -> None:
+    def __init__(self, repo_id: str, folder: Folder, revision: str | None, depth_unit: str | None) -> None:
+        """With no `depth_unit`, the statistics of depth are in the unit in which they are stored."""
         self.repo_id = repo_id
         self.revision = revision
         self.root: Path | str = folder.name if "://" in folder.name else Path(folder.name)
@@ -58,10 +79,7 @@ class Metadata:
                 f"{self._info_name} does not exist.",
                 kind="missing_file",
                 file=self._info_name,
-                remedy=Advice(
-                    "Pass the folder that holds meta/ and data/ as root=.",
-                    "Give the folder that holds meta/ and data/.",
-                ),
+                remedy=GIVE_THE_FOLDER,
             ) from None
         self._v3 = self.info["codebase_version"] == "v3.0"
         self.fps: float = self.info["fps"]
@@ -70,8 +88,13 @@ class Metadata:
         self.data_path: str | None = self.info.data_path
         self.video_path: str | None = self.info.video_path
         self.features: dict[str, dict[str, Any]] = dict(self.info["features"])
-        self.episodes = episodes = read_episodes(folder, v3=self._v3)
+        self._renamed: dict[str, str] = {}
+        """From a camera's new name to its stored key."""
+        self._parts: Mapping[str, Part] = {}
+        self._file_lists: dict[str | None, Files] = {}
+        self.episodes = self._stored_episodes = episodes = read_episodes(folder, v3=self._v3)
         self.episodes = numbered_v3(episodes, self._count_rows) if self._v3 else numbered_by_length(episodes)
+        self._stored_episodes, self._file_lists = self.episodes, {}
         self.tasks = Tasks(folder, v3=self._v3)
         self.total_episodes = len(self.episodes)
         self.total_frames = int(self.episodes._numbers("length").sum())
@@ -87,33 +110,70 @@ class Metadata:
                 remedy = self._folder.why_partial.strip() or f"Correct total_{noun}."
                 yield bad_metadata(self._info_name, cause, remedy, "wrong_total")
 
+    def _stored_key(self, camera: str) -> str:
+        return self._renamed.get(camera, camera)
+
     def _files(self, camera: str | None) -> Files:
-        return Files(self._folder, self.info, self.episodes, camera)
+        key = camera and self._stored_key(camera)
+        if key not in self._file_lists:
+            self._file_lists[key] = Files(self._folder, self.info, self._stored_episodes, key)
+        return self._file_lists[key]
 
     def _count_rows(self, positions: IntArray) -> IntArray:
         return count_rows(self._files(None), self.episodes._numbers("episode_index"), positions)
 
-    def _choose_cameras(self, cameras: Collection[str]) -> None:
-        """Forget the others, with whatever is wrong with them."""
-        left_out = set(self.camera_keys).difference(cameras)
-        self.features = {key: each for key, each in self.features.items() if key not in left_out}
-        for key in self.camera_keys:
-            _check_feature(key, self.features[key], self._info_name)
+    def _choose_cameras(self, cameras: Collection[str] | Mapping[str, str]) -> None:
+        """Forget the others, with whatever is wrong with them. A dict gives new names, in its own order."""
+        stored, all_cameras = self.features, self.camera_keys
+        names = (
+            cameras if isinstance(cameras, Mapping) else {key: key for key in all_cameras if key in cameras}
+        )
+        for key in names.values():
+            _check_feature(key, stored[key], self._info_name)
+        self.features, in_order = {}, iter(names)
+        for key, feature in stored.items():
+            if key not in all_cameras:
+                self.features[key] = feature
+            for name in islice(in_order, list(names.values()).count(key)):
+                self.features[name] = stored[names[name]]
+        if any(name != key for name, key in names.items()):
+            self._renamed = dict(names)
+            self.episodes = RenamedEpisodes(self._stored_episodes, self._renamed)
+
+    def _add_parts(self, parts: Mapping[str, Part]) -> None:
+        self._parts = parts
+        self.features |= {
+            key: part.feature(self.features.get(part.column, {})) for key, part in parts.items()
+        }
 
     @cached_property
     def stats(self) -> dict[str, FeatureStats] | None:
         """By feature. It may be changed. It is read on first use, since v2.1 stores it by episode."""
-        by_episode = self.info["codebase_version"] == "v2.1"
-        stats = read_stats(
-            self._folder, self.episodes["episode_index"] if by_episode else None, self.features
-        )
-        if stats is None:
+        episodes = self.episodes["episode_index"] if self.info["codebase_version"] == "v2.1" else None
+        stored = read_stats(self._folder, episodes, set(map(self._stored_key, self.features)))
+        if stored is None:
             warn_of(self._no_stats(), stacklevel=3)
-        for key in self.depth_keys:
-            if stats and key in stats and (change := unit_change(self.features[key], self._depth_unit)):
+            return None
+        replaced = {*self._renamed, *self._renamed.values(), *self._parts}
+        stats = {key: each for key, each in stored.items() if key not in replaced}
+        stats |= {name: copy.deepcopy(stored[key]) for name, key in self._renamed.items() if key in stored}
+        for key, part in self._parts.items():
+            if part.span and part.column in stored:
+                stats[key] = part.stats(stored[part.column], self.features[part.column])
+        self._rescale(stats, None, self._depth_unit)
+        return stats
+
+    def rescale_depth_stats(self, output_unit: str) -> None:
+        """Put the statistics of each depth camera that records its unit into "mm" or "m"."""
+        one_of("output_unit", output_unit, "mm", "m")
+        self._rescale(vars(self).get("stats") or {}, self._depth_unit, output_unit)
+        self._depth_unit = output_unit
+
+    def _rescale(self, stats: dict[str, FeatureStats], old_unit: str | None, unit: str | None) -> None:
+        for key in filter(stats.__contains__, self.depth_keys):
+            if change := unit_change(self.features[key], unit) - unit_change(self.features[key], old_unit):
                 factor = 1000.0**change
                 stats[key] = {name: v if name == "count" else v * factor for name, v in stats[key].items()}
-        return stats
 
     def _no_stats(self) -> FramefeedError:
         file = "episodes_stats.jsonl" if self.info["codebase_version"] == "v2.1" else "stats.json"
@@ -158,7 +218,7 @@ class Metadata:
 
     def __repr__(self) -> str:
         counts = f"{counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
-        return f"Metadata({self.repo_id!r}, {counts})"
+        return f"{type(self).__name__}({self.repo_id!r}, {counts})"
 
 
 def _refusal(name: str, what: str, value: Any, needed: str) -> BadValueError:

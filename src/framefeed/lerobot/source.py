@@ -59,7 +59,7 @@ class LeRobotSource(SampleSource):
 def open_camera(key: str, meta: Metadata, table: Table, matching: Matching) -> VideoCamera | ImageCamera:
     if key in meta.video_keys:
         return VideoCamera(key, meta, table, matching)
-    return ImageCamera(key, table.selection, table)
+    return ImageCamera(meta._stored_key(key), table.selection, table)
 
 
 def is_channels_first(shape: tuple[Any, ...]) -> bool:

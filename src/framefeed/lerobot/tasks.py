@@ -1,20 +1,37 @@
 """The sentences that `task_index` stands for."""
 
 import copy
+import importlib
+import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadValueError, FramefeedError, warn_of
+from framefeed.errors import BadValueError, FramefeedError, UnavailableError, warn_of
 from framefeed.lerobot.columns import integers_to_arrow
 from framefeed.lerobot.episodes import EpisodeTable
 from framefeed.lerobot.files import ParquetFile, as_json, bad_metadata, read_json_lines
 from framefeed.storage.source import Folder
 
 
+class Sentences(list[Any]):
+    """A list that also answers to the pandas names for becoming one."""
+
+    def tolist(self) -> list[Any]:
+        return list(self)
+
+    to_list = tolist
+
+
 class Tasks:
-    """`meta.tasks`. As in lerobot's table, `index` holds the sentences and `["task_index"]` their numbers."""
+    """`meta.tasks`. As in lerobot's table, `index` holds the sentences and `["task_index"]` their numbers.
+
+    Iteration and `in` go over its columns, as there. Any other name is that of `to_pandas()`.
+    """
+
+    columns = ("task_index",)
 
     def __init__(self, folder: Folder, *, v3: bool) -> None:
         source = folder.open("meta/tasks.parquet" if v3 else "meta/tasks.jsonl")
@@ -26,11 +43,11 @@ class Tasks:
             others = [name for name in file.schema.names if name != "task_index"]
             column = others[-1] if others and "task" not in others else "task"
             table = file.read([column, *{"task_index"}.intersection(file.schema.names)])
-            self.index: list[str] = table[column].to_pylist()
+            self.index = Sentences(table[column].to_pylist())
             numbers = table["task_index"].to_pylist() if table.num_columns > 1 else [None] * len(self.index)
         else:
             rows = read_json_lines(source).values()
-            self.index = [row.get("task") for row in rows]  # type: ignore[misc]
+            self.index = Sentences(row.get("task") for row in rows)
             numbers = [row.get("task_index") for row in rows]
         self._numbers = [int(n) if type(n) in (int, float) and n % 1 == 0 else -1 for n in numbers]
         self._other_reading: dict[int, str] = {}
@@ -65,7 +82,34 @@ class Tasks:
         return len(self.index)
 
     def __getitem__(self, column: str) -> list[int]:
-        return list({"task_index": self._numbers}[column])
+        return Sentences({"task_index": self._numbers}[column])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def to_pandas(self) -> Any:
+        """lerobot's own table. Needs pandas."""
+        try:
+            pandas = importlib.import_module("pandas")
+        except ImportError:
+            raise UnavailableError("This use of meta.tasks needs pandas. Run `pip install pandas`.") from None
+        return pandas.DataFrame({"task_index": self._numbers}, pandas.Index(self.index, name="task"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if "_frame" not in vars(self):
+            try:
+                self._frame = self.to_pandas()
+            except UnavailableError as error:
+                raise AttributeError(f"{name}: {error}") from None
+        return getattr(self._frame, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_frame"}
+
+    def __repr__(self) -> str:
+        return f"Tasks({reprlib.repr(list(self.index))})"
 
     def _number(self, sentence: str) -> int | None:
         return self._numbers[self.index.index(sentence)] if sentence in self.index else None
