@@ -7,6 +7,7 @@ from framefeed.errors import FramefeedError
 from framefeed.pixels.augment import Augment
 from framefeed.recording.dataset import RecordingDataset
 from framefeed.recording.episode import Episode
+from framefeed.recording.latest import Latest
 from framefeed.storage.source import ByteSpan
 from framefeed.video.frames import Frames
 from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
@@ -40,6 +41,7 @@ __all__ = [
     "FramefeedError",
     "Frames",
     "GopGroup",
+    "Latest",
     "LeRobotDataset",
     "LeRobotDatasetMetadata",
     "RecordingDataset",

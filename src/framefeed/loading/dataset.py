@@ -1,11 +1,15 @@
 """What every dataset shares: its loader, counters, image sizes and frame cache."""
 
+import copy
+import importlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from framefeed.arguments import of_kind, one_of
+import numpy as np
+
+from framefeed.arguments import checked_indices, of_kind, one_of
 from framefeed.counters import Counters
 from framefeed.engine.augmented import with_augment
 from framefeed.engine.cache import FrameCache
@@ -14,10 +18,13 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import check_letterbox, checked_size
 from framefeed.errors import BadValueError
 from framefeed.loading.arrays import array_type_on, import_torch
-from framefeed.loading.items import ImageTransforms, ItemDataset
+from framefeed.loading.items import Delivered, ImageTransforms, Item, ItemDataset, Read
 from framefeed.loading.loader import Loader
-from framefeed.loading.population import Population
+from framefeed.loading.picks import Picks
+from framefeed.loading.population import FIRST_DRAW, Population
 from framefeed.loading.samples import Camera, Samples
+from framefeed.loading.spans import Spans
+from framefeed.loading.stats import Stats, compute_stats
 from framefeed.pixels.augment import Augment
 from framefeed.storage.cloud_config import Credentials
 
@@ -62,9 +69,88 @@ class SampleDataset(ItemDataset):
 
         Takes torch DataLoader's usual arguments, and `seed`. `shuffle="blocks"` takes `block_size` and
         `pool_blocks`. Without a sampler, each rank of a distributed run gets its own share.
-        `on_error="skip"` leaves damaged samples out, with a warning.
+        `shard_sampler=True` shares out a sampler's order too. `weights`, one for each sample, say how often
+        each comes. `on_error="skip"` leaves damaged samples out, with a warning.
         """
         return Loader(self, batch_size, shuffle, **options)
+
+    def select(self, indices: Iterable[int]) -> "SampleDataset":
+        """A dataset of these samples, in this order, or of those that a boolean array marks.
+
+        Windows still see their whole episodes, and `meta` still describes the whole. It shares this one's
+        files, cache and counters, and has its own `image_transforms` and epoch from here on.
+        """
+        given = np.asarray(indices if hasattr(indices, "shape") else list(indices))
+        if given.dtype != bool:
+            numbers = Spans.of(checked_indices(given, len(self), self._name, "sample"))
+        elif given.shape == (len(self),):
+            numbers = Spans.where(given)
+        else:
+            raise BadValueError(f"{self._name}: select needs {len(self)} booleans, not {given.shape}.")
+        if not numbers.size:
+            raise BadValueError(f"{self._name}: select was given no samples.")
+        return self._selected(numbers)
+
+    def _selected(self, numbers: Spans) -> "SampleDataset":
+        if self._is_overridden:
+            return _Selection(copy.copy(self), numbers)
+        part = copy.copy(self)
+        part._population = self._population.select(numbers)
+        return part
+
+    def compute_stats(self) -> Stats:
+        """Statistics of the columns over this dataset's samples, like `meta.stats`. No picture is read."""
+        population = self._population
+        rows = range(len(population)) if population.is_whole else population.layout().values()
+        return compute_stats(self._sample_spec, rows)
+
+    def __add__(self, other: Any) -> Any:
+        """The samples of this dataset, and then the other's."""
+        # Mixtures are built on this class.
+        return importlib.import_module("framefeed.mixing.mixture").joined(self, other)
+
+
+class _Selection(SampleDataset):
+    """Some samples of a user's subclass, whose methods must go on getting its own sample numbers."""
+
+    def __init__(self, whole: SampleDataset, numbers: Spans) -> None:
+        self._whole, self._numbers = whole, numbers
+        self._name, self._engine, self._sample_spec = whole._name, whole._engine, whole._sample_spec
+        self._array_type, self._credentials = whole._array_type, whole._credentials
+        own = Spans.of(numbers.values() % len(whole._population))
+        self._population = whole._population.select(own)
+        self._augment_epoch = whole._augment_epoch
+        self.set_image_transforms(whole.image_transforms)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("meta", "features", "fps"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
+        self._whole.set_image_transforms(image_transforms)
+        self.image_transforms = image_transforms
+
+    @property
+    def _is_overridden(self) -> bool:
+        return True
+
+    def _in_whole(self, picks: Picks) -> Picks:
+        return picks.through(self._numbers)._replace(draw=FIRST_DRAW)
+
+    def _readable(self, picks: Picks) -> Picks:
+        return self._whole._readable(self._in_whole(picks))
+
+    def _deliver(self, picks: Picks, read: Callable[[Picks, bool], Read], collate: bool) -> Delivered:
+        return self._whole._deliver(self._in_whole(picks), read, collate)
+
+    def _finish(self, *arguments: Any) -> Read:
+        return self._whole._finish(*arguments)
+
+    def _plain_items(self, indices: Iterable[int]) -> list[Item]:
+        numbers = self._rows(indices)
+        items: list[Item] = self._read_batch(self._picks(numbers), False) if len(numbers) else []
+        return items
 
 
 def frame_cache(

@@ -91,7 +91,7 @@ class ItemDataset:
         self.image_transforms = image_transforms
 
     def clear_image_transforms(self) -> None:
-        self.image_transforms = None
+        self.set_image_transforms(None)
 
     def set_epoch(self, epoch: int) -> None:
         """Move `augment` and a mixture on to this epoch, for reads outside a loader, which has its own."""

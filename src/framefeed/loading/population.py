@@ -141,8 +141,7 @@ class Population:
             is_taken[shuffled(rows.size, random)[begin:end]] = True
         else:
             blocks = Blocks.of(rows, self.grid(draw.block_size)).shuffled(random)
-            taken = blocks.positions.take(Spans.range(begin, end))
-            is_taken[counting(taken.firsts, taken.lengths)] = True
+            is_taken[blocks.positions.take(Spans.range(begin, end)).values()] = True
         return Spans.where(is_taken)
 
 

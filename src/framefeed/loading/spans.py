@@ -77,13 +77,13 @@ class Spans(NamedTuple):
     def lengths(self) -> IntArray:
         return np.diff(self.edges)
 
+    def values(self) -> IntArray:
+        return counting(self.firsts, self.lengths)
+
     def at(self, positions: IntArray) -> tuple[IntArray, IntArray]:
         """Their values and copy numbers. The last span goes on past the end."""
         spans = self.edges[:-1].searchsorted(positions, "right") - 1
         return self.firsts[spans] + (positions - self.edges[spans]), self.copies[spans]
-
-    def pick(self, spans: IntArray) -> "Spans":
-        return Spans(edges_of(self.lengths[spans]), self.firsts[spans], self.copies[spans])
 
     def cut(self, grid: IntArray) -> "Spans":
         """The same values, with a new span at each of these, which rise."""
