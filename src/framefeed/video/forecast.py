@@ -34,8 +34,9 @@ class Forecast:
 
     _stream: Stream
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, reads_ahead: bool) -> None:
+        """Without `reads_ahead`, a call still goes on from the last, but nothing is read between calls."""
+        self._engine, self._reads_ahead = engine, reads_ahead
         self._lock = threading.Lock()
         self._reader: InOrder | None = None
         self._ahead: deque[_Call] = deque()
@@ -79,7 +80,7 @@ class Forecast:
         for job in call.jobs:
             job.wait()
         data = call.canvas.take(0)
-        if step and self._streak >= self._patience:
+        if self._reads_ahead and step and self._streak >= self._patience:
             self._foresee(frame_ids, pixels, data.nbytes)
         return data
 

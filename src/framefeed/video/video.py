@@ -1,5 +1,6 @@
 """Frame-exact access to one video."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
@@ -15,7 +16,8 @@ from framefeed.engine.pixels import PixelFormat
 from framefeed.errors import BadValueError
 from framefeed.process import ProcessLocal
 from framefeed.storage.formats import open_file
-from framefeed.storage.source import Access, Location
+from framefeed.storage.given import FileObject, Given, open_given
+from framefeed.storage.source import Access, ByteSpan, Location
 from framefeed.video.forecast import Forecast
 from framefeed.video.frames import Frames, no_frames, pixel_format
 from framefeed.video.indexes import open_stream
@@ -26,10 +28,11 @@ class Video:
     """One video stream, read by frame number or by time.
 
     Frame n is the nth picture that a decode from the start shows. A `Video` is thread-safe, survives a
-    fork, pickles, and holds no open file. The caller owns every array that it returns.
+    fork, pickles, and holds no file open. The caller owns every array that it returns.
 
     Args:
-        source: A path, a URL, or a `ByteSpan` of a larger object.
+        source: A path, a URL, a `ByteSpan` of a larger object, a file's bytes, or a seekable file. That must
+            stay open while it is read, and survives a fork only if `open()` or `BytesIO` made it.
         stream_index: Which of the container's streams to read. The default has the largest picture.
         rotate: Whether to apply the rotation and mirroring that the container asks for.
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
@@ -37,7 +40,7 @@ class Video:
 
     def __init__(
         self,
-        source: Location,
+        source: Location | Given,
         *,
         stream_index: int | None = None,
         rotate: bool = True,
@@ -49,20 +52,23 @@ class Video:
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
         if stream_index is not None:
             stream_index = whole_number("stream_index", stream_index, 0)
-        file = open_file(source, Access(engine.counters, storage_options), "a video")
-        self._attach(open_stream(file, stream_index), engine, rotate)
+        if isinstance(source, str | os.PathLike | ByteSpan):
+            file = open_file(source, Access(engine.counters, storage_options), "a video")
+        else:
+            file = open_given(source, engine.counters)
+        self._attach(open_stream(file, stream_index), engine, rotate, not isinstance(file, FileObject))
 
     @classmethod
     def _of_stream(cls, stream: TimedStream, engine: Engine) -> Self:
         video = cls.__new__(cls)
-        video._attach(stream, engine, True)
+        video._attach(stream, engine, True, True)
         return video
 
-    def _attach(self, stream: TimedStream, engine: Engine, rotate: bool) -> None:
+    def _attach(self, stream: TimedStream, engine: Engine, rotate: bool, reads_ahead: bool) -> None:
         self._known = stream
         self._engine = engine
         self._rotate = rotate
-        self._forecast = ProcessLocal(partial(Forecast, engine))
+        self._forecast = ProcessLocal(partial(Forecast, engine, reads_ahead))
 
     @property
     def _stream(self) -> TimedStream:
