@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from framefeed.clips.dataset import ClipDataset
 from framefeed.errors import FramefeedError
 from framefeed.pixels.augment import Augment
 from framefeed.recording.dataset import RecordingDataset
@@ -36,6 +37,7 @@ else:
 __all__ = [
     "Augment",
     "ByteSpan",
+    "ClipDataset",
     "Decoder",
     "Episode",
     "FramefeedError",

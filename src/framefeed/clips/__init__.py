@@ -1,0 +1,1 @@
+"""Clips from plain video files."""

@@ -1,0 +1,73 @@
+"""What each video holds, kept in the user's cache folder so that no video is read twice to be counted."""
+
+import hashlib
+import os
+import struct
+import zlib
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.storage import kept
+from framefeed.video.stream import FileStream
+
+# Raise this when the layout changes, and when the same file would be counted otherwise.
+FORMAT = "clips-v1"
+# Those of files that have since changed or gone are kept only up to this many in all.
+_MAX_RECORDS = 1 << 19
+_RECORD = struct.Struct("<16sIIIId")
+"""A `stamp_of`, and then the `Facts`."""
+
+
+class Facts(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    """Of the first pictures, once they are upright."""
+    signature: int
+    """A checksum of the packets' sizes, by which a copy of the file is known."""
+    fps: float
+    """The mean rate, or 0 if there is no telling."""
+
+    @classmethod
+    def of(cls, stream: FileStream) -> Self:
+        index = stream.index
+        size = index.configs[0].height, index.configs[0].width
+        height, width = size[::-1] if index.orientation.transpose else size
+        signature = zlib.crc32(np.asarray(index.sizes, "<i4").tobytes(), stream.source.size & 0xFFFFFFFF)
+        return cls(len(stream), height, width, signature, _mean_fps(stream.times_ns))
+
+
+def _mean_fps(times_ns: IntArray) -> float:
+    steps, span_s = len(times_ns) - 1, int(times_ns[-1] - times_ns[0]) / 1e9
+    if span_s <= 0:
+        return 0
+    whole = max(1, round(fps := steps / span_s))
+    # Some containers round their times to milliseconds.
+    return whole if abs(steps / whole - span_s) <= 0.001 else float(f"{fps:.4g}")
+
+
+def stamp_of(identity: str) -> bytes:
+    """It stands for one version of one file."""
+    return hashlib.blake2b(identity.encode(errors="backslashreplace"), digest_size=16).digest()
+
+
+def catalogue_path(names: list[str]) -> Path:
+    """Lists of one folder's videos, such as its splits, share one."""
+    return kept.kept_path(FORMAT, os.path.commonpath([f"/{name}" for name in (min(names), max(names))]))
+
+
+def load_catalogue(path: Path) -> dict[bytes, Facts]:
+    def parse(_: object, body: memoryview) -> dict[bytes, Facts]:
+        return {record[0]: Facts._make(record[1:]) for record in _RECORD.iter_unpack(body)}
+
+    return kept.load(path, parse) or {}
+
+
+def save_catalogue(path: Path, current: dict[bytes, Facts]) -> None:
+    """With whatever other processes, and other lists, have put there."""
+    records = islice((current | load_catalogue(path) | current).items(), max(len(current), _MAX_RECORDS))
+    kept.save(path, {}, (_RECORD.pack(stamp, *facts) for stamp, facts in records))
