@@ -1,6 +1,8 @@
 import errno
 import os
+import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
+from framefeed.engine.cache_file import table_end
 from support.datasets import code, make_dataset
 from support.loading import read
 from support.media import painted_numbers, write_video
@@ -98,22 +101,81 @@ def test_a_folder_keeps_frames_between_runs_by_source_and_settings(root, tmp_pat
     assert painted_numbers(read(root, cache_dir=tmp_path / "cache")[35]["cam"]) == 502
 
 
-@pytest.mark.parametrize("seed", range(12))
+def after_damage(root, folder, damage):
+    """The first pass's cache hits, once `damage` has changed the cache's bytes. All frames must be right."""
+    expected, _ = epoch(read(root, cache_dir=folder))
+    (path,) = folder.iterdir()
+    damage(content := bytearray(path.read_bytes()))
+    path.write_bytes(content)
+    dataset = read(root, cache_dir=folder)
+    passes = [(*epoch(dataset), dataset.counters.cache_hits) for _ in range(3)]
+    assert all(np.array_equal(frames, expected) for frames, *_ in passes)
+    assert passes[2][1] == 0
+    return passes[0][2]
+
+
+def entries(content):
+    """The (slot, record offset) of the frames, and of the notes, and the slots that lead to a note."""
+    (slots,) = struct.unpack_from("<Q", content, 16)
+    frames, notes, on_the_way = [], [], set()
+    for slot, (key, offset) in enumerate(struct.iter_unpack("<QQ", content[64 : table_end(slots)])):
+        if key and struct.unpack_from("<Q", content, offset + 16) == (1 << 62,):
+            notes.append((slot, offset))
+            on_the_way.update(range(key * slots >> 64, slot))
+        elif key:
+            frames.append((slot, offset))
+    assert len(frames) == 50
+    return frames, notes, on_the_way
+
+
+def overwrite(content, begin, length, random, with_noise):
+    content[begin : begin + length] = random.bytes(length) if with_noise else bytes(length)
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_any_state_after_a_power_loss_gives_right_frames_and_heals(root, tmp_path, in_process, seed):
-    expected, _ = epoch(read(root, cache_dir=tmp_path / "cache"))
-    (path,) = (tmp_path / "cache").iterdir()
-    random, content = np.random.default_rng(seed), bytearray(path.read_bytes())
-    assert len(content) > 50 * FRAME_BYTES
-    for begin in [*random.integers(3000, len(content) - 512, 6), *random.integers(64, 2400, seed % 3)]:
-        content[begin : begin + 256] = random.bytes(256) if seed % 2 else bytes(256)
-    is_cut = seed % 4 == 0
-    path.write_bytes(content[: random.integers(0, len(content))] if is_cut else content)
-    dataset = read(root, cache_dir=tmp_path / "cache")
-    passes = [epoch(dataset) for _ in range(3)]
-    assert all(np.array_equal(frames, expected) for frames, _ in passes)
-    assert passes[0][1] > 0 and passes[2][1] == 0
-    # What was not damaged is still used. Damage to the table may take a file's note, and with it its frames.
-    assert is_cut or seed % 3 or passes[0][1] < 50
+    def damage(content):
+        random = np.random.default_rng(seed)
+        for begin in [
+            *random.integers(3000, len(content) - 512, 6),
+            *random.integers(64, 2400, 1 + seed % 3),
+        ]:
+            overwrite(content, begin, 256, random, seed % 2)
+        if seed % 3 == 0:
+            del content[random.integers(0, len(content)) :]
+
+    assert after_damage(root, tmp_path / "cache", damage) < 50
+
+
+@pytest.mark.parametrize("with_noise", [False, True])
+@pytest.mark.parametrize("part", ["key", "offset", "header", "pixels"])
+def test_a_damaged_frame_costs_no_other(root, tmp_path, in_process, part, with_noise):
+    def damage(content):
+        random, (frames, _, on_the_way) = np.random.default_rng(0), entries(content)
+        # A slot that looks empty hides the notes that were put behind it.
+        for slot, offset in random.permutation([each for each in frames if each[0] not in on_the_way])[:6]:
+            places = {
+                "key": 64 + 16 * slot,
+                "offset": 72 + 16 * slot,
+                "header": offset,
+                "pixels": offset + 64,
+            }
+            overwrite(content, places[part], 4096 if part == "pixels" else 8, random, with_noise)
+
+    assert 44 <= after_damage(root, tmp_path / "cache", damage) < 50
+
+
+@pytest.mark.parametrize("with_noise", [False, True])
+@pytest.mark.parametrize("part", ["offset", "text"])
+def test_a_files_damaged_notes_cost_no_other_files_frames(root, tmp_path, in_process, part, with_noise):
+    def damage(content):
+        random, ours = np.random.default_rng(0), rb'\["[^"]*file-001\.mp4'
+        notes = [each for each in entries(content)[1] if re.match(ours, content[each[1] + 64 :])]
+        assert notes
+        for slot, offset in notes:
+            overwrite(content, 72 + 16 * slot if part == "offset" else offset + 64, 8, random, with_noise)
+
+    assert after_damage(root, tmp_path / "cache", damage) >= 33
 
 
 @pytest.mark.parametrize("frames_that_fit", [None, 0, 10, 31])
