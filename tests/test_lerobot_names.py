@@ -260,3 +260,9 @@ def test_gr00ts_own_dataset(data):
     )
     assert dataset.meta.names["state.neck"] == ["motor_19", "motor_20", "motor_21"]
     assert (root / dataset.meta.get_video_file_path(3, "video.ego_view")).is_file()
+
+
+def test_statistics_are_computed_for_slices(groot):
+    stats = read(groot, modality_keys=True).select(range(11)).compute_stats()
+    np.testing.assert_allclose(stats["state.arm"]["mean"], [5, 5.25])
+    assert stats["state.grip"]["max"].tolist() == [10.5] and "annotation.human.step" not in stats

@@ -94,3 +94,14 @@ def test_raw_rows_have_no_window_video_or_transform(tmp_path):
         dataset.select_columns(["cam"])
     with pytest.raises(IndexError, match="no sample 30"):
         dataset.get_raw_item(30)
+
+
+def test_a_selection_answers_for_its_own_samples(painted):
+    whole = read(painted, episodes=[0, 2])
+    part = whole.select([21, 19, 20, 21])
+    assert part.select_columns("index")["index"] == [34, 19, 33, 34] and part.get_raw_item(1)["index"] == 19
+    assert dict(part.absolute_to_relative_idx) == {34: 0, 19: 1, 33: 2}
+    assert 20 not in part.absolute_to_relative_idx and 35 not in part.absolute_to_relative_idx
+    less = part.select([0, 2])
+    assert (less.episodes, less.num_episodes, less.num_frames) == ([2], 1, 2)
+    assert part.episodes == whole.episodes == [0, 2] and len(whole.absolute_to_relative_idx) == 37

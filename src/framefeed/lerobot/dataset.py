@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,10 @@ from framefeed.lerobot.selection import RowOfIndex, Selection
 from framefeed.lerobot.source import LeRobotSource, declared_size, is_channels_first
 from framefeed.lerobot.videos import Matching
 from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, frame_cache
-from framefeed.loading.items import ImageTransforms, ItemDataset, _split
+from framefeed.loading.items import ImageTransforms, _split
+from framefeed.loading.population import Population
 from framefeed.loading.samples import Camera, Samples, SampleSource
+from framefeed.loading.spans import Spans
 from framefeed.loading.windows import window_steps
 from framefeed.storage.source import Access, Folder
 from framefeed.storage.versions import files_in
@@ -55,6 +57,8 @@ class LeRobotDataset(SampleDataset):
         frames_by: "time", as in lerobot, or "position": row n of an episode gets its frame n.
         array_type: "torch", or "numpy", which needs no torch.
     """
+
+    _number_of_index: Mapping[int, int] | None = None
 
     def __init__(
         self,
@@ -220,7 +224,17 @@ class LeRobotDataset(SampleDataset):
     @property
     def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
         """From an item's `index` to its position here, or None if all episodes are read."""
+        if self._number_of_index is not None:
+            return self._number_of_index
         return None if self.episodes is None else RowOfIndex(self._selection)
+
+    def _selected(self, numbers: Spans) -> SampleDataset:
+        part = super()._selected(numbers)
+        if isinstance(part, LeRobotDataset):
+            rows = part._population.layout().cut(self._selection.edges).firsts
+            part._number_of_index = _NumberOfIndex(self._selection, part._population)
+            part.episodes = np.unique(self._selection.numbers[self._selection.slots_of(rows)]).tolist()
+        return part
 
     def get_raw_item(self, idx: Any) -> Any:
         """A sample's row as it is stored: no window, video or `task`, and images as they are."""
@@ -233,10 +247,10 @@ class LeRobotDataset(SampleDataset):
     def _raw_rows(self) -> RawRows:
         names = [key for key, feature in self.features.items() if feature["dtype"] != "video"]
         names += [key for key in self._sample_spec.source.column_keys if key not in names]
-        return RawRows(self._name, names, ItemDataset.__len__(self), self._read_raw)
+        return RawRows(self._name, names, len(self._population), self._read_raw)
 
-    def _read_raw(self, names: Sequence[str], rows: IntArray) -> dict[str, list[Any]]:
-        source, meta = self._sample_spec.source, self.meta
+    def _read_raw(self, names: Sequence[str], numbers: IntArray) -> dict[str, list[Any]]:
+        source, meta, rows = self._sample_spec.source, self.meta, self._population.rows(numbers)
         source.load(np.unique(self._sample_spec.episodes_of(rows)))
         images = {
             key: Camera(
@@ -260,6 +274,32 @@ class LeRobotDataset(SampleDataset):
     def __repr__(self) -> str:
         counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
         return f"LeRobotDataset({self._name!r}, {counts})"
+
+
+class _NumberOfIndex(Mapping[int, int]):
+    """From the whole dataset's `index` to its first position among selected rows."""
+
+    def __init__(self, selection: Selection, population: Population) -> None:
+        self._selection, self._population = selection, population
+
+    @cached_property
+    def _sorted(self) -> tuple[IntArray, IntArray]:
+        """The indexes, and their positions."""
+        selection, rows = self._selection, self._population.layout().values()
+        slots = selection.slots_of(rows)
+        return np.unique(selection.first_indexes[slots] + rows - selection.edges[slots], return_index=True)
+
+    def __getitem__(self, index: int) -> int:
+        indexes, numbers = self._sorted
+        if (at := int(indexes.searchsorted(index))) == len(indexes) or indexes[at] != index:
+            raise KeyError(index)
+        return int(numbers[at])
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._sorted[0])
+
+    def __len__(self) -> int:
+        return len(self._sorted[0])
 
 
 def _reusable(argument: Any) -> Any:
