@@ -1,14 +1,16 @@
 """Read shuffled training batches, print the speed, and draw one sample. Needs no torch.
 
-PYTHONPATH=tests python examples/demo.py [DATASET]
+PYTHONPATH=tests python examples/demo.py [DATASET] [--seconds 5]
 
 Without a dataset, it makes a small one under .demo/.
 """
 
 import argparse
+import itertools
 import shutil
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,7 @@ DEMO = Path(".demo")
 CAMERAS = ("observation.images.top", "observation.images.wrist")
 LENGTHS = (90, 60, 75, 45)
 SIZE = (240, 320)
-MAX_BATCHES = 200
+BATCH_SIZE = 32
 
 
 def scene(camera, episode, progress):
@@ -50,39 +52,72 @@ def make_demo_dataset(root):
     unfinished.rename(root)
 
 
-def read_batches(source):
-    plain = ff.LeRobotDataset(source, array_type="numpy")
-    actions = {"action": [step / plain.fps for step in range(16)]} if "action" in plain.features else None
-    dataset = ff.LeRobotDataset(source, delta_timestamps=actions, return_uint8=True, array_type="numpy")
-    loader = dataset.to_dataloader(batch_size=32, shuffle=True, seed=0)
-    print(dataset)
+def readable(source):
+    """The cameras that have files, and the `frames_by` that gives each row of the first episode a frame."""
+    meta = ff.LeRobotDataset(source, array_type="numpy").meta
+    cameras, frames_by = [], "time"
+    for key in meta.camera_keys:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ff.LeRobotDataset(source, cameras=[key], array_type="numpy")[meta.episodes[0]["length"] - 1]
+        except ff.FramefeedError as error:
+            if error.kind == "missing_file" and error.camera == key:
+                print(f"Skipping the camera {key!r}, whose file {error.file!r} is missing.")
+                continue
+            if 'frames_by="position"' not in (error.remedy or ""):
+                raise
+            print(f'The timestamps of {key!r} miss its frames, so it is read with frames_by="position".')
+            frames_by = "position"
+        cameras.append(key)
+    return cameras, frames_by, "action" in meta.features
 
-    batches, samples = min(MAX_BATCHES, 5 * len(loader)), 0
-    epochs = (batch for _ in range(5) for batch in loader)
-    start = time.perf_counter()
-    with Progress() as bar:
-        for _, batch in zip(bar.track(range(batches), description="Reading shuffled batches"), epochs):
-            samples += len(batch["task"])
-    seconds = time.perf_counter() - start
-    for key in [*dataset.meta.camera_keys, *(actions or ())]:
-        print(f"  {key!r}: {batch[key].dtype}{batch[key].shape[1:]} a sample")
-    print(f"{samples / seconds:,.0f} samples/s ({samples:,} samples in {seconds:.1f} s)")
+
+def read_batches(dataset, seconds):
+    loader = dataset.to_dataloader(batch_size=BATCH_SIZE, shuffle=True, seed=0)
+    print(dataset)
+    epochs = (batch for _ in itertools.count() for batch in loader)
+    with loader, Progress() as bar:
+        task = bar.add_task("Reading shuffled batches", total=seconds)
+        start, samples, spent = time.perf_counter(), 0, 0
+        while not samples or spent < seconds:
+            batch = next(epochs)
+            samples, spent = samples + len(batch["task"]), time.perf_counter() - start
+            bar.update(task, completed=spent)
+    for key in [*dataset.meta.camera_keys, "action"]:
+        if key in batch:
+            print(f"  {key!r}: {batch[key].dtype}{batch[key].shape[1:]} a sample")
+    print(f"{samples / spent:,.0f} samples/s ({samples:,} samples in {spent:.1f} s, start-up included)")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("dataset", nargs="?", help="a LeRobot dataset: a path, a URL or a Hub id")
-    source = parser.parse_args().dataset
+    parser.add_argument("--seconds", type=float, default=5, help="how long to read for")
+    arguments = parser.parse_args()
+    source = arguments.dataset
     if not source:
         source = str((DEMO / "dataset").absolute())
         if not Path(source).exists():
             make_demo_dataset(Path(source))
     try:
-        read_batches(source)
+        cameras, frames_by, has_actions = readable(source)
+        dataset = ff.LeRobotDataset(
+            source,
+            cameras=cameras,
+            frames_by=frames_by,
+            return_uint8=True,
+            array_type="numpy",
+            delta_steps={"action": range(16)} if has_actions else None,
+        )
+        read_batches(dataset, arguments.seconds)
     except ff.FramefeedError as error:
         sys.exit(f"error: {error}")
-    window = ["--sample=15", "--window=-20:60:15"]
-    return framefeed(["show", *window, f"--output={DEMO / 'sheet.png'}", "--overwrite", "--", source])
+    if not cameras:
+        print("There is no camera to draw.")
+        return 0
+    flags = [f"--sample={min(15, len(dataset) - 1)}", "--window=-20:60:15", f"--frames-by={frames_by}"]
+    flags += [f"--camera={key}" for key in cameras]
+    return framefeed(["show", *flags, f"--output={DEMO / 'sheet.png'}", "--overwrite", "--", source])
 
 
 if __name__ == "__main__":

@@ -130,8 +130,17 @@ def test_train_names_an_unsupported_lerobot(run, monkeypatch, version):
 
 @pytest.mark.parametrize("own", [False, True])
 def test_the_demo_reads_and_draws(painted, tmp_path, own):
-    done = python(ROOT / "examples/demo.py", *[painted] * own, folder=tmp_path)
+    done = python(ROOT / "examples/demo.py", "--seconds=0.1", *[painted] * own, folder=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "samples/s" in done.stdout and (tmp_path / ".demo/dataset").exists() != own
     with Image.open(tmp_path / ".demo/sheet.png") as sheet:
         assert sheet.width > 1000
+
+
+def test_the_demo_goes_round_a_camera_with_no_files_and_late_timestamps(data, tmp_path):
+    done = python(ROOT / "examples/demo.py", "--seconds=0", data / "lerobot/gr00t_sim_v20", folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "Skipping the camera 'observation.images.egoview'" in done.stdout
+    assert 'frames_by="position"' in done.stdout and "(32 samples in" in done.stdout
+    assert "'observation.images.ego_view': uint8(3, 256, 256)" in done.stdout
+    assert (tmp_path / ".demo/sheet.png").exists()
