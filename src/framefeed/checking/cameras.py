@@ -15,9 +15,9 @@ from framefeed.engine.index import Stream
 from framefeed.engine.pixels import Size
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import map_parallel
+from framefeed.inspecting.kinds.lerobot import LeRobotSubject
 from framefeed.inspecting.probe import decoded_sizes
 from framefeed.inspecting.progress import Advance
-from framefeed.inspecting.subject import Subject
 from framefeed.lerobot.depth import camera_info
 from framefeed.lerobot.images import ImageCamera
 from framefeed.lerobot.metadata import Metadata
@@ -43,7 +43,7 @@ def by_file(
 class CameraCheck:
     def __init__(
         self,
-        subject: Subject,
+        subject: LeRobotSubject,
         table: Table,
         key: str,
         camera: VideoCamera | ImageCamera,

@@ -1,20 +1,33 @@
 """`ff.check`: what would stop a run hours in, or feed it wrong data."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from framefeed.arguments import one_of
 from framefeed.checking.datasets import check_dataset
 from framefeed.checking.faults import Faults
-from framefeed.checking.recordings import check_other_topics, check_summary
+from framefeed.checking.files import check_file, check_recording
 from framefeed.checking.report import Report
-from framefeed.checking.streams import check_stream
+from framefeed.checking.samples import check_samples
 from framefeed.errors import FramefeedError, warn_of
+from framefeed.inspecting.kinds.files import RecordingSubject, VideoSubject
+from framefeed.inspecting.kinds.lerobot import LeRobotSubject
+from framefeed.inspecting.kinds.samples import SamplesSubject
+from framefeed.inspecting.opening import open_subject
 from framefeed.inspecting.progress import Progress, no_progress
-from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.subject import Reading, Subject
+from framefeed.lerobot.videos import Matching
 from framefeed.storage.source import Location
+
+# Each gives the episodes that it checked. By exact type, so that a new kind cannot pass by another's check.
+_CHECKS: dict[type[Subject], Callable[[Any, Faults, bool, Progress], list[int]]] = {
+    LeRobotSubject: check_dataset,
+    SamplesSubject: check_samples,
+    RecordingSubject: check_recording,
+    VideoSubject: check_file,
+}
 
 
 def check(
@@ -38,19 +51,16 @@ def check(
         progress: Takes a label and a total, and gives a context whose value is called with steps done.
     """
     one_of("decode", decode, True, False)
+    reading = Reading(cameras, storage_options, revision, Matching.of(frames_by, tolerance_s))
     with _held_warnings() as warned:
-        subject = Subject(
-            source, cameras, storage_options, revision, tolerance_s=tolerance_s, frames_by=frames_by
-        )
-        faults, episodes = Faults(subject.name), [0]
-        if subject.kind == "dataset":
-            episodes = check_dataset(subject, faults, decode, progress)
-        else:
-            if subject.recording:
-                if not warned:  # Or else the reader has said what became of it.
-                    check_summary(subject.container, faults)
-                check_other_topics(subject.container, subject.recording.cameras, faults, progress)
-            _check_cameras(subject, faults, decode, progress)
+        subject = open_subject(source, reading)
+        return _report(subject, warned, bool(decode), progress)
+
+
+def _report(subject: Subject, warned: list[FramefeedError], decode: bool, progress: Progress) -> Report:
+    """`warned` has what opening the subject warned of, and collects what checking it does."""
+    faults = Faults(subject.name, warned)
+    episodes = _CHECKS[type(subject)](subject, faults, decode, progress)
     for error in warned:
         faults.add(error, stops_training=False)
     found = faults.listed()
@@ -59,24 +69,12 @@ def check(
     return Report(
         subject.name,
         subject.kind,
-        bool(decode),
+        decode,
         subject.cameras,
         found,
         [number for number in episodes if number not in unsafe],
         [number for number in episodes if number in unsafe],
     )
-
-
-def _check_cameras(subject: Subject, faults: Faults, decode: bool, progress: Progress) -> None:
-    try:
-        subject.require_cameras()
-    except FramefeedError as error:
-        faults.add(error)
-    for key in subject.cameras:
-        try:
-            check_stream(subject, key, faults, decode, progress)
-        except FramefeedError as error:
-            faults.add(error, key)
 
 
 @contextmanager

@@ -6,9 +6,10 @@ import numpy as np
 
 from framefeed.checking.cameras import CameraCheck, by_file
 from framefeed.checking.faults import Faults
+from framefeed.checking.values import stats_faults, unfinite
 from framefeed.errors import BadValueError, FramefeedError, counted
+from framefeed.inspecting.kinds.lerobot import LeRobotSubject
 from framefeed.inspecting.progress import Progress
-from framefeed.inspecting.subject import Subject
 from framefeed.lerobot.columns import NumberColumn
 from framefeed.lerobot.files import bad_metadata
 from framefeed.lerobot.metadata import Metadata
@@ -18,7 +19,7 @@ from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import POLICY_INPUTS, Table
 
 
-def check_dataset(subject: Subject, faults: Faults, decode: bool, progress: Progress) -> list[int]:
+def check_dataset(subject: LeRobotSubject, faults: Faults, decode: bool, progress: Progress) -> list[int]:
     """Gives the episodes that were checked."""
     meta = subject.meta
     _check_metadata(meta, faults)
@@ -66,7 +67,7 @@ def _without(meta: Metadata, table: Table, episodes: set[int | None], faults: Fa
 
 
 def _check_metadata(meta: Metadata, faults: Faults) -> None:
-    for error in (*meta.episodes._faults.values(), *_stats_faults(meta)):
+    for error in (*meta.episodes._faults.values(), *stats_faults(meta)):
         faults.add(error)
     for error in (*meta._wrong_totals("frames", "episodes", "tasks"), *meta.tasks._faults.values()):
         faults.add(error, stops_training=False)
@@ -76,24 +77,6 @@ def _check_metadata(meta: Metadata, faults: Faults) -> None:
         cause = f" has no episode {absent}. framefeed goes by number, but lerobot by position"
         error = bad_metadata(meta.episodes._name, cause, "Number them from 0, with no gaps.", "episode_order")
         faults.add(error, stops_training=False)
-
-
-def _stats_faults(meta: Metadata) -> Iterator[FramefeedError]:
-    try:
-        stats = meta.stats
-    except FramefeedError as error:
-        yield error
-        return
-    if stats is None:
-        yield meta._no_stats()
-        return
-    for key in (key for key in POLICY_INPUTS if key in meta.features):
-        if not {"mean", "std"} <= stats.get(key, {}).keys():
-            cause = f"The statistics lack the mean or std of {key!r}, to normalise it with."
-            yield BadValueError(cause, kind="bad_stats", remedy="Compute them again.")
-        if not all(np.isfinite(values).all() for values in stats.get(key, {}).values()):
-            cause = f"The statistics of {key!r} are not all finite, so nor is anything normalised by them."
-            yield BadValueError(cause, kind="bad_stats", remedy="Compute them again.")
 
 
 def _check_data_files(meta: Metadata, table: Table, faults: Faults, progress: Progress) -> set[int | None]:
@@ -136,7 +119,4 @@ def _row_faults(table: Table, slot: int) -> Iterator[FramefeedError]:
     for key in POLICY_INPUTS:
         if isinstance(column := table.columns.get(key), NumberColumn):
             finite = np.isfinite(column.values[rows]).reshape(rows.stop - rows.start, -1).all(axis=1)
-            if (bad := column._is_null[rows] | ~finite).any():
-                count, name = counted(int(bad.sum()), "row"), table.file(slot).parquet.name
-                cause = f"{key!r} is missing, NaN or infinite in {count}, from row {bad.argmax()}."
-                yield BadValueError(cause, kind="not_finite", file=name, remedy="Correct the values.")
+            yield from unfinite(key, column._is_null[rows] | ~finite, table.file(slot).parquet.name)

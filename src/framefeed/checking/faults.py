@@ -1,6 +1,6 @@
 """The faults found so far."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from framefeed.checking.report import Fault
@@ -12,8 +12,10 @@ from framefeed.lerobot.doubts import Doubt
 class Faults:
     """Each is kept once, as it was first added."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, warned: Sequence[FramefeedError] = ()) -> None:
         self._source = source
+        self.warned = warned
+        """What the readers have warned of so far."""
         self._found: dict[tuple[int | None, str | None, str], Fault] = {}
 
     def add(

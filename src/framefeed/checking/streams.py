@@ -1,6 +1,6 @@
 """The faults that any camera's stream can have: of a video, of a topic, or of one file of a dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -13,11 +13,10 @@ from framefeed.engine.pixels import Size
 from framefeed.errors import Advice, BadValueError, counted
 from framefeed.inspecting.probe import decoded_sizes
 from framefeed.inspecting.progress import Progress
-from framefeed.inspecting.subject import Subject
 from framefeed.inspecting.words import spans
 from framefeed.recording.stream import TopicStream
 from framefeed.video.indexes import break_of
-from framefeed.video.stream import FileStream
+from framefeed.video.stream import FileStream, TimedStream
 
 ONE_SIZE = Advice(
     "Encode them again, or pass image_size=.", "Encode them again, or pass --image-size to bench or train."
@@ -25,9 +24,10 @@ ONE_SIZE = Advice(
 _FRAMES_AT_ONCE = 512
 
 
-def check_stream(subject: Subject, camera: str, faults: Faults, decode: bool, progress: Progress) -> None:
-    """The video, or one camera of a recording."""
-    stream = subject.stream(camera)
+def check_stream(
+    engine: Engine, stream: TimedStream, camera: str, faults: Faults, decode: bool, progress: Progress
+) -> set[Size]:
+    """A video, or one camera of a recording. Gives its pictures' stored sizes, as far as they were seen."""
     if isinstance(stream, FileStream):
         stream = verified(stream, decode)
         if wrong := wrong_tables(stream):
@@ -42,24 +42,35 @@ def check_stream(subject: Subject, camera: str, faults: Faults, decode: bool, pr
         faults.add(broken, camera)
     if len(cut := cut_frames(stream, frame_ids)):
         faults.add(cut_off(stream, f"is cut off, and lacks frames {spans(cut.tolist())}"), camera)
-    lost = (
-        check_topic(subject.engine, stream, camera, faults, progress)
-        if isinstance(stream, TopicStream)
-        else cut
-    )
+    lost = check_topic(engine, stream, camera, faults, progress) if isinstance(stream, TopicStream) else cut
     if not decode:
-        return
+        configs = stream.index.configs if isinstance(stream, FileStream) else ()
+        return {(each.height, each.width) for each in configs if each.height and each.width}
     frame_ids, sizes = np.setdiff1d(frame_ids, lost), set[Size]()
     with progress(camera, len(frame_ids)) as advance:
         for first in range(0, len(frame_ids), _FRAMES_AT_ONCE):
             part = frame_ids[first : first + _FRAMES_AT_ONCE]
-            for damaged, error in _damage(subject.engine, stream, part, sizes):
+            for damaged, error in _damage(engine, stream, part, sizes):
                 faults.add(error.within(f"In frames {spans(damaged.tolist())}", kind="damaged"), camera)
             advance(len(part))
     if len(sizes) > 1:
         listed = " and ".join(f"{height}x{width}" for height, width in sorted(sizes))
         cause = f"Its pictures are {listed}, so they cannot share a batch."
         faults.add(BadValueError(cause, kind="mixed_sizes", remedy=ONE_SIZE), camera)
+    return sizes
+
+
+def odd_sizes(
+    found: Mapping[Size, list[tuple[int, str]]], declared: Collection[Size] = ()
+) -> Iterator[tuple[int, BadValueError]]:
+    """`found` has the slots and files of each size. A declared size is right, or else the commonest."""
+    right = [size for size in found if size in declared]
+    usual = max(right or found, key=lambda size: len(found[size]), default=(0, 0))
+    for (height, width), places in found.items():
+        cause = f"Its pictures are {height}x{width} and the others {usual[0]}x{usual[1]}"
+        for slot, file in places if (height, width) != usual else ():
+            message = f"{cause}, so they cannot share a batch."
+            yield slot, BadValueError(message, kind="mixed_sizes", file=file, remedy=ONE_SIZE)
 
 
 def verified(stream: FileStream, decode: bool) -> FileStream:

@@ -8,8 +8,8 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.terminal import print_json, print_table, progress, say
 from framefeed.errors import BadValueError, counted
+from framefeed.inspecting.opening import open_subject
 from framefeed.inspecting.speed import measure_speed
-from framefeed.inspecting.subject import Subject
 from framefeed.inspecting.words import byte_size
 from framefeed.inspecting.workloads import Settings
 
@@ -35,17 +35,8 @@ def bench(
     if not 0 < seconds <= 3600:
         raise BadValueError(f"--seconds must be above 0 and at most 3600, not {seconds}.")
     settings = Settings(batch_size, window, actions, options.parse_size(image_size), seconds, augment)
-    open_subject = partial(
-        Subject,
-        source,
-        camera or None,
-        options.parse_storage_options(storage_option),
-        revision,
-        tolerance_s=tolerance_s,
-        frames_by=frames_by,
-        decode_parallelism=decode_parallelism,
-    )
-    report = measure_speed(open_subject, settings, compare, progress)
+    reading = options.reading(camera, storage_option, revision, frames_by, tolerance_s, decode_parallelism)
+    report = measure_speed(partial(open_subject, source, reading), settings, compare, progress)
     if as_json:
         print_json(report)
     else:

@@ -9,7 +9,7 @@ from framefeed.cli import options
 from framefeed.cli.terminal import print_json, progress, say
 from framefeed.errors import BadValueError, counted
 from framefeed.inspecting.export import ImageFormat, export_frames
-from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.opening import open_subject
 
 
 def frames(
@@ -34,10 +34,7 @@ def frames(
     if (fps is None) == (indices is None):
         raise BadValueError("Pass either --fps or --indices.")
     asked = [] if indices is None else options.parse_indices(indices)
-    storage_options = options.parse_storage_options(storage_option)
-    subject = Subject(
-        source, camera or None, storage_options, revision, tolerance_s=tolerance_s, frames_by=frames_by
-    )
+    subject = open_subject(source, options.reading(camera, storage_option, revision, frames_by, tolerance_s))
     manifest, count = export_frames(
         subject,
         episode,

@@ -6,8 +6,7 @@ import typer
 
 from framefeed.cli import options
 from framefeed.cli.terminal import complain, in_flags, print_json, print_table, progress, say
-from framefeed.errors import counted
-from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.opening import open_subject
 from framefeed.inspecting.summary import FILES_TO_OPEN, summarise
 
 
@@ -22,12 +21,12 @@ def info(
     as_json: options.AsJson = False,
 ) -> None:
     """List the cameras, and the cost of a random sample. Gives codecs, sizes, GOPs and frame counts."""
-    subject = Subject(source, camera or None, options.parse_storage_options(storage_option), revision)
+    subject = open_subject(source, options.reading(camera, storage_option, revision))
     report, errors = summarise(subject, all_files, progress)
     report["errors"] = {key: in_flags(error) for key, error in errors.items()}
     if as_json:
         print_json(report)
-    elif report["cameras"] or not errors or subject.kind == "dataset":
+    elif report["cameras"] or not errors or subject.facts():
         _print(report)
     for message in report["errors"].values():
         complain("error", message)
@@ -36,12 +35,27 @@ def info(
 
 
 def _print(report: dict[str, Any]) -> None:
-    cameras = report["cameras"]
-    if report["kind"] == "dataset":
-        counts = ", ".join(counted(report[f"{noun}s"], noun) for noun in ("episode", "sample", "task"))
-        say(f"{report['source']}: LeRobot {report['format']}, {counts}")
-    else:
-        say(f"{report['source']}: {report['kind']}, {counted(len(cameras), 'camera')}")
+    say(f"{report['source']}: {report['headline']}")
+    _print_cameras(report["cameras"])
+    for number, source in enumerate(sources := report.get("sources", [])):
+        share = "" if source["share"] is None else f", {source['share']:.1%} of the samples"
+        say()
+        say(f"Source {number}{share}: {source['source']}: {source['headline']}")
+        _print_cameras(source["cameras"], source["rename"])
+    cameras = [each for part in (report, *sources) for each in part["cameras"].values()]
+    if cameras and (cost := report["pictures_per_sample"]) is not None:
+        pictures = f"{cost:g} decoded picture{'s' * (cost != 1)}"
+        say()
+        say(f"A random sample of one frame a camera costs up to {pictures} on average.")
+    if any(each["files_opened"] != each["files"] for each in cameras):
+        say(f"These come from {FILES_TO_OPEN} files of each camera. Pass --all-files to open the rest.")
+
+
+def _figure(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"
+
+
+def _print_cameras(cameras: dict[str, Any], rename: dict[str, str] | None = None) -> None:
     if not cameras:
         return
     say()
@@ -49,12 +63,12 @@ def _print(report: dict[str, Any]) -> None:
         ["camera", "codec", "H x W", "fps", "frames", "files", "GOP", "cost"],
         (
             [
-                key,
+                f"{key} as {rename[key]}" if rename and key in rename else key,
                 ", ".join(each["codecs"]),
                 ", ".join("{height}x{width}".format(**size) for size in each["sizes"]),
                 f"{each['fps']:g}" if each["fps"] else "-",
-                f"{each['frames']:,}",
-                f"{each['files']:,}",
+                _figure(each["frames"]),
+                _figure(each["files"]),
                 ("{median}" if len(set(each["gop"].values())) == 1 else "{median} ({min}-{max})").format(
                     **each["gop"]
                 ),
@@ -63,9 +77,3 @@ def _print(report: dict[str, Any]) -> None:
             for key, each in cameras.items()
         ),
     )
-    say()
-    cost = report["pictures_per_sample"]
-    pictures = f"{cost:g} decoded picture{'s' * (cost != 1)}"
-    say(f"A random sample of one frame a camera costs up to {pictures} on average.")
-    if any(each["files_opened"] < each["files"] for each in cameras.values()):
-        say(f"These come from {FILES_TO_OPEN} files of each camera. Pass --all-files to open the rest.")

@@ -10,6 +10,8 @@ import typer
 
 from framefeed.engine.pixels import checked_size
 from framefeed.errors import BadValueError
+from framefeed.inspecting.subject import Reading
+from framefeed.lerobot.videos import Matching
 from framefeed.pixels.presets import LEROBOT, PRESETS
 
 SourceArgument = Annotated[
@@ -89,6 +91,19 @@ def parse_indices(text: str) -> list[int | slice]:
             slice(*(int(end) if end else None for end in part.split(":"))) if ":" in part else int(part)
         )
     return parts
+
+
+def reading(
+    cameras: list[str] | None,
+    storage_options: list[str] | None,
+    revision: str | None,
+    frames_by: str = "time",
+    tolerance_s: float = 1e-4,
+    decode_parallelism: int | None = None,
+) -> Reading:
+    matching = Matching.of(frames_by, tolerance_s)
+    options = parse_storage_options(storage_options)
+    return Reading(cameras or None, options, revision, matching, decode_parallelism)
 
 
 def parse_storage_options(pairs: list[str] | None) -> dict[str, Any] | None:

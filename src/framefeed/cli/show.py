@@ -9,7 +9,7 @@ from framefeed.cli import options
 from framefeed.cli.terminal import print_json, progress, say
 from framefeed.errors import BadValueError, counted
 from framefeed.inspecting.contact import write_sheet
-from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.opening import open_subject
 from framefeed.pixels.presets import preset_of
 
 MAX_COLUMNS = 256
@@ -52,10 +52,7 @@ def show(
     steps = (
         None if sample is None or preset else options.parse_numbers("--window", window or "-2:3", MAX_COLUMNS)
     )
-    storage_options = options.parse_storage_options(storage_option)
-    subject = Subject(
-        source, camera or None, storage_options, revision, tolerance_s=tolerance_s, frames_by=frames_by
-    )
+    subject = open_subject(source, options.reading(camera, storage_option, revision, frames_by, tolerance_s))
     shown = write_sheet(
         subject,
         output,

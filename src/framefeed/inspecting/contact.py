@@ -10,11 +10,11 @@ from framefeed.arguments import IntArray, checked_indices
 from framefeed.engine.augmented import with_augment
 from framefeed.engine.index import UPRIGHT, nearest
 from framefeed.engine.pixels import PixelFormat
-from framefeed.errors import counted
+from framefeed.inspecting.output import encoded, refuse_existing, write_file
 from framefeed.inspecting.progress import Progress
-from framefeed.inspecting.reels import Reel, encoded, episode_number, open_reels, refuse_existing, write_file
+from framefeed.inspecting.reels import Reel
 from framefeed.inspecting.sheet import Tile, check_sheet_size, draw_sheet, tile
-from framefeed.inspecting.subject import Subject
+from framefeed.inspecting.subject import Scene, Subject
 from framefeed.loading.picks import Picks
 from framefeed.loading.windows import window_rows
 from framefeed.pixels.draws import Draws
@@ -42,24 +42,19 @@ def write_sheet(
     """
     subject.check_output(output)
     refuse_existing(output, overwrite)
-    check_sheet_size(len(subject.cameras) * (count + bool(preset) if steps is None else len(steps)), width)
-    title = subject.name if sample is None else f"{subject.name}, sample {sample}"
-    if subject.kind == "dataset" and sample is not None and episode is None:
-        episode, sample = _place_of_sample(subject, sample)
-    reels = open_reels(subject, episode)
-    if sample is not None:
-        sample = int(checked_indices([sample], len(reels[0].times_ns), subject.name, "frame")[0])
-    elif preset:
-        sample = len(reels[0].times_ns) // 2
-    start_ns = min(int(reel.times_ns.min()) for reel in reels) if subject.kind == "recording" else 0
+    subject.require_cameras()
+    scenes = subject.scenes(episode, sample)
+    reels = [(scene, reel) for scene in scenes for reel in scene.reels]
+    check_sheet_size(len(reels) * (count + bool(preset) if steps is None else len(steps)), width)
     tiles: dict[str, list[Tile]] = {}
     shown = {}
     with progress("Drawing", len(reels)) as advance:
-        for reel in reels:
-            indices, is_padding = _columns(reel, reels[0], count, sample, [0] if preset else steps)
+        for scene, reel in reels:
+            frame = _chosen_frame(subject, scene, preset is not None)
+            indices, is_padding = _columns(reel, scene.reels[0], count, frame, [0] if preset else steps)
             tiles[reel.camera] = []
             for column, index in enumerate(indices):
-                caption = f"frame {index}  {(int(reel.times_ns[index]) - start_ns) / 1e9:.3f} s"
+                caption = f"frame {index}  {(int(reel.times_ns[index]) - scene.start_ns) / 1e9:.3f} s"
                 caption = f"[{steps[column]:+}]  {caption}" if steps else caption
                 picture = dict(reel.at_indices([index]))[index] if reel.has(index) else None
                 tiles[reel.camera].append(tile(picture, width, caption, is_padding[column]))
@@ -69,12 +64,20 @@ def write_sheet(
                 indices, is_padding = indices * (count + 1), is_padding * (count + 1)
             shown[reel.camera] = {"indices": indices, "is_padding": is_padding}
             advance(1)
-    titles = [title, *_episode_title(subject, episode)]
+    titles = [subject.name if sample is None else f"{subject.name}, sample {sample}"]
+    titles += [title for scene in scenes for title in scene.titles]
     write_file(
         output, encoded(draw_sheet(titles, tiles, width, _GRID_COLUMNS if preset else None), "PNG"), overwrite
     )
-    episode = episode_number(subject, episode) if subject.kind == "dataset" else None
+    episode = scenes[0].episode if len({scene.episode for scene in scenes}) == 1 else None
     return {"output": str(output), "episode": episode, "cameras": shown}
+
+
+def _chosen_frame(subject: Subject, scene: Scene, needs_one: bool) -> int | None:
+    length = len(scene.reels[0].times_ns)
+    if scene.frame is None:
+        return length // 2 if needs_one else None
+    return int(checked_indices([scene.frame], length, subject.name, "frame")[0])
 
 
 def _under_draws(subject: Subject, camera: str, picture: NDArray[Any], preset: Preset, count: int) -> Any:
@@ -86,14 +89,6 @@ def _under_draws(subject: Subject, camera: str, picture: NDArray[Any], preset: P
     canvas = subject.engine.canvas(pixels, count, draws)
     canvas.put(np.ascontiguousarray(picture.transpose(2, 0, 1)), UPRIGHT, list(range(count)))
     return canvas.take(0)
-
-
-def _place_of_sample(subject: Subject, sample: int) -> tuple[int, int]:
-    """Its episode, and its frame within that."""
-    selection = subject.selection
-    rows = checked_indices([sample], int(selection.edges[-1]), subject.name, "sample")
-    slot = selection.slots_of(rows)[0]
-    return int(selection.numbers[slot]), int(rows[0] - selection.edges[slot])
 
 
 def _columns(
@@ -112,13 +107,3 @@ def _columns(
         order = reel.times_ns.argsort(kind="stable")
         indices = order[nearest(reel.times_ns[order], leader.times_ns[indices])]
     return indices.tolist(), is_padding.tolist()
-
-
-def _episode_title(subject: Subject, episode: int | None) -> list[str]:
-    if subject.kind != "dataset":
-        return []
-    episode, episodes = episode_number(subject, episode), subject.meta.episodes
-    row = episodes[episodes["episode_index"].index(episode)]
-    tasks = row.get("tasks") or ""
-    tasks = "; ".join(map(str, tasks)) if isinstance(tasks, list) else tasks
-    return [f"episode {episode}, {counted(row['length'], 'frame')}" + (f": {tasks}" if tasks else "")]

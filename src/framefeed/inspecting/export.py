@@ -18,17 +18,9 @@ from PIL import Image
 from framefeed.arguments import checked_indices
 from framefeed.errors import BadValueError, FramefeedError, StorageError, counted, warn_of
 from framefeed.executor import map_parallel
+from framefeed.inspecting.output import encoded, refuse_existing, write_file
 from framefeed.inspecting.progress import Progress
-from framefeed.inspecting.reels import (
-    CHUNK_BYTES,
-    Pictures,
-    Reel,
-    encoded,
-    episode_number,
-    open_reels,
-    refuse_existing,
-    write_file,
-)
+from framefeed.inspecting.reels import CHUNK_BYTES, Pictures, Reel
 from framefeed.inspecting.subject import Subject
 from framefeed.threads import default_parallelism
 
@@ -54,12 +46,13 @@ def export_frames(
     progress: Progress,
 ) -> tuple[Path, int]:
     """Write the frames at `fps`, or else those `asked` for. Gives the manifest's path and their number."""
-    reels = open_reels(subject, episode)
+    subject.require_cameras()
+    reels, episode, *_ = subject.scene(episode)
     manifest = output / "manifest.json"
     refuse_existing(manifest, overwrite)
     suffixes = ("png", "jpg") if image_format == "jpeg" else ("png",)
     plans = []
-    for reel, folder in zip(reels, _folder_names(subject.cameras)):
+    for reel, folder in zip(reels, _folder_names([reel.camera for reel in reels])):
         subject.check_output(output / folder)
         chosen = _at_indices(reel, asked, subject.name) if fps is None else _at_rate(reel, fps)
         for index, suffix in product(chosen, suffixes):
@@ -94,8 +87,7 @@ def export_frames(
     finally:
         if entries:
             content = {"version": MANIFEST_VERSION, "source": subject.name, "complete": complete}
-            content["episode"] = episode_number(subject, episode) if subject.kind == "dataset" else None
-            content |= {"skipped": skipped, "frames": entries}
+            content |= {"episode": episode, "skipped": skipped, "frames": entries}
             write_file(manifest, json.dumps(content, indent=1).encode(), overwrite)
     return manifest, len(entries)
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from framefeed.engine.index import UPRIGHT
 from framefeed.engine.pixels import PixelFormat, fitted_size
+from framefeed.inspecting.kinds.lerobot import LeRobotSubject
+from framefeed.inspecting.kinds.samples import windows
 from framefeed.inspecting.subject import Subject
 from framefeed.inspecting.workloads import Batches, Settings, samples_per_s
 from framefeed.pixels.augment import Augment, Crop, Recipe, settings_of
@@ -20,22 +22,25 @@ from framefeed.threads import default_parallelism
 _START_UP_S = 600
 
 
-def measure_lerobot(subject: Subject, settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
-    """Its best `samples_per_s` and `num_workers`, or why it was `skipped`. `options` are for its dataset."""
+def measure_lerobot(subject: Subject, settings: Settings) -> dict[str, Any]:
+    """Its best `samples_per_s` and `num_workers`, or why it was `skipped`."""
     if importlib.util.find_spec("lerobot") is None:
         return {"skipped": "it is not installed"}
     if (
-        subject.kind != "dataset"
+        not isinstance(subject, LeRobotSubject)
         or subject.meta.info["codebase_version"] != "v3.0"
         or not os.path.isdir(subject.name)
     ):
         return {"skipped": "it reads only local v3.0 datasets at random"}
-    if not subject.has_all_cameras:
+    if len(subject.meta.features) < len(subject.meta.info["features"]):
         return {"skipped": "it cannot leave cameras out"}
     if subject.matching.frames_by != "time":
         return {"skipped": "it finds frames only by time"}
     if len({settings.preset.of_camera(key) for key in subject.cameras}) > 1:
         return {"skipped": "it cannot give each camera transforms of its own"}
+    steps = windows(subject.meta, subject.cameras, settings.window, settings.actions)
+    offsets_s = {key: [step / subject.meta.fps for step in each] for key, each in steps.items()}
+    options = {"delta_timestamps": offsets_s, "tolerance_s": subject.matching.tolerance_s}
     task = json.dumps([subject.name, asdict(settings), options, subject.cameras[0]])
     try:
         # Offline, or it would fill any gap in the user's folder from the Hub.

@@ -1,24 +1,19 @@
 """One camera's frames in a video, a recording or a dataset's episode, as pictures for people."""
 
-import io
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.errors import BadValueError, StorageError
+from framefeed.engine.engine import Engine
+from framefeed.engine.read import Request
+from framefeed.errors import BadValueError
 from framefeed.inspecting.probe import decodable
-from framefeed.inspecting.subject import Subject
-from framefeed.lerobot.dataset import LeRobotDataset
-from framefeed.lerobot.selection import Selection
-from framefeed.lerobot.table import Table
+from framefeed.loading.samples import Samples
 from framefeed.recording.episode import Episode
 from framefeed.recording.frames import FrameSequence
 from framefeed.recording.sampling import sampled_frames
@@ -72,7 +67,7 @@ class _BatchReel(Reel):
             done, size = done + size, min(64, max(1, CHUNK_BYTES // pictures[0].nbytes))
 
 
-class _TopicReel(Reel):
+class TopicReel(Reel):
     def __init__(self, recording: Episode, camera: str, stream: TimedStream) -> None:
         self.camera, self.times_ns, self._recording, self._stream = camera, stream.times_ns, recording, stream
 
@@ -86,34 +81,13 @@ class _TopicReel(Reel):
         return bool(decodable(self._stream, np.array([index]))[0])
 
 
-def open_reels(subject: Subject, episode: int | None) -> list[Reel]:
-    """A reel for each chosen camera. In a dataset, of this episode or else the first."""
-    subject.require_cameras()
-    subject.refuse_unless_dataset("--episode", episode)
-    if subject.recording:
-        return [_TopicReel(subject.recording, camera, subject.stream(camera)) for camera in subject.cameras]
-    if subject.kind == "video":
-        video = subject.video(subject.cameras[0])
-        return [_BatchReel(subject.cameras[0], video.timestamps_ns, partial(_of_video, video))]
-    episode = episode_number(subject, episode)
-    table = Table(subject.meta, Selection(subject.meta, [episode], None))
-    table.load(np.zeros(1, np.int64))
-    times_s = np.nan_to_num(table.numbers("timestamp", slice(None)).astype(np.float64)).clip(-4e9, 4e9)
-    times_ns = np.rint(times_s * 1e9).astype(np.int64)
-    datasets = {camera: subject.dataset(cameras=[camera], episodes=[episode]) for camera in subject.cameras}
-    return [
-        _BatchReel(camera, times_ns, partial(_of_dataset, dataset, camera))
-        for camera, dataset in datasets.items()
-    ]
+def video_reel(camera: str, video: Video) -> Reel:
+    return _BatchReel(camera, video.timestamps_ns, partial(_of_video, video))
 
 
-def episode_number(subject: Subject, asked: int | None) -> int:
-    numbers = sorted(subject.selection.numbers.tolist())
-    if asked is not None and asked not in numbers:
-        raise BadValueError(
-            f"{subject.name} has no episode {asked} with frames. It has {numbers[0]} to {numbers[-1]}."
-        )
-    return int(numbers[0]) if asked is None else asked
+def source_reel(engine: Engine, samples: Samples, camera: str, rows: IntArray, times_ns: IntArray) -> Reel:
+    """Of rows that are loaded, and have these times."""
+    return _BatchReel(camera, times_ns, partial(_of_source, engine, samples, camera, rows))
 
 
 def _of_video(video: Video, indices: Sequence[int]) -> list[NDArray[Any]]:
@@ -127,10 +101,17 @@ def _of_topic(frames: FrameSequence) -> Pictures:
         yield frame.index, _picture(data) if data.dtype == np.uint8 else _depth(data)
 
 
-def _of_dataset(dataset: LeRobotDataset, camera: str, indices: Sequence[int]) -> list[NDArray[Any]]:
-    frames = [item[camera] for item in dataset.__getitems__(indices)]
+def _of_source(
+    engine: Engine, samples: Samples, key: str, all_rows: IntArray, indices: Sequence[int]
+) -> list[NDArray[Any]]:
+    source, camera = samples.source, samples.cameras[key]
+    rows, canvas = all_rows[list(indices)], engine.canvas(camera.pixels, len(indices))
+    describe = partial(samples.describe, key, rows, 1)
+    shares = source.frames(key, rows, samples.episodes_of(rows))
+    engine.read([Request(stream, ids, canvas, slots, describe) for stream, ids, slots in shares])
+    frames = canvas.take(0)
     # Only 8-bit images are scaled to 1. Deeper ones keep their values, though they are not called depth.
-    is_deep = dataset.meta.depth_keys or any(f.dtype != np.uint8 and f.max() > 1 for f in frames)
+    is_deep = camera.is_depth or (frames.dtype != np.uint8 and frames.max() > 1)
     return list(map(_depth if is_deep else _picture, frames))
 
 
@@ -142,33 +123,3 @@ def _picture(frame: NDArray[Any]) -> NDArray[Any]:
     if frame.dtype != np.uint8:
         frame = np.rint(frame * 255).astype(np.uint8)
     return (frame.repeat(3, axis=0) if len(frame) == 1 else frame).transpose(1, 2, 0)
-
-
-def refuse_existing(path: Path, overwrite: bool) -> None:
-    if os.path.lexists(path) and not overwrite:
-        raise StorageError(f"{path} exists. Pass --overwrite to replace it, or choose another --output.")
-
-
-def write_file(path: Path, data: bytes | memoryview, overwrite: bool) -> None:
-    """The whole file or none of it. A link is replaced, never followed."""
-    target = path.with_name(f".{path.name}.{os.getpid()}.part") if overwrite else path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = target.open("xb")
-        try:
-            with file:
-                file.write(data)
-            target.replace(path)
-        except BaseException:
-            with suppress(OSError):
-                target.unlink()
-            raise
-    except (OSError, ValueError) as error:
-        raise StorageError(f"{path} cannot be written: {error}. Choose another --output.") from None
-
-
-def encoded(image: Any, image_format: str, **options: Any) -> memoryview:
-    """A Pillow image as a file's bytes."""
-    buffer = io.BytesIO()
-    image.save(buffer, image_format, **options)
-    return buffer.getbuffer()

@@ -10,8 +10,8 @@ from typing import Any
 from framefeed.inspecting.peer import measure_lerobot
 from framefeed.inspecting.progress import Progress
 from framefeed.inspecting.stages import profile_stages
-from framefeed.inspecting.subject import Subject
-from framefeed.inspecting.workloads import DatasetWorkload, Settings, VideoWorkload, samples_per_s
+from framefeed.inspecting.subject import Subject, Trainable
+from framefeed.inspecting.workloads import Settings, samples_per_s, workload_of
 from framefeed.loading.helpers.crew import crew
 
 # A smaller gain cannot be told from the noise of so short a run.
@@ -25,7 +25,7 @@ def measure_speed(
     start, seconds = perf_counter(), settings.seconds
     subject = open_subject()
     subject.require_cameras()
-    workload = (DatasetWorkload if subject.kind == "dataset" else VideoWorkload)(subject, settings)
+    workload = workload_of(subject, settings)
     with closing(workload.batches()) as batches:
         samples = next(batches)
         first_batch_s = perf_counter() - start
@@ -59,11 +59,7 @@ def measure_speed(
     best = max(report["trials"], key=lambda each: each["gain"])
     report["best_setting"] = best["setting"] if best["gain"] >= _WORTHWHILE else None
     report["lerobot"] = None
-    if compare and isinstance(workload, DatasetWorkload):
+    if compare and isinstance(subject, Trainable):
         with progress("Measuring lerobot", 1):
-            same = {
-                "delta_timestamps": workload.delta_timestamps,
-                "tolerance_s": subject.matching.tolerance_s,
-            }
-            report["lerobot"] = measure_lerobot(subject, settings, same)
+            report["lerobot"] = measure_lerobot(subject, settings)
     return report

@@ -12,7 +12,6 @@ from framefeed.errors import FramefeedError
 from framefeed.inspecting.probe import decodable, decoded_sizes
 from framefeed.inspecting.progress import Progress
 from framefeed.inspecting.subject import Subject
-from framefeed.lerobot.table import Table
 from framefeed.video.stream import FileStream
 
 FILES_TO_OPEN = 16
@@ -22,20 +21,18 @@ _FRAMES_TO_LOCATE = 128
 def summarise(
     subject: Subject, all_files: bool, progress: Progress
 ) -> tuple[dict[str, Any], dict[str, FramefeedError]]:
-    """The facts, and why each camera that they lack cannot be read."""
-    report: dict[str, Any] = {"source": subject.name, "kind": subject.kind}
-    table = None
-    if subject.kind == "dataset":
-        meta, table = subject.meta, Table(subject.meta, subject.selection)
-        report |= {"format": meta.info["codebase_version"], "fps": meta.fps, "episodes": meta.total_episodes}
-        report |= {"samples": int(subject.selection.edges[-1]), "tasks": meta.total_tasks}
-    cameras, errors = {}, {}
+    """The facts, and why each camera or source that they lack cannot be read."""
+    report = {"source": subject.name, "kind": subject.kind, "headline": subject.headline(), **subject.facts()}
+    if subject.parts:
+        return _with_parts(subject, report, all_files, progress)
+    cameras: dict[str, dict[str, Any]] = {}
+    errors = {}
     with progress("Indexing", len(subject.cameras)) as advance:
         for key in subject.cameras:
             try:
-                cameras[key] = (
-                    _of_dataset(subject, table, key, all_files) if table else _of_video(subject, key)
-                )
+                frames, fps, files, streams = subject.footage(key, None if all_files else FILES_TO_OPEN)
+                found = _of_streams(subject.engine, streams)
+                cameras[key] = {"frames": frames, "fps": fps, "files": files} | found
             except FramefeedError as error:
                 errors[key] = error
             advance(1)
@@ -44,20 +41,23 @@ def summarise(
     return report, errors
 
 
-def _of_video(subject: Subject, key: str) -> dict[str, Any]:
-    stream = subject.stream(key)
-    span_s = int(np.ptp(stream.times_ns)) / 1e9
-    fps = round((len(stream) - 1) / span_s, 3) if span_s else None
-    return {"frames": len(stream), "fps": fps, "files": 1} | _of_streams(subject.engine, iter([stream]))
-
-
-def _of_dataset(subject: Subject, table: Table, key: str, all_files: bool) -> dict[str, Any]:
-    camera = subject.camera(key, table)
-    _, slots = np.unique(camera.file_of_slot, return_index=True)
-    facts = {"frames": int(subject.selection.edges[-1]), "fps": subject.meta.fps, "files": len(slots)}
-    if not all_files:
-        slots = slots[np.unique(np.linspace(0, len(slots) - 1, FILES_TO_OPEN).round().astype(np.int64))]
-    return facts | _of_streams(subject.engine, map(camera.stream, slots.tolist()))
+def _with_parts(
+    subject: Subject, report: dict[str, Any], all_files: bool, progress: Progress
+) -> tuple[dict[str, Any], dict[str, FramefeedError]]:
+    sources: list[dict[str, Any]] = []
+    errors = {}
+    for number, (name, part, facts) in enumerate(subject.parts):
+        if isinstance(part, FramefeedError):
+            sources.append({"source": name, "headline": "cannot be opened", "cameras": {}} | facts)
+            errors[str(number)] = part.within(f"Source {number}")
+            continue
+        found, failed = summarise(part, all_files, progress)
+        sources.append(found | facts)
+        errors |= {f"{number}: {key}": error.within(f"Source {number}") for key, error in failed.items()}
+    if subject.refusal and not errors:
+        errors["mixture"] = subject.refusal
+    cost = None if errors else round(sum(each["share"] * each["pictures_per_sample"] for each in sources), 2)
+    return report | {"cameras": {}, "sources": sources, "pictures_per_sample": cost}, errors
 
 
 def _of_streams(engine: Engine, streams: Iterator[Stream]) -> dict[str, Any]:

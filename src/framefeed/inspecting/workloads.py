@@ -1,7 +1,7 @@
 """What `framefeed bench` reads: shuffled batches of a dataset, or random frames of a video or recording."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from operator import itemgetter
@@ -15,10 +15,11 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, Size
 from framefeed.engine.read import Request
 from framefeed.errors import UnavailableError
+from framefeed.inspecting.kinds.files import FileSubject
 from framefeed.inspecting.probe import decodable
-from framefeed.inspecting.subject import Subject, samples_of
+from framefeed.inspecting.subject import Subject, Trainable, samples_of
 from framefeed.inspecting.words import byte_size
-from framefeed.lerobot.dataset import LeRobotDataset
+from framefeed.loading.dataset import SampleDataset
 from framefeed.loading.picks import Picks
 from framefeed.pixels.presets import Preset, preset_of
 from framefeed.storage.shared_file import available_memory, require_memory_files
@@ -68,8 +69,7 @@ def _rate(batches: Batches, seconds: float) -> float:
 
 
 class Workload(ABC):
-    def __init__(self, subject: Subject, settings: Settings) -> None:
-        self._subject = subject
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._random = np.random.default_rng(0)
 
@@ -84,33 +84,33 @@ class Workload(ABC):
     def trials(self) -> list[Callable[[], Trial]]:
         """Other settings, each measured when it is called."""
 
-    def _shrinks(self, shapes: list[tuple[int, ...]]) -> bool:
+    def _shrinks(self, shapes: Sequence[tuple[int, ...]]) -> bool:
         return self._settings.preset.image_size is None and any(
             np.prod(s) > 3 * np.prod(SMALL) for s in shapes
         )
 
 
 class DatasetWorkload(Workload):
-    def __init__(self, subject: Subject, settings: Settings) -> None:
-        super().__init__(subject, settings)
-        fps = subject.meta.fps
-        self.delta_timestamps = {
-            key: [step / fps for step in range(1 - settings.window, 1)] for key in subject.cameras
-        }
-        if "action" in subject.meta.features:
-            self.delta_timestamps["action"] = [step / fps for step in range(settings.actions)]
+    def __init__(self, subject: Trainable, settings: Settings) -> None:
+        super().__init__(settings)
+        self._subject = subject
         self._dataset = self._open()
 
-    def _open(self, **changes: Any) -> LeRobotDataset:
-        colour = [key for key in self._subject.cameras if key not in self._subject.meta.depth_keys]
-        options = self._settings.preset.options(colour) | {"delta_timestamps": self.delta_timestamps}
-        return self._subject.dataset(cameras=self._subject.cameras, **(options | changes))
+    def _open(self, **changes: Any) -> SampleDataset:
+        """What the settings leave open stays as a mixture's file has it."""
+        settings = self._settings
+        shaping = settings.preset.options(self._subject.colour_cameras)
+        options = {name: value for name, value in shaping.items() if value}
+        if settings.augment is None:
+            options.pop("augment", None)
+        return self._subject.dataset(settings.window, settings.actions, **(options | changes))
 
-    def _read(self, dataset: LeRobotDataset, **order: Any) -> Batches:
+    def _read(self, dataset: SampleDataset, **order: Any) -> Batches:
         order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
         loader = dataset.to_dataloader(self._settings.batch_size, **order)
+        camera = next(iter(samples_of(dataset).cameras))
         while True:
-            yield from map(len, map(itemgetter("task"), loader))  # No name holds a batch's memory.
+            yield from map(len, map(itemgetter(camera), loader))  # No name holds a batch's memory.
 
     def batches(self) -> Batches:
         return self._read(self._dataset)
@@ -129,7 +129,8 @@ class DatasetWorkload(Workload):
         return self._random.choice(len(self._dataset), min(count, len(self._dataset)), replace=False)
 
     def trials(self) -> list[Callable[[], Trial]]:
-        shapes = [self._dataset.meta.shapes[key] for key in self._subject.cameras]
+        cameras = samples_of(self._dataset).cameras.values()
+        shapes = [(3, *(camera.pixels.size or camera.stored_size)) for camera in cameras]
         trials: list[Callable[[], Trial]] = [self._blocks]
         trials += [self._small] if self._shrinks(shapes) else []
         try:
@@ -179,9 +180,10 @@ class DatasetWorkload(Workload):
 class VideoWorkload(Workload):
     """A sample is a window of consecutive frames from each camera."""
 
-    def __init__(self, subject: Subject, settings: Settings) -> None:
-        super().__init__(subject, settings)
-        subject.refuse_unless_dataset("--augment", settings.augment)
+    def __init__(self, subject: FileSubject, settings: Settings) -> None:
+        super().__init__(settings)
+        self._subject = subject
+        subject.refuse("--augment", settings.augment)
         self._streams = [subject.stream(camera) for camera in subject.cameras]
         self._pixels = PixelFormat(size=settings.image_size)
 
@@ -227,3 +229,10 @@ class VideoWorkload(Workload):
     def _small(self) -> Trial:
         rate = samples_per_s(self._read(PixelFormat(size=SMALL)), self._settings.seconds)
         return Trial(f"image_size={SMALL}", rate, "smaller pictures")
+
+
+def workload_of(subject: Subject, settings: Settings) -> Workload:
+    if isinstance(subject, Trainable):
+        return DatasetWorkload(subject, settings)
+    assert isinstance(subject, FileSubject)
+    return VideoWorkload(subject, settings)

@@ -186,16 +186,6 @@ class Address:
             error.remedy = f"{error.remedy or ''} {as_path}".strip()
 
 
-def locate_dataset(
-    repo_id: str | os.PathLike[str],
-    root: str | os.PathLike[str] | None,
-    subfolder: str | None,
-    access: Access,
-    revision: str | None = None,
-) -> Folder:
-    return Address(repo_id, root, revision, subfolder=subfolder).folder(access)
-
-
 def _warn_of_the_hub(cause: str, hub: Folder) -> None:
     remedy = "Nothing is downloaded. Correct root= to read a local copy, or leave it out."
     warn_of(StorageError(f"{cause}, so {hub.name} is read.", kind="local_copy", remedy=remedy), stacklevel=5)
