@@ -19,6 +19,7 @@ __version__ = "0.1.0"
 _LATE = {
     "LeRobotDataset": "framefeed.lerobot.dataset",
     "LeRobotDatasetMetadata": "framefeed.lerobot.dataset_metadata",
+    "Mixture": "framefeed.mixing.mixture",
     "check": "framefeed.checking.check",
 }
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from framefeed.checking.check import check
     from framefeed.lerobot.dataset import LeRobotDataset
     from framefeed.lerobot.dataset_metadata import LeRobotDatasetMetadata
+    from framefeed.mixing.mixture import Mixture
 else:
 
     def __getattr__(name):
@@ -46,6 +48,7 @@ __all__ = [
     "Latest",
     "LeRobotDataset",
     "LeRobotDatasetMetadata",
+    "Mixture",
     "RecordingDataset",
     "Video",
     "check",

@@ -1,7 +1,9 @@
 """Work done, counted so that tests and users can see it without a clock."""
 
 import threading
+import weakref
 from dataclasses import dataclass, fields
+from typing import Any
 
 from framefeed.process import ProcessLocal
 
@@ -22,14 +24,28 @@ class Counters:
 
     def __post_init__(self) -> None:
         self._decoding = 0
+        self._mixtures: list[weakref.ref[Counters]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mixtures"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _mixtures=[])
 
     def __getitem__(self, name: str) -> int:
         return {field.name: int(getattr(self, field.name)) for field in fields(self)}[name]
 
     def _count_read(self, size: int) -> None:
         with _lock.get():
-            self.bytes_read += size
-            self.read_requests += 1
+            for each in filter(None, (self, *(mixture() for mixture in self._mixtures))):
+                each.bytes_read += size
+                each.read_requests += 1
+
+    def _report_reads_to(self, mixture: "Counters") -> None:
+        """A mixture reads through its sources' storage, which counts here. A copy does not report."""
+        with _lock.get():
+            others = [each for each in self._mixtures if each() is not None and each() is not mixture]
+            self._mixtures = [*others, weakref.ref(mixture)]
 
     def _count_hits(self, frames: int) -> None:
         with _lock.get():

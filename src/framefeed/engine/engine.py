@@ -46,6 +46,12 @@ class Engine:
         self.counters = counters
         self._gpu = open_backend(device, hardware_decode)
 
+    def another(self, decode_parallelism: int | None) -> "Engine":
+        """One on the same device, with counters and routes of its own."""
+        engine = Engine(decode_parallelism, Counters(), "cpu", self.hardware_decode)
+        engine._gpu = self._gpu and type(self._gpu)(self._gpu.device, self.hardware_decode)
+        return engine
+
     @property
     def device(self) -> "Device | None":
         """None on the CPU."""

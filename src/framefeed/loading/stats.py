@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.loading.samples import Samples
+from framefeed.loading.spans import Spans
 
 Stats: TypeAlias = dict[str, dict[str, NDArray[Any]]]
 """By key, and then by name, as in lerobot's meta/stats.json."""
@@ -19,24 +20,26 @@ ALL_KEPT_VALUES = 1 << 26
 _MAX_CHUNK_ROWS = 1 << 16
 
 
-def compute_stats(samples: Samples, rows: IntArray | range) -> Stats:
+def compute_stats(samples: Samples, rows: Spans | IntArray | range) -> Stats:
     """Of each column of numbers with a fixed shape. A row counts as often as it is given.
 
     Quantiles are exact while a column's values fit `KEPT_VALUES`, and else those of a random sample of its
     rows that does, which is the same in every run.
     """
-    source, total = samples.source, len(rows)
+    if isinstance(rows, range):
+        rows = Spans.range(rows.start, rows.stop) if rows.step == 1 else np.array(rows, np.int64)
+    spans = rows if isinstance(rows, Spans) else Spans.of(rows)
+    order = spans.firsts.argsort()  # So that each part of the table is read once.
+    spans = Spans.between(spans.firsts[order], (spans.firsts + spans.lengths)[order])
+    source, total = samples.source, spans.size
     forms = {key: source.column(key, np.empty(0, np.int64)) for key in source.column_keys}
     forms = {key: form for key, form in forms.items() if isinstance(form, np.ndarray)}
     room = min(KEPT_VALUES, ALL_KEPT_VALUES // max(1, len(forms)))
     tallies = {key: _Tally(form, total, room) for key, form in forms.items() if np.prod(form.shape[1:])}
-    if not isinstance(rows, range) and (rows[1:] < rows[:-1]).any():
-        rows = np.sort(rows)  # So that each part of the table is read once.
     widest = max((tally.width for tally in tallies.values()), default=1)
     step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_VALUES // widest))
     for begin in range(0, total, step):
-        part = rows[begin : begin + step]
-        chunk = np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
+        chunk = spans.at(np.arange(begin, min(begin + step, total)))[0]
         source.load(np.unique(samples.episodes_of(chunk)))
         for key, tally in tallies.items():
             tally.add(source.column(key, chunk))
