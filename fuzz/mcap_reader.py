@@ -9,6 +9,7 @@ straight to their parsers, since few changes to a whole file leave its lengths r
 """
 
 import io
+import os
 import struct
 import sys
 import tempfile
@@ -115,8 +116,9 @@ def read(path):
                 list(islice(episode.frames(camera, fps=30, image_size=(8, 8)), 8))
             episode.video(camera).frames_at_indices([-1], (8, 8))
     with suppress(ff.FramefeedError):
-        features = {"state": f"{JOINTS}.position"}
-        ff.RecordingDataset(path, 30, features=features, clock="capture", array_type="numpy")[0]
+        features = {"state": f"{JOINTS}.position", "last": ff.Latest(f"{JOINTS}.velocity")}
+        for _ in range(2):  # The second takes the kept scan.
+            ff.RecordingDataset(path, 30, features=features, clock="capture", array_type="numpy")[0]
     with suppress(ff.FramefeedError):
         ff.check(path)
 
@@ -146,6 +148,7 @@ def main():
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
         seeds, path = Path(name, "seeds"), Path(name, "input.mcap")
+        os.environ["FRAMEFEED_CACHE_HOME"] = f"{name}/cache"
         seeds.mkdir()
         write_seeds(seeds)
 

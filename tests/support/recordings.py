@@ -7,6 +7,7 @@ import os
 import zlib
 from fractions import Fraction
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import av
@@ -17,6 +18,7 @@ from support.media import ENCODERS, encoder_options, paint, painted_numbers, sch
 
 START_NS = 1_700_000_000 * 10**9
 CAMERA, JOINTS = "/camera/front", "/joint_states"
+GRIPPER, INSTRUCTION = "/gripper_cmd", "/instruction"
 FORMATS = {"h264": "h264", "hevc": "h265", "vp9": "vp9", "av1": "av1"}
 
 _FOXGLOVE = "{time} timestamp\nstring frame_id\n"
@@ -32,6 +34,8 @@ ROS_TYPES = {
     "string encoding\nuint64 pts\nuint8 flags\nbool is_bigendian\nuint8[] data",
     "sensor_msgs/JointState": "std_msgs/Header header\nstring[] name\nfloat64[] position\n"
     "float64[] velocity\nfloat64[] effort",
+    "std_msgs/Float64": "float64 data",
+    "std_msgs/String": "string data",
 }
 
 _READINGS = """
@@ -237,3 +241,62 @@ def make_recording(path, frames=60, **options):
     return write_recording(
         path, by_time(video_messages(painted_packets(frames)), joint_messages(frames)), **options
     )
+
+
+def on_change(topic, values):
+    """A topic with no header, from a dict of its numbers or sentences by tick."""
+    return [
+        Message(
+            topic,
+            f"std_msgs/{'String' if isinstance(value, str) else 'Float64'}",
+            "cdr",
+            tick_ns(n),
+            {"data": value},
+        )
+        for n, value in values.items()
+    ]
+
+
+def bag_description(names, mode=""):
+    """A metadata.yaml in rosbag2's layout."""
+    paths = "".join(f"\n    - {name}" for name in names)
+    files = "".join(f"\n    - path: {name}\n      message_count: 1" for name in names)
+    return f"""rosbag2_bagfile_information:
+  version: 5
+  storage_identifier: mcap
+  duration:
+    nanoseconds: 2000000000
+  topics_with_message_count:
+    - topic_metadata:
+        name: {JOINTS}
+        type: sensor_msgs/msg/JointState
+        serialization_format: cdr
+        offered_qos_profiles: "- history: 3\\n  depth: 0\\n  reliability: 1"
+      message_count: 60
+  compression_format: ""
+  compression_mode: "{mode}"
+  relative_file_paths:{paths}
+  files:{files}
+"""
+
+
+def write_bag(folder, messages, splits, name="{folder}_{n}.mcap", **options):
+    """A rosbag2 folder, in which a new file begins at each of these ticks."""
+    edges = [0, *(next(at for at, m in enumerate(messages) if m.time_ns >= tick_ns(n)) for n in splits)]
+    names = [name.format(folder=folder.name, n=n) for n in range(len(edges))]
+    for each, (first, stop) in zip(names, pairwise([*edges, len(messages)])):
+        write_recording(folder / each, messages[first:stop], **options)
+    (folder / "metadata.yaml").write_text(bag_description(names))
+    return folder
+
+
+def make_bag(folder, frames=60, splits=(17, 41), **options):
+    """As `make_recording`, split in mid-GOP, with a gripper and an instruction that change half way."""
+    half = frames // 2
+    messages = by_time(
+        video_messages(painted_packets(frames)),
+        joint_messages(frames),
+        on_change(GRIPPER, {0: 0.0, half: 1.0}),
+        on_change(INSTRUCTION, {0: "pick up the towel", half: "fold it"}),
+    )
+    return write_bag(folder, messages, splits, **options)

@@ -8,32 +8,39 @@ from framefeed.checking.faults import Faults
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.inspecting.progress import Progress
 from framefeed.recording.container import Container
-from framefeed.recording.scan import ScannedLayout
+from framefeed.recording.messages import MessageError
+from framefeed.recording.recording import Recording
 
 
-def check_summary(container: Container, faults: Faults) -> None:
-    if isinstance(container._layout, ScannedLayout):
-        cause = (
-            f"{container.name} has no summary that indexes all its messages, so it is read from end to end "
-            "whenever it is opened."
-        )
-        error = BadValueError(cause, kind="no_summary", remedy="Rewrite it with `mcap recover`.")
-        faults.add(error, stops_training=False)
+def check_summary(recording: Recording, faults: Faults) -> None:
+    for file in recording.files:
+        if file.layout.is_scanned:
+            cause = (
+                f"{file.name} has no summary that indexes all its messages, so it is read from end to end "
+                "when it is first opened."
+            )
+            error = BadValueError(cause, kind="no_summary", remedy="Rewrite it with `mcap recover`.")
+            faults.add(error, stops_training=False)
 
 
-def check_other_topics(container: Container, cameras: list[str], faults: Faults, progress: Progress) -> None:
+def check_other_topics(recording: Recording, cameras: list[str], faults: Faults, progress: Progress) -> None:
     """Their indexes and the chunks that hold them, such as those of joint states."""
-    topics_of_chunk = defaultdict(list)
-    for topic in (topic for topic in container.topics if topic not in cameras):
-        try:
-            for chunk in np.unique(container.places(topic).chunks).tolist():
-                topics_of_chunk[chunk].append(topic)
-        except FramefeedError as error:
-            faults.add(error)
+    topics_of_chunk: dict[tuple[Container, int], list[str]] = {}
+    for file in recording.files:
+        in_file = defaultdict(list)
+        for topic in sorted(file.topics.keys() - cameras):
+            try:
+                for chunk in np.unique(file.places(topic).chunks).tolist():
+                    in_file[chunk].append(topic)
+            except FramefeedError as error:
+                faults.add(error)
+        topics_of_chunk |= {(file, chunk): in_file[chunk] for chunk in sorted(in_file)}
     with progress("Other topics", len(topics_of_chunk)) as advance:
-        for chunk, topics in sorted(topics_of_chunk.items()):
-            if isinstance(damage := container._load(chunk), str):
-                cause = f"{container.name} has lost messages of {', '.join(topics)}: {damage}."
+        for (file, chunk), topics in topics_of_chunk.items():
+            try:
+                file.chunk(chunk)
+            except MessageError as damage:
+                cause = f"{file.name} has lost messages of {', '.join(topics)}: {damage}."
                 remedy = "Restore the file from a sound copy, or leave this part of it out."
                 faults.add(BadValueError(cause, kind="damaged", remedy=remedy))
             advance(1)

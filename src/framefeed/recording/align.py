@@ -3,29 +3,28 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.engine.decode import MAX_REORDER
-from framefeed.engine.index import MAX_PACKETS
 from framefeed.errors import BadValueError
 from framefeed.recording.chain import Fault
-from framefeed.recording.clocks import passed_twice
-from framefeed.recording.container import Container
-from framefeed.recording.features import FieldPath
-from framefeed.recording.messages import MessageError, capture_time_ns
+from framefeed.recording.clocks import clock_resets, passed_twice
+from framefeed.recording.features import FieldPath, TextPath
+from framefeed.recording.latest import latest_at, latest_by_pass
+from framefeed.recording.recording import Recording
 from framefeed.recording.sampling import nearest_first
 from framefeed.recording.stream import TopicStream
+from framefeed.recording.times import STAGGER_NS, Grid, clock_times, ticks_over
+from framefeed.recording.visit import from_each, visit
 
-T = TypeVar("T")
-
-# Topics never start and stop together. One that is later or earlier than this has a gap there.
-_STAGGER_NS = 10**9
 # So many messages in a row may come late without the clock having been reset. B-frames make it more.
 _LATE_MESSAGES = 2
+_CORRECT_PATH = "Correct the path in features= or task=, or leave the recording out."
 
 
 class Gap(NamedTuple):
@@ -38,16 +37,6 @@ class Gap(NamedTuple):
     cause: str
 
 
-class Grid(NamedTuple):
-    fps: float
-    clock: str
-    tolerance_s: float
-
-    @property
-    def other_clock(self) -> str:
-        return f'clock="{"capture" if self.clock == "log" else "log"}"'
-
-
 @dataclass(frozen=True)
 class Aligned:
     """The ticks at which every topic has a usable message. All arrays have one row for each."""
@@ -56,15 +45,23 @@ class Aligned:
     starts: IntArray
     """The rows that do not follow the one before by one tick."""
     frame_ids: dict[str, IntArray]
-    values: dict[FieldPath, NDArray[np.float32]]
+    values: dict[FieldPath, NDArray[Any]]
+    """float32 vectors, or for the task's path its place in `sentences`."""
+    sentences: list[str]
     gaps: list[Gap]
+    awaited: str = ""
+    """If there are no rows because a `Latest` topic has no message by the last tick, that topic."""
 
 
 def align(
-    container: Container, streams: Mapping[str, TopicStream], paths: list[FieldPath], grid: Grid
+    recording: Recording, streams: Mapping[str, TopicStream], paths: list[FieldPath], grid: Grid
 ) -> Aligned:
-    """`streams` is by topic. The ticks fall in step with the first topic."""
-    times = _clock_times(container, list(dict.fromkeys([*streams, *(path.topic for path in paths)])), grid)
+    """`streams` is by topic. The ticks fall in step with the first topic that is not taken as `Latest`."""
+    steady = dict.fromkeys([*streams, *(path.topic for path in paths if not path.is_latest)])
+    held = dict.fromkeys(path.topic for path in paths if path.is_latest)
+    times = clock_times(recording, steady, [topic for topic in held if topic in recording.topics], grid)
+    steady_times = {topic: times[topic] for topic in steady}
+    held_times = {topic: times.get(topic, np.empty(0, np.int64)) for topic in held}
     videos = {topic: stream for topic, stream in streams.items() if stream.is_video(range(len(stream)))}
     for stream in videos.values():
         stream.starts(np.zeros(1, np.int64))
@@ -72,7 +69,7 @@ def align(
     aligned = None
     while aligned is None:
         frames = {topic: _frames(stream) for topic, stream in videos.items() if stream.has_extras}
-        aligned = _align(container, streams, videos, paths, grid, times, frames)
+        aligned = _align(recording, streams, videos, paths, grid, steady_times, held_times, frames)
     return aligned
 
 
@@ -84,24 +81,31 @@ def _frames(stream: TopicStream) -> IntArray:
 
 
 def _align(
-    container: Container,
+    recording: Recording,
     streams: Mapping[str, TopicStream],
     videos: Mapping[str, TopicStream],
     paths: list[FieldPath],
     grid: Grid,
     all_times: dict[str, IntArray],
+    held_times: dict[str, IntArray],
     frames: dict[str, IntArray],
 ) -> Aligned | None:
     """`frames` has the messages to choose from, where not all. None if it proves to lack a topic."""
     times = {topic: each[frames[topic]] if topic in frames else each for topic, each in all_times.items()}
-    ticks = _ticks(container.name, times, grid)
-    gaps = _end_gaps(container.name, times)
-    picked, usable = {}, np.ones(len(ticks), bool)
+    ticks = ticks_over(recording.name, times, grid)
+    for topic, times_ns in held_times.items():
+        if not len(times_ns) or not len(ticks := ticks[ticks >= times_ns.min()]):
+            return _awaiting(topic)
+    gaps = _end_gaps(recording.name, times)
+    picked, latest, usable = {}, {}, np.ones(len(ticks), bool)
 
     def leave_out(topic: str, bad: NDArray[np.bool_], cause: Callable[[int], str]) -> None:
         usable[bad] = False
         for first, stop in np.flatnonzero(np.diff(bad, prepend=False, append=False)).reshape(-1, 2).tolist():
-            gaps.append(Gap(container.name, topic, int(ticks[first]), int(ticks[stop - 1]), cause(first)))
+            gaps.append(Gap(recording.name, topic, int(ticks[first]), int(ticks[stop - 1]), cause(first)))
+
+    def resets(topic: str, times_ns: IntArray) -> IntArray:
+        return clock_resets(times_ns, MAX_REORDER if topic in videos else _LATE_MESSAGES)
 
     reset = (
         f"the {grid.clock} clock goes back and passes these times twice (try {grid.other_clock}, or split "
@@ -112,30 +116,27 @@ def _align(
         picked[topic] = frames[topic][nearest] if topic in frames else nearest
         far = np.abs(times_ns[nearest] - ticks) > round(grid.tolerance_s * 1e9)
         leave_out(topic, far, lambda _: f"no message lies within tolerance_s={grid.tolerance_s:g}")
-        leave_out(
-            topic,
-            passed_twice(times_ns, ticks, MAX_REORDER if topic in videos else _LATE_MESSAGES),
-            lambda _: reset,
-        )
+        leave_out(topic, passed_twice(times_ns, ticks, resets(topic, times_ns)), lambda _: reset)
+    first = next(iter(times))
+    leader = _Leader(first, all_times[first], resets(first, all_times[first]), picked[first])
+    for topic, times_ns in held_times.items():
+        latest[topic] = numbers = _latest(recording, topic, times_ns, ticks, leader)
+        if numbers.max() < 0:
+            return _awaiting(topic)
+        usable &= numbers >= 0
+        is_stale = recording.stretches(topic)[numbers] < recording.stretches(first)[leader.picked]
+        leave_out(topic, is_stale & usable, lambda _: "its last message may be lost with the end of a file")
 
     # One pass over the chunks gives the numbers, and finds the keyframes for all epochs to come.
-    wanted = {topic: np.unique(numbers[usable]) for topic, numbers in picked.items()}
+    picks = {path: (latest if path.is_latest else picked)[path.topic] for path in paths}
+    wanted = {}
     for topic, stream in videos.items():
         # Only the next message tells that a picture is decoded ahead of its turn.
-        wanted[topic] = np.union1d(wanted[topic], (wanted[topic] + 1).clip(max=len(stream) - 1))
-    rows: dict[FieldPath, list[NDArray[np.float32]]] = {path: [] for path in paths}
-
-    def read(topic: str, numbers: IntArray) -> None:
-        if topic in streams:
-            streams[topic].starts(numbers)
-        if mine := [path for path in paths if path.topic == topic]:
-            found = _each(container, topic, numbers, lambda message: [path.values(message) for path in mine])
-            with np.errstate(over="ignore"):
-                for path, values in zip(mine, zip(*found)):
-                    rows[path].append(np.array(values, np.float32))
-
-    needs_reading = {*videos, *(path.topic for path in paths)}
-    _visit(container, {topic: wanted[topic] for topic in wanted if topic in needs_reading}, read)
+        numbers = picked[topic][usable]
+        wanted[topic] = np.union1d(numbers, (numbers + 1).clip(max=len(stream) - 1))
+    for path, numbers in picks.items():
+        wanted[path.topic] = np.union1d(wanted.get(path.topic, numbers[:0]), numbers[usable])
+    rows, sentences = _read(recording, streams, paths, wanted)
     if any(stream.has_extras and topic not in frames for topic, stream in videos.items()):
         return None
     for topic, stream in videos.items():
@@ -151,13 +152,73 @@ def _align(
         ticks[kept],
         np.flatnonzero(np.diff(kept, prepend=-2) > 1),
         {topic: picked[topic][kept] for topic in streams},
-        {
-            path: np.concatenate(parts)[wanted[path.topic].searchsorted(picked[path.topic][kept])]
-            for path, parts in rows.items()
-            if parts
-        },
-        sorted(gaps, key=lambda gap: gap.start_ns),
+        {path: values[wanted[path.topic].searchsorted(picks[path][kept])] for path, values in rows.items()},
+        sentences,
+        sorted(gaps, key=attrgetter("start_ns")),
     )
+
+
+def _awaiting(topic: str) -> Aligned:
+    return Aligned(np.empty(0, np.int64), np.empty(0, np.int64), {}, {}, [], [], topic)
+
+
+class _Leader(NamedTuple):
+    """The topic that the ticks are in step with."""
+
+    topic: str
+    times_ns: IntArray
+    resets: IntArray
+    picked: IntArray
+
+
+def _latest(
+    recording: Recording, topic: str, times_ns: IntArray, ticks: IntArray, leader: _Leader
+) -> IntArray:
+    """A topic that seldom speaks cannot show a reset of the clock. Its neighbours in the file do."""
+    if not len(leader.resets):
+        return latest_at(times_ns, ticks)
+    own, theirs = (
+        places.chunks.astype(np.int64) << 32 | places.offsets
+        for places in map(recording.places, (topic, leader.topic))
+    )
+    before, after = (theirs.searchsorted(own) + np.array([[-1], [0]])).clip(0, len(theirs) - 1)
+    is_before = np.abs(leader.times_ns[before] - times_ns) < np.abs(leader.times_ns[after] - times_ns)
+    passes = leader.resets.searchsorted(np.where(is_before, before, after), "right")
+    return latest_by_pass(times_ns, passes, ticks, leader.resets.searchsorted(leader.picked, "right"))
+
+
+def _read(
+    recording: Recording,
+    streams: Mapping[str, TopicStream],
+    paths: list[FieldPath],
+    wanted: dict[str, IntArray],
+) -> tuple[dict[FieldPath, NDArray[Any]], list[str]]:
+    """Each path's values in its topic's `wanted` messages, and the sentences that the task's stand for."""
+    rows: dict[FieldPath, list[NDArray[Any]]] = {path: [] for path in paths}
+    sentences: dict[str, int] = {}
+
+    def read(topic: str, numbers: IntArray) -> None:
+        if topic in streams:
+            streams[topic].starts(numbers)
+        if mine := [path for path in paths if path.topic == topic]:
+            found = from_each(
+                recording,
+                topic,
+                numbers,
+                lambda message: [path.values(message) for path in mine],
+                _CORRECT_PATH,
+            )
+            for path, values in zip(mine, zip(*found)):
+                if isinstance(path, TextPath):
+                    rows[path].append(
+                        np.array([sentences.setdefault(each, len(sentences)) for each in values])
+                    )
+                else:
+                    with np.errstate(over="ignore"):
+                        rows[path].append(np.array(values, np.float32))
+
+    visit(recording, wanted, read)
+    return {path: np.concatenate(parts) for path, parts in rows.items() if parts}, list(sentences)
 
 
 def _check_display_order(stream: TopicStream, times_ns: IntArray, grid: Grid) -> None:
@@ -177,97 +238,13 @@ def _undecodable(stream: TopicStream, frame_ids: IntArray, faults: IntArray, tic
     return f"frame {frame_ids[tick]} cannot be decoded: {stream.why(int(frame_ids[tick]), int(faults[tick]))}"
 
 
-def _clock_times(container: Container, topics: list[str], grid: Grid) -> dict[str, IntArray]:
-    times = {topic: container.places(topic).times_ns for topic in topics}
-    for topic, times_ns in times.items():
-        if not len(times_ns):
-            message, remedy = f"{container.name}: {topic!r} has no messages.", "Leave the recording out."
-            raise BadValueError(message, kind="missing_topic", file=container.name, remedy=remedy)
-    if grid.clock == "capture":
-        times = _capture_times(container, times)
-    for topic, times_ns in times.items():
-        if len(times_ns) > 1 and times_ns.min() == times_ns.max():
-            raise BadValueError(
-                f"{container.name}: all {len(times_ns)} messages of {topic!r} have the same {grid.clock} "
-                f"time, {times_ns[0]} ns.",
-                kind="bad_times",
-                file=container.name,
-                remedy=f"Try {grid.other_clock}, or leave the recording out.",
-            )
-    return times
-
-
-def _capture_times(container: Container, times: dict[str, IntArray]) -> dict[str, IntArray]:
-    stamps = {topic: np.empty_like(times_ns) for topic, times_ns in times.items()}
-
-    def read(topic: str, numbers: IntArray) -> None:
-        stamps[topic][numbers] = _each(container, topic, numbers, capture_time_ns, 'Try clock="log".')
-
-    _visit(container, {topic: np.arange(len(times_ns)) for topic, times_ns in times.items()}, read)
-    return stamps
-
-
-def _ticks(name: str, times: dict[str, IntArray], grid: Grid) -> IntArray:
-    period_ns = 1e9 / grid.fps
-    slack_ns = int(min(grid.tolerance_s * 1e9, period_ns / 2))
-    begin = max(int(times_ns.min()) for times_ns in times.values()) - slack_ns
-    end = min(min(int(times_ns.max()) for times_ns in times.values()) + slack_ns, (1 << 63) - 1)
-    leader = next(iter(times.values()))
-    inside = leader[(leader >= begin) & (leader <= end)]
-    count = int((end - int(inside.min())) / period_ns) + 1 if len(inside) else 0
-    if 0 < count <= MAX_PACKETS:
-        since_ns = np.rint(np.arange(count) * period_ns).astype(np.int64)
-        # A last tick that only the slack lets in must not repeat the first topic's last message.
-        ticks: IntArray = int(inside.min()) + since_ns
-        return ticks[ticks - int(leader.max()) < max(1, min(slack_ns, period_ns / 4))]
-    spans = "; ".join(
-        f"{topic!r} from {t.min() / 1e9:.3f} to {t.max() / 1e9:.3f} s" for topic, t in times.items()
-    )
-    cause = f"make {count} ticks, past the limit of {MAX_PACKETS}" if count else "share no stretch of time"
-    raise BadValueError(
-        f"{name}: on the {grid.clock} clock its topics {cause}: {spans}.",
-        kind="bad_times",
-        file=name,
-        remedy=f"Try {grid.other_clock}, or leave the recording out.",
-    )
-
-
 def _end_gaps(name: str, times: dict[str, IntArray]) -> list[Gap]:
     spans = {topic: (int(times_ns.min()), int(times_ns.max())) for topic, times_ns in times.items()}
     begin, end = min(span[0] for span in spans.values()), max(span[1] for span in spans.values())
     gaps = []
     for topic, (first, last) in spans.items():
-        if first - begin > _STAGGER_NS:
+        if first - begin > STAGGER_NS:
             gaps.append(Gap(name, topic, begin, first, "it starts after the other topics"))
-        if end - last > _STAGGER_NS:
+        if end - last > STAGGER_NS:
             gaps.append(Gap(name, topic, last, end, "it stops before the other topics"))
     return gaps
-
-
-def _visit(container: Container, wanted: dict[str, IntArray], read: Callable[[str, IntArray], None]) -> None:
-    """Call `read` for each topic's sorted message numbers, chunk by chunk, so that each chunk loads once."""
-    chunks = {topic: container.places(topic).chunks[numbers] for topic, numbers in wanted.items()}
-    for chunk in container.read_ahead(
-        sorted({c for each in chunks.values() for c in np.unique(each).tolist()})
-    ):
-        for topic, numbers in wanted.items():
-            first, stop = chunks[topic].searchsorted(np.array([chunk, chunk + 1], np.int32))
-            if first < stop:
-                read(topic, numbers[first:stop])
-
-
-def _each(
-    container: Container, topic: str, numbers: IntArray, pick: Callable[[Any], T], hint: str = ""
-) -> list[T]:
-    found = []
-    for number in numbers.tolist():
-        try:
-            found.append(pick(container.message(topic, number)[1]))
-        except MessageError as error:
-            raise BadValueError(
-                f"{container.name}, topic {topic!r}, message {number}: {error}.",
-                kind=error.kind,
-                file=container.name,
-                remedy=hint or "Correct features=, or leave the recording out.",
-            ) from None
-    return found

@@ -1,6 +1,6 @@
 """Which keyframe each message of a video topic decodes from, worked out only where it is asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.recording.headers import HEAD_BYTES, NEEDED_SETS, FragmentError, Headers, ParameterSet, Role
-from framefeed.recording.labels import Label
+from framefeed.recording.keeping import Record
+from framefeed.recording.labels import Doubt, Label
 from framefeed.recording.messages import MessageError
 from framefeed.recording.references import follows, is_field, shows_before
 
@@ -22,6 +23,7 @@ _MAX_LOOK_BACK = 64
 _WHOLE = 1
 # FFmpeg's decoders for these seldom notice that a picture stops early.
 _HEEDLESS = ("hevc", "vp9")
+_COLUMNS = ("_headers_id", "_heads", "_sequence", "_sets_id", "_anchor", "_roles", "_ending")
 
 
 class Fault(IntEnum):
@@ -39,18 +41,18 @@ class Fault(IntEnum):
 class _Table(Generic[T]):
     """Numbers distinct values from 1."""
 
-    def __init__(self) -> None:
-        self._values: list[T] = []
-        self._ids: dict[T, int] = {}
+    def __init__(self, values: Iterable[T] = ()) -> None:
+        self.values = list(values)
+        self._ids = {value: number for number, value in enumerate(self.values, 1)}
 
     def id_of(self, value: T) -> int:
         if value not in self._ids:
-            self._values.append(value)
-            self._ids[value] = len(self._values)
+            self.values.append(value)
+            self._ids[value] = len(self.values)
         return self._ids[value]
 
     def __getitem__(self, number: Any) -> T:
-        return self._values[int(number) - 1]
+        return self.values[int(number) - 1]
 
 
 class Chain:
@@ -58,7 +60,8 @@ class Chain:
 
     `inspect` gives a message's headers, head and sequence number. `lost_before` says whether a skip in
     those numbers just before a message is a loss. `is_prompt` says whether a message was logged right after
-    the one before it, and `shares_chunk` whether it is read along with that one.
+    the one before it, and `shares_chunk` whether it is read along with that one. `breaks` are the messages
+    that are known to follow a loss.
     """
 
     def __init__(
@@ -68,11 +71,13 @@ class Chain:
         lost_before: Callable[[int], bool],
         is_prompt: Callable[[int], bool],
         shares_chunk: Callable[[int], bool],
+        breaks: frozenset[int],
     ) -> None:
         self._inspect = inspect
         self._lost_before = lost_before
         self._is_prompt = is_prompt
         self._shares_chunk = shares_chunk
+        self._breaks = breaks
         self.has_extras = False
         """Whether any message seen so far is no frame."""
         self.uneven_at: int | None = None
@@ -91,6 +96,34 @@ class Chain:
         """`_WHOLE` if the messages after a picture's show nothing of it to be missing, or else a `Fault`."""
         self._headers: _Table[Headers] = _Table()
         self._sets: _Table[tuple[ParameterSet, ...]] = _Table()
+
+    def learnt(self) -> Record:
+        header = {
+            "facts": (self.has_extras, self.uneven_at, self._has_whole_key),
+            "headers": [
+                (*each[:3], _spelt(each.sets_before), _spelt(each.sets_after), each.pictures)
+                for each in self._headers.values
+            ],
+            "sets": list(map(_spelt, self._sets.values)),
+        }
+        return Record(header, [getattr(self, name) for name in _COLUMNS] if self._headers.values else [])
+
+    def recall(self, learnt: Record) -> None:
+        header = learnt.header
+        self.has_extras, self.uneven_at, self._has_whole_key = header["facts"]
+        self._headers = _Table(
+            Headers(
+                Label(*label)._replace(doubt=doubt and Doubt(*doubt)),
+                Role(role),
+                is_reference,
+                _read(before),
+                _read(after),
+                count,
+            )
+            for (*label, doubt), role, is_reference, before, after, count in header["headers"]
+        )
+        self._sets = _Table(map(_read, header["sets"]))
+        vars(self).update(zip(_COLUMNS, learnt.arrays))
 
     def unseen(self, numbers: IntArray) -> IntArray:
         unseen: IntArray = numbers[self._headers_id[numbers] == 0]
@@ -241,7 +274,9 @@ class Chain:
         return headers.pictures == 2 and headers.codec == "h264" and is_field(self.sets(key), head)
 
     def _skips(self, number: int) -> bool:
-        """Whether the sequence numbers show a loss just before this message."""
+        """Whether the files or the sequence numbers show a loss just before this message."""
+        if number in self._breaks:
+            return True
         return self._sequence.item(number) - self._sequence.item(number - 1) > 1 and self._lost_before(number)
 
     def _follows(self, number: int, key: int) -> bool:
@@ -291,6 +326,14 @@ class Chain:
                         sets = _updated(sets, headers.sets_after)
             self._sets_id[key] = self._sets.id_of(sets)
         return self._sets[self._sets_id[key]]
+
+
+def _spelt(sets: tuple[ParameterSet, ...]) -> list[tuple[int, int, str]]:
+    return [(kind, number, data.hex()) for kind, number, data in sets]
+
+
+def _read(spelt: list[tuple[int, int, str]]) -> tuple[ParameterSet, ...]:
+    return tuple((kind, number, bytes.fromhex(data)) for kind, number, data in spelt)
 
 
 def _are_extra(roles: NDArray[np.uint8]) -> NDArray[np.bool_]:

@@ -39,13 +39,15 @@ def jumps(times_ns: IntArray) -> IntArray:
     return found
 
 
-def passed_twice(times_ns: IntArray, ticks: IntArray, late_messages: int) -> NDArray[np.bool_]:
-    """Which ticks lie among, or next to, messages from both before and after a reset of the clock.
-
-    The clock was reset where it goes back, and stays behind for more than `late_messages` messages.
-    """
+def clock_resets(times_ns: IntArray, late_messages: int) -> IntArray:
+    """The messages at which the clock goes back, and stays behind for more than `late_messages` messages."""
     back = np.flatnonzero(np.diff(times_ns[:-late_messages]) < 0)
-    resets = back[times_ns[back + 1 + late_messages] <= times_ns[back]] + 1
+    resets: IntArray = back[times_ns[back + 1 + late_messages] <= times_ns[back]] + 1
+    return resets
+
+
+def passed_twice(times_ns: IntArray, ticks: IntArray, resets: IntArray) -> NDArray[np.bool_]:
+    """Which ticks lie among, or next to, messages from both before and after a reset of the clock."""
     if not len(resets):
         return np.zeros(len(ticks), bool)
     order = np.argsort(times_ns, kind="stable")

@@ -1,9 +1,9 @@
 """One MCAP file: its topics, where their messages lie, and the messages themselves."""
 
 import uuid
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,19 +18,19 @@ from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.recording import records
 from framefeed.recording.chunks import LimitError, check_size, unpacked
+from framefeed.recording.keeping import KeptLayout, key_of, load_record, save_layout
 from framefeed.recording.layout import Layout
 from framefeed.recording.messages import MessageError, decoder_for
 from framefeed.recording.records import MAGIC, MESSAGE_HEAD, PREFIX, Places, RecordError
 from framefeed.recording.scan import ScannedLayout
 from framefeed.recording.summary import IndexedLayout, NotIndexedError
 from framefeed.storage import formats
-from framefeed.storage.source import Access, Buffer, Location, Source
+from framefeed.storage.source import Buffer, Source
 
 # Decompressed chunks of all recordings in the process. Two are kept however large they are.
 KEPT_CHUNK_BYTES = 16 << 20
-_AHEAD_BYTES = KEPT_CHUNK_BYTES // 4
-_AHEAD_CHUNKS = 16
-_WANTED = "an MCAP recording"
+WANTED = "an MCAP recording"
+_REWRITE = "Rewrite it with `mcap compress`, or cut it with `mcap filter`."
 _HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
 """A message record's opcode, length, channel, sequence number, log time and publish time."""
 
@@ -43,100 +43,117 @@ _announced: ProcessLocal[WeakValueDictionary[tuple[int, int], Callable[[], Buffe
 )
 
 
-def open_recording(location: Location, access: Access) -> "Container":
-    return Container(formats.open_file(location, access, _WANTED))
-
-
 class Container:
     """Thread-safe, fork-safe, and pickles with the indexes that it has read."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, recording: str) -> None:
+        """`recording` is the name of the file, or of the folder that it is a part of."""
         self.source = source
         self.name = source.name
+        self.key = key_of(source)
+        """What its layout is kept under, if it can be kept."""
+        self._recording = recording
         self._places: dict[str, Places] = {}
         self._runs: dict[str, list[range]] = {}
-        """For each topic, the message numbers from the first to the last of each channel."""
+        """For each topic with several channels, the message numbers from the first to the last of each."""
+        self._unkept: dict[int, Places] = {}
+        """By channel, what has been read from the indexes."""
         self._decoders: ProcessLocal[dict[int, Callable[[Buffer], Any]]] = ProcessLocal(dict)
         self._checked: set[tuple[str, int]] = set()
         self._token = uuid.uuid4().int
         with self._refusing():
-            _check_magic(source)
-            self._layout = self._open()
+            self.layout = self._open()
+        self._warn()
         self.topics: dict[str, list[int]] = defaultdict(list)
         """Each topic's channels. A publisher that starts again may get a new one."""
-        for channel_id, channel in self._layout.definitions.channels.items():
+        for channel_id, channel in self.layout.definitions.channels.items():
             self.topics[channel.topic].append(channel_id)
-        self.topics = dict(sorted(self.topics.items()))
+        self.topics = dict(self.topics)
 
     def _open(self) -> Layout:
+        record = load_record("layout", self.key)
+        # Only after its first read can a local file tell a rewrite from a chmod.
+        if not (record and self.source.is_remote):
+            _check_magic(self.source)
+        if record:
+            return KeptLayout(self.source, record)
         try:
             return IndexedLayout(self.source)
         except NotIndexedError:
-            return self._scan(None)
+            return self._scan("")
         except RecordError as error:
-            return self._scan(error)
+            return self._scan(str(error))
 
-    def _scan(self, fault: RecordError | None) -> Layout:
-        layout = ScannedLayout(self.source)
-        remedy = "`mcap recover` writes a complete file."
+    def _scan(self, fault: str) -> Layout:
+        layout = ScannedLayout(self.source, fault)
+        places = {channel: layout.places(channel) for channel in sorted(layout.used_channels)}
+        save_layout(self.key, layout, places, self._recording)
+        return layout
+
+    def keep(self) -> None:
+        """Spare later runs the indexes that have been read."""
+        layout, unkept, self._unkept = self.layout, self._unkept, {}
+        kept = layout.kept_places if isinstance(layout, KeptLayout) else {}
+        if not layout.is_scanned and (unkept.keys() - kept.keys() or not isinstance(layout, KeptLayout)):
+            save_layout(self.key, layout, kept | unkept, self._recording)
+
+    def _warn(self) -> None:
+        fault, cut, remedy = self.layout.fault, self.layout.cut, "`mcap recover` writes a complete file."
         if fault:
             cause = f"{self.name} was read from end to end to find its messages, because {fault}."
-            warn_of(BadValueError(cause, kind="no_summary", file=self.name, remedy=remedy), stacklevel=3)
-        if layout.cut is not None:
+            warn_of(BadValueError(cause, kind="no_summary", file=self.name, remedy=remedy), stacklevel=5)
+        if cut is not None:
             cause = (
-                f"{self.name} was cut off at byte {layout.cut.written} of {self.source.size}, with no "
-                f"footer. Its whole messages are read, as far as the record at byte {layout.cut.record}."
+                f"{self.name} was cut off at byte {cut.written} of {self.source.size}, with no "
+                f"footer. Its whole messages are read, as far as the record at byte {cut.record}."
             )
-            warn_of(BadValueError(cause, kind="cut_short", file=self.name, remedy=remedy), stacklevel=3)
-        return layout
+            warn_of(BadValueError(cause, kind="cut_short", file=self.name, remedy=remedy), stacklevel=5)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
         try:
             yield
+        except LimitError as error:
+            raise _refusal(self.name, str(error), "unsupported", _REWRITE) from None
         except RecordError as error:
-            kind, remedy = "damaged", "Rewrite it with `mcap recover`."
-            if isinstance(error, LimitError):
-                kind, remedy = (
-                    "unsupported",
-                    "Rewrite it with `mcap compress`, or cut it with `mcap filter`.",
-                )
-            raise _refusal(self.name, str(error), kind, remedy) from None
+            raise _refusal(self.name, str(error), "damaged", "Rewrite it with `mcap recover`.") from None
 
     def type_names(self, topic: str) -> list[str]:
         """The schema names of those channels of the topic that have messages."""
-        layout = self._layout
-        channels = [channel for channel in self._channels(topic) if channel in layout.used_channels]
+        layout = self.layout
+        channels = [channel for channel in self.topics.get(topic, ()) if channel in layout.used_channels]
         return sorted({layout.definitions.schema_of(channel).name for channel in channels})
 
-    def _channels(self, topic: str) -> list[int]:
-        if not isinstance(topic, str) or topic not in self.topics:
-            raise BadValueError(
-                f"{self.name}: there is no topic {topic!r}.",
-                kind="missing_topic",
-                file=self.name,
-                remedy=f"Choose from {list(self.topics)}.",
-            )
-        return self.topics[topic]
-
     def places(self, topic: str) -> Places:
-        channels = self._channels(topic)
+        """None at all for a topic that the file lacks."""
         if topic not in self._places:
+            channels = self.topics.get(topic, [])
             with self._refusing():
                 try:
-                    parts = [self._layout.places(channel) for channel in channels]
+                    parts = [self.layout.places(channel) for channel in channels]
                 except RecordError as error:
                     # The summary accounts for every chunk, so a scan gives them the same numbers.
-                    self._layout = self._scan(error)
-                    parts = [self._layout.places(channel) for channel in channels]
+                    self.layout = self._scan(str(error))
+                    self._warn()
+                    parts = [self.layout.places(channel) for channel in channels]
                 if sum(len(part.times_ns) for part in parts) > MAX_PACKETS:
-                    raise LimitError(f"{topic!r} is past the limit of {MAX_PACKETS} messages")
+                    raise too_many_messages(self.name, topic)
                 places = records.merged(parts)
                 if places.times_ns.min(initial=0) < 0:
                     raise RecordError(f"a log time of {topic!r} does not fit a signed 64-bit integer")
-            self._runs[topic] = [_run(part, places) for part in parts if len(part.times_ns)]
+            self._unkept.update(zip(channels, parts))
+            self._runs[topic] = [
+                _run(part, places) for part in parts if len(parts) > 1 and len(part.times_ns)
+            ]
             self._places.setdefault(topic, places)
         return self._places[topic]
+
+    def span_ns(self) -> tuple[int, int] | None:
+        """The first and last log time, if it has any message."""
+        times = [each for topic in self.topics if len(each := self.places(topic).times_ns)]
+        if not times:
+            return None
+        return min(int(each.min()) for each in times), max(int(each.max()) for each in times)
 
     def is_shared(self, topic: str, number: int) -> bool:
         """Whether a message lies where two channels take turns on its topic."""
@@ -154,37 +171,8 @@ class Container:
         """The number that the writer gave a message, or a `MessageError`."""
         return int(MESSAGE_HEAD.unpack_from(self._body(topic, number))[1])
 
-    def lost_before(self, topic: str, number: int) -> bool:
-        """Whether sequence numbers that skip just before a message stand for lost messages of its topic.
-
-        Some writers count all topics together, and other topics may have been filtered out since. So the
-        topic must count by ones beside the skip, and the messages in between must not hold those numbers.
-        """
-        places = self.places(topic)
-        around = {}
-        for each in range(max(number - 2, 0), min(number + 2, len(places.times_ns))):
-            with suppress(MessageError):
-                around[each] = self.sequence(topic, each)
-        if not any(around.get(n) == around.get(n - 1, -2) + 1 for n in (number - 1, number + 1)):
-            return False
-        with suppress(MessageError, RecordError):
-            begin, end = (tuple(int(column[n]) for column in places[1:]) for n in (number - 1, number))
-            return any(
-                found != due for due, found in enumerate(self._sequences(begin, end), around[number - 1])
-            )
-        return True
-
-    def _sequences(self, begin: tuple[int, ...], end: tuple[int, ...]) -> Iterator[int]:
-        """Of all topics' messages from one (chunk, offset) to another, with both."""
-        for chunk in range(begin[0], end[0] + 1):
-            skipped = begin[1] if chunk == begin[0] else 0
-            for offset, opcode, body in records.walk(self._chunk(chunk)[skipped:]):
-                if opcode == records.MESSAGE:
-                    yield int.from_bytes(body[2:6], "little")
-                if (chunk, skipped + offset) >= end:
-                    return
-
-    def _chunk(self, chunk: int) -> memoryview:
+    def chunk(self, chunk: int) -> memoryview:
+        """Its records, or a `MessageError`."""
         data = _chunks.get().get((self._token, chunk), partial(self._load, chunk))
         if isinstance(data, str):
             raise MessageError(data)
@@ -193,7 +181,7 @@ class Container:
     def _body(self, topic: str, number: int) -> memoryview:
         places = self.places(topic)
         chunk, offset = places.chunks.item(number), places.offsets.item(number)
-        data = self._chunk(chunk)
+        data = self.chunk(chunk)
         if (topic, chunk) not in self._checked:
             first, stop = places.chunks.searchsorted(np.array([chunk, chunk + 1], np.int32))
             if not _agree(data, places.offsets[first:stop], places.times_ns[first:stop], self.topics[topic]):
@@ -202,7 +190,7 @@ class Container:
         return data[offset + PREFIX.size :][: PREFIX.unpack_from(data, offset)[1]]
 
     def _decoded(self, channel_id: int, payload: Buffer) -> tuple[str, Any]:
-        definitions, decoders = self._layout.definitions, self._decoders.get()
+        definitions, decoders = self.layout.definitions, self._decoders.get()
         if channel_id not in definitions.channels:
             raise MessageError("its channel is never defined")
         schema = definitions.schema_of(channel_id)
@@ -211,11 +199,11 @@ class Container:
         try:
             return schema.name, decoders[channel_id](payload)
         except MessageError as error:
-            raise formats.wrong_message(payload, self.name, _WANTED) or error from None
+            raise formats.wrong_message(payload, self.name, WANTED) or error from None
 
     def _load(self, chunk: int) -> Buffer | str:
         """A chunk's records, or what is wrong with it, which is as worth keeping."""
-        offset, length = self._layout.chunk_ranges[chunk].tolist()
+        offset, length = self.layout.chunk_ranges[chunk].tolist()
         try:
             check_size("it", length)
             complete = _announced.get().pop((self._token, chunk), None)
@@ -225,28 +213,11 @@ class Container:
 
     def announce(self, chunk: int) -> object:
         """Set slow storage fetching a chunk that is not in memory, for as long as the result is kept."""
-        key, (offset, length) = (self._token, chunk), self._layout.chunk_ranges[chunk].tolist()
+        key, (offset, length) = (self._token, chunk), self.layout.chunk_ranges[chunk].tolist()
         if length > records.MAX_RECORD_BYTES or _chunks.get().peek(key) is not None:
             return None
         announced = _announced.get()
         return announced.get(key) or announced.setdefault(key, self.source.start_read(offset, length))
-
-    def read_ahead(self, chunks: Iterable[int]) -> Iterator[int]:
-        """Yield each chunk's number once it is in memory, while slow storage fetches the next few."""
-        cache = _chunks.get()
-        started: deque[tuple[int, int, object]] = deque()
-
-        def finish() -> int:
-            chunk = started[0][0]
-            cache.get((self._token, chunk), partial(self._load, chunk))
-            return started.popleft()[0]
-
-        for chunk in chunks:
-            started.append((chunk, int(self._layout.chunk_ranges[chunk, 1]), self.announce(chunk)))
-            while len(started) > _AHEAD_CHUNKS or sum(each[1] for each in started) > _AHEAD_BYTES:
-                yield finish()
-        while started:
-            yield finish()
 
 
 def _run(part: Places, whole: Places) -> range:
@@ -271,7 +242,11 @@ def _agree(data: Buffer, offsets: NDArray[np.int32], times_ns: IntArray, channel
 
 
 def _refusal(name: str, cause: str, kind: str, remedy: str) -> BadValueError:
-    return BadValueError(f"{name} cannot be read as {_WANTED}: {cause}.", kind=kind, file=name, remedy=remedy)
+    return BadValueError(f"{name} cannot be read as {WANTED}: {cause}.", kind=kind, file=name, remedy=remedy)
+
+
+def too_many_messages(name: str, topic: str) -> BadValueError:
+    return _refusal(name, f"{topic!r} is past the limit of {MAX_PACKETS} messages", "unsupported", _REWRITE)
 
 
 def _check_magic(source: Source) -> None:
@@ -285,4 +260,4 @@ def _check_magic(source: Source) -> None:
         cause = f"it begins with {head!r}, so it is of another version, or was copied as text"
         raise _refusal(source.name, cause, "unsupported", "Give a file of MCAP version 0, byte for byte.")
     cause, remedy = "it does not begin as an MCAP file does", "Give the path of an .mcap file."
-    raise formats.wrong_file(source, _WANTED) or _refusal(source.name, cause, "wrong_format", remedy)
+    raise formats.wrong_file(source, WANTED) or _refusal(source.name, cause, "wrong_format", remedy)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,22 +13,34 @@ from framefeed.arguments import one_of, seconds
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import PixelFormat, unit_floats
-from framefeed.errors import BadTypeError, BadValueError, warn_of
+from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
+from framefeed.executor import map_parallel
 from framefeed.loading.dataset import Augments, ImageSize, Look, SampleDataset, frame_cache
 from framefeed.loading.items import ImageTransforms
+from framefeed.loading.meta import Meta
 from framefeed.loading.samples import Camera, Samples
 from framefeed.loading.windows import window_steps
-from framefeed.recording.align import Aligned, Gap, Grid, align
-from framefeed.recording.container import Container, open_recording
-from framefeed.recording.features import FieldPath
+from framefeed.recording.align import Aligned, Gap
+from framefeed.recording.bags import Parts, find_parts
+from framefeed.recording.features import FieldPath, TextPath
+from framefeed.recording.kept_alignment import kept_alignment
+from framefeed.recording.latest import Latest
+from framefeed.recording.recording import Recording
 from framefeed.recording.sampling import checked_fps
 from framefeed.recording.source import COUNTING_KEYS, RecordingSource
+from framefeed.recording.stats import recording_stats
 from framefeed.recording.stream import TopicStream, camera_topics
+from framefeed.recording.times import Grid
+from framefeed.storage.read_only import lies_in
 from framefeed.storage.source import Access, ByteSpan, Location
+from framefeed.storage.urls import scheme_of
 from framefeed.storage.versions import files_of
+
+Field: TypeAlias = str | Latest
 
 DEFAULT_TOLERANCE_TICKS = 0.75
 _OFFSET_TOLERANCE_S = 1e-4
+_OPENED_AT_ONCE = 32
 
 
 class Span(NamedTuple):
@@ -60,14 +72,16 @@ class RecordingDataset(SampleDataset):
     and pickles. The caller owns every array that it returns.
 
     Args, beyond those of `LeRobotDataset`:
-        paths: One recording, or several.
+        paths: One recording, or several. Each is an MCAP file or a rosbag2 folder.
         cameras: Topics, or a dict from item key to topic. The default is all of the first recording's.
         features: From item key to a path such as "/joint_states.position", or a list of paths to join.
+            `Latest(path)` takes the last message at or before each tick.
         clock: "log" for when a message was recorded, or "capture" for the time that it carries.
         tolerance_s: How far from its tick a message may lie. The default is 0.75 / fps.
         on_gap: Where a topic has no usable message, "split" ends the episode, warns, and lists the place
             in `gaps`. "raise" refuses the recording.
-        task: The items' `task`, for all recordings or as a list with one for each.
+        task: The items' `task`: a sentence, or a `Latest` with the path to one. Or a list with one of those
+            for each recording.
     """
 
     def __init__(
@@ -75,13 +89,14 @@ class RecordingDataset(SampleDataset):
         paths: Location | Iterable[Location],
         fps: float,
         cameras: Sequence[str] | Mapping[str, str] | None = None,
-        features: Mapping[str, str | Sequence[str]] | None = None,
+        features: Mapping[str, Field | Sequence[Field]] | None = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
         *,
+        delta_steps: Mapping[str, Iterable[int]] | None = None,
         clock: str = "log",
         tolerance_s: float | None = None,
         on_gap: str = "split",
-        task: str | Sequence[str] = "",
+        task: Field | Sequence[Field] = "",
         image_transforms: ImageTransforms = None,
         return_uint8: bool = False,
         depth_output_unit: str = "mm",
@@ -106,21 +121,27 @@ class RecordingDataset(SampleDataset):
             "tolerance_s", DEFAULT_TOLERANCE_TICKS / fps if tolerance_s is None else tolerance_s
         )
         locations = _listed(paths)
-        tasks = [task] * len(locations) if isinstance(task, str) or not np.iterable(task) else list(task)
-        if len(tasks) != len(locations) or not all(isinstance(each, str) for each in tasks):
-            raise BadValueError(
-                f"task must be a sentence, or one for each of the {len(locations)} recordings."
-            )
+        tasks = _listed_tasks(task, len(locations))
         engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        access = Access(engine.counters, storage_options)
-        first = open_recording(locations[0], access)
+        recordings = list(map(Recording, _found(locations, Access(engine.counters, storage_options))))
+        first = recordings[0]
         name = first.name if len(locations) == 1 else f"{first.name} and {len(locations) - 1} more"
         topics = _camera_topics(cameras, first)
-        fields = _field_paths(features, first)
+        # A topic that is published only on a change may be absent from the first recording.
+        all_topics = sorted({topic for recording in recordings for topic in recording.topics})
+        fields = _field_paths(features, first, all_topics)
         keys = [*topics, *fields, *COUNTING_KEYS]
         if len({*keys, "task"}) <= len(keys) or not (topics or fields):
             raise BadValueError(f"{name}: cameras and features must give one or more distinct keys: {keys}.")
-        steps = window_steps(delta_timestamps, keys, fps, _OFFSET_TOLERANCE_S, name)
+        every_path = [path for each in fields.values() for path in each]
+        if not topics and all(path.is_latest for path in every_path):
+            raise BadValueError(
+                f"{name}: every feature is a Latest, so nothing says when the ticks begin and end.",
+                remedy="Add a camera, or a feature whose topic is published steadily.",
+            )
+        task_paths = [each if isinstance(each, str) else TextPath(each, all_topics, name) for each in tasks]
+        steps = window_steps(delta_timestamps, keys, fps, _OFFSET_TOLERANCE_S, name, delta_steps)
+        _check_cache_dir(cache_dir, recordings)
 
         grid = Grid(float(fps), clock, self.tolerance_s)
         streams: list[dict[str, TopicStream]] = []
@@ -128,27 +149,32 @@ class RecordingDataset(SampleDataset):
         self.spans: list[Span] = []
         """One for each episode, in the order of `episode_index`."""
         parts: list[Aligned] = []
-        is_remote = False
-        for location in locations:
-            container = open_recording(location, access) if parts else first
-            is_remote |= container.source.is_remote
-            streams.append({topic: TopicStream(container, topic) for topic in topics.values()})
-            every_path = [path for each in fields.values() for path in each]
-            parts.append(part := align(container, streams[-1], every_path, grid))
+        for recording, its_task in zip(recordings, task_paths):
+            streams.append({topic: TopicStream(recording, topic) for topic in topics.values()})
+            its_paths = every_path if isinstance(its_task, str) else [*every_path, its_task]
+            parts.append(part := kept_alignment(recording, streams[-1], its_paths, grid))
             self.gaps += part.gaps
             if part.gaps and on_gap == "raise":
                 raise _gap_error("", part.gaps[0], 'Pass on_gap="split" to go round it.')
             lengths = np.diff(part.starts, append=len(part.times_ns)).tolist()
-            self.spans += map(partial(Span, container.name), part.times_ns[part.starts].tolist(), lengths)
+            self.spans += map(partial(Span, recording.name), part.times_ns[part.starts].tolist(), lengths)
+        silent = [
+            (recording.name, part.awaited) for recording, part in zip(recordings, parts) if part.awaited
+        ]
         if not self.spans:
-            raise _gap_error(f"{name} gives no samples. ", self.gaps[0])
+            lead = f"{name} gives no samples. "
+            raise _gap_error(lead, self.gaps[0]) if self.gaps else _silence_error(lead, *silent[0])
         if self.gaps:
             lead = "gap(s) give no samples, and episodes end at them; `gaps` lists them all. "
             warn_of(_gap_error(f"{len(self.gaps)} {lead}", self.gaps[0]))
+        if silent:
+            lead = f"No samples come from {counted(len(silent), 'recording')}, which `spans` leaves out. "
+            warn_of(_silence_error(lead, *silent[0]))
 
-        self.tasks = list(dict.fromkeys(tasks))
+        is_remote = any(recording.is_remote for recording in recordings)
+        source = RecordingSource(name, fps, streams, parts, topics, fields, task_paths, is_remote)
+        self.tasks = list(source.sentences)
         """The distinct tasks, in the order of `task_index`."""
-        source = RecordingSource(name, fps, streams, parts, topics, fields, tasks, is_remote)
 
         shapes = {key: source.first_shape(key, engine) for key in topics}
         for by_topic in streams:
@@ -174,11 +200,16 @@ class RecordingDataset(SampleDataset):
                 "names": names if len(names) == width else None,
             }
         frames = sum(len(stream) for each in streams for stream in each.values())
-        files = partial(files_of, [stream.identity for each in streams for stream in each.values()])
+        files = partial(files_of, [file.source.identity for each in recordings for file in each.files])
         kept = frame_cache(name, cache, cache_dir, frames, len(streams) * len(topics), look, views, files)
-        super().__init__(
-            Samples(source, views, steps, kept), engine, array_type, image_transforms, storage_options
-        )
+        samples = Samples(source, views, steps, kept)
+        super().__init__(samples, engine, array_type, image_transforms, storage_options)
+        counting = {
+            key: {"dtype": dtype, "shape": (1,), "names": None} for key, dtype in COUNTING_KEYS.items()
+        }
+        stats = partial(recording_stats, samples, decode_parallelism, engine.counters)
+        depth_keys = [key for key, view in views.items() if view.is_depth]
+        self.meta = Meta(self.features | counting, fps, source.edges, stats, depth_keys)
 
     @property
     def num_frames(self) -> int:
@@ -195,11 +226,35 @@ class RecordingDataset(SampleDataset):
 def _listed(paths: Any) -> list[Location]:
     is_one = isinstance(paths, str | bytes | os.PathLike | ByteSpan) or not np.iterable(paths)
     if not (locations := [paths] if is_one else list(paths)):
-        raise BadValueError("paths is empty. Give one or more MCAP files.")
+        raise BadValueError("paths is empty. Give one or more MCAP files or rosbag2 folders.")
     return locations
 
 
-def _camera_topics(cameras: Any, first: Container) -> dict[str, str]:
+def _listed_tasks(task: Any, count: int) -> list[Field]:
+    tasks = [task] * count if isinstance(task, str) or not np.iterable(task) else list(task)
+    if len(tasks) != count or not all(isinstance(each, str | Latest) for each in tasks):
+        raise BadValueError(
+            f"task must be a sentence or a Latest, or one for each of the {count} recordings."
+        )
+    return tasks
+
+
+def _found(locations: list[Location], access: Access) -> list[Parts]:
+    is_remote = any(isinstance(each, str) and scheme_of(each) for each in locations)
+    width = _OPENED_AT_ONCE if is_remote else 1
+    return map_parallel("recordings", width, partial(find_parts, access=access), locations)
+
+
+def _check_cache_dir(cache_dir: Any, recordings: list[Recording]) -> None:
+    if isinstance(cache_dir, str | os.PathLike):
+        for name in (each.name for each in recordings if each.is_folder and not each.is_remote):
+            if lies_in(os.path.expanduser(cache_dir), name):
+                raise BadValueError(
+                    f"cache_dir {cache_dir} lies inside {name}, which is never written to. Move it."
+                )
+
+
+def _camera_topics(cameras: Any, first: Recording) -> dict[str, str]:
     if cameras is None:
         cameras = camera_topics(first)
     if isinstance(cameras, Mapping):
@@ -214,16 +269,22 @@ def _camera_topics(cameras: Any, first: Container) -> dict[str, str]:
     return dict(pairs)
 
 
-def _field_paths(features: Any, first: Container) -> dict[str, list[FieldPath]]:
+def _field_paths(features: Any, first: Recording, all_topics: list[str]) -> dict[str, list[FieldPath]]:
     if not isinstance(features, Mapping | None) or not all(isinstance(key, str) for key in features or {}):
         raise BadTypeError('features must be a dict, such as {"action": "/joint_commands.position"}.')
     return {
         key: [
-            FieldPath(text, first.topics, first.name)
+            FieldPath(text, all_topics if isinstance(text, Latest) else first.topics, first.name)
             for text in (texts if isinstance(texts, list | tuple) and texts else [texts])
         ]
         for key, texts in (features or {}).items()
     }
+
+
+def _silence_error(lead: str, recording: str, topic: str) -> BadValueError:
+    message = f"{lead}{recording}: the Latest topic {topic!r} has no message at or before any tick."
+    remedy = "Publish its first value when recording begins, or leave the recording out."
+    return BadValueError(message, kind="missing_topic", file=recording, remedy=remedy)
 
 
 def _gap_error(lead: str, gap: Gap, remedy: str | None = None) -> BadValueError:

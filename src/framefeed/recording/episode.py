@@ -1,4 +1,4 @@
-"""`Episode`: frames and timestamps of one MCAP recording."""
+"""`Episode`: frames and timestamps of one recording."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,9 +7,10 @@ from framefeed.arguments import IntArray, checked_indices
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadTypeError, BadValueError
+from framefeed.recording.bags import find_parts
 from framefeed.recording.cameras import CAMERA_TYPES
-from framefeed.recording.container import open_recording
 from framefeed.recording.frames import FrameSequence
+from framefeed.recording.recording import Recording
 from framefeed.recording.sampling import sampled_frames
 from framefeed.recording.stream import TopicStream, camera_topics
 from framefeed.storage.source import Access, Location
@@ -18,7 +19,7 @@ from framefeed.video.video import Video
 
 
 class Episode:
-    """One MCAP recording.
+    """One recording: an MCAP file, or a rosbag2 folder of them.
 
     Frame n of a camera is the picture in its topic's nth message, in file order. An `Episode` is
     thread-safe, survives a fork, pickles, and holds no open file. The caller owns every array that it
@@ -39,7 +40,7 @@ class Episode:
         hardware_decode: str = "auto",
     ) -> None:
         self._engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        self._container = open_recording(source, Access(self._engine.counters, storage_options))
+        self._container = Recording(find_parts(source, Access(self._engine.counters, storage_options)))
         self._streams: dict[str, TopicStream] = {}
 
     @property

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.errors import BadValueError
+from framefeed.recording.latest import Latest
 from framefeed.recording.messages import MessageError, field, field_names, optional_field
 
 MAX_FEATURE_VALUES = 1 << 16
@@ -17,7 +18,9 @@ _MAX_DEPTH = 32
 class FieldPath:
     """A topic and the way to numbers in its messages. The first message fixes their count and order."""
 
-    def __init__(self, text: Any, topics: Collection[str], source: str) -> None:
+    def __init__(self, given: Any, topics: Collection[str], source: str) -> None:
+        self.is_latest = isinstance(given, Latest)
+        text = given.path if self.is_latest else given
         fitting = [
             topic
             for topic in topics
@@ -42,7 +45,15 @@ class FieldPath:
         self._keys: list[list[Any]] | None = None
         """The keys of the first message's maps, in the order of their numbers."""
 
-    def values(self, message: Any) -> list[float]:
+    def learnt(self) -> Any:
+        """What messages have fixed so far, as JSON holds it."""
+        return self.names, self.width, list(self._orders.items()), self._keys
+
+    def recall(self, learnt: Any) -> None:
+        self.names, self.width, orders, self._keys = learnt
+        self._orders = dict(orders)
+
+    def _follow(self, message: Any) -> tuple[Any, "_Joints | None"]:
         value, joints = message, None
         for position, step in enumerate(self._steps):
             if isinstance(step, str):
@@ -53,6 +64,10 @@ class FieldPath:
                 value, joints = _in_order(value[step], joints)
             else:
                 raise MessageError(f"{self.text!r} asks for element {step} of something that has none such")
+        return value, joints
+
+    def values(self, message: Any) -> Any:
+        value, joints = self._follow(message)
         keys: list[list[Any]] = []
         numbers = list(_numbers(value, joints, keys, 0))
         if self.width is None:
@@ -70,6 +85,16 @@ class FieldPath:
                 f"{self.text!r} has the keys {keys!r:.200}, and had {self._keys!r:.200} before"
             )
         return numbers
+
+
+class TextPath(FieldPath):
+    """A topic and the way to a sentence in its messages."""
+
+    def values(self, message: Any) -> str:
+        if not isinstance(value := self._follow(message)[0], str):
+            held = f"the fields {names}" if (names := field_names(value)) else f"{value!r:.60}"
+            raise MessageError(f"{self.text!r} holds {held} where text should be")
+        return value
 
 
 class _Joints(NamedTuple):

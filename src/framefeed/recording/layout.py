@@ -1,10 +1,20 @@
 """Where a recording's messages lie, however that was found out."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from framefeed.arguments import IntArray
 from framefeed.recording.records import PREFIX, Definitions, Places
 from framefeed.storage.source import Source
+
+
+class Cut(NamedTuple):
+    """Where a file that its writer never finished ends."""
+
+    written: int
+    """Its bytes, less any zeros at the end."""
+    record: int
+    """The offset of the first record that is not whole."""
 
 
 class Layout(ABC):
@@ -15,6 +25,11 @@ class Layout(ABC):
     """Each chunk's offset and length in the file. Messages outside chunks form chunks of their own."""
     used_channels: set[int]
     """The channels that have messages."""
+    is_scanned = False
+    """Whether it took a pass over the whole file."""
+    fault = ""
+    """What is wrong with the indexes, if that is why."""
+    cut: Cut | None = None
 
     @abstractmethod
     def places(self, channel_id: int) -> Places: ...

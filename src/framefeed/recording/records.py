@@ -7,6 +7,7 @@ chunk before allocating it, or salvage a cut one. So the few records that matter
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,12 @@ class Schema(NamedTuple):
 NO_SCHEMA = Schema("", "", b"")
 
 
+@lru_cache(maxsize=1024)
+def interned(schema: Schema) -> Schema:
+    """All of a robot's recordings have the same ones, and each helper process gets them all."""
+    return schema
+
+
 class Channel(NamedTuple):
     topic: str
     encoding: str
@@ -102,7 +109,7 @@ class Definitions:
         fields = Fields(body)
         number = fields.number(2)
         if opcode == SCHEMA:
-            schema = Schema(fields.text(), fields.text(), bytes(fields.sized()))
+            schema = interned(Schema(fields.text(), fields.text(), bytes(fields.sized())))
             agrees = self.schemas.setdefault(number, schema) == schema
         else:
             schema_id = fields.number(2)

@@ -6,7 +6,7 @@ has, often with no error. H.264 counts its reference pictures and HEVC lists the
 headers. The syntax is that of section 7.3 in ITU-T H.264 and in H.265.
 
 Those numbers wrap, and start again at each keyframe, so a loss can end on just the number that is due. VP9
-has none. Then the messages' sequence numbers tell, where the writer counts them (`Container.lost_before`).
+has none. Then the messages' sequence numbers tell, where the writer counts them (`Recording.lost_before`).
 What is left is a jump in log time. A camera that pauses makes one too, so it only earns a warning.
 """
 

@@ -2,13 +2,12 @@
 
 from array import array
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
 from framefeed.recording import records
 from framefeed.recording.chunks import LimitError, check_size, is_cut, unpacked
-from framefeed.recording.layout import Layout, Window
+from framefeed.recording.layout import Cut, Layout, Window
 from framefeed.recording.records import MAGIC, MESSAGE_HEAD, PREFIX, Definitions, Fields, Places, RecordError
 from framefeed.recording.summary import read_footer
 from framefeed.storage.source import Buffer, Source, SpanSource
@@ -17,28 +16,21 @@ _BLOCK_BYTES = 1 << 22
 _LOOSE_CHUNK_BYTES = 1 << 18
 
 
-class Cut(NamedTuple):
-    """Where a file that its writer never finished ends."""
-
-    written: int
-    """Its bytes, less any zeros at the end."""
-    record: int
-    """The offset of the first record that is not whole."""
-
-
 def _new_columns() -> tuple["array[int]", "array[int]", "array[int]"]:
     return array("Q"), array("i"), array("i")
 
 
 class ScannedLayout(Layout):
-    def __init__(self, source: Source) -> None:
+    is_scanned = True
+
+    def __init__(self, source: Source, fault: str) -> None:
+        self.fault = fault
         self.definitions = Definitions()
         self._columns: dict[int, tuple[array[int], array[int], array[int]]] = defaultdict(_new_columns)
         self._ranges = array("q")
         self._damage: RecordError | None = None
         """What is wrong with the last chunk, until its message indexes stand in for it."""
         if read_footer(source) is not None:
-            self.cut = None
             self._scan(source, is_finished=True)
         else:
             written = SpanSource(source, 0, _written_size(source))

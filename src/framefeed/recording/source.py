@@ -11,10 +11,16 @@ from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import Request
 from framefeed.loading.samples import SampleSource, StreamShare, places_by_value
 from framefeed.recording.align import Aligned
-from framefeed.recording.features import FieldPath
+from framefeed.recording.features import FieldPath, TextPath
 from framefeed.recording.stream import TopicStream
 
-COUNTING_KEYS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+COUNTING_KEYS = {
+    "timestamp": "float32",
+    "frame_index": "int64",
+    "episode_index": "int64",
+    "index": "int64",
+    "task_index": "int64",
+}
 # A message's place and time, what its chain knows of it, and the sample that takes it.
 _MESSAGE_BYTES = 64
 
@@ -30,15 +36,23 @@ class RecordingSource(SampleSource):
         parts: Sequence[Aligned],
         topics: Mapping[str, str],
         fields: Mapping[str, Sequence[FieldPath]],
-        tasks: Sequence[str],
+        tasks: Sequence[str | TextPath],
         is_remote: bool,
     ) -> None:
         self.name, self.is_remote, self._fps = name, is_remote, fps
         self._streams = {key: [each[topic] for each in streams] for key, topic in topics.items()}
         self._recording_of_episode = np.arange(len(parts)).repeat([len(part.starts) for part in parts])
-        self._tasks = list(dict.fromkeys(tasks))
-        numbers = {each: number for number, each in enumerate(self._tasks)}
-        self._task_of_episode = np.array([numbers[each] for each in tasks])[self._recording_of_episode]
+        numbers: dict[str, int] = {}
+        by_row = []
+        for part, task in zip(parts, tasks):
+            if isinstance(task, str):
+                by_row.append(np.full(len(part.times_ns), numbers.setdefault(task, len(numbers)), np.int32))
+            elif len(part.times_ns):
+                used, firsts, places = np.unique(part.values[task], return_index=True, return_inverse=True)
+                for each in used[firsts.argsort()]:
+                    numbers.setdefault(part.sentences[each], len(numbers))
+                by_row.append(np.array([numbers[part.sentences[each]] for each in used], np.int32)[places])
+        self.sentences, self._task_of_row = list(numbers), np.concatenate(by_row)
         parts = [part for part in parts if len(part.starts)]
         lengths = [np.diff(part.starts, append=len(part.times_ns)) for part in parts]
         self.edges = np.concatenate([[0], *lengths]).cumsum(dtype=np.int64)
@@ -65,14 +79,16 @@ class RecordingSource(SampleSource):
     def column(self, key: str, rows: IntArray) -> Any:
         if key in self.values:
             return self.values[key][rows]
+        if key == "task_index":
+            return self._task_of_row[rows].astype(np.int64)
         episodes = self.edges.searchsorted(rows, "right").astype(np.int64) - 1
-        if key in ("episode_index", "task_index"):
-            return episodes if key == "episode_index" else self._task_of_episode[episodes]
+        if key == "episode_index":
+            return episodes
         steps = rows - (0 if key == "index" else self.edges[episodes])
         return (steps / self._fps).astype(np.float32) if key == "timestamp" else steps
 
     def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
-        return list(map(self._tasks.__getitem__, self._task_of_episode[episodes].tolist()))
+        return list(map(self.sentences.__getitem__, self._task_of_row[rows].tolist()))
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
         recordings, frame_ids = self._recording_of_episode[episodes], self._frame_ids[camera][rows]

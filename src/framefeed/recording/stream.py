@@ -17,10 +17,11 @@ from framefeed.process import ProcessLocal
 from framefeed.recording.cameras import CAMERA_TYPES, Packet, camera_type, packet_of
 from framefeed.recording.chain import Chain, Fault
 from framefeed.recording.clocks import jumps, prompt_ns
-from framefeed.recording.container import Container
 from framefeed.recording.headers import Headers, read_headers
+from framefeed.recording.keeping import Record
 from framefeed.recording.labels import VIDEO_CODECS, Doubt
 from framefeed.recording.messages import MessageError, UnsupportedError
+from framefeed.recording.recording import Recording
 from framefeed.recording.runs import key_config, video_packets
 from framefeed.storage.source import Buffer
 from framefeed.video.stream import TimedStream
@@ -35,18 +36,18 @@ _CAUSES: dict[int, str] = {
 }
 
 
-def camera_topics(container: Container) -> list[str]:
-    return [topic for topic in container.topics if any(map(camera_type, container.type_names(topic)))]
+def camera_topics(recording: Recording) -> list[str]:
+    return [topic for topic in recording.topics if any(map(camera_type, recording.type_names(topic)))]
 
 
-def _packet(container: Container, topic: str, number: int) -> Packet:
-    return packet_of(*container.message(topic, number)[:2])
+def _packet(recording: Recording, topic: str, number: int) -> Packet:
+    return packet_of(*recording.message(topic, number)[:2])
 
 
-def _inspect(container: Container, topic: str, number: int) -> tuple[Headers, bytes, int]:
-    if container.is_shared(topic, number):
+def _inspect(recording: Recording, topic: str, number: int) -> tuple[Headers, bytes, int]:
+    if recording.is_shared(topic, number):
         raise UnsupportedError("two channels take turns on its topic, so their video streams are mixed")
-    type_name, message, sequence = container.message(topic, number)
+    type_name, message, sequence = recording.message(topic, number)
     _, data, label = packet_of(type_name, message)
     return *read_headers(label, data), sequence
 
@@ -62,37 +63,39 @@ def _shares_chunk(chunks: NDArray[np.int32], number: int) -> bool:
 class TopicStream(TimedStream):
     """Thread-safe, fork-safe, and pickles with what it has learnt."""
 
-    def __init__(self, container: Container, topic: str) -> None:
-        names = container.type_names(topic)
-        self.name = f"{container.name}, topic {topic!r}"
+    def __init__(self, recording: Recording, topic: str) -> None:
+        names = recording.type_names(topic)
+        self.name = f"{recording.name}, topic {topic!r}"
         if not any(map(camera_type, names)):
             cause = f"its type, {names[0]!r}, is unknown as a camera's" if names else "it has no messages"
             raise BadValueError(
                 f"{self.name}: {cause}.",
                 kind="unsupported",
                 camera=topic,
-                file=container.name,
+                file=recording.name,
                 remedy=f"Pictures are read from {CAMERA_TYPES}. "
-                f"This recording's cameras are {camera_topics(container)}.",
+                f"This recording's cameras are {camera_topics(recording)}.",
             )
-        self.released_identity = f"{container.source.identity}#{topic}"
-        self.identity = f"{self.released_identity}|checked"
-        self._container = container
+        identity = recording.identity(topic)
+        self.released_identity = identity if len(recording.files) == 1 else None
+        self.identity = f"{identity}|checked"
+        self._recording = recording
         self._topic = topic
-        self._places = container.places(topic)
+        self._places = recording.places(topic)
         self.times_ns = self._places.times_ns
         self._prompt_ns = prompt_ns(self.times_ns)
         self._chain = Chain(
             len(self),
-            partial(_inspect, container, topic),
-            partial(container.lost_before, topic),
+            partial(_inspect, recording, topic),
+            partial(recording.lost_before, topic),
             partial(_is_prompt, self.times_ns, self._prompt_ns),
             partial(_shares_chunk, self._places.chunks),
+            recording.breaks(topic),
         )
         self.must_be_depth: bool | None = None
         """Set by a reader that takes all pictures for depth, or all for colour. Others then raise."""
-        self._warned: set[str] = set()
-        """The kinds of warning that it has given."""
+        self._warned: dict[str, Doubt] = {}
+        """The warnings that it has given, by kind."""
         self._jumps: dict[bool, IntArray] = {}
         self._vouched = np.zeros(len(self), bool)
         self._lock = ProcessLocal(Gate)
@@ -105,10 +108,22 @@ class TopicStream(TimedStream):
 
     @property
     def file(self) -> str:
-        return self._container.name
+        return self._recording.name
 
     def __len__(self) -> int:
         return len(self.times_ns)
+
+    def learnt(self) -> Record:
+        """What its messages have shown so far, for `recall` in another run."""
+        header, arrays = self._chain.learnt()
+        return Record(header | {"is_video": self._is_video, "doubts": list(self._warned.values())}, arrays)
+
+    def recall(self, learnt: Record) -> None:
+        """Before any other use. It gives the same warnings again."""
+        self._chain.recall(learnt)
+        self._is_video = learnt.header["is_video"]
+        for doubt in learnt.header["doubts"]:
+            self._warn(Doubt(*doubt))
 
     def is_video(self, numbers: Iterable[int]) -> bool:
         """Whether pictures rest on one another. Unless the type says, the first readable of these does."""
@@ -116,7 +131,7 @@ class TopicStream(TimedStream):
             if self._is_video is not None:
                 break
             with suppress(MessageError):
-                self._is_video = _packet(self._container, self._topic, number).config.codec in VIDEO_CODECS
+                self._is_video = _packet(self._recording, self._topic, number).config.codec in VIDEO_CODECS
         return bool(self._is_video)
 
     def starts(self, frame_ids: IntArray) -> list[int]:
@@ -127,7 +142,7 @@ class TopicStream(TimedStream):
         with self._lock.get():
             unseen = np.unique(self._chain.unseen(frame_ids))
             chunks, firsts = np.unique(self._places.chunks[unseen], return_index=True)
-            for _, some in zip(self._container.read_ahead(chunks.tolist()), np.split(unseen, firsts[1:])):
+            for _, some in zip(self._recording.read_ahead(chunks.tolist()), np.split(unseen, firsts[1:])):
                 for number in some.tolist():
                     self._chain.start(number)
             starts = [self._chain.start(number) for number in wanted]
@@ -147,7 +162,7 @@ class TopicStream(TimedStream):
 
     def _warn(self, doubt: Doubt) -> None:
         if doubt.kind not in self._warned:
-            self._warned.add(doubt.kind)
+            self._warned[doubt.kind] = doubt
             message = f"{self.name}: {doubt.cause}."
             fault = BadValueError(message, kind=doubt.kind, file=self.file, remedy=doubt.remedy)
             warn_of(fault, f"{self.name}: {doubt.kind}", 4)
@@ -190,7 +205,7 @@ class TopicStream(TimedStream):
                     f"the recording has no {missing} at or before its keyframe, message {first}"
                 )
         try:
-            _inspect(self._container, self._topic, first)
+            _inspect(self._recording, self._topic, first)
         except MessageError as error:
             why = error
         else:
@@ -243,7 +258,7 @@ class TopicStream(TimedStream):
         return frozenset(self._chain.not_shown(first_packet, stop_packet))
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
-        chunks, announce = self._places.chunks, self._container.announce
+        chunks, announce = self._places.chunks, self._recording.announce
         return [
             partial(self._packets, first, stop, [*map(announce, dict.fromkeys(chunks[first:stop].tolist()))])
             for first, stop in spans
@@ -256,7 +271,7 @@ class TopicStream(TimedStream):
         end = self._chain.rest(stop - 1).stop if self._is_video and first < stop else stop
         for number in range(first, end):
             try:
-                config, part, label = _packet(self._container, self._topic, number)
+                config, part, label = _packet(self._recording, self._topic, number)
             except MessageError as error:
                 raise self._error(number, error) from None
             data.append(part)
@@ -308,7 +323,7 @@ class TopicStream(TimedStream):
                 config, doubt = key_config(chain, key, data)
                 is_split = chain.has_extras and any(map(chain.rest, range(key, number + 1)))
             else:
-                config, data, label = _packet(self._container, self._topic, number)
+                config, data, label = _packet(self._recording, self._topic, number)
                 doubt = label.doubt
             self._check_kind(config, data)
         except MessageError:

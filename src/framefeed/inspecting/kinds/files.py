@@ -8,8 +8,8 @@ import numpy as np
 from framefeed.inspecting.reels import TopicReel, video_reel
 from framefeed.inspecting.subject import VIDEO_CAMERA, Footage, Reading, Scene, Subject, stream_of
 from framefeed.loading.dataset import chosen_cameras
-from framefeed.recording.container import Container
 from framefeed.recording.episode import Episode
+from framefeed.recording.recording import Recording
 from framefeed.storage.source import Location
 from framefeed.video.stream import TimedStream
 from framefeed.video.video import Video
@@ -62,7 +62,7 @@ class RecordingSubject(FileSubject):
         super().__init__(self.container.name, list(self.recording.cameras), reading)
 
     @property
-    def container(self) -> Container:
+    def container(self) -> Recording:
         return self.recording._container
 
     def stream(self, camera: str) -> TimedStream:
