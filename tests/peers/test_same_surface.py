@@ -111,3 +111,14 @@ def test_raw_rows(root):
             assert_same(mine[key], other[key])
         assert_same(list(mine), list(other))
         assert_same(mine[mine.column_names[0]], list(other[mine.column_names[0]]))
+
+
+def test_adding_datasets(cameras):
+    (a, their_a), (b, their_b) = both(cameras, episodes=[2]), both(cameras, image_transforms=lambda x: 1 - x)
+    ours, theirs = a + b + a, their_a + their_b + their_a
+    assert isinstance(ours, ff.Mixture) and len(ours) == len(theirs)
+    for index in (0, 11, 12, 53, 54, -1):
+        item, expected = ours[index], theirs[index]
+        assert_same({key: item[key] for key in expected}, expected, str(index))
+    assert (a + b).cumulative_sizes == (their_a + their_b).cumulative_sizes and (a + b).datasets[1] is b
+    assert_same((a + their_b)[20], theirs[20])
