@@ -1,6 +1,6 @@
-"""Frames and timestamps from long MCAP recordings, beside hflow and mcap-frames.
+"""Frames and timestamps from long MCAP recordings, beside hflow and mcap-frames; and opening many.
 
-python benchmarks/recordings.py [every-second] [random] [lengths] [--hflow-runs 1]
+python benchmarks/recordings.py [every-second] [random] [lengths] [opening] [--hflow-runs 1]
 """
 
 # Every contender imports this file, and its memory is measured. So whatever is large is imported where used.
@@ -12,6 +12,7 @@ import resource
 import shutil
 import statistics
 import sys
+import tempfile
 import time
 from functools import cache, partial
 from itertools import cycle, islice
@@ -25,6 +26,8 @@ FPS = GOP = 30
 MINUTES = {"tenth": 18, "half-hour": 30, "three-hours": 180}
 WORKLOADS = {"every-second": "One frame a second", "random": "100 random frames"}
 LONG_RUNS = 3
+BAGS, BAG_SECONDS, JOINT_HZ = 500, 20, 100
+CAMERAS = (CAMERA, "/camera/wrist")
 
 
 @cache
@@ -52,6 +55,37 @@ def recording(name):
         write_recording(path, messages, chunk_size=1 << 20)
 
     return inputs.built(f"{name}.mcap", build)
+
+
+def bags():
+    """rosbag2 folders of three splits, cut in mid-GOP. Each is a copy, with its own metadata.yaml."""
+    import inputs
+    from support import recordings as made
+
+    def build(path):
+        kind, frames = ("foxglove_msgs/CompressedVideo", "cdr"), BAG_SECONDS * FPS
+        messages = made.by_time(
+            *(
+                [
+                    made.Message(topic, *kind, made.tick_ns(n), {"format": "h264", "data": clip()[n]})
+                    for n in range(frames)
+                ]
+                for topic in CAMERAS
+            ),
+            made.joint_messages(BAG_SECONDS * JOINT_HZ, fps=JOINT_HZ),
+            made.on_change(made.GRIPPER, {n: float(n % 2) for n in range(0, frames, 75)}),
+            made.on_change(made.INSTRUCTION, {0: "pick up the towel", frames // 2: "fold it"}),
+        )
+        model = made.write_bag(path / "model", messages, [205, 410], chunk_size=768 << 10, compression="none")
+        for number in range(BAGS):
+            (folder := path / f"run{number:03}").mkdir()
+            names = [f"{folder.name}_{n}.mcap" for n in range(3)]
+            for n, name in enumerate(names):
+                shutil.copyfile(model / f"model_{n}.mcap", folder / name)
+            (folder / "metadata.yaml").write_text(made.bag_description(names))
+        shutil.rmtree(model)
+
+    return sorted(inputs.built("bags", build).iterdir())
 
 
 def in_page_cache(path):
@@ -150,6 +184,30 @@ def timestamps(state, path):
     return figures | {"percent_read": 100 * episode.counters.bytes_read / path.stat().st_size}
 
 
+def open_bags(state, paths, cache_home):
+    os.environ["FRAMEFEED_CACHE_HOME"] = cache_home
+    import framefeed as ff
+
+    features = {
+        "observation.state": "/joint_states.position",
+        "action": ["/joint_states.velocity", ff.Latest("/gripper_cmd.data")],
+    }
+    begin, cpu_begin = time.perf_counter(), sum(os.times()[:4])
+    dataset = ff.RecordingDataset(
+        paths, FPS, CAMERAS, features, task=ff.Latest("/instruction.data"), array_type="numpy"
+    )
+    figures = {"seconds": time.perf_counter() - begin, "cpu_s": sum(os.times()[:4]) - cpu_begin}
+    figures |= {"peak_rss_mb": peak_rss_mb(), "read_mb": dataset.counters.bytes_read / 1e6}
+    items = [
+        {
+            key: hashlib.sha256(repr(each).encode() if key == "task" else each).hexdigest()
+            for key, each in item.items()
+        }
+        for item in dataset[::9973]
+    ]
+    return figures | {"samples": len(dataset), "items": items}
+
+
 def afresh(function, *arguments):
     """A run for `in_rotation`, in a new process each time."""
 
@@ -164,7 +222,7 @@ def summary(runs):
     figures = {"seconds": spread([run["seconds"] for run in runs], 4), "runs": len(runs)}
     return figures | {
         key: round(statistics.median(run[key] for run in runs), 2)
-        for key in ("cpu_s", "peak_rss_mb", "messages", "percent_read")
+        for key in ("cpu_s", "peak_rss_mb", "messages", "percent_read", "read_mb", "samples")
         if key in runs[0]
     }
 
@@ -209,6 +267,36 @@ def lengths():
     return row
 
 
+def opening():
+    paths = bags()
+    size = sum(in_page_cache(file).stat().st_size for path in paths for file in path.iterdir())
+    with tempfile.TemporaryDirectory(dir=paths[0].parents[1]) as home:
+        run = afresh(open_bags, paths, home)
+        results = {"first": [run()]} | in_rotation({"again": run})
+        kept = sum(file.stat().st_size for file in Path(home).rglob("*.index"))
+    assert all(each["items"] == results["first"][0]["items"] for each in results["again"]), "other items"
+    row = {key: summary(runs) for key, runs in results.items()}
+    return row | {"bags_mb": round(size / 1e6), "kept_mb": round(kept / 1e6)}
+
+
+def opening_table(rows):
+    if not (row := rows.get("opening")):
+        return ""
+    cells = [
+        [
+            name,
+            seconds(each["seconds"]),
+            f"{each['read_mb']:,.1f}",
+            f"{each['peak_rss_mb']:.0f}",
+            each["runs"],
+        ]
+        for name, each in (("The first time", row["first"]), ("Again", row["again"]))
+    ]
+    sizes = f"The bags take {row['bags_mb']:,} MB and give {row['again']['samples']:,.0f} samples."
+    table = markdown([f"Opening {BAGS} bags", "Seconds", "MB read from them", "Peak RSS, MB", "Runs"], cells)
+    return f"{table}\n\n{sizes} Their kept scans take {row['kept_mb']:,} MB."
+
+
 def peers_table(rows):
     cells = [
         [
@@ -249,14 +337,15 @@ def main():
     parser.add_argument("parts", nargs="*", help="all by default; each replaces its own rows in the results")
     parser.add_argument("--hflow-runs", type=int, default=1, help="each takes about a minute")
     options = parser.parse_args()
-    parts = {work: partial(compare, work, options.hflow_runs) for work in WORKLOADS} | {"lengths": lengths}
+    parts = {work: partial(compare, work, options.hflow_runs) for work in WORKLOADS}
+    parts |= {"lengths": lengths, "opening": opening}
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part called {unknown.pop()!r}. The parts are {', '.join(parts)}.")
     for name in options.parts or parts:
         begin = time.perf_counter()
         rows = save("recordings", {name: parts[name]()}, ["av", "mcap-frames", "hflow"])
         print(f"{name}: done in {time.perf_counter() - begin:.0f} s", file=sys.stderr)
-    print(peers_table(rows), lengths_table(rows), sep="\n\n")
+    print(peers_table(rows), lengths_table(rows), opening_table(rows), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -117,6 +117,7 @@ class RecordingDataset(SampleDataset):
         one_of("depth_output_unit", depth_output_unit, "mm", "m")
         checked_fps(fps)
         self.fps, self.clock, self.delta_timestamps = fps, clock, delta_timestamps
+        self.depth_output_unit = depth_output_unit
         self.tolerance_s = seconds(
             "tolerance_s", DEFAULT_TOLERANCE_TICKS / fps if tolerance_s is None else tolerance_s
         )
@@ -141,6 +142,7 @@ class RecordingDataset(SampleDataset):
             )
         task_paths = [each if isinstance(each, str) else TextPath(each, all_topics, name) for each in tasks]
         steps = window_steps(delta_timestamps, keys, fps, _OFFSET_TOLERANCE_S, name, delta_steps)
+        self.delta_steps = delta_steps and {key: steps[key].tolist() for key in delta_steps}
         _check_cache_dir(cache_dir, recordings)
 
         grid = Grid(float(fps), clock, self.tolerance_s)
