@@ -20,6 +20,7 @@ _LATE = {
     "LeRobotDataset": "framefeed.lerobot.dataset",
     "LeRobotDatasetMetadata": "framefeed.lerobot.dataset_metadata",
     "Mixture": "framefeed.mixing.mixture",
+    "PaimonDataset": "framefeed.paimon.dataset",
     "check": "framefeed.checking.check",
 }
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from framefeed.lerobot.dataset import LeRobotDataset
     from framefeed.lerobot.dataset_metadata import LeRobotDatasetMetadata
     from framefeed.mixing.mixture import Mixture
+    from framefeed.paimon.dataset import PaimonDataset
 else:
 
     def __getattr__(name):
@@ -49,6 +51,7 @@ __all__ = [
     "LeRobotDataset",
     "LeRobotDatasetMetadata",
     "Mixture",
+    "PaimonDataset",
     "RecordingDataset",
     "Video",
     "check",

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from framefeed.arguments import IntArray, of_kind
 from framefeed.errors import BadIndexError, BadTypeError, BadValueError
+from framefeed.lerobot.layout import TableFolder
 from framefeed.lerobot.locate import Address
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.modality import Modality
@@ -95,6 +96,11 @@ class LeRobotDatasetMetadata(Metadata):
         return self.episodes._numbers("episode_index")
 
     def _path(self, ep_index: int, camera: str | None) -> Path:
+        if isinstance(self._folder, TableFolder):
+            cause = (
+                f"{self.root} has no data or video files: they are in {self.storage_format.title()} tables."
+            )
+            raise BadValueError(cause, kind="unsupported", remedy="Read them through the dataset.")
         numbers, number = self._episode_numbers, _episode_number(ep_index)
         position = number + len(numbers) if number < 0 else int(numbers.searchsorted(number))
         if not 0 <= position < len(numbers) or 0 <= number != numbers[position]:
@@ -106,6 +112,9 @@ class LeRobotDatasetMetadata(Metadata):
 
     def _first_lacking_file(self, positions: IntArray) -> str | None:
         """Of the files that these episodes need, in a local folder."""
+        if isinstance(self._folder, TableFolder):
+            tables = [f"{self.root}/{name}.lance" for name in ["frames", *["videos"] * bool(self.video_keys)]]
+            return next((path for path in tables if not os.path.isdir(path)), None)
         for camera in (None, *self.video_keys):
             files = self._files(camera)
             for number in dict.fromkeys(files.of_episode[positions].tolist()):

@@ -39,6 +39,13 @@ class TableFolder(Folder):
     storage_format: str
     rules = RowRules()
 
+    def name_of(self, relative: str) -> str:
+        """What errors call a part of the metadata."""
+        return f"{self.name}/{relative}"
+
+    def pin(self, camera: str | None) -> None:
+        """Keep from now on to the present version of the rows, or of a camera's videos."""
+
     @abstractmethod
     def rows(self) -> RowFile: ...
 
@@ -59,13 +66,15 @@ class Files:
     ) -> None:
         self._folder = folder
         self._camera = camera
+        self._found: dict[int, str] = {}
         v3, info_name = info["codebase_version"] == "v3.0", f"{folder.name}/meta/info.json"
         self._file_names = _V3_FILE_NAMES if v3 else ("episode_index",)
         key = "video_path" if camera else "data_path"
         standard = _STANDARD_TEMPLATES[v3, key]
         names = (*_CHUNK_NAMES, *self._file_names, "video_key")
+        if is_table := isinstance(folder, TableFolder):
+            folder.pin(camera)
         # lerobot finds v3.0 rows without their template, so one that is left over from v2 goes unnoticed.
-        is_table = isinstance(folder, TableFolder)
         is_unused, template = v3 and not camera, (not is_table and info.get(key)) or standard
         template = standard if is_unused and "{episode_index" in str(template) else template
         self._templates = [check_template(template, names, info_name, key)]
@@ -118,8 +127,12 @@ class Files:
 
     def found_path(self, number: int) -> str:
         """Where two templates may name it, the storage is asked."""
-        for template in self._templates[:-1]:
-            with suppress(MissingFileError):
-                self._folder.open(path := self.path(number, template))
-                return path
-        return self.path(number, self._templates[-1])
+        if len(self._templates) == 1:
+            return self.path(number)
+        if number not in self._found:
+            for template in self._templates:
+                with suppress(MissingFileError):
+                    self._folder.open(path := self.path(number, template))
+                    self._found[number] = path
+                    break
+        return self._found.get(number) or self.path(number, self._templates[-1])

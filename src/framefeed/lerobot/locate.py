@@ -8,6 +8,7 @@ from pathlib import Path
 
 from framefeed.arguments import of_kind, one_of
 from framefeed.errors import Advice, BadTypeError, FramefeedError, MissingFileError, StorageError, warn_of
+from framefeed.lerobot.lance import lance_or
 from framefeed.storage.cache_home import hub_home
 from framefeed.storage.formats import wrong_file, wrong_folder
 from framefeed.storage.locations import open_folder, open_source
@@ -171,6 +172,7 @@ class Address:
             if not self.root and location == self.hub_url:
                 self._doubt_the_id(error, access)
             raise
+        folder = lance_or(folder, access)
         try:
             folder.open("meta/info.json")
         except MissingFileError:  # If the format is unknown too, it is for the metadata to complain.

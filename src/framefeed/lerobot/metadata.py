@@ -16,7 +16,7 @@ from framefeed.errors import BadValueError, FramefeedError, MissingFileError, co
 from framefeed.lerobot.depth import is_depth, unit_change
 from framefeed.lerobot.episodes import read_episodes
 from framefeed.lerobot.files import bad_metadata, read_json
-from framefeed.lerobot.layout import Files
+from framefeed.lerobot.layout import Files, TableFolder
 from framefeed.lerobot.locate import GIVE_THE_FOLDER
 from framefeed.lerobot.modality import Part
 from framefeed.lerobot.numbering import numbered_by_length, numbered_v3
@@ -62,16 +62,16 @@ class Info(dict[str, Any]):
 class Metadata:
     """Describes all episodes, whatever `episodes=` chose, but only the cameras that are read. Pickles."""
 
-    storage_format = "lerobot"
-
     def __init__(self, repo_id: str, folder: Folder, revision: str | None, depth_unit: str | None) -> None:
         """With no `depth_unit`, the statistics of depth are in the unit in which they are stored."""
         self.repo_id = repo_id
         self.revision = revision
         self.root: Path | str = folder.name if "://" in folder.name else Path(folder.name)
         self._folder = folder
+        self.storage_format = folder.storage_format if isinstance(folder, TableFolder) else "lerobot"
         self._depth_unit = depth_unit
-        self._info_name = f"{folder.name}/meta/info.json"
+        name_of = folder.name_of if isinstance(folder, TableFolder) else partial("{}/{}".format, folder.name)
+        self._info_name = name_of("meta/info.json")
         try:
             self.info = _checked_info(read_json(folder.open("meta/info.json")), self._info_name)
         except MissingFileError:
@@ -93,6 +93,8 @@ class Metadata:
         self._parts: Mapping[str, Part] = {}
         self._file_lists: dict[str | None, Files] = {}
         self.episodes = self._stored_episodes = episodes = read_episodes(folder, v3=self._v3)
+        if isinstance(folder, TableFolder):
+            episodes._name = name_of("meta/episodes")
         self.episodes = numbered_v3(episodes, self._count_rows) if self._v3 else numbered_by_length(episodes)
         self._stored_episodes, self._file_lists = self.episodes, {}
         self.tasks = Tasks(folder, v3=self._v3)
@@ -235,8 +237,11 @@ def _checked_info(info: dict[str, Any], name: str) -> Info:
         cause = f": codebase_version is {version:.20}, which is read as v3.0, as in lerobot"
         warn_of(bad_metadata(name, cause, "Look for a newer framefeed.", "newer_version"), stacklevel=4)
         version = "v3.0"
-    if info.get("storage_format") not in (None, "lerobot"):
-        raise refuse("storage_format", info["storage_format"], "the ordinary Parquet and video layout")
+    if info.get("storage_format") not in (None, "lerobot", "lance"):
+        cause = (
+            f": storage_format is {info['storage_format']!r:.200}, and only 'lerobot' and 'lance' are read"
+        )
+        raise bad_metadata(name, cause, "Convert the dataset to one of them, or look for a newer framefeed.")
     if type(fps := info.get("fps")) not in (int, float) or not 0 < info["fps"] < math.inf:
         raise refuse("fps", fps, "a positive number")
     chunks_size = info.get("chunks_size", 1000)

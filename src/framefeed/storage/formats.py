@@ -77,6 +77,16 @@ _ZSTD = Format("a file that is compressed with zstd", "Decompress it with `zstd 
 _MCAP = Format("an MCAP recording", "Give the path of the .mcap file to ff.Episode or ff.RecordingDataset.")
 _LFS_POINTER = Format("a Git LFS pointer", "Run `git lfs pull` to fetch the file.", "missing_file")
 
+# Tables are known by the names of their files.
+_BY_PATH = {
+    re.compile(r"(.*/|)schema/schema-\d+"): Format(
+        "a Paimon table", "Give the folder of the table that holds the frames to ff.PaimonDataset."
+    ),
+    re.compile(r"(.*/|)_versions/\d+\.manifest"): Format(
+        "a Lance table", "For lerobot's layout, give the folder that holds frames.lance to ff.LeRobotDataset."
+    ),
+}
+
 _BY_MAGIC = {
     b"#ROSBAG V": _ROS1_BAG,
     b"SQLite format 3": _DB3_BAG,
@@ -124,6 +134,10 @@ def wrong_folder(folder: Folder, wanted: str, raised: type[StorageError]) -> Fra
                 inner = above if describes else path
                 subject = f"it holds {inner}, which is" if inner else "it is"
                 return found.error(folder.name, wanted, raised, subject)
+    for pattern, table in _BY_PATH.items():
+        if roots := [match[1].rstrip("/") for match in map(pattern.fullmatch, names) if match]:
+            subject = f"it holds {inner}, which is" if (inner := min(roots)) else "it is"
+            return table.error(folder.name, wanted, raised, subject)
     return None
 
 
