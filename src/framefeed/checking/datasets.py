@@ -22,9 +22,6 @@ from framefeed.lerobot.table import POLICY_INPUTS, Table
 def check_dataset(subject: LeRobotSubject, faults: Faults, decode: bool, progress: Progress) -> list[int]:
     """Gives the episodes that were checked."""
     meta = subject.meta
-    faulty = meta.episodes._faults if subject.episodes is None else {}  # Chosen ones have been opened.
-    for error in faulty.values():
-        faults.add(error)
     _check_metadata(meta, faults)
     if len(meta.episodes._faults) == len(meta.episodes):
         return sorted(meta.episodes._faults)
@@ -47,7 +44,7 @@ def check_dataset(subject: LeRobotSubject, faults: Faults, decode: bool, progres
         if rest and found and camera:
             with progress(key, int(found.selection.edges[-1])) as advance:
                 CameraCheck(subject, found, key, camera, faults, decode).run(advance)
-    return sorted({*table.selection.numbers.tolist(), *faulty})
+    return sorted({*table.selection.numbers.tolist(), *meta.episodes._faults})
 
 
 def _with_offsets(meta: Metadata, table: Table, camera: str, faults: Faults) -> Table | None:
@@ -70,7 +67,7 @@ def _without(meta: Metadata, table: Table, episodes: set[int | None], faults: Fa
 
 
 def _check_metadata(meta: Metadata, faults: Faults) -> None:
-    for error in stats_faults(meta):
+    for error in (*meta.episodes._faults.values(), *stats_faults(meta)):
         faults.add(error)
     for error in (*meta._wrong_totals("frames", "episodes", "tasks"), *meta.tasks._faults.values()):
         faults.add(error, stops_training=False)
@@ -92,8 +89,7 @@ def _check_data_files(meta: Metadata, table: Table, faults: Faults, progress: Pr
                 faults.add(error)
                 unreadable.add(error.episode)
             advance(len(slots))
-    is_whole = table.selection.asked is None
-    if is_whole and not (unreadable or table.places.joined):
+    if not (unreadable or meta.episodes._faults or table.places.joined):
         for error in _spare_rows(table):
             faults.add(error, stops_training=False)
     return unreadable
