@@ -9,6 +9,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.errors import BadValueError
+from framefeed.loading.stats import QUANTILES
 from support.datasets import edit_json
 from support.loading import read
 from support.mixtures import mixed, other  # noqa: F401
@@ -74,6 +75,7 @@ def assert_describes_its_epoch(stats, mixture):
     values = np.ma.array(batch["action"].astype(np.float64), mask=~batch["action_mask"])
     for name in ("mean", "std", "min", "max"):
         np.testing.assert_allclose(stats["action"][name], getattr(values, name)(0), err_msg=name)
+    return values
 
 
 def test_computed_statistics_are_those_of_an_epoch(painted, other, in_process):
@@ -86,7 +88,12 @@ def test_computed_statistics_are_those_of_an_epoch(painted, other, in_process):
         nested.select([0, 5, 70, 140]),
         ff.Mixture([inner.select([1, 2, 99]), first]),
     ):
-        assert_describes_its_epoch(mixture.compute_stats(), mixture)
+        stats = mixture.compute_stats()
+        values = assert_describes_its_epoch(stats, mixture).filled(np.nan)
+        for name, share in QUANTILES.items():
+            np.testing.assert_allclose(stats["action"][name], np.nanquantile(values, share, 0), err_msg=name)
+    few = ff.Mixture([first, second], [1, 1], samples=2).compute_stats()["action"]
+    assert few["q01"][0] < -47 and few["q99"][0] > 1028 and few["count"].tolist() == [80]
     for each in (first, second):
         each.meta.stats = each.compute_stats()
     nested = ff.Mixture([ff.Mixture([first, second], [5, 6], samples=110), second], [11, 3], samples=140)

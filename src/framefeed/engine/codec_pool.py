@@ -12,6 +12,10 @@ from framefeed.storage.source import Buffer
 
 # Bounds the memory of idle decoders, which keep their reference pictures' buffers.
 SPARE_IDLE_DECODERS = 4
+# A mixture goes round many kinds of stream, and a new decoder costs as much as a small keyframe. So more are
+# kept while their pictures have this many pixels in all. One of unknown or tiny size counts as these.
+IDLE_PIXELS = 1 << 24
+_UNKNOWN_PIXELS, _LEAST_PIXELS = 1 << 21, 1 << 16
 
 
 class CodecSource(Protocol):
@@ -32,6 +36,7 @@ class CodecPool:
     def __init__(self, threads: int) -> None:
         self._limit = 2 * threads + SPARE_IDLE_DECODERS
         self._idle: list[Codec] = []
+        self._pixels = 0
         self._lock = threading.Lock()
 
     def for_stream(self, stream: Stream) -> "CodecPool":
@@ -41,6 +46,7 @@ class CodecPool:
         with self._lock:
             for position in reversed(range(len(self._idle))):
                 if self._idle[position].config == config:
+                    self._pixels -= _pixels_of(config)
                     return self._idle.pop(position)
         return self._create(config)
 
@@ -53,4 +59,10 @@ class CodecPool:
         codec.reset()
         with self._lock:
             self._idle.append(codec)
-            del self._idle[: -self._limit]
+            self._pixels += _pixels_of(codec.config)
+            while len(self._idle) > self._limit and self._pixels > IDLE_PIXELS:
+                self._pixels -= _pixels_of(self._idle.pop(0).config)
+
+
+def _pixels_of(config: CodecConfig) -> int:
+    return max(_LEAST_PIXELS, config.width * config.height or _UNKNOWN_PIXELS)

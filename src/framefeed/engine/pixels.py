@@ -26,6 +26,8 @@ Size: TypeAlias = tuple[int, int]
 TOP_LEFT = "top_left"
 # Two conversions of a smaller picture could agree by luck.
 _FAIR_TRIAL_PIXELS = 4096
+# A large mixture has dozens.
+_KINDS_OF_PICTURE = 64
 
 
 class Converter(Protocol):
@@ -205,8 +207,8 @@ class _Scalers(threading.local):
     """Each thread keeps a scaler for each kind of picture, since setting one up costs more than a frame."""
 
     def __init__(self) -> None:
-        self.reformatter = lru_cache(maxsize=16)(_new_reformatter)
-        self.planar = lru_cache(maxsize=16)(_new_planar)
+        self.reformatter = lru_cache(maxsize=_KINDS_OF_PICTURE)(_new_reformatter)
+        self.planar = lru_cache(maxsize=_KINDS_OF_PICTURE)(_new_planar)
 
 
 def _new_planar(

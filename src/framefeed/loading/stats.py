@@ -26,6 +26,11 @@ def compute_stats(samples: Samples, rows: Spans | IntArray | range) -> Stats:
     Quantiles are exact while a column's values fit `KEPT_VALUES`, and else those of a random sample of its
     rows that does, which is the same in every run.
     """
+    return {key: tally.stats() for key, tally in tally_columns(samples, rows).items()}
+
+
+def tally_columns(samples: Samples, rows: Spans | IntArray | range, share: float = 1) -> dict[str, "Tally"]:
+    """In this `share` of the memory."""
     if isinstance(rows, range):
         rows = Spans.range(rows.start, rows.stop) if rows.step == 1 else np.array(rows, np.int64)
     spans = rows if isinstance(rows, Spans) else Spans.of(rows)
@@ -34,8 +39,8 @@ def compute_stats(samples: Samples, rows: Spans | IntArray | range) -> Stats:
     source, total = samples.source, spans.size
     forms = {key: source.column(key, np.empty(0, np.int64)) for key in source.column_keys}
     forms = {key: form for key, form in forms.items() if isinstance(form, np.ndarray)}
-    room = min(KEPT_VALUES, ALL_KEPT_VALUES // max(1, len(forms)))
-    tallies = {key: _Tally(form, total, room) for key, form in forms.items() if np.prod(form.shape[1:])}
+    room = int(share * min(KEPT_VALUES, ALL_KEPT_VALUES // max(1, len(forms))))
+    tallies = {key: Tally(form, total, room) for key, form in forms.items() if np.prod(form.shape[1:])}
     widest = max((tally.width for tally in tallies.values()), default=1)
     step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_VALUES // widest))
     for begin in range(0, total, step):
@@ -43,10 +48,10 @@ def compute_stats(samples: Samples, rows: Spans | IntArray | range) -> Stats:
         source.load(np.unique(samples.episodes_of(chunk)))
         for key, tally in tallies.items():
             tally.add(source.column(key, chunk))
-    return {key: tally.stats() for key, tally in tallies.items() if tally.count}
+    return {key: tally for key, tally in tallies.items() if tally.count}
 
 
-class _Tally:
+class Tally:
     """One column's."""
 
     def __init__(self, form: NDArray[Any], rows: int, room: int) -> None:
@@ -93,6 +98,11 @@ class _Tally:
         places = (self._random.random_sample(len(seen)) * seen).astype(np.int64)
         (chosen,) = (places < room).nonzero()
         self._kept[:, places[chosen]] = values[:, free + chosen]
+
+    @property
+    def kept(self) -> NDArray[Any]:
+        """All rows' values, or a random sample's, along the last axis."""
+        return self._kept[:, : self.count].reshape(*self._shape, -1)
 
     def stats(self) -> dict[str, NDArray[Any]]:
         kept, shares = self._kept[:, : self.count], list(QUANTILES.values())

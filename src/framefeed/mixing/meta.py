@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from framefeed.errors import counted
+from framefeed.loading.meta import Features
 from framefeed.loading.stats import Stats, compute_stats
 from framefeed.mixing.samples import MixedSource
 from framefeed.mixing.stats import Weighted, merged_stats, with_neutral
@@ -14,7 +15,7 @@ from framefeed.mixing.stats import Weighted, merged_stats, with_neutral
 Feature = dict[str, Any]
 
 
-class MixtureMetadata:
+class MixtureMetadata(Features):
     """Pickles."""
 
     def __init__(
@@ -26,7 +27,7 @@ class MixtureMetadata:
         self.fps: float = source.parts[int(np.argmax(self._weights))].fps
         """That of the source with the largest share."""
         self.total_frames, self.total_episodes = int(source.edges[-1]), len(source.edges) - 1
-        self.features: dict[str, Feature] = {}
+        self.features = {}
         keys = dict.fromkeys(key for part in source.parts for key in part.keys)
         for key in keys:
             declared = {
@@ -37,11 +38,6 @@ class MixtureMetadata:
             if declared:
                 self.features[key] = (self._camera if key in source.views else self._column)(key, declared)
         self.features["dataset_index"] = {"dtype": "int64", "shape": (1,), "names": None}
-        self.camera_keys = [key for key in self.features if key in source.views]
-        depth = {key for part in source.parts for key, camera in part.cameras.items() if camera.is_depth}
-        self.depth_keys = [key for key in self.camera_keys if key in depth]
-        self.video_keys = [key for key in self.camera_keys if self.features[key]["dtype"] == "video"]
-        self.image_keys = [key for key in self.camera_keys if key not in self.video_keys]
 
     def _camera(self, key: str, declared: Mapping[int, Feature]) -> Feature:
         frame, (number, first) = self._source.views[key].frame, next(iter(declared.items()))
@@ -67,14 +63,6 @@ class MixtureMetadata:
             "shape": column.shape or (1,),
             "names": widest if is_agreed else None,
         }
-
-    @property
-    def names(self) -> dict[str, Any]:
-        return {key: feature.get("names") for key, feature in self.features.items()}
-
-    @property
-    def shapes(self) -> dict[str, tuple[Any, ...]]:
-        return {key: feature["shape"] for key, feature in self.features.items()}
 
     @cached_property
     def stats(self) -> Stats:

@@ -19,13 +19,13 @@ from framefeed.loading.batch import Decoded, Form, Stage
 from framefeed.loading.dataset import Augments, ImageSize, SampleDataset
 from framefeed.loading.items import ImageTransforms, Read, Transform
 from framefeed.loading.population import Population, apportioned
-from framefeed.loading.stats import Stats, compute_stats
+from framefeed.loading.stats import Stats
 from framefeed.mixing.file import read_mixture_file
 from framefeed.mixing.forms import agreed, check_frames, forms_of
 from framefeed.mixing.meta import MixtureMetadata
 from framefeed.mixing.parts import Part, Pictures, Rename, renamed, renames_of, with_cameras, with_windows
 from framefeed.mixing.samples import MixedSamples, MixedSource
-from framefeed.mixing.stats import Weighted, merged_stats, stretches_of
+from framefeed.mixing.stats import computed_stats, stretches_of
 from framefeed.mixing.transforms import Chains
 from framefeed.storage.cloud_config import Credentials
 
@@ -195,14 +195,8 @@ class Mixture(SampleDataset):
         return read, faults
 
     def compute_stats(self) -> Stats:
-        """Each source's over its samples here, merged by weight. No picture is read."""
-        source, weights = self._source, _shares_of_parts(self)
-        weighted = [
-            Weighted(part, weights[part], compute_stats(source.parts[part].samples, rows))
-            for part, rows, _ in stretches_of(source, self._population)
-            if weights[part]
-        ]
-        return merged_stats(source, weighted)
+        """Statistics of the columns' real values, with each source at its weight. No picture is read."""
+        return computed_stats(self._source, self._population, _shares_of_parts(self))
 
     @property
     def num_frames(self) -> int:

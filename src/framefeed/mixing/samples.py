@@ -130,8 +130,11 @@ def merged(column: Column, window: Shape, count: int, pieces: Sequence[tuple[Gro
             is_null = np.array([each is None for each in values])
             nulls.update(places[is_null].tolist())
             places, values = places[~is_null], np.array([each for each in values if each is not None])
-        shape = (*window, *column.own_shapes[part])
-        padded[corner(places, shape)] = values.reshape(len(places), *shape)
+        if values.shape[1:] == padded.shape[1:]:
+            padded[places] = values
+        else:
+            shape = (*window, *column.own_shapes[part])
+            padded[corner(places, shape)] = values.reshape(len(places), *shape)
     return [None if n in nulls else padded[n, ...].copy() for n in range(count)] if nulls else padded
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from operator import lt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 from framefeed.errors import BadValueError
 from framefeed.loading.population import Population
 from framefeed.loading.spans import Spans
-from framefeed.loading.stats import Stats
+from framefeed.loading.stats import QUANTILES, Stats, tally_columns
 from framefeed.mixing.forms import Shape, corner
 from framefeed.mixing.samples import MixedSource
+
+_ROUNDING = 1e-6
 
 
 class Weighted(NamedTuple):
@@ -38,6 +41,48 @@ def stretches_of(source: MixedSource, population: Population) -> Iterator[Stretc
             firsts = pieces.firsts[numbers == part] - source.first_rows[part]
             rows = Spans.between(firsts, firsts + lengths[numbers == part])
             yield Stretch(part, rows, count * rows.size / spans.size)
+
+
+def computed_stats(source: MixedSource, population: Population, weights: Sequence[float]) -> Stats:
+    """Those of its samples, when each part has its weight."""
+    stretches = [each for each in stretches_of(source, population) if weights[each.part]]
+    tallies = {
+        part: tally_columns(source.parts[part].samples, rows, (weights[part] + 1 / len(stretches)) / 2)
+        for part, rows, _ in stretches
+    }
+    stats = merged_stats(
+        source,
+        [
+            Weighted(n, weights[n], {key: each.stats() for key, each in own.items()})
+            for n, own in tallies.items()
+        ],
+    )
+    for key, by_name in stats.items():
+        kept = [
+            (tallies[part][own].kept, weights[part] * len(population))
+            for part in tallies
+            if (own := source.parts[part].keys.get(key)) in tallies[part]
+        ]
+        for place in np.ndindex(by_name["mean"].shape):
+            if real := [(each[place], count) for each, count in kept if all(map(lt, place, each.shape))]:
+                for name, value in zip(QUANTILES, _quantiles(real)):
+                    by_name[name][place] = value
+    return stats
+
+
+def _quantiles(parts: Sequence[tuple[NDArray[Any], float]]) -> NDArray[Any]:
+    """NumPy's, of values that are repeated until each part has its number of samples."""
+    values = np.concatenate([each for each, _ in parts], dtype=np.float64)
+    repeats = np.repeat([count / len(each) for each, count in parts], [len(each) for each, _ in parts])
+    order = values.argsort()
+    if np.isnan(values[order[-1]]):
+        return np.full(len(QUANTILES), np.nan)
+    ends = np.cumsum(repeats[order] / min(1, repeats.min()))
+    floors, rests = np.divmod(np.array(list(QUANTILES.values())) * (ends[-1] - 1), 1)
+    places = ends.searchsorted([floors + _ROUNDING, floors + 1 + _ROUNDING]).clip(max=len(ends) - 1)
+    low, high = values[order[places]]
+    with np.errstate(invalid="ignore"):
+        return np.asarray(low + (high - low) * rests)
 
 
 def merged_stats(source: MixedSource, weighted: Sequence[Weighted]) -> Stats:
@@ -90,7 +135,7 @@ def _pooled(values: Mapping[str, NDArray[Any]], weights: NDArray[Any]) -> dict[s
     shares, pooled = weights / np.where(total > 0, total, 1), {}
     for name, stacked in values.items():
         side = _side(name)
-        if side:  # Quantiles cannot be pooled exactly. Like lerobot, take the outermost.
+        if side:  # Stored quantiles cannot be pooled exactly. Like lerobot, take the outermost.
             pooled[name] = side * np.max(side * stacked, 0, where=is_real, initial=-np.inf)
         elif name == "std" and "mean" in values:
             spread = values["mean"] - (values["mean"] * shares).sum(0)
