@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import framefeed as ff
+from framefeed.storage.locations import open_folder
 from framefeed.storage.remote import HEAD_BYTES
+from framefeed.storage.source import Access
 from support.datasets import edit_json, make_dataset
 from support.object_server import Fault
 from support.remote import COMMIT, SECRET, SERVICES, isolated, serve  # noqa: F401
@@ -65,7 +67,8 @@ def test_an_epoch_with_faults_equals_the_local_one(serve, local, expected, servi
     assert remote.meta.stats.keys() == {"observation.state", "action"}
     assert SECRET not in repr((remote, remote.meta, remote.root, remote.repo_id))
     kept = [path for path in Path(os.environ["FRAMEFEED_CACHE_HOME"]).rglob("*") if path.is_file()]
-    assert len(kept) == 4 and not any(SECRET.encode() in path.read_bytes() for path in kept)
+    assert sum(path.suffix == ".index" for path in kept) == 4 and (service == "hf" or len(kept) == 4)
+    assert not any(SECRET.encode() in path.read_bytes() for path in kept)
 
 
 def test_a_real_s3_server(local, expected):
@@ -217,6 +220,7 @@ def download(local, ref, cache="hub"):
 @pytest.mark.parametrize("cache", ["hub", "lerobot/hub"])
 def test_the_hub_cache_is_used_and_completed(serve, local, expected, monkeypatch, cache):
     served = serve("hf", local)
+    served.hub.refs["v3.0"] = COMMIT
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(FileNotFoundError, match="HF_HUB_OFFLINE"):
         dataset(served.hub.repo)
@@ -234,10 +238,21 @@ def test_the_hub_cache_is_used_and_completed(serve, local, expected, monkeypatch
 
     monkeypatch.delenv("HF_HUB_OFFLINE")
     assert_same(epoch(dataset(served.hub.repo)), expected)
-    assert {each.path.partition(f"{COMMIT}/")[2] for each in served.hub.seen} == {"meta/episodes", *lacking}
-    served.hub.faults.append(Fault("reset", float("inf")))
+    assert {each.path.partition(f"{COMMIT}/")[2] for each in served.hub.resolves} == {*lacking}
+
+
+def test_a_download_stands_in_only_while_the_hub_cannot_be_asked(serve, local):
+    served = serve("hf", local)
+    download(local, "v3.0")
+    served.hub.refs["v3.0"] = second_commit(served)
+    assert dataset(served.hub.repo).meta.robot_type == "newer"
+    for kind in ("reset", 503, 401):
+        served.hub.faults[:] = [Fault(kind, float("inf"))]
+        with pytest.warns(UserWarning, match=f"download at commit {COMMIT} is read"):
+            assert dataset(served.hub.repo).meta.robot_type == "painted"
+    served.hub.faults[:] = [Fault("reset", float("inf"))]
     with pytest.raises(OSError, match="set HF_HUB_OFFLINE=1"):
-        dataset(served.hub.repo, storage_options={"retries": 0})
+        open_folder(served.base, Access(), default_revisions=["v3.0"], must_be_current=True)
 
 
 def test_a_named_revision_is_looked_up_unless_offline(serve, local, monkeypatch):

@@ -13,6 +13,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from dataclasses import dataclass, field
 from email.utils import formatdate
 from pathlib import Path
@@ -29,6 +30,7 @@ class Seen:
     query: dict
     headers: dict
     sent: int = 0
+    body: bytes = b""
 
 
 @dataclass
@@ -55,12 +57,15 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data):
         self.pending += data
         while b"\r\n\r\n" in self.pending:
-            head, _, self.pending = self.pending.partition(b"\r\n\r\n")
+            head, _, rest = self.pending.partition(b"\r\n\r\n")
             first, *lines = head.decode("latin-1").split("\r\n")
             method, target, _ = first.split(" ")
             path, _, query = target.partition("?")
             headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
             request = Seen(method, unquote(path), dict(parse_qsl(query)) if query else {}, headers)
+            if len(rest) < (length := int(headers.get("content-length", 0))):
+                return
+            request.body, self.pending = rest[:length], rest[length:]
             server = self.server
             server.seen.append(request)
             server.held.append((self, request))
@@ -108,15 +113,19 @@ class ObjectServer:
     hold_until = 0
     """Once, nothing is answered until this many requests wait. A reader that has fewer under way stalls."""
 
-    def __init__(self, folder, latency_s=0.0):
+    def __init__(self, folder, latency_s=0.0, tls=None):
+        """`tls` is a server's `ssl.SSLContext`."""
         self.folder, self.latency_s = str(folder), latency_s
         self.seen, self.faults, self.transports = [], [], set()
         self.held = []
         self.loop = asyncio.new_event_loop()
-        listen = self.loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=1024)
+        listen = self.loop.create_server(self.protocol, "127.0.0.1", 0, backlog=1024, ssl=tls)
         self._listener = self.loop.run_until_complete(listen)
         self.port = self._listener.sockets[0].getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+
+    def protocol(self):
+        return _Connection(self)
 
     def __enter__(self):
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
@@ -132,6 +141,8 @@ class ObjectServer:
 
         self.loop.call_soon_threadsafe(stop)
         self._thread.join()
+        if tasks := asyncio.all_tasks(self.loop):
+            self.loop.run_until_complete(asyncio.wait(tasks))
         self.loop.close()
 
     def requests_for(self, text):
@@ -166,17 +177,20 @@ class ObjectServer:
         finally:
             os.close(descriptor)
 
-    def page(self, root, prefix, start):
+    def page(self, root, prefix, start, is_deep=True):
         """A page of the (name, size) of files under `root`, and where the next starts."""
         files = ((p.relative_to(root).as_posix(), p) for p in Path(root).rglob("*") if p.is_file())
         found = sorted((name, p.stat().st_size) for name, p in files if name.startswith(prefix))
+        found = [each for each in found if is_deep or "/" not in each[0].removeprefix(prefix)]
         stop = int(start or 0) + self.page_size
         return found[int(start or 0) : stop], stop if stop < len(found) else ""
 
     def _listing(self, request):
         query = request.query
         start = query.get("continuation-token") or query.get("marker")
-        files, more = self.page(self.folder + request.path, query.get("prefix", ""), start)
+        files, more = self.page(
+            self.folder + request.path, query.get("prefix", ""), start, "delimiter" not in query
+        )
         if "comp" in query:
             entries = "".join(
                 f"<Blob><Name>{escape(name)}</Name><Properties><Last-Modified>{DATE}</Last-Modified>"
@@ -196,28 +210,55 @@ class ObjectServer:
 
 
 class SignedServer(ObjectServer):
-    """A content network: it takes only the current signature, so changing that expires all links."""
+    """A content network: it takes only the current signature, so changing that expires all links.
+
+    A link that was signed for a range is good for that range alone.
+    """
 
     signature = "secret-signature-1"
 
     def respond(self, request):
-        return (
-            super().respond(request) if request.query.get("Signature") == self.signature else (403, {}, b"")
-        )
+        if request.query.get("Signature") != self.signature:
+            return 403, {}, b"Access denied"
+        if request.query.get("Policy", request.headers.get("range")) != request.headers.get("range"):
+            return 403, {}, b"Auth failed: invalid range"
+        return super().respond(request)
 
 
 class HubServer(ObjectServer):
     """Serves `folder/COMMIT/` as the dataset `repo`, and `folder/bucket/` as a bucket of that name.
 
     As on the Hub, large files redirect to a signed URL on another host, and small ones to its own cache.
+    The link is bound to the `Range` of the request, if that has one.
     """
 
     repo = "owner/robot"
     token = None
+    quota = float("inf")
+    """The resolves allowed in a window, which lasts `window_s` from the first that is refused."""
+    window_s = 1.0
 
-    def __init__(self, folder, network, refs):
-        super().__init__(folder)
+    def __init__(self, folder, network, refs, tls=None):
+        super().__init__(folder, tls=tls)
         self.network, self.refs = network, refs
+        self.refused, self._used, self._reset_at = [], 0, None
+
+    @property
+    def resolves(self):
+        return self.requests_for("/resolve/")
+
+    def _over_quota(self, request):
+        if self._reset_at and time.monotonic() >= self._reset_at:
+            self._used, self._reset_at = 0, None
+        self._used += 1
+        if self._used <= self.quota:
+            return None
+        self._reset_at = self._reset_at or time.monotonic() + self.window_s
+        self.refused.append(request)
+        return {
+            "RateLimit": f'"resolvers";r=0;t={int(self._reset_at - time.monotonic())}',
+            "RateLimit-Policy": f'"fixed window";"resolvers";q={self.quota};w=300',
+        }
 
     def respond(self, request):
         if request.path.startswith("/api/resolve-cache/"):
@@ -235,16 +276,23 @@ class HubServer(ObjectServer):
             return 200, {}, json.dumps({"sha": commit}).encode()
         commit, _, path = ("bucket", "", rest) if kind == "buckets" else rest.partition("/")
         if action == "tree":
-            files, more = self.page(f"{self.folder}/{commit}", path, request.query.get("cursor"))
-            link = f'<{self.url}{quote(request.path)}?recursive=true&cursor={more}>; rel="next"'
+            deep, prefix = request.query.get("recursive", "false"), f"{path.rstrip('/')}/".lstrip("/")
+            files, more = self.page(
+                f"{self.folder}/{commit}", prefix, request.query.get("cursor"), deep == "true"
+            )
+            link = f'<{self.url}{quote(request.path)}?recursive={deep}&cursor={more}>; rel="next"'
             entries = [{"type": "directory", "path": path}] + [{"type": "file", "path": n} for n, _ in files]
             return 200 if files else 404, {"Link": link} if more else {}, json.dumps(entries).encode()
+        if limit := self._over_quota(request):
+            return 429, limit, b""
         if not os.path.isfile(f"{self.folder}/{commit}/{path}"):
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         place = quote(f"/{commit}/{path}")
         if path.endswith((".json", ".jsonl")):
             return 307, {"Location": f"/api/resolve-cache{place}"}, b""
-        return 302, {"Location": f"{self.network.url}{place}?Signature={self.network.signature}"}, b"Found."
+        query = f"Signature={self.network.signature}"
+        query += f"&Policy={quote(request.headers['range'])}" if "range" in request.headers else ""
+        return 302, {"Location": f"{self.network.url}{place}?{query}"}, b"Found."
 
 
 if __name__ == "__main__":

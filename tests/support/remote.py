@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
 
+from framefeed.process import ProcessLocal
+from framefeed.storage import certificates, route
 from support.object_server import HubServer, ObjectServer, SignedServer
 
 SECRET = "c2VjcmV0LXZhbHVl"
@@ -39,11 +42,17 @@ class Served:
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """No credentials, caches or proxies of whoever runs the tests, and short waits between tries."""
+    """No credentials, caches or proxies of whoever runs the tests, and short waits between tries.
+
+    Gives the URL of a port that is ours and refuses connections. Every default address is pointed at it.
+    """
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "HF_")) or name.lower().endswith("_proxy"):
+        is_clouds = name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "HF_"))
+        if is_clouds or name.lower().endswith("_proxy") or name in certificates.VARIABLES:
             monkeypatch.delenv(name)
-    nowhere = "http://127.0.0.1:9"
+    closed = socket.socket()
+    closed.bind(("127.0.0.1", 0))
+    nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
     for name, value in {
         "HOME": tmp_path / "home",
         "FRAMEFEED_CACHE_HOME": tmp_path / "cache",
@@ -53,9 +62,15 @@ def isolated(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_METADATA_ENDPOINT": nowhere,
+        **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), nowhere.removeprefix("http://")),
+        # Should a fault ever choose a real service, whose address is https://, the request ends here.
+        "https_proxy": nowhere,
     }.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr("framefeed.storage.route.FIRST_BACKOFF_S", 0.002)
+    monkeypatch.setattr(route, "_pauses", ProcessLocal(route._Pauses))
+    with closed:
+        yield nowhere
 
 
 @pytest.fixture

@@ -1,12 +1,11 @@
 """From `storage_options` and the environment to obstore's configuration of a bucket."""
 
 import hashlib
-import importlib.util
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from framefeed.errors import AccessDeniedError, BadTypeError, UnavailableError
+from framefeed.errors import BadTypeError
 
 SERVICES = {"s3": "S3", "s3a": "S3", "gs": "GCS", "gcs": "GCS", "az": "Azure"}
 REMEDIES = {
@@ -24,18 +23,12 @@ _ALIASES = {
         "token": "session_token",
         "endpoint_url": "endpoint",
         "region_name": "region",
+        "profile_name": "profile",
         "requester_pays": "request_payer",
     },
     "GCS": {"endpoint_url": "base_url"},
     "Azure": {"sas_token": "sas_key"},
 }
-_AWS_SOURCES = (
-    "access_key_id",
-    "web_identity_token_file",
-    "container_credentials_relative_uri",
-    "container_credentials_full_uri",
-    "credential_provider",
-)
 
 
 def store_config(service: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,41 +70,10 @@ def _digest_of_variables() -> bytes:
     return hashlib.sha256(ascii(cloud_variables()).encode()).digest()
 
 
-def aws_setting(config: Mapping[str, Any], key: str) -> bool:
-    """Whether the option, or else its variable, is set to anything but a false value."""
-    value = config.get(key, os.environ.get(f"AWS_{key.upper()}"))
+def is_true(value: object) -> bool:
     return str(value).lower() not in ("none", "", "false", "0", "no", "off")
 
 
-def with_aws_profile(name: str, config: dict[str, Any]) -> dict[str, Any]:
-    """obstore reads neither ~/.aws nor AWS_EC2_METADATA_DISABLED, so those are seen to here."""
-    config = dict(config)
-    profile = config.pop("profile", None)
-    if aws_setting(config, "skip_signature") or (
-        not profile and any(aws_setting(config, key) for key in _AWS_SOURCES)
-    ):
-        return config
-    files = [
-        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
-        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
-    ]
-    has_boto3 = importlib.util.find_spec("boto3") is not None
-    if not has_boto3 and (profile or os.environ.get("AWS_PROFILE")):
-        raise UnavailableError(f"{name}: an AWS profile needs boto3. Run `pip install boto3`.")
-    if has_boto3 and (profile or any(os.path.isfile(os.path.expanduser(file)) for file in files)):
-        return config | {"credential_provider": _profile_provider(name, profile)}
-    if aws_setting({}, "ec2_metadata_disabled"):
-        raise AccessDeniedError(f"{name}: no credentials were found. {REMEDIES['S3']} {PUBLIC_REMEDY}")
-    return config
-
-
-def _profile_provider(name: str, profile: str | None) -> Any:
-    boto3 = importlib.import_module("boto3")
-    provider = importlib.import_module("obstore.auth.boto3").Boto3CredentialProvider
-    try:
-        return provider(boto3.Session(profile_name=profile))
-    except Exception as error:
-        cause = type(error).__name__
-    raise AccessDeniedError(
-        f"{name}: ~/.aws gives no credentials ({cause}). {REMEDIES['S3']} {PUBLIC_REMEDY}"
-    )
+def aws_setting(config: Mapping[str, Any], key: str) -> bool:
+    """Whether the option, or else its variable, is set to anything but a false value."""
+    return is_true(config.get(key, os.environ.get(f"AWS_{key.upper()}")))

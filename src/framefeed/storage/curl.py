@@ -8,18 +8,18 @@ import os
 import selectors
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import certifi
 import pycurl
 
 from framefeed.executor import result_of
 from framefeed.process import ProcessLocal
+from framefeed.storage.network import Transit
 from framefeed.storage.route import BROKEN, UNUSABLE, Reply
 
 MAX_BACKGROUND_REQUESTS = 64
@@ -29,8 +29,8 @@ _SPARE_BYTES = 1 << 16
 _CAUSES = {
     pycurl.E_UNSUPPORTED_PROTOCOL: (UNUSABLE, "the server does not speak HTTP"),
     pycurl.E_URL_MALFORMAT: (UNUSABLE, "the URL is malformed"),
-    pycurl.E_SSL_CACERT: (UNUSABLE, "the server's certificate is not trusted (see SSL_CERT_FILE)"),
-    pycurl.E_SSL_CACERT_BADFILE: (UNUSABLE, "the certificates in SSL_CERT_FILE cannot be read"),
+    pycurl.E_SSL_CONNECT_ERROR: (BROKEN, "the TLS handshake failed"),
+    pycurl.E_COULDNT_RESOLVE_PROXY: (BROKEN, "the proxy's name cannot be resolved"),
     pycurl.E_COULDNT_RESOLVE_HOST: (BROKEN, "the host's name cannot be resolved"),
     pycurl.E_COULDNT_CONNECT: (BROKEN, "no connection can be made"),
     pycurl.E_PARTIAL_FILE: (BROKEN, "the answer was cut short"),
@@ -46,6 +46,7 @@ class Get:
     """A longer answer is dropped, and its reply has the status and headers alone."""
     timeout_s: float
     """The longest time without progress."""
+    transit: Transit
 
 
 class _Transfer:
@@ -62,10 +63,17 @@ class _Transfer:
             self.progress, self.deadline = progress, now + self.get.timeout_s
         return now > self.deadline
 
-    def reply(self, status: int, error: int) -> Reply:
+    def reply(self, handle: Any, error: int) -> Reply:
+        status, transit = handle.getinfo(pycurl.RESPONSE_CODE), self.get.transit
+        if transit.proxy:
+            tunnel = handle.getinfo(pycurl.HTTP_CONNECTCODE) if error else 0
+            if tunnel >= 300 or status == 407:
+                return transit.refused(tunnel or status)
+        if error in (pycurl.E_SSL_CACERT, pycurl.E_SSL_CACERT_BADFILE):
+            return transit.untrusted()
         if error and error != pycurl.E_FILESIZE_EXCEEDED:
             status, cause = _CAUSES.get(error, (BROKEN, f"the connection broke (curl error {error})"))
-            return Reply(status, cause=cause)
+            return transit.broken(cause)._replace(status=status)
         headers = {}
         for line in b"".join(self.lines).decode("latin-1").split("\n"):
             name, _, value = line.partition(":")
@@ -80,7 +88,7 @@ class _Client:
         self._urgent: deque[_Transfer] = deque()
         self._background: deque[_Transfer] = deque()
         self._active: dict[Any, _Transfer] = {}
-        self._idle: list[Any] = []
+        self._idle: dict[Transit, list[Any]] = defaultdict(list)
         self._is_woken = False
         self._wake_read, self._wake_write = os.pipe()
         self._selector = selectors.DefaultSelector()
@@ -149,7 +157,8 @@ class _Client:
             return
         get = transfer.get
         try:
-            handle = self._idle.pop() if self._idle else _new_handle()
+            idle = self._idle[get.transit]
+            handle = idle.pop() if idle else _new_handle(get.transit)
             handle.setopt(pycurl.URL, get.url)
             handle.setopt(pycurl.HTTPHEADER, get.headers)
             handle.setopt(pycurl.MAXFILESIZE_LARGE, get.max_bytes + _SPARE_BYTES)
@@ -163,19 +172,24 @@ class _Client:
 
     def _finish(self, handle: Any, error: int) -> None:
         transfer = self._active.pop(handle)
-        reply = transfer.reply(handle.getinfo(pycurl.RESPONSE_CODE), error)
+        reply = transfer.reply(handle, error)
         try:
             self._multi.remove_handle(handle)
             transfer.parts.clear()
-            self._idle.append(handle)
+            self._idle[transfer.get.transit].append(handle)
         finally:
             transfer.on_reply(reply)
 
 
-def _new_handle() -> Any:
+def _new_handle(transit: Transit) -> Any:
     handle = pycurl.Curl()
-    names = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
-    handle.setopt(pycurl.CAINFO, os.fsencode(next(filter(None, map(os.getenv, names)), certifi.where())))
+    # Empty values keep libcurl from reading the variables itself.
+    handle.setopt(pycurl.PROXY, os.fsencode(transit.proxy))
+    handle.setopt(pycurl.NOPROXY, "")
+    if transit.bundle:
+        handle.setopt(pycurl.CAINFO, os.fsencode(transit.bundle.path))
+        handle.setopt(pycurl.PROXY_CAINFO, os.fsencode(transit.bundle.path))
+        handle.unsetopt(pycurl.CAPATH)  # With one, it parses the file again for each connection.
     handle.setopt(pycurl.PROTOCOLS, pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS)
     # Object stores limit each connection's speed, and HTTP/2 would put every request on one.
     handle.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)

@@ -50,7 +50,7 @@ def _to_lerobot(reader: str) -> str:
 
 # rosbags is a dependency, so its converter is at hand.
 _REWRITE_BAG = "`rosbags-convert --src BAG_FOLDER --dst NEW_FOLDER --dst-storage mcap`"
-_THEN_OPEN = "and open the .mcap file with ff.Episode or ff.RecordingDataset."
+_THEN_OPEN = "and open the result with ff.Episode or ff.RecordingDataset."
 
 _HDF5 = Format("an HDF5 file", _to_lerobot("h5py"))
 _ZARR = Format("a Zarr store", _to_lerobot("zarr"))
@@ -74,7 +74,10 @@ _ZSTD_MESSAGES = Format(
     f"Decompress it with {_REWRITE_BAG} or `ros2 bag convert`, {_THEN_OPEN}",
 )
 _ZSTD = Format("a file that is compressed with zstd", "Decompress it with `zstd -d IN -o OUT`.")
-_MCAP = Format("an MCAP recording", "Give the path of the .mcap file to ff.Episode or ff.RecordingDataset.")
+_MCAP = Format(
+    "an MCAP recording",
+    "Give the path of the .mcap file, or of its rosbag2 folder, to ff.Episode or ff.RecordingDataset.",
+)
 _LFS_POINTER = Format("a Git LFS pointer", "Run `git lfs pull` to fetch the file.", "missing_file")
 
 # Tables are known by the names of their files.

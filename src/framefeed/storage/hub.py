@@ -3,25 +3,29 @@
 import json
 import os
 import re
+import secrets
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from framefeed.errors import AccessDeniedError, BadValueError, MissingFileError, StorageError
+from framefeed.errors import AccessDeniedError, BadValueError, MissingFileError, StorageError, warn_of
 from framefeed.storage.cache_home import hub_home
-from framefeed.storage.links import Link, LinkRoute, follow, header_line
+from framefeed.storage.hub_notes import Note, held_note
+from framefeed.storage.links import Link, LinkRoute, follow, header_line, resolved
 from framefeed.storage.local import LocalFolder
 from framefeed.storage.options import RemoteOptions, remote_options
 from framefeed.storage.remote import RemoteFolder
-from framefeed.storage.route import Reply, Route, refusal, retried
+from framefeed.storage.route import Facts, Reply, Route, refusal, retried
 from framefeed.storage.source import Access, Folder, Source
 from framefeed.storage.urls import shown
 
 MAX_PAGE_BYTES = 1 << 26
 MAX_PAGES = 1000
+_RETRIES_BEFORE_A_DOWNLOAD = 1
 _REMEDY = (
     "The Hub says the same of one that does not exist, so check the name. If it is private or gated, "
     "accept its terms, and pass token=, set HF_TOKEN or run `hf auth login`."
@@ -101,8 +105,8 @@ class _Hub:
             f"{self._name} has no revision {revisions[-1]!r}. Pass a branch, tag or commit."
         )
 
-    def files(self, path: str, *, one_page: bool = False) -> list[str]:
-        link, found = self.link(f"{path}?recursive=true"), list[str]()
+    def files(self, path: str, *, one_page: bool = False, is_deep: bool = True) -> list[str]:
+        link, found = self.link(f"{path.rstrip('/')}?recursive={str(is_deep).lower()}"), list[str]()
         for _ in range(MAX_PAGES):
             reply = self.ask(link)
             if reply.status == 404 and not found:
@@ -127,19 +131,63 @@ class _Hub:
 
 
 class _HubRoute(LinkRoute):
-    """The Hub limits the rate of these look-ups, but not of reads from the link that one gives."""
+    """The Hub limits the rate of these look-ups, but not of reads from the link that one gives.
 
-    def __init__(self, hub: _Hub, name: str, path: str) -> None:
+    So links are shared by all the processes that have the same token, and what a commit holds is kept.
+    """
+
+    def __init__(self, hub: _Hub, name: str, path: str, opening: str, may_recall: bool) -> None:
+        """`opening` is empty for a commit's file. A bucket's links are for the one folder that it names."""
         super().__init__(name, shown(hub.endpoint) + path, hub.options, _REMEDY)
-        self._hub = hub
-        self._path = path
+        self._hub, self._path, self._opening, self._may_recall = hub, path, opening, may_recall
 
-    def _new_link(self) -> Link:
-        return self._hub.link(self._path)
+    def _note(self, kind: str, resolver: Link) -> AbstractContextManager[Note]:
+        return held_note(kind, (resolver.url, resolver.headers, self._opening), self.options.timeout_s)
+
+    def _ask_anew(self, begin: int, end: int, refused: Link | None) -> Reply:
+        resolver = self._hub.link(self._path)
+        for is_last in (False, False, True):
+            with self._note("link", resolver) as note:
+                link = None if is_last else _noted_link(note, resolver)
+                if is_new := link is None or link == refused:
+                    link = self._resolve(resolver, note)
+            assert link is not None
+            reply = self._ask_at(link, begin, end)
+            if is_new or isinstance(link, Reply) or reply.is_good or reply.status in (416, 429):
+                break
+            refused = link
+        return reply
+
+    def _resolve(self, resolver: Link, note: Note) -> Link | Reply:
+        found = resolved(resolver, self.options.timeout_s)
+        if isinstance(found, Link):
+            note.write(found.url)
+        elif found.headers.get("x-error-code") == "EntryNotFound" and not self._opening:
+            note.write(404)  # A commit never gains a file.
+        return found
+
+    def recall(self) -> Facts | None:
+        if self._may_recall and not self._opening:
+            with self._note("file", self._hub.link(self._path)) as note, suppress(TypeError):
+                return Facts(*note.read())
+        return None
+
+    def remember(self, facts: Facts | None) -> None:
+        if not self._opening:
+            with self._note("file", self._hub.link(self._path)) as note:
+                note.write(facts if facts and facts.version else None)
+
+
+def _noted_link(note: Note, resolver: Link) -> Link | Reply | None:
+    found = note.read()
+    return resolver.to(found) if isinstance(found, str) else Reply(404) if found == 404 else None
 
 
 class _HubFolder(RemoteFolder):
     """One commit. Files that `snapshot` has are read from there: a cached download is often partial."""
+
+    may_recall = True
+    """Whether to open a file with no request where that is possible, since a cache may have all of it."""
 
     def __init__(self, hub: _Hub, place: HubPath, snapshot: Folder | None, access: Access) -> None:
         kind, repo, commit, path = place
@@ -147,34 +195,41 @@ class _HubFolder(RemoteFolder):
             f"hf://{kind}/{repo}{f'@{commit}' if commit else ''}/{path}".rstrip("/"), access.counters
         )
         self._hub, self._is_fixed = hub, bool(commit)
-        self._snapshot = snapshot
+        self._snapshot, self._opening = snapshot, "" if commit else secrets.token_hex(16)
         self._prefix = f"{path}/" if path else ""
         at = f"{commit}/" if commit else ""
         self._resolve, self._tree = f"/{kind}/{repo}/resolve/{at}", f"/api/{kind}/{repo}/tree/{at}"
         self._unescaped = "/" if commit else ""
 
-    def _open(self, relative: str) -> Source:
+    def _open(self, relative: str, head_bytes: int = 0) -> Source:
         if self._snapshot and relative not in self._opened:
             with suppress(MissingFileError):
                 return self._snapshot.open(relative)
-        return super()._open(relative)
+        return super()._open(relative, head_bytes)
 
     def route(self, relative: str) -> Route:
         path = self._resolve + _segment(self._prefix + relative, self._unescaped)
-        return _HubRoute(self._hub, f"{self.name}/{relative}", path)
+        return _HubRoute(self._hub, f"{self.name}/{relative}", path, self._opening, self.may_recall)
 
     def files_under(self, relative: str) -> list[str]:
-        whole = self._prefix + relative
-        found = self._hub.files(self._tree + _segment(whole))
-        return sorted(path.removeprefix(self._prefix) for path in found if path.startswith(f"{whole}/"))
+        return self._files(relative)
 
     def first_files(self) -> list[str]:
-        found = self._hub.files((self._tree + _segment(self._prefix.rstrip("/"))).rstrip("/"), one_page=True)
-        return [path.removeprefix(self._prefix) for path in found if path.startswith(self._prefix)]
+        return self._files("", one_page=True)
+
+    def files_at_top(self) -> list[str]:
+        return [name for name in self._files("", is_deep=False) if "/" not in name]
+
+    def _files(self, relative: str, **how: bool) -> list[str]:
+        whole = (self._prefix + relative).strip("/")
+        found, start = self._hub.files(self._tree + _segment(whole), **how), whole and f"{whole}/"
+        return sorted(path.removeprefix(self._prefix) for path in found if path.startswith(start))
 
 
 class _OfflineFolder(LocalFolder):
-    why_partial = " The download in the Hub's cache may be partial: unset HF_HUB_OFFLINE to read the rest."
+    def __init__(self, path: Path, access: Access, remedy: str) -> None:
+        super().__init__(str(path), access.counters)
+        self.why_partial = f" The download in the Hub's cache may be partial: {remedy} to read the rest."
 
     def _open(self, relative: str) -> Source:
         try:
@@ -201,30 +256,52 @@ def _cached_snapshot(repo: str, revisions: Sequence[str], caches: Sequence[Path]
     return None
 
 
+def open_hub_file(place: HubPath, access: Access) -> Source:
+    folder = open_hub_folder(place._replace(path=""), access)
+    if isinstance(folder, _HubFolder):  # A lone file has no cache of frames, so it will need its link.
+        folder.may_recall = remote_options(access.storage_options).disk_cache != 0
+    return folder.open(place.path)
+
+
 def open_hub_folder(
-    place: HubPath, access: Access, defaults: Sequence[str] = ("main",), caches: Sequence[Path] = ()
+    place: HubPath,
+    access: Access,
+    defaults: Sequence[str] = ("main",),
+    caches: Sequence[Path] = (),
+    must_be_current: bool = False,
 ) -> Folder:
-    """Without a revision, the first of `defaults` that exists. `caches` come before the Hub's own."""
+    """Without a revision, the first of `defaults` that exists. `caches` come before the Hub's own.
+
+    If the Hub cannot say which commit is meant, a download stands in for it, unless it `must_be_current`.
+    """
     name = f"hf://{place.kind}/{place.repo}"
     hub = _Hub(name, remote_options(access.storage_options))
     is_versioned, is_offline = place.kind == "datasets", _is_on("HF_HUB_OFFLINE")
     if place.revision and not is_versioned:
         raise BadValueError(f"{name} is a bucket, which has no revisions. Leave the revision out.")
     revisions = [place.revision] if place.revision else defaults
-    # Online, the cache settles only the first default. A named branch may have moved, and a cached
-    # fallback must not stand in for a preferred revision that only the Hub has.
-    known = revisions if is_offline else [] if place.revision else defaults[:1]
-    cached = _cached_snapshot(place.repo, known, caches) if is_versioned else None
     if is_offline:
-        if not cached:
+        if not (cached := _cached_snapshot(place.repo, revisions, caches) if is_versioned else None):
             raise MissingFileError(
                 f"{name} is not in the Hub's cache at revision {revisions[0]!r}, and HF_HUB_OFFLINE is set. "
                 "Unset it, or give the path of a local copy."
             )
-        return _OfflineFolder(str(cached / place.path), access.counters)
-    if is_versioned:
-        commit = cached.name if cached else hub.commit(place.repo, revisions)
-        cached = cached or _cached_snapshot(place.repo, [commit], caches)
-        place = place._replace(revision=commit)
+        return _OfflineFolder(cached / place.path, access, "unset HF_HUB_OFFLINE")
+    if not is_versioned:
+        return _HubFolder(hub, place, None, access)
+    # A download of a later default must not stand in for an earlier one that only the Hub has.
+    spare = None if must_be_current else _cached_snapshot(place.repo, revisions[:1], caches)
+    retries = min(hub.options.retries, _RETRIES_BEFORE_A_DOWNLOAD) if spare else hub.options.retries
+    try:
+        commit = _Hub(name, replace(hub.options, retries=retries)).commit(place.repo, revisions)
+    except StorageError as error:
+        if not spare or isinstance(error, MissingFileError):
+            raise
+        cause = f"{error.cause} Its download at commit {spare.name} is read, which may be out of date."
+        warn_of(
+            StorageError(cause, kind="stale_copy", file=name, remedy="Set HF_HUB_OFFLINE=1 to skip asking.")
+        )
+        return _OfflineFolder(spare / place.path, access, "open it when the Hub answers")
+    cached = _cached_snapshot(place.repo, [commit], caches)
     snapshot = LocalFolder(str(cached / place.path), access.counters) if cached else None
-    return _HubFolder(hub, place, snapshot, access)
+    return _HubFolder(hub, place._replace(revision=commit), snapshot, access)

@@ -4,11 +4,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 from framefeed.errors import BadValueError
 from framefeed.storage.curl import Get, get_later, get_now
+from framefeed.storage.network import Transit
 from framefeed.storage.route import UNUSABLE, Reply, Route
 
 MAX_REDIRECTS = 10
@@ -34,6 +36,15 @@ class Link:
 
     url: str = field(repr=False)
     headers: tuple[str, ...] = field(default=(), repr=False)
+    certificates: str = ""
+    """The path of any that its service trusts besides the usual."""
+
+    @cached_property
+    def transit(self) -> Transit:
+        return Transit.to(self.url, self.certificates)
+
+    def get(self, headers: list[str], max_bytes: int, timeout_s: float) -> Get:
+        return Get(self.url, [*self.headers, *headers], max_bytes, timeout_s, self.transit)
 
     def to(self, target: str) -> "Link":
         """Where a redirect or a next page points. A `ValueError` if that is malformed, or drops TLS."""
@@ -42,13 +53,17 @@ class Link:
         if there.scheme not in (here.scheme, "https"):
             raise ValueError
         same = (here.scheme, here.hostname, here.port) == (there.scheme, there.hostname, there.port)
-        return Link(url, self.headers if same else ())
+        return Link(url, self.headers if same else (), self.certificates)
 
 
-def follow(link: Link, headers: list[str], max_bytes: int, timeout_s: float) -> tuple[Reply, Link]:
-    """One try, through any redirects, and the link that answered."""
+def follow(
+    link: Link, headers: list[str], max_bytes: int, timeout_s: float, only: str = ""
+) -> tuple[Reply, Link]:
+    """One try, through any redirects, and the last link. It stops before one whose path lacks `only`."""
     for _ in range(MAX_REDIRECTS + 1):
-        reply = get_now(Get(link.url, [*link.headers, *headers], max_bytes, timeout_s))
+        if only not in link.url.partition("?")[0]:
+            return Reply(200), link
+        reply = get_now(link.get(headers, max_bytes, timeout_s))
         if reply.status not in (301, 302, 303, 307, 308) or "location" not in reply.headers:
             return reply, link
         try:
@@ -56,6 +71,15 @@ def follow(link: Link, headers: list[str], max_bytes: int, timeout_s: float) -> 
         except ValueError:
             return Reply(UNUSABLE, cause="it redirects to a malformed or less secure URL"), link
     return Reply(UNUSABLE, cause=f"it redirects more than {MAX_REDIRECTS} times"), link
+
+
+def resolved(link: Link, timeout_s: float) -> Link | Reply:
+    """The link that a Hub's resolver gives for any range. Other links are their own.
+
+    The Hub signs a link for the `Range` of the request that resolves it, so that request must have none.
+    """
+    reply, link = follow(link, [], 0, timeout_s, only="/resolve/")
+    return link if reply.is_good else reply
 
 
 def _range_headers(begin: int, end: int) -> list[str]:
@@ -68,8 +92,8 @@ class LinkRoute(Route):
     _link: Link | None = None
 
     @abstractmethod
-    def _new_link(self) -> Link | Reply:
-        """A link with fresh credentials, or why there is none."""
+    def _ask_anew(self, begin: int, end: int, refused: Link | None) -> Reply:
+        """One try with another link than that which has just been refused."""
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_link": None}
@@ -79,12 +103,12 @@ class LinkRoute(Route):
             reply = self._ask_at(kept, begin, end)
             if reply.status not in _MAYBE_EXPIRED:
                 return reply
-            if (renewed := self._link) is not kept and renewed is not None:
-                return self._ask_at(renewed, begin, end)
-        link = self._new_link()
-        return link if isinstance(link, Reply) else self._ask_at(link, begin, end)
+        return self._ask_anew(begin, end, kept)
 
-    def _ask_at(self, link: Link, begin: int, end: int) -> Reply:
+    def _ask_at(self, link: Link | Reply, begin: int, end: int) -> Reply:
+        """In place of a link, `link` may be why there is none."""
+        if isinstance(link, Reply):
+            return link
         reply, answered = follow(link, _range_headers(begin, end), end - begin, self.options.timeout_s)
         if reply.is_good:
             self._link = answered
@@ -93,6 +117,5 @@ class LinkRoute(Route):
     def ask_later(self, begin: int, end: int, wanted: Future[Any], on_reply: Callable[[Reply], None]) -> bool:
         if (link := self._link) is None:
             return False
-        headers = [*link.headers, *_range_headers(begin, end)]
-        get_later(Get(link.url, headers, end - begin, self.options.timeout_s), wanted, on_reply)
+        get_later(link.get(_range_headers(begin, end), end - begin, self.options.timeout_s), wanted, on_reply)
         return True

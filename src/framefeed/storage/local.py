@@ -251,5 +251,8 @@ class LocalFolder(Folder):
                         folders.append(f"{folder}{entry.name}/")
         return found
 
+    def files_at_top(self) -> list[str]:
+        return sorted(next(os.walk(self.name), ("", [], list[str]()))[2])
+
     def open_width(self) -> int:
         return default_parallelism()

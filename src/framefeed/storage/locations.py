@@ -32,6 +32,8 @@ def _text(location: object) -> str:
 def _parsed(location: object) -> tuple[str | None, str]:
     """The scheme and the URL, or None and the path."""
     text = _text(location)
+    if re.match("(?i)file:/[^/]", text) and not os.path.exists(text):  # As Java and Hadoop write it.
+        text = f"file://{text[5:]}"
     scheme = scheme_of(text)
     if scheme is None:
         path = os.path.expanduser(text)
@@ -79,7 +81,7 @@ def open_source(location: Location, access: Access) -> Source:
         place = hub.parse_hub_url(text)
         if not place.path:
             raise BadValueError(f"{shown(text)} is a whole repository. Give the URL of a file in it.")
-        return hub.open_hub_folder(place._replace(path=""), access).open(place.path)
+        return hub.open_hub_file(place, access)
     options = remote_options(access.storage_options)
     route = web.WebRoute(text, options) if scheme in WEB_SCHEMES else cloud.cloud_route(scheme, text, options)
     return remote.open_route(route, access.counters)
@@ -93,6 +95,7 @@ def open_folder(
     revision: str | None = None,
     default_revisions: Sequence[str] = ("main",),
     hub_caches: Sequence[Path] = (),
+    must_be_current: bool = False,
 ) -> Folder:
     """The keyword arguments matter on the Hub alone. As in lerobot, a local folder ignores `revision`."""
     of_kind("revision", revision, str, "a branch, tag or commit")
@@ -115,4 +118,4 @@ def open_folder(
     if revision and place.revision not in (None, revision):
         raise BadValueError(f"{text} names another revision than revision={revision!r}. Give only one.")
     place = place._replace(revision=revision or place.revision)
-    return hub.open_hub_folder(place, access, default_revisions, hub_caches)
+    return hub.open_hub_folder(place, access, default_revisions, hub_caches, must_be_current)

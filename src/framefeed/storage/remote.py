@@ -7,19 +7,18 @@ from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from copy import copy
 from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any
 
 from framefeed.counters import Counters
-from framefeed.errors import MissingFileError, StorageError
+from framefeed.errors import StorageError
 from framefeed.executor import Lane, Scope, call
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.fetch_ahead import AnnouncedRead
-from framefeed.storage.route import BROKEN, Reply, Route, refusal, retried
+from framefeed.storage.route import BROKEN, Facts, Reply, Route, refusal, retried
 from framefeed.storage.source import Buffer, Folder, Source, changed_error, removed_error
 
 WAITING_THREADS = 64
@@ -27,7 +26,8 @@ WAITING_THREADS = 64
 # whole of a small table.
 HEAD_BYTES = 16 << 10
 TABLE_HEAD_BYTES = 64 << 10
-_MAX_KEPT_HEAD_BYTES = 1 << 24
+_TABLES = (".json", ".jsonl", ".parquet")
+_MAX_KEPT_HEAD_BYTES = 1 << 25
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18})")
 
 _heads: ProcessLocal[Lru[Buffer]] = ProcessLocal(
@@ -76,27 +76,34 @@ class RemoteFile(Source):
     merge_gap = 96 << 10
     max_waste = 0.2
 
-    def __init__(self, route: Route, counters: Counters) -> None:
+    def __init__(self, route: Route, counters: Counters, head_bytes: int = 0) -> None:
         self.name = route.name
         self._route = route
         self._counters = counters
-        is_table = route.name.endswith((".json", ".jsonl", ".parquet"))
-        reply = self._reply(0, TABLE_HEAD_BYTES if is_table else HEAD_BYTES)
-        # No range of an empty object can be satisfied.
-        head = b"" if reply.status == 416 else self._body(reply)
-        self.size = (_whole_size(reply) or 0) if len(head) else 0
-        self._version = _version(reply)
+        self._head_bytes = max(head_bytes, TABLE_HEAD_BYTES if route.name.endswith(_TABLES) else HEAD_BYTES)
+        self._written_s = self._opened_s = 0.0
+        head = None
+        if (facts := route.recall()) is None:
+            reply = self._reply(0, self._head_bytes)
+            # No range of an empty object can be satisfied.
+            head = b"" if reply.status == 416 else self._body(reply)
+            facts = Facts((_whole_size(reply) or 0) if len(head) else 0, _version(reply))
+            self._written_s = _time_s(reply, "last-modified") or 0.0
+            self._opened_s = _time_s(reply, "date") or int(time.time())
+            route.remember(facts)
+        self.size, self._version = facts
         self.is_versioned = bool(self._version)
         self.identity = f"{route.place}:{self.size}:{self._version or secrets.token_hex(16)}"
-        self._written_s = _time_s(reply, "last-modified") or 0.0
-        self._opened_s = _time_s(reply, "date") or int(time.time())
-        self._head_len = len(head)
-        _heads.get().get(self.identity, lambda: head)
+        if head is not None:
+            _heads.get().get(self.identity, lambda: head)
 
     def read(self, offset: int, length: int) -> Buffer:
         if (kept := self._kept(offset, length)) is not None:
             return kept
-        return self._same_version(self._reply(offset, offset + length))
+        data = self._same_version(self._reply(offset, offset + length))
+        if length == self.size <= self._head_bytes:  # A small table's columns are read after its footer.
+            _heads.get().get(self.identity, lambda: data)
+        return data
 
     def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
         if (kept := self._kept(offset, length)) is not None:
@@ -116,16 +123,16 @@ class RemoteFile(Source):
     def _kept(self, offset: int, length: int) -> Buffer | None:
         if not length:
             return b""
-        head = _heads.get().peek(self.identity) if offset + length <= self._head_len else None
+        head = _heads.get().peek(self.identity) if offset + length <= self._head_bytes else None
         return None if head is None or offset + length > len(head) else head[offset : offset + length]
 
     def _begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
         def on_reply(reply: Reply) -> None:
             reply = _as_range(reply, begin, end)
-            if reply.status == 206:
-                _settle(future, lambda: self._same_version(reply))
+            if reply.status == 206 and self._is_same(reply):
+                _settle(future, partial(self._body, reply))
             else:
-                on_thread(reply if reply.is_transient else None)
+                on_thread(reply if reply.is_transient or reply.status == 206 else None)
 
         def on_thread(first: Reply | None) -> None:
             read = lambda: self._same_version(self._reply(begin, end, first, future))  # noqa: E731
@@ -144,10 +151,12 @@ class RemoteFile(Source):
             self.name, route.options, lambda: _as_range(route.ask(begin, end), begin, end), first, wanted
         )
 
+    def _is_same(self, reply: Reply) -> bool:
+        return (_version(reply), _whole_size(reply)) == (self._version, self.size)
+
     def _same_version(self, reply: Reply) -> Buffer:
-        if reply.status == 416 or (
-            reply.status == 206 and (_version(reply), _whole_size(reply)) != (self._version, self.size)
-        ):
+        if reply.status == 416 or (reply.status == 206 and not self._is_same(reply)):
+            self._route.remember(None)
             raise changed_error(self.name, "the object was replaced after it was opened")
         if reply.status in (404, 410):
             raise removed_error(self.name, f"no such object ({reply.status})")
@@ -192,7 +201,7 @@ def _new_gates() -> Lru[bool]:
 
 
 class RemoteFolder(Folder):
-    """Remembers each file that it has opened or found missing, and hands that on to workers."""
+    """Remembers each file that it has opened, and hands that on to workers. A 404 is not remembered."""
 
     is_remote = True
     _is_fixed = False
@@ -201,7 +210,7 @@ class RemoteFolder(Folder):
     def __init__(self, name: str, counters: Counters) -> None:
         self.name = name
         self._counters = counters
-        self._opened: dict[str, Source | MissingFileError] = {}
+        self._opened: dict[str, Source] = {}
         self._first: RemoteFile | None = None
         """The first file that was opened, which stands for the dataset."""
         self._gates = ProcessLocal(_new_gates)
@@ -212,22 +221,18 @@ class RemoteFolder(Folder):
     @abstractmethod
     def route(self, relative: str) -> Route: ...
 
-    def _open(self, relative: str) -> Source:
-        if relative not in self._opened:
-            self._gates.get().get(relative, partial(self._open_once, relative))
-        found = self._opened[relative]
-        if isinstance(found, MissingFileError):
-            raise copy(found)
-        return found
+    def open(self, relative: str, head_bytes: int = 0) -> Source:
+        return self._open(self._inside(relative), head_bytes)
 
-    def _open_once(self, relative: str) -> bool:
+    def _open(self, relative: str, head_bytes: int = 0) -> Source:
+        if relative not in self._opened:
+            self._gates.get().get(relative, partial(self._open_once, relative, head_bytes))
+        return self._opened[relative]
+
+    def _open_once(self, relative: str, head_bytes: int) -> bool:
         if relative not in self._opened:
             route = self.route(relative)
-            try:
-                file = RemoteFile(route, self._counters)
-            except MissingFileError as error:
-                self._opened.setdefault(relative, copy(error))
-                return True
+            file = RemoteFile(route, self._counters, head_bytes)
             if self._first is None:
                 self._first = file
             elif not self._is_fixed:

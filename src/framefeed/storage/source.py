@@ -95,8 +95,14 @@ class Folder(ABC):
     why_partial: str = ""
     """If it may lack some of the dataset's files, a space and then the cause and the remedy."""
 
-    def open(self, relative: str) -> Source:
-        """The file at a path that may come from untrusted metadata, or a `MissingFileError`."""
+    def open(self, relative: str, head_bytes: int = 0) -> Source:
+        """The file at a path that may come from untrusted metadata, or a `MissingFileError`.
+
+        The caller will soon read `head_bytes` from its start, which slow storage then fetches as it opens.
+        """
+        return self._open(self._inside(relative))
+
+    def _inside(self, relative: str) -> str:
         parts = relative.replace("\\", "/").split("/")
         if not parts[0] or ".." in parts or "\0" in relative or ":" in parts[0]:
             raise BadValueError(
@@ -105,7 +111,7 @@ class Folder(ABC):
                 file=self.name,
                 remedy="Paths in the metadata must be relative, without '..'.",
             )
-        return self._open("/".join(part for part in parts if part not in ("", ".")))
+        return "/".join(part for part in parts if part not in ("", "."))
 
     @abstractmethod
     def _open(self, relative: str) -> Source: ...
@@ -117,6 +123,10 @@ class Folder(ABC):
     def first_files(self) -> list[str]:
         """Some of its files, at a bounded cost: it may be a whole disk or bucket. Raises as `files_under`."""
         return self.files_under("")
+
+    def files_at_top(self) -> list[str]:
+        """The names of all the files that lie directly in it, sorted. Raises as `files_under`."""
+        return [name for name in self.files_under("") if "/" not in name]
 
     @abstractmethod
     def open_width(self) -> int:

@@ -7,10 +7,10 @@ from urllib.parse import quote, urlsplit
 
 from framefeed.counters import Counters
 from framefeed.errors import BadTypeError, CannotListError
-from framefeed.storage.links import Link, LinkRoute, escaped, header_line
+from framefeed.storage.links import Link, LinkRoute, escaped, header_line, resolved
 from framefeed.storage.options import RemoteOptions
 from framefeed.storage.remote import RemoteFolder
-from framefeed.storage.route import Route
+from framefeed.storage.route import Reply, Route
 from framefeed.storage.urls import shown
 
 _REMEDY = "If the URL is signed, it may have expired. Else pass storage_options={'headers': {...}}."
@@ -41,15 +41,15 @@ class WebRoute(LinkRoute):
         headers = options.service.get("headers", {})
         if not isinstance(headers, Mapping):
             raise BadTypeError(f"{name}: the headers in storage_options must be a dict.")
-        self._first = Link(escaped(url), tuple(header_line(*header) for header in headers.items()))
+        self._url, self._headers = escaped(url), tuple(header_line(*header) for header in headers.items())
         # The user, the headers and the rest of the query may say which object is meant, and may be secret.
-        parts = urlsplit(self._first.url)
-        choice = parts.username, self._first.headers, _unsigned_query(parts.query)
+        parts = urlsplit(self._url)
+        choice = parts.username, self._headers, _unsigned_query(parts.query)
         digest = hashlib.sha256(repr(choice).encode()).hexdigest()
         super().__init__(name, f"{name}?{digest}", options, _REMEDY)
 
-    def _new_link(self) -> Link:
-        return self._first
+    def _ask_anew(self, begin: int, end: int, refused: Link | None) -> Reply:
+        return self._ask_at(resolved(Link(self._url, self._headers), self.options.timeout_s), begin, end)
 
 
 class WebFolder(RemoteFolder):
