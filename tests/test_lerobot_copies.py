@@ -70,6 +70,20 @@ def test_a_copy_is_read_unless_a_sync_is_forced(hub, old, tmp_path, has_root):
         episodes_read(hub.repo, root, force_cache_sync=True, **NO_RETRIES)
 
 
+def test_a_cached_commit_gives_way_to_a_moved_tag(hub, old):
+    cache = Path(os.environ["HF_HOME"], "lerobot/hub/datasets--owner--robot")
+    copied(old, cache / "snapshots" / ("b" * 40))
+    (cache / "refs").mkdir()
+    (cache / "refs/v3.0").write_text("b" * 40)
+    hub.refs["v3.0"] = hub.refs["main"]
+    assert episodes_read(hub.repo) == episodes_read(hub.repo, force_cache_sync=True) == 4
+    hub.faults.append(Fault("reset", float("inf")))
+    with pytest.warns(UserWarning, match="may be out of date"):
+        assert episodes_read(hub.repo, **NO_RETRIES) == 2
+    with pytest.raises(OSError, match="hf://datasets/owner/robot"):
+        episodes_read(hub.repo, force_cache_sync=True, **NO_RETRIES)
+
+
 def test_a_path_has_nothing_to_sync_with(hub, old):
     assert (
         episodes_read(old, force_cache_sync=True) == episodes_read("label", old, force_cache_sync=True) == 2

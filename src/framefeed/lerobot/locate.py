@@ -167,6 +167,7 @@ class Address:
                 revision=self.revision,
                 default_revisions=_DEFAULT_REVISIONS,
                 hub_caches=[_lerobot_home() / "hub"],
+                must_be_current=bool(self.force_cache_sync),
             )
         except StorageError as error:
             if not self.root and location == self.hub_url:
