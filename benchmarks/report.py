@@ -112,7 +112,7 @@ def main():
     s3, mcap = rows_of("remote"), rows_of("recordings")
     sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
-    for page in (DOCS / f"{name}.md" for name in ("benchmarks", "augment", "tuning", "remote", "recordings")):
+    for page in DOCS.glob("*.md"):
         pattern = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
         page.write_text(
             re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)

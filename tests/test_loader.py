@@ -11,13 +11,10 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import framefeed as ff
 from framefeed.engine import held
 from framefeed.engine.deliver import ArrayCanvas
-from framefeed.loading.order import Order
 from framefeed.threads import default_parallelism
 from support.datasets import code, make_dataset
 from support.loading import checked, halve, read
@@ -89,8 +86,8 @@ def test_a_saved_state_resumes_with_exactly_the_rest(painted, shuffle, taken):
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
     resumed.set_epoch(1)
     assert [before + checked(resumed), checked(resumed)] == epochs[1:]
-    with pytest.raises(ValueError, match="batch_size=8"):
-        read(painted).to_dataloader(4, shuffle, seed=5).load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="seed=5"):
+        read(painted).to_dataloader(8, shuffle, seed=4).load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -106,28 +103,6 @@ def test_a_stored_version_1_state_resumes(painted, shuffle, rest):
     loader = read(painted).to_dataloader(8, shuffle, seed=5, **small_blocks(shuffle))
     loader.load_state_dict({"version": 1, "epoch": 2, "batches": 5, "order": order})
     assert checked(loader) == rest
-
-
-@settings(max_examples=300)
-@given(
-    st.lists(st.integers(1, 30), min_size=1, max_size=5),
-    st.integers(1, 9),
-    st.integers(1, 5),
-    st.booleans(),
-    st.sampled_from([False, True, "blocks"]),
-)
-def test_ranks_share_the_samples_in_equal_batch_counts(lengths, batch_size, world_size, drop_last, shuffle):
-    edges = np.cumsum([0, *lengths])
-    order = Order(int(edges[-1]), batch_size, drop_last, shuffle, 0, world_size, 4, 3)
-    seen = []
-    for rank in range(world_size):
-        rows, _ = order.of_rank(rank, 0, edges)
-        batches = [rows[place].tolist() for place in order.batches(len(rows))]
-        assert len(batches) == order.batch_count()
-        assert all((batch_size if drop_last else 1) <= len(batch) <= batch_size for batch in batches)
-        seen += [row for batch in batches for row in batch]
-    assert drop_last or set(seen) == set(range(edges[-1]))
-    assert len(seen) == len(set(seen)) or batch_size == 1 or edges[-1] < world_size
 
 
 RANK_SCRIPT = """

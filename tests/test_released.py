@@ -2,14 +2,13 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from support.datasets import make_dataset
 from support.loading import checked, read, run_script
+from support.released import RELEASED, from_git
 
-RELEASED = "39f18e7"
 ON_RELEASED = """
 sys.path.insert(0, sys.argv[2])
 for name in [name for name in sys.modules if name.startswith("framefeed")]:
@@ -22,12 +21,7 @@ assert ff.__file__.startswith(sys.argv[2])
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(
-        ["git", "archive", RELEASED, "src"], cwd=Path(__file__).parents[1], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("this checkout has no history")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=from_git("archive", RELEASED, "src"), check=True)
     return folder / "src"
 
 

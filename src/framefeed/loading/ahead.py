@@ -13,7 +13,7 @@ from typing import NamedTuple
 from framefeed.executor import Scope, call, result_of
 from framefeed.loading.arrays import as_array_type, pinned
 from framefeed.loading.batch import Decoded, Form
-from framefeed.loading.blocks import Block, BlockOrder
+from framefeed.loading.blocks import Block, Pool
 from framefeed.loading.feed import WAITERS, Feed, Feeds, Task
 from framefeed.loading.helpers.crew import crew, helpers_wanted
 from framefeed.loading.helpers.helper import HelperEndedError
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     collate: bool
     pin: bool
     has_users_sampler: bool
-    blocks: BlockOrder | None
+    blocks: Pool | None
 
 
 @dataclass(slots=True)

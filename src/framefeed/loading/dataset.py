@@ -74,25 +74,30 @@ class SampleDataset(ItemDataset):
         """
         return Loader(self, batch_size, shuffle, **options)
 
-    def select(self, indices: Iterable[int]) -> "SampleDataset":
+    def select(self, indices: Iterable[int] | slice) -> "SampleDataset":
         """A dataset of these samples, in this order, or of those that a boolean array marks.
 
         Windows still see their whole episodes, and `meta` still describes the whole. It shares this one's
         files, cache and counters, and has its own `image_transforms` and epoch from here on.
         """
-        given = np.asarray(indices if hasattr(indices, "shape") else list(indices))
-        if given.dtype != bool:
+        indices = np.arange(*indices.indices(len(self))) if isinstance(indices, slice) else indices
+        given: Any = (
+            list(indices) if isinstance(indices, Iterable) and not hasattr(indices, "shape") else indices
+        )
+        if np.asarray(given[:1] if isinstance(given, list) else given).dtype != bool:
             numbers = Spans.of(checked_indices(given, len(self), self._name, "sample"))
-        elif given.shape == (len(self),):
-            numbers = Spans.where(given)
+        elif (mask := np.asarray(given)).shape == (len(self),) and mask.dtype == bool:
+            numbers = Spans.where(mask)
         else:
-            raise BadValueError(f"{self._name}: select needs {len(self)} booleans, not {given.shape}.")
+            raise BadValueError(
+                f"{self._name}: select needs {len(self)} booleans, not {mask.dtype} {mask.shape}."
+            )
         if not numbers.size:
             raise BadValueError(f"{self._name}: select was given no samples.")
         return self._selected(numbers)
 
     def _selected(self, numbers: Spans) -> "SampleDataset":
-        if self._is_overridden:
+        if self._is_overridden or self._overrides("__len__"):
             return _Selection(copy.copy(self), numbers)
         part = copy.copy(self)
         part._population = self._population.select(numbers)
@@ -100,9 +105,7 @@ class SampleDataset(ItemDataset):
 
     def compute_stats(self) -> Stats:
         """Statistics of the columns over this dataset's samples, like `meta.stats`. No picture is read."""
-        population = self._population
-        rows = range(len(population)) if population.is_whole else population.layout().values()
-        return compute_stats(self._sample_spec, rows)
+        return compute_stats(self._sample_spec, self._population.layout())
 
     def __add__(self, other: Any) -> Any:
         """The samples of this dataset, and then the other's."""

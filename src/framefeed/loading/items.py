@@ -141,8 +141,12 @@ class ItemDataset:
 
     def _readable(self, picks: Picks) -> Picks:
         """The rows to decode for these samples. A subclass may count more, and number them its own way."""
-        population = self._population
-        return picks._replace(rows=picks.rows % len(population)).through(population.layout(picks.draw))
+        population, count = self._population, len(self._population)
+        numbers = picks.rows % count if self._is_overridden else picks.rows
+        picks = picks._replace(rows=numbers).through(population.layout(picks.draw))
+        # A number that only a longer `__len__` allows is past the last row too, and is refused there.
+        past_the_end = numbers - count + population.episode_edges[-1]
+        return picks._replace(rows=np.where(numbers < count, picks.rows, past_the_end))
 
     def _transform_by_camera(self) -> dict[str, Transform]:
         given, cameras = self.image_transforms, self._sample_spec.cameras

@@ -2,28 +2,42 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 
 from framefeed.arguments import IntArray, of_kind, one_of, whole_number
-from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.errors import BadValueError
 from framefeed.executor import may_wait
-from framefeed.loading.ahead import DEFAULT_PREFETCH, Ahead, Picked, Settings
+from framefeed.loading.ahead import DEFAULT_PREFETCH, Ahead, Settings
 from framefeed.loading.arrays import import_torch, pinned
-from framefeed.loading.blocks import BlockOrder
+from framefeed.loading.course import Course, course_of
+from framefeed.loading.dealing import Deal
 from framefeed.loading.feed import Feeds
 from framefeed.loading.items import Delivered, ItemDataset
-from framefeed.loading.order import Order, rank_and_world_size
-from framefeed.loading.picks import Picks, Repeats
-from framefeed.loading.skipping import Skips
+from framefeed.loading.order import Order, running_weights
+from framefeed.loading.picks import Picks
+from framefeed.loading.ranks import Agreement, rank_and_world_size
+from framefeed.loading.samplers import Sampler
+from framefeed.loading.state import Place, from_state, to_state
 from framefeed.loading.workers import Workers, WorkersPass
 
-STATE_VERSION = 1
+
+class _StandIn(SimpleNamespace):
+    """In place of a sampler that was not given, and false like the None that it stands for.
+
+    Lightning names each epoch through `sampler.set_epoch` and `batch_sampler.sampler.set_epoch` alone.
+    """
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def _given(sampler: Any) -> Any:
+    return None if isinstance(sampler, _StandIn) else sampler
 
 
 class Loader:
@@ -59,9 +73,13 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         on_error: str = "raise",
+        weights: Iterable[float] | None = None,
+        shard_sampler: bool = False,
     ) -> None:
         one_of("on_error", on_error, "raise", "skip")
+        one_of("shard_sampler", shard_sampler, False, True)
         shuffle = shuffle or False
+        sampler, batch_sampler = _given(sampler), _given(batch_sampler)
         one_of("shuffle", shuffle, False, True, "blocks")
         of_kind("sampler", sampler, Iterable, "an iterable of sample numbers")
         of_kind("batch_sampler", batch_sampler, Iterable, "an iterable of batches")
@@ -70,31 +88,32 @@ class Loader:
             raise BadValueError("batch_sampler excludes batch_size, shuffle, sampler and drop_last.")
         if sampler is not None and shuffle:
             raise BadValueError("sampler excludes shuffle.")
+        if weights is not None and (sampler is not None or batch_sampler is not None):
+            raise BadValueError("weights excludes sampler and batch_sampler.")
         if whole_number("num_workers", num_workers, 0) and shuffle == "blocks":
             raise BadValueError('shuffle="blocks" keeps its pool in one process. Leave num_workers at 0.')
         if shuffle != "blocks" and (block_size, pool_blocks) != (None, None):
             raise BadValueError('block_size and pool_blocks need shuffle="blocks".')
-        found_rank, found_size = rank_and_world_size()
-        world_size = whole_number("world_size", found_size if world_size is None else world_size, 1)
-        self._rank = whole_number("rank", (found_rank if world_size > 1 else 0) if rank is None else rank, 0)
-        if self._rank >= world_size:
-            raise BadValueError(f"rank must be below world_size={world_size}, not {self._rank}.")
+        rank_and_world_size(rank, world_size)
+        self._ranks = rank, world_size
+        """As given. What was not is looked up for each pass, since the group may be made after the loader."""
         if seed is None:
             seed = 0 if generator is None else generator.initial_seed()
         self.dataset = dataset
         self.batch_size = whole_number("batch_size", batch_size, 1)
-        self.sampler = sampler
-        self.batch_sampler = batch_sampler
+        self._given_sampler, self._given_batch_sampler = sampler, batch_sampler
+        self._shards_sampler, self._drop_last = bool(shard_sampler), bool(drop_last)
+        population, samples = dataset._population, len(dataset)
         self._order = Order(
-            len(dataset),
-            self.batch_size,
-            bool(drop_last),
+            population,
+            samples,
             shuffle,
             whole_number("seed", seed, 0),
-            world_size,
             whole_number("block_size", 64 if block_size is None else block_size, 1),
             whole_number("pool_blocks", 32 if pool_blocks is None else pool_blocks, 1),
+            None if weights is None else running_weights(weights, population, samples, dataset._name),
         )
+        self._agreement = Agreement(dataset._name, f"{samples}/{shuffle}/{self.batch_size}")
         self._collate_fn = collate_fn
         self._skips = on_error == "skip"
         self._prefetch = (
@@ -113,8 +132,9 @@ class Loader:
                 "timeout": timeout,
             }
             self._workers = Workers(dataset, collate_fn, options)
-        self._epoch = 0
-        self._delivered = 0
+        self._place = Place()
+        self._epoch_told: int | None = None
+        """To the sampler."""
         self._pass: object | None = None
         """The pass over the current epoch, once one has begun."""
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
@@ -145,133 +165,108 @@ class Loader:
         # That comes from a generator's finaliser. See Note [Finalisers only signal].
         (self._cancel if kind is GeneratorExit else self.close)()
 
+    @property
+    def sampler(self) -> Any:
+        if self._given_sampler is None and self._given_batch_sampler is not None:
+            return _StandIn(set_epoch=self._follow)
+        return self._given_sampler
+
+    @sampler.setter
+    def sampler(self, sampler: Iterable[int] | None) -> None:
+        self._given_sampler = _given(sampler)
+
+    @property
+    def batch_sampler(self) -> Any:
+        if self._given_batch_sampler is None:
+            return _StandIn(sampler=_StandIn(set_epoch=self._follow))
+        return self._given_batch_sampler
+
+    @batch_sampler.setter
+    def batch_sampler(self, batch_sampler: Iterable[Iterable[int]] | None) -> None:
+        self._given_batch_sampler = _given(batch_sampler)
+
+    @property
+    def _sampler(self) -> Sampler | None:
+        gives_batches = self._given_batch_sampler is not None
+        given = self._given_batch_sampler if gives_batches else self._given_sampler
+        return None if given is None else Sampler(given, gives_batches, self._shards_sampler)
+
+    def _rank_and_deal(self) -> tuple[int, Deal]:
+        rank, world_size = rank_and_world_size(*self._ranks)
+        return rank, Deal(world_size, self.batch_size, self._drop_last)
+
     def __len__(self) -> int:
-        """Batches in an epoch."""
-        given = self.sampler if self.batch_sampler is None else self.batch_sampler
-        if given is None:
-            return self._order.batch_count()
-        if not isinstance(given, Sized):
-            raise BadTypeError("The loader has no length, because its sampler has none.")
-        full, rest = divmod(len(given), self.batch_size)
-        return full + bool(rest and not self._order.drop_last)
+        """Batches in a whole epoch."""
+        sampler, deal = self._sampler, self._rank_and_deal()[1]
+        return sampler.batch_count(deal) if sampler else deal.batch_count(self._order.samples)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, for the sampler too. A loaded state of it keeps its place."""
         self._go_to(epoch)
-        for sampler in (self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
-            if sampler is not None and hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+        self._tell_sampler(epoch)
+
+    def _tell_sampler(self, epoch: int) -> None:
+        if sampler := self._sampler:
+            sampler.set_epoch(epoch)
+            self._epoch_told = int(epoch)
+
+    def _follow(self, epoch: int) -> None:
+        """Lightning makes its first iterator before it names the epoch, so that moves along."""
+        for batches in self._iterators:
+            if batches._pass is self._pass and not batches._has_begun:
+                batches._pass = self._pass = None
+        self._go_to(epoch)
 
     def _go_to(self, epoch: int) -> None:
-        if whole_number("epoch", epoch, 0) != self._epoch or self._pass is not None:
-            self._epoch, self._delivered, self._pass = int(epoch), 0, None
+        if whole_number("epoch", epoch, 0) != self._place.epoch or self._pass is not None:
+            self._place, self._pass = Place(int(epoch)), None
+
+    def _with_sampler_epoch(self, place: Place) -> Place:
+        sampler = self._sampler
+        return place._replace(sampler_epoch=sampler.epoch(self._epoch_told) if sampler else None)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which batches have been handed over. It is the same on every rank."""
-        place = {"epoch": self._epoch, "batches": self._delivered}
-        return {"version": STATE_VERSION, **place, "order": asdict(self._order)}
+        place = self._place
+        if not place.legs:
+            place = self._with_sampler_epoch(place).dealt(self._rank_and_deal()[1])
+        return to_state(place, self._order, self._sampler)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass give exactly the batches that remained in the saved epoch."""
-        is_state = isinstance(state, Mapping) and isinstance(state.get("order"), Mapping)
-        if not is_state or state.get("version") != STATE_VERSION:
-            raise BadValueError(
-                f"This is not a loader state of version {STATE_VERSION}. Pass what state_dict() returned, "
-                "to the framefeed that wrote it or a newer one."
-            )
-        for name, value in asdict(self._order).items():
-            if state["order"].get(name) != value:
-                raise BadValueError(
-                    f"The state was saved with {name}={state['order'].get(name)!r}, but this loader has "
-                    f"{value!r}, so the remaining samples would differ. Match it, or use set_epoch()."
-                )
-        epoch, delivered = (whole_number(key, state.get(key), 0) for key in ("epoch", "batches"))
-        if self.sampler is None and self.batch_sampler is None and delivered > len(self):
-            raise BadValueError(f"The state is at batch {delivered} of {len(self)}, so it is damaged.")
-        self._epoch, self._delivered, self._pass = epoch, delivered, None
+        """Make the next pass give exactly the samples that remained in the saved epoch.
+
+        They come in the same batches too, unless the world size or the batch size has changed.
+        """
+        self._place = from_state(state, self._order, self._sampler, self._rank_and_deal()[1])
+        self._pass = None
+        if self._place.sampler_epoch is not None:
+            self._tell_sampler(self._place.sampler_epoch)
 
     def __iter__(self) -> "Batches":
         if self._pass is not None:
-            self._go_to(self._epoch + 1)
+            self._go_to(self._place.epoch + 1)
         self._pass = object()
         self._iterators.add(batches := Batches(self))
         return batches
 
-    def _begin(
-        self, epoch: int, skipped: int, feeds: list[Feeds]
-    ) -> tuple[Ahead | WorkersPass, Skips | None]:
-        given, blocks = self.sampler if self.batch_sampler is None else self.batch_sampler, None
-        dataset, seed, base = self.dataset, self._order.seed, ItemDataset.__len__(self.dataset)
-        repeats = Repeats(base) if dataset._sample_spec.is_augmented else None
-
-        def picks_of(rows: IntArray | Exception) -> Picked:
-            if isinstance(rows, Exception):
-                return rows
-            return Picks(rows, seed, epoch, repeats.count(rows % base) if repeats else None, self._skips)
-
-        picked: Iterator[Picked]
-        earlier: Iterable[int] = ()
-        if given is None:
-            rows, block_of_row = self._order.of_rank(
-                self._rank, epoch, self.dataset._sample_spec.source.edges
-            )
-            places = list(self._order.batches(len(rows)))
-            if repeats and skipped:
-                repeats.count(rows[: places[skipped - 1].stop] % base)
-            earlier = (rows[place.start] for place in places[:skipped])
-            places = places[skipped:]
-            picked = (picks_of(rows[place]) for place in places)
-            blocks = BlockOrder(rows, block_of_row, places) if len(block_of_row) else None
-        else:
-            sampled = _sampled(self.dataset, given, self.batch_sampler is None and self._order)
-            picked = map(picks_of, sampled)
-        skips = Skips(picked, earlier, dataset._engine.counters) if self._skips else None
-        picked = islice(skips or picked, 0 if given is None else skipped, None)
+    def _reader(self, course: Course, rank: int, done: int, feeds: list[Feeds]) -> Ahead | WorkersPass:
         if self._workers:
-            return self._workers.read(picked, hash((seed, epoch, self._rank, skipped)) % (1 << 63)), skips
-        is_users = not isinstance(given, Sequence | np.ndarray | None)
+            seed = hash((course.like.seed, course.like.epoch, rank, done)) % (1 << 63)
+            return self._workers.read(course.picked, seed)
+        sampler = self._sampler
+        is_users = sampler is not None and not isinstance(sampler.given, Sequence | np.ndarray)
         settings = Settings(
-            self.batch_size, self._prefetch, self._collate_fn is None, self._pin, is_users, blocks
+            self.batch_size, self._prefetch, self._collate_fn is None, self._pin, is_users, course.pool
         )
-        return Ahead(self.dataset, picked, settings, feeds), skips
+        return Ahead(self.dataset, course.picked, settings, feeds)
 
-    @property
-    def _has_peers(self) -> bool:
-        """Whether other ranks may count on its number of batches. A sampler may be sharding by itself."""
-        return self._order.world_size > 1 or self.sampler is not None or self.batch_sampler is not None
-
-    def _read_here(self, epoch: int, rows: IntArray, repeats: IntArray) -> Delivered:
-        picks = Picks(rows, self._order.seed, epoch, repeats, skips=True)
+    def _read_here(self, like: Picks, numbers: IntArray, repeats: IntArray) -> Delivered:
+        picks = like._replace(rows=numbers, repeats=repeats)
         return self.dataset._deliver(picks, self.dataset._read_here, self._collate_fn is None)
 
     def _finished(self, batch: Any) -> Any:
         batch = self._collate_fn(batch) if self._collate_fn else batch
         return pinned(batch) if self._pin else batch
-
-
-def _sampled(
-    dataset: ItemDataset, sampler: Iterable[Any], order: Order | bool
-) -> Iterator[IntArray | Exception]:
-    """A sampler is read ahead, so its errors wait for their turn. With `order`, it gives single samples."""
-    try:
-        for indices in _in_batches(iter(sampler), order) if isinstance(order, Order) else sampler:
-            yield _checked(dataset, indices)
-    except Exception as error:
-        yield error
-
-
-def _checked(dataset: ItemDataset, indices: Iterable[int]) -> IntArray | Exception:
-    try:
-        rows = dataset._rows(indices)
-    except FramefeedError as error:
-        return error.with_traceback(None)
-    return rows if len(rows) else BadValueError("batch_sampler gave an empty batch.")
-
-
-def _in_batches(numbers: Iterator[int], order: Order) -> Iterator[list[int]]:
-    while batch := list(islice(numbers, order.batch_size)):
-        if len(batch) == order.batch_size or not order.drop_last:
-            yield batch
 
 
 class Batches:
@@ -280,25 +275,40 @@ class Batches:
     _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._pass = loader, loader._pass
-        self._epoch, self._skipped = loader._epoch, loader._delivered
-        self._reader: Ahead | WorkersPass | None = None
-        self._skips: Skips | None = None
+        self._loader, self._place = loader, loader._place
+        self._pass = loader._pass
+        """None if it is to be whichever pass is due when it begins."""
+        self._running: tuple[Course, Ahead | WorkersPass] | None = None
         self._feeds: list[Feeds] = []
-        self._is_closed = False
-        self._is_barren = not self._skipped
-        """Whether the epoch has yet to give a sample."""
+        self._has_begun = self._is_closed = False
 
     def __iter__(self) -> Self:
         return self
 
+    def _begin(self) -> tuple[Course, Ahead | WorkersPass]:
+        loader = self._loader
+        if self._pass is None:
+            self._place = loader._place
+            self._pass = loader._pass = object()
+        rank, deal = loader._rank_and_deal()
+        self._place = place = loader._with_sampler_epoch(self._place).dealt(deal)
+        self._has_begun, self._done = True, place.legs[-1].batches
+        self._is_barren = place.legs == ((deal, 0),)
+        """Whether the epoch has yet to give a sample."""
+        sampler = loader._sampler
+        self._has_peers = deal.world_size > 1 or sampler is not None
+        """Whether other ranks may count on its number of batches. A sampler may be sharding by itself."""
+        self._is_shared = deal.world_size > 1 and (sampler is None or sampler.is_sharded)
+        course = course_of(loader.dataset, loader._order, sampler, place, rank, loader._skips)
+        return course, loader._reader(course, rank, self._done, self._feeds)
+
     def __next__(self) -> Any:
         if self._is_closed:
             raise StopIteration
-        loader = self._loader
-        if self._reader is None:
-            self._reader, self._skips = loader._begin(self._epoch, self._skipped, self._feeds)
-        reader, skips = self._reader, self._skips
+        course, reader = self._running = self._running or self._begin()
+        loader, skips = self._loader, course.skips
+        # Before the batch, so that a warning that is raised as an error loses none.
+        self._compare(course, reader.taken, reader.taken.bit_count() <= 1)
         try:
             while delivered := reader.next_batch():
                 if skips:
@@ -306,23 +316,35 @@ class Batches:
                 if not delivered.is_empty:
                     self._is_barren = False
                     return delivered.batch if loader._workers else loader._finished(delivered.batch)
-                if skips and loader._has_peers:
+                if skips and self._has_peers:
                     self._is_barren = False
-                    number, read = self._skipped + reader.taken - 1, partial(loader._read_here, self._epoch)
+                    number, read = self._done + reader.taken - 1, partial(loader._read_here, course.like)
                     return loader._finished(skips.stand_in(number, read).batch)
         except StopIteration as error:
             raise RuntimeError("Code that the loader calls raised StopIteration.") from error
         finally:
+            self._compare(course, reader.taken, False)
             if loader._pass is self._pass:
-                loader._delivered = self._skipped + reader.taken
+                loader._place = self._place.after(self._done + reader.taken)
+        self._compare(course, reader.taken + 1, True)
         for feed in self._feeds:
             feed.close()
         self.close()
         if loader._pass is self._pass:
-            loader._go_to(loader._epoch + 1)
+            loader._go_to(loader._place.epoch + 1)
         if skips and self._is_barren:
             skips.refuse_if_any()
         raise StopIteration
+
+    def _compare(self, course: Course, taken: int, with_others: bool) -> None:
+        if not self._is_shared:
+            return
+        agreement, order = self._loader._agreement, self._loader._order
+        agreement.note(self._place.epoch, self._done + taken)
+        if with_others:
+            seed = order.seed if order.is_random else None
+            checksum = course.sampled.checksum if course.sampled else (seed, order.checksum)
+            agreement.compare(self._place.epoch, None if checksum is None else str(checksum))
 
     def close(self) -> None:
         """Cancel the pass. The loader's `close` also waits for its work.
@@ -331,9 +353,9 @@ class Batches:
         """
         if self._is_finalizing():  # Any module may have been emptied, and helpers end with the process.
             return
-        if self._reader:
-            self._reader.cancel()
+        if self._running:
+            self._running[1].cancel()
         self._loader._feeds[:] = [feed for feed in (*self._loader._feeds, *self._feeds) if not feed.is_done]
-        self._reader, self._skips, self._feeds, self._is_closed = None, None, [], True
+        self._running, self._feeds, self._is_closed = None, [], True
 
     __del__ = close

@@ -1,92 +1,160 @@
-"""The order of samples: a pure function of the seed, the epoch and the world size."""
+"""A loader's own order: a pure function of the seed, the epoch, and how the epoch has been dealt."""
 
-import os
-import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray, number_in_environment
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    """From the process group if there is one, and else from the variables that torchrun sets."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return number_in_environment("RANK", 0), number_in_environment("WORLD_SIZE", 1)
-    return 0, 1
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError
+from framefeed.loading.blocks import Lanes
+from framefeed.loading.dealing import Deal, Leg
+from framefeed.loading.picks import Picks
+from framefeed.loading.population import Blocks, Draw, Population, random_of, shuffled
+from framefeed.loading.spans import Spans, counting
 
 
-@dataclass(frozen=True)
-class Order:
-    """All that decides which samples form which batch. Saved loader states rest on it never changing."""
+class Share(NamedTuple):
+    """One rank's batches in one leg of an epoch."""
 
+    deal: Deal
+    rank: int
     samples: int
-    batch_size: int
-    drop_last: bool
+    """Of all ranks."""
+    order: "IntArray | Lanes"
+    """Positions in `numbers`."""
+    numbers: Spans
+
+    @property
+    def batch_count(self) -> int:
+        return self.deal.batch_count(self.samples)
+
+    def place(self, batch: int) -> slice:
+        return self.deal.place(batch, self.samples, self.order.size)
+
+    def batch_at(self, index: int) -> int:
+        return self.batch_count - 1 if index == self.order.size - 1 else index // self.deal.batch_size
+
+    def picks(self, batch: int, like: Picks) -> Picks:
+        place = self.place(batch)
+        positions = self.order.at(place) if isinstance(self.order, Lanes) else self.order[place]
+        # A sample that only evens out the ranks' batch counts gets a draw of its own.
+        is_again = self.samples < self.deal.world_size or (batch and self.place(batch - 1).stop > place.start)
+        repeats = np.full(len(positions), self.rank + batch) if is_again else None
+        return like._replace(rows=positions, repeats=repeats).through(self.numbers)
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """Saved loader states rest on it never changing."""
+
+    population: Population
+    samples: int
+    """A subclass may count other samples than its population has."""
     shuffle: bool | str
     seed: int
-    world_size: int
-    block_size: int
-    pool_blocks: int
+    block_size: int = 64
+    pool_blocks: int = 32
+    weights: NDArray[np.float64] | None = None
+    """Their running total, which ends at `samples`."""
 
-    def batch_count(self) -> int:
-        """The same for every rank."""
-        if self.drop_last:
-            return self.samples // self.world_size // self.batch_size
-        return -(-self.samples // (self.world_size * self.batch_size))
+    @cached_property
+    def checksum(self) -> int | None:
+        """Of whatever chooses among the dataset's rows, if anything does."""
+        if self.weights is not None:
+            return zlib.crc32(self.weights.data, self.population.checksum)
+        return None if self.population.is_whole else self.population.checksum
 
-    def of_rank(self, rank: int, epoch: int, episode_edges: IntArray) -> tuple[IntArray, IntArray]:
-        """A rank's samples in order, and for a block shuffle the block of each."""
-        random = self._random(epoch, 0)
-        if self.shuffle == "blocks":
-            return self._by_blocks(rank, epoch, episode_edges, random)
-        order = random.permutation(self.samples) if self.shuffle else np.arange(self.samples)
-        return order[rank % self.samples :: self.world_size], order[:0]
+    @property
+    def is_random(self) -> bool:
+        return bool(self.shuffle) or self.weights is not None or not self.population.is_fixed
 
-    def batches(self, count: int) -> Iterator[slice]:
-        """Where each batch lies in a rank's `count` samples.
+    def draw(self, epoch: int) -> Draw:
+        return Draw(self.seed, epoch, self.block_size if self.shuffle == "blocks" else 1)
 
-        A rank that is one sample short of a last batch takes it from the batch before. Only where that
-        has none to spare is a sample repeated.
-        """
-        total, size = self.batch_count(), self.batch_size
-        edges = np.minimum(np.arange(total + 1) * size, count)
-        if total and edges[-2] == count:
-            edges[-2] -= 1
-        for begin, end in pairwise(edges.tolist()):
-            yield slice(begin, max(end, begin + 1))
+    def share(self, epoch: int, earlier: Sequence[Leg], deal: Deal, rank: int) -> Share:
+        numbers, left = self._numbers(epoch), self.samples
+        for leg in earlier:
+            left -= leg.deal.dealt(leg.batches, left)
+        if self.shuffle == "blocks" and left:
+            return Share(deal, rank, left, self._lanes(epoch, numbers, earlier, deal, rank), numbers)
+        first = self.samples - left + rank % max(1, left)
+        if self.shuffle or self.weights is not None:
+            order = self._shuffled(epoch)[first :: deal.world_size]
+            order = np.ascontiguousarray(order)  # Lets go of the other ranks' shares.
+        else:
+            order = np.arange(first, self.samples, deal.world_size)
+        return Share(deal, rank, left, order, numbers)
 
-    def _random(self, epoch: int, stream: int) -> np.random.RandomState:
-        # NumPy keeps RandomState's sequences the same in every version, unlike Generator's.
-        return np.random.RandomState([*divmod(self.seed % (1 << 64), 1 << 32), epoch, stream])
+    def _numbers(self, epoch: int) -> Spans:
+        """The epoch's samples. With weights, each comes as often as its share says, to within one."""
+        if self.weights is None:
+            return Spans.range(0, self.samples)
+        offset = random_of(self.seed, epoch, 0, 0).random_sample()
+        counts = np.diff((self.weights + offset).astype(np.int64).clip(0, self.samples), prepend=0)
+        again = np.flatnonzero(counts > 1)
+        numbers, copies = again.repeat(counts[again] - 1), counting(1, counts[again] - 1)
+        by_copy = copies.argsort(kind="stable")
+        return Spans.joined([Spans.where(counts > 0), Spans.of(numbers[by_copy], copies[by_copy])])
 
-    def _by_blocks(
-        self, rank: int, epoch: int, episode_edges: IntArray, random: np.random.RandomState
-    ) -> tuple[IntArray, IntArray]:
-        """Shuffled blocks of consecutive samples are laid end to end, and cut into one lane for each place
-        in the pool. Each round takes one random sample from the current block of every lane."""
-        firsts = np.concatenate(
-            [np.arange(a, b, self.block_size) for a, b in pairwise(episode_edges.tolist())]
+    def _shuffled(self, epoch: int) -> Any:
+        """A mixture's sources take turns at random, and each uses up a permutation before it repeats."""
+        random = random_of(self.seed, epoch, 0)
+        if self.weights is not None or self.samples != len(self.population):
+            return shuffled(random, self.samples)
+        turns = list(self.population.turns(epoch))
+        stream = shuffled(random, *np.concatenate(turns).tolist())
+        if len(turns) == 1:
+            return stream
+        parts = np.arange(len(turns), dtype=np.min_scalar_type(len(turns))).repeat(self.population.counts)
+        random.shuffle(parts)
+        order = np.empty_like(stream)
+        order[parts.argsort(kind="stable")] = stream
+        return order
+
+    def _lanes(self, epoch: int, numbers: Spans, earlier: Sequence[Leg], deal: Deal, rank: int) -> Lanes:
+        population = self.population
+        is_counted_alike = self.samples == len(population)
+        rows = population.layout(self.draw(epoch)).take(numbers) if is_counted_alike else numbers
+        blocks = Blocks.of(rows, population.grid(self.block_size)).shuffled(random_of(self.seed, epoch, 0))
+
+        def lanes(leg: int, rank: int, world_size: int) -> Lanes:
+            random = random_of(self.seed, epoch, 1 + rank, *([leg] if leg else []))
+            return Lanes(blocks, rank, world_size, self.pool_blocks, random)
+
+        for number, (old, batches) in enumerate(earlier):
+            is_left = np.zeros(blocks.positions.size, bool)
+            for each in range(old.world_size):
+                theirs = lanes(number, each, old.world_size)
+                theirs.mark_left(old.place(batches - 1, len(is_left), theirs.size).stop, is_left)
+            blocks = blocks.where(is_left)
+        return lanes(len(earlier), rank, deal.world_size)
+
+
+def running_weights(weights: Any, population: Population, samples: int, source: str) -> NDArray[np.float64]:
+    if not population.is_fixed:
+        raise BadValueError(
+            f"{source}: weights= is by sample, but this mixture draws other samples in each epoch.",
+            remedy="Leave the mixture's own weights and samples out, and give all of the weighting here.",
         )
-        lengths = np.diff(firsts, append=self.samples)
-        shuffled = random.permutation(len(firsts))
-        firsts, lengths = firsts[shuffled], lengths[shuffled]
-        rows = np.repeat(firsts - (lengths.cumsum() - lengths), lengths) + np.arange(self.samples)
-        blocks = np.repeat(shuffled, lengths)
-        begin = rank * self.samples // self.world_size
-        mine = slice(begin, max(begin + 1, (rank + 1) * self.samples // self.world_size))
-        rows, blocks = rows[mine], blocks[mine]
-
-        random, count = self._random(epoch, 1 + rank), len(rows)
-        lanes = np.arange(count) * self.pool_blocks // count
-        # A block that is cut between two lanes becomes two blocks.
-        blocks = np.cumsum((np.diff(blocks, prepend=-1) != 0) | (np.diff(lanes, prepend=-1) != 0))
-        rows = rows[np.argsort(blocks + random.random_sample(count) / 2, kind="stable")]
-        rounds = np.arange(count) - lanes.searchsorted(lanes)
-        drawn = np.argsort(rounds + random.random_sample(count) / 2, kind="stable")
-        return rows[drawn], blocks[drawn]
+    try:
+        values = np.asarray(weights if hasattr(weights, "shape") else list(weights), np.float64)
+    except (TypeError, ValueError):
+        values = np.empty(())
+    if values.shape != (samples,):
+        raise BadValueError(f"{source}: weights must be {samples} numbers, one for each sample.")
+    if not (is_usable := (values >= 0) & (values < np.inf)).all():
+        at = int(is_usable.argmin())
+        raise BadValueError(
+            f"{source}: weights must be finite and from 0, but weights[{at}] is {values[at]}."
+        )
+    if not values.any():
+        raise BadValueError(f"{source}: all weights are 0, so there is no sample to give.")
+    total: NDArray[np.float64] = (values / values.max()).cumsum()
+    total /= total[-1]
+    total *= samples
+    return total

@@ -34,11 +34,8 @@ class Picks(NamedTuple):
     def through(self, values: Spans) -> Self:
         """The values at these positions. Two positions with one value get two draws."""
         rows, copies = values.at(self.rows)
-        if not copies.any():
-            return self._replace(rows=rows)
-        earlier = np.zeros_like(rows) if self.repeats is None else self.repeats
         return self._replace(
-            rows=rows, repeats=np.where(copies, (earlier * _SPREAD + copies) * _SPREAD, earlier)
+            rows=rows, repeats=copies if self.repeats is None else self.repeats * _SPREAD + copies
         )
 
     def keys(self) -> Keys:

@@ -4,9 +4,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.loading.spans import Spans, counting, edges_of
@@ -29,10 +31,11 @@ def random_of(seed: int, *stream: int) -> np.random.RandomState:
     return np.random.RandomState([*divmod(seed % (1 << 64), 1 << 32), *stream])
 
 
-def shuffled(count: int, random: np.random.RandomState) -> Any:
-    """`random.permutation(count)`, in half the memory."""
-    numbers = np.arange(count, dtype=np.int32 if count < 1 << 31 else np.int64)
-    random.shuffle(numbers)
+def shuffled(random: np.random.RandomState, *counts: int) -> Any:
+    """The numbers from 0, shuffled within stretches of these lengths. One is `random.permutation(count)`."""
+    numbers = np.arange(sum(counts), dtype=np.int32 if sum(counts) < 1 << 31 else np.int64)
+    for begin, end in pairwise(edges_of(counts).tolist()):
+        random.shuffle(numbers[begin:end])
     return numbers
 
 
@@ -85,9 +88,9 @@ class Population:
 
     @cached_property
     def checksum(self) -> int:
-        checksum = zlib.crc32(np.array(self.counts, np.int64))
+        checksum = zlib.crc32(np.array(self.counts, np.int64).data)
         for part in self.parts:
-            checksum = zlib.crc32(part.firsts.copy(), zlib.crc32(part.edges, checksum))
+            checksum = zlib.crc32(np.append(part.edges, part.firsts).data, checksum)
         return checksum
 
     def rows(self, numbers: IntArray, draw: Draw = FIRST_DRAW) -> IntArray:
@@ -138,7 +141,7 @@ class Population:
         rows, random = self.parts[part], random_of(draw.seed, *divmod(turn, 1 << 32), part, 0)
         is_taken = np.zeros(rows.size, bool)
         if draw.block_size == 1:
-            is_taken[shuffled(rows.size, random)[begin:end]] = True
+            is_taken[shuffled(random, rows.size)[begin:end]] = True
         else:
             blocks = Blocks.of(rows, self.grid(draw.block_size)).shuffled(random)
             is_taken[blocks.positions.take(Spans.range(begin, end)).values()] = True
@@ -162,9 +165,14 @@ class Blocks(NamedTuple):
         return cls(positions, np.append(positions.edges[:-1][begins], rows.size))
 
     def shuffled(self, random: np.random.RandomState) -> "Blocks":
-        order = shuffled(len(self.edges) - 1, random)
+        order = shuffled(random, len(self.edges) - 1)
         blocks = Spans.between(self.edges[:-1][order], self.edges[1:][order])
         return Blocks(self.positions.take(blocks), blocks.edges)
+
+    def where(self, is_kept: NDArray[np.bool_]) -> "Blocks":
+        kept = Spans.where(is_kept).cut(self.edges)
+        begins = np.diff(self.edges.searchsorted(kept.firsts, "right"), prepend=0) != 0
+        return Blocks(self.positions.take(kept), np.append(kept.edges[:-1][begins], kept.size))
 
 
 def apportioned(total: int, shares: Sequence[float]) -> list[int]:

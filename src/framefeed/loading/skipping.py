@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Self
 
@@ -22,12 +22,14 @@ _DISTANCES = [*range(1, 33), *(1 << power for power in range(6, 17))]
 class Skips:
     """Passes an epoch's picks on, and remembers one sample of each. Used by one thread."""
 
-    def __init__(self, picked: Iterator[Picked], earlier: Iterable[int], counters: Counters) -> None:
-        """`earlier` has a sample of each of the epoch's batches that come before `picked`."""
-        self._picked, self._counters = picked, counters
+    def __init__(
+        self, picked: Iterator[Picked], first: int, earlier: Callable[[int], int], counters: Counters
+    ) -> None:
+        """`picked` begins with batch `first`, and `earlier` gives a sample of any batch before that."""
+        self._picked, self._first, self._earlier, self._counters = picked, first, earlier, counters
         self._ahead: deque[Picked] = deque()
-        self._samples = array("q", earlier)
-        """By batch, or -1 where the sampler failed."""
+        self._samples = array("q")
+        """By batch from `first` on, or -1 where the sampler failed."""
         self._told: set[tuple[object, ...]] = set()
         self._last_fault: FramefeedError | None = None
 
@@ -66,13 +68,15 @@ class Skips:
         """
         for sign in (-1, 1):
             for distance in _DISTANCES:
-                self._look_ahead(number + sign * distance + 1 - len(self._samples))
-                other = min(max(0, number + sign * distance), len(self._samples) - 1)
-                if other != number and self._samples[other] >= 0:
-                    delivered = read(np.array([self._samples[other]]), np.array([-1 - number]))
+                self._look_ahead(number + sign * distance + 1 - self._first - len(self._samples))
+                last = self._first + len(self._samples) - 1
+                other = min(max(0, number + sign * distance), last)
+                sample = self._earlier(other) if other < self._first else self._samples[other - self._first]
+                if other != number and sample >= 0:
+                    delivered = read(np.array([sample]), np.array([-1 - number]))
                     if not delivered.is_empty:
                         return delivered
-                if other in (0, len(self._samples) - 1) and other != number + sign * distance:
+                if other in (0, last) and other != number + sign * distance:
                     break
         raise BadValueError(
             f"Batch {number} has no sound sample, and none was found to keep the ranks' batch counts equal.",

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from framefeed.errors import BadValueError, FramefeedError, printable
-from framefeed.loading.order import rank_and_world_size
+from framefeed.loading.ranks import rank_and_world_size
 from framefeed.pixels.presets import Preset
 from framefeed.training.augment import augment_of
 from framefeed.training.folders import folder_datasets
