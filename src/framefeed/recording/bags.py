@@ -93,7 +93,7 @@ def _folder(location: Any, access: Access) -> Folder | None:
 
 def _listing(folder: Folder) -> list[str] | None:
     with suppress(CannotListError, AccessDeniedError, MissingFileError):
-        return [name for name in folder.first_files() if "/" not in name]
+        return folder.files_at_top()
     return None
 
 

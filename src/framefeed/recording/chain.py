@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _KEYS = (Role.KEY, Role.OPEN_KEY)
 _NO_FRAME = (Role.NO_PICTURE.value, Role.REST.value, Role.HIDDEN.value)
+_NOT_SHOWN = frozenset([Role.LEADING.value, Role.NO_PICTURE.value, Role.REST.value])
 _UNREADABLE = (Role.UNREADABLE, Role.FRAGMENT)
 _MAX_LOOK_BACK = 64
 _WHOLE = 1
@@ -217,6 +218,8 @@ class Chain:
     def not_shown(self, first: int, stop: int) -> list[int]:
         """The messages of a sound run that give no picture when decoding starts at `first`."""
         roles, anchors = self._roles[first:stop], self._anchor[first:stop]
+        if _NOT_SHOWN.isdisjoint(roles.tobytes()):
+            return []
         leading = (roles == Role.LEADING.value) & (anchors == first + 1)
         numbers: list[int] = (first + np.flatnonzero(leading | _are_extra(roles))).tolist()
         return numbers

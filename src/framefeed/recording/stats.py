@@ -12,6 +12,7 @@ from framefeed.engine.pixels import PixelFormat, unit_floats
 from framefeed.engine.read import Request
 from framefeed.errors import BadValueError
 from framefeed.loading.samples import Samples
+from framefeed.loading.spans import Spans
 from framefeed.loading.stats import QUANTILES, Stats, compute_stats
 
 SAMPLED_FRAMES = 100
@@ -21,7 +22,7 @@ _SAMPLED_SIDE = 128
 
 def recording_stats(samples: Samples, decode_parallelism: int | None, counters: Counters) -> Stats:
     engine, rows = Engine(decode_parallelism, counters), int(samples.source.edges[-1])
-    stats = compute_stats(samples, range(rows))
+    stats = compute_stats(samples, Spans.range(0, rows))
     for key in samples.cameras:
         frames = _sampled_pixels(samples, key, engine)
         if frames and (values := np.concatenate(frames, axis=1)).size:

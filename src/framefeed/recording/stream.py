@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -140,11 +141,8 @@ class TopicStream(TimedStream):
         if not wanted or not self.is_video(wanted):
             return wanted
         with self._lock.get():
-            unseen = np.unique(self._chain.unseen(frame_ids))
-            chunks, firsts = np.unique(self._places.chunks[unseen], return_index=True)
-            for _, some in zip(self._recording.read_ahead(chunks.tolist()), np.split(unseen, firsts[1:])):
-                for number in some.tolist():
-                    self._chain.start(number)
+            if len(unseen := self._chain.unseen(frame_ids)):
+                self._look_at(sorted(set(unseen.tolist())))
             starts = [self._chain.start(number) for number in wanted]
         self._warn_of_jumps(wanted, starts)
         if (uneven := self._chain.uneven_at) is not None:
@@ -154,6 +152,13 @@ class TopicStream(TimedStream):
             )
             self._warn(Doubt("uneven_slices", cause, "Look at those frames, or leave them out."))
         return starts
+
+    def _look_at(self, numbers: list[int]) -> None:
+        """Chunk by chunk, while slow storage fetches the next few."""
+        by_chunk = {chunk: list(some) for chunk, some in groupby(numbers, self._places.chunks.item)}
+        for chunk in self._recording.read_ahead(by_chunk):
+            for number in by_chunk[chunk]:
+                self._chain.start(number)
 
     @property
     def has_extras(self) -> bool:
@@ -221,11 +226,11 @@ class TopicStream(TimedStream):
         return BadValueError(message, kind=why.kind, file=self.file, remedy=why.remedy)
 
     def locate(self, frame_ids: IntArray) -> Places:
-        starts = np.array(self.starts(frame_ids), np.int64)
-        if (lost := starts < 0).any():
-            frame_id = int(frame_ids[lost.argmax()])
-            raise self._error(frame_id, self.why(frame_id, int(starts[lost.argmax()])))
-        return frame_ids, starts
+        starts = self.starts(frame_ids)
+        if min(starts, default=0) < 0:
+            frame_id, fault = next(each for each in zip(frame_ids.tolist(), starts) if each[1] < 0)
+            raise self._error(frame_id, self.why(frame_id, fault))
+        return frame_ids, np.array(starts, np.int64)
 
     def gop(self, frame_id: int) -> Gop:
         """In file order, leading pictures part an open GOP's keyframe from the rest: three GOPs here."""
