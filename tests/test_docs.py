@@ -22,6 +22,10 @@ def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
     make_dataset(tmp_path / "my_dataset", videos=["observation.images.top"])
     write_video(tmp_path / "cam.mp4", 60)
     make_recording(tmp_path / "run.mcap")
+    if page.name == "mixtures.md":
+        cameras = ["observation.images.front", "observation.images.wrist"]
+        make_dataset(tmp_path / "other_dataset", videos=cameras, fps=10, size=(96, 128))
+        (tmp_path / "mix.toml").write_text(re.search(r"```toml\n(.*?)```", page.read_text(), re.S)[1])
     monkeypatch.chdir(tmp_path)
     namespace = {}
     exec(compile("\n".join(examples(page)), page.name, "exec"), namespace)

@@ -62,6 +62,43 @@ def test_zeros_are_written_over_memory_that_is_reused(painted, other, anywhere):
     assert checked_pass(loader) == checked_pass(loader) == EVERY_SAMPLE
 
 
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({"weights": [3, 1]}, [60, 20]),
+        ({"weights": np.array([0.1, 0.2]), "samples": 100}, [33, 67]),
+        ({"weights": [0, 1], "samples": 45}, [0, 45]),
+        ({"size_power": 0}, [40, 40]),
+        ({"size_power": 0.5}, [45, 35]),
+        ({"samples": 16}, [10, 6]),
+    ],
+)
+def test_shares_are_exact_and_each_source_is_used_up_before_it_repeats(
+    painted, other, in_process, options, counts
+):
+    loader, seen = mixed(painted, other, **options).to_dataloader(16, True), Counter()
+    for _ in range(2):
+        samples = checked_pass(loader)
+        assert np.bincount([source for source, _ in samples], minlength=2).tolist() == counts
+        seen.update(samples)
+        for source in (0, 1):
+            assert np.ptp([seen[each] for each in EVERY_SAMPLE if each[0] == source]) <= 1
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_ranks_share_an_epoch_and_a_state_resumes_it(painted, other, in_process, shuffle):
+    mixture = mixed(painted, other, [1, 1], samples=60)
+    by_rank = [epoch(mixture, shuffle, rank=rank, world_size=2) for rank in (0, 1)]
+    assert Counter(source for each in by_rank for source, _ in set(each)) == {0: 30, 1: 30}
+    assert not set(by_rank[0]) & set(by_rank[1])
+    loader = mixture.to_dataloader(16, shuffle)
+    batches = iter(loader)
+    next(batches)
+    resumed = mixed(painted, other, [1, 1], samples=60).to_dataloader(16, shuffle)
+    resumed.load_state_dict(loader.state_dict())
+    assert checked_pass(resumed) == checked_pass(batches)
+
+
 def test_each_source_has_its_own_windows_at_its_own_rate(painted, other):
     mixture = mixed(
         painted,
@@ -171,7 +208,7 @@ def test_selections_and_mixtures_are_sources_too(painted, other, anywhere):
 
 
 def test_cameras_that_are_left_out_are_not_read(painted, other, in_process):
-    mixture = mixed(painted, other, cameras=["wrist"])
+    mixture = mixed(painted, other, cameras=["wrist"], delta_steps={"cam": [0, 1]})
     (batch,) = mixture.to_dataloader(30, sampler=range(50, 80))
     assert "cam" not in batch and batch["wrist"].shape == (30, 3, 64, 96) and not batch["wrist"].any()
     assert mixture.counters.packets_decoded == 0 and mixture.meta.camera_keys == ["wrist"]

@@ -93,8 +93,9 @@ class Mixture(SampleDataset):
         keys = [dict.fromkeys(key for part in each for key in part.keys) for each in own_parts]
         self._renames = renames_of(rename, keys, labels)
         parts = [renamed(part, self._renames[n], n) for n, each in enumerate(own_parts) for part in each]
-        parts = with_windows(with_cameras(parts, cameras), delta_timestamps, delta_steps)
+        parts = with_windows(parts, delta_timestamps, delta_steps)
         parts = Pictures(image_size, letterbox, augment, channels_last, return_uint8).applied(parts)
+        parts = with_cameras(parts, cameras)
         self._leaves: list[Any] = [leaf for each in sources for leaf in getattr(each, "_leaves", [each])]
         """The dataset of each part."""
         columns, views = forms_of(parts, [leaf.meta.features for leaf in self._leaves])

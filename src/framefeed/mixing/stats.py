@@ -98,7 +98,9 @@ def merged_stats(source: MixedSource, weighted: Sequence[Weighted]) -> Stats:
         if not holders or (column and column.dtype is None):
             continue
         names = [name for name in holders[0][1] if all(name in stats for _, stats in holders)]
-        shape = (column.shape or (1,)) if column else (source.views[key].frame.channels, 1, 1)
+        # Some writers give a depth camera's statistics three channels.
+        sizes = (np.size(stats[name]) for _, stats in holders for name in names if name != "count")
+        shape = (column.shape or (1,)) if column else (max(sizes, default=1), 1, 1)
         values = {name: np.zeros((len(holders), *shape)) for name in names if name != "count"}
         weights = np.zeros((len(holders), *shape))
         for number, (each, stats) in enumerate(holders):
@@ -156,7 +158,7 @@ def _side(name: str) -> int:
 def with_neutral(stats: Stats, whole: Stats) -> Stats:
     """One source's, with an entry for each of the mixture's keys that it lacks."""
     neutral = {
-        key: _pooled({name: 0 * each[None] for name, each in by_name.items() if name != "count"}, np.zeros(1))
+        key: _pooled({name: np.zeros_like(each[None]) for name, each in by_name.items() if name != "count"}, np.zeros(1))
         | ({"count": np.array([0])} if "count" in by_name else {})
         for key, by_name in whole.items()
         if key not in stats
