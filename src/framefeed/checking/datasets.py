@@ -10,7 +10,6 @@ from framefeed.checking.values import stats_faults, unfinite
 from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.inspecting.kinds.lerobot import LeRobotSubject
 from framefeed.inspecting.progress import Progress
-from framefeed.lerobot.columns import NumberColumn
 from framefeed.lerobot.files import bad_metadata
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.offsets import offset_columns
@@ -117,6 +116,7 @@ def _row_faults(table: Table, slot: int) -> Iterator[FramefeedError]:
             cause, kind="time_order", file=table.file(slot).parquet.name, remedy="Correct them."
         )
     for key in POLICY_INPUTS:
-        if isinstance(column := table.columns.get(key), NumberColumn):
-            finite = np.isfinite(column.values[rows]).reshape(rows.stop - rows.start, -1).all(axis=1)
-            yield from unfinite(key, column._is_null[rows] | ~finite, table.file(slot).parquet.name)
+        if numbers := table.of_episode(key, slot):
+            is_bad = ~np.isfinite(numbers.values).reshape(rows.stop - rows.start, -1).all(axis=1)
+            is_bad |= numbers.is_null is not None and numbers.is_null
+            yield from unfinite(key, is_bad, table.file(slot).parquet.name)

@@ -192,10 +192,20 @@ class StreamIndex:
         starts = self.start_of_packet
         return bool(starts[0] < 0 or (starts[1:] < starts[:-1]).any())
 
+    @cached_property
+    def is_in_order(self) -> bool:
+        """Whether packet n is frame n."""
+        packets = self.packet_of_frame
+        return len(packets) == len(self.sizes) and not (packets[1:] <= packets[:-1]).any()
+
     def config_of(self, packet: int) -> CodecConfig:
         return self.configs[bisect_right(self.config_starts, packet) - 1]
 
     def gop(self, frame_id: int) -> Gop:
+        if self.is_in_order and not self.has_open_gops:  # This needs no `gop_edges` in each process.
+            key = self.start_of_packet[frame_id]
+            first, stop = (int(self.start_of_packet.searchsorted(key, side)) for side in ("left", "right"))
+            return Gop(first, stop - first, int(key), stop)
         after = int(self.gop_edges.searchsorted(frame_id, "right"))
         first, stop = self.gop_edges[after - 1 : after + 1].tolist()
         packets = self.packet_of_frame[first:stop]

@@ -1,9 +1,10 @@
-"""One table column for all chosen rows: filled piece by piece, and read by array gathers."""
+"""The kinds of column in a table: what each makes of Arrow's values, and what it gives back."""
 
 import json
 import math
 import re
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -33,29 +34,39 @@ def integers_to_arrow(values: IntArray) -> Any:
     return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
 
 
+class Numbers(NamedTuple):
+    values: NDArray[Any]
+    is_null: NDArray[np.bool_] | None
+    """None if no row is."""
+
+
 class NumberColumn:
     """As lerobot gives them: floats as float32, integers as int64, and a shape of [1] as a scalar."""
 
-    def __init__(self, dtype: type[np.generic], shape: tuple[int, ...], rows: int) -> None:
-        self._shape = () if shape == (1,) else shape
+    def __init__(self, dtype: type[np.generic], shape: tuple[int, ...]) -> None:
         if math.prod(shape) > MAX_ROW_VALUES:
             cause = f"its shape {shape} is past the limit of {MAX_ROW_VALUES} values a row."
             raise BadValueError(cause, kind="too_large")
-        # The system gives memory only to the pages that get filled.
-        self.values: NDArray[Any] = np.empty((rows, *self._shape), dtype)
-        self._is_null = np.zeros(rows, bool)
-        self._has_nulls = False
+        self.dtype, self.shape = np.dtype(dtype), () if shape == (1,) else shape
+        self.row_bytes = self.dtype.itemsize * math.prod(shape)
 
-    def fill(self, first_row: int, array: Any) -> None:
-        place: Any = slice(first_row, first_row + len(array))
-        if array.null_count:
-            self._is_null[place] = nulls = np.array(array.is_null().to_pylist())
-            self._has_nulls = True
-            place, array = first_row + np.flatnonzero(~nulls), array.drop_null()
-        elif self._has_nulls:
-            self._is_null[place] = False
+    def converted(self, column: Any) -> Numbers:
+        """Of an Arrow table's column. A null row is zeros."""
+        parts = [self._values(chunk.drop_null() if chunk.null_count else chunk) for chunk in column.chunks]
+        values = parts[0] if len(parts) == 1 else np.concatenate([self.absent(0).values, *parts])
+        if not column.null_count:
+            return Numbers(values, None)
+        is_null = np.concatenate([arrow_to_numpy(chunk.is_null()) for chunk in column.chunks])
+        whole = self.absent(len(column)).values
+        whole[~is_null] = values
+        return Numbers(whole, is_null)
+
+    def absent(self, count: int) -> Numbers:
+        return Numbers(np.zeros((count, *self.shape), self.dtype), np.ones(count, bool))
+
+    def _values(self, array: Any) -> NDArray[Any]:
         if not (count := len(array)):
-            return
+            return self.absent(0).values
         while True:
             if isinstance(array, pa.ExtensionArray):
                 array = array.storage
@@ -67,69 +78,90 @@ class NumberColumn:
                     raise BadValueError(
                         "its rows differ in length.", remedy="Pad them, or declare the shape as [null]."
                     )
-            array = array.flatten()
+            array = _flattened(array)
         kind = array.type
         if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
             raise BadValueError(
                 f"it holds {kind}, not numbers.", remedy="Correct its dtype in meta/info.json."
             )
-        if array.null_count or len(array) != count * math.prod(self._shape):
+        if array.null_count or len(array) != count * math.prod(self.shape):
             raise BadValueError(
                 f"its rows hold {(len(array) - array.null_count) / count:g} values, but meta/info.json "
-                f"declares the shape {list(self._shape or [1])}.",
+                f"declares the shape {list(self.shape or [1])}.",
                 remedy="Correct one of them.",
             )
-        values = arrow_to_numpy(array).reshape(count, *self._shape)
-        if values.dtype.kind == "f" and self.values.dtype.kind != "f" and (values % 1 != 0).any():
+        values = arrow_to_numpy(array).reshape(count, *self.shape)
+        if values.dtype.kind == "f" and self.dtype.kind != "f" and (values % 1 != 0).any():
             raise BadValueError(
                 "it holds fractions, but meta/info.json declares integers.", remedy="Correct its dtype."
             )
-        self.values[place] = values
+        return values.astype(self.dtype, copy=False)
 
-    def has_nulls(self, first: int, stop: int) -> bool:
-        return self._has_nulls and bool(self._is_null[first:stop].any())
-
-    def gather(self, rows: IntArray) -> Any:
-        values = self.values.take(rows, axis=0)
-        if not (self._has_nulls and self._is_null[rows].any()):
+    def with_nulls(self, values: NDArray[Any], is_null: NDArray[np.bool_]) -> Any:
+        if not is_null.any():
             return values
-        if rows.ndim > 1:
+        if is_null.ndim > 1:
             raise BadValueError("a window of it has rows with no value.", remedy=_NO_WINDOW)
-        return [None if self._is_null[row] else values[i, ...].copy() for i, row in enumerate(rows)]
+        return [None if null else values[at, ...].copy() for at, null in enumerate(is_null)]
+
+
+def _flattened(lists: Any) -> Any:
+    if lists.null_count or isinstance(lists, pa.FixedSizeListArray):
+        return lists.flatten()
+    # That would import Arrow's compute functions, which takes longer than a helper's first batch.
+    first, stop = arrow_to_numpy(lists.offsets)[[0, -1]].tolist()
+    return lists.values.slice(first, stop - first)
+
+
+class Objects:
+    """One episode's values of a column that is not numbers of one shape. Pickles compactly."""
+
+    def __init__(self, column: Any) -> None:
+        self._texts: list[str | None] | None = None
+        self._codes: NDArray[Any] | None = None
+        """Each row's text, if they differ."""
+        self._stream = b""
+        self._column: Any = None
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            with suppress(UnicodeDecodeError):  # The row that has it reports it.
+                encoded = column.combine_chunks().dictionary_encode("encode")
+                self._texts = encoded.dictionary.to_pylist()
+                if len(encoded.dictionary) > 1:
+                    self._codes = arrow_to_numpy(encoded.indices).astype(np.min_scalar_type(len(column)))
+                return
+        table, sink = pa.Table.from_arrays([column], ["values"]), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        self._stream = sink.getvalue().to_pybytes()
+
+    def __getitem__(self, step: int) -> Any:
+        if self._texts is not None:
+            return self._texts[0 if self._codes is None else self._codes[step]]
+        if self._column is None:
+            self._column = pa.ipc.open_stream(self._stream).read_all()[0]
+        return _to_python(self._column[step])
 
 
 class ObjectColumn:
     """Strings, language rows and the like. They stay in Arrow until a sample asks for one."""
 
-    def __init__(self, rows: int) -> None:
-        self._pieces: dict[int, tuple[int, Any]] = {}
-        """Each with its first row. They are kept by identity, since rows may be filled again."""
-        self._piece_of_row = np.empty(rows, np.int64)
-
-    def fill(self, first_row: int, array: Any) -> None:
-        piece = first_row, array
-        self._pieces[id(piece)] = piece
-        self._piece_of_row[first_row : first_row + len(array)] = id(piece)
-
-    def gather(self, rows: IntArray) -> Any:
-        if rows.ndim > 1:
-            return [self.gather(window) for window in rows]
-        pieces = map(self._pieces.__getitem__, self._piece_of_row[rows].tolist())
-        return [_to_python(array[row - first]) for (first, array), row in zip(pieces, rows.tolist())]
+    def shaped(self, values: list[Any], shape: tuple[int, ...]) -> Any:
+        """From the values of rows, or of windows of rows, one after another."""
+        return (
+            values if len(shape) < 2 else [values[n * shape[1] : (n + 1) * shape[1]] for n in range(shape[0])]
+        )
 
 
 class RaggedColumn(ObjectColumn):
     """Numbers whose shape may differ from row to row. Samples of one shape are stacked, and others listed."""
 
-    def __init__(self, dtype: type[np.generic], rows: int) -> None:
-        super().__init__(rows)
+    def __init__(self, dtype: type[np.generic]) -> None:
         self._dtype = dtype
 
-    def gather(self, rows: IntArray) -> Any:
-        values = list(map(self._array, super().gather(rows.reshape(-1))))
-        if rows.ndim > 1:
-            length = rows.shape[1]
-            values = [_stacked(values[at : at + length]) for at in range(0, len(values), length)]
+    def shaped(self, values: list[Any], shape: tuple[int, ...]) -> Any:
+        values = list(map(self._array, values))
+        if len(shape) > 1:
+            values = list(map(_stacked, super().shaped(values, shape)))
             if any(isinstance(window, list) for window in values):
                 raise BadValueError("a window of it has rows of different shapes.", remedy=_NO_WINDOW)
         return _stacked(values)
@@ -165,9 +197,9 @@ def _to_python(scalar: Any) -> Any:
     return scalar.as_py()
 
 
-def new_column(feature: dict[str, Any], rows: int, keeps_dtype: bool = False) -> NumberColumn | ObjectColumn:
+def new_column(feature: dict[str, Any], keeps_dtype: bool = False) -> NumberColumn | ObjectColumn:
     if keeps_dtype and re.fullmatch(r"u?int(8|16|32)|float(16|64)", feature["dtype"]):
-        return NumberColumn(np.dtype(feature["dtype"]).type, feature["shape"], rows)
+        return NumberColumn(np.dtype(feature["dtype"]).type, feature["shape"])
     for prefixes, dtype in (
         (("float", "double"), np.float32),
         (("int", "uint"), np.int64),
@@ -175,5 +207,5 @@ def new_column(feature: dict[str, Any], rows: int, keeps_dtype: bool = False) ->
     ):
         if feature["dtype"].startswith(prefixes):
             is_ragged = None in feature["shape"] or -1 in feature["shape"]
-            return RaggedColumn(dtype, rows) if is_ragged else NumberColumn(dtype, feature["shape"], rows)
-    return ObjectColumn(rows)
+            return RaggedColumn(dtype) if is_ragged else NumberColumn(dtype, feature["shape"])
+    return ObjectColumn()

@@ -19,12 +19,16 @@ from framefeed.errors import (
     FramefeedError,
     MissingFileError,
 )
+from framefeed.lerobot.footers import SplitFooter, read_footer
 from framefeed.lerobot.row_file import RowFile
 from framefeed.storage.read_ahead import Announced
+from framefeed.storage.records import Records
 from framefeed.storage.source import Folder, Source, SourceFile
 
 MAX_JSON_BYTES = 1 << 30
 MAX_UNLISTED_FILES = 1000
+# A Parquet file up to this size is read in one go.
+WHOLE_BYTES = 1 << 18
 
 
 def bad_metadata(
@@ -87,20 +91,37 @@ def as_json(value: Any) -> str:
 class ParquetFile(RowFile):
     """A Parquet file's footer, and reads of its row groups. Thread-safe."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, records: Records | None = None) -> None:
+        """With `records`, a long footer is parsed whole by one process only."""
         self.source = source
         self.name, self.identity, self.is_remote = source.name, source.identity, source.is_remote
         with _parsing(self.name, "Parquet"):
-            file = pq.ParquetFile(SourceFile(source))
-            self.metadata = file.metadata
-            self.schema = file.schema_arrow
-        self.footer_bytes = int(self.metadata.serialized_size)
+            self._whole = bytes(source.read(0, source.size)) if source.size <= WHOLE_BYTES else None
+            key = f"footer {self.identity}"
+            if not (record := records.get(key) if records and self._whole is None else None):
+                file = _opened(tail := read_footer(source) if self._whole is None else self._whole)
+                if records and self._whole is None and (split := SplitFooter.of(tail, file.metadata)):
+                    record = records.get(key) or records.offer(key, [split.record.data])
+            self._split = SplitFooter(record.data) if record else None
+            if self._split:
+                file = _opened(self._split.of_groups([]))
+            self._metadata, self.schema = file.metadata, file.schema_arrow
+        self.footer_bytes = int(self._metadata.serialized_size) + len(self._whole or b"") // 8
 
     def group_lengths(self) -> list[int]:
-        return [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
+        if self._split:
+            return list(self._split.lengths.tolist())
+        return [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
+
+    def _metadata_of(self, groups: Sequence[int] | None) -> tuple[Any, Sequence[int]]:
+        """A footer that has these row groups, and their numbers in it."""
+        if self._split is None:
+            return self._metadata, range(self._metadata.num_row_groups) if groups is None else groups
+        groups = range(len(self._split.lengths)) if groups is None else groups
+        return _opened(self._split.of_groups(groups)).metadata, range(len(groups))
 
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
-        """An Arrow table of these columns, from these row groups or from all."""
+        """An Arrow table of these columns, from these row groups, in their order in the file, or from all."""
         counts = Counter(self.schema.names)
         for column in columns:
             if not counts[column]:
@@ -109,26 +130,36 @@ class ParquetFile(RowFile):
             if counts[column] > 1:
                 raise bad_metadata(self.name, f" has two columns {column!r}", "Remove one.", "bad_column")
         with _parsing(self.name, "Parquet"):
-            groups = range(self.metadata.num_row_groups) if groups is None else groups
-            source = self._announced(columns, groups) if self.source.is_remote else self.source
-            file = pq.ParquetFile(SourceFile(source), metadata=self.metadata, pre_buffer=False)
+            metadata, groups = self._metadata_of(groups)
+            if self._whole is not None:
+                data = pa.BufferReader(self._whole)
+            elif self.is_remote:  # Arrow reads one column chunk after another. This asks for all at once.
+                ranges = _chunk_ranges(metadata, columns, groups)
+                calls = fetch_ranges(self.source, ([each] for each in ranges))
+                data = SourceFile(Announced(self.source, ranges, calls))
+            else:
+                data = SourceFile(self.source)
+            file = pq.ParquetFile(data, metadata=metadata, pre_buffer=False)
             # A name also selects the columns that it is a dotted prefix of.
             return file.read_row_groups(groups, list(columns), use_threads=False).select(columns)
 
-    def _announced(self, columns: Sequence[str], groups: Sequence[int]) -> Source:
-        """Arrow reads one column chunk after another. This asks for all of them at once."""
-        prefixes = tuple(f"{column}." for column in columns)
-        ranges = []
-        for group in map(self.metadata.row_group, groups):
-            for chunk in map(group.column, range(group.num_columns)):
-                if f"{chunk.path_in_schema}.".startswith(prefixes):
-                    begin = min(
-                        chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset
-                    )
-                    if begin >= 0 and chunk.total_compressed_size > 0:
-                        ranges.append((begin, chunk.total_compressed_size))
-        ranges.sort()
-        return Announced(self.source, ranges, fetch_ranges(self.source, ([each] for each in ranges)))
+
+def _opened(data: bytes) -> Any:
+    """A whole file, or just its end."""
+    return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+
+
+def _chunk_ranges(metadata: Any, columns: Sequence[str], groups: Sequence[int]) -> list[tuple[int, int]]:
+    """The offsets and sizes of these columns' bytes, in file order."""
+    prefixes = tuple(f"{column}." for column in columns)
+    ranges = []
+    for group in map(metadata.row_group, groups):
+        for chunk in map(group.column, range(group.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(prefixes):
+                begin = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+                if begin >= 0 and chunk.total_compressed_size > 0:
+                    ranges.append((begin, chunk.total_compressed_size))
+    return sorted(ranges)
 
 
 class JoinedFiles(ParquetFile):

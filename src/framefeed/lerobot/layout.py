@@ -12,6 +12,7 @@ from framefeed.errors import MissingFileError
 from framefeed.lerobot.episodes import EpisodeTable
 from framefeed.lerobot.files import ParquetFile, bad_metadata, check_template
 from framefeed.lerobot.row_file import RowFile
+from framefeed.storage.records import Records
 from framefeed.storage.source import Folder, Source
 
 _STANDARD_TEMPLATES = {
@@ -115,10 +116,10 @@ class Files:
         values = dict.fromkeys(_CHUNK_NAMES, chunk) | dict.fromkeys(self._file_names, file)
         return (template or self._templates[0]).format(video_key=self._camera, **values)
 
-    def rows(self, number: int) -> RowFile:
+    def rows(self, number: int, records: Records | None = None) -> RowFile:
         """A data file."""
         folder = self._folder
-        return folder.rows() if isinstance(folder, TableFolder) else ParquetFile(self.open(number))
+        return folder.rows() if isinstance(folder, TableFolder) else ParquetFile(self.open(number), records)
 
     def open(self, number: int) -> Source:
         if self._camera and isinstance(self._folder, TableFolder):

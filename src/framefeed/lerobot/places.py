@@ -1,7 +1,6 @@
 """Where each episode's rows lie: where the metadata puts them, unless the data files say otherwise."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
 from functools import partial
@@ -12,17 +11,16 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, or_fault
-from framefeed.executor import map_parallel
 from framefeed.lerobot.doubts import Doubt, OnDoubt
 from framefeed.lerobot.files import JoinedFiles, ParquetFile, chunk_files
+from framefeed.lerobot.layout import TableFolder
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.row_file import RowFile
 from framefeed.lerobot.runs import Runs, episode_runs
 from framefeed.lerobot.selection import Selection
-from framefeed.lru import Lru
+from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
-
-MAX_FOOTER_BYTES = 1 << 26
+from framefeed.storage.records import Records
 
 
 class DataFile(NamedTuple):
@@ -30,30 +28,22 @@ class DataFile(NamedTuple):
     group_edges: IntArray
     """Each row group's first row in the file, and then the number of rows."""
 
-
-class Group(NamedTuple):
-    """A row group, as its file's episodes were placed at some time."""
-
-    file: int
-    number: int
-    moves: int
+    @property
+    def row_count(self) -> int:
+        return int(self.group_edges[-1])
 
 
 def _footer_cost(file: DataFile) -> int:
     # A parsed footer takes several times its stored size.
-    return 32768 + 8 * file.parquet.footer_bytes
-
-
-def _new_footers() -> Lru[DataFile]:
-    return Lru(MAX_FOOTER_BYTES, _footer_cost)
+    return 32768 + 8 * file.parquet.footer_bytes + file.group_edges.nbytes
 
 
 class Places:
     """`file` is thread-safe. The table calls the rest under its lock."""
 
-    def __init__(self, meta: Metadata, selection: Selection, on_doubt: OnDoubt) -> None:
+    def __init__(self, meta: Metadata, selection: Selection, on_doubt: OnDoubt, records: Records) -> None:
         self._folder, self._v3, self._episodes_name = meta._folder, meta._v3, meta.episodes._name
-        self._selection, self._on_doubt = selection, on_doubt
+        self._selection, self._on_doubt, self._records = selection, on_doubt, records
         self._files = meta._files(None)
         # Episodes lie in their files in order, so their lengths say where each begins.
         lengths, files = meta.episodes._numbers("length"), self._files.of_episode
@@ -67,50 +57,67 @@ class Places:
         self._lengths = np.diff(selection.edges)
         self._is_found = np.zeros(len(self._lengths), bool)
         """Whether the file's own `episode_index` gave the place."""
-        self._moves = Counter[int]()
-        """By file, how often episodes have been placed in it anew."""
-        self._runs: dict[int, Runs | None] = {}
+        self._order: tuple[IntArray, IntArray, IntArray] | None = None
+        """The slots by file and start, with those two."""
+        self._runs: dict[int, Runs] = {}
         self._stored: list[tuple[str, int]] | None = None
         self._unnamed: list[str] = []
         """Data files that no episode names. Their numbers follow the others'."""
         self.joined: dict[int, list[int]] = {}
         """The files that hold the parts of one episode, under a number that follows all those."""
-        self._footers = ProcessLocal(_new_footers)
+        self._footers = ProcessLocal(partial(dataset_lru, _footer_cost))
 
     def file(self, number: int) -> DataFile:
         return self._footers.get().get(number, partial(self._open, number))
 
     def _open(self, number: int) -> DataFile:
         if number < len(self._files):
-            parquet = self._files.rows(number)
+            parquet = self._files.rows(number, self._records)
         elif number in self.joined:
             parquet = JoinedFiles([self._open(part).parquet for part in self.joined[number]])
         else:
             parquet = ParquetFile(self._folder.open(self._unnamed[number - len(self._files)]))
         return DataFile(parquet, np.cumsum([0, *parquet.group_lengths()]))
 
-    def groups(self, slot: int) -> list[Group]:
-        number, start = int(self.file_of_slot[slot]), self.start_of_slot[slot]
-        first, last = self.file(number).group_edges.searchsorted(
-            [start, start + self._lengths[slot] - 1], "right"
-        )
-        return [Group(number, group, self._moves[number]) for group in range(first - 1, last)]
+    def as_listed(self, number: int) -> tuple[str, str, int] | None:
+        """The name and identity of a file that the metadata names, and the rows that it gives that file."""
+        if number >= len(self._files):
+            return None
+        is_table = isinstance(self._folder, TableFolder)
+        file = self.file(number).parquet if is_table else self._files.open(number)
+        return file.name, file.identity, int(self._file_lengths[number])
+
+    def groups(self, slot: int) -> range:
+        """The row groups that hold an episode."""
+        edges, start = self.file(int(self.file_of_slot[slot])).group_edges, self.start_of_slot[slot]
+        first, last = edges.searchsorted([start, start + self._lengths[slot] - 1], "right").tolist()
+        return range(first - 1, last)
+
+    def slots_within(self, number: int, begin: int, end: int) -> IntArray:
+        """The episodes that lie within these rows of a file, in its order."""
+        if (order := self._order) is None:
+            slots = np.lexsort((self.start_of_slot, self.file_of_slot))
+            order = self._order = slots, self.file_of_slot[slots], self.start_of_slot[slots]
+        slots, files, starts = order
+        first, stop = files.searchsorted([number, number + 1]).tolist()
+        slots = slots[slice(*(first + starts[first:stop].searchsorted([begin, end])))]
+        within: IntArray = slots[self.start_of_slot[slots] + self._lengths[slots] <= end]
+        return within
 
     def settle(self, slots: list[int], misplaced: Container[int]) -> dict[int, FramefeedError]:
-        """Open these episodes' files, and look for those that are not where they should be.
+        """Look for those of these episodes that are not where they should be.
 
         Gives the faults of those that cannot be found.
         """
         numbers = self.file_of_slot[slots].tolist()
-        distinct, width = list(dict.fromkeys(numbers)), self._folder.open_width()
-        files = dict(zip(distinct, map_parallel("open", width, partial(or_fault, self.file), distinct)))
+        files = {number: or_fault(self.file, number) for number in dict.fromkeys(numbers)}
         failed = {}
         for slot, file, number in zip(slots, map(files.__getitem__, numbers), numbers):
             if isinstance(file, FramefeedError) and not isinstance(file, MissingFileError):
                 failed[slot] = file
             elif isinstance(file, DataFile) and (
                 self._is_found[slot]
-                or (slot not in misplaced and file.group_edges[-1] == self._file_lengths[number])
+                or (slot not in misplaced and file.row_count == self._file_lengths[number])
             ):
                 continue
             elif fault := or_fault(self._find, slot):
@@ -168,7 +175,7 @@ class Places:
 
     def _move(self, slots: IntArray, number: int, starts: IntArray) -> None:
         self.file_of_slot[slots], self.start_of_slot[slots], self._is_found[slots] = number, starts, True
-        self._moves[number] += 1
+        self._order = None
 
     def _survey(self, number: int) -> Runs | None:
         """Also puts in place all the episodes that rightly name this file."""
@@ -184,9 +191,8 @@ class Places:
         return runs
 
     def _runs_of(self, episode: int, number: int) -> tuple[IntArray, IntArray]:
-        if number not in self._runs:
-            self._runs[number] = self._survey(number)
-        runs = self._runs[number]
+        if (runs := self._runs.get(number) or self._survey(number)) is not None:
+            self._runs[number] = runs
         return runs.of(episode) if runs else (self._lengths[:0], self._lengths[:0])
 
     def _listing(self) -> list[tuple[str, int]]:
@@ -209,8 +215,8 @@ class Places:
         return [stored[at][1] for at in np.abs(np.arange(len(stored)) - here).argsort(kind="stable").tolist()]
 
     def _refusal(self, name: str, slot: int, number: int, counts: IntArray) -> BadValueError:
-        runs, start, length = self._runs[number], self.start_of_slot[slot], self._lengths[slot]
-        assert runs
+        runs = self._runs.get(number) or episode_runs(self.file(number).parquet)
+        start, length = self.start_of_slot[slot], self._lengths[slot]
         other = runs.stranger(int(self._selection.numbers[slot]), int(start), int(start + length))
         if len(counts) != 1 and other is not None:
             cause = f"{name} has a row of episode {other} where {self._episodes_name} puts this one."

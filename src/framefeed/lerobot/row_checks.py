@@ -1,6 +1,6 @@
 """Newly read rows, against what the metadata says of them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.lerobot.columns import NumberColumn
+from framefeed.lerobot.columns import Numbers
 from framefeed.lerobot.doubts import Doubt, OnDoubt
 from framefeed.lerobot.layout import row_rules
 from framefeed.lerobot.metadata import Metadata
+from framefeed.lerobot.rows import Rows
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.tasks import EpisodeTasks
 
@@ -26,34 +27,31 @@ class RowChecks:
         self._selection, self._tasks, self._on_doubt = selection, tasks, on_doubt
         self._has_holes = row_rules(meta._folder).has_holes
 
-    def run(
-        self, slots: IntArray, columns: Mapping[str, Any], name_of: Callable[[int], str]
-    ) -> dict[int, FramefeedError]:
-        """Gives the episodes that cannot be used. `name_of` names a slot's data file."""
-        edges, failed = self._selection.edges, dict[int, FramefeedError]()
-        for slot, first, stop in zip(slots.tolist(), edges[slots].tolist(), edges[slots + 1].tolist()):
-            steps, doubts = np.arange(stop - first), []
-            for key, base in (("index", self._selection.first_indexes[slot]), ("frame_index", 0)):
-                values = _scalars(columns.get(key), first, stop)
-                if values is None or self._has_holes or not (wrong := values != steps + base).any():
-                    continue
-                if key == "index" and (np.diff(values) < 0).any():
-                    cause = f"its rows in {name_of(slot)} are out of order."
-                    remedy = "Sort the file by its index column."
-                    failed[slot] = BadValueError(cause, kind="wrong_rows", file=name_of(slot), remedy=remedy)
-                    break
-                at = int(wrong.argmax())
-                doubts.append(_misnumbered(name_of(slot), key, at, values[at], base + at))
-            else:
-                doubts += self._unlisted_tasks(slot, columns["task_index"].values[first:stop])
-                doubts += self._wrong_rate(columns["timestamp"].values[first:stop])
-                for doubt in doubts:
-                    self._on_doubt(doubt._replace(fault=doubt.fault.at(self._selection.numbers[slot])))
-        return failed
+    def run(self, slot: int, rows: Rows, name: str) -> FramefeedError | None:
+        """Gives the reason why the episode cannot be used. `name` is its data file's."""
+        doubts = []
+        for key, base in (
+            ()
+            if self._has_holes
+            else (("index", self._selection.first_indexes.item(slot)), ("frame_index", 0))
+        ):
+            values = _scalars(rows.of_episode(key, slot))
+            if values is None or not (wrong := values != np.arange(base, base + len(values))).any():
+                continue
+            if key == "index" and (np.diff(values) < 0).any():
+                cause, remedy = f"its rows in {name} are out of order.", "Sort the file by its index column."
+                return BadValueError(cause, kind="wrong_rows", file=name, remedy=remedy)
+            at = int(wrong.argmax())
+            doubts.append(_misnumbered(name, key, at, values[at], base + at))
+        tasks, times = rows.of_episode("task_index", slot), rows.of_episode("timestamp", slot)
+        assert tasks and times
+        for doubt in (*doubts, *self._unlisted_tasks(slot, tasks.values), *self._wrong_rate(times.values)):
+            self._on_doubt(doubt._replace(fault=doubt.fault.at(self._selection.numbers[slot])))
+        return None
 
     def _unlisted_tasks(self, slot: int, numbers: IntArray) -> Iterator[Doubt]:
         listed = self._tasks.listed(slot)
-        for number in dict.fromkeys(numbers[np.append(True, numbers[1:] != numbers[:-1])].tolist()):
+        for number in dict.fromkeys([numbers.item(0), *numbers[1:][numbers[1:] != numbers[:-1]].tolist()]):
             with suppress(BadValueError):  # The rows that use it report it.
                 if listed and (sentence := self._tasks.sentence(number, slot)) not in listed:
                     cause = (
@@ -82,10 +80,8 @@ class RowChecks:
             )
 
 
-def _scalars(column: Any, first: int, stop: int) -> NDArray[Any] | None:
-    if isinstance(column, NumberColumn) and column.values.ndim == 1 and not column.has_nulls(first, stop):
-        return column.values[first:stop]
-    return None
+def _scalars(numbers: Numbers | None) -> NDArray[Any] | None:
+    return numbers.values if numbers and numbers.values.ndim == 1 and numbers.is_null is None else None
 
 
 def _misnumbered(name: str, key: str, row: int, found: Any, expected: int) -> Doubt:

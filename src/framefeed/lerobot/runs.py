@@ -36,15 +36,11 @@ class Runs(NamedTuple):
 
 def episode_indexes(values: Any, name: str) -> NDArray[np.int64]:
     """A data file's column, with -1 for a null."""
-    column, row = NumberColumn(np.int64, (1,), len(values)), 0
-    column.values[:] = -1
     try:
-        for chunk in values.chunks:
-            column.fill(row, chunk)
-            row += len(chunk)
+        numbers, is_null = NumberColumn(np.int64, (1,)).converted(values)
     except BadValueError as error:
         raise error.within(f"{name}, column 'episode_index'", kind="bad_column", file=name) from None
-    return column.values
+    return numbers if is_null is None else np.where(is_null, -1, numbers)
 
 
 def episode_runs(parquet: RowFile) -> Runs:

@@ -1,6 +1,5 @@
 """A LeRobot folder as a source of samples."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,13 +8,14 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.engine.pixels import Size
 from framefeed.errors import FramefeedError
-from framefeed.lerobot.images import MAX_GROUP_BYTES, ImageCamera
+from framefeed.lerobot.images import ImageCamera
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import Table
 from framefeed.lerobot.videos import Matching, VideoCamera
 from framefeed.loading.samples import SampleSource, StreamShare
-from framefeed.video.indexes import FRAME_BYTES, MAX_INDEX_BYTES
+
+_FILE_BYTES = 256
 
 
 class LeRobotSource(SampleSource):
@@ -25,12 +25,11 @@ class LeRobotSource(SampleSource):
         self.table = table = Table(meta, selection)
         self.column_keys = list(table.columns)
         self.cameras = self._open_cameras(meta, matching)
-        image_bytes = sum(math.prod(declared_size(meta.features[key])) for key in meta.image_keys)
+        table.records.hold()
+        files = len(selection.numbers) * (0 if meta._v3 else 1 + len(meta.video_keys))
         self.resident_bytes = (
-            table.nbytes
-            + min(MAX_INDEX_BYTES, meta.total_frames * len(meta.video_keys) * FRAME_BYTES)
-            + min(MAX_GROUP_BYTES, meta.total_frames * image_bytes)
-        )
+            0 if table.records.is_shared else table.records.expected_bytes
+        ) + files * _FILE_BYTES
 
     def _open_cameras(self, meta: Metadata, matching: Matching) -> dict[str, VideoCamera | ImageCamera]:
         """A format that finds its frames in another way has none of these."""
@@ -41,7 +40,7 @@ class LeRobotSource(SampleSource):
 
     def column(self, key: str, rows: IntArray) -> Any:
         try:
-            return self.table.columns[key].gather(rows)
+            return self.table.column(key, rows)
         except FramefeedError as error:
             numbers = np.unique(self.episode_numbers[self.edges.searchsorted(rows, "right") - 1]).tolist()
             place = f"{self.name}, column {key!r}, episodes {numbers}"

@@ -15,7 +15,7 @@ from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.offsets import Offsets, offset_columns
 from framefeed.lerobot.table import Table
 from framefeed.loading.samples import StreamShare, places_by_value
-from framefeed.video.indexes import cached_stream
+from framefeed.video.shared_indexes import SharedIndexes
 from framefeed.video.stream import FileStream
 
 _WITHOUT_EPISODE = Advice("To go without the episode, pass episodes=.")
@@ -65,6 +65,7 @@ class VideoCamera:
         is_plain = self.offsets.is_ordered[places] & (self.offsets.swapped_with[places] < 0)
         self._frame_count = np.where(is_plain, self.offsets.file_rows[self.file_of_slot], -1)
         """How many frames each slot's file has, if they can be told apart by counting."""
+        self._indexes = SharedIndexes(table.records)
         self._was_opened = np.zeros(len(self._files), bool)
         self._fits: dict[int, FileFit] = {}
         self._verdicts: dict[tuple[int, int], Verdict] = {}
@@ -161,7 +162,7 @@ class VideoCamera:
 
     def stream(self, slot: int) -> FileStream:
         try:
-            return cached_stream(self._files.open(int(self.file_of_slot[slot])))
+            return self._indexes.stream(self._files.open(int(self.file_of_slot[slot])))
         except MissingFileError as error:
             error.remedy = Advice("To go without it, pass cameras=.", "Name the others with --camera.")
             raise error.at(self._selection.numbers[slot], self._key) from None
@@ -171,7 +172,7 @@ class VideoCamera:
     def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> FramefeedError:
         stream = self.stream(slot)
         verdict, step = self.verdict(slot, stream), row - self._selection.edges[slot]
-        first_s = self._table.numbers("timestamp", np.array(row - step))
+        first_s = self._table.numbers("timestamp", np.array([row - step]))[0]
         if verdict.by_position and first_s * self.offsets.fps > 0.5:
             why = "There is a frame for each row, but the timestamps start late."
         elif near:

@@ -36,12 +36,16 @@ def create_memory_file(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _CLOSE_ON_EXEC))
 
 
-def map_file(descriptor: int, length: int) -> NDArray[np.uint8]:
-    """`length` bytes, mapped while any view of them lives. Touching one past the file's end is a crash."""
-    address = _checked(_libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0))
+def map_file(descriptor: int, length: int, *, as_copy: bool = False) -> NDArray[np.uint8]:
+    """`length` bytes, mapped while any view of them lives. Touching one past the file's end is a crash.
+
+    A copy is writable, and each page of it that is written to becomes this process's own.
+    """
+    access, sharing = (_READ_WRITE, mmap.MAP_PRIVATE) if as_copy else (mmap.PROT_READ, mmap.MAP_SHARED)
+    address = _checked(_libc.mmap(None, length, access, sharing, descriptor, 0))
     memory = (ctypes.c_char * length).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, length).atexit = False
-    return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+    return np.frombuffer(memoryview(memory) if as_copy else memoryview(memory).toreadonly(), np.uint8)
 
 
 class SharedMapping:

@@ -83,37 +83,48 @@ def require_memory_files() -> None:
         raise UnavailableError("A frame cache in memory needs Linux. Pass cache_dir= to keep it on disk.")
 
 
-def open_memory_file(name: str, is_sound: Callable[[int], bool], prepare: Callable[[int], object]) -> int:
+def open_memory_file(
+    name: str,
+    is_sound: Callable[[int], bool],
+    prepare: Callable[[int], object],
+    create: Callable[[str], int] = create_memory_file,
+) -> int:
     """A descriptor of the memory file that this user's processes know by `name`, made if there is none.
 
     The file has no path, so the kernel frees it when its last holder exits or is killed, and the size
-    of /dev/shm does not limit it. Other processes find it among the holders' descriptors.
+    of /dev/shm does not limit it. Other processes find it among the holders' descriptors. `create` may
+    make it on a disk instead, as the name, a dot and any word, and remove it at once.
     """
+    is_named = re.compile(rf"(/memfd:{re.escape(name)}|.*/{re.escape(name)}\.\w+) \(deleted\)").fullmatch
     with _folder_locked(Path("/proc")):
         for link in _descriptor_links():
             with suppress(OSError):
-                if os.readlink(link) == f"/memfd:{name} (deleted)":
+                if is_named(os.readlink(link)):
                     descriptor = os.open(link, os.O_RDWR)
                     # The holder may have closed it, and used the number again, since the first look.
-                    same = os.readlink(f"/proc/self/fd/{descriptor}") == f"/memfd:{name} (deleted)"
+                    same = is_named(os.readlink(f"/proc/self/fd/{descriptor}"))
                     if same and os.fstat(descriptor).st_uid == os.geteuid() and is_sound(descriptor):
                         return descriptor
                     os.close(descriptor)
-        descriptor = create_memory_file(name)
+        descriptor = create(name)
         with _closed_on_error(descriptor):
             prepare(descriptor)
         return descriptor
 
 
-def memory_file_sizes(prefix: str) -> list[int]:
-    """Of each of this user's memory files whose name begins so."""
-    sizes = {}
+def memory_files(prefix: str) -> list[tuple[str, int]]:
+    """The name and size of each of this user's memory files whose name begins so."""
+    found = {}
     for link in _descriptor_links():
         with suppress(OSError):
-            if os.readlink(link).startswith(f"/memfd:{prefix}"):
+            if (target := os.readlink(link)).startswith(f"/memfd:{prefix}"):
                 status = os.stat(link)
-                sizes[status.st_ino] = status.st_size
-    return list(sizes.values())
+                found[status.st_ino] = target[len("/memfd:") : -len(" (deleted)")], status.st_size
+    return list(found.values())
+
+
+def memory_file_sizes(prefix: str) -> list[int]:
+    return [size for _, size in memory_files(prefix)]
 
 
 def _descriptor_links() -> Iterator[str]:

@@ -77,6 +77,7 @@ class Claims:
         self.sets_hold_until = 0 if index.configs[0].codec in ("h264", "hevc") else len(index.sizes)
         """No keyframe before this packet changes the parameter sets."""
         self.successor: Claims | None = None
+        self.on_rebuilt: Callable[[StreamIndex], None] | None = None
         self.rebuilding = ProcessLocal(Gate)
         self._checked = bytearray(0 if index.is_verified else len(index.sizes))
         self._paused: dict[int, _Walk] = {}
@@ -84,11 +85,17 @@ class Claims:
         self._second_reads = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_paused": {}}
+        return self.__dict__ | {"_paused": {}, "on_rebuilt": None}
 
     @property
     def nbytes(self) -> int:
         return self.index.nbytes + 5 * len(self._checked)
+
+    @property
+    def own_bytes(self) -> int:
+        """About what it comes to hold besides its index."""
+        is_plain = self.index.is_in_order and self.sets_hold_until >= len(self.index.sizes)
+        return len(self.index.sizes) * (1 if is_plain else 9)
 
     def are_checked(self, first: int, stop: int) -> bool:
         return self._checked.find(0, first, stop) < 0
@@ -101,9 +108,9 @@ class Claims:
     @cached_property
     def _ranks(self) -> NDArray[np.int32] | None:
         """Each packet's place in display order, or -1 if it is not shown. None if that is its own place."""
-        packets, count = self.index.packet_of_frame, len(self.index.sizes)
-        if len(packets) == count and not (packets[1:] <= packets[:-1]).any():
+        if self.index.is_in_order:
             return None
+        packets, count = self.index.packet_of_frame, len(self.index.sizes)
         ranks = np.full(count, -1, np.int32)
         ranks[packets] = np.arange(count) if len(packets) == count else np.sort(packets)
         return ranks

@@ -31,10 +31,14 @@ def break_of(name: str, index: StreamIndex) -> str:
     )
 
 
-def _opened(source: Source, stream_index: int | None) -> Claims:
-    claims = open_claims(source, stream_index)
-    if claims.index.broken_at is not None:
-        warnings.warn(printable(break_of(source.name, claims.index)), RuntimeWarning, stacklevel=4)
+def heed_break(source: Source, index: StreamIndex) -> None:
+    if index.broken_at is not None:
+        warnings.warn(printable(break_of(source.name, index)), RuntimeWarning, stacklevel=5)
+
+
+def _opened(source: Source, stream_index: int | None, claims: Claims | None = None) -> Claims:
+    claims = claims or open_claims(source, stream_index)
+    heed_break(source, claims.index)
     return claims
 
 
@@ -42,7 +46,12 @@ def open_stream(source: Source, stream_index: int | None) -> FileStream:
     return FileStream(source, _opened(source, stream_index), stream_index)
 
 
-def cached_stream(source: Source) -> FileStream:
-    """The default video stream of `source`, as it is now known."""
-    claims = _indexes.get().get(source.identity, lambda: _opened(source, None))
+def cached_stream(source: Source, opened: Claims | None = None) -> FileStream:
+    """The default video stream of `source`, as it is now known. `opened` saves parsing it."""
+    claims = _indexes.get().get(source.identity, lambda: _opened(source, None, opened))
     return FileStream(source, claims.successor or claims)
+
+
+def peek_stream(source: Source) -> FileStream | None:
+    claims = _indexes.get().peek(source.identity)
+    return FileStream(source, claims.successor or claims) if claims else None

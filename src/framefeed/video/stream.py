@@ -68,6 +68,8 @@ class FileStream(TimedStream):
         with claims.rebuilding.get():
             if not (self.index.is_verified or claims.successor):
                 claims.successor = Claims(stored_verified_index(self.source, self._stream_index))
+                if claims.on_rebuilt:
+                    claims.on_rebuilt(claims.successor.index)
         return self.current()
 
     def __len__(self) -> int:

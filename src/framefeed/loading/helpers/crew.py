@@ -4,7 +4,6 @@ import atexit
 import itertools
 import math
 import os
-import pickle
 import re
 import threading
 import warnings
@@ -18,12 +17,14 @@ from typing import Any
 from framefeed.arguments import number_in_environment
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, printable
-from framefeed.executor import result_of
+from framefeed.executor import check_stop, result_of
 from framefeed.loading.batch import Decoded, Form, Stage
 from framefeed.loading.feed import Task
+from framefeed.loading.helpers.description import Description
 from framefeed.loading.helpers.helper import EXIT_PATIENCE_S, Helper, HelperEndedError
 from framefeed.loading.helpers.memory import memory_file
 from framefeed.loading.samples import Samples
+from framefeed.lru import DATASETS_BYTES
 from framefeed.process import ProcessLocal
 from framefeed.storage.mapping import HAS_MEMORY_FILES
 from framefeed.threads import budget_bytes
@@ -35,6 +36,8 @@ MAX_HELPERS = 32
 PIXELS_A_THREAD = 36_000
 MAX_THREADS = 8
 _INTERPRETER_BYTES = 100 << 20
+_AT_HAND_BYTES_A_ROW = 32
+_WARNING_DELAY_S = 0.25
 
 
 def threads_a_helper(samples: Samples) -> int:
@@ -45,14 +48,17 @@ def threads_a_helper(samples: Samples) -> int:
 
 
 def helpers_wanted(samples: Samples, threads: int) -> int:
-    """As many as keep each interpreter far from full, as far as the budget holds their copies of the source.
+    """As many as keep each interpreter far from full, as far as the budget holds what each of them keeps.
 
-    A remote source gets one, so that nothing is asked of the server twice.
+    A remote source gets one, so that nothing is asked of the server twice. But beside a pass that has split
+    the threads among more helpers, it takes all of those to have all the threads.
     """
-    fitting = 1 + budget_bytes(threads) // (samples.source.resident_bytes + _INTERPRETER_BYTES)
+    source = samples.source
+    at_hand = min(DATASETS_BYTES, int(source.edges[-1]) * _AT_HAND_BYTES_A_ROW)
+    fitting = 1 + budget_bytes(threads) // (source.resident_bytes + at_hand + _INTERPRETER_BYTES)
     limit = number_in_environment("FRAMEFEED_HELPERS", MAX_HELPERS)
-    needed = 1 if samples.source.is_remote else math.ceil(threads / threads_a_helper(samples))
-    return min(needed, fitting, limit)
+    needed = 1 if source.is_all_remote else math.ceil(threads / threads_a_helper(samples))
+    return min(crew.get().split_of(threads) or needed, fitting, limit)
 
 
 class _Source:
@@ -60,7 +66,7 @@ class _Source:
 
     def __init__(self, samples: Samples, counters: Counters) -> None:
         self.counters = counters
-        self.description = pickle.dumps((samples, counters), pickle.HIGHEST_PROTOCOL)
+        self.description = Description((samples, counters))
         self.peaks: dict[Helper, int] = defaultdict(int)
         self.topics: dict[str, object] = {}
         """Not the warnings: one that a filter raises has a traceback, which would keep the dataset."""
@@ -100,6 +106,13 @@ class Crew:
         for helper in self._helpers:
             helper.receiver.join(EXIT_PATIENCE_S)
 
+    def split_of(self, threads: int) -> int | None:
+        """Passes that run at once share their threads, by splitting them among as many helpers."""
+        with self._lock:
+            return next(
+                (each.split for each in self._feeds if each.is_open and each.threads == threads), None
+            )
+
     def open(
         self, samples: Samples, counters: Counters, threads: int, count: int, form: Form
     ) -> "HelperFeed | None":
@@ -107,10 +120,7 @@ class Crew:
         with self._lock:
             if self._can_start is False:
                 return None
-            # Passes that run at once share their threads, by splitting them in the same way.
-            split = next(
-                (each.split for each in self._feeds if each.is_open and each.threads == threads), count
-            )
+            split = self.split_of(threads) or count
             try:
                 helpers = self._ready(samples, counters, min(count, split))
             except Exception as error:
@@ -132,15 +142,17 @@ class Crew:
             raise UnavailableError("this system has no memory files")
         if self._claims is None:
             self._claims = memory_file("claims", 0)
+        for position in range(count):  # They all start up while the source is pickled.
+            if position == len(self._helpers) or not self._helpers[position].is_alive():
+                self._helpers[position : position + 1] = [Helper(self._claims, self)]
         if (token := samples.token) not in self._sources:
             self._sources[token] = _Source(samples, counters)
             weakref.finalize(samples, self._forget, token).atexit = False
-        for position in range(count):
-            if position == len(self._helpers) or not self._helpers[position].is_alive():
-                self._helpers[position : position + 1] = [Helper(self._claims, self)]
-            if token not in (helper := self._helpers[position]).sources:
+        description = self._sources[token].description
+        for helper in self._helpers[:count]:
+            if token not in helper.sources:
                 helper.sources[token] = helper.ask(
-                    "learn", token, self._sources[token].description, environment()
+                    "learn", token, description.pickled, environment(), descriptor=description.descriptor()
                 )
         for helper in self._helpers[:count]:
             helper.sources[token].result(None if self._can_start else START_PATIENCE_S)
@@ -241,12 +253,20 @@ class HelperFeed:
 
     def wait(self, future: Future[Any]) -> Any:
         try:
+            while not future.done():  # A warning may say why the wait is long.
+                check_stop()
+                with suppress(TimeoutError):
+                    future.exception(_WARNING_DELAY_S)
+                self._pass_on_warnings()
             return result_of(future)
         finally:
             del future
-            with suppress(IndexError):  # On the caller's thread, where its filters apply.
-                while True:
-                    warnings.warn(self._warned.popleft(), stacklevel=2)
+            self._pass_on_warnings()
+
+    def _pass_on_warnings(self) -> None:
+        with suppress(IndexError):  # On the caller's thread, where its filters apply.
+            while True:
+                warnings.warn(self._warned.popleft(), stacklevel=3)
 
     def cancel(self) -> None:
         if self._closing is None and self._crew.is_ours:

@@ -72,11 +72,11 @@ class Helper:
     def tell(self, *message: Any) -> None:
         self.wire.send(None, *message)
 
-    def ask(self, *message: Any) -> Future[Any]:
+    def ask(self, *message: Any, descriptor: int | None = None) -> Future[Any]:
         """Like `tell`, it waits for nothing, so a finaliser may call it."""
         ticket = next(self._tickets)
         self._waiting[ticket] = future = Future[Any]()
-        self.wire.send(ticket, *message)
+        self.wire.send(ticket, *message, descriptor=descriptor)
         self._fail_if_ended()
         return future
 

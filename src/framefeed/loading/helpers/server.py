@@ -1,7 +1,6 @@
 """A helper's main program: it runs feeds for its parent, and ends with it."""
 
 import os
-import pickle
 import signal
 import socket
 import threading
@@ -19,6 +18,7 @@ from framefeed.errors import portable
 from framefeed.executor import call, outermost_scope, share_claims
 from framefeed.loading.batch import Form
 from framefeed.loading.feed import WAITERS, Feed
+from framefeed.loading.helpers.description import Pickled
 from framefeed.loading.helpers.memory import Lender
 from framefeed.loading.helpers.wire import Wire
 from framefeed.loading.samples import Samples
@@ -85,9 +85,10 @@ class _Server:
                 self._lender.clear()
         os._exit(0)
 
-    def learn(self, token: int, description: bytes, environment: dict[bytes, bytes]) -> None:
+    def learn(self, token: int, description: Pickled, environment: dict[bytes, bytes]) -> None:
+        descriptor = self._wire.descriptors.popleft() if description.places else None
         _adopt(environment)
-        samples, counters = pickle.loads(description)
+        samples, counters = description.load(descriptor)
         counters._take()  # These are the parent's.
         self._sources[token] = samples, counters
 

@@ -1,0 +1,276 @@
+"""What has been read or worked out from a dataset's files, in one copy for all of a machine's processes.
+
+The records lie in a file with no path, so the kernel frees it when its last holder exits or is killed. It is
+in memory while all such files fit one budget. Otherwise it is in the temporary folder, and the kernel keeps
+as much of it in memory as it has room for. Format version 1, in the machine's byte order:
+
+    buckets  a power of two of u64: the offset of the latest record whose digest leads there, or 0
+    records  each a 16-byte digest of its key, the u64 offset of the record before it in its bucket, a u64
+             length, and then so many bytes, padded to a multiple of 8
+
+No byte of a record is written twice, and its bucket points to it only once it is whole. So nobody takes a
+lock, and a process may be stopped or killed at any point. Two that write to one bucket at the same moment
+may lose one of their records, which whoever misses it makes again.
+"""
+
+import errno
+import fcntl
+import hashlib
+import os
+import struct
+import tempfile
+import threading
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.errors import StorageError, printable
+from framefeed.process import ProcessLocal
+from framefeed.storage import shared_file
+from framefeed.storage.mapping import HAS_MEMORY_FILES, SharedMapping, create_memory_file, map_file
+
+VERSION = 1
+# Below this, a copy in each process costs less than a descriptor and the search for the file.
+MIN_SHARED_BYTES = 1 << 22
+MEMORY_SHARE = 0.25
+BUDGET_VARIABLE = "FRAMEFEED_SHARED_MEMORY"
+_PREFIX = "framefeed-records-"
+_HEADER = struct.Struct("=16sQQ")
+_MAX_PARTS = 512
+
+
+class Record(NamedTuple):
+    offset: int
+    """Of its first byte in `Records.memory`. A multiple of 8."""
+    data: NDArray[np.uint8]
+
+
+class _Space(ABC):
+    memory: NDArray[np.uint8]
+    buckets: memoryview
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def append(self, parts: Sequence[Any], length: int) -> int:
+        """Gives the offset. The caller holds the process's lock."""
+
+    @abstractmethod
+    def reach(self, end: int) -> None:
+        """Make `memory` at least this long. The caller holds the process's lock."""
+
+    def lock(self, place: int, operation: int) -> None:  # noqa: B027
+        """As `lockf`, on one byte."""
+
+
+class _PrivateSpace(_Space):
+    def __init__(self, buckets: int, expected_bytes: int) -> None:
+        self._size = 8 * buckets
+        self.memory = np.empty(self._size + expected_bytes, np.uint8)
+        self.buckets = np.zeros(buckets, np.uint64).data
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def append(self, parts: Sequence[Any], length: int) -> int:
+        offset, self._size = self._size, self._size + length
+        self.reach(self._size)
+        self.memory.data[offset : offset + length] = b"".join(parts)
+        return offset
+
+    def reach(self, end: int) -> None:
+        if end > len(self.memory):
+            larger = np.empty(2 * end, np.uint8)
+            larger[: len(self.memory)] = self.memory
+            self.memory = larger
+
+
+class _Appender:
+    """A descriptor with a position of its own, which one that a forked child inherits is not."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+
+class _SharedSpace(_Space):
+    """Records are written by system call, so a full disk is an error, and no crash."""
+
+    def __init__(self, name: str, buckets: int, expected_bytes: int) -> None:
+        def is_sound(descriptor: int) -> bool:
+            # One that has outgrown its share holds a dataset's past versions. It ends with its holders.
+            return 8 * buckets <= os.fstat(descriptor).st_size <= 8 * buckets + 3 * expected_bytes
+
+        def prepare(descriptor: int) -> None:
+            os.posix_fallocate(descriptor, 0, 8 * buckets)
+
+        create = partial(_new_file, expected_bytes)
+        self._descriptor = shared_file.open_memory_file(name, is_sound, prepare, create)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._appender = ProcessLocal(partial(_Appender, self._descriptor))
+        self.buckets = SharedMapping(self._descriptor, 8 * buckets).array().view(np.uint64).data
+        self.memory = map_file(self._descriptor, 8 * buckets + 2 * expected_bytes)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def append(self, parts: Sequence[Any], length: int) -> int:
+        descriptor = self._appender.get().descriptor
+        while True:
+            if os.writev(descriptor, parts if len(parts) <= _MAX_PARTS else [b"".join(parts)]) != length:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            end = os.lseek(descriptor, 0, os.SEEK_CUR)
+            if end % 8 == 0:
+                return end - length
+            os.write(descriptor, bytes(-end % 8))  # Another's write was cut short.
+
+    def reach(self, end: int) -> None:
+        if end > len(self.memory):
+            self.memory = map_file(self._descriptor, 2 * end)
+
+    def lock(self, place: int, operation: int) -> None:
+        fcntl.lockf(self._descriptor, operation, 1, place)
+
+
+def memory_budget() -> int:
+    if given := os.environ.get(BUDGET_VARIABLE, "").strip():
+        return shared_file.byte_count(f"The environment variable {BUDGET_VARIABLE}", given)
+    return int(shared_file.available_memory() * MEMORY_SHARE)
+
+
+def _new_file(expected_bytes: int, name: str) -> int:
+    """Each name ends with the size that its file is expected to reach."""
+    promised = sum(int(each.rpartition("-")[2]) for each, _ in shared_file.memory_files(_PREFIX))
+    if promised + expected_bytes <= memory_budget():
+        return create_memory_file(name)
+    descriptor, path = tempfile.mkstemp(prefix=f"{name}.")
+    os.unlink(path)
+    return descriptor
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.blake2b(key.encode(errors="backslashreplace"), digest_size=16).digest()
+
+
+class Records:
+    """Bytes by key, which must hold the identity of all that they rest on. Nothing is ever removed.
+
+    Thread-safe. A forked child keeps them. A pickle finds them again if any process of its user holds them.
+    """
+
+    def __init__(self, subject: str, expected_bytes: int, expected_count: int, label: str) -> None:
+        """Those with the same `subject` and expectations are one. `label` is what messages call them."""
+        self._arguments = subject, expected_bytes, expected_count, label
+        self._label = label
+        self._buckets = 1 << expected_count.bit_length()
+        self.expected_bytes = expected_bytes + (_HEADER.size + 8) * expected_count
+        self.is_shared = HAS_MEMORY_FILES and self.expected_bytes >= MIN_SHARED_BYTES
+        digest = _digest(f"{subject} {self._buckets}").hex()
+        self._name = f"{_PREFIX}v{VERSION}-{digest}-{self.expected_bytes}"
+        self._space: _Space | None = None
+        self._lock = ProcessLocal(threading.Lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Records, self._arguments, {"is_shared": self.is_shared}
+
+    def hold(self) -> None:
+        """Keep them from now on, so that they outlast the helpers and workers that fill them."""
+        self._opened()
+
+    def _opened(self) -> _Space:
+        if self._space is None:
+            with self._lock.get():
+                self._space = self._space or self._open()
+        return self._space
+
+    def _open(self) -> _Space:
+        try:
+            if self.is_shared:
+                return _SharedSpace(self._name, self._buckets, self.expected_bytes)
+        except OSError as error:
+            self.is_shared = False
+            message = f"{self._label}: each process keeps its own rows and indexes, since none can be shared"
+            warnings.warn(printable(f"{message} ({error})."), RuntimeWarning, stacklevel=2)
+        return _PrivateSpace(self._buckets, self.expected_bytes)
+
+    @property
+    def memory(self) -> NDArray[np.uint8]:
+        """It holds every record that has been given. Touching any other part of it may be a crash."""
+        return self._opened().memory
+
+    def _bucket(self, digest: bytes) -> int:
+        return int.from_bytes(digest[:8]) % self._buckets
+
+    def _part(self, space: _Space, begin: int, end: int) -> NDArray[np.uint8]:
+        if end > len(space.memory):
+            with self._lock.get():
+                space.reach(end)
+        part = space.memory[begin:end]
+        part.flags.writeable = False
+        return part
+
+    def get(self, key: str) -> Record | None:
+        """The latest under this key."""
+        space, digest = self._opened(), _digest(key)
+        offset = space.buckets[self._bucket(digest)]
+        while offset:
+            begin = offset + _HEADER.size
+            owner, offset, length = _HEADER.unpack(self._part(space, offset, begin).data)
+            if owner == digest:
+                return Record(begin, self._part(space, begin, begin + length))
+        return None
+
+    def put(self, key: str | None, parts: Sequence[Any]) -> Record:
+        """`parts` are contiguous buffers. With no key, it is for another record to point to."""
+        space, digest = self._opened(), bytes(16) if key is None else _digest(key)
+        bucket, length = self._bucket(digest), sum(memoryview(part).nbytes for part in parts)
+        padding = bytes(-length % 8)
+        try:
+            with self._lock.get():
+                whole = [_HEADER.pack(digest, space.buckets[bucket], length), *parts, padding]
+                offset = space.append(whole, _HEADER.size + length + len(padding))
+                if key is not None:
+                    space.buckets[bucket] = offset
+        except OSError as error:
+            raise StorageError(
+                f"{self._label}: its rows and indexes cannot be kept: {error.strerror}.",
+                kind="no_room",
+                file=self._label,
+                remedy=f"Set TMPDIR to a local disk that has {self.expected_bytes:,} bytes free, or give "
+                f"them memory with {BUDGET_VARIABLE}.",
+            ) from None
+        begin = offset + _HEADER.size
+        return Record(begin, self._part(space, begin, begin + length))
+
+    def offer(self, key: str | None, parts: Sequence[Any]) -> Record | None:
+        """As `put`, for what its maker can do without: None if there is no room, or they have outgrown it."""
+        with suppress(StorageError):
+            if self._opened().size < max(2 * self.expected_bytes, MIN_SHARED_BYTES):
+                return self.put(key, parts)
+        return None
+
+    @contextmanager
+    def claim(self, key: str) -> Iterator[bool]:
+        """Whether no other process is making what this key stands for. A claim dies with its holder."""
+        space, place = self._opened(), int.from_bytes(_digest(key)[:7])
+        is_ours = True
+        try:
+            space.lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            is_ours = error.errno not in (errno.EAGAIN, errno.EACCES)
+        try:
+            yield is_ours
+        finally:
+            with suppress(OSError):
+                space.lock(place, fcntl.LOCK_UN)
