@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,10 +16,11 @@ from support.datasets import code
 from support.media import painted_numbers
 
 PRELUDE = """
-import os, sys, time, warnings, numpy as np, framefeed as ff
+import atexit, os, sys, time, warnings, numpy as np, framefeed as ff
 from support.loading import *
 warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning, "__main__")
 root = sys.argv[1]
+atexit.register(join_queue_threads)
 """
 
 
@@ -63,6 +65,13 @@ def eventually(condition, patience_s=30):
         assert time.monotonic() < deadline, "it never came to pass"
         time.sleep(0.01)
     return True
+
+
+def join_queue_threads():
+    """torch does not. One that the exit stops as it frees its semaphores makes Python report them leaked."""
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":
+            thread.join(10)
 
 
 def start_script(script, root, *arguments, **options):
