@@ -20,9 +20,9 @@ import framefeed as ff
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.storage import byte_cache, mapping, obstore_runtime, route
 from framefeed.storage.cache_home import cache_home
+from framefeed.storage.kept import prune
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access
-from framefeed.storage.kept import prune
 from support.media import painted_numbers, write_video
 from support.object_server import Fault, ObjectServer
 from support.remote import SECRET, SERVICES, isolated, serve  # noqa: F401

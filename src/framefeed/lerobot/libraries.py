@@ -7,7 +7,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -25,7 +24,7 @@ from framefeed.executor import Lane, Scope, call
 from framefeed.lerobot.files import bad_metadata
 from framefeed.lerobot.row_file import RowFile
 from framefeed.storage.cloud_config import SERVICES, store_config
-from framefeed.storage.fetch_ahead import AnnouncedRead
+from framefeed.storage.joining import announce
 from framefeed.storage.options import RemoteOptions
 from framefeed.storage.remote import WAITING_THREADS, RemoteFile
 from framefeed.storage.source import Buffer, Source, changed_error
@@ -155,14 +154,14 @@ class LibrarySource(Source):
     def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
         if not self._remote:
             return super().start_read(offset, length)
-        return AnnouncedRead(length, partial(self._begin, offset, length), self._remote.fetch_ahead)
+        return announce(self, offset, offset + length, self._remote.fetch_ahead)
 
-    def _begin(self, offset: int, length: int, future: Future[Buffer]) -> None:
+    def begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
         def settle() -> None:
             with suppress(InvalidStateError):
                 try:
                     if not future.cancelled():
-                        future.set_result(self.read(offset, length))
+                        future.set_result(self.read(begin, end - begin))
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -60,6 +60,21 @@ class _Budget:
 _budgets: ProcessLocal[dict[int, _Budget]] = ProcessLocal(dict)
 
 
+def _budget(limit: int) -> _Budget:
+    budgets = _budgets.get()
+    return budgets.get(limit) or budgets.setdefault(limit, _Budget(limit))
+
+
+def is_spent(limit: int) -> bool:
+    """Whether reads wait for room in this budget."""
+    return bool(_budget(limit).waiting)
+
+
+def advance(limit: int) -> None:
+    """Give the room of dropped reads to those that wait."""
+    _budget(limit).advance()
+
+
 class AnnouncedRead:
     """Call it for the bytes. Dropping it cancels the read, and gives its share of the budget back.
 
@@ -72,21 +87,27 @@ class AnnouncedRead:
         self._announce(_Order(length, begin))
 
     def _announce(self, order: _Order) -> None:
-        budgets = _budgets.get()
-        self._budget = budgets.get(self._limit) or budgets.setdefault(self._limit, _Budget(self._limit))
+        self._budget = _budget(self._limit)
         self._order, self._pid = order, os.getpid()
         self._budget.waiting.append(order)
         self._budget.advance()
 
-    def __call__(self) -> Buffer:
+    @property
+    def has_come(self) -> bool:
+        return self._order.future.done()
+
+    def peek(self) -> Buffer:
+        """The bytes, which keep their share of the budget until this is dropped."""
         if self._pid != os.getpid():
             self._announce(_Order(self._order.length, self._order.begin))
-        order, budget = self._order, self._budget
-        if order.is_waiting:
-            budget.advance(order)
-        data = result_of(order.future)
-        budget.finished.append(order)
-        budget.advance()
+        if self._order.is_waiting:
+            self._budget.advance(self._order)
+        return result_of(self._order.future)
+
+    def __call__(self) -> Buffer:
+        data = self.peek()
+        self._budget.finished.append(self._order)
+        self._budget.advance()
         return data
 
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:

@@ -17,7 +17,7 @@ from framefeed.executor import Lane, Scope, call
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
-from framefeed.storage.fetch_ahead import AnnouncedRead
+from framefeed.storage.joining import announce
 from framefeed.storage.route import BROKEN, Facts, Reply, Route, refusal, retried
 from framefeed.storage.source import Buffer, Folder, Source, changed_error, removed_error
 
@@ -74,7 +74,8 @@ class RemoteFile(Source):
 
     is_remote = True
     merge_gap = 96 << 10
-    max_waste = 0.2
+    max_waste = 0.0
+    """It joins announced reads itself, across batches."""
 
     def __init__(self, route: Route, counters: Counters, head_bytes: int = 0) -> None:
         self.name = route.name
@@ -108,8 +109,7 @@ class RemoteFile(Source):
     def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
         if (kept := self._kept(offset, length)) is not None:
             return lambda: kept
-        begin = partial(self._begin, offset, offset + length)
-        return AnnouncedRead(length, begin, self._route.options.fetch_ahead)
+        return announce(self, offset, offset + length, self._route.options.fetch_ahead)
 
     def check_against(self, first: "RemoteFile") -> None:
         """Raise if this may belong to a later dataset than a file that was opened before it."""
@@ -126,7 +126,7 @@ class RemoteFile(Source):
         head = _heads.get().peek(self.identity) if offset + length <= self._head_bytes else None
         return None if head is None or offset + length > len(head) else head[offset : offset + length]
 
-    def _begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
+    def begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
         def on_reply(reply: Reply) -> None:
             reply = _as_range(reply, begin, end)
             if reply.status == 206 and self._is_same(reply):
