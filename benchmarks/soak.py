@@ -100,10 +100,10 @@ class Keeper:
             self.checked += 1
 
 
-def one_pass(loader, keeper, random, tally):
+def one_pass(loader, keeper, random, tally, may_kill):
     """About half of the passes are abandoned midway. In some that use helpers, one of those is killed."""
     batches, failures = iter(loader), 0
-    kill_at = random.integers(4 * len(loader)) if not loader._workers else -1
+    kill_at = random.integers(4 * len(loader)) if may_kill and not loader._workers else -1
     for turn in range(min(len(loader), random.integers(1, 2 * len(loader)))):
         try:
             batch = next(batches)
@@ -130,7 +130,7 @@ def usage_now():
 def leaks(usage):
     """Kept batches and connections come and go, so a leak shows in the trainer's lowest counts.
 
-    Helpers are killed and begin afresh, so theirs are held to what their pools can take.
+    Helpers' counts are held to what their pools can take.
     """
     memory_mb, descriptors, threads, helper_descriptors, helper_threads = zip(*usage)
     quarter, found = len(usage) // 4, []
@@ -166,7 +166,9 @@ def soak(root, server, minutes):
             return tally, usage, max(orphans_s)
         server.faults[:] = injected = [Fault(kind) for kind in (429, 503, "reset", "short")]
         server.seen.clear()
-        one_pass(dataset.to_dataloader(16, seed=number, **mode), keeper, random, tally)
+        # A killed helper's successor fills its pools anew, which would look like growth later on.
+        may_kill = deadline - time.monotonic() > 0.8 * 60 * minutes
+        one_pass(dataset.to_dataloader(16, seed=number, **mode), keeper, random, tally, may_kill)
         tally["storage faults"] += sum(fault.times == 0 for fault in injected)
         usage.append(usage_now())
         if number % 25 == 0:

@@ -1,6 +1,7 @@
 """Which rows a dataset's sample numbers mean: all, a selection, or each epoch's draw for a mixture."""
 
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
@@ -139,13 +140,22 @@ class Population:
         if begin == end:
             return Spans.range(0, 0)
         rows, random = self.parts[part], random_of(draw.seed, *divmod(turn, 1 << 32), part, 0)
-        is_taken = np.zeros(rows.size, bool)
         if draw.block_size == 1:
-            is_taken[shuffled(random, rows.size)[begin:end]] = True
-        else:
-            blocks = Blocks.of(rows, self.grid(draw.block_size)).shuffled(random)
-            is_taken[blocks.positions.take(Spans.range(begin, end)).values()] = True
-        return Spans.where(is_taken)
+            # The permutation is by rising key. That takes a tenth of the time of a shuffle.
+            keys = np.frombuffer(random.bytes(2 * rows.size), "<u2")
+            return Spans.where(_lowest(keys, end) & ~_lowest(keys, begin))
+        blocks = Blocks.of(rows, self.grid(draw.block_size)).shuffled(random)
+        taken = blocks.positions.take(Spans.range(begin, end))
+        rising = taken.firsts.argsort()
+        return Spans.between(taken.firsts[rising], (taken.firsts + taken.lengths)[rising])
+
+
+def _lowest(keys: NDArray[np.uint16], count: int) -> NDArray[np.bool_]:
+    """Marks this many. Among equal keys, the earlier count as lower."""
+    bound = bisect_left(range(1 << 16), count, key=lambda key: np.count_nonzero(keys <= key))
+    is_low: NDArray[np.bool_] = keys < bound
+    is_low[np.flatnonzero(keys == bound)[: count - np.count_nonzero(is_low)]] = True
+    return is_low
 
 
 class Blocks(NamedTuple):
