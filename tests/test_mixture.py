@@ -15,7 +15,16 @@ from framefeed.errors import BadTypeError, BadValueError
 from support.datasets import code, edit_json, make_dataset
 from support.loading import halve, read
 from support.media import painted_numbers
-from support.mixtures import RENAME, checked_item, checked_pass, items_of, make_other, mixed, other  # noqa: F401
+from support.mixtures import (  # noqa: F401
+    RENAME,
+    action_of,
+    checked_item,
+    checked_pass,
+    items_of,
+    make_other,
+    mixed,
+    other,
+)
 from support.remote import isolated, serve  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -205,6 +214,27 @@ def test_selections_and_mixtures_are_sources_too(painted, other, anywhere):
         checked_item(item | {"dataset_index": int(not item["wrist_is_present"])})
     part = mixed(painted, other).select([70, 2])
     assert isinstance(part, ff.Mixture) and epoch(part, False) == [(1, 20), (0, 2)]
+
+
+def test_its_rows_are_a_source_like_any_other(painted, other):
+    samples = mixed(painted, other)._sample_spec
+    source, rows = samples.source, np.array([79, 3, 50, 20])
+    source.load(episodes := samples.episodes_of(rows))
+    assert source.episode_numbers[episodes].tolist() == [1, 0, 0, 1]
+    assert source.tasks(rows, episodes) == [
+        "put it down",
+        "pick up the cube",
+        "pick up the cube",
+        "put it down",
+    ]
+    actions = source.column("action", rows.reshape(2, 2))
+    assert actions.tolist() == [[action_of(1, 29), action_of(0, 3)], [action_of(1, 0), action_of(0, 20)]]
+    assert source.column("action", rows[:0]).shape == (0, 5)
+    frames = {
+        key: {s: f for _, ids, slots in source.frames(key, rows, episodes) for s, f in zip(slots, ids)}
+        for key in ("cam", "wrist")
+    }
+    assert frames == {"cam": {0: 29, 1: 3, 2: 0, 3: 20}, "wrist": {1: 3, 3: 20}}
 
 
 def test_cameras_that_are_left_out_are_not_read(painted, other, in_process):

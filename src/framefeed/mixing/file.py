@@ -197,6 +197,8 @@ def _source(table: dict[str, Any], shared: Mapping[str, Any], folder: str) -> So
     for key, parameter in taken.items():
         if parameter.default is parameter.empty and key not in table:
             raise BadValueError(f"a {kind} source needs {key}.", remedy="Add it.")
+        if parameter.annotation is bool and not isinstance(table.get(key, False), bool):
+            raise BadValueError(f"{key} must be true or false, with no quotes, not {table[key]!r:.80}.")
     weight, drop = table.pop("weight", None), table.pop("drop", [])
     if weight is not None and not (type(weight) in (int, float) and 0 <= weight < 1e100):
         raise BadValueError(f"weight must be a number from 0, not {weight!r:.80}.")
