@@ -49,7 +49,7 @@ def test_paimon_without_pypaimon_gives_the_pip_line(tmp_path):
 
 
 def test_an_ordinary_dataset_imports_neither_library(painted):
-    script = "read(root)[0]; ff.PaimonDataset; print({'lancedb', 'pypaimon', 'pandas'} & set(sys.modules))"
+    script = "read(root)[0]; ff.PaimonDataset; print({'lancedb', 'pypaimon', 'pycurl'} & set(sys.modules))"
     assert run_script(script, painted) == "set()\n"
 
 

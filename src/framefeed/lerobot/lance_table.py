@@ -11,7 +11,6 @@ from framefeed.lerobot.libraries import import_extra, library_errors, plain_sett
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.cloud_config import SERVICES
-from framefeed.storage.hub import parse_hub_url
 from framefeed.storage.options import RemoteOptions
 from framefeed.storage.source import changed_error
 from framefeed.storage.urls import scheme_of
@@ -93,6 +92,8 @@ def _connection(root: str, remote: RemoteOptions | None) -> tuple[str, dict[str,
         return f"{_LANCE_SCHEMES[SERVICES[scheme]]}://{root.partition('://')[2]}", settings
     if scheme == "hf" and not (remote.service.get("endpoint") or os.environ.get("HF_ENDPOINT")):
         from huggingface_hub import get_token
+
+        from framefeed.storage.hub import parse_hub_url
 
         kind, repo, commit, path = parse_hub_url(root)
         token = remote.service.get("token")

@@ -1,13 +1,13 @@
 """Reading through a table format's own library: its import, its errors, its settings and its bytes."""
 
 import importlib
-import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 
@@ -27,6 +27,7 @@ from framefeed.storage.cloud_config import SERVICES, store_config
 from framefeed.storage.joining import announce
 from framefeed.storage.options import RemoteOptions
 from framefeed.storage.remote import WAITING_THREADS, RemoteFile
+from framefeed.storage.route import refusal
 from framefeed.storage.source import Buffer, Source, changed_error
 from framefeed.storage.urls import scheme_of
 
@@ -84,19 +85,10 @@ def _translated(error: BaseException, name: str, is_remote: bool, if_missing: st
 
 
 def plain_settings(url: str, options: RemoteOptions) -> dict[str, str]:
-    """A bucket's `storage_options` as text, under obstore's names. A provider is asked for its keys now."""
+    """A bucket's `storage_options` as text, under obstore's names."""
     service = SERVICES[scheme_of(url) or ""]
     config = store_config(service, options.service)
-    if service == "S3":
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        if endpoint := config.get("endpoint") or endpoint or os.environ.get("AWS_ENDPOINT"):
-            # Without a region, the libraries would ask Amazon for it.
-            config = {"region": region or "us-east-1"} | config | {"endpoint": endpoint}
-        if provider := config.pop("credential_provider", None):
-            keys = provider()
-            config |= {key: keys[key] for key in ("access_key_id", "secret_access_key")}
-            config["session_token"] = keys.get("token")
+    config = _s3_settings(url, config) if service == "S3" else config
     config |= config.pop("client_options", {})
     if code := [key for key, value in config.items() if callable(value)]:
         raise BadValueError(
@@ -108,6 +100,28 @@ def plain_settings(url: str, options: RemoteOptions) -> dict[str, str]:
         for key, value in config.items()
         if value is not None
     }
+
+
+def _s3_settings(url: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The libraries find and renew the machine's credentials. Any others are asked for their keys now."""
+    from framefeed.storage.aws import AwsSettings
+
+    aws = AwsSettings(urlsplit(url).netloc, given)
+    config = aws.store_config()
+    if endpoint := config.get("aws_endpoint_url_s3"):
+        config["endpoint"] = endpoint
+    elif config["region"] == "us-east-1":  # The default. With none, they ask Amazon where the bucket is.
+        del config["region"]
+    provider = config.pop("credential_provider", None)
+    if "profile" in given and (login := aws.login()):
+        if fault := login.renew():
+            raise refusal(url, fault, login.remedy)
+        provider = login
+    if provider:
+        keys = provider()
+        config |= {key: keys[key] for key in ("access_key_id", "secret_access_key")}
+        config["session_token"] = keys.get("token")
+    return config
 
 
 class TableRows(RowFile):
