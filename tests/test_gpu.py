@@ -13,6 +13,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.engine.buffers import BufferPool
+from framefeed.engine.codecs import AV_MAJOR
 from framefeed.engine.deliver import ArrayCanvas
 from framefeed.engine.index import UPRIGHT, Orientation
 from framefeed.engine.pixels import PixelFormat, unit_floats
@@ -21,11 +22,12 @@ from support.media import paint, painted_numbers, write_video
 from support.streams import encode, flagged, in_decode_order, mux
 
 torch = pytest.importorskip("torch")
-if not hasattr(av.video.plane.VideoPlane, "__dlpack__"):
-    pytest.skip("this av has no DLPack export", allow_module_level=True)
 
 from framefeed.engine.gpu import backend, canvas, device, nvdec  # noqa: E402
-from support.stand_in_gpu import assert_close, stand_in_gpu  # noqa: E402
+from support.stand_in_gpu import HAS_NVDEC, assert_close, stand_in_gpu  # noqa: E402
+
+BEST_ROUTE = "nvdec" if HAS_NVDEC else "cpu"
+nvdec_only = pytest.mark.skipif(not HAS_NVDEC, reason="this av is too old for NVDEC")
 
 
 @pytest.fixture
@@ -54,6 +56,16 @@ def both(gpu, picture, pixels, orientation=UPRIGHT):
     return [each.take(0) for each in canvases]
 
 
+def assert_follows_ffmpeg(gpu, frame, pixels, *, blended):
+    """At full size, av 15 places blended rows of chroma half a row low. The GPU follows later versions."""
+    found, expected = both(gpu, frame, pixels)
+    blends_rows = frame.format.name == "yuv420p10le" or frame.height % 2
+    if AV_MAJOR == 15 and blends_rows and pixels == PixelFormat():
+        assert np.abs(found.numpy().astype(int) - expected).mean() <= 7
+    else:
+        assert_close(found, expected, blended=blended)
+
+
 def route(reader):
     (only,) = reader.decode_routes.values()
     return only
@@ -72,12 +84,12 @@ def test_every_matrix_and_range(gpu, colorspace, color_range):
     "pix_fmt", ["yuv420p", "yuvj420p", "yuv422p", "yuv444p", "yuv420p10le", "yuv422p10le", "yuv444p12le"]
 )
 def test_chroma_and_resizing_follow_ffmpeg_even_on_noise(gpu, pix_fmt, content, size):
-    assert_close(*both(gpu, noise(pix_fmt), PixelFormat(content, size)), blended=True)
+    assert_follows_ffmpeg(gpu, noise(pix_fmt), PixelFormat(content, size), blended=True)
 
 
 @pytest.mark.parametrize("size", [(47, 63), (48, 63), (47, 64)])
 def test_odd_sizes(gpu, size):
-    assert_close(*both(gpu, noise("yuv420p", size), PixelFormat()), blended=False)
+    assert_follows_ffmpeg(gpu, noise("yuv420p", size), PixelFormat(), blended=False)
 
 
 @pytest.mark.parametrize("turn", range(8))
@@ -173,6 +185,7 @@ def test_video_reads_on_pickles_and_gives_empty_tensors(gpu, clip):
         ({"flaw": 1}, {}, "to other values than the CPU"),
     ],
 )
+@nvdec_only
 def test_what_nvdec_cannot_do_goes_to_the_cpu_or_raises(tmp_path, faults, encoding, reason):
     path = write_video(tmp_path / "clip.mp4", 4, **encoding)
     with stand_in_gpu(**faults) as gpu:
@@ -185,6 +198,7 @@ def test_what_nvdec_cannot_do_goes_to_the_cpu_or_raises(tmp_path, faults, encodi
         assert sessions.created <= 1 and len(sessions) == 0
 
 
+@nvdec_only
 def test_pictures_that_av_cannot_export_go_to_the_cpu_and_av_is_named(clip):
     broken = mock.patch("support.stand_in_gpu._Plane.__dlpack__", side_effect=AttributeError("no stream"))
     for fault in (broken, mock.patch.dict("framefeed.engine.gpu.yuv._SURFACES", clear=True)):
@@ -194,6 +208,7 @@ def test_pictures_that_av_cannot_export_go_to_the_cpu_and_av_is_named(clip):
             assert route(video).startswith("cpu: ") and f"av {av.__version__} cannot hand" in route(video)
 
 
+@nvdec_only
 def test_random_reads_of_a_video_make_one_decoder(gpu, clip):
     video = ff.Video(clip, device="cuda", decode_parallelism=1)
     for frame_id in np.random.default_rng(0).integers(0, 24, 80).tolist():
@@ -208,6 +223,7 @@ def test_off_never_tries(gpu, clip):
     assert backend.sessions_of(gpu).created == 0
 
 
+@nvdec_only
 def test_the_real_decoder_set_up_fails_cleanly_without_a_driver(gpu, clip):
     """PyAV takes our arguments, gets as far as loading the driver, and its refusal becomes a route."""
     if device._loads(device._DRIVER):
@@ -219,6 +235,7 @@ def test_the_real_decoder_set_up_fails_cleanly_without_a_driver(gpu, clip):
     assert route(video).startswith("cpu: ") and "not permitted" in route(video)
 
 
+@nvdec_only
 def test_a_refusal_in_mid_stream_is_reported_or_raised(gpu, clip):
     required = ff.Video(clip, device="cuda", hardware_decode="require")
     video = ff.Video(clip, device="cuda")
@@ -236,10 +253,12 @@ def test_tables_that_the_bitstream_belies(gpu, tmp_path, fault):
     packets = (
         flagged(packets, lambda n, key: key or n > 8) if fault == "flags" else in_decode_order(packets, 8)
     )
-    video = ff.Video(mux(tmp_path / "a.mp4", "hevc", packets), device="cuda", hardware_decode="require")
+    video = ff.Video(mux(tmp_path / "a.mp4", "hevc", packets), device="cuda")
     assert painted_numbers(video.frames_at_indices([13, 2, 21, 13]).data) == [13, 2, 21, 13]
+    assert route(video).startswith(BEST_ROUTE)
 
 
+@nvdec_only
 def test_a_damaged_keyframe_is_an_error_and_settles_no_route(gpu, clip, tmp_path):
     index, data = ff.Video(clip)._stream.index, bytearray(clip.read_bytes())
     data[index.offsets[8] : index.offsets[8] + index.sizes[8]] = bytes(int(index.sizes[8]))
@@ -257,6 +276,7 @@ def test_a_decoder_names_routes_by_source_not_by_gop(gpu, clip):
     assert list(decoder.decode_routes) == [str(clip)]
 
 
+@nvdec_only
 def test_idle_decoders_make_room_for_other_sizes(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(nvdec, "MAX_SESSIONS", 2)
     paths = [write_video(tmp_path / f"{n}.mp4", 3, size=(64, 96 + 16 * n)) for n in range(4)]
@@ -267,6 +287,7 @@ def test_idle_decoders_make_room_for_other_sizes(gpu, tmp_path, monkeypatch):
         assert len(backend.sessions_of(gpu)) <= 2
 
 
+@nvdec_only
 def test_paused_readers_neither_exceed_the_limit_nor_block_others(gpu, clip, monkeypatch):
     monkeypatch.setattr(nvdec, "MAX_SESSIONS", 2)
     monkeypatch.setattr(nvdec, "MAX_REQUIRED_SESSIONS", 3)
@@ -293,7 +314,7 @@ def test_recordings(gpu, tmp_path):
     episode = ff.Episode(path, device="cuda")
     frames = [frame.data for frame in episode.frames(episode.cameras[0], fps=10)]
     assert painted_numbers(torch.stack(frames)) == list(range(0, 30, 3))
-    assert route(episode).startswith("nvdec: ")
+    assert route(episode).startswith(BEST_ROUTE)
     dataset = ff.RecordingDataset([path], fps=30, device="cuda")
     assert_same(dataset.to_dataloader(8, True, num_workers=1), list(dataset.to_dataloader(8, True)))
 
@@ -335,7 +356,9 @@ def test_neither_workers_nor_a_cache_change_pixels(gpu, mixed, options):
     assert_same(fetched.to_dataloader(8, True, num_workers=2), expected)  # The stand-in fails in a worker.
     assert fetched.counters.packets_decoded == plain.counters.packets_decoded
     assert fetched.counters.bytes_read > 0
-    assert sorted(r.partition(":")[0] for r in fetched.decode_routes.values()) == ["cpu"] * 2 + ["nvdec"] * 2
+    assert (
+        sorted(r.partition(":")[0] for r in fetched.decode_routes.values()) == ["cpu"] * 2 + [BEST_ROUTE] * 2
+    )
     cached = windows(mixed, device="cuda", cache="32MiB", **options)
     cached[20:26]  # So that runs are planned anew, round the hits.
     for _ in range(2):
@@ -466,8 +489,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 @pytest.mark.parametrize(
     "command",
     [
-        "tests/test_gpu_hardware.py TestOnStandIn -k workers",
-        "benchmarks/gpu.py --stand-in --only nvdec matmul",
+        "tests/test_gpu_hardware.py TestOffOnStandIn -k workers",
+        pytest.param("benchmarks/gpu.py --stand-in --only nvdec matmul", marks=nvdec_only),
     ],
 )
 def test_the_gpu_commands_need_only_torch_numpy_pyarrow_and_av(command):

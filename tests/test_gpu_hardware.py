@@ -55,7 +55,7 @@ from framefeed.engine.gpu.nvdec import MAX_SESSIONS  # noqa: E402
 from framefeed.engine.gpu.yuv import is_on_device, on_host  # noqa: E402
 from framefeed.engine.read import Request  # noqa: E402
 from framefeed.pixels import kernel  # noqa: E402
-from support.stand_in_gpu import assert_close, stand_in_gpu  # noqa: E402
+from support.stand_in_gpu import HAS_NVDEC, assert_close, stand_in_gpu  # noqa: E402
 
 
 class _DecodedFrames:
@@ -77,7 +77,15 @@ def samples(frame):
     ]
 
 
+def place_of(reader):
+    return torch.empty(0, device=reader._engine.device.place).device
+
+
 class Checks:
+    """Those that hold by any route. With "off", which is all that av 15 has, only these run."""
+
+    mode = "off"
+
     @classmethod
     def setUpClass(cls):
         cls.folder = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
@@ -87,54 +95,25 @@ class Checks:
         }
         cls.dataset = make_dataset(cls.folder / "dataset", lengths=(9, 7), size=SIZE, gop=8, b_frames=2)
 
-    def video(self, name, mode="require"):
+    def video(self, name, mode=None):
+        mode = mode or self.mode
         return ff.Video(self.clips[name], device="cuda", hardware_decode=mode, decode_parallelism=2)
-
-    def sessions(self):
-        return sessions_of(self.video("h264")._engine.device)
-
-    def test_yuv_equals_the_cpus_bit_for_bit(self):
-        order = np.random.default_rng(0).permutation(FRAMES)
-        for name in ON_EVERY_CARD:
-            expected = [samples(frame) for frame in decode_from_start(self.clips[name])]
-            video = self.video(name)
-            for frame_ids in (order, *order[:, None]):
-                canvas = _DecodedFrames()
-                video._engine.read([Request(video._stream, frame_ids, canvas, frame_ids)])
-                for frame_id in frame_ids.tolist():
-                    frame, where = canvas.frames[frame_id], f"{name}, frame {frame_id}"
-                    self.assertTrue(is_on_device(frame), where)
-                    self.assertTrue(
-                        samples(on_host(frame, video._engine.device)) == expected[frame_id], where
-                    )
 
     def test_rgb_is_the_same_by_either_route_and_close_to_the_cpus(self):
         wanted = [23, 0, 7, 7, 15]
         for name in CLIPS:
             for options in ({}, {"image_size": (96, 112)}, {"dtype": "uint16"}):
                 with self.subTest(name, **options):
-                    video = self.video(name, "auto")
+                    video = self.video(name, "off" if self.mode == "off" else "auto")
                     found = video.frames_at_indices(wanted, **options).data
-                    self.assertEqual(found.device, video._engine.device.place)
+                    self.assertEqual(found.device, place_of(video))
                     uploaded = self.video(name, "off").frames_at_indices(wanted, **options).data
                     np.testing.assert_array_equal(found.cpu().numpy(), uploaded.cpu().numpy())
                     expected = ff.Video(self.clips[name]).frames_at_indices(wanted, **options).data
                     assert_close(found, expected, blended=bool(options) or "10" in name)
 
-    def test_each_stream_says_its_route(self):
-        for name in CLIPS:
-            video = self.video(name, "auto")
-            self.assertEqual(painted_numbers(video.frames_at_indices([9]).data.cpu()), [9])
-            (route,) = video.decode_routes.values()
-            if name in ON_EVERY_CARD:
-                self.assertRegex(route, "^nvdec: ")
-            elif route.startswith("cpu: "):
-                with self.assertRaisesRegex(ff.FramefeedError, "cannot be decoded on the GPU"):
-                    self.video(name).frames_at_indices([9])
-            self.assertTrue(name != "h264_444" or route.startswith("cpu: "), route)
-
     def test_a_gop_passes_through_the_decoder_once(self):
-        with ff.Decoder("cuda", hardware_decode="require") as decoder:
+        with ff.Decoder("cuda", hardware_decode=self.mode) as decoder:
             groups = ff.gop_groups([(self.clips["h264_wide"], [15, 9, 12, 9, 10])])
             (frames,) = ff.scatter(groups, decoder.decode_groups(groups))
         self.assertEqual(painted_numbers(frames.data.cpu()), [15, 9, 12, 9, 10])
@@ -142,20 +121,13 @@ class Checks:
 
     def read_mixed(self, rounds):
         random = np.random.default_rng(1)
-        with ff.Decoder("cuda", 1, hardware_decode="require") as decoder:
+        with ff.Decoder("cuda", 1, hardware_decode=self.mode) as decoder:
             for _ in range(rounds):
                 names = random.permutation(ON_EVERY_CARD)
                 wanted = [[int(random.integers(FRAMES))] for _ in names]
                 groups = ff.gop_groups([(self.clips[name], ids) for name, ids in zip(names, wanted)])
                 found = [painted_numbers(frames.data.cpu()) for frames in decoder.decode_groups(groups)]
                 self.assertEqual(found, wanted)
-
-    def test_decoders_are_reused_across_mixed_sizes_in_changing_order(self):
-        self.read_mixed(1)
-        created = self.sessions().created
-        self.read_mixed(10)
-        self.assertEqual(self.sessions().created, created)
-        self.assertLessEqual(len(self.sessions()), MAX_SESSIONS)
 
     def test_device_memory_stays_flat(self):
         self.read_mixed(self.soak_rounds // 4)
@@ -181,6 +153,7 @@ class Checks:
             "saturation": 0.5,
         }
         every = ff.Augment((0.6, 1), (0.8, 1.25), hue=0.1, sharpness=0.5, **every)
+        cuda = {"device": "cuda", "hardware_decode": self.mode}
         for options in (
             {"augment": ff.Augment.lerobot(), "return_uint8": True},
             {"augment": every, "image_size": (200, 224), "letterbox": "top_left", "channels_last": True},
@@ -188,7 +161,7 @@ class Checks:
             options["delta_timestamps"] = {"cam": [-1 / 30, 0]}
             on_cpu, on_gpu, cached = (
                 next(iter(ff.LeRobotDataset(self.dataset, **options, **more).to_dataloader(16, True)))["cam"]
-                for more in ({}, {"device": "cuda"}, {"device": "cuda", "cache": "64MiB"})
+                for more in ({}, cuda, cuda | {"cache": "64MiB"})
             )
             self.assertEqual((on_gpu.shape, on_gpu.dtype), (on_cpu.shape, on_cpu.dtype))
             self.assertTrue(on_gpu.is_contiguous() and torch.equal(on_gpu, cached))
@@ -200,12 +173,12 @@ class Checks:
             pictures = {}
             for batch in dataset.to_dataloader(4, **options):
                 places = {value.device for value in batch.values() if torch.is_tensor(value)}
-                self.assertEqual(places, {dataset._engine.device.place})
+                self.assertEqual(places, {place_of(dataset)})
                 pictures |= dict(zip(batch["index"].tolist(), batch["cam"].cpu().numpy()))
             return np.stack([pictures[index] for index in range(16)])
 
         for size in (None, (64, 96)):
-            options = {"image_size": size, "device": "cuda", "hardware_decode": "require"}
+            options = {"image_size": size, "device": "cuda", "hardware_decode": self.mode}
             plain = ff.LeRobotDataset(self.dataset, **options)
             cached = ff.LeRobotDataset(self.dataset, cache="64MiB", **options)
             expected = read(plain)
@@ -221,14 +194,56 @@ class Checks:
             self.assertEqual(cached.counters.packets_decoded, decoded)
 
 
-class TestOnGpu(Checks, unittest.TestCase):
+class NvdecChecks(Checks):
+    mode = "require"
+
+    def sessions(self):
+        return sessions_of(self.video("h264")._engine.device)
+
+    def test_yuv_equals_the_cpus_bit_for_bit(self):
+        order = np.random.default_rng(0).permutation(FRAMES)
+        for name in ON_EVERY_CARD:
+            expected = [samples(frame) for frame in decode_from_start(self.clips[name])]
+            video = self.video(name)
+            for frame_ids in (order, *order[:, None]):
+                canvas = _DecodedFrames()
+                video._engine.read([Request(video._stream, frame_ids, canvas, frame_ids)])
+                for frame_id in frame_ids.tolist():
+                    frame, where = canvas.frames[frame_id], f"{name}, frame {frame_id}"
+                    self.assertTrue(is_on_device(frame), where)
+                    self.assertTrue(
+                        samples(on_host(frame, video._engine.device)) == expected[frame_id], where
+                    )
+
+    def test_each_stream_says_its_route(self):
+        for name in CLIPS:
+            video = self.video(name, "auto")
+            self.assertEqual(painted_numbers(video.frames_at_indices([9]).data.cpu()), [9])
+            (route,) = video.decode_routes.values()
+            if name in ON_EVERY_CARD:
+                self.assertRegex(route, "^nvdec: ")
+            elif route.startswith("cpu: "):
+                with self.assertRaisesRegex(ff.FramefeedError, "cannot be decoded on the GPU"):
+                    self.video(name).frames_at_indices([9])
+            self.assertTrue(name != "h264_444" or route.startswith("cpu: "), route)
+
+    def test_decoders_are_reused_across_mixed_sizes_in_changing_order(self):
+        self.read_mixed(1)
+        created = self.sessions().created
+        self.read_mixed(10)
+        self.assertEqual(self.sessions().created, created)
+        self.assertLessEqual(len(self.sessions()), MAX_SESSIONS)
+
+
+class TestOffOnGpu(Checks, unittest.TestCase):
     soak_rounds = 200
     slack_bytes = 32 << 20  # Leaking one picture a read would take 150 MB.
 
     @classmethod
     def setUpClass(cls):
         try:
-            missing = ff.Decoder("cuda")._engine.device.missing_nvdec()
+            device = ff.Decoder("cuda", hardware_decode=cls.mode)._engine.device
+            missing = cls.mode != "off" and device.missing_nvdec()
         except ff.FramefeedError as error:
             missing = str(error)
         if missing:
@@ -246,34 +261,40 @@ class TestOnGpu(Checks, unittest.TestCase):
 
     def test_frames_are_ordered_with_the_callers_stream(self):
         square = torch.rand(8192, 8192, device="cuda")
-        for mode in ("require", "off"):
-            video, copies = self.video("h264", mode), []
-            side = torch.cuda.Stream()
-            for number in range(FRAMES):
-                torch.mm(square, square)  # Holds the default stream up, so that a missing wait shows.
-                with torch.cuda.stream(side):
-                    data = video.frames_at_indices([number]).data
-                    torch.mm(square, square)  # And this one, so that memory reused too early shows.
-                    copies.append(data.clone())
-                    del data
-            torch.cuda.synchronize()
-            self.assertEqual(painted_numbers(torch.cat(copies).cpu()), list(range(FRAMES)))
+        video, copies = self.video("h264"), []
+        side = torch.cuda.Stream()
+        for number in range(FRAMES):
+            torch.mm(square, square)  # Holds the default stream up, so that a missing wait shows.
+            with torch.cuda.stream(side):
+                data = video.frames_at_indices([number]).data
+                torch.mm(square, square)  # And this one, so that memory reused too early shows.
+                copies.append(data.clone())
+                del data
+        torch.cuda.synchronize()
+        self.assertEqual(painted_numbers(torch.cat(copies).cpu()), list(range(FRAMES)))
 
 
-class TestOnStandIn(Checks, unittest.TestCase):
+class TestOnGpu(NvdecChecks, TestOffOnGpu):
+    pass
+
+
+class TestOffOnStandIn(Checks, unittest.TestCase):
     soak_rounds = 8
     slack_bytes = 0
 
     @classmethod
     def setUpClass(cls):
-        if not hasattr(av.video.plane.VideoPlane, "__dlpack__"):
-            unavailable(f"av {av.__version__} has no DLPack export")
         cls.enterClassContext(stand_in_gpu())
         super().setUpClass()
 
     def used_bytes(self):
         gc.collect()
         return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
+
+
+@unittest.skipUnless(HAS_NVDEC, "this av is too old for NVDEC")
+class TestOnStandIn(NvdecChecks, TestOffOnStandIn):
+    pass
 
 
 if __name__ == "__main__":

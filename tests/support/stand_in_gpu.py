@@ -19,10 +19,12 @@ from framefeed.engine.gpu import device as device_module
 
 SUPPORTED = {"h264": (8,), "hevc": (8, 10, 12), "vp9": (8, 10)}
 MIN_SIDE = 48
+HAS_NVDEC = device_module.AV_MAJOR >= device_module.MIN_AV_MAJOR
+"""Without it, every stream takes the route of hardware_decode="off"."""
 _serial = itertools.count()
 
 
-def _samples(plane, dtype, per_pixel=1):
+def samples_of(plane, dtype, per_pixel=1):
     return np.ndarray(
         (plane.height, plane.width * per_pixel), dtype, plane, 0, (plane.line_size, dtype().itemsize)
     )
@@ -42,9 +44,9 @@ def _surface(frame, flaw):
     bits = frame.format.components[0].bits
     dtype, shift = (np.uint8, 0) if bits == 8 else (np.uint16, 16 - bits)
     packed = av.VideoFrame(frame.width, frame.height, {8: "nv12", 10: "p010le", 12: "p016le"}[bits])
-    y, u, v = (_samples(plane, dtype) << shift for plane in frame.planes)
-    _samples(packed.planes[0], dtype)[...] = y ^ flaw
-    _samples(packed.planes[1], dtype, 2)[...] = np.stack([u, v], 2).reshape(len(u), -1)
+    y, u, v = (samples_of(plane, dtype) << shift for plane in frame.planes)
+    samples_of(packed.planes[0], dtype)[...] = y ^ flaw
+    samples_of(packed.planes[1], dtype, 2)[...] = np.stack([u, v], 2).reshape(len(u), -1)
     kept = ("width", "height", "pts", "is_corrupt", "colorspace", "color_range", "interlaced_frame")
     return SimpleNamespace(
         format=SimpleNamespace(name="cuda"),
@@ -95,7 +97,7 @@ class StandIn(device_module.Device):
         return torch.empty(count, dtype=dtype)
 
     def missing_nvdec(self):
-        return self.missing
+        return self.missing if HAS_NVDEC else "this av is too old"
 
     def decoder_context(self, codec):
         with self.working():
