@@ -6,6 +6,7 @@ PEERS := .peers/env
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=src:tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
+PEER_TESTS ?= tests/peers
 BENCHMARKS ?= training datasets_speed kernel videos_speed scale remote recordings
 
 .PHONY: demo test test-sanitized lint test-peers bench soak test-gpu bench-gpu
@@ -38,7 +39,7 @@ soak: $(VENV)/.testing
 	PYTHONPATH=tests $(VENV)/bin/python benchmarks/soak.py $(MINUTES)
 
 test-peers: $(PEERS)/.installed $(VENV)/.installed
-	$(IN_PEERS) -m pytest -q -o addopts= tests/peers
+	$(IN_PEERS) -m pytest -q -o addopts= $(PEER_TESTS)
 
 bench: $(PEERS)/.installed $(VENV)/.installed
 	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done

@@ -5,7 +5,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -15,6 +15,7 @@ jobs:
           python-version: |
             3.12
             3.11
+      - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run
         env:
           # The public sample data is not in the repository, so its tests are skipped here.

@@ -18,7 +18,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import check_letterbox, checked_size
 from framefeed.errors import BadValueError
 from framefeed.loading.arrays import array_type_on, import_torch
-from framefeed.loading.items import Delivered, ImageTransforms, Item, ItemDataset, Read
+from framefeed.loading.items import Delivered, ImageTransforms, Item, ItemDataset, Read, Transform
 from framefeed.loading.loader import Loader
 from framefeed.loading.picks import Picks
 from framefeed.loading.population import FIRST_DRAW, Population
@@ -133,6 +133,14 @@ class _Selection(SampleDataset):
     def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
         self._whole.set_image_transforms(image_transforms)
         self.image_transforms = image_transforms
+
+    def compute_stats(self) -> Stats:
+        part = copy.copy(self._whole)
+        part._population = self._population
+        return part.compute_stats()
+
+    def _transform_by_camera(self) -> dict[str, Transform]:
+        return self._whole._transform_by_camera()
 
     @property
     def _is_overridden(self) -> bool:
