@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -139,7 +141,7 @@ def _v2_table(folder: Folder, name: str) -> EpisodeTable:
                 number, row["length"] = int(row["episode_index"]), 0
                 faults[number] = bad_metadata(name, cause).at(number)
     columns = {}
-    for key in dict.fromkeys(key for row in rows.values() for key in row):
+    for key in dict.fromkeys(chain.from_iterable(rows.values())):
         values = [row.get(key) for row in rows.values()]
         if (column := _column(values)) is None:
             at = bisect_left(range(len(values)), True, key=lambda n: _column(values[: n + 1]) is None)
@@ -154,12 +156,34 @@ def _v2_table(folder: Folder, name: str) -> EpisodeTable:
 
 def _column(values: list[Any]) -> Any:
     """None if they have no type in common."""
+    if (plain := _plain_column(values)) is not None:
+        return plain
     try:
         column = pa.array(values)
     except (pa.ArrowException, OverflowError):
         return None
     # Among lists, Arrow takes a string for a list of its characters.
     return None if pa.types.is_list(column.type) and str in map(type, values) else column
+
+
+def _plain_column(values: list[Any]) -> Any:
+    """Of the usual kinds, integers and lists of texts, for which `pa.array` need not import pandas."""
+    with suppress(OverflowError, UnicodeError, pa.ArrowException):
+        kinds = set(map(type, values))
+        if kinds == {int}:
+            return integers_to_arrow(np.array(values, np.int64))
+        if kinds == {list} and set(map(type, chain.from_iterable(values))) == {str}:
+            texts = list(map(str.encode, chain.from_iterable(values)))
+            buffers = [None, _edges(texts), pa.py_buffer(b"".join(texts))]
+            children = [pa.Array.from_buffers(pa.string(), len(texts), buffers)]
+            return pa.Array.from_buffers(
+                pa.list_(pa.string()), len(values), [None, _edges(values)], children=children
+            )
+    return None
+
+
+def _edges(parts: list[Any]) -> Any:
+    return pa.py_buffer(np.cumsum([0, *map(len, parts)], dtype=np.int32))
 
 
 def _v3_table(folder: Folder, name: str) -> Any:

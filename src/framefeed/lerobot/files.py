@@ -19,7 +19,7 @@ from framefeed.errors import (
     FramefeedError,
     MissingFileError,
 )
-from framefeed.lerobot.footers import SplitFooter, read_footer
+from framefeed.lerobot.footers import KeptFooter, footer_record, group_lengths, read_footer
 from framefeed.lerobot.row_file import RowFile
 from framefeed.storage.read_ahead import Announced
 from framefeed.storage.records import Records
@@ -27,7 +27,6 @@ from framefeed.storage.source import Folder, Source, SourceFile
 
 MAX_JSON_BYTES = 1 << 30
 MAX_UNLISTED_FILES = 1000
-# A Parquet file up to this size is read in one go.
 WHOLE_BYTES = 1 << 18
 
 
@@ -79,8 +78,15 @@ def read_json(source: Source) -> dict[str, Any]:
 
 def read_json_lines(source: Source) -> dict[int, dict[str, Any]]:
     """By line number."""
-    lines = enumerate(re.split("\r\n?|\n", _text(source)), 1)
-    return {at: _object(line, source.name, f", line {at},") for at, line in lines if line.strip()}
+    texts = _text(source).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = {at: line for at, line in enumerate(texts, 1) if line.strip()}
+    with suppress(ValueError, RecursionError):
+        values = list(map(json.JSONDecoder().decode, lines.values()))
+        if set(map(type, values)) <= {dict}:
+            return dict(zip(lines, values))
+    return {
+        at: _object(line, source.name, f", line {at},") for at, line in lines.items()
+    }  # It names the line.
 
 
 def as_json(value: Any) -> str:
@@ -91,27 +97,31 @@ def as_json(value: Any) -> str:
 class ParquetFile(RowFile):
     """A Parquet file's footer, and reads of its row groups. Thread-safe."""
 
-    def __init__(self, source: Source, records: Records | None = None) -> None:
-        """With `records`, a long footer is parsed whole by one process only."""
+    source: Source
+
+    def __init__(
+        self, source: Source, records: Records | None = None, whole_bytes: int = WHOLE_BYTES
+    ) -> None:
+        """A file of up to `whole_bytes` is read in one go. Another's footer is kept in `records`."""
         self.source = source
         self.name, self.identity, self.is_remote = source.name, source.identity, source.is_remote
+        self._whole = bytes(source.read(0, source.size)) if source.size <= whole_bytes else None
+        key, records = f"footer {self.identity}", records if self._whole is None else None
         with _parsing(self.name, "Parquet"):
-            self._whole = bytes(source.read(0, source.size)) if source.size <= WHOLE_BYTES else None
-            key = f"footer {self.identity}"
-            if not (record := records.get(key) if records and self._whole is None else None):
-                file = _opened(tail := read_footer(source) if self._whole is None else self._whole)
-                if records and self._whole is None and (split := SplitFooter.of(tail, file.metadata)):
-                    record = records.get(key) or records.offer(key, [split.record.data])
-            self._split = SplitFooter(record.data) if record else None
-            if self._split:
+            record = records and records.get(key)
+            tail = KeptFooter(record.data).of_groups([]) if record else self._whole or read_footer(source)
+            file = _opened(tail)
+            if records and not record:
+                record = records.get(key) or records.offer(key, footer_record(tail, file.metadata))
+            self._split = kept if record and (kept := KeptFooter(record.data)).is_split else None
+            if self._split and file.num_row_groups > 1:
                 file = _opened(self._split.of_groups([]))
             self._metadata, self.schema = file.metadata, file.schema_arrow
+        # A parsed footer takes several times its stored size, which whole bytes do not.
         self.footer_bytes = int(self._metadata.serialized_size) + len(self._whole or b"") // 8
 
     def group_lengths(self) -> list[int]:
-        if self._split:
-            return list(self._split.lengths.tolist())
-        return [self._metadata.row_group(group).num_rows for group in range(self._metadata.num_row_groups)]
+        return self._split.lengths.tolist() if self._split else group_lengths(self._metadata)
 
     def _metadata_of(self, groups: Sequence[int] | None) -> tuple[Any, Sequence[int]]:
         """A footer that has these row groups, and their numbers in it."""
@@ -121,8 +131,16 @@ class ParquetFile(RowFile):
         return _opened(self._split.of_groups(groups)).metadata, range(len(groups))
 
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
-        """An Arrow table of these columns, from these row groups, in their order in the file, or from all."""
-        counts = Counter(self.schema.names)
+        """An Arrow table of these columns, from these row groups, which are in order, or from all."""
+        return self._read(columns, groups, with_bytes=False)[0]
+
+    def read_with_bytes(self, column: str, group: int) -> tuple[Any, tuple[bytes, int] | None]:
+        return self._read([column], [group], with_bytes=True)
+
+    def _read(
+        self, columns: Sequence[str], groups: Sequence[int] | None, *, with_bytes: bool
+    ) -> tuple[Any, tuple[bytes, int] | None]:
+        counts, stored = Counter(self.schema.names), None
         for column in columns:
             if not counts[column]:
                 remedy = "Restore the file, or take the feature out of meta/info.json."
@@ -131,17 +149,18 @@ class ParquetFile(RowFile):
                 raise bad_metadata(self.name, f" has two columns {column!r}", "Remove one.", "bad_column")
         with _parsing(self.name, "Parquet"):
             metadata, groups = self._metadata_of(groups)
-            if self._whole is not None:
-                data = pa.BufferReader(self._whole)
-            elif self.is_remote:  # Arrow reads one column chunk after another. This asks for all at once.
+            data = SourceFile(self.source) if self._whole is None else pa.BufferReader(self._whole)
+            if self._whole is None and (self.is_remote or with_bytes):
+                # Arrow reads one column chunk after another. This asks for all of them at once.
                 ranges = _chunk_ranges(metadata, columns, groups)
                 calls = fetch_ranges(self.source, ([each] for each in ranges))
                 data = SourceFile(Announced(self.source, ranges, calls))
-            else:
-                data = SourceFile(self.source)
+                if with_bytes and ranges:
+                    (offset, _), call = max(zip(ranges, calls), key=lambda each: each[0][1])
+                    stored = b"".join(call()), offset
             file = pq.ParquetFile(data, metadata=metadata, pre_buffer=False)
             # A name also selects the columns that it is a dotted prefix of.
-            return file.read_row_groups(groups, list(columns), use_threads=False).select(columns)
+            return file.read_row_groups(groups, list(columns), use_threads=False).select(columns), stored
 
 
 def _opened(data: bytes) -> Any:
@@ -162,11 +181,14 @@ def _chunk_ranges(metadata: Any, columns: Sequence[str], groups: Sequence[int]) 
     return sorted(ranges)
 
 
-class JoinedFiles(ParquetFile):
+class JoinedFiles(RowFile):
     """Files that are read as one, under the first one's name."""
 
     def __init__(self, parts: Sequence[RowFile]) -> None:
-        vars(self).update(vars(parts[0]), identity="+".join(part.identity for part in parts))
+        self._first = first = parts[0]
+        self.name, self.is_remote, self.schema = first.name, first.is_remote, first.schema
+        self.identity = "+".join(part.identity for part in parts)
+        self.footer_bytes = sum(part.footer_bytes for part in parts)
         self._groups = [(part, group) for part in parts for group in range(len(part.group_lengths()))]
         self._lengths = [length for part in parts for length in part.group_lengths()]
 
@@ -175,7 +197,7 @@ class JoinedFiles(ParquetFile):
 
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
         chosen = self._groups if groups is None else [self._groups[group] for group in groups]
-        tables = [part.read(columns, [group]) for part, group in chosen] or [super().read(columns, [])]
+        tables = [part.read(columns, [group]) for part, group in chosen] or [self._first.read(columns, [])]
         with _parsing(self.name, "Parquet"):
             return pa.concat_tables(tables, promote_options="permissive")
 

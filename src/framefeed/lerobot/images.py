@@ -9,23 +9,34 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.image_codec import is_whole
 from framefeed.engine.index import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.errors import BadValueError
 from framefeed.executor import Lane, call
+from framefeed.lerobot.image_places import ImagePlace, places_of
 from framefeed.lerobot.places import DataFile
-from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.table import Table
 from framefeed.loading.samples import StreamShare, places_by_value
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
+from framefeed.storage.records import Records
+from framefeed.storage.source import Buffer
 
-# Parquet cannot give one row by itself, so whole row groups of encoded images are kept, up to this size.
+# Whole row groups of encoded images are kept, up to this size, where they are remote or have no places.
 MAX_GROUP_BYTES = 1 << 30
+# The others stay only for the threads that were waiting for them.
+_PASSING_GROUP_BYTES = 1 << 24
 _GROUPS_AT_ONCE = 8
 
-_groups: ProcessLocal[Lru[Any]] = ProcessLocal(
-    lambda: Lru(MAX_GROUP_BYTES, lambda array: 4096 + array.nbytes)
+
+def _group_cost(images: Any) -> int:
+    return 4096 + int(images.nbytes)
+
+
+_groups: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(MAX_GROUP_BYTES, _group_cost))
+_passing: ProcessLocal[Lru[Any]] = ProcessLocal(
+    lambda: Lru(min(MAX_GROUP_BYTES, _PASSING_GROUP_BYTES), _group_cost)
 )
 # For each column of a file, the rows whose images have proved whole.
 _vouched: ProcessLocal[Lru[NDArray[np.bool_]]] = ProcessLocal(
@@ -34,8 +45,8 @@ _vouched: ProcessLocal[Lru[NDArray[np.bool_]]] = ProcessLocal(
 
 
 class _ImageStream(Stream):
-    def __init__(self, file: DataFile, key: str) -> None:
-        self._file = file
+    def __init__(self, file: DataFile, key: str, places: Records) -> None:
+        self._file, self._places = file, places
         self._key = key
         self.name = file.parquet.name
         self.released_identity = f"{file.parquet.identity}#{key}"
@@ -51,12 +62,26 @@ class _ImageStream(Stream):
         return Gop(frame_id, 1, frame_id, frame_id + 1)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
+        places = {row: place for row, _ in spans if (place := self._place(row))}
+        fetches: dict[int, Callable[[], Packets]] = {}
+        if (source := self._file.parquet.source) and places:
+            reads = fetch_ranges(source, (place.ranges for place in places.values()))
+            fetches = {row: partial(_from_place, places[row], read) for row, read in zip(places, reads)}
         if self._file.parquet.is_remote:
-            for group in {self._group_of(row) for row, _ in spans}:
+            for group in {self._group_of(row) for row, _ in spans if row not in places}:
                 if _groups.get().peek((self.identity, group)) is None:
                     # A failure here is met again, and reported, by the thread that needs the image.
                     call(Lane("images", _GROUPS_AT_ONCE), partial(self._fetch_group, group))
-        return [partial(self._image, row) for row, _ in spans]
+        return [fetches.get(row) or partial(self._image, row) for row, _ in spans]
+
+    def _place(self, row: int) -> ImagePlace | None:
+        """None where the image must, or had better, come from its whole row group."""
+        group = self._group_of(row)
+        if self._file.parquet.source is None or _groups.get().peek((self.identity, group)) is not None:
+            return None
+        record = self._places.get(f"{self.identity} {group}")
+        place = record and ImagePlace(record.data, row - self._file.group_edges.item(group))
+        return place if place and place.pieces else None
 
     def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
         """Those releases filled in an image that stops early."""
@@ -68,16 +93,21 @@ class _ImageStream(Stream):
         return bool(sound[row])
 
     def _fetch_group(self, group: int) -> None:
-        self._images(group)
+        if not self._places.get(f"{self.identity} {group}"):  # It may have waited behind another such call.
+            self._images(group)
 
     def _group_of(self, row: int) -> int:
         return int(self._file.group_edges.searchsorted(row, "right")) - 1
 
     def _images(self, group: int) -> Any:
-        return _groups.get().get((self.identity, group), partial(self._read_group, group))
+        if (images := _groups.get().peek((self.identity, group))) is not None:
+            return images
+        return _passing.get().get((self.identity, group), partial(self._read_group, group))
 
     def _image(self, row: int) -> Packets:
-        group = self._group_of(row)
+        source, group = self._file.parquet.source, self._group_of(row)
+        if source and (place := self._place(row)):  # Its group has been read since the read was planned.
+            return _from_place(place, fetch_ranges(source, [place.ranges])[0])
         image = self._images(group)[row - int(self._file.group_edges[group])]
         if not image.is_valid:
             cause = f"{self.name}, row {row}: the image's bytes are not in the file."
@@ -85,27 +115,33 @@ class _ImageStream(Stream):
         return Packets(CodecConfig("image"), [memoryview(image.as_buffer())])
 
     def _read_group(self, group: int) -> Any:
-        column = self._file.parquet.read([self._key], [group])[self._key]
+        table, stored = self._file.parquet.read_with_bytes(self._key, group)
+        column, key = table[self._key], f"{self.identity} {group}"
         if pa.types.is_struct(column.type) and (field := column.type.get_field_index("bytes")) >= 0:
             column = column.flatten()[field]
         if not (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
             cause = f"{self.name}: the column holds {column.type}, not images."
             raise BadValueError(cause, kind="bad_column", file=self.name, remedy="Correct its dtype.")
+        has_places = stored and (self._places.get(key) or self._places.offer(key, places_of(column, *stored)))
+        if self._file.parquet.is_remote or not has_places:
+            _groups.get().add((self.identity, group), column)
         return column
 
 
+def _from_place(place: ImagePlace, read: Callable[[], list[Buffer]]) -> Packets:
+    return Packets(CodecConfig("image"), [memoryview(place.image(read()))])
+
+
 class ImageCamera:
-    def __init__(self, key: str, selection: Selection, table: Table) -> None:
-        self._key = key
-        self._selection = selection
-        self._table = table
+    def __init__(self, key: str, table: Table) -> None:
+        self._key, self._table, self._selection = key, table, table.selection
 
     @property
     def file_of_slot(self) -> IntArray:
         return self._table.places.file_of_slot
 
     def stream(self, slot: int) -> Stream:
-        return _ImageStream(self._table.file(slot), self._key)
+        return _ImageStream(self._table.file(slot), self._key, self._table.image_records)
 
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
         """The frames of these rows, whose episodes are `slots`, file by file."""

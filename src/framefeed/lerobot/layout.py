@@ -10,7 +10,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.errors import MissingFileError
 from framefeed.lerobot.episodes import EpisodeTable
-from framefeed.lerobot.files import ParquetFile, bad_metadata, check_template
+from framefeed.lerobot.files import WHOLE_BYTES, ParquetFile, bad_metadata, check_template
 from framefeed.lerobot.row_file import RowFile
 from framefeed.storage.records import Records
 from framefeed.storage.source import Folder, Source
@@ -21,6 +21,7 @@ _STANDARD_TEMPLATES = {
     (True, "data_path"): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     (True, "video_path"): "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 }
+_EPISODE_BYTES = 1 << 22
 _CHUNK_NAMES = ("chunk_index", "episode_chunk")
 _V3_FILE_NAMES = ("file_index", "episode_file")
 
@@ -70,6 +71,10 @@ class Files:
         self._found: dict[int, str] = {}
         v3, info_name = info["codebase_version"] == "v3.0", f"{folder.name}/meta/info.json"
         self._file_names = _V3_FILE_NAMES if v3 else ("episode_index",)
+        # All of a data file is soon needed if it is small or one episode's, unless images are in it.
+        has_images = any(each["dtype"] == "image" for each in info["features"].values())
+        self._whole_bytes = 0 if camera or has_images else WHOLE_BYTES if v3 else _EPISODE_BYTES
+        self._head_bytes = 0 if v3 else self._whole_bytes
         key = "video_path" if camera else "data_path"
         standard = _STANDARD_TEMPLATES[v3, key]
         names = (*_CHUNK_NAMES, *self._file_names, "video_key")
@@ -118,13 +123,14 @@ class Files:
 
     def rows(self, number: int, records: Records | None = None) -> RowFile:
         """A data file."""
-        folder = self._folder
-        return folder.rows() if isinstance(folder, TableFolder) else ParquetFile(self.open(number), records)
+        if isinstance(self._folder, TableFolder):
+            return self._folder.rows()
+        return ParquetFile(self.open(number), records, self._whole_bytes)
 
     def open(self, number: int) -> Source:
         if self._camera and isinstance(self._folder, TableFolder):
             return self._folder.video(self._camera, *self._places[number].tolist())
-        return self._folder.open(self.found_path(number))
+        return self._folder.open(self.found_path(number), self._head_bytes)
 
     def found_path(self, number: int) -> str:
         """Where two templates may name it, the storage is asked."""
@@ -133,7 +139,7 @@ class Files:
         if number not in self._found:
             for template in self._templates:
                 with suppress(MissingFileError):
-                    self._folder.open(path := self.path(number, template))
+                    self._folder.open(path := self.path(number, template), self._head_bytes)
                     self._found[number] = path
                     break
         return self._found.get(number) or self.path(number, self._templates[-1])

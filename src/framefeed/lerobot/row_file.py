@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from framefeed.storage.source import Source
+
 
 class RowFile(ABC):
     """Rows in groups: a Parquet file, or a table that stands in for a dataset's data files. Thread-safe."""
@@ -14,6 +16,8 @@ class RowFile(ABC):
     is_remote: bool
     schema: Any
     """Arrow's, under the features' own names."""
+    source: Source | None = None
+    """Its bytes, if it is one file."""
     footer_bytes = 0
     """The stored size of what it keeps in memory for as long as it lives."""
 
@@ -23,3 +27,7 @@ class RowFile(ABC):
     @abstractmethod
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
         """An Arrow table of these columns, from these groups or from all."""
+
+    def read_with_bytes(self, column: str, group: int) -> tuple[Any, tuple[bytes, int] | None]:
+        """Also the bytes of `source` that hold most of the column, and their offset."""
+        return self.read([column], [group]), None

@@ -1,11 +1,13 @@
 """From episodes to the records of their rows: found, if any process has read them, or else read."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_within
@@ -13,7 +15,7 @@ from framefeed.executor import check_stop, map_parallel
 from framefeed.lerobot.columns import NumberColumn, Numbers, ObjectColumn, Objects
 from framefeed.lerobot.metadata import LANGUAGE_COLUMNS
 from framefeed.lerobot.places import DataFile, Places
-from framefeed.lerobot.rows import Extras, Rows
+from framefeed.lerobot.rows import Extras, Rows, row_bytes
 from framefeed.lerobot.runs import episode_indexes
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.tasks import EpisodeTasks
@@ -26,6 +28,8 @@ _MAX_JOINED_ROWS = 1 << 16
 # For another process that is reading the same rows. It may have been stopped.
 PATIENCE_S = 10.0
 _POLL_S = 0.002
+# Of the rows that a process reads at once. Arrow takes some three times as much meanwhile.
+_READING_BYTES = 1 << 27
 
 
 class Found(NamedTuple):
@@ -71,7 +75,9 @@ class RowReader:
         return self.__dict__ | {"_misplaced": set(), "_faults": {}}
 
     def read(self, by_file: list[list[int]], width: int) -> Outcomes:
-        outcomes = _merged(map_parallel("open", width, self._look, by_file))
+        # Processes that need the same files begin at different ones, and so find each other's footers.
+        turn = os.getpid() * 0x9E3779B9 % (1 << 32) * len(by_file) >> 32
+        outcomes = _merged(map_parallel("open", width, self._look, by_file[turn:] + by_file[:turn]))
         rest = [slot for slots in by_file for slot in slots if slot not in outcomes]
         for _ in range(2):  # Again for those that turn out to be elsewhere, which are then found or refused.
             outcomes |= {slot: self._faults[slot] for slot in rest if slot in self._faults}
@@ -135,6 +141,9 @@ class RowReader:
     def _read_spans(self, spans: list[_Span], width: int) -> Outcomes:
         """Those that other processes are reading come last, by when their rows should be kept."""
         outcomes, deadline = Outcomes(), None
+        largest = max((self._bytes_of(span) for span in spans), default=1)
+        if largest * width > _READING_BYTES:
+            width = max(1, _READING_BYTES // largest)
         while spans:
             is_patient = deadline is None or time.monotonic() < deadline
             results = map_parallel("open", width, partial(self._unless_claimed, is_patient), spans)
@@ -143,7 +152,13 @@ class RowReader:
                 deadline = deadline or time.monotonic() + PATIENCE_S
                 check_stop()
                 time.sleep(_POLL_S)
+        if largest > _READING_BYTES // 8:
+            pa.default_memory_pool().release_unused()
         return outcomes
+
+    def _bytes_of(self, span: _Span) -> int:
+        edges = self._places.file(span.file).group_edges
+        return int(edges[span.groups.stop] - edges[span.groups.start]) * row_bytes(self._columns)
 
     def _unless_claimed(self, is_patient: bool, span: _Span) -> Outcomes | None:
         try:

@@ -15,7 +15,8 @@ from framefeed.lerobot.table import Table
 from framefeed.lerobot.videos import Matching, VideoCamera
 from framefeed.loading.samples import SampleSource, StreamShare
 
-_FILE_BYTES = 256
+# What a folder remembers of each file that it has opened.
+_FILE_BYTES = 300
 
 
 class LeRobotSource(SampleSource):
@@ -26,6 +27,8 @@ class LeRobotSource(SampleSource):
         self.column_keys = list(table.columns)
         self.cameras = self._open_cameras(meta, matching)
         table.records.hold()
+        if any(isinstance(camera, ImageCamera) for camera in self.cameras.values()):
+            table.image_records.hold()
         files = len(selection.numbers) * (0 if meta._v3 else 1 + len(meta.video_keys))
         self.resident_bytes = (
             0 if table.records.is_shared else table.records.expected_bytes
@@ -52,13 +55,17 @@ class LeRobotSource(SampleSource):
         return list(map(self.table.tasks.sentence, numbers, episodes.tolist()))
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
+        if self.is_remote:  # The other cameras are asked for next, so they need not each wait in turn.
+            for other in self.cameras.values():
+                if other is not self.cameras[camera] and isinstance(other, VideoCamera):
+                    other.open_ahead(episodes)
         return self.cameras[camera].shares(rows, episodes)
 
 
 def open_camera(key: str, meta: Metadata, table: Table, matching: Matching) -> VideoCamera | ImageCamera:
     if key in meta.video_keys:
         return VideoCamera(key, meta, table, matching)
-    return ImageCamera(meta._stored_key(key), table.selection, table)
+    return ImageCamera(meta._stored_key(key), table)
 
 
 def is_channels_first(shape: tuple[Any, ...]) -> bool:

@@ -1,5 +1,6 @@
 """The rows of the chosen episodes. Each row group is read when a batch first needs it, once on a machine."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,28 +26,43 @@ from framefeed.storage.records import Records
 POLICY_INPUTS = ("action", "observation.state", "observation.environment_state")
 # Any other column that a file lacks is None in its items, as in lerobot.
 _NEEDED = ("timestamp", "episode_index", *POLICY_INPUTS)
-# For estimates: of a video's index, of an image's place, and of a column that is not numbers.
-_FRAME_BYTES, _IMAGE_BYTES, _OBJECT_BYTES = 12, 256, 16
+# For estimates: of a frame in a video's index, of a value that is no number, and of an episode's part of a
+# footer, for each column.
+_FRAME_BYTES, _OBJECT_BYTES, _CHUNK_BYTES = 12, 16, 128
 _FILE_BYTES = 512
+_USUAL_IMAGE_BYTES = 480 * 640 * 3
 _FRAMES_IN_A_FILE = 1 << 16
 _FILES_AT_ONCE = 64
 _ROWS_AT_ONCE = 1 << 20
 
 
 def _records_for(meta: Metadata, selection: Selection, columns: dict[str, Any]) -> Records:
-    """For the rows, and for what the cameras keep."""
+    """For the rows, the footers of their files, and the indexes of the videos."""
     rows, episodes = int(selection.edges[-1]), len(selection.numbers)
     frames = min(meta.total_frames, max(rows, episodes * _FRAMES_IN_A_FILE)) if meta._v3 else rows
     objects = sum(isinstance(each, ObjectColumn) for each in columns.values())
-    count = episodes * (1 + len(meta.camera_keys))
+    count = episodes * (1 + len(meta.video_keys))
     expected = (
         (rows + 8 * episodes) * (row_bytes(columns) + objects * _OBJECT_BYTES)
-        + frames * (len(meta.video_keys) * _FRAME_BYTES + len(meta.image_keys) * _IMAGE_BYTES)
+        + frames * len(meta.video_keys) * _FRAME_BYTES
+        + episodes * len(meta.features) * _CHUNK_BYTES
         + count * _FILE_BYTES
     )
     layout = [(key, type(each).__name__, vars(each)) for key, each in columns.items()]
     subject = f"{meta._folder.name} {layout} {np.__version__} {pa.__version__}"
     return Records(subject, expected, count, meta._folder.name)
+
+
+def _image_records_for(meta: Metadata, selection: Selection) -> Records:
+    """For the places of images. Those that Parquet has compressed are kept whole, so it may grow large."""
+    shapes = [meta.features[key]["shape"] for key in meta.image_keys]
+    image_bytes = sum(
+        math.prod(each) if min(side or 0 for side in each or [0]) > 0 else _USUAL_IMAGE_BYTES
+        for each in shapes
+    )
+    rows, name = int(selection.edges[-1]), meta._folder.name
+    count = len(shapes) * (len(selection.numbers) + rows // 64)
+    return Records(f"{name} images", min(rows * image_bytes, 1 << 38), count, name, on_disk=True)
 
 
 class Table:
@@ -67,6 +83,7 @@ class Table:
             with errors_within(f"{meta._info_name}, feature {key!r}", file=meta._info_name):
                 self.columns[key] = new_column(feature, row_rules(self._folder).keeps_dtypes)
         self.records = _records_for(meta, selection, self.columns)
+        self.image_records = _image_records_for(meta, selection)
         self.places = Places(meta, selection, self.on_doubt, self.records)
         self.tasks = EpisodeTasks(meta.tasks, meta.episodes, selection.positions)
         self._rows = Rows(self.columns, selection.edges, self.records)

@@ -1,6 +1,7 @@
 """Cameras stored as video: from rows to frames, through real timestamps or by position."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from framefeed.arguments import IntArray, one_of, seconds
 from framefeed.engine.index import nearest
 from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError
-from framefeed.executor import map_parallel
+from framefeed.executor import Job, Lane, map_parallel
 from framefeed.lerobot.alignment import BY_POSITION, FileFit, Verdict, to_ns
 from framefeed.lerobot.doubts import Doubt
 from framefeed.lerobot.metadata import Metadata
@@ -66,12 +67,16 @@ class VideoCamera:
         self._frame_count = np.where(is_plain, self.offsets.file_rows[self.file_of_slot], -1)
         """How many frames each slot's file has, if they can be told apart by counting."""
         self._indexes = SharedIndexes(table.records)
-        self._was_opened = np.zeros(len(self._files), bool)
+        self._was_opened, self._was_announced = np.zeros((2, len(self._files)), bool)
         self._fits: dict[int, FileFit] = {}
         self._verdicts: dict[tuple[int, int], Verdict] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_fits": {}, "_verdicts": {}}
+        return self.__dict__ | {
+            "_fits": {},
+            "_verdicts": {},
+            "_was_announced": np.zeros_like(self._was_announced),
+        }
 
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
         """The frames of these rows, whose episodes are `slots`, file by file."""
@@ -149,6 +154,18 @@ class VideoCamera:
         if verdict.refusal:
             raise verdict.refusal.at(self._selection.numbers[slot], self._key)
         return verdict
+
+    def open_ahead(self, slots: IntArray) -> None:
+        """Begin to index these episodes' files."""
+        files, firsts = np.unique(self.file_of_slot[slots], return_index=True)
+        if (is_new := ~(self._was_opened[files] | self._was_announced[files])).any():
+            self._was_announced[files] = True
+            # A failure here is met again, and reported, by the thread that needs the file.
+            Job(Lane("opening ahead", self._open_width()), self._open_quietly, slots[firsts[is_new]].tolist())
+
+    def _open_quietly(self, slot: int) -> None:
+        with suppress(FramefeedError):
+            self.stream(slot)
 
     def _streams(self, slots: list[int]) -> list[FileStream]:
         files = self.file_of_slot[slots]

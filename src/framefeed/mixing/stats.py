@@ -158,7 +158,10 @@ def _side(name: str) -> int:
 def with_neutral(stats: Stats, whole: Stats) -> Stats:
     """One source's, with an entry for each of the mixture's keys that it lacks."""
     neutral = {
-        key: _pooled({name: np.zeros_like(each[None]) for name, each in by_name.items() if name != "count"}, np.zeros(1))
+        key: _pooled(
+            {name: np.zeros_like(each[None]) for name, each in by_name.items() if name != "count"},
+            np.zeros(1),
+        )
         | ({"count": np.array([0])} if "count" in by_name else {})
         for key, by_name in whole.items()
         if key not in stats

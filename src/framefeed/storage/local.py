@@ -6,6 +6,7 @@ descriptors than threads, nothing to inherit across a fork, and every read sees 
 
 import os
 import stat
+import struct
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,13 +18,15 @@ from typing import Any, TypeAlias
 from framefeed.counters import Counters
 from framefeed.errors import MissingFileError, StorageError
 from framefeed.storage.source import Folder, Source, changed_error, removed_error
-from framefeed.storage.versions import USUAL_FOLDERS, Pin, Version, version_at, versions_under
+from framefeed.storage.versions import USUAL_FOLDERS, FileVersion, Pin, Version, version_at, versions_under
 from framefeed.threads import default_parallelism
 
 # Opening takes no longer for a folder with more files than this. The others are judged by their times.
 MAX_LISTED = 1000
 # This many files, spread over the listing, are fingerprinted with it. A copy of the folder is known by them.
 WITNESSES = 24
+MAX_PINS = 4096
+_PACKED = struct.Struct("=qqQq32s")
 
 _Rights: TypeAlias = tuple[int, ...]
 
@@ -34,6 +37,21 @@ def _rights(path: str) -> _Rights:
         status = os.stat(path)
         return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
     return ()
+
+
+def _packed(pin: Pin) -> bytes | None:
+    """None unless it has a fingerprint, and has kept to its first version."""
+    with suppress(struct.error):
+        if pin.fingerprint and pin.identity == FileVersion(pin.path, pin.version).identity:
+            return _PACKED.pack(*pin.version, bytes.fromhex(pin.fingerprint))
+    return None
+
+
+def _unpacked(path: str, packed: bytes) -> Pin:
+    *version, fingerprint = _PACKED.unpack(packed)
+    pin = Pin.to(path, Version(*version))
+    pin.fingerprint = fingerprint.hex()
+    return pin
 
 
 def _storage_error(name: str, error: OSError, *, was_there: bool) -> StorageError:
@@ -109,6 +127,8 @@ class LocalFolder(Folder):
         self.name = os.path.abspath(path)
         self._counters = counters
         self._pins: dict[str, Pin] = {}
+        self._packed: dict[str, bytes] = {}
+        """The pins past `MAX_PINS`, in a third of the memory."""
         self._first = ""
         """The first file that was opened, which stands for the dataset."""
         self._listed: dict[str, Version] = {}
@@ -127,12 +147,19 @@ class LocalFolder(Folder):
 
     def _open(self, relative: str) -> Source:
         pin = self._pin(relative)
-        return LocalFile(pin.path, self._counters, pin)
+        file = LocalFile(pin.path, self._counters, pin)
+        is_spare = len(self._pins) > MAX_PINS and relative in self._pins and relative not in self._witnesses
+        if is_spare and (packed := _packed(pin)):
+            self._packed[relative] = packed
+            self._pins.pop(relative, None)
+        return file
 
     def _pin(self, relative: str) -> Pin:
         if pin := self._pins.get(relative):
             return pin
         path = os.path.join(self.name, relative)
+        if packed := self._packed.get(relative):
+            return _unpacked(path, packed)
         if (version := self._listed.get(relative)) is None:
             version = self._unlisted(relative)
         return self._pins.setdefault(relative, Pin.to(path, version))
@@ -210,7 +237,8 @@ class LocalFolder(Folder):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {
-            "_pins": self._pins | {name: self._pin(name).for_travel() for name in self._witnesses}
+            "_pins": self._pins | {name: self._pin(name).for_travel() for name in self._witnesses},
+            "_packed": self._packed.copy(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -223,14 +251,14 @@ class LocalFolder(Folder):
         """If all the witnesses agree, keep to the files that are here, but for those of another size."""
         here = {name: copy(pin) for name in self._witnesses if version_at((pin := self._pins[name]).path)}
         if all(pin.take_copy() for pin in here.values()):
-            before = self._listed | {name: pin.version for name, pin in self._pins.items()}
+            before = self._listed | {name: self._pin(name).version for name in (*self._pins, *self._packed)}
             self._list()
             self._listed |= {
                 name: before[name]
                 for name, version in self._listed.items()
                 if before.get(name, version).size != version.size
             }
-            self._pins, self._witnesses = here, self._with_rights(here)
+            self._pins, self._packed, self._witnesses = here, {}, self._with_rights(here)
 
     def files_under(self, relative: str) -> list[str]:
         return sorted(

@@ -44,6 +44,8 @@ BUDGET_VARIABLE = "FRAMEFEED_SHARED_MEMORY"
 _PREFIX = "framefeed-records-"
 _HEADER = struct.Struct("=16sQQ")
 _MAX_PARTS = 512
+_MAX_PRIVATE_BYTES = 1 << 28
+_FIRST_MAPPED_BYTES = 1 << 33
 
 
 class Record(NamedTuple):
@@ -56,9 +58,9 @@ class _Space(ABC):
     memory: NDArray[np.uint8]
     buckets: memoryview
 
-    @property
     @abstractmethod
-    def size(self) -> int: ...
+    def has_room(self) -> bool:
+        """For records that their makers can do without."""
 
     @abstractmethod
     def append(self, parts: Sequence[Any], length: int) -> int:
@@ -75,12 +77,11 @@ class _Space(ABC):
 class _PrivateSpace(_Space):
     def __init__(self, buckets: int, expected_bytes: int) -> None:
         self._size = 8 * buckets
-        self.memory = np.empty(self._size + expected_bytes, np.uint8)
+        self.memory = np.empty(self._size + min(expected_bytes, MIN_SHARED_BYTES), np.uint8)
         self.buckets = np.zeros(buckets, np.uint64).data
 
-    @property
-    def size(self) -> int:
-        return self._size
+    def has_room(self) -> bool:
+        return self._size < _MAX_PRIVATE_BYTES
 
     def append(self, parts: Sequence[Any], length: int) -> int:
         offset, self._size = self._size, self._size + length
@@ -106,7 +107,7 @@ class _Appender:
 class _SharedSpace(_Space):
     """Records are written by system call, so a full disk is an error, and no crash."""
 
-    def __init__(self, name: str, buckets: int, expected_bytes: int) -> None:
+    def __init__(self, name: str, buckets: int, expected_bytes: int, on_disk: bool) -> None:
         def is_sound(descriptor: int) -> bool:
             # One that has outgrown its share holds a dataset's past versions. It ends with its holders.
             return 8 * buckets <= os.fstat(descriptor).st_size <= 8 * buckets + 3 * expected_bytes
@@ -114,16 +115,17 @@ class _SharedSpace(_Space):
         def prepare(descriptor: int) -> None:
             os.posix_fallocate(descriptor, 0, 8 * buckets)
 
-        create = partial(_new_file, expected_bytes)
+        create, self._limit = partial(_new_file, expected_bytes, on_disk), 8 * buckets + 2 * expected_bytes
         self._descriptor = shared_file.open_memory_file(name, is_sound, prepare, create)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._appender = ProcessLocal(partial(_Appender, self._descriptor))
         self.buckets = SharedMapping(self._descriptor, 8 * buckets).array().view(np.uint64).data
-        self.memory = map_file(self._descriptor, 8 * buckets + 2 * expected_bytes)
+        self.memory = map_file(self._descriptor, 8 * buckets + min(2 * expected_bytes, _FIRST_MAPPED_BYTES))
 
-    @property
-    def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+    def has_room(self) -> bool:
+        size, disk = os.fstat(self._descriptor).st_size, os.fstatvfs(self._descriptor)
+        # Memory has no blocks. Of a disk, it leaves as much as it takes.
+        return size < self._limit and not (disk.f_blocks and disk.f_bavail * disk.f_frsize < size)
 
     def append(self, parts: Sequence[Any], length: int) -> int:
         descriptor = self._appender.get().descriptor
@@ -149,10 +151,10 @@ def memory_budget() -> int:
     return int(shared_file.available_memory() * MEMORY_SHARE)
 
 
-def _new_file(expected_bytes: int, name: str) -> int:
+def _new_file(expected_bytes: int, on_disk: bool, name: str) -> int:
     """Each name ends with the size that its file is expected to reach."""
     promised = sum(int(each.rpartition("-")[2]) for each, _ in shared_file.memory_files(_PREFIX))
-    if promised + expected_bytes <= memory_budget():
+    if not on_disk and promised + expected_bytes <= memory_budget():
         return create_memory_file(name)
     descriptor, path = tempfile.mkstemp(prefix=f"{name}.")
     os.unlink(path)
@@ -169,10 +171,12 @@ class Records:
     Thread-safe. A forked child keeps them. A pickle finds them again if any process of its user holds them.
     """
 
-    def __init__(self, subject: str, expected_bytes: int, expected_count: int, label: str) -> None:
+    def __init__(
+        self, subject: str, expected_bytes: int, expected_count: int, label: str, on_disk: bool = False
+    ) -> None:
         """Those with the same `subject` and expectations are one. `label` is what messages call them."""
-        self._arguments = subject, expected_bytes, expected_count, label
-        self._label = label
+        self._arguments = subject, expected_bytes, expected_count, label, on_disk
+        self._label, self._on_disk = label, on_disk
         self._buckets = 1 << expected_count.bit_length()
         self.expected_bytes = expected_bytes + (_HEADER.size + 8) * expected_count
         self.is_shared = HAS_MEMORY_FILES and self.expected_bytes >= MIN_SHARED_BYTES
@@ -197,7 +201,7 @@ class Records:
     def _open(self) -> _Space:
         try:
             if self.is_shared:
-                return _SharedSpace(self._name, self._buckets, self.expected_bytes)
+                return _SharedSpace(self._name, self._buckets, self.expected_bytes, self._on_disk)
         except OSError as error:
             self.is_shared = False
             message = f"{self._label}: each process keeps its own rows and indexes, since none can be shared"
@@ -256,7 +260,7 @@ class Records:
     def offer(self, key: str | None, parts: Sequence[Any]) -> Record | None:
         """As `put`, for what its maker can do without: None if there is no room, or they have outgrown it."""
         with suppress(StorageError):
-            if self._opened().size < max(2 * self.expected_bytes, MIN_SHARED_BYTES):
+            if self._opened().has_room():
                 return self.put(key, parts)
         return None
 
