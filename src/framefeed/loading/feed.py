@@ -70,6 +70,8 @@ class Feed:
         self._planned: dict[int, Job[Batch | SoundBatch]] = {}
         self._staging: dict[int, Job[Batch | SoundBatch]] = {}
         self._blocks: list[tuple[Block, Job[list[Hold]]]] = []
+        self._first: Job[None] | None = None
+        """Ends once the first batch is planned, and does not keep it."""
 
     @property
     def is_done(self) -> bool:
@@ -83,9 +85,10 @@ class Feed:
                 hold = partial(self._hold, block.rows, self._priorities[block.first_batch])
                 self._blocks.append((block, call(self._planners, hold, priority)))
             holds = [job for block, job in self._blocks if block.first_batch <= task.number]
-            self._planned[task.number] = call(
-                self._planners, partial(self._plan, task.picks, holds), priority
-            )
+            plan = partial(self._plan, task.picks, holds)
+            self._planned[task.number] = job = call(self._planners, plan, priority, self._first)
+            # Later batches would open their files at the cost of the one that the trainer waits for.
+            self._first = self._first or call(self._planners, lambda: None, priority, job)
 
     def _hold(self, rows: IntArray, priority: int) -> list[Hold]:
         with suppress(FramefeedError):  # The batches that it concerns will meet it again.
