@@ -346,6 +346,14 @@ def test_a_subclass_is_refused_as_a_source_and_works_as_the_mixture(painted, oth
     assert [source + 10 for source, _ in checked_pass(batches)] == [tag for b in batches for tag in b["tag"]]
 
 
+def test_a_selection_of_a_subclass_is_still_mixed(painted, other):
+    part = mixed(painted, other, kind=Tagged, sources=[{"image_transforms": halve}] * 2).select([70, 2, 71])
+    (batch,) = part.to_dataloader(3)
+    assert batch["cam"].shape[2:] == part[0]["wrist"].shape[1:] == (32, 48)
+    assert batch["tag"].tolist() == [11, 10, 11]
+    assert part.compute_stats()["action"]["mean"][4] == 1024.5
+
+
 @pytest.mark.parametrize("transform", [None, np.copy])
 def test_damaged_samples_fail_their_batch_or_are_skipped(painted, other, tmp_path, anywhere, transform):
     broken = shutil.copytree(painted, tmp_path / "broken")
