@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.recording import container, keeping
+from framefeed.recording import container, keeping, messages
 from framefeed.storage import kept, versions
 from support.media import painted_numbers
 from support.pictures import SLICED, unit_messages
@@ -140,6 +140,15 @@ def test_a_file_that_is_rewritten_in_place_is_scanned_again(tmp_path, monkeypatc
         path = write_recording(tmp_path / "a.mcap", joints, compression="none")
         os.utime(path, ns=(0, 0))
         assert load(path)[0]["state"].tolist() == [value] * 3
+
+
+def test_a_failure_that_passes_is_not_kept(tmp_path, monkeypatch):
+    path = make_recording(tmp_path / "a.mcap")
+    with monkeypatch.context() as patch, pytest.raises(ff.FramefeedError, match="cannot be used"):
+        patch.setattr(container, "decoder_for", messages.decoder_for.__wrapped__)
+        patch.setattr(messages, "_protobuf", None)
+        load(path, features=None)
+    assert len(load(path, features=None)) == 60
 
 
 def test_a_bag_that_grows_is_scanned_again(tmp_path):

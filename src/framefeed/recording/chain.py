@@ -98,6 +98,10 @@ class Chain:
         self._headers: _Table[Headers] = _Table()
         self._sets: _Table[tuple[ParameterSet, ...]] = _Table()
 
+    @property
+    def has_unreadable(self) -> bool:
+        return any(each.role is Role.UNREADABLE for each in self._headers.values)
+
     def learnt(self) -> Record:
         header = {
             "facts": (self.has_extras, self.uneven_at, self._has_whole_key),

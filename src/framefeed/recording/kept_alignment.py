@@ -25,7 +25,9 @@ def kept_alignment(
         aligned = _recalled(record, recording, streams, paths)
     else:
         aligned = align(recording, streams, paths, grid)
-        save_record("alignment", key, *_record(aligned, streams, paths), recording.name)
+        # What made a message unreadable may be this machine's memory or libraries, and may pass.
+        if not any(stream.has_unreadable for stream in streams.values()):
+            save_record("alignment", key, *_record(aligned, streams, paths), recording.name)
     for file in recording.files:
         file.keep()
     return aligned

@@ -114,6 +114,11 @@ class TopicStream(TimedStream):
     def __len__(self) -> int:
         return len(self.times_ns)
 
+    @property
+    def has_unreadable(self) -> bool:
+        """Whether a message that was looked at could not be parsed."""
+        return self._is_video is None or self._chain.has_unreadable
+
     def learnt(self) -> Record:
         """What its messages have shown so far, for `recall` in another run."""
         header, arrays = self._chain.learnt()
