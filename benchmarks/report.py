@@ -112,6 +112,7 @@ def main():
     s3, mcap = rows_of("remote"), rows_of("recordings")
     sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
+    sections["opening"] = recordings.opening_table(mcap)
     for page in DOCS.glob("*.md"):
         pattern = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
         page.write_text(

@@ -7,7 +7,7 @@ import pytest
 
 from support.datasets import make_dataset
 from support.media import write_video
-from support.recordings import make_recording
+from support.recordings import make_bag, make_recording
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +26,7 @@ def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
         cameras = ["observation.images.front", "observation.images.wrist"]
         make_dataset(tmp_path / "other_dataset", videos=cameras, fps=10, size=(96, 128))
         (tmp_path / "mix.toml").write_text(re.search(r"```toml\n(.*?)```", page.read_text(), re.S)[1])
+    make_bag(tmp_path / "my_bag")
     monkeypatch.chdir(tmp_path)
     namespace = {}
     exec(compile("\n".join(examples(page)), page.name, "exec"), namespace)

@@ -91,7 +91,7 @@ def test_ros2_bags_read_after_the_conversion_that_is_advised(tmp_path, storage, 
     assert error.kind == "wrong_format" and of_folder in error.cause
     (command,) = [part.split() for part in error.remedy.split("`") if part.startswith("rosbags-convert ")]
     subprocess.run([sys.executable, "-m", "rosbags.convert", *command[1:]], cwd=tmp_path, check=True)
-    (frame,) = ff.Episode(next((tmp_path / "NEW_FOLDER").glob("*.mcap"))).frames()
+    (frame,) = ff.Episode(tmp_path / "NEW_FOLDER").frames()
     assert frame.data.tolist() == [[[7, 9]]] * 3
 
 
