@@ -198,12 +198,21 @@ def test_separate_episodes_are_not_taken_for_splits(tmp_path):
         make_recording(tmp_path / "runs" / f"episode_{n}.mcap")
     error = refusal(tmp_path / "runs")
     assert (
-        error.kind == "wrong_format" and "one begins -1.967 s after" in error.cause and "list" in error.remedy
+        error.kind == "wrong_format" and "one begins 1.967 s before" in error.cause and "list" in error.remedy
     )
     (tmp_path / "runs/episode_1.mcap").rename(tmp_path / "runs/other.mcap")
     assert "not those of one bag's splits" in str(refusal(tmp_path / "runs"))
     (tmp_path / "runs/other.mcap").unlink()
     assert_whole(tmp_path / "runs")
+
+
+def test_a_folder_of_bags_is_refused_even_with_a_file_at_its_top(bag, tmp_path):
+    for _ in range(2):
+        error = refusal(tmp_path)
+        assert "subfolders, such as bag/bag_0.mcap" in error.cause and "iterdir" in error.remedy
+        make_recording(tmp_path / "a.mcap")
+    (tmp_path / "empty").mkdir()
+    assert "no .mcap file" in refusal(tmp_path / "empty").cause
 
 
 def test_a_crash_while_compressing_does_not_hide_the_compressed_splits(bag):

@@ -7,6 +7,7 @@ FOLDER_0, FOLDER_1, ... and, from version 0.33, 0_NAME_TIME, 1_NAME_TIME, ...
 """
 
 import hashlib
+import os
 import re
 from contextlib import suppress
 from itertools import accumulate, count, pairwise
@@ -37,6 +38,10 @@ _TIME = r"\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d"
 _COUNTED_FIRST = re.compile(rf"(?P<number>\d{{1,9}})_(?P<series>.*)_{_TIME}", re.DOTALL)
 _COUNTED_LAST = re.compile(r"(?P<series>.*)_(?P<number>\d{1,9})", re.DOTALL)
 _REINDEX = "`ros2 bag reindex FOLDER -s mcap` writes it anew."
+_ONE_OR_A_LIST = (
+    "Give the path of the .mcap file, or of its rosbag2 folder. ff.RecordingDataset takes a list of them, "
+    "such as sorted(Path(folder).iterdir())."
+)
 
 
 class Parts(NamedTuple):
@@ -72,6 +77,10 @@ def find_parts(location: Location, access: Access) -> Parts:
     folder = None if isinstance(location, ByteSpan) else _folder(location, access)
     if folder and (parts := _parts_of_bag(folder)):
         return parts
+    if source is None and folder:
+        _refuse_nested(folder)
+        if not folder.is_remote and os.path.isdir(folder.name):
+            raise formats.wrong_folder(folder, WANTED, StorageError) or _no_recording(folder)
     source = source or formats.open_file(location, access, WANTED)
     return Parts(source.name, [source])
 
@@ -142,7 +151,7 @@ def _parts_of_bag(folder: Folder) -> Parts | None:
     is_described = not listed.keys().isdisjoint(present)
     stems, doubts = _described(folder, listed, present) if is_described else (list(present), [])
     if listing is None and not description:
-        doubts.append(_stale(folder, "it is missing, so the splits are read up to the first number that is"))
+        doubts.append(_stale(folder, "it is missing, so the splits are read as far as their numbers go on"))
     elif description and not is_described:
         cause = description.fault or "it lists none of the files that are there"
         doubts.append(_stale(folder, f"{cause}, so the files' names give their order"))
@@ -154,9 +163,23 @@ def _parts_of_bag(folder: Folder) -> Parts | None:
     elif len(stems) > 1 and not is_described:
         raise separate_recordings(folder.name, len(stems), "their names are not those of one bag's splits")
     is_named_so = series is not None and (series[:1] == "/" or series == folder.name.rpartition("/")[2])
+    if not (is_described or is_named_so):
+        _refuse_nested(folder)
     width = folder.open_width() if folder.is_remote else 1
     sources = map_parallel("splits", width, folder.open, [present[stem] for stem in stems])
     return Parts(folder.name, sources, True, not (is_described or is_named_so), tuple(doubts))
+
+
+def _refuse_nested(folder: Folder) -> None:
+    with suppress(CannotListError, AccessDeniedError, MissingFileError):
+        names = [name for name in folder.first_files() if "/" in name and _is_plain(name)]
+        if nested := [name for name in names if _PART.fullmatch(name.rpartition("/")[2])]:
+            raise StorageError(
+                f"{folder.name} is no single recording: it has some in subfolders, such as {min(nested)}.",
+                kind="wrong_format",
+                file=folder.name,
+                remedy=_ONE_OR_A_LIST,
+            )
 
 
 def _guessed(folder: Folder, listed: list[str]) -> dict[str, str]:
@@ -223,7 +246,16 @@ def separate_recordings(name: str, count: int, cause: str) -> FramefeedError:
         f"and {cause}.",
         kind="wrong_format",
         file=name,
-        remedy="Give the path of the .mcap file to ff.Episode, or a list of them to ff.RecordingDataset.",
+        remedy=_ONE_OR_A_LIST,
+    )
+
+
+def _no_recording(folder: Folder) -> FramefeedError:
+    return StorageError(
+        f"{folder.name} is a folder with no .mcap file and no bag's {DESCRIPTION}.",
+        kind="not_a_file",
+        file=folder.name,
+        remedy="Give an .mcap file or a rosbag2 folder. Others are for ff.LeRobotDataset or ff.ClipDataset.",
     )
 
 

@@ -222,7 +222,8 @@ class RecordingDataset(SampleDataset):
         return len(self.spans)
 
     def __repr__(self) -> str:
-        return f"RecordingDataset({self._name!r}, {self.num_episodes} episodes, {len(self)} samples)"
+        counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
+        return f"RecordingDataset({self._name!r}, {counts})"
 
 
 def _listed(paths: Any) -> list[Location]:

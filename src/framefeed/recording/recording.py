@@ -60,7 +60,8 @@ class Recording:
         spans = [span for file in self.files if (span := file.span_ns())]
         for (_, end_ns), (begin_ns, _) in pairwise(spans):
             if abs(begin_ns - end_ns) > _SEAM_NS:
-                cause = f"one begins {(begin_ns - end_ns) / 1e9:.3f} s after the one before it ends"
+                side = "after" if begin_ns > end_ns else "before"
+                cause = f"one begins {abs(begin_ns - end_ns) / 1e9:.3f} s {side} the previous one ends"
                 raise separate_recordings(self.name, len(self.files), cause)
 
     @property
