@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from datetime import timedelta
+from itertools import chain
 
 import lancedb
 import numpy as np
@@ -22,7 +23,7 @@ from support.loading import checked, read, run_script
 from support.media import painted_numbers
 from support.object_server import Fault
 from support.remote import SECRET, isolated, serve  # noqa: F401
-from support.tables import EVERY_PROCESS, files_of, to_lance
+from support.tables import EVERY_PROCESS, files_of, keys_used, to_lance, ways_to_log_in
 
 pytestmark = [
     pytest.mark.usefixtures("in_process"),
@@ -136,6 +137,14 @@ def test_s3s_faults_are_named_without_secrets(converted, serve, status, kind):  
     assert caught.value.kind == kind and SECRET not in str(caught.value) and not caught.value.__cause__
     served.server.faults.clear()
     assert indexes(dataset) == list(range(50))
+
+
+def test_each_way_to_log_in_reaches_lancedb(converted, serve, tmp_path, monkeypatch):  # noqa: F811
+    served = serve("s3", converted)
+    public = [("", {"endpoint": served.server.url, "anon": True})]
+    for key, options in chain(public, ways_to_log_in(served, tmp_path, monkeypatch)):
+        assert read(served.base, storage_options=options)[30]["index"] == 30
+        assert keys_used(served.server) == {key}
 
 
 def test_a_web_server_is_refused(converted, serve):  # noqa: F811

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import warnings
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from support.loading import checked, run_script
 from support.media import painted_numbers, write_video
 from support.object_server import Fault
 from support.remote import SECRET, isolated, serve  # noqa: F401
-from support.tables import EVERY_PROCESS, FolderServer, connect, files_of, to_paimon
+from support.tables import EVERY_PROCESS, FolderServer, connect, files_of, keys_used, to_paimon, ways_to_log_in
 
 pytestmark = [
     pytest.mark.usefixtures("in_process"),
@@ -126,7 +127,9 @@ def test_every_way_to_name_a_local_table_writes_nothing(warehouse, monkeypatch):
     monkeypatch.chdir(warehouse.parent)
     tables = [connect(each).get_table("set") for each in (f"file://{warehouse}", "ware house")]
     cell = tables[0].scan().select(["cam"]).to_arrow()["cam"][0].as_py()
-    assert VideoFrameDescriptor.deserialize(cell).uri.startswith(f"file:{warehouse}")
+    place = VideoFrameDescriptor.deserialize(cell)
+    assert place.uri.startswith(f"file:{warehouse}")
+    assert len(ff.Video(ff.ByteSpan(place.uri, place.offset, place.length))) == 33
     places = [warehouse / SET, f"ware house/{SET}/", f"file:{warehouse / SET}", (warehouse / SET).as_uri()]
     datasets = list(map(read, [*tables, *places]))
     monkeypatch.chdir("/")
@@ -183,6 +186,17 @@ def test_s3s_faults_are_named_without_secrets(imported, serve, suffix, status, k
     assert caught.value.kind == kind and SECRET not in str(caught.value) and not caught.value.__cause__
     served.server.faults.clear()
     assert indexes(dataset) == list(range(50))
+
+
+def test_each_way_to_log_in_reaches_pypaimon(imported, serve, tmp_path, monkeypatch):  # noqa: F811
+    served = serve("s3", imported)
+    public = [("", {"endpoint": served.server.url, "anon": True})]
+    for key, options in chain(public, ways_to_log_in(served, tmp_path, monkeypatch)):
+        assert read(f"{served.base}/{SET}", storage_options=options)[30]["index"] == 30
+        assert keys_used(served.server) == {key}
+    # A catalog's own keys come before the environment's.
+    assert read(connect(**s3_catalog(served)).get_table("set"))[30]["index"] == 30
+    assert keys_used(served.server) == {"dummy"}
 
 
 def test_a_catalog_that_hides_its_credentials_is_read_through_pypaimon(imported, serve, monkeypatch):  # noqa: F811

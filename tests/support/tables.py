@@ -65,6 +65,29 @@ def files_of(folder):
     return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in Path(folder).rglob("*")}
 
 
+def ways_to_log_in(served, tmp_path, monkeypatch):
+    """Each time with a new key, and `storage_options` that lead to it, however the environment is set."""
+    endpoint, secret = served.server.url, served.options["secret_access_key"]
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:9")
+    keys = {"access_key_id": "PROVIDED", "secret_access_key": secret, "token": None, "expires_at": None}
+    yield "PROVIDED", {"endpoint": endpoint, "credential_provider": lambda: keys}
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3")
+    profile = f"aws_access_key_id=PROFILED\naws_secret_access_key={secret}\nendpoint_url={endpoint}\n"
+    (tmp_path / "config").write_text(f"[profile robots]\n{profile}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    yield "PROFILED", {"profile": "robots"}
+    for name, value in {"ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": "SET", "SECRET_ACCESS_KEY": secret}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    yield "SET", None
+
+
+def keys_used(server):
+    """The access keys of the requests since the last call."""
+    seen, server.seen = server.seen, []
+    signed = (each.query.get("X-Amz-Credential") or each.headers.get("authorization", "") for each in seen)
+    return {each.partition("/")[0].rpartition("=")[2] for each in signed}
+
+
 # For `run_script`, after a definition of `opened()`. The parent has read before each of the others does.
 EVERY_PROCESS = """
 import multiprocessing, pickle

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from framefeed.errors import BadValueError, MissingFileError, counted, warn_of
-from framefeed.executor import map_parallel
 from framefeed.lerobot.columns import integers_to_arrow
 from framefeed.lerobot.episodes import EpisodeTable
 from framefeed.lerobot.files import bad_metadata
@@ -49,8 +48,8 @@ class PaimonFolder(TableFolder):
                 [key for key in snapshot.schema.names if "stats/" not in key[:6]]
             )
 
-        width = self.open_width() if self.is_remote else 1
-        parts = dict(zip(identifiers, map_parallel("open", width, read, list(identifiers.values()))))
+        # In turn: pypaimon makes S3 clients as it goes, and each holds the GIL until no request is under way.
+        parts = {part: read(identifier) for part, identifier in identifiers.items()}
         self.names = {part: snapshot.name for part, (snapshot, _) in parts.items()}
         """Of the companions."""
         info, listed = _object(*parts["info"]), EpisodeTable(parts["episodes"][1], self.names["episodes"])
