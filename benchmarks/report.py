@@ -8,6 +8,7 @@ from xml.sax.saxutils import escape
 
 import datasets_speed
 import kernel
+import mixture
 import recordings
 import remote
 import training
@@ -108,6 +109,7 @@ def main():
     }
     sections |= {"scale": scale(sizes), "mixing": mixing(sizes)}
     sections |= training.tables(rows_of("training"))
+    sections["mixture"] = mixture.table(rows_of("mixture"))
     sections |= kernel.tables(rows_of("kernel"))
     s3, mcap = rows_of("remote"), rows_of("recordings")
     sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
