@@ -152,7 +152,7 @@ class Population:
 
 def _lowest(keys: NDArray[np.uint16], count: int) -> NDArray[np.bool_]:
     """Marks this many. Among equal keys, the earlier count as lower."""
-    bound = bisect_left(range(1 << 16), count, key=lambda key: np.count_nonzero(keys <= key))
+    bound = bisect_left(range(1 << 16), count, key=lambda key: int(np.count_nonzero(keys <= key)))
     is_low: NDArray[np.bool_] = keys < bound
     is_low[np.flatnonzero(keys == bound)[: count - np.count_nonzero(is_low)]] = True
     return is_low
