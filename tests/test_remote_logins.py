@@ -133,6 +133,14 @@ def test_a_server_and_its_keys_are_not_mixed_with_the_default_profile(plain):
     assert opened(endpoint=plain.url, key="given", secret=SECRET) and signer(plain) == ("given", "us-east-1")
 
 
+def test_given_keys_do_not_take_the_token_of_other_keys(plain, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "variable")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "its-token")
+    for key, token in (("given", None), ("variable", "its-token")):
+        assert opened(endpoint=plain.url, key=key, secret=SECRET) and signer(plain)[0] == key
+        assert plain.seen[-1].query.get("X-Amz-Security-Token") == token
+
+
 @pytest.mark.parametrize(
     ("config", "error", "text"),
     [

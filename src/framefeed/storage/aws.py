@@ -122,7 +122,14 @@ class AwsSettings:
         """None where obstore finds the credentials itself."""
         name, config, profile = f"s3://{self._bucket}", self._config, self._profile
         if self._has_keys:
-            return None
+            # obstore would add the variables' token to keys that it does not belong to.
+            is_other = config.get("access_key_id") not in (None, os.environ.get("AWS_ACCESS_KEY_ID"))
+            is_alone = "secret_access_key" in config and not {"session_token", "credential_provider"} & {
+                *config
+            }
+            return (
+                _GivenLogin(config) if is_other and is_alone and first_variable("AWS_SESSION_TOKEN") else None
+            )
         if self._named and self._found is None:
             raise AccessDeniedError(
                 f"{name}: ~/.aws has no profile {self._name!r}. Check its name, or run `aws configure`."
@@ -150,6 +157,17 @@ class AwsSettings:
         if importlib.util.find_spec("boto3") is None:
             raise UnavailableError(f"{name}: credentials from {source} need boto3. Run `pip install boto3`.")
         return _Boto3Login(self._chosen, self._name, source, self.certificates)
+
+
+class _GivenLogin(Login):
+    remedy = "Check the keys in storage_options, and what they may read."
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._keys = {key: config[key] for key in ("access_key_id", "secret_access_key")}
+
+    def _fresh(self) -> dict[str, Any]:
+        return self._keys | {"token": None}
 
 
 class _KeysLogin(Login):
