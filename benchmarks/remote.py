@@ -1,17 +1,23 @@
 """Reading from S3 with 30 ms added to every request, beside local disk and lerobot's two remote readers.
 
-python benchmarks/remote.py [act] [window] [first-batch]
+python benchmarks/remote.py [act] [window] [first-batch] [large] [--same-settings]
+
+With --same-settings, each peer keeps the setting that was its best in the stored results.
 """
 
+import compileall
 import gc
+import json
 import os
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,7 +25,7 @@ import datasets_speed
 import inputs
 import servers
 from datasets_speed import BATCH, Batches, batches_of, median, one_pass, options_of, our_dataset, summary
-from harness import Contender, in_rotation, save, shown, spread
+from harness import RESULTS, ROUNDS, Contender, in_rotation, save, shown, spread
 from support.datasets import episode_rows, write_meta
 from tables import markdown, seconds
 
@@ -37,11 +43,11 @@ PEER_SETTINGS = {
     ],
 }
 LOCAL, STAND_IN, SEAWEEDFS = "framefeed, local disk", "framefeed, stand-in", "framefeed, SeaweedFS"
-CAMERAS, VIDEO_FILES = 4, (200, 800)
+CAMERAS, VIDEO_FILES, EPISODE_ROWS = 4, (200, 800), 600
 PACKAGES = ["av", "obstore", "pycurl", "lerobot", "lancedb", "s3fs", "torchcodec", "torch"]
 
 
-def many_files(count, length=600):
+def many_files(count, length=EPISODE_ROWS):
     """A file for each episode and camera. The `count` videos are links to the G1 footage."""
 
     def build(root):
@@ -66,6 +72,7 @@ def many_files(count, length=600):
 
 def set_environment(state, variables):
     os.environ.update(variables)
+    warnings.filterwarnings("ignore", ".* frames after its last row")  # As the videos of `many_files` have.
 
 
 def close(state):
@@ -83,10 +90,10 @@ def reader_of(server):
         contender(close)
 
 
-def open_ours(state, workload, root):
+def open_ours(state, workload, root, cameras=None):
     import framefeed as ff
 
-    dataset, batches = ff.LeRobotDataset(root, **options_of(workload)), Batches()
+    dataset, batches = ff.LeRobotDataset(root, cameras=cameras, **options_of(workload)), Batches()
     state |= {"dataset": dataset, "batches": batches, "loader": dataset.to_dataloader(batch_sampler=batches)}
 
 
@@ -114,6 +121,10 @@ def bytes_read(state):
     return state["dataset"].counters.bytes_read
 
 
+def requests_made(state):
+    return state["dataset"].counters.read_requests if "dataset" in state else None
+
+
 def packet_bytes(state, workload, batches):
     """The size of the packets that these batches need: what a local reader reads when it merges no gap."""
     from framefeed.storage.local import LocalFile
@@ -127,8 +138,11 @@ def packet_bytes(state, workload, batches):
     return dataset.counters.bytes_read - before
 
 
-def tune(contender, name, workload):
+def tune(contender, name, workload, known=None):
     """Leave the peer open at its best setting. Each is warmed by a whole pass before it is timed."""
+    if known:
+        contender(open_peer, name, workload, known)
+        return known
     rates, settings = [], PEER_SETTINGS[name]
     for setting in settings:
         contender(open_peer, name, workload, setting)
@@ -141,13 +155,16 @@ def tune(contender, name, workload):
     return best
 
 
-def served_pass(contender, server, workload, seed):
-    before = server.cpu_s()
-    figures = contender(one_pass, batches_of(workload, seed))
-    return figures | {"server_cpu_ms_a_sample": (server.cpu_s() - before) * 1e3 / (workload.batches * BATCH)}
+def served_pass(contender, server, batches_for, seed):
+    batches, before, requests = batches_for(seed), server.cpu_s(), contender(requests_made)
+    figures, samples = contender(one_pass, batches), len(batches) * BATCH
+    figures["server_cpu_ms_a_sample"] = (server.cpu_s() - before) * 1e3 / samples
+    if requests is not None:
+        figures["requests_a_sample"] = (contender(requests_made) - requests) / samples
+    return figures
 
 
-def rates(workload):
+def rates(workload, stored):
     mp4, warm_up = {"g1-mp4": inputs.dataset("g1")}, batches_of(workload, 102)
     with ExitStack() as stack:
         stand_in = stack.enter_context(servers.stand_in(mp4 | {"g1-lance": inputs.lance("g1")}))
@@ -157,14 +174,15 @@ def rates(workload):
         notes = {who: {} for who in readers}
         for who, reader in readers.items():
             if who in PEER_SETTINGS:
-                notes[who]["setting"] = tune(reader, who, workload)
+                notes[who]["setting"] = tune(reader, who, workload, stored.get(who, {}).get("setting"))
             else:
                 reader(open_ours, workload, mp4["g1-mp4"] if who == LOCAL else "s3://g1-mp4")
             reader(checked_pass, workload, warm_up)
         with Contender() as counter:
             needed = counter(packet_bytes, workload, warm_up)
         notes[STAND_IN]["bytes_over_packets"] = round(readers[STAND_IN](bytes_read) / needed, 2)
-        runs = {who: partial(served_pass, readers[who], server_of[who], workload) for who in readers}
+        batches_for = partial(batches_of, workload)
+        runs = {who: partial(served_pass, readers[who], server_of[who], batches_for) for who in readers}
         return {who: summary(passes) | notes[who] for who, passes in in_rotation(runs).items()}
 
 
@@ -181,34 +199,64 @@ def wait_for_first_batch(state, url):
     return wait_s
 
 
+def first_wait_s(server, count, _):
+    with reader_of(server) as reader:
+        return reader(wait_for_first_batch, f"s3://many-{count}")
+
+
+def dataset_name(count):
+    return f"{CAMERAS} cameras, {count} video files"
+
+
 def first_batch():
     with servers.stand_in({f"many-{count}": many_files(count) for count in VIDEO_FILES}) as server:
+        waits = in_rotation({count: partial(first_wait_s, server, count) for count in VIDEO_FILES})
+    return {dataset_name(count): spread(each, 2) for count, each in waits.items()}
 
-        def run(count, _):
-            with reader_of(server) as reader:
-                return reader(wait_for_first_batch, f"s3://many-{count}")
 
-        waits = in_rotation({count: partial(run, count) for count in VIDEO_FILES})
-    return {f"{CAMERAS} cameras, {count} video files": spread(each, 2) for count, each in waits.items()}
+def large():
+    """`act` on one camera of a dataset whose frames lie too far apart to share requests."""
+    count, workload = VIDEO_FILES[0], WORKLOADS["act"]
+    root, url = many_files(count), f"s3://many-{count}"
+
+    def batches_for(seed):
+        order = np.random.default_rng(seed).permutation(count // CAMERAS * EPISODE_ROWS)
+        return order[: workload.batches * BATCH].reshape(-1, BATCH).tolist()
+
+    with ExitStack() as stack:
+        stand_in, weed = (
+            stack.enter_context(each({url[5:]: root})) for each in (servers.stand_in, servers.seaweedfs)
+        )
+        runs = {}
+        for who, server in {LOCAL: stand_in, STAND_IN: stand_in, SEAWEEDFS: weed}.items():
+            reader = stack.enter_context(reader_of(server))
+            reader(open_ours, workload, root if who == LOCAL else url, ["camera0"])
+            reader(one_pass, batches_for(102))
+            runs[who] = partial(served_pass, reader, server, batches_for)
+        rows = {who: summary(passes) for who, passes in in_rotation(runs).items()}
+        rows[SEAWEEDFS]["opening_s"] = spread([first_wait_s(weed, count, n) for n in range(ROUNDS)], 2)
+    return rows
 
 
 def rates_table(rows):
     cells, fetched = [], []
-    for name in filter(rows.__contains__, WORKLOADS):
+    for name in filter(rows.__contains__, [*WORKLOADS, "large"]):
         for who, row in rows[name].items():
             setting = (f"{key.replace('_', ' ')}: {value}" for key, value in row.get("setting", {}).items())
             cells.append(
                 [
-                    f"`{name}`",
+                    f"`{name}`" if name in WORKLOADS else "`act`, 30,000 frames",
                     f"lerobot {who}, stand-in ({', '.join(setting)})" if who in PEER_SETTINGS else who,
                     shown(row["samples_per_s"]),
                     f"{median(row) / median(rows[name][LOCAL]):.0%}",
                     f"{row['first_batch_ms']:,.0f}",
+                    row.get("requests_a_sample", "") if who != LOCAL else "",
                     f"{row['cpu_ms_a_sample']:.1f} + {row['server_cpu_ms_a_sample']:.1f}",
                 ]
             )
-        fetched.append(f"{rows[name][STAND_IN]['bytes_over_packets']:.2f}× for `{name}`")
-    header = ["Workload", "Reader", "Samples/s", "Of local", "A pass's first batch, ms"]
+        if name in WORKLOADS:
+            fetched.append(f"{rows[name][STAND_IN]['bytes_over_packets']:.2f}× for `{name}`")
+    header = ["Workload", "Reader", "Samples/s", "Of local", "A pass's first batch, ms", "Requests a sample"]
     return (
         f"{markdown([*header, 'CPU ms a sample, reader + server'], cells)}\n\n"
         "With empty caches, framefeed's first pass fetches this much beside the size of the packets that it\n"
@@ -217,19 +265,28 @@ def rates_table(rows):
 
 
 def first_batch_table(rows):
-    cells = [[name, seconds(wait_s)] for name, wait_s in rows.get("first-batch", {}).items()]
-    return markdown(["Dataset", "Seconds to the first batch"], cells)
+    cells = [[name, "stand-in", seconds(wait_s)] for name, wait_s in rows.get("first-batch", {}).items()]
+    if "large" in rows:
+        cells.append(
+            [dataset_name(VIDEO_FILES[0]), "SeaweedFS", seconds(rows["large"][SEAWEEDFS]["opening_s"])]
+        )
+    return markdown(["Dataset", "Server", "Seconds to the first batch"], cells)
 
 
 def main():
-    parts = {name: partial(rates, each) for name, each in WORKLOADS.items()} | {"first-batch": first_batch}
-    if unknown := set(sys.argv[1:]) - set(parts):
+    names = [name for name in sys.argv[1:] if name != "--same-settings"]
+    stored = json.loads((RESULTS / "remote.json").read_text())["rows"] if names != sys.argv[1:] else {}
+    parts = {name: partial(rates, each, stored.get(name, {})) for name, each in WORKLOADS.items()}
+    parts |= {"first-batch": first_batch, "large": large}
+    if unknown := set(names) - set(parts):
         sys.exit(f"There is no part called {unknown.pop()!r}. The parts are {', '.join(parts)}.")
     # Another endpoint, profile or token in the user's environment must not take a reader off loopback.
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ |= servers.CREDENTIALS
-    for name in sys.argv[1:] or parts:
+    # As an installation does. Where Python writes no bytecode, each helper would compile the source again.
+    compileall.compile_dir(inputs.REPOSITORY / "src", quiet=1)
+    for name in names or parts:
         begin = time.perf_counter()
         rows = save("remote", {name: parts[name]()}, PACKAGES)
         print(f"{name}: done in {time.perf_counter() - begin:.0f} s", file=sys.stderr)

@@ -20,6 +20,7 @@ CREDENTIALS = {
     "AWS_REGION": "us-east-1",
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_ALLOW_HTTP": "true",
+    "no_proxy": "127.0.0.1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 """The environment of both the servers and their readers."""
@@ -113,6 +114,7 @@ def seaweedfs(buckets):
         ports = dict(zip(names, _free_ports(len(names))))
         flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.raftHashicorp"]
         flags += ["-s3", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256"]
+        flags += ["-volume.max=64"]
         flags += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")]
         flags += [f"{name}={port}" for name, port in ports.items()]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
