@@ -21,6 +21,9 @@ from framefeed.lerobot.table import POLICY_INPUTS, Table
 def check_dataset(subject: LeRobotSubject, faults: Faults, decode: bool, progress: Progress) -> list[int]:
     """Gives the episodes that were checked."""
     meta = subject.meta
+    faulty = meta.episodes._faults if subject.episodes is None else {}  # Chosen ones have been opened.
+    for error in faulty.values():
+        faults.add(error)
     _check_metadata(meta, faults)
     if len(meta.episodes._faults) == len(meta.episodes):
         return sorted(meta.episodes._faults)
@@ -43,7 +46,7 @@ def check_dataset(subject: LeRobotSubject, faults: Faults, decode: bool, progres
         if rest and found and camera:
             with progress(key, int(found.selection.edges[-1])) as advance:
                 CameraCheck(subject, found, key, camera, faults, decode).run(advance)
-    return sorted({*table.selection.numbers.tolist(), *meta.episodes._faults})
+    return sorted({*table.selection.numbers.tolist(), *faulty})
 
 
 def _with_offsets(meta: Metadata, table: Table, camera: str, faults: Faults) -> Table | None:
@@ -66,7 +69,7 @@ def _without(meta: Metadata, table: Table, episodes: set[int | None], faults: Fa
 
 
 def _check_metadata(meta: Metadata, faults: Faults) -> None:
-    for error in (*meta.episodes._faults.values(), *stats_faults(meta)):
+    for error in stats_faults(meta):
         faults.add(error)
     for error in (*meta._wrong_totals("frames", "episodes", "tasks"), *meta.tasks._faults.values()):
         faults.add(error, stops_training=False)
@@ -88,7 +91,8 @@ def _check_data_files(meta: Metadata, table: Table, faults: Faults, progress: Pr
                 faults.add(error)
                 unreadable.add(error.episode)
             advance(len(slots))
-    if not (unreadable or meta.episodes._faults or table.places.joined):
+    is_whole = table.selection.asked is None
+    if is_whole and not (unreadable or table.places.joined):
         for error in _spare_rows(table):
             faults.add(error, stops_training=False)
     return unreadable

@@ -14,9 +14,16 @@ class Faults:
 
     def __init__(self, source: str, warned: Sequence[FramefeedError] = ()) -> None:
         self._source = source
+        self._episode: int | None = None
         self.warned = warned
         """What the readers have warned of so far."""
         self._found: dict[tuple[int | None, str | None, str], Fault] = {}
+
+    def of_episode(self, episode: int, file: str) -> "Faults":
+        """Adds to these, with this episode and file for a fault that names none."""
+        own = Faults(file, self.warned)
+        own._found, own._episode = self._found, episode
+        return own
 
     def add(
         self, error: FramefeedError, camera: str | None = None, episodes: Iterable[int] = (), **more: Any
@@ -25,7 +32,7 @@ class Faults:
         camera, cause = error.camera if camera is None else camera, error.detail
         kind, file = error.kind or "unreadable", error.file or self._source
         numbers: list[int | None] = [*episodes]
-        for episode in numbers or [error.episode]:
+        for episode in numbers or [self._episode if error.episode is None else error.episode]:
             fault = Fault(kind, episode, camera, file, cause, error.remedy or "", **more)
             self._found.setdefault((episode, camera, cause), fault)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -23,6 +23,8 @@ class Fault:
     """A tolerance that goes round it, with every row still on its own frame."""
     frames_by: str | None = None
     """It is "position" if that goes round it."""
+    dataset_index: int | None = None
+    """In a mixture, the source that has it."""
 
     @property
     def message(self) -> str:
@@ -31,17 +33,22 @@ class Fault:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `ff.check`. A video or a recording is one episode, numbered 0. Pickles."""
+    """The result of `ff.check`. Pickles.
+
+    A video or a recording is one episode, numbered 0. In a folder of videos, each is an episode.
+    """
 
     source: str
     kind: str
-    """Which it is: "dataset", "recording" or "video"."""
+    """Which it is: "dataset", "mixture", "recording", "video", or "videos" for a folder of them."""
     decoded: bool
     cameras: list[str]
     faults: list[Fault]
     safe_episodes: list[int]
     """Those that no fault stops, with these cameras and options."""
     unsafe_episodes: list[int]
+    sources: list["Report"] = field(default_factory=list)
+    """A mixture's, by `dataset_index`. They have its episodes: it has no numbers of its own for them."""
 
 
 class WayRound(NamedTuple):

@@ -22,7 +22,7 @@ from framefeed.errors import FramefeedError
 ERROR_STATUS = 2
 
 app = typer.Typer(
-    help="Inspect, check and train on LeRobot datasets, MCAP recordings and videos, local or remote.",
+    help="Inspect, check and train on datasets, mixtures, recordings and videos, local or remote.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

@@ -14,7 +14,7 @@ from framefeed.errors import MissingFileError, StorageError, counted
 from framefeed.storage.cache_home import cache_home
 
 # The home can be pointed at any folder, so only these parts of it count as ours.
-_SUBFOLDERS = {"bytes": "remote bytes", "indexes": "video indexes"}
+_SUBFOLDERS = {"bytes": "remote bytes", "indexes": "video indexes", "hub": "Hub links and notes"}
 
 
 def cache(

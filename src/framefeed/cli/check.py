@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -15,6 +16,8 @@ from framefeed.errors import counted, printable
 from framefeed.inspecting.words import spans
 
 _LINE_WIDTH = 100
+# The kinds that have several episodes, and what they call one.
+_UNITS = {"dataset": "episode", "videos": "video"}
 
 
 def check(
@@ -41,19 +44,21 @@ def check(
     )
     report = check_with()
     if as_json:
-        content = {
-            "source": report.source,
-            "kind": report.kind,
-            "decoded": decode,
-            "faults": _entries(report),
-        }
-        if report.kind == "dataset":
-            content |= {"safe_episodes": report.safe_episodes, "unsafe_episodes": report.unsafe_episodes}
-        print_json(content)
+        print_json(_content(report))
+    elif report.sources:
+        _print_mixture(report)
     else:
         _print(report, way_round(report, check_with) if report.kind == "dataset" else None)
     if report.faults:
         raise typer.Exit(1)
+
+
+def _content(report: Report) -> dict[str, Any]:
+    content: dict[str, Any] = {"source": report.source, "kind": report.kind, "decoded": report.decoded}
+    content["faults"] = _entries(report)
+    if report.kind in _UNITS:
+        content |= {"safe_episodes": report.safe_episodes, "unsafe_episodes": report.unsafe_episodes}
+    return content | ({"sources": list(map(_content, report.sources))} if report.sources else {})
 
 
 def _entries(report: Report) -> list[dict[str, Any]]:
@@ -71,36 +76,64 @@ def _entries(report: Report) -> list[dict[str, Any]]:
             "tolerance_s": fault.tolerance_s,
             "frames_by": fault.frames_by,
         }
-        key = fault.camera, entry["message"], fault.stops_training
+        entry |= {"dataset_index": fault.dataset_index} if report.sources else {}
+        key = fault.dataset_index, fault.camera, entry["message"], fault.stops_training
         episodes = entries.setdefault(key, entry)["episodes"]
         if fault.episode is not None:
             episodes.append(fault.episode)
-        elif fault.stops_training and report.kind == "dataset":
+        elif fault.stops_training and report.kind in _UNITS:
             episodes += report.unsafe_episodes
     return list(entries.values())
 
 
-def _print(report: Report, way: WayRound | None) -> None:
+def _print_mixture(report: Report) -> None:
+    for number, source in enumerate(report.sources):
+        say(f"Source {number}")
+        _print_faults(source)
+        _print_safe(source)
+        if source.safe_episodes and source.unsafe_episodes and source.kind == "dataset":
+            say(f"To keep to them, as a LeRobot or Paimon source can: episodes = {source.safe_episodes}")
+        say()
+    own = [fault for fault in report.faults if fault.dataset_index is None]
+    _print_faults(replace(report, faults=own), len(_entries(report)))
+    is_safe = not any(fault.stops_training for fault in report.faults)
+    say("Safe to train on: the whole mixture." if is_safe else "Not safe to train on as it stands.")
+
+
+def _print_faults(report: Report, count: int | None = None) -> None:
+    """`count` is of all, where some have been printed before."""
+    unit = _UNITS.get(report.kind, "episode")
     for entry in (entries := _entries(report)):
         episodes, camera = entry["episodes"], entry["camera"]
-        place = [f"episode{'s' * (len(episodes) > 1)} {spans(episodes)}"] if episodes else []
-        place += [f"camera {camera}"] if camera else []
+        place = [f"{unit}{'s' * (len(episodes) > 1)} {spans(episodes)}"] if episodes else []
+        place += [f"camera {camera}"] if camera and report.kind != "videos" else []
         harm = "" if entry["stops_training"] else " (does not stop a run)"
         _say_wrapped((", ".join(place) or report.kind) + harm)
-        _say_wrapped(entry["message"].replace(f"{report.source}/", ""), "    ")
+        is_named = report.kind != "videos" or len(episodes) != 1 or entry["file"] in entry["message"]
+        message = entry["message"] if is_named else f"{entry['file']}: {entry['message']}"
+        _say_wrapped(message.replace(f"{report.source}/", ""), "    ")
     if entries:
         say()
+    count = len(entries) if count is None else count
     depth = "decoding every frame" if report.decoded else "from the indexes; --decode checks the pictures too"
-    _say_wrapped(f"{report.source}: {counted(len(entries), 'fault') if entries else 'no faults'} ({depth}).")
-    if report.kind != "dataset":
-        return
-    safe, unsafe = report.safe_episodes, report.unsafe_episodes
+    _say_wrapped(f"{report.source}: {counted(count, 'fault') if count else 'no faults'} ({depth}).")
+
+
+def _print_safe(report: Report) -> None:
+    safe, unsafe, unit = report.safe_episodes, report.unsafe_episodes, _UNITS.get(report.kind, "episode")
     if not safe:
-        say("Safe to train on: no episode.")
+        say(f"Safe to train on: no {unit}.")
     elif not unsafe:
-        _say_wrapped(f"Safe to train on: every episode, {spans(safe)}.")
+        _say_wrapped(f"Safe to train on: every {unit}, {spans(safe)}.")
     else:
-        _say_wrapped(f"Safe to train on: {len(safe):,} of {len(safe + unsafe):,} episodes, {spans(safe)}.")
+        _say_wrapped(f"Safe to train on: {len(safe):,} of {len(safe + unsafe):,} {unit}s, {spans(safe)}.")
+
+
+def _print(report: Report, way: WayRound | None) -> None:
+    _print_faults(report)
+    if report.kind in _UNITS:
+        _print_safe(report)
+    if report.kind == "dataset" and report.safe_episodes and (unsafe := report.unsafe_episodes):
         say(f"For framefeed train: --dataset.exclude_episodes='[{','.join(map(str, unsafe))}]'")
     if way:
         flags = [f"--camera={shlex.quote(camera)}" for camera in way.cameras or []]

@@ -19,7 +19,8 @@ def frames(
     indices: Annotated[
         str | None, typer.Option(metavar="LIST", help="Export these frames, such as 0,5,10:50:2.")
     ] = None,
-    episode: Annotated[int | None, typer.Option(help="A dataset's episode. Default: the first.")] = None,
+    episode: options.EpisodeOption = None,
+    dataset_index: options.DatasetIndex = None,
     image_format: Annotated[ImageFormat, typer.Option("--format")] = ImageFormat.png,
     quality: Annotated[int, typer.Option(min=1, max=100, help="Of JPEG.")] = 95,
     camera: options.Cameras = None,
@@ -36,7 +37,7 @@ def frames(
     asked = [] if indices is None else options.parse_indices(indices)
     subject = open_subject(source, options.reading(camera, storage_option, revision, frames_by, tolerance_s))
     manifest, count = export_frames(
-        subject,
+        subject.part(dataset_index),
         episode,
         fps,
         asked,

@@ -15,8 +15,17 @@ from framefeed.lerobot.videos import Matching
 from framefeed.pixels.presets import LEROBOT, PRESETS
 
 SourceArgument = Annotated[
-    str, typer.Argument(help="A LeRobot dataset, an MCAP recording or a video: a path, a URL or a Hub id.")
+    str,
+    typer.Argument(
+        help="A LeRobot or Lance dataset, a Paimon table, a mixture's TOML file, an MCAP file, a rosbag2 "
+        "folder, a video or a folder of videos: a path, a URL or a Hub id."
+    ),
 ]
+EpisodeOption = Annotated[
+    int | None,
+    typer.Option("--episode", help="A dataset's episode, or a folder's video. Default: the first."),
+]
+DatasetIndex = Annotated[int | None, typer.Option(min=0, help="Only this source of a mixture, from 0.")]
 Cameras = Annotated[
     list[str] | None, typer.Option("--camera", metavar="NAME", help="Only this camera. May be repeated.")
 ]
@@ -24,7 +33,7 @@ StorageOptions = Annotated[
     list[str] | None,
     typer.Option("--storage-option", metavar="KEY=VALUE", help="For remote storage. May be repeated."),
 ]
-Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag or commit.")]
+Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag or commit, or a Paimon tag.")]
 Tolerance = Annotated[
     float, typer.Option("--tolerance-s", min=0, help="How far a frame may be from its row's time.")
 ]

@@ -18,7 +18,8 @@ MAX_COLUMNS = 256
 def show(
     source: options.SourceArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The PNG to write.")] = Path("sheet.png"),
-    episode: Annotated[int | None, typer.Option(help="A dataset's episode. Default: the first.")] = None,
+    episode: options.EpisodeOption = None,
+    dataset_index: options.DatasetIndex = None,
     count: Annotated[
         int | None, typer.Option(min=1, max=MAX_COLUMNS, help="Frames, spread evenly: 6. Or draws: 11.")
     ] = None,
@@ -54,7 +55,7 @@ def show(
     )
     subject = open_subject(source, options.reading(camera, storage_option, revision, frames_by, tolerance_s))
     shown = write_sheet(
-        subject,
+        subject.part(dataset_index),
         output,
         episode=episode,
         count=count or (11 if preset else 6),

@@ -1,16 +1,23 @@
 """`framefeed train`: lerobot's trainer on our reader."""
 
+import os
+import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from framefeed.cli import options
+from framefeed.errors import BadValueError
 from framefeed.pixels.presets import LEROBOT, preset_of
 from framefeed.training import trainer
 
 
 def train(
     context: typer.Context,
+    mixture: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Train on the sources that this TOML file describes.")
+    ] = None,
     cache: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Keep decoded frames: a size such as 8GiB, or auto.")
     ] = None,
@@ -40,6 +47,17 @@ def train(
         "decode_parallelism": decode_parallelism,
     }
     tolerance = [] if tolerance_s is None else [f"--tolerance_s={tolerance_s}"]
-    trainer.train(
-        context.args + tolerance, reader_options, None if augment is None else preset, augment == LEROBOT
-    )
+    arguments = [*context.args, *tolerance, *([] if mixture is None else _as_dataset(mixture, context.args))]
+    trainer.train(arguments, reader_options, None if augment is None else preset, augment == LEROBOT)
+
+
+def _as_dataset(mixture: Path, arguments: list[str]) -> list[str]:
+    """As the trainer's own flags, which a checkpoint records. The id is only a label."""
+    given = {each.partition("=")[0] for each in arguments}
+    if "--dataset.root" in given:
+        raise BadValueError("--mixture and --dataset.root each say what to train on. Leave one out.")
+    if mixture.suffix.lower() != ".toml":
+        raise BadValueError(f"--mixture takes a TOML file whose name ends in .toml, unlike {mixture}.")
+    label = re.sub(r"[^A-Za-z0-9]+", "-", f"mixture {mixture.stem}").strip("-")
+    named = [] if "--dataset.repo_id" in given else [f"--dataset.repo_id={label}"]
+    return [f"--dataset.root={os.path.abspath(os.path.expanduser(mixture))}", *named]

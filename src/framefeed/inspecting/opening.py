@@ -1,34 +1,103 @@
 """From what the user typed to the subject of its kind."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
-from framefeed.errors import BadTypeError, BadValueError, MissingFileError
+from framefeed.clips.listing import SUFFIXES, list_videos
+from framefeed.errors import BadTypeError, BadValueError, FramefeedError, MissingFileError, StorageError
 from framefeed.inspecting.kinds.files import RecordingSubject, VideoSubject
 from framefeed.inspecting.kinds.lerobot import LeRobotSubject
+from framefeed.inspecting.kinds.mixture import MixtureSubject
+from framefeed.inspecting.kinds.samples import SamplesSubject
+from framefeed.inspecting.kinds.videos import VideosSubject
 from framefeed.inspecting.subject import Reading, Subject
 from framefeed.lerobot.dataset import LeRobotDataset
 from framefeed.lerobot.locate import Address
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.modality import chosen_names
-from framefeed.storage.locations import open_source
-from framefeed.storage.source import ByteSpan, Location, SourceFile
+from framefeed.paimon.dataset import PaimonDataset
+from framefeed.paimon.warehouse import is_paimon_table
+from framefeed.recording.bags import is_bag
+from framefeed.storage.locations import open_folder, open_source
+from framefeed.storage.source import Access, ByteSpan, Location, SourceFile
+from framefeed.storage.urls import scheme_of
 
 _FILE_SUFFIXES = (
-    *(".mcap", ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"),
-    *(".ts", ".mts", ".m2ts", ".h264", ".264", ".h265", ".265", ".hevc"),
+    ".mcap",
+    *SUFFIXES,
     *(".h5", ".hdf5", ".tfrecord", ".bag", ".db3", ".zstd"),  # So that they are refused by name.
 )
 
 
 def open_subject(location: Location, reading: Reading) -> Subject:
     place = _absolute_if_folder(location)
+    if isinstance(place, str) and is_mixture(place):
+        return MixtureSubject(place, reading)
     if isinstance(place, ByteSpan) or _is_file(place):
         return _of_file(location, reading)
-    return _of_lerobot(place, reading)
+    try:
+        return _of_lerobot(place, reading)
+    except StorageError as error:
+        url = place if ":/" in place or os.path.isabs(place) else Address(place).hub_url
+        if error.kind not in ("missing_file", "wrong_format") or not url:
+            raise
+        if (kind := kind_of_folder(url, reading.access, reading.revision)) is None:
+            raise
+    return _OF_FOLDER[kind](url, reading)
+
+
+def is_mixture(location: str) -> bool:
+    return _suffix(location) == ".toml" and not os.path.isdir(os.path.expanduser(location))
+
+
+def kind_of_folder(location: str, access: Access, revision: str | None = None) -> str | None:
+    """A key of `_OF_FOLDER`. None for a LeRobot dataset, whole or not, and for anything else."""
+    with suppress(FramefeedError):
+        folder = open_folder(location, access, revision=revision if scheme_of(location) == "hf" else None)
+        with suppress(MissingFileError):
+            folder.open("meta/info.json")
+            return None
+        if is_paimon_table(folder):
+            return "paimon"
+        if is_bag(folder):
+            return "recording"
+        # The videos of a dataset that has lost its metadata must not pass for a sound folder of videos.
+        names = folder.first_files()
+        if not any(
+            name.endswith((".parquet", "meta/info.json")) or name.startswith("meta/") for name in names
+        ):
+            return "videos" if any(name.lower().endswith(SUFFIXES) for name in names) else None
+    return None
+
+
+def _of_paimon(location: str, reading: Reading) -> Subject:
+    """Its tag stands for a revision."""
+    options: dict[str, Any] = {
+        "cameras": reading.cameras,
+        "tolerance_s": reading.matching.tolerance_s,
+    } | reading.options
+    opener = partial(PaimonDataset, location, reading.revision, **options)
+    meta = opener(array_type="numpy").meta
+    subject = SamplesSubject(str(meta.root), "Paimon", meta, opener, meta.camera_keys, reading)
+    subject.noun = "Paimon table"
+    subject.refuse_frames_by()
+    return subject
+
+
+def _of_videos(location: str, reading: Reading) -> Subject:
+    return VideosSubject(location, list_videos(location, reading.access), reading)
+
+
+_OF_FOLDER: dict[str, Callable[[str, Reading], Subject]] = {
+    "paimon": _of_paimon,
+    "recording": RecordingSubject,
+    "videos": _of_videos,
+}
 
 
 def _of_file(location: Location, reading: Reading) -> Subject:
@@ -46,7 +115,8 @@ def _of_lerobot(location: str, reading: Reading) -> Subject:
     cameras = chosen_names(folder, meta.features, reading.cameras, None)[0]
     meta._choose_cameras(cameras)
     options: dict[str, Any] = reading.options | reading.matching._asdict() | {"revision": reading.revision}
-    return LeRobotSubject(meta, partial(LeRobotDataset, location, cameras=cameras, **options), reading)
+    opener = partial(LeRobotDataset, location, cameras=cameras, **options)
+    return LeRobotSubject(meta, opener, meta.camera_keys, reading)
 
 
 def _absolute_if_folder(location: Location) -> str | ByteSpan:

@@ -38,7 +38,7 @@ def measure_lerobot(subject: Subject, settings: Settings) -> dict[str, Any]:
         return {"skipped": "it finds frames only by time"}
     if len({settings.preset.of_camera(key) for key in subject.cameras}) > 1:
         return {"skipped": "it cannot give each camera transforms of its own"}
-    steps = windows(subject.meta, subject.cameras, settings.window, settings.actions)
+    steps = windows(subject.meta.features, subject.cameras, settings.window, settings.actions)
     offsets_s = {key: [step / subject.meta.fps for step in each] for key, each in steps.items()}
     options = {"delta_timestamps": offsets_s, "tolerance_s": subject.matching.tolerance_s}
     task = json.dumps([subject.name, asdict(settings), options, subject.cameras[0]])

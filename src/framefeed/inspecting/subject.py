@@ -16,7 +16,7 @@ from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.engine.index import Stream
-from framefeed.errors import BadValueError, FramefeedError, counted
+from framefeed.errors import BadValueError, counted
 from framefeed.inspecting.reels import Reel
 from framefeed.lerobot.videos import Matching
 from framefeed.loading.dataset import SampleDataset
@@ -71,13 +71,17 @@ class Scene(NamedTuple):
     """The sample that was asked for, as a frame of the first reel."""
 
 
-class Part(NamedTuple):
+class Part(ABC):
     """One source of a mixture."""
 
     name: str
-    subject: "Subject | FramefeedError"
-    """Or why it cannot be opened."""
-    facts: dict[str, Any]
+    rename: Mapping[str, str]
+    """From its keys to the mixture's, where they differ."""
+
+    @property
+    @abstractmethod
+    def subject(self) -> "Subject":
+        """Opens it, or raises."""
 
 
 class Subject(ABC):
@@ -88,12 +92,25 @@ class Subject(ABC):
     noun: str
     """What messages call it."""
     parts: Sequence[Part] = ()
-    refusal: FramefeedError | None = None
-    """Why its parts cannot be read together."""
+    cameras: list[str]
 
-    def __init__(self, name: str, cameras: list[str], reading: Reading) -> None:
-        self.name, self.cameras, self.reading = name, cameras, reading
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self.reading = name, reading
         self.engine = Engine(reading.decode_parallelism, Counters())
+
+    def shares(self) -> list[float]:
+        """Each part's, of the samples. It raises if they cannot be read together."""
+        return []
+
+    def part(self, number: int | None) -> "Subject":
+        """That source of a mixture, or else the whole."""
+        if number is None:
+            return self
+        if not self.parts:
+            self.refuse("--dataset-index", number, "mixtures")
+        if number >= len(self.parts):
+            raise BadValueError(f"{self.name} has no source {number}. It has 0 to {len(self.parts) - 1}.")
+        return self.parts[number].subject
 
     def facts(self) -> dict[str, Any]:
         return {}
@@ -140,6 +157,9 @@ class Subject(ABC):
 
     def refuse_lerobots_options(self) -> None:
         self.refuse("A revision", self.reading.revision, "LeRobot datasets")
+        self.refuse_frames_by()
+
+    def refuse_frames_by(self) -> None:
         frames_by = self.reading.matching.frames_by
         self.refuse("frames_by", None if frames_by == "time" else frames_by, "LeRobot datasets")
 
@@ -171,6 +191,11 @@ def samples_of(dataset: SampleDataset) -> Samples:
 
 def stream_of(video: Video) -> TimedStream:
     return video._stream
+
+
+def rows_of(dataset: SampleDataset, samples: IntArray) -> IntArray:
+    """Those of its source that these sample numbers mean, in the first epoch."""
+    return dataset._population.rows(samples)
 
 
 def spread(count: int, most: int | None) -> IntArray:

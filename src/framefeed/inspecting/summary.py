@@ -45,17 +45,21 @@ def _with_parts(
     subject: Subject, report: dict[str, Any], all_files: bool, progress: Progress
 ) -> tuple[dict[str, Any], dict[str, FramefeedError]]:
     sources: list[dict[str, Any]] = []
-    errors = {}
-    for number, (name, part, facts) in enumerate(subject.parts):
-        if isinstance(part, FramefeedError):
-            sources.append({"source": name, "headline": "cannot be opened", "cameras": {}} | facts)
-            errors[str(number)] = part.within(f"Source {number}")
-            continue
-        found, failed = summarise(part, all_files, progress)
-        sources.append(found | facts)
-        errors |= {f"{number}: {key}": error.within(f"Source {number}") for key, error in failed.items()}
-    if subject.refusal and not errors:
-        errors["mixture"] = subject.refusal
+    errors: dict[str, FramefeedError] = {}
+    for number, part in enumerate(subject.parts):
+        try:
+            found, failed = summarise(part.subject, all_files, progress)
+        except FramefeedError as error:
+            found, failed = {"source": part.name, "headline": "cannot be opened", "cameras": {}}, {"": error}
+        sources.append({"dataset_index": number, "share": None, "rename": dict(part.rename)} | found)
+        errors |= {
+            f"{number}: {key}".strip(": "): each.within(f"Source {number}") for key, each in failed.items()
+        }
+    try:
+        for source, share in zip(sources, subject.shares()):
+            source["share"] = share
+    except FramefeedError as error:
+        errors = errors or {"mixture": error}
     cost = None if errors else round(sum(each["share"] * each["pictures_per_sample"] for each in sources), 2)
     return report | {"cameras": {}, "sources": sources, "pictures_per_sample": cost}, errors
 

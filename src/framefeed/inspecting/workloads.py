@@ -17,7 +17,7 @@ from framefeed.engine.read import Request
 from framefeed.errors import UnavailableError
 from framefeed.inspecting.kinds.files import FileSubject
 from framefeed.inspecting.probe import decodable
-from framefeed.inspecting.subject import Subject, Trainable, samples_of
+from framefeed.inspecting.subject import Subject, Trainable, rows_of, samples_of
 from framefeed.inspecting.words import byte_size
 from framefeed.loading.dataset import SampleDataset
 from framefeed.loading.picks import Picks
@@ -116,7 +116,7 @@ class DatasetWorkload(Workload):
         return self._read(self._dataset)
 
     def requests(self, engine: Engine) -> list[Request]:
-        rows = self._some_rows(self._settings.batch_size)
+        rows = rows_of(self._dataset, self._some_samples(self._settings.batch_size))
         return [
             request
             for each in samples_of(self._dataset).gather(rows)[1]
@@ -125,7 +125,7 @@ class DatasetWorkload(Workload):
             )
         ]
 
-    def _some_rows(self, count: int) -> IntArray:
+    def _some_samples(self, count: int) -> IntArray:
         return self._random.choice(len(self._dataset), min(count, len(self._dataset)), replace=False)
 
     def trials(self) -> list[Callable[[], Trial]]:
@@ -156,13 +156,13 @@ class DatasetWorkload(Workload):
         room = available_memory() // 2
         budget = min(_TRIAL_CACHE_BYTES, room // 2)
         # Frames on the way to a target are kept too, so most of the budget is left for them.
-        rows = self._some_rows(max(1, min(8 * settings.batch_size, int(budget / sample_bytes / 4))))
-        dataset = self._open(cache=budget)
-        sampler = np.resize(rows, max(len(rows), 64 * settings.batch_size)).tolist()
-        for _ in dataset.to_dataloader(settings.batch_size, sampler=rows.tolist()):
+        count = max(1, min(8 * settings.batch_size, int(budget / sample_bytes / 4)))
+        dataset = self._open(cache=budget).select(self._some_samples(count))
+        sampler = np.resize(np.arange(len(dataset)), max(len(dataset), 64 * settings.batch_size)).tolist()
+        for _ in dataset.to_dataloader(settings.batch_size):
             pass
         warm = samples_per_s(self._read(dataset, sampler=sampler), settings.seconds)
-        needed = len(dataset) * self._cached_bytes()
+        needed = int(samples_of(dataset).source.edges[-1]) * self._cached_bytes()
         if needed <= room:
             return Trial('cache="auto"', warm, f"{byte_size(needed)} of memory; after the first epoch")
         share, cold = room / needed, samples_per_s(self.batches(), settings.seconds / 2)

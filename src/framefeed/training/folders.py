@@ -21,6 +21,7 @@ from framefeed.lerobot.source import is_channels_first
 from framefeed.pixels.presets import Preset
 from framefeed.training.patching import lerobot_module, replaced
 from framefeed.training.side_files import goes_by_position, local_root, rows_for_groot
+from framefeed.training.statistics import complete_stats
 
 _PLACE = ("root", "revision", "repo_type", "storage_options", "subfolder")
 
@@ -82,6 +83,7 @@ def folder_datasets(
         replaced(source, **settings),
     ):
         training, evaluation = factory.make_train_eval_datasets(config)
+    complete_stats(config, training)
     return training, evaluation
 
 

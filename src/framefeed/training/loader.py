@@ -7,8 +7,23 @@ sampler holds the order, the resumed position and the sharding, so only the read
 from collections.abc import Iterator
 from typing import Any
 
+from framefeed.errors import UnavailableError
 from framefeed.loading.dataset import SampleDataset
 from framefeed.loading.loader import Loader
+
+
+class Served:
+    """A dataset of ours, behind the attributes that the trainer asks for."""
+
+    def __init__(self, dataset: SampleDataset) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        """torch wants it. A mixture's epoch is only known to our loader, so nothing else may read."""
+        raise UnavailableError("This lerobot reads the dataset past its DataLoader, which is not supported.")
 
 
 class _Rows:
@@ -51,6 +66,7 @@ def take_over(prepared: Any, seed: int) -> Loader | None:
     while isinstance(dataset, torch.utils.data.Subset):
         subsets.append(dataset)
         dataset = dataset.dataset
+    dataset = dataset.dataset if isinstance(dataset, Served) else dataset
     if not isinstance(dataset, SampleDataset):
         return None
     options: dict[str, Any] = {

@@ -12,11 +12,16 @@ from dataclasses import replace
 from typing import Any
 
 from framefeed.errors import BadValueError, FramefeedError, printable
+from framefeed.inspecting.opening import is_mixture, kind_of_folder
 from framefeed.loading.ranks import rank_and_world_size
+from framefeed.mixing.file import MixtureFile, SourceEntry, read_mixture_file
 from framefeed.pixels.presets import Preset
+from framefeed.storage.source import Access
+from framefeed.storage.urls import shown
 from framefeed.training.augment import augment_of
 from framefeed.training.folders import folder_datasets
 from framefeed.training.loader import take_over
+from framefeed.training.mixtures import mixture_datasets
 from framefeed.training.patching import lerobot_module, replaced
 
 
@@ -40,7 +45,10 @@ def train(
                 "with a full shuffle. Leave the flag out."
             )
         chosen = _chosen_preset(config.dataset.image_transforms, preset, takes_settings)
-        training, evaluation = folder_datasets(config, reader_options, chosen, run)
+        if file := _as_mixture(config.dataset):
+            training, evaluation = mixture_datasets(config, file, reader_options, chosen, run)
+        else:
+            training, evaluation = folder_datasets(config, reader_options, chosen, run)
         _warn_of_other_sizes(config, training.meta)
         return training, evaluation
 
@@ -65,6 +73,27 @@ def train(
         replaced(sys, argv=["framefeed train", *arguments]),
     ):
         script.main()
+
+
+def _as_mixture(source: Any) -> MixtureFile | None:
+    """None if the trainer's --dataset flags are for a LeRobot dataset."""
+    if not (root := source.root) or (source.subfolder and not is_mixture(root)):
+        return None
+    if is_mixture(root):
+        return read_mixture_file(root)
+    kind = kind_of_folder(root, Access(storage_options=source.storage_options), source.revision)
+    if kind == "paimon":
+        return MixtureFile(
+            shown(root), {}, [SourceEntry(kind, root, {"tag_name": source.revision}, {}, None)]
+        )
+    if kind == "recording" or shown(root).lower().endswith(".mcap"):
+        raise BadValueError(
+            f"{shown(root)} is a recording, which does not say which of its topics are the actions.",
+            remedy="Describe it as a [[source]] in a TOML file, and pass that as --mixture.",
+        )
+    if kind == "videos":
+        raise BadValueError(f"{shown(root)} is a folder of videos, and has no actions to learn from.")
+    return None
 
 
 def _chosen_preset(transforms: Any, preset: Preset | None, takes_settings: bool) -> Preset | None:

@@ -22,7 +22,8 @@ def rate_of(stream: TimedStream) -> float | None:
 
 class FileSubject(Subject):
     def __init__(self, name: str, available: list[str], reading: Reading) -> None:
-        super().__init__(name, list(chosen_cameras(reading.cameras, available, name)), reading)
+        super().__init__(name, reading)
+        self.cameras = chosen_cameras(reading.cameras, available, name)
         self.refuse_lerobots_options()
 
     @abstractmethod

@@ -19,16 +19,21 @@ from framefeed.loading.samples import Samples
 
 
 class LeRobotSubject(SamplesSubject):
-    """`meta` has the chosen cameras, and `episodes` are those chosen, if not all."""
+    """`episodes` are those chosen, if not all."""
 
     meta: Metadata
 
     def __init__(
-        self, meta: Metadata, opener: Opener, reading: Reading, episodes: Sequence[int] | None = None
+        self,
+        meta: Metadata,
+        opener: Opener,
+        cameras: list[str],
+        reading: Reading,
+        episodes: Sequence[int] | None = None,
     ) -> None:
         form = f"LeRobot {meta.info['codebase_version']}" + " in Lance" * (meta.storage_format == "lance")
-        super().__init__(meta._folder.name, form, meta, opener, meta.camera_keys, reading)
-        self.matching, self._episodes = reading.matching, episodes
+        super().__init__(meta._folder.name, form, meta, opener, cameras, reading)
+        self.matching, self.episodes = reading.matching, episodes
 
     @cached_property
     def selection(self) -> Selection:
@@ -37,7 +42,7 @@ class LeRobotSubject(SamplesSubject):
         usable = (
             [each for each in self.meta.episodes["episode_index"] if each not in faulty] if faulty else []
         )
-        return Selection(self.meta, self._episodes or usable or None, None)
+        return Selection(self.meta, self.episodes or usable or None, None)
 
     @property
     def edges(self) -> IntArray:
@@ -56,7 +61,7 @@ class LeRobotSubject(SamplesSubject):
         return Table(self.meta, self.selection)
 
     def facts(self) -> dict[str, Any]:
-        episodes = len(self._episodes) if self._episodes else self.meta.total_episodes
+        episodes = len(self.episodes) if self.episodes else self.meta.total_episodes
         return super().facts() | {"format": self.meta.info["codebase_version"], "episodes": episodes}
 
     def footage(self, camera: str, most_files: int | None) -> Footage:

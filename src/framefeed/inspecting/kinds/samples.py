@@ -1,6 +1,6 @@
 """Any dataset, by the source protocol alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -27,9 +27,9 @@ AS_STORED: dict[str, Any] = {
 PLAIN: dict[str, Any] = {"array_type": "numpy", "return_uint8": True, "cache": None, "cache_dir": None}
 
 
-def windows(meta: Any, cameras: list[str], window: int, actions: int) -> dict[str, range]:
+def windows(keys: Collection[Any], cameras: list[str], window: int, actions: int) -> dict[str, range]:
     steps = dict.fromkeys(cameras, range(1 - window, 1))
-    return steps | ({"action": range(actions)} if "action" in meta.features else {})
+    return steps | ({"action": range(actions)} if "action" in keys else {})
 
 
 class SamplesSubject(Trainable):
@@ -40,8 +40,8 @@ class SamplesSubject(Trainable):
     def __init__(
         self, name: str, form: str, meta: Any, opener: Opener, cameras: list[str], reading: Reading
     ) -> None:
-        super().__init__(name, cameras, reading)
-        self.form, self.meta, self._open = form, meta, opener
+        super().__init__(name, reading)
+        self.form, self.meta, self._open, self.cameras = form, meta, opener, cameras
 
     @cached_property
     def samples(self) -> Samples:
@@ -60,15 +60,21 @@ class SamplesSubject(Trainable):
         return [key for key in self.cameras if key not in self.meta.depth_keys]
 
     def dataset(self, window: int, actions: int, **options: Any) -> SampleDataset:
-        return self._open(**(PLAIN | options), delta_steps=windows(self.meta, self.cameras, window, actions))
+        return self._open(
+            **(PLAIN | options), delta_steps=windows(self.meta.features, self.cameras, window, actions)
+        )
 
     def facts(self) -> dict[str, Any]:
         facts = {"format": self.form, "fps": self.meta.fps, "episodes": len(np.unique(self.episode_numbers))}
-        return facts | {"samples": int(self.edges[-1]), "tasks": self.meta.total_tasks}
+        return facts | {"samples": int(self.edges[-1]), "tasks": getattr(self.meta, "total_tasks", None)}
 
     def headline(self) -> str:
         facts = self.facts()
-        counts = (counted(facts[f"{noun}s"], noun) for noun in ("episode", "sample", "task"))
+        counts = (
+            counted(facts[f"{noun}s"], noun)
+            for noun in ("episode", "sample", "task")
+            if facts[f"{noun}s"] is not None
+        )
         return ", ".join([self.form, *counts])
 
     def footage(self, camera: str, most_files: int | None) -> Footage:
@@ -101,7 +107,9 @@ class SamplesSubject(Trainable):
         rows = _rows_of(episode, source.episode_numbers, source.edges)
         with errors_at(episode):
             source.load(np.unique(samples.episodes_of(rows)))
-            times_s = np.array(source.column("timestamp", rows), np.float64)
+            is_timed = "timestamp" in source.column_keys
+            stored = source.column("timestamp", rows) if is_timed else np.arange(len(rows)) / self.meta.fps
+            times_s = np.array(stored, np.float64)
             tasks = "; ".join(self._tasks(samples, episode, rows))
         times_ns = np.rint(np.nan_to_num(times_s).clip(-4e9, 4e9) * 1e9).astype(np.int64)
         reels = [source_reel(self.engine, samples, key, rows, times_ns) for key in self.cameras]
