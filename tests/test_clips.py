@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
+from framefeed.clips.catalogue import Facts
 from support.media import oracle, painted_numbers, write_video
 from support.object_server import Fault
 from support.recordings import make_recording
@@ -22,6 +23,7 @@ from test_video_claims import with_a_packet_that_shows_nothing
 
 NAMES = ("a.mp4", "b/c.MKV", "b/d/e.mov", "f.ts")
 LENGTHS = (30, 17, 24, 12)
+PLAIN = {"array_type": "numpy", "return_uint8": True}
 
 
 def numbered(path, video, length, **options):
@@ -49,7 +51,7 @@ def copied(folder, tmp_path):
 
 
 def clips(videos, clip_len=4, stride=2, **options):
-    return ff.ClipDataset(videos, clip_len, stride, **{"array_type": "numpy", "return_uint8": True} | options)
+    return ff.ClipDataset(videos, clip_len, stride, **PLAIN | options)
 
 
 def checked(batches):
@@ -94,7 +96,7 @@ def test_the_defaults_give_tensors_from_0_to_1(tmp_path, torch):
 
 
 @pytest.mark.parametrize("step", [1, 3])
-@pytest.mark.parametrize("shuffle", [True])
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_shuffles_ranks_and_resuming(folder, anywhere, shuffle, step):
     dataset = clips(folder, step=step)
     ranks = [checked(dataset.to_dataloader(4, shuffle, rank=rank, world_size=2)) for rank in range(2)]
@@ -110,7 +112,7 @@ def test_shuffles_ranks_and_resuming(folder, anywhere, shuffle, step):
 
 def test_a_block_shuffle_and_a_cache_decode_each_frame_once(folder):
     dataset, cached = clips(folder), clips(folder, cache="16MiB")
-    checked(dataset.to_dataloader(128))
+    checked(dataset.to_dataloader(4, "blocks", pool_blocks=1))
     for _ in range(2):
         checked(cached.to_dataloader(4, True))
     assert dataset.counters.packets_decoded <= sum(LENGTHS) >= cached.counters.packets_decoded > 0
@@ -189,8 +191,29 @@ def test_unlike_sizes_and_rates(tmp_path):
     with pytest.raises(ff.FramefeedError, match=r"cannot share one array.*image_size"):
         next(iter(dataset.to_dataloader(8, on_error="skip")))
     for options in ({}, {"cache": "8MiB"}, {"augment": ff.Augment(brightness=0.01)}):
-        loader = clips(tmp_path, image_size=(32, 48), **options).to_dataloader(8, True)
+        loader = clips(tmp_path, image_size=(32, 48), **options).to_dataloader(8, "blocks")
         assert sorted(checked(loader)) == every_clip(lengths=(8, 12))
+
+
+def test_a_video_of_the_size_to_which_augment_shrinks_the_others_keeps_its_aspect(tmp_path):
+    numbered(tmp_path / "a.mp4", 0, 3, size=(384, 512)), numbered(tmp_path / "b.mp4", 1, 1, size=(192, 192))
+    look = {"image_size": (64, 64), "letterbox": True, "augment": ff.Augment(hue=(0.1, 0.1))}
+    together, alone = (clips(videos, 1, **look)[-1]["video"] for videos in (tmp_path, tmp_path / "b.mp4"))
+    np.testing.assert_array_equal(together, alone)
+
+
+def test_in_a_mixture(folder, painted, tmp_path):
+    robot = ff.LeRobotDataset(painted, cameras=["cam"], delta_steps={"cam": range(4)}, **PLAIN)
+    mixture = ff.Mixture([clips(folder, step=2), robot], rename=[{}, {"cam": "video"}])
+    for shuffle in (True, "blocks"):
+        found = []
+        for batch in mixture.to_dataloader(16, shuffle):
+            if (mine := batch["dataset_index"] == 0).any():
+                found += checked(
+                    [{key: batch[key][mine] for key in ("video", "video_index", "frame_indices")}]
+                )
+                assert not batch["video_is_pad"][mine].any()
+        assert sorted(found) == every_clip(step=2)
 
 
 def test_the_size_is_that_of_upright_pictures(data):
@@ -236,7 +259,7 @@ def test_damage_inside_a_video_fails_only_its_clips(copied):
     assert found == [(video, first) for video, first in every_clip() if video or not 2 <= first < 16]
 
 
-@pytest.mark.parametrize("shuffle", [False])
+@pytest.mark.parametrize("shuffle", [False, "blocks"])
 def test_a_video_with_fewer_frames_than_its_tables_list(tmp_path, anywhere, shuffle):
     path = mux(tmp_path / "a.mp4", "h264", with_a_packet_that_shows_nothing(encode("h264"), 3))
     dataset = clips(path)
@@ -246,6 +269,16 @@ def test_a_video_with_fewer_frames_than_its_tables_list(tmp_path, anywhere, shuf
     assert sorted(found) == every_clip(lengths=[24]) and len(dataset) == len(clips(path)) == 19
     with pytest.raises(ff.FramefeedError, match="the clip that needs frame 24 does not exist"):
         dataset.__getitems__([0, 18])
+
+
+def test_a_video_with_more_frames_than_its_tables_list(folder, monkeypatch):
+    true_facts = Facts.of
+    with monkeypatch.context() as patch:
+        patch.setattr(Facts, "of", lambda stream: true_facts(stream)._replace(frames=len(stream) - 2))
+        dataset = clips(folder / "a.mp4")
+    with pytest.warns(UserWarning, match="has 30 frames, where its tables list 28") as warned:
+        assert checked(dataset.to_dataloader(8)) == every_clip(lengths=[28])
+    assert len(warned) == 1
 
 
 def test_each_video_is_counted_once_whatever_list_it_is_in(copied):
@@ -291,7 +324,7 @@ def test_a_pickle_takes_a_copy_of_the_folder_as_another_node_has_it(folder, copi
     assert checked(pickle.loads(pickled).to_dataloader(32)) == every_clip()
 
 
-@pytest.mark.parametrize("service", ["s3", "gs", "az", "http"])
+@pytest.mark.parametrize("service", ["s3", "gs", "az", "hf", "http"])
 def test_remote_folders_and_lists(folder, serve, service):
     served = serve(service, folder)
     served.server.faults.append(Fault(503, 2))

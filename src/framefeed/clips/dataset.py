@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray, one_of, whole_number
 from framefeed.clips.listing import list_videos, name_of
-from framefeed.clips.metadata import ClipMetadata
+from framefeed.clips.metadata import describe
 from framefeed.clips.source import CAMERA, ClipSource
 from framefeed.clips.survey import Found, survey
 from framefeed.counters import Counters
@@ -81,7 +82,7 @@ class ClipDataset(SampleDataset):
         """By `video_index`, why each video that gives no clip does not."""
         usable = self._sort_out(survey(listing), span, on_error, name)
         source = ClipSource(name, usable, access)
-        self.meta = ClipMetadata([each.facts for each in usable.values()])
+        self.meta = describe((each.facts for each in usable.values()), source.edges)
         self.fps, self.features = self.meta.fps, self.meta.features
         counts = (np.diff(source.edges) - span) // step + 1
         self.clip_counts = np.zeros(len(self.videos), np.int64)
@@ -92,6 +93,10 @@ class ClipDataset(SampleDataset):
         look = Look(image_size, letterbox, augment, channels_last)
         camera = Camera(pixels, self.features[CAMERA]["shape"][:2], keeps_single_step=len(offsets) == 1)
         cameras = look.applied({CAMERA: camera}, name)
+        shaped, sizes = cameras[CAMERA], {(each.facts.height, each.facts.width) for each in usable.values()}
+        if shaped.pixels.shrink and shaped.pixels.shrink[1] in sizes:
+            # Such a video's pictures would pass for shrunk ones, and take on the others' aspect.
+            cameras[CAMERA] = replace(shaped, pixels=replace(shaped.pixels, shrink=None))
         files = partial(files_of, [each.identity for each in usable.values()])
         kept = frame_cache(name, cache, cache_dir, self.meta.total_frames, len(usable), look, cameras, files)
         samples = Samples(source, cameras, {CAMERA: offsets, "frame_indices": offsets}, kept)
