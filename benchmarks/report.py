@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+import clips
 import datasets_speed
 import kernel
 import mixture
@@ -106,6 +107,7 @@ def main():
         "datasets": datasets_speed.table(datasets),
         "costs": costs(datasets),
         "videos": videos(rows_of("videos")),
+        "clips": clips.table(rows_of("clips")),
     }
     sections |= {"scale": scale(sizes), "mixing": mixing(sizes)}
     sections |= training.tables(rows_of("training"))

@@ -21,6 +21,7 @@ def examples(page):
 def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
     make_dataset(tmp_path / "my_dataset", videos=["observation.images.top"])
     write_video(tmp_path / "cam.mp4", 60)
+    write_video(tmp_path / "my_videos/a.mp4", 33)
     make_recording(tmp_path / "run.mcap")
     if page.name == "mixtures.md":
         cameras = ["observation.images.front", "observation.images.wrist"]
