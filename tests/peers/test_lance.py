@@ -86,6 +86,21 @@ def test_tool_calls_that_were_json_are_parsed(language, tmp_path):
     assert_same_items(ours, LeRobotDataset("test/set", root))
 
 
+def test_numbers_come_as_they_are_stored(columns, tmp_path):
+    def misdeclare(info):
+        for key, dtype in {"wide": "float32", "action": "float64", "count": "uint8"}.items():
+            info["features"][key]["dtype"] = dtype
+
+    root = to_lance(columns, tmp_path / "set")
+    edit_json(root / "meta/info.json", misdeclare)
+    assert_same_items(ff.LeRobotDataset(root), LeRobotDataset("test/set", root))
+
+
+def test_images_which_lerobots_reader_refuses_are_read(tmp_path):
+    source = make_dataset(tmp_path / "source", lengths=(40, 40), videos=(), images=("cam",))
+    assert indexes(read(to_lance(source, tmp_path / "set"))) == list(range(80))
+
+
 def test_reading_writes_nothing_and_takes_the_usual_options(root, tmp_path):
     before = files_of(root)
     options = {"cameras": {"cam": "cam", "hand": "wrist"}, "cache_dir": tmp_path / "kept", "cache": "64MiB"}

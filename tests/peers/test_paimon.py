@@ -22,7 +22,15 @@ from support.loading import checked, run_script
 from support.media import painted_numbers, write_video
 from support.object_server import Fault
 from support.remote import SECRET, isolated, serve  # noqa: F401
-from support.tables import EVERY_PROCESS, FolderServer, connect, files_of, keys_used, to_paimon, ways_to_log_in
+from support.tables import (
+    EVERY_PROCESS,
+    FolderServer,
+    connect,
+    files_of,
+    keys_used,
+    to_paimon,
+    ways_to_log_in,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("in_process"),

@@ -76,7 +76,11 @@ def ways_to_log_in(served, tmp_path, monkeypatch):
     (tmp_path / "config").write_text(f"[profile robots]\n{profile}")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     yield "PROFILED", {"profile": "robots"}
-    for name, value in {"ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": "SET", "SECRET_ACCESS_KEY": secret}.items():
+    for name, value in {
+        "ENDPOINT_URL": endpoint,
+        "ACCESS_KEY_ID": "SET",
+        "SECRET_ACCESS_KEY": secret,
+    }.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     yield "SET", None
 

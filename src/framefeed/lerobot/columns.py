@@ -95,7 +95,10 @@ class NumberColumn:
             raise BadValueError(
                 "it holds fractions, but meta/info.json declares integers.", remedy="Correct its dtype."
             )
-        return values.astype(self.dtype, copy=False)
+        numbers = values.astype(self.dtype, copy=False)
+        if self.dtype.kind in "iu" and self.dtype != np.int64 and (numbers != values).any():
+            raise BadValueError(f"it holds values that {self.dtype} cannot.", remedy="Correct its dtype.")
+        return numbers
 
     def with_nulls(self, values: NDArray[Any], is_null: NDArray[np.bool_]) -> Any:
         if not is_null.any():
@@ -198,7 +201,8 @@ def _to_python(scalar: Any) -> Any:
 
 
 def new_column(feature: dict[str, Any], keeps_dtype: bool = False) -> NumberColumn | ObjectColumn:
-    if keeps_dtype and re.fullmatch(r"u?int(8|16|32)|float(16|64)", feature["dtype"]):
+    is_ragged = None in feature["shape"] or -1 in feature["shape"]
+    if keeps_dtype and not is_ragged and re.fullmatch(r"u?int(8|16|32)|float(16|64)", feature["dtype"]):
         return NumberColumn(np.dtype(feature["dtype"]).type, feature["shape"])
     for prefixes, dtype in (
         (("float", "double"), np.float32),
@@ -206,6 +210,5 @@ def new_column(feature: dict[str, Any], keeps_dtype: bool = False) -> NumberColu
         ("bool", np.bool_),
     ):
         if feature["dtype"].startswith(prefixes):
-            is_ragged = None in feature["shape"] or -1 in feature["shape"]
             return RaggedColumn(dtype) if is_ragged else NumberColumn(dtype, feature["shape"])
     return ObjectColumn()

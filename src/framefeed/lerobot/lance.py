@@ -23,6 +23,8 @@ from framefeed.storage.source import Access, Folder, Source, changed_error
 from framefeed.storage.urls import scheme_of
 
 _BLOB = "video_bytes"
+# A group of images is read whole.
+_IMAGE_GROUP_ROWS = 64
 _CONVERT_AGAIN = "Convert the dataset again."
 
 
@@ -71,7 +73,6 @@ def _require_columns(table: LanceTable, *columns: str) -> None:
 
 class LanceFolder(TableFolder):
     storage_format = "lance"
-    rules = RowRules(keeps_dtypes=True)
 
     def __init__(self, folder: Folder, meta: Folder, info: Mapping[str, Any], access: Access) -> None:
         self.name, self.is_remote, self.why_partial = folder.name, folder.is_remote, folder.why_partial
@@ -85,7 +86,8 @@ class LanceFolder(TableFolder):
         if camera:
             self._videos = self._videos or _Videos(LanceTable(self.name, "videos", self._remote))
         else:
-            self.rows()
+            # lerobot's Lance reader gives numbers as they are stored, whatever is declared.
+            self.rules = RowRules(keeps_dtypes=True, dtypes=_number_types(self.rows().schema))
 
     def rows(self) -> "_Frames":
         assert isinstance(self._features, dict)
@@ -118,7 +120,9 @@ class _Frames(TableRows):
         _require_columns(table, "episode_index")
         self.name, self.identity, self.is_remote = table.name, table.identity, table.remote is not None
         self._table = table
-        self.length, stored = table.use(lambda t: (t.count_rows(), t.schema))
+        length, stored = table.use(lambda t: (t.count_rows(), t.schema))
+        has_images = any(feature["dtype"] == "image" for feature in features.values())
+        super().__init__(length, _IMAGE_GROUP_ROWS if has_images else None)
         keys = {key.replace(".", "_"): key for key in features}
         fields = [field.with_name(keys.get(field.name, field.name)) for field in stored]
         self.schema = pa.schema([_with_json_calls(field) for field in fields])
@@ -132,6 +136,17 @@ class _Frames(TableRows):
             raise changed_error(self.name)
         schema = pa.schema(map(self.schema.field, columns))
         return table.select(stored).rename_columns(columns).cast(schema)
+
+
+def _number_types(schema: Any) -> dict[str, str]:
+    found = {}
+    for field in schema:
+        kind = field.type
+        while hasattr(kind, "storage_type") or hasattr(kind, "value_type"):
+            kind = kind.storage_type if hasattr(kind, "storage_type") else kind.value_type
+        if pa.types.is_floating(kind) or pa.types.is_integer(kind):
+            found[field.name] = f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind)
+    return found
 
 
 def _with_json_calls(field: Any) -> Any:

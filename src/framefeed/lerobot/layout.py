@@ -33,6 +33,8 @@ class RowRules(NamedTuple):
     """Whether numbers come in their declared types, and not as float32 and int64."""
     has_holes: bool = False
     """Whether rows were deleted, so that `index` and `frame_index` no longer count those that are left."""
+    dtypes: Mapping[str, str] = {}
+    """By feature, a type that counts over the declared one."""
 
 
 class TableFolder(Folder):
@@ -57,7 +59,10 @@ class TableFolder(Folder):
 
 
 def row_rules(folder: Folder) -> RowRules:
-    return folder.rules if isinstance(folder, TableFolder) else RowRules()
+    if not isinstance(folder, TableFolder):
+        return RowRules()
+    folder.pin(None)
+    return folder.rules
 
 
 class Files:

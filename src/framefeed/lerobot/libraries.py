@@ -31,7 +31,7 @@ from framefeed.storage.route import refusal
 from framefeed.storage.source import Buffer, Source, changed_error
 from framefeed.storage.urls import scheme_of
 
-# A query of this many rows costs about twice as much as a query of one.
+# A query of this many rows of numbers costs about twice as much as a query of one.
 GROUP_ROWS = 8192
 _DENIED = re.compile(r"(?i)access.?denied|permission denied|forbidden|unauthorized|status code: 40[13]")
 _MISSING = re.compile(
@@ -127,17 +127,22 @@ def _s3_settings(url: str, given: dict[str, Any]) -> dict[str, Any]:
 class TableRows(RowFile):
     """A table's rows, in groups of one size."""
 
-    length: int
+    def __init__(self, length: int, group_rows: int | None = None) -> None:
+        self.length, self.group_rows = length, group_rows or GROUP_ROWS
 
     def group_lengths(self) -> list[int]:
-        return [min(GROUP_ROWS, self.length - first) for first in range(0, self.length, GROUP_ROWS)]
+        return [min(self.group_rows, self.length - first) for first in range(0, self.length, self.group_rows)]
 
-    def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
+    def require(self, columns: Sequence[str]) -> None:
         for column in columns:
             if column not in self.schema.names:
                 remedy = "Restore the table, or take the feature out of its metadata."
                 raise bad_metadata(self.name, f" has no column {column!r}", remedy, "missing_column")
-        spans = [(group * GROUP_ROWS, min(self.length, (group + 1) * GROUP_ROWS)) for group in groups or ()]
+
+    def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
+        self.require(columns)
+        size = self.group_rows
+        spans = [(group * size, min(self.length, (group + 1) * size)) for group in groups or ()]
         tables = [self._read(columns, *span) for span in ([(0, self.length)] if groups is None else spans)]
         return pa.concat_tables(tables) if tables else self.schema.empty_table().select(columns)
 

@@ -76,12 +76,16 @@ class Table:
         self._folder, self._episodes_name = meta._folder, meta.episodes._name
         self.selection, self.on_doubt = selection, on_doubt or WarnOnce()
         features = {key: value for key, value in meta.features.items() if key not in meta.camera_keys}
+        rules = row_rules(self._folder)
+        features |= {
+            key: features[key] | {"dtype": rules.dtypes[key]} for key in features.keys() & rules.dtypes
+        }
         self._declares_tasks = "task_index" in features
         features |= {key: {"dtype": dtype, "shape": (1,)} for key, dtype in REQUIRED.items()}
         self.columns: dict[str, NumberColumn | ObjectColumn] = {}
         for key, feature in features.items():
             with errors_within(f"{meta._info_name}, feature {key!r}", file=meta._info_name):
-                self.columns[key] = new_column(feature, row_rules(self._folder).keeps_dtypes)
+                self.columns[key] = new_column(feature, rules.keeps_dtypes)
         self.records = _records_for(meta, selection, self.columns)
         self.image_records = _image_records_for(meta, selection)
         self.places = Places(meta, selection, self.on_doubt, self.records)

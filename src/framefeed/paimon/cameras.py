@@ -58,7 +58,7 @@ class PaimonCamera:
         self._key, self._column, self._is_video = key, column, is_video
         self._folder, self._selection = folder, selection
         with errors_at(camera=key):
-            folder.rows().read([column], [])
+            folder.rows().require([column])
         self._is_loaded = np.zeros(len(selection.numbers), bool)
         self._runs = _Runs(*np.empty((3, 0), np.int64))
         self._holders: list[_Video | _Images] = []

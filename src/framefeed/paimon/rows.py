@@ -26,7 +26,7 @@ class PaimonRows(TableRows):
     def __init__(self, snapshot: Snapshot, listed: EpisodeTable) -> None:
         self.name, self.is_remote, self.schema = snapshot.name, snapshot.is_remote, snapshot.schema
         self._snapshot = snapshot
-        self.read(["episode_index", "index"], [])
+        self.require(["episode_index", "index"])
         for refusal in listed._refusals(["episode_index", *_RANGE], np.arange(len(listed))):
             raise refusal
         numbers, entries, of_entry = np.unique(listed._numbers("episode_index"), True, True)
@@ -40,7 +40,7 @@ class PaimonRows(TableRows):
         at, begins, ends = at[order], begins[order], ends[order]
         self._row_ids = (row_ids - indexes)[order] + begins
         self._edges = np.append(0, (ends - begins).cumsum())
-        self.length = int(self._edges[-1])
+        super().__init__(int(self._edges[-1]))
         chosen = hashlib.sha256(self._row_ids.tobytes() + self._edges.tobytes()).hexdigest()
         self.identity = f"{self.name}@{snapshot.digest[:32]}:{chosen[:32]}"
         steps = np.where(at[1:] == at[:-1], begins[1:] - ends[:-1], 0)
