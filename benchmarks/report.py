@@ -12,6 +12,7 @@ import kernel
 import mixture
 import recordings
 import remote
+import table_formats
 import training
 import videos_speed
 from harness import RESULTS
@@ -117,6 +118,7 @@ def main():
     sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
     sections["opening"] = recordings.opening_table(mcap)
+    sections["tables"] = table_formats.table(rows_of("table_formats"))
     for page in DOCS.glob("*.md"):
         pattern = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
         page.write_text(
