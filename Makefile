@@ -9,7 +9,7 @@ IN_PEERS := PYTHONPATH=src:tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(
 PEER_TESTS ?= tests/peers
 BENCHMARKS ?= training datasets_speed mixture kernel videos_speed clips scale remote recordings table_formats
 
-.PHONY: demo test test-sanitized lint test-peers bench soak test-gpu bench-gpu
+.PHONY: demo test test-sanitized lint test-peers plain-tables bench soak test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -40,6 +40,10 @@ soak: $(VENV)/.testing
 
 test-peers: $(PEERS)/.installed $(VENV)/.installed
 	$(IN_PEERS) -m pytest -q -o addopts= $(PEER_TESTS)
+
+# Tables for a test of an installation that cannot write them.
+plain-tables: $(PEERS)/.installed $(VENV)/.installed
+	$(IN_PEERS) tests/peers/plain_tables.py write "$(TABLES)"
 
 bench: $(PEERS)/.installed $(VENV)/.installed
 	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done

@@ -78,6 +78,7 @@ def peek(loader):
 case("alike", id)
 case("one after the other", id, in_step=False)
 case("all peek", peek)
+case("one looks at another loader", lambda _: rank or peek(dataset.to_dataloader(4, True, seed=9)))
 case("one peeks, and all set the epoch", lambda loader: (rank or peek(loader), loader.set_epoch(0)))
 case("one peeks, and all resume", lambda loader: (rank and peek(loader), loader.set_epoch(5)))
 case("one peeks", lambda loader: rank or peek(loader))

@@ -78,6 +78,7 @@ def assert_describes_its_epoch(stats, mixture):
     return values
 
 
+@pytest.mark.filterwarnings("ignore:.*first epoch's draw")
 def test_computed_statistics_are_those_of_an_epoch(painted, other, in_process):
     first, second = read(painted, cameras=[]), read(other, cameras=[])
     inner = ff.Mixture([first.select(range(10, 30)), second], [2, 3], samples=100)

@@ -112,9 +112,6 @@ def test_an_epoch_is_covered_once_through_any_changes_of_size(order, stops, last
             earlier.append(Leg(deal, batches))
             seen += flat(dealt[:batches])
             spare += -left % deal.world_size if deal.batch_size == 1 or left < deal.world_size else 0
-        if left < deal.world_size and batches:  # These have other draws.
-            seen += list(set(epoch) - set(seen))
-            spare += left
     assert set(epoch) <= set(seen) and len(seen) <= len(epoch) + spare
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from collections import Counter
 from itertools import islice
 
@@ -91,6 +92,7 @@ def test_a_stored_version_2_state_resumes(painted):
         ({"batches": 8}, "batch 8 of 7"),
         ({"earlier": [{"world_size": 1, "batch_size": 48, "batches": 1}], "batches": 2}, "batch 2 of 1"),
         ({"earlier": [3]}, "world_size must be"),
+        ({"sampler": {"epoch": "3"}}, "damaged"),
         ({"earlier": "x"}, "damaged"),
     ],
 )
@@ -167,6 +169,25 @@ def test_ranks_agree_on_torchs_random_samplers(painted, torch):
     assert checked(loader) != checked(loader)
 
 
+def test_a_shared_samplers_generator_is_restored_and_another_order_is_noticed(painted, torch):
+    dataset, data = read(painted), torch.utils.data
+
+    def new(sampler=None):
+        sampler = sampler or data.RandomSampler(dataset, generator=torch.Generator().manual_seed(0))
+        return dataset.to_dataloader(8, sampler=sampler, shard_sampler=True, rank=0, world_size=2)
+
+    loader, resumed, other = new(), new(), new(range(50))
+    first, batches = checked(loader), iter(loader)
+    assert checked(islice(batches, 2)) != first[:2]
+    resumed.load_state_dict(saved(loader))
+    other.load_state_dict(saved(loader))
+    assert [checked(resumed), checked(resumed)] == [checked(batches), checked(loader)]
+    with pytest.warns(UserWarning, match="another order than when the state was saved"):
+        checked(other)
+    with pytest.raises(ValueError, match="shards by itself"):
+        new(data.DistributedSampler(dataset, 2, 0))
+
+
 def test_the_rank_is_looked_up_for_each_pass(painted, monkeypatch):
     loader = read(painted).to_dataloader(25)
     assert len(checked(loader)) == len(loader) == 2
@@ -174,6 +195,18 @@ def test_the_rank_is_looked_up_for_each_pass(painted, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert checked(loader) == [list(range(1, 50, 2))] and len(loader) == 1
     assert loader.sampler is None and not loader.batch_sampler
+
+
+def test_a_state_from_between_epochs_leaves_a_sampler_that_was_moved_on(painted, torch):
+    dataset = read(painted)
+    samplers = [torch.utils.data.DistributedSampler(dataset, 2, 0) for _ in range(3)]
+    loader, *resumed = (dataset.to_dataloader(25, sampler=each) for each in samplers)
+    samplers[0].set_epoch(2)
+    checked(loader)
+    samplers[2].set_epoch(3)
+    for each in resumed:
+        each.load_state_dict(saved(loader))
+    assert [each.epoch for each in samplers] == [2, 2, 3]
 
 
 def test_a_selection_has_its_samples_with_their_whole_windows(painted, anywhere):
@@ -203,6 +236,28 @@ def test_a_selection_has_its_own_transforms(painted):
     assert [each[0]["cam"].shape[-1] for each in (dataset, train, held_out)] == [48, 48, 96]
 
 
+def test_selecting_from_a_weighted_mixture_warns(painted):
+    mixture = ff.Mixture([read(painted), read(painted)], weights=[1, 3])
+    with pytest.warns(UserWarning, match="select from the sources"):
+        part = mixture.select([3, 90])
+    part.set_epoch(4)
+    assert [item["index"] for item in part[:]] == [mixture[3]["index"], mixture[90]["index"]]
+
+
+class Batched(ff.LeRobotDataset):
+    def __getitems__(self, indices):
+        return super().__getitems__(indices)
+
+
+@pytest.mark.filterwarnings("ignore:.*skip")
+def test_repeats_keep_their_draws_when_a_subclass_is_called_again(painted, tmp_path):
+    root = shutil.copytree(painted, tmp_path / "copy")
+    (root / "videos/cam/chunk-000/file-001.mp4").unlink()
+    dataset = read(root, Batched, augment=ff.Augment(brightness=0.5))
+    one, four = (list(dataset.to_dataloader(n, sampler=[3, 3, 3, 40], on_error="skip")) for n in (1, 4))
+    np.testing.assert_array_equal(four[0]["cam"], [batch["cam"][0] for batch in one[:3]])
+
+
 class Labelled(ff.LeRobotDataset):
     def __len__(self):
         return 100
@@ -216,6 +271,8 @@ def test_a_selection_gives_a_subclass_its_own_numbers(painted, options):
     part = read(painted, Labelled).select([3, 75, 20, 4]).select([1, 2, 3])
     (batch,) = part.to_dataloader(3, **options)
     assert sorted(zip(batch["asked"].tolist(), *checked([batch]))) == [(4, 4), (20, 20), (75, 25)]
+    part.select([0]).set_image_transforms(halve)
+    assert part[0]["cam"].shape[-1] == 96
     assert (len(part), part[0]["asked"], part.compute_stats()["index"]["max"]) == (3, 75, 25)
 
 
@@ -227,6 +284,8 @@ def test_a_selection_gives_a_subclass_its_own_numbers(painted, options):
         ([True, False], ValueError, "50 booleans"),
         ([0.5], TypeError, "integers"),
         (3, TypeError, "flat sequence"),
+        ({1: True, 2: False}, TypeError, "flat sequence"),
+        (slice(1.5, 3), TypeError, "flat sequence"),
         ([[1], [2, 3]], TypeError, "flat sequence"),
     ],
 )
@@ -245,6 +304,7 @@ def test_weights_say_how_often_each_sample_comes(painted):
     ("options", "message"),
     [
         ({"weights": [1] * 49}, "50 numbers"),
+        ({"weights": dict.fromkeys(range(50), 1)}, "50 numbers"),
         ({"weights": "heavy"}, "50 numbers"),
         ({"weights": [1] * 49 + [-1]}, r"weights\[49\] is -1"),
         ({"weights": [np.nan] * 50}, r"weights\[0\] is nan"),

@@ -16,7 +16,7 @@ from framefeed.engine.cache import FrameCache
 from framefeed.engine.cache_folder import Files
 from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import check_letterbox, checked_size
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, counted, warn_of
 from framefeed.loading.arrays import array_type_on, import_torch
 from framefeed.loading.items import Delivered, ImageTransforms, Item, ItemDataset, Read, Transform
 from framefeed.loading.loader import Loader
@@ -80,20 +80,13 @@ class SampleDataset(ItemDataset):
         Windows still see their whole episodes, and `meta` still describes the whole. It shares this one's
         files, cache and counters, and has its own `image_transforms` and epoch from here on.
         """
-        indices = np.arange(*indices.indices(len(self))) if isinstance(indices, slice) else indices
-        given: Any = (
-            list(indices) if isinstance(indices, Iterable) and not hasattr(indices, "shape") else indices
-        )
-        if np.asarray(given[:1] if isinstance(given, list) else given).dtype != bool:
-            numbers = Spans.of(checked_indices(given, len(self), self._name, "sample"))
-        elif (mask := np.asarray(given)).shape == (len(self),) and mask.dtype == bool:
-            numbers = Spans.where(mask)
-        else:
-            raise BadValueError(
-                f"{self._name}: select needs {len(self)} booleans, not {mask.dtype} {mask.shape}."
+        numbers, population = _chosen(indices, len(self), self._name), self._population
+        if any(count not in (0, part.size) for part, count in zip(population.parts, population.counts)):
+            warn_of(
+                f"{self._name} draws from its sources by weight, and select keeps to the first epoch's draw. "
+                "That may lack rows, and have others under several numbers. To split or filter, select "
+                "from the sources, and mix those."
             )
-        if not numbers.size:
-            raise BadValueError(f"{self._name}: select was given no samples.")
         return self._selected(numbers)
 
     def _selected(self, numbers: Spans) -> "SampleDataset":
@@ -113,6 +106,28 @@ class SampleDataset(ItemDataset):
         return importlib.import_module("framefeed.mixing.mixture").joined(self, other)
 
 
+def _chosen(indices: Any, count: int, source: str) -> Spans:
+    given = indices
+    try:
+        if isinstance(indices, slice):
+            given = np.arange(*indices.indices(count))
+        elif not hasattr(indices, "shape") and not isinstance(indices, Mapping):
+            given = list(indices)
+        given = np.asarray(given)
+    except (TypeError, ValueError):
+        given = np.empty((), object)
+    if given.dtype == bool and given.shape != (count,):
+        raise BadValueError(f"{source}: select needs {count} booleans, not the shape {given.shape}.")
+    numbers = (
+        Spans.where(given)
+        if given.dtype == bool
+        else Spans.of(checked_indices(given, count, source, "sample"))
+    )
+    if not numbers.size:
+        raise BadValueError(f"{source}: select was given no samples.")
+    return numbers
+
+
 class _Selection(SampleDataset):
     """Some samples of a user's subclass, whose methods must go on getting its own sample numbers."""
 
@@ -126,9 +141,21 @@ class _Selection(SampleDataset):
         self.set_image_transforms(whole.image_transforms)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("meta", "features", "fps"):
-            raise AttributeError(name)
+        if name not in ("meta", "features", "fps", "root", "repo_id", "delta_timestamps"):
+            raise AttributeError(f"A selection from a subclass has no {name!r}. Ask the whole dataset.")
         return getattr(self._whole, name)
+
+    def __copy__(self) -> "_Selection":
+        copied = _Selection(copy.copy(self._whole), self._numbers)
+        copied.set_epoch(self._augment_epoch)
+        return copied
+
+    def __repr__(self) -> str:
+        return f"{counted(len(self), 'sample')} of {self._whole!r}"
+
+    @property
+    def num_frames(self) -> int:
+        return len(self)
 
     def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
         self._whole.set_image_transforms(image_transforms)

@@ -3,9 +3,10 @@
 import operator
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import wraps
+from itertools import cycle
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +20,7 @@ from framefeed.loading.arrays import ArrayType, as_array_type, collated, contigu
 from framefeed.loading.batch import Decoded, Form, Stage
 from framefeed.loading.picks import Picks
 from framefeed.loading.population import Draw, Population
-from framefeed.loading.samples import Samples
+from framefeed.loading.samples import Samples, places_by_value
 from framefeed.loading.sound import plan_batch
 from framefeed.storage.cloud_config import Credentials
 from framefeed.threads import budget_bytes
@@ -44,6 +45,8 @@ class _Serving(threading.local):
     dataset: object = None
     items: dict[int, list[Item]]
     picks: Picks
+    repeats: dict[int, Iterator[int]]
+    """By row, what its draws in the batch depend on, over and over. For those that are read again."""
     faults: dict[int, FramefeedError]
     """Those of the rows that are known to be damaged. Only these errors leave a sample out."""
     in_getitem: object = None
@@ -136,7 +139,8 @@ class ItemDataset:
 
     def _picks(self, rows: IntArray) -> Picks:
         if _serving.dataset is self:
-            return _serving.picks._replace(rows=rows, repeats=None)
+            repeats = [next(each) if (each := _serving.repeats.get(row)) else 0 for row in rows.tolist()]
+            return _serving.picks._replace(rows=rows, repeats=np.array(repeats, np.int64))
         return Picks(rows, 0, self._augment_epoch, draw=Draw(0, self._augment_epoch))
 
     def _readable(self, picks: Picks) -> Picks:
@@ -210,6 +214,10 @@ class ItemDataset:
             del items
         outer = vars(_serving).copy()
         _serving.dataset, _serving.items, _serving.picks, _serving.faults = self, ready, picks, faults
+        repeats = np.zeros_like(numbers) if picks.repeats is None else picks.repeats
+        _serving.repeats = {
+            int(numbers[at[0]]): cycle(repeats[at].tolist()) for at in places_by_value(numbers)
+        }
         try:
             items, met = self._subclass_items(picks.rows.tolist())
         finally:

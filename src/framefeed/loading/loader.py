@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from framefeed.arguments import IntArray, of_kind, one_of, whole_number
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, warn_of
 from framefeed.executor import may_wait
 from framefeed.loading.ahead import DEFAULT_PREFETCH, Ahead, Settings
 from framefeed.loading.arrays import import_torch, pinned
@@ -34,6 +34,10 @@ class _StandIn(SimpleNamespace):
 
     def __bool__(self) -> bool:
         return False
+
+
+def _has_lightning() -> bool:
+    return "lightning" in sys.modules or "pytorch_lightning" in sys.modules
 
 
 def _given(sampler: Any) -> Any:
@@ -103,6 +107,8 @@ class Loader:
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self._given_sampler, self._given_batch_sampler = sampler, batch_sampler
         self._shards_sampler, self._drop_last = bool(shard_sampler), bool(drop_last)
+        if self._sampler:
+            self._sampler.check()
         population, samples = dataset._population, len(dataset)
         self._order = Order(
             population,
@@ -167,7 +173,7 @@ class Loader:
 
     @property
     def sampler(self) -> Any:
-        if self._given_sampler is None and self._given_batch_sampler is not None:
+        if self._given_sampler is None and self._given_batch_sampler is not None and _has_lightning():
             return _StandIn(set_epoch=self._follow)
         return self._given_sampler
 
@@ -177,7 +183,7 @@ class Loader:
 
     @property
     def batch_sampler(self) -> Any:
-        if self._given_batch_sampler is None:
+        if self._given_batch_sampler is None and _has_lightning():
             return _StandIn(sampler=_StandIn(set_epoch=self._follow))
         return self._given_batch_sampler
 
@@ -203,9 +209,6 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, for the sampler too. A loaded state of it keeps its place."""
         self._go_to(epoch)
-        self._tell_sampler(epoch)
-
-    def _tell_sampler(self, epoch: int) -> None:
         if sampler := self._sampler:
             sampler.set_epoch(epoch)
             self._epoch_told = int(epoch)
@@ -221,15 +224,17 @@ class Loader:
         if whole_number("epoch", epoch, 0) != self._place.epoch or self._pass is not None:
             self._place, self._pass = Place(int(epoch)), None
 
-    def _with_sampler_epoch(self, place: Place) -> Place:
-        sampler = self._sampler
-        return place._replace(sampler_epoch=sampler.epoch(self._epoch_told) if sampler else None)
+    def _marked(self, place: Place) -> Place:
+        """With what the sampler's next pass depends on."""
+        if not (sampler := self._sampler):
+            return place
+        return place._replace(mark=sampler.mark(self._epoch_told)._replace(checksum=place.mark.checksum))
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which batches have been handed over. It is the same on every rank."""
         place = self._place
         if not place.legs:
-            place = self._with_sampler_epoch(place).dealt(self._rank_and_deal()[1])
+            place = self._marked(place).dealt(self._rank_and_deal()[1])
         return to_state(place, self._order, self._sampler)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -239,8 +244,13 @@ class Loader:
         """
         self._place = from_state(state, self._order, self._sampler, self._rank_and_deal()[1])
         self._pass = None
-        if self._place.sampler_epoch is not None:
-            self._tell_sampler(self._place.sampler_epoch)
+        if sampler := self._sampler:
+            mark, is_between_epochs = self._place.mark, not any(leg.batches for leg in self._place.legs)
+            # There, the sampler may have been given the coming epoch already, and the state has the last one.
+            if is_between_epochs and (own := sampler.mark(self._epoch_told).epoch):
+                mark = mark._replace(epoch=own)
+            sampler.restore(mark)
+            self._epoch_told = mark.epoch
 
     def __iter__(self) -> "Batches":
         if self._pass is not None:
@@ -291,7 +301,7 @@ class Batches:
             self._place = loader._place
             self._pass = loader._pass = object()
         rank, deal = loader._rank_and_deal()
-        self._place = place = loader._with_sampler_epoch(self._place).dealt(deal)
+        self._place = place = loader._marked(self._place).dealt(deal)
         self._has_begun, self._done = True, place.legs[-1].batches
         self._is_barren = place.legs == ((deal, 0),)
         """Whether the epoch has yet to give a sample."""
@@ -324,6 +334,7 @@ class Batches:
             raise RuntimeError("Code that the loader calls raised StopIteration.") from error
         finally:
             self._compare(course, reader.taken, False)
+            self._note_sampled(course)
             if loader._pass is self._pass:
                 loader._place = self._place.after(self._done + reader.taken)
         self._compare(course, reader.taken + 1, True)
@@ -335,6 +346,17 @@ class Batches:
         if skips and self._is_barren:
             skips.refuse_if_any()
         raise StopIteration
+
+    def _note_sampled(self, course: Course) -> None:
+        mark = self._place.mark
+        if course.sampled and course.sampled.checksum not in (None, mark.checksum):
+            self._place = self._place._replace(mark=mark._replace(checksum=course.sampled.checksum))
+            if mark.checksum is not None:
+                warn_of(
+                    f"{self._loader.dataset._name}: the sampler gives another order than when the state was "
+                    "saved, so this epoch repeats some samples and loses others. Seed it as it was then.",
+                    stacklevel=3,
+                )
 
     def _compare(self, course: Course, taken: int, with_others: bool) -> None:
         if not self._is_shared:

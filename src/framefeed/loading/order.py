@@ -1,7 +1,7 @@
 """A loader's own order: a pure function of the seed, the epoch, and how the epoch has been dealt."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ class Share(NamedTuple):
     order: "IntArray | Lanes"
     """Positions in `numbers`."""
     numbers: Spans
+    is_spare: bool
+    """Whether there are fewer samples than ranks, and an earlier rank has this one's."""
 
     @property
     def batch_count(self) -> int:
@@ -43,7 +45,7 @@ class Share(NamedTuple):
         place = self.place(batch)
         positions = self.order.at(place) if isinstance(self.order, Lanes) else self.order[place]
         # A sample that only evens out the ranks' batch counts gets a draw of its own.
-        is_again = self.samples < self.deal.world_size or (batch and self.place(batch - 1).stop > place.start)
+        is_again = self.is_spare or (batch and self.place(batch - 1).stop > place.start)
         repeats = np.full(len(positions), self.rank + batch) if is_again else None
         return like._replace(rows=positions, repeats=repeats).through(self.numbers)
 
@@ -81,14 +83,17 @@ class Order:
         for leg in earlier:
             left -= leg.deal.dealt(leg.batches, left)
         if self.shuffle == "blocks" and left:
-            return Share(deal, rank, left, self._lanes(epoch, numbers, earlier, deal, rank), numbers)
+            is_spare = rank * left // deal.world_size == (rank - 1) * left // deal.world_size
+            return Share(
+                deal, rank, left, self._lanes(epoch, numbers, earlier, deal, rank), numbers, is_spare
+            )
         first = self.samples - left + rank % max(1, left)
         if self.shuffle or self.weights is not None:
             order = self._shuffled(epoch)[first :: deal.world_size]
             order = np.ascontiguousarray(order)  # Lets go of the other ranks' shares.
         else:
             order = np.arange(first, self.samples, deal.world_size)
-        return Share(deal, rank, left, order, numbers)
+        return Share(deal, rank, left, order, numbers, rank >= left)
 
     def _numbers(self, epoch: int) -> Spans:
         """The epoch's samples. With weights, each comes as often as its share says, to within one."""
@@ -142,11 +147,15 @@ def running_weights(weights: Any, population: Population, samples: int, source: 
             remedy="Leave the mixture's own weights and samples out, and give all of the weighting here.",
         )
     try:
-        values = np.asarray(weights if hasattr(weights, "shape") else list(weights), np.float64)
-    except (TypeError, ValueError):
+        is_listed = hasattr(weights, "shape") or isinstance(weights, Mapping | Set)
+        values = np.asarray(weights if is_listed else list(weights), np.float64)
+    except (TypeError, ValueError, RuntimeError):
         values = np.empty(())
     if values.shape != (samples,):
-        raise BadValueError(f"{source}: weights must be {samples} numbers, one for each sample.")
+        raise BadValueError(
+            f"{source}: weights must be {samples} numbers, one for each sample in turn.",
+            remedy="Give a list, an array, or a detached tensor on the CPU.",
+        )
     if not (is_usable := (values >= 0) & (values < np.inf)).all():
         at = int(is_usable.argmin())
         raise BadValueError(

@@ -66,7 +66,7 @@ class Agreement:
     """Compares a loader's progress with the next rank's, through the group's store, with no waiting."""
 
     def __init__(self, name: str, kind: str) -> None:
-        """Ranks' loaders of one `kind` are paired in the order of their first passes."""
+        """Ranks' loaders of one `kind` are paired in the order in which they give a second batch."""
         self._name, self._kind = name, kind
         self._key: str | None = None
         self._taken: dict[str, int] = {}
@@ -82,6 +82,8 @@ class Agreement:
         if self._is_over or not distributed or distributed.group.WORLD in _inherited_groups:
             return
         if self._key is None:
+            if max(self._taken.values()) < 2:  # It may be one that this rank alone made, for a look.
+                return
             _loaders[self._kind] += 1
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
             self._key = f"framefeed/1/{attempt}/{self._kind}/{_loaders[self._kind]}"

@@ -18,6 +18,16 @@ from framefeed.loading.items import ItemDataset
 from framefeed.loading.picks import Picks, Repeats
 
 
+class Mark(NamedTuple):
+    """What a sampler's order in a pass depends on, as far as that can be seen."""
+
+    epoch: int | None = None
+    random: str | None = None
+    """Its generator's state, in hexadecimal."""
+    checksum: int | None = None
+    """Of a shared sampler's first round, once that has been read."""
+
+
 class Sampler(NamedTuple):
     given: Iterable[Any]
     gives_batches: bool
@@ -35,18 +45,47 @@ class Sampler(NamedTuple):
             raise BadTypeError("The loader has no length, because its sampler has none.")
         return self.own_deal(deal).batch_count(len(self.given))
 
+    @property
+    def _inner(self) -> Any:
+        """The one that gives single samples."""
+        return getattr(self.given, "sampler", None) if self.gives_batches else self.given
+
     def _with_epochs(self) -> list[Any]:
-        inner = getattr(self.given, "sampler", None) if self.gives_batches else None
-        return [each for each in (self.given, inner) if hasattr(each, "set_epoch")]
+        return [
+            each for each in (self.given, self._inner)[: 1 + self.gives_batches] if hasattr(each, "set_epoch")
+        ]
+
+    def _generator(self) -> Any:
+        """The torch generator that a shared sampler was given, if any."""
+        generator = getattr(self._inner, "generator", None) if self.is_sharded else None
+        return (
+            generator if isinstance(generator, getattr(sys.modules.get("torch"), "Generator", ())) else None
+        )
+
+    def mark(self, last_epoch_set: int | None) -> Mark:
+        """Its epoch is its own, where it shows that as torch's samplers do."""
+        shown = [getattr(each, "epoch", None) for each in self._with_epochs()]
+        epoch = next(
+            (int(each) for each in shown if isinstance(each, Integral)), last_epoch_set if shown else None
+        )
+        generator = self._generator()
+        return Mark(epoch, None if generator is None else bytes(generator.get_state().tolist()).hex())
+
+    def restore(self, mark: Mark) -> None:
+        if mark.random is not None and (generator := self._generator()) is not None:
+            generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(mark.random))))
+        if mark.epoch is not None:
+            self.set_epoch(mark.epoch)
+
+    def check(self) -> None:
+        if self.is_sharded and getattr(self._inner, "num_replicas", 1) > 1:
+            raise BadValueError(
+                "This sampler shards by itself, and shard_sampler=True would leave samples out. Drop it."
+            )
 
     def set_epoch(self, epoch: int) -> None:
         for each in self._with_epochs():
             each.set_epoch(epoch)
-
-    def epoch(self, last_set: int | None) -> int | None:
-        """Its own, where it shows that as torch's samplers do, or else the last that the loader set."""
-        shown = [getattr(each, "epoch", None) for each in self._with_epochs()]
-        return next((int(each) for each in shown if isinstance(each, Integral)), last_set if shown else None)
 
 
 class Sampled:
@@ -85,7 +124,8 @@ class Sampled:
         if not all(map(len, parts)):
             return BadValueError("batch_sampler gave an empty batch.")
         numbers = np.concatenate(parts)
-        self.checksum = zlib.crc32(numbers.data) if self.checksum is None else self.checksum
+        if self.checksum is None and self._sampler.is_sharded:
+            self.checksum = zlib.crc32(numbers.data)
         repeats = self._repeats.count(numbers) if self._repeats else np.zeros_like(numbers)
         if self._sampler.gives_batches:
             places = _for_each_rank([len(each) for each in parts], deal.world_size)

@@ -1,8 +1,8 @@
 """How far a loader has come, and the plain data that says so.
 
 Version 1 has `epoch`, `batches` and `order`. Version 2 adds any of `earlier`, the legs of the epoch before
-the one that `order` and `batches` describe; `sampler_epoch`; `shard_sampler`; and `choice`, a checksum of
-the selection, mixture or weights. A state that needs none of those is written as version 1.
+the one that `order` and `batches` describe; `sampler`, a `Mark`; `shard_sampler`; and `choice`, a
+checksum of the selection, mixture or weights. A state that needs none of those is written as version 1.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from framefeed.arguments import whole_number
 from framefeed.errors import BadValueError
 from framefeed.loading.dealing import Deal, Leg
 from framefeed.loading.order import Order
-from framefeed.loading.samplers import Sampler
+from framefeed.loading.samplers import Mark, Sampler
 
 _MAX_LEGS = 10_000
 
@@ -21,7 +21,7 @@ class Place(NamedTuple):
     epoch: int = 0
     legs: tuple[Leg, ...] = ()
     """The last is the current one."""
-    sampler_epoch: int | None = None
+    mark: Mark = Mark()
 
     def dealt(self, deal: Deal) -> Self:
         """With a current leg that deals in this way."""
@@ -42,7 +42,7 @@ def to_state(place: Place, order: Order, sampler: Sampler | None) -> dict[str, A
     *earlier, (deal, batches) = place.legs
     added = {
         "earlier": [leg.deal._asdict() | {"batches": leg.batches} for leg in earlier] or None,
-        "sampler_epoch": place.sampler_epoch,
+        "sampler": {key: each for key, each in place.mark._asdict().items() if each is not None} or None,
         "shard_sampler": (sampler and sampler.is_sharded) or None,
         "choice": order.checksum,
     }
@@ -85,9 +85,12 @@ def from_state(state: Any, order: Order, sampler: Sampler | None, deal: Deal) ->
                 f"The state is at batch {batches} of {old.batch_count(left)}, so it is damaged."
             )
         left -= old.dealt(batches, left)
-    own = state.get("sampler_epoch")
-    own = None if own is None else whole_number("sampler_epoch", own, -(1 << 63))
-    return Place(whole_number("epoch", state.get("epoch"), 0), legs, own)
+    mark, kinds = state.get("sampler", {}), {"epoch": int, "random": str, "checksum": int}
+    if not isinstance(mark, Mapping) or not all(
+        isinstance(each, kinds.get(key, ())) for key, each in mark.items()
+    ):
+        raise BadValueError("The state is damaged: `sampler` is not what state_dict() wrote.")
+    return Place(whole_number("epoch", state.get("epoch"), 0), legs, Mark(**mark))
 
 
 def _leg(entry: Any) -> Leg:
