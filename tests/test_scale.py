@@ -202,7 +202,8 @@ def test_a_split_footer_gives_the_same_rows(tmp_path, columns, options):
         file = ParquetFile(LocalFile(str(path), counters), kept, 0)
         assert file.footer_bytes < pq.read_metadata(path).serialized_size / 20
         assert file.group_lengths() == lengths and file.read(table.column_names).equals(table)
-        for groups in ([], [0], [149], [3, 77, 148, 149], range(20, 60)):
+        assert len(file.read(["a.1"], [])) == 0
+        for groups in ([0], [149], [3, 77, 148, 149], range(20, 60)):
             assert file.read(["a.1"], groups).equals(pq.ParquetFile(path).read_row_groups(groups, ["a.1"]))
 
 

@@ -147,6 +147,8 @@ class ParquetFile(RowFile):
                 raise bad_metadata(self.name, f" has no column {column!r}", remedy, "missing_column")
             if counts[column] > 1:
                 raise bad_metadata(self.name, f" has two columns {column!r}", "Remove one.", "bad_column")
+        if groups is not None and not groups:  # Older releases of Arrow cannot read no row group.
+            return pa.Table.from_batches([], self.schema).select(columns), None
         with _parsing(self.name, "Parquet"):
             metadata, groups = self._metadata_of(groups)
             data = SourceFile(self.source) if self._whole is None else pa.BufferReader(self._whole)

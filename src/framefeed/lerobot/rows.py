@@ -34,6 +34,15 @@ class Extras(NamedTuple):
 NO_EXTRAS = Extras()
 
 
+class Located(NamedTuple):
+    """For each of some rows: its episode, its number there, and the offset and room of that one's record."""
+
+    slots: IntArray
+    steps: IntArray
+    offsets: IntArray
+    room: IntArray
+
+
 def row_bytes(columns: Mapping[str, NumberColumn | ObjectColumn]) -> int:
     return sum(each.row_bytes for each in columns.values() if isinstance(each, NumberColumn))
 
@@ -53,6 +62,7 @@ class Rows:
         widths = [each.row_bytes for each in self._numbers.values()]
         self._bytes_before = dict(zip(self._numbers, accumulate(widths, initial=0)))
         self._row_bytes = sum(widths)
+        self._whole_rows = {key: np.dtype(f"V{width}") for key, width in zip(self._numbers, widths)}
         lengths = np.diff(edges)
         self._room = lengths + -lengths % 8
         self._offsets, self._ends = np.zeros((2, len(lengths)), np.int64)
@@ -101,29 +111,27 @@ class Rows:
         values = np.ndarray(shape, column.dtype, self._records.memory, offset)
         return Numbers(values, self._extras_of(slot).nulls.get(key) if self._has_nulls[slot] else None)
 
-    def gather(self, key: str, rows: IntArray, slots: IntArray) -> Any:
-        """Fresh values that begin with the shape of `rows`, whose episodes are `slots`."""
-        column, steps = self._columns[key], rows - self._edges[slots]
+    def located(self, rows: IntArray, slots: IntArray) -> Located:
+        return Located(slots, rows - self._edges[slots], self._offsets[slots], self._room[slots])
+
+    def gather(self, key: str, located: Located) -> Any:
+        """Fresh values that begin with the shape of the rows."""
+        column, (slots, steps, offsets, room) = self._columns[key], located
         if isinstance(column, ObjectColumn):
             episodes = [self._extras_of(slot).objects.get(key) for slot in slots.reshape(-1).tolist()]
             values = [each and each[step] for each, step in zip(episodes, steps.reshape(-1).tolist())]
-            return column.shaped(values, rows.shape)
-        numbers = self._taken(
-            column, self._offsets[slots] + self._room[slots] * self._bytes_before[key], steps
-        )
+            return column.shaped(values, slots.shape)
+        if not (steps.size and (width := column.row_bytes)):
+            numbers = np.zeros((*steps.shape, *column.shape), column.dtype)
+        else:
+            memory = self._records.memory
+            at_each_byte = np.ndarray(len(memory) - width + 1, self._whole_rows[key], memory, 0, (1,))
+            taken = at_each_byte[offsets + room * self._bytes_before[key] + steps * width]
+            numbers = taken.view(column.dtype).reshape(steps.shape + column.shape)
         if not self._any_has_nulls:
             return numbers
-        is_null = np.zeros(rows.shape, bool)
+        is_null = np.zeros(slots.shape, bool)
         for slot in np.unique(slots[self._has_nulls[slots]]).tolist():
             if (nulls := self._extras_of(slot).nulls.get(key)) is not None:
                 is_null[slots == slot] = nulls[steps[slots == slot]]
         return column.with_nulls(numbers, is_null)
-
-    def _taken(self, column: NumberColumn, offsets: IntArray, steps: IntArray) -> NDArray[Any]:
-        shape = (*steps.shape, *column.shape)
-        if not (steps.size and column.row_bytes):
-            return np.zeros(shape, column.dtype)
-        memory, width = self._records.memory, column.row_bytes
-        at_each_byte = np.ndarray(len(memory) - width + 1, f"V{width}", memory, 0, (1,))
-        taken: NDArray[Any] = at_each_byte[(offsets + steps * width).reshape(-1)]
-        return taken.view(column.dtype).reshape(shape)

@@ -16,7 +16,7 @@ from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.places import DataFile, Places
 from framefeed.lerobot.row_checks import RowChecks
 from framefeed.lerobot.row_reader import REQUIRED, Found, RowReader
-from framefeed.lerobot.rows import Rows, row_bytes
+from framefeed.lerobot.rows import Located, Rows, row_bytes
 from framefeed.lerobot.selection import Selection
 from framefeed.lerobot.tasks import EpisodeTasks
 from framefeed.loading.samples import places_by_value
@@ -34,6 +34,7 @@ _USUAL_IMAGE_BYTES = 480 * 640 * 3
 _FRAMES_IN_A_FILE = 1 << 16
 _FILES_AT_ONCE = 64
 _ROWS_AT_ONCE = 1 << 20
+_REMEMBERED_ROWS = 1 << 12
 
 
 def _records_for(meta: Metadata, selection: Selection, columns: dict[str, Any]) -> Records:
@@ -96,16 +97,21 @@ class Table:
         )
         self._checks = RowChecks(meta, selection, self.tasks, self.on_doubt)
         self._is_loaded = np.zeros(len(selection.numbers), bool)
+        self._last: tuple[object, Located] | None = None
         self._lock = ProcessLocal(Gate)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_is_loaded": np.zeros_like(self._is_loaded)}
+        return self.__dict__ | {"_is_loaded": np.zeros_like(self._is_loaded), "_last": None}
 
     def column(self, key: str, rows: IntArray) -> Any:
         """A fresh array that begins with the shape of `rows`, or lists for values that are not numbers."""
-        slots = self.selection.slots_of(rows)
-        self.load(slots)
-        return self._rows.gather(key, rows, slots)
+        # A batch asks for one column after another of the same rows.
+        asked, last = (rows.shape, rows.dtype, rows.tobytes()), self._last
+        if last is None or last[0] != asked:
+            self.load(slots := self.selection.slots_of(rows))
+            last = asked, self._rows.located(np.ascontiguousarray(rows), np.ascontiguousarray(slots))
+            self._last = last if rows.size <= _REMEMBERED_ROWS else None
+        return self._rows.gather(key, last[1])
 
     def numbers(self, key: str, rows: IntArray | slice) -> Any:
         """A required column's values."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,8 @@ from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.offsets import Offsets, offset_columns
 from framefeed.lerobot.table import Table
 from framefeed.loading.samples import StreamShare, places_by_value
+from framefeed.lru import Lru, dataset_lru
+from framefeed.process import ProcessLocal
 from framefeed.video.shared_indexes import SharedIndexes
 from framefeed.video.stream import FileStream
 
@@ -44,6 +47,10 @@ def mirror_fault(stream: FileStream) -> BadValueError | None:
     return BadValueError(cause, kind="mirrored", file=stream.name, remedy="Encode it again, with no tag.")
 
 
+def _cost(_: object) -> int:
+    return 768
+
+
 class VideoCamera:
     """Thread-safe: at worst, two threads judge the same episode."""
 
@@ -68,15 +75,11 @@ class VideoCamera:
         """How many frames each slot's file has, if they can be told apart by counting."""
         self._indexes = SharedIndexes(table.records)
         self._was_opened, self._was_announced = np.zeros((2, len(self._files)), bool)
-        self._fits: dict[int, FileFit] = {}
-        self._verdicts: dict[tuple[int, int], Verdict] = {}
+        self._fits: ProcessLocal[Lru[Any]] = ProcessLocal(partial(dataset_lru, _cost))
+        self._verdicts: ProcessLocal[Lru[Any]] = ProcessLocal(partial(dataset_lru, _cost))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {
-            "_fits": {},
-            "_verdicts": {},
-            "_was_announced": np.zeros_like(self._was_announced),
-        }
+        return self.__dict__ | {"_was_announced": np.zeros_like(self._was_announced)}
 
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
         """The frames of these rows, whose episodes are `slots`, file by file."""
@@ -134,10 +137,11 @@ class VideoCamera:
 
     def verdict(self, slot: int, stream: FileStream) -> Verdict:
         """On a loaded episode. Its doubts are reported when it is first asked for."""
-        if (verdict := self._verdicts.get((slot, len(stream)))) is None:
+        verdict: Verdict | None = self._verdicts.get().peek((slot, len(stream)))
+        if verdict is None:
             file, place = int(self.file_of_slot[slot]), int(self.place_of_slot[slot])
-            if (fit := self._fits.get(file)) is None or fit.frame_count != len(stream):
-                fit = self._fits[file] = FileFit(self.offsets, place, stream)
+            new_fit = partial(FileFit, self.offsets, place, stream)
+            fit: FileFit = self._fits.get().get((file, len(stream)), new_fit)
             row_s = self._table.numbers("timestamp", slice(*self._selection.edges[slot : slot + 2]))
             row_s = np.nan_to_num(row_s).astype(np.float64).clip(-4e9, 4e9)
             if self._by_time:
@@ -146,7 +150,7 @@ class VideoCamera:
                 verdict = fit.judge_by_position(place, stream, row_s)
             for fault, is_unsafe in verdict.doubts:
                 self._table.on_doubt(Doubt(fault.at(self._selection.numbers[slot], self._key), is_unsafe))
-            self._verdicts[slot, len(stream)] = verdict._replace(doubts=[])
+            self._verdicts.get().add((slot, len(stream)), verdict._replace(doubts=[]))
         return verdict
 
     def _heed(self, slot: int, stream: FileStream) -> Verdict:

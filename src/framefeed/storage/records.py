@@ -36,6 +36,7 @@ from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
 from framefeed.storage.mapping import HAS_MEMORY_FILES, SharedMapping, create_memory_file, map_file
 
+# Raise this too when what any record holds changes.
 VERSION = 1
 # Below this, a copy in each process costs less than a descriptor and the search for the file.
 MIN_SHARED_BYTES = 1 << 22
@@ -146,7 +147,7 @@ class _SharedSpace(_Space):
 
 
 def memory_budget() -> int:
-    if given := os.environ.get(BUDGET_VARIABLE, "").strip():
+    if (given := os.environ.get(BUDGET_VARIABLE, "").strip()) not in ("", "auto"):
         return shared_file.byte_count(f"The environment variable {BUDGET_VARIABLE}", given)
     return int(shared_file.available_memory() * MEMORY_SHARE)
 
