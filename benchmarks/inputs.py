@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from support.datasets import TASKS, edit_json, episode_rows, write_meta
+from support.datasets import edit_json
 from support.media import decode_from_start, write_video
 
 REPOSITORY = Path(__file__).absolute().parents[1]
@@ -139,44 +139,3 @@ def one_hour():
         repeated(write_video(WORK / "minute.mp4", 1800, gop=30, b_frames=2), path, 60)
 
     return built("hour.mp4", build)
-
-
-def large(version, episodes, length, per_file):
-    """A dataset with G1's 26 joints, in row groups of an episode. Its video files are links to one clip."""
-
-    def build(root):
-        v3, random, entries = version == "v3.0", np.random.default_rng(0), []
-        repeated(write_video(root / "one.mp4", length, "av1", gop=2), root / "joined.mp4", per_file)
-        for file in range(episodes // per_file):
-            chunk, number = divmod(file, 1000)
-            stem = f"chunk-{chunk:03d}/" + (f"file-{number:03d}" if v3 else f"episode_{file:06d}")
-            video = root / "videos" / (f"cam/{stem}.mp4" if v3 else stem.replace("/", "/cam/") + ".mp4")
-            video.parent.mkdir(parents=True, exist_ok=True)
-            video.symlink_to(os.path.relpath(root / "joined.mp4", video.parent))
-            tables = []
-            for place, episode in enumerate(range(file * per_file, (file + 1) * per_file)):
-                rows = episode_rows(episode, length, episode * length, 30, 26)
-                for key in ("action", "observation.state"):
-                    rows[key] = pa.ListArray.from_arrays(
-                        rows[key].offsets, random.random(26 * length, np.float32)
-                    )
-                tables.append(pa.table(rows))
-                entries.append({"episode_index": episode, "length": length, "tasks": [TASKS[episode % 2]]})
-                if v3:
-                    entries[-1] |= {
-                        "dataset_from_index": episode * length,
-                        "dataset_to_index": (episode + 1) * length,
-                    }
-                    entries[-1] |= {
-                        f"{p}/{k}_index": v
-                        for p in ("data", "videos/cam")
-                        for k, v in (("chunk", chunk), ("file", number))
-                    }
-                    entries[-1]["videos/cam/from_timestamp"] = place * length / 30
-            (root / "data" / stem).parent.mkdir(parents=True, exist_ok=True)
-            # lerobot's recorder writes a row group for each episode, and its converter one for each file.
-            group = length if file % 2 else length * per_file
-            pq.write_table(pa.concat_tables(tables), root / f"data/{stem}.parquet", row_group_size=group)
-        write_meta(root, version, entries, ["cam"], [], 30, (64, 96), 26)
-
-    return built(f"large-{version}-{episodes}x{length}", build)

@@ -8,6 +8,7 @@ from xml.sax.saxutils import escape
 
 import clips
 import datasets_speed
+import droid
 import kernel
 import mixture
 import recordings
@@ -43,22 +44,6 @@ def videos(rows):
         f"{videos_speed.table(rows)}\n\nFour frames of one GOP take {four['h264']}× (H.264) and "
         f"{four['hevc']}× (HEVC) the time of the last alone.\n"
         f"Opening a one-hour MP4 takes {opening['median']} ms."
-    )
-
-
-def scale(rows):
-    cells = [
-        [
-            name,
-            row["first_batch_s"]["median"],
-            " / ".join(map(str, row["rss_mb_at_batches_10_200_400"])),
-            row["most_descriptors"],
-        ]
-        for name, row in rows.items()
-        if "first_batch_s" in row
-    ]
-    return markdown(
-        ["Dataset", "First batch, s", "RSS at batch 10 / 200 / 400, MB", "Most descriptors"], cells
     )
 
 
@@ -110,7 +95,7 @@ def main():
         "videos": videos(rows_of("videos")),
         "clips": clips.table(rows_of("clips")),
     }
-    sections |= {"scale": scale(sizes), "mixing": mixing(sizes)}
+    sections |= droid.tables(rows_of("droid")) | {"mixing": mixing(sizes)}
     sections |= training.tables(rows_of("training"))
     sections["mixture"] = mixture.table(rows_of("mixture"))
     sections |= kernel.tables(rows_of("kernel"))
