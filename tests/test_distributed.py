@@ -109,7 +109,8 @@ other = ff.LeRobotDataset(root, cameras={"cam": "cam"}, episodes=[1], return_uin
 mixture = ff.Mixture([dataset, other], weights=[1, 2], samples=75)
 batch_size, steps = json.loads(sys.argv[3])
 blocks = {"shuffle": "blocks", "block_size": 4, "pool_blocks": 2}
-loaders = [each.to_dataloader(batch_size, **how) for each in (dataset, mixture) for how in ({"shuffle": True}, blocks)]
+orders = {"shuffle": True}, blocks
+loaders = [each.to_dataloader(batch_size, **order) for each in (dataset, mixture) for order in orders]
 dist.init_process_group("gloo")
 for loader, state in zip(loaders, torch.load("states.pt") if os.path.exists("states.pt") else []):
     loader.load_state_dict(state)

@@ -164,6 +164,11 @@ def test_weights_give_each_sample_its_share(shuffle):
     assert abs(counts.mean(axis=0) - weights).max() < 0.1 and rows(order, 0) != sorted(rows(order, 0))
 
 
+def test_a_mixture_within_another_keeps_its_shares_unrounded():
+    inner = Population.mixed([whole([9]), whole([9])], [1, 3], 6)
+    assert Population.mixed([inner], [1], 6000).counts == [1500, 4500]
+
+
 def test_shares_add_up():
     assert apportioned(10, [1, 1, 1]) == [4, 3, 3] and apportioned(7, [0, 1e-300, 1e300]) == [0, 0, 7]
 

@@ -236,6 +236,12 @@ def test_a_selection_has_its_own_transforms(painted):
     assert [each[0]["cam"].shape[-1] for each in (dataset, train, held_out)] == [48, 48, 96]
 
 
+def test_a_mixtures_offsets_may_be_a_generator_and_within_its_sources_tolerance(painted):
+    sources = [read(painted, tolerance_s=0.01) for _ in range(2)]
+    mixture = ff.Mixture(sources, delta_timestamps={"index": (n * 0.033 for n in range(2))})
+    assert mixture[53]["index"].tolist() == [3, 4]
+
+
 def test_selecting_from_a_weighted_mixture_warns(painted):
     mixture = ff.Mixture([read(painted), read(painted)], weights=[1, 3])
     with pytest.warns(UserWarning, match="select from the sources"):

@@ -49,8 +49,15 @@ class Population:
     """
 
     def __init__(
-        self, episode_edges: IntArray, parts: Sequence[Spans], counts: Sequence[int], is_whole: bool = False
+        self,
+        episode_edges: IntArray,
+        parts: Sequence[Spans],
+        counts: Sequence[int],
+        shares: Sequence[float] | None = None,
+        is_whole: bool = False,
     ) -> None:
+        """`shares` are what `counts` were rounded from."""
+        self._shares = counts if shares is None else shares
         self.episode_edges, self.parts, self.counts = episode_edges, parts, counts
         self.is_whole = is_whole
         """Whether sample n is row n of one source."""
@@ -72,11 +79,12 @@ class Population:
         """
         first_rows = edges_of([each.episode_edges[-1] for each in sources])
         edges = [each.episode_edges[:-1] + first for each, first in zip(sources, first_rows)]
-        parts, counts = [], []
-        for each, first, count in zip(sources, first_rows, apportioned(samples, shares)):
+        parts, counts, within = [], [], []
+        for each, first, share, count in zip(sources, first_rows, shares, apportioned(samples, shares)):
             parts += [part._replace(firsts=part.firsts + first) for part in each.parts]
-            counts += apportioned(count, each.counts)
-        return cls(np.concatenate([*edges, first_rows[-1:]]), parts, counts)
+            counts += apportioned(count, each._shares)
+            within += [share * (own / (sum(each._shares) or 1)) for own in each._shares]
+        return cls(np.concatenate([*edges, first_rows[-1:]]), parts, counts, within)
 
     def select(self, numbers: Spans) -> "Population":
         return Population(self.episode_edges, [self.layout().take(numbers)], [numbers.size])

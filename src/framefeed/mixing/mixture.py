@@ -27,6 +27,7 @@ from framefeed.mixing.parts import Part, Pictures, Rename, renamed, renames_of, 
 from framefeed.mixing.samples import MixedSamples, MixedSource
 from framefeed.mixing.stats import computed_stats, stretches_of
 from framefeed.mixing.transforms import Chains
+from framefeed.recording.dataset import RecordingDataset
 from framefeed.storage.cloud_config import Credentials
 
 MAX_SAMPLES = 1 << 32
@@ -294,7 +295,9 @@ def _shares(weights: Any, power: Any, sizes: list[int], labels: list[str]) -> li
 def _parts_of(dataset: Any) -> Sequence[Part]:
     if isinstance(dataset, Mixture):
         return dataset._source.parts
-    return [Part.of(dataset._sample_spec, dataset.meta.fps, dataset.counters)]
+    # That of recordings is how far a message may lie from its tick, and not an offset from the grid.
+    tolerance_s = None if isinstance(dataset, RecordingDataset) else getattr(dataset, "tolerance_s", None)
+    return [Part.of(dataset._sample_spec, dataset.meta.fps, dataset.counters, tolerance_s)]
 
 
 def _shares_of_parts(dataset: SampleDataset) -> list[float]:

@@ -1,7 +1,7 @@
 """A mixture's sources as it reads them: under its own keys, and with its settings over theirs."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -30,11 +30,12 @@ class Part:
     fps: float
     counters: Counters
     """Where its storage counts reads."""
+    tolerance_s: float
 
     @classmethod
-    def of(cls, samples: Samples, fps: float, counters: Counters) -> Self:
+    def of(cls, samples: Samples, fps: float, counters: Counters, tolerance_s: float | None) -> Self:
         keys = [key for key in (*samples.source.column_keys, *samples.cameras) if key != "task"]
-        return cls(samples, {key: key for key in keys}, 0, fps, counters)
+        return cls(samples, {key: key for key in keys}, 0, fps, counters, tolerance_s or _OFFSET_TOLERANCE_S)
 
     @property
     def label(self) -> str:
@@ -112,17 +113,18 @@ def with_windows(parts: Sequence[Part], delta_timestamps: Any, delta_steps: Any)
         of_kind(name, by_key, Mapping, "a dict from keys to offsets")
         _check_keys(name, by_key or {}, keys, "keys")
     in_rows: Any = window_steps(None, keys, 1, 0, "Mixture", delta_steps)
+    in_seconds = {k: list(v) if isinstance(v, Iterator) else v for k, v in (delta_timestamps or {}).items()}
     windowed = []
     for part in parts:
         times, rows = (
-            {k: v for k, v in (each or {}).items() if k in part.keys} for each in (delta_timestamps, in_rows)
+            {k: v for k, v in (each or {}).items() if k in part.keys} for each in (in_seconds, in_rows)
         )
         if (times or rows) and part.samples.source.is_bare:
             raise BadValueError(
                 f"{part.label} gives clips, which are never padded, so a mixture cannot set the window of "
                 f"{next(iter(times | rows))!r}. Give each source its own."
             )
-        steps = window_steps(times, part.keys, part.fps, _OFFSET_TOLERANCE_S, part.label, rows)
+        steps = window_steps(times, part.keys, part.fps, part.tolerance_s, part.label, rows)
         steps = {**part.samples.steps, **{part.keys[key]: each for key, each in steps.items()}}
         windowed.append(replace(part, samples=replace(part.samples, steps=steps)))
     return windowed
