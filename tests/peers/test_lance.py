@@ -18,6 +18,7 @@ from test_same_items import assert_same, assert_same_items, windows
 
 import framefeed as ff
 from framefeed.lerobot import libraries
+from framefeed.lerobot.lance_table import LanceTable
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, read, run_script
 from support.media import painted_numbers
@@ -129,6 +130,16 @@ def test_s3_is_read_by_ranges_and_needs_no_meta_folder(large, serve, tmp_path): 
     assert painted_numbers(dataset[10]["cam"]) == code(0, 10)
     assert 0 < dataset.counters.bytes_read - before < next(large.rglob("*.mp4")).stat().st_size / 8
     assert set(dataset.meta.stats) == {"action", "observation.state"}
+
+
+def test_a_batchs_local_reads_of_one_video_share_a_call(large, tmp_path, monkeypatch):
+    dataset, calls, real = read(to_lance(large, tmp_path / "set")), [], LanceTable.read_blob
+    dataset[0]
+    monkeypatch.setattr(LanceTable, "read_blob", lambda *given: calls.append(given[-1]) or real(*given))
+    items = dataset.__getitems__([38, 2, 20])
+    assert [painted_numbers(item["cam"]) for item in items] == [code(1, 18), code(0, 2), code(1, 0)]
+    ranges = [each for call in calls for each in call]
+    assert max(map(len, calls)) == 3 and len(set(ranges)) == len(ranges), calls
 
 
 def test_a_second_run_on_s3_finds_the_videos_bytes_on_disk(converted, serve):  # noqa: F811

@@ -13,13 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pypaimon.multimodal import PaimonLeRobotDataset, VideoFrameDescriptor
+from pypaimon.multimodal.lerobot import PaimonLeRobotWriter
 from test_same_items import assert_same, assert_same_items, windows
 
 import framefeed as ff
 from framefeed.lerobot import libraries
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, run_script
-from support.media import painted_numbers, write_video
+from support.media import paint, painted_numbers, write_video
 from support.object_server import Fault
 from support.remote import SECRET, isolated, serve  # noqa: F401
 from support.tables import (
@@ -118,6 +119,25 @@ def test_subtasks_are_pypaimons(tmp_path):
     table = connect(tmp_path).get_table("set")
     assert_same_items(ff.PaimonDataset(table), PaimonLeRobotDataset(table))
     assert next(iter(read(table).to_dataloader(4)))["subtask"] == ["reach", "grip", "lift", "reach"]
+
+
+def test_what_pypaimons_recorder_wrote_is_read(tmp_path):
+    features = {"cam": {"dtype": "image", "shape": (64, 96, 3), "names": ["height", "width", "channels"]}}
+    features["small"] = {"dtype": "uint8", "shape": (2,), "names": None}
+    writer = PaimonLeRobotWriter(connect(tmp_path), "set", fps=30, features=features, episodes_per_commit=1)
+    for episode, length in enumerate((5, 4)):
+        for row in range(length):
+            small = np.array([row, 255], np.uint8)
+            writer.add_frame({"cam": paint(code(episode, row)), "small": small, "task": f"task {episode}"})
+        writer.save_episode()
+    writer.finalize()
+    table = connect(tmp_path).get_table("set")
+    assert indexes(read(table)) == list(range(9))  # pypaimon's own reader needs an index, which this lacks.
+    assert (read(table)[5]["task"], read(table)[5]["small"].dtype) == ("task 1", np.uint8)
+    table.update("index = 7", {"small": [0, 256]})
+    assert read(table)[0]["small"].tolist() == [0, 255]
+    with pytest.raises(ValueError, match=r"episode 1: .*column 'small': it holds values that uint8 cannot"):
+        read(table)[7]
 
 
 def test_it_takes_lerobots_options_but_for_those_that_find_a_folder():

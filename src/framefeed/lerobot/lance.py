@@ -13,16 +13,16 @@ from framefeed.counters import Counters
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError
 from framefeed.lerobot.columns import arrow_to_numpy
 from framefeed.lerobot.files import bad_metadata, read_json
+from framefeed.lerobot.lance_blob import BLOB_COLUMN, LanceBlob
 from framefeed.lerobot.lance_table import LanceTable
 from framefeed.lerobot.layout import RowRules, TableFolder
-from framefeed.lerobot.libraries import LibrarySource, TableRows
+from framefeed.lerobot.libraries import TableRows
 from framefeed.lerobot.metadata_files import HeldFiles
 from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.options import remote_options
 from framefeed.storage.source import Access, Folder, Source, changed_error
 from framefeed.storage.urls import scheme_of
 
-_BLOB = "video_bytes"
 # A group of images is read whole.
 _IMAGE_GROUP_ROWS = 64
 _CONVERT_AGAIN = "Convert the dataset again."
@@ -164,10 +164,10 @@ class _Videos:
     """Which row holds each MP4."""
 
     def __init__(self, table: LanceTable) -> None:
-        columns = ["video_key", "chunk_index", "file_index", _BLOB]
+        columns = ["video_key", "chunk_index", "file_index", BLOB_COLUMN]
         _require_columns(table, *columns)
-        if _BLOB not in table.use(lambda t: t.blob_columns()):
-            cause = f": {_BLOB!r} is not a blob column, so no part of a video can be read by itself"
+        if BLOB_COLUMN not in table.use(lambda t: t.blob_columns()):
+            cause = f": {BLOB_COLUMN!r} is not a blob column, so no part of a video can be read by itself"
             raise bad_metadata(table.name, cause, _CONVERT_AGAIN, "wrong_format")
         self._table = table
         self._by_camera: dict[str, IntArray] = table.use(
@@ -183,26 +183,16 @@ class _Videos:
             raise MissingFileError(cause, kind="missing_file", file=name, remedy=_CONVERT_AGAIN)
         if stop - first > 1:
             raise bad_metadata(name, f": the table has {stop - first} such videos", "Keep one.", "damaged")
-        return _Blob(self._table, name, int(row_ids[first]), int(sizes[first]), counters)
+        return LanceBlob(self._table, name, int(row_ids[first]), int(sizes[first]), counters)
 
 
 def _by_camera(listed: Any) -> dict[str, IntArray]:
     """Each camera's (chunk, file) as one sorted number, the row ids and the sizes."""
     columns = {key: listed[key] for key in ("video_key", "chunk_index", "file_index", "_rowid")}
-    whole = pa.table(columns | {"size": listed.flatten()[f"{_BLOB}.size"]}).drop_null()
+    whole = pa.table(columns | {"size": listed.flatten()[f"{BLOB_COLUMN}.size"]}).drop_null()
     chunks, files, row_ids, sizes = (
         arrow_to_numpy(column.cast(pa.int64()).combine_chunks()) for column in whole.columns[1:]
     )
     rows, keys = np.stack([chunks << 32 | files, row_ids, sizes]), np.array(whole["video_key"].to_pylist())
     order = rows[0].argsort()
     return {key: rows[:, order[keys[order] == key]] for key in set(keys.tolist())}
-
-
-class _Blob(LibrarySource):
-    def __init__(self, table: LanceTable, name: str, row_id: int, size: int, counters: Counters) -> None:
-        super().__init__(counters, table.remote)
-        self.name, self.size, self.identity = name, size, f"{table.identity}#{row_id}"
-        self._table, self._row_id = table, row_id
-
-    def _read(self, offset: int, length: int) -> bytes:
-        return self._table.read_blob(_BLOB, self._row_id, offset, length)

@@ -46,12 +46,13 @@ class LanceTable:
         with self._errors():
             return query(table)
 
-    def read_blob(self, column: str, row_id: int, offset: int, length: int) -> bytes:
+    def read_blob(self, column: str, row_id: int, ranges: list[tuple[int, int]]) -> list[bytes]:
+        """These (offset, length) ranges."""
         handle = _blobs.get().get(
             (self._token, column, row_id), lambda: self.use(lambda t: t.fetch_blob_files(column, [row_id])[0])
         )
         with self._errors():
-            data: bytes = handle.read_range(offset, length)
+            data: list[bytes] = handle.read_ranges(ranges)
         return data
 
     def _errors(self) -> AbstractContextManager[None]:
