@@ -54,13 +54,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and the call that advances it."""
+    if not sys.stderr.isatty():  # Older versions of rich print an empty line even for a disabled bar.
+        yield lambda _: None
+        return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    with Progress(
-        *columns,
-        TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
+    with Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(printable(label), total=total)
         yield lambda steps: bar.advance(task, steps)
