@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 import framefeed as ff
+from framefeed.errors import warn_of
+from framefeed.inspecting.progress import no_progress
 from support.datasets import code, edit_column, edit_json
 from support.media import painted_numbers, write_video
 from support.mixtures import make_other
@@ -242,3 +244,12 @@ def test_a_broken_dataset_does_not_pass_for_a_folder_of_videos(run, folder, lost
 def test_train_refuses_a_mixture_that_it_cannot_take(run, arguments, words):
     done = run("train", *arguments)
     assert done.status == 2 and words in done.err
+
+
+def test_a_wait_for_the_hubs_quota_is_announced_and_is_no_fault(painted):
+    def waiting(label, total):
+        warn_of(ff.FramefeedError("Waiting for the quota.", kind="rate_limited"))
+        return no_progress(label, total)
+
+    with pytest.warns(UserWarning, match="quota"):
+        assert not ff.check(painted, progress=waiting).faults

@@ -140,10 +140,14 @@ def _report(
 def _held_warnings() -> Iterator[list[FramefeedError]]:
     """The readers' warnings. If an error ends the check, they are given after all: they may explain it."""
     warned: list[FramefeedError] = []
+    show = warnings.showwarning
 
-    def hold(warning: Any, category: type[Warning], *_: Any, **__: Any) -> None:
-        if category is UserWarning:
-            warned.append(getattr(warning, "fault", None) or FramefeedError(warning, kind="irregular"))
+    def hold(warning: Any, category: type[Warning], *rest: Any, **named: Any) -> None:
+        fault = getattr(warning, "fault", None)
+        if fault is not None and fault.kind == "rate_limited":  # It explains a wait, and is not the source's.
+            show(warning, category, *rest, **named)
+        elif category is UserWarning:
+            warned.append(fault or FramefeedError(warning, kind="irregular"))
 
     try:
         with warnings.catch_warnings():
