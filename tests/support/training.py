@@ -45,5 +45,3 @@ def trainer_runs(monkeypatch, tmp_path):
     monkeypatch.setattr(ACTPolicy, "forward", spy)
     monkeypatch.chdir(tmp_path)
     return run
-
-
