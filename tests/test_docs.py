@@ -23,9 +23,9 @@ def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
     write_video(tmp_path / "cam.mp4", 60)
     write_video(tmp_path / "my_videos/a.mp4", 33)
     make_recording(tmp_path / "run.mcap")
+    cameras = ["observation.images.front", "observation.images.wrist"]
+    make_dataset(tmp_path / "other_dataset", videos=cameras, fps=10, size=(96, 128))
     if page.name == "mixtures.md":
-        cameras = ["observation.images.front", "observation.images.wrist"]
-        make_dataset(tmp_path / "other_dataset", videos=cameras, fps=10, size=(96, 128))
         (tmp_path / "mix.toml").write_text(re.search(r"```toml\n(.*?)```", page.read_text(), re.S)[1])
     make_bag(tmp_path / "my_bag")
     monkeypatch.chdir(tmp_path)

@@ -21,6 +21,7 @@ from framefeed.inspecting.subject import Subject, Trainable, rows_of, samples_of
 from framefeed.inspecting.words import byte_size
 from framefeed.loading.dataset import SampleDataset
 from framefeed.loading.picks import Picks
+from framefeed.loading.spans import Spans
 from framefeed.pixels.presets import Preset, preset_of
 from framefeed.storage.shared_file import available_memory, require_memory_files
 
@@ -157,7 +158,8 @@ class DatasetWorkload(Workload):
         budget = min(_TRIAL_CACHE_BYTES, room // 2)
         # Frames on the way to a target are kept too, so most of the budget is left for them.
         count = max(1, min(8 * settings.batch_size, int(budget / sample_bytes / 4)))
-        dataset = self._open(cache=budget).select(self._some_samples(count))
+        # Any samples will do here, so a weighted mixture's warning about `select` does not apply.
+        dataset = self._open(cache=budget)._selected(Spans.of(np.array(self._some_samples(count))))
         sampler = np.resize(np.arange(len(dataset)), max(len(dataset), 64 * settings.batch_size)).tolist()
         for _ in dataset.to_dataloader(settings.batch_size):
             pass
