@@ -4,7 +4,7 @@ VENV ?= .venv
 TEST_PACKAGES ?= torch==2.13.0 accelerate lightning -e ".[test,ray,lint]"
 PEERS := .peers/env
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
-IN_PEERS := PYTHONPATH=src:tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
+IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
 PEER_TESTS ?= tests/peers
 BENCHMARKS ?= training datasets_speed mixture kernel videos_speed clips scale droid remote recordings table_formats

@@ -49,6 +49,15 @@ def test_links_are_resolved_without_a_range(serve, local, expected):
     assert Counter(resolves(served).values()).keys() == {1, 2}
 
 
+def test_a_request_with_no_headers_has_none_of_an_earlier_ones(serve, local):
+    served = serve("hf", local)
+    assert read(served)
+    served.hub.token = None
+    served.hub.seen.clear()
+    assert read(served, folder_of(served, token=False)) and served.hub.resolves
+    assert not [each for each in served.hub.resolves if {"range", "authorization"} & each.headers.keys()]
+
+
 def test_a_mirror_may_serve_files_itself(serve, local, expected):
     served = serve("hf", local)
     hub, usual = served.hub, served.hub.respond

@@ -160,6 +160,7 @@ class _Client:
             idle = self._idle[get.transit]
             handle = idle.pop() if idle else _new_handle(get.transit)
             handle.setopt(pycurl.URL, get.url)
+            handle.unsetopt(pycurl.HTTPHEADER)  # An empty list would leave the last request's in place.
             handle.setopt(pycurl.HTTPHEADER, get.headers)
             handle.setopt(pycurl.MAXFILESIZE_LARGE, get.max_bytes + _SPARE_BYTES)
             handle.setopt(pycurl.HEADERFUNCTION, transfer.lines.append)
