@@ -24,6 +24,7 @@ from framefeed.lerobot.renaming import RenamedEpisodes
 from framefeed.lerobot.runs import count_rows
 from framefeed.lerobot.stats import FeatureStats, read_stats
 from framefeed.lerobot.tasks import Tasks
+from framefeed.loading.meta import Features
 from framefeed.storage.source import Folder
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
@@ -59,7 +60,7 @@ class Info(dict[str, Any]):
         return dict(json.loads(json.dumps(self)))
 
 
-class Metadata:
+class Metadata(Features):
     """Describes all episodes, whatever `episodes=` chose, but only the cameras that are read. Pickles."""
 
     def __init__(self, repo_id: str, folder: Folder, revision: str | None, depth_unit: str | None) -> None:
@@ -187,21 +188,6 @@ class Metadata:
     def get_task_index(self, task: str) -> int | None:
         return self.tasks._number(task)
 
-    def _keys(self, *dtypes: str) -> list[str]:
-        return [key for key, feature in self.features.items() if feature["dtype"] in dtypes]
-
-    @property
-    def video_keys(self) -> list[str]:
-        return self._keys("video")
-
-    @property
-    def image_keys(self) -> list[str]:
-        return self._keys("image")
-
-    @property
-    def camera_keys(self) -> list[str]:
-        return self._keys("video", "image")
-
     @property
     def depth_keys(self) -> list[str]:
         return [key for key in self.camera_keys if is_depth(self.features[key])]
@@ -209,14 +195,6 @@ class Metadata:
     @property
     def has_language_columns(self) -> bool:
         return any(key in self.features for key in LANGUAGE_COLUMNS)
-
-    @property
-    def names(self) -> dict[str, Any]:
-        return {key: feature.get("names") for key, feature in self.features.items()}
-
-    @property
-    def shapes(self) -> dict[str, tuple[Any, ...]]:
-        return {key: feature["shape"] for key, feature in self.features.items()}
 
     def __repr__(self) -> str:
         counts = f"{counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"

@@ -1,4 +1,4 @@
-"""`dataset.meta` for sources that have no meta folder: the same facts, under lerobot's names."""
+"""What every `dataset.meta` shares, under lerobot's names, and one for sources that have no meta folder."""
 
 from collections.abc import Callable, Collection
 from functools import cached_property

@@ -4,18 +4,18 @@ import copy
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.arguments import IntArray
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError
 from framefeed.loading.ahead import Picked
 from framefeed.loading.dealing import Deal, Leg
 from framefeed.loading.items import ItemDataset
 from framefeed.loading.picks import Picks, Repeats
+from framefeed.loading.spans import edges_of
 
 
 class Mark(NamedTuple):
@@ -141,8 +141,7 @@ def _for_each_rank(lengths: list[int], world_size: int) -> list[slice]:
     while len(lengths) < world_size and (longest := max(lengths)) > 1:
         at = lengths.index(longest)
         lengths[at : at + 1] = [longest - longest // 2, longest // 2]
-    stops: IntArray = np.cumsum(lengths)
-    return [slice(stop - length, stop) for stop, length in zip(stops.tolist(), lengths)]
+    return [slice(begin, end) for begin, end in pairwise(edges_of(lengths).tolist())]
 
 
 def _seeded(sampler: Any, seed: int, epoch: int) -> Any:
