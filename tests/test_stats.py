@@ -7,6 +7,7 @@ import pytest
 
 from framefeed.loading import stats as stats_module
 from framefeed.loading.samples import Samples, SampleSource
+from framefeed.loading.spans import Spans
 from framefeed.loading.stats import QUANTILES, compute_stats
 from support.datasets import edit_column, make_dataset
 from support.loading import read
@@ -25,7 +26,8 @@ class Columns(SampleSource):
 
 
 def stats_of(rows, **columns):
-    return compute_stats(Samples(Columns(1 << 40, **columns), {}, {}, None), rows)
+    spans = Spans.range(rows.start, rows.stop) if isinstance(rows, range) else Spans.of(rows)
+    return compute_stats(Samples(Columns(1 << 40, **columns), {}, {}, None), spans)
 
 
 def assert_describes(stats, values):
@@ -82,7 +84,7 @@ def test_a_dataset_gives_them_with_no_video_and_without_its_empty_rows(tmp_path)
     root = make_dataset(tmp_path, lengths=(20,))
     edit_column(next(root.glob("data/*/*")), "action", lambda values: [None, *values[1:]])
     next(root.glob("videos/*/*/*")).unlink()
-    stats = compute_stats(read(root, delta_timestamps={"action": [0, 1 / 30]})._sample_spec, range(20))
+    stats = read(root, delta_timestamps={"action": [0, 1 / 30]}).select(range(20)).compute_stats()
     state = np.arange(20)[:, None] + np.arange(3) / 4
     assert "cam" not in stats
     assert_describes(stats["observation.state"], state)

@@ -18,11 +18,11 @@ from framefeed.executor import map_parallel
 from framefeed.inspecting.kinds.lerobot import LeRobotSubject
 from framefeed.inspecting.probe import decoded_sizes
 from framefeed.inspecting.progress import Advance
-from framefeed.lerobot.depth import camera_info
 from framefeed.lerobot.images import ImageCamera
 from framefeed.lerobot.metadata import Metadata
 from framefeed.lerobot.table import Table
 from framefeed.lerobot.videos import VideoCamera, mirror_fault
+from framefeed.loading.meta import camera_info
 from framefeed.loading.samples import places_by_value
 from framefeed.video.stream import FileStream
 

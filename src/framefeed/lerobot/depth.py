@@ -10,17 +10,9 @@ from numpy.typing import NDArray
 
 from framefeed.engine.pixels import unit_floats
 from framefeed.errors import BadValueError
+from framefeed.loading.meta import camera_info
 
 _CODES = 4096
-
-
-def camera_info(feature: dict[str, Any]) -> dict[str, Any]:
-    return {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
-
-
-def is_depth(feature: dict[str, Any]) -> bool:
-    info = camera_info(feature)
-    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
 def unit_change(feature: dict[str, Any], output_unit: str | None) -> int:

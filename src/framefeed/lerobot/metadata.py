@@ -13,7 +13,7 @@ from typing import Any
 
 from framefeed.arguments import IntArray, one_of
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, warn_of
-from framefeed.lerobot.depth import is_depth, unit_change
+from framefeed.lerobot.depth import unit_change
 from framefeed.lerobot.episodes import read_episodes
 from framefeed.lerobot.files import bad_metadata, read_json
 from framefeed.lerobot.layout import Files, TableFolder
@@ -187,10 +187,6 @@ class Metadata(Features):
 
     def get_task_index(self, task: str) -> int | None:
         return self.tasks._number(task)
-
-    @property
-    def depth_keys(self) -> list[str]:
-        return [key for key in self.camera_keys if is_depth(self.features[key])]
 
     @property
     def has_language_columns(self) -> bool:

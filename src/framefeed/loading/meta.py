@@ -11,6 +11,16 @@ from framefeed.errors import counted
 from framefeed.loading.stats import Stats
 
 
+def camera_info(feature: dict[str, Any]) -> dict[str, Any]:
+    """Older datasets call it `video_info`."""
+    return {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
+
+
+def _is_depth(feature: dict[str, Any]) -> bool:
+    info = camera_info(feature)
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
 class Features:
     """What follows from `features` alone."""
 
@@ -34,7 +44,7 @@ class Features:
 
     @property
     def depth_keys(self) -> list[str]:
-        return [key for key in self.camera_keys if (self.features[key].get("info") or {}).get("is_depth_map")]
+        return [key for key in self.camera_keys if _is_depth(self.features[key])]
 
     @property
     def names(self) -> dict[str, Any]:

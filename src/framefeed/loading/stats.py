@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray
 from framefeed.loading.samples import Samples
 from framefeed.loading.spans import Spans
 
@@ -20,7 +19,7 @@ ALL_KEPT_VALUES = 1 << 26
 _MAX_CHUNK_ROWS = 1 << 16
 
 
-def compute_stats(samples: Samples, rows: Spans | IntArray | range) -> Stats:
+def compute_stats(samples: Samples, rows: Spans) -> Stats:
     """Of each column of numbers with a fixed shape. A row counts as often as it is given.
 
     Quantiles are exact while a column's values fit `KEPT_VALUES`, and else those of a random sample of its
@@ -29,13 +28,10 @@ def compute_stats(samples: Samples, rows: Spans | IntArray | range) -> Stats:
     return {key: tally.stats() for key, tally in tally_columns(samples, rows).items()}
 
 
-def tally_columns(samples: Samples, rows: Spans | IntArray | range, share: float = 1) -> dict[str, "Tally"]:
+def tally_columns(samples: Samples, rows: Spans, share: float = 1) -> dict[str, "Tally"]:
     """In this `share` of the memory."""
-    if isinstance(rows, range):
-        rows = Spans.range(rows.start, rows.stop) if rows.step == 1 else np.array(rows, np.int64)
-    spans = rows if isinstance(rows, Spans) else Spans.of(rows)
-    order = spans.firsts.argsort()  # So that each part of the table is read once.
-    spans = Spans.between(spans.firsts[order], (spans.firsts + spans.lengths)[order])
+    order = rows.firsts.argsort()  # So that each part of the table is read once.
+    spans = Spans.between(rows.firsts[order], (rows.firsts + rows.lengths)[order])
     source, total = samples.source, spans.size
     forms = {key: source.column(key, np.empty(0, np.int64)) for key in source.column_keys}
     forms = {key: form for key, form in forms.items() if isinstance(form, np.ndarray)}

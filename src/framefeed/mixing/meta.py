@@ -8,6 +8,7 @@ import numpy as np
 
 from framefeed.errors import counted
 from framefeed.loading.meta import Features
+from framefeed.loading.spans import Spans
 from framefeed.loading.stats import Stats, compute_stats
 from framefeed.mixing.samples import MixedSource
 from framefeed.mixing.stats import Weighted, merged_stats, with_neutral
@@ -91,7 +92,8 @@ class MixtureMetadata(Features):
         own_stats = []
         for part, stats in zip(parts, stored):
             if stats is None or any(part.keys[key] not in stats for key in known if key in part.keys):
-                stats = compute_stats(part.samples, range(part.samples.source.edges[-1])) | (stats or {})
+                rows = Spans.range(0, int(part.samples.source.edges[-1]))
+                stats = compute_stats(part.samples, rows) | (stats or {})
             own_stats.append(stats)
         return own_stats
 
