@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import framefeed as ff
 from framefeed.loading import stats as stats_module
 from framefeed.loading.samples import Samples, SampleSource
 from framefeed.loading.spans import Spans
@@ -90,3 +91,14 @@ def test_a_dataset_gives_them_with_no_video_and_without_its_empty_rows(tmp_path)
     assert_describes(stats["observation.state"], state)
     assert_describes(stats["action"], -state[1:])
     assert_describes(stats["index"], np.arange(20))
+
+
+def test_a_subclass_is_told_that_its_changes_are_not_counted(painted):
+    class Relative(ff.LeRobotDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"action": 0}
+
+    for dataset in (whole := read(painted, Relative), whole.select(range(50))):
+        with pytest.warns(UserWarning, match="does not see what your subclass changes"):
+            stats = dataset.compute_stats()
+        assert np.array_equal(stats["action"]["max"], read(painted).compute_stats()["action"]["max"])

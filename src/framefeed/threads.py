@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import cache
+from typing import Any
 
 from framefeed import cgroups
 from framefeed.arguments import number_in_environment
@@ -16,12 +17,17 @@ def _cgroup_cores() -> int:
     return cgroups.cores() or sys.maxsize
 
 
+def torch_worker() -> Any:
+    """torch's account of the DataLoader worker that this process is, or None. It never imports torch."""
+    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return get_worker_info and get_worker_info()
+
+
 def default_parallelism() -> int:
     """The cores this process may use, divided among local ranks and DataLoader workers."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     sharers = max(1, number_in_environment("LOCAL_WORLD_SIZE", 1))
-    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    if get_worker_info and (worker := get_worker_info()):
+    if worker := torch_worker():
         sharers *= worker.num_workers
     return max(1, min(cores, _cgroup_cores()) // sharers)
 

@@ -18,6 +18,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.pixels import check_letterbox, checked_size
 from framefeed.errors import BadValueError, counted, warn_of
 from framefeed.loading.arrays import array_type_on, import_torch
+from framefeed.loading.epoch import Epoch
 from framefeed.loading.items import Delivered, ImageTransforms, Item, ItemDataset, Read, Transform
 from framefeed.loading.loader import Loader
 from framefeed.loading.picks import Picks
@@ -50,7 +51,7 @@ class SampleDataset(ItemDataset):
         self._name = samples.source.name
         self._sample_spec = samples
         self._population = Population.whole(samples.source.edges) if population is None else population
-        self._engine = engine
+        self._engine, self._epoch = engine, Epoch()
         self._array_type = array_type_on(engine.device, array_type)
         self._credentials = Credentials(storage_options) if samples.source.is_remote else None
         self.set_image_transforms(image_transforms)
@@ -98,6 +99,14 @@ class SampleDataset(ItemDataset):
 
     def compute_stats(self) -> Stats:
         """Statistics of the columns over this dataset's samples, like `meta.stats`. No picture is read."""
+        if self._is_overridden:
+            warn_of(
+                f"{self._name}: compute_stats reads the stored rows, and does not see what your subclass "
+                "changes in its items. Compute the statistics of those keys from the items."
+            )
+        return self._stored_stats()
+
+    def _stored_stats(self) -> Stats:
         return compute_stats(self._sample_spec, self._population.layout())
 
     def __add__(self, other: Any) -> Any:
@@ -137,7 +146,7 @@ class _Selection(SampleDataset):
         self._array_type, self._credentials = whole._array_type, whole._credentials
         own = Spans.of(numbers.values() % len(whole._population))
         self._population = whole._population.select(own)
-        self._augment_epoch = whole._augment_epoch
+        self._epoch = whole._epoch.copied()
         self.set_image_transforms(whole.image_transforms)
 
     def __getattr__(self, name: str) -> Any:
@@ -147,7 +156,7 @@ class _Selection(SampleDataset):
 
     def __copy__(self) -> "_Selection":
         copied = _Selection(copy.copy(self._whole), self._numbers)
-        copied.set_epoch(self._augment_epoch)
+        copied._epoch = self._epoch.copied()
         return copied
 
     def __repr__(self) -> str:

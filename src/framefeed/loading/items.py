@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import wraps
 from itertools import cycle
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from framefeed.errors import BadTypeError, BadValueError, FramefeedError, Storag
 from framefeed.executor import URGENT, Scope
 from framefeed.loading.arrays import ArrayType, as_array_type, collated, contiguous, empty_batch
 from framefeed.loading.batch import Decoded, Form, Stage
+from framefeed.loading.epoch import MAX_EPOCH, Epoch
 from framefeed.loading.picks import Picks
 from framefeed.loading.population import Draw, Population
 from framefeed.loading.samples import Samples, places_by_value
@@ -66,13 +67,18 @@ class ItemDataset:
     _array_type: ArrayType
     _credentials: Credentials | None
     image_transforms: ImageTransforms
-    _augment_epoch = 0
+    _epoch: Epoch
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if (method := cls.__getitem__) is not ItemDataset.__getitem__:
             marked = wraps(method)(lambda self, *args, **kwargs: self._in_getitem(method, *args, **kwargs))
             cls.__getitem__ = marked  # type: ignore[method-assign]
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self), _epoch=self._epoch.copied())
+        return copied
 
     def _in_getitem(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer, _serving.in_getitem = _serving.in_getitem, self
@@ -98,7 +104,9 @@ class ItemDataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Move `augment` and a mixture on to this epoch, for reads outside a loader, which has its own."""
-        self._augment_epoch = whole_number("epoch", epoch, 0)
+        if (number := whole_number("epoch", epoch, 0)) > MAX_EPOCH:
+            raise BadValueError(f"epoch must be at most {MAX_EPOCH}, not {number}.")
+        self._epoch.set(number)
 
     def __len__(self) -> int:
         return len(self._population)
@@ -141,7 +149,8 @@ class ItemDataset:
         if _serving.dataset is self:
             repeats = [next(each) if (each := _serving.repeats.get(row)) else 0 for row in rows.tolist()]
             return _serving.picks._replace(rows=rows, repeats=np.array(repeats, np.int64))
-        return Picks(rows, 0, self._augment_epoch, draw=Draw(0, self._augment_epoch))
+        epoch = self._epoch.get()
+        return Picks(rows, 0, epoch, draw=Draw(0, epoch))
 
     def _readable(self, picks: Picks) -> Picks:
         """The rows to decode for these samples. A subclass may count more, and number them its own way."""

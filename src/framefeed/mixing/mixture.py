@@ -196,8 +196,8 @@ class Mixture(SampleDataset):
             each.blank(read, key, self._source.views[key], parts, kind)
         return read, faults
 
-    def compute_stats(self) -> Stats:
-        """Statistics of the columns' real values, with each source at its weight. No picture is read."""
+    def _stored_stats(self) -> Stats:
+        """Of the columns' real values, with each source at its weight."""
         return computed_stats(self._source, self._population, _shares_of_parts(self))
 
     @property
