@@ -315,3 +315,11 @@ def test_a_wild_time_is_refused_quickly(record):
     joints = joint_messages(5)
     with pytest.raises(ff.FramefeedError, match="past the limit"):
         load(record([joints[0]._replace(time_ns=0), *joints]))
+
+
+def test_a_mistyped_field_is_not_taken_for_damage(tmp_path):
+    with pytest.raises(ff.FramefeedError, match="no field 'pos'") as caught:
+        ff.RecordingDataset(
+            make_recording(tmp_path / "a.mcap"), 30, features={"s": "/joint_states.pos"}, array_type="numpy"
+        )
+    assert caught.value.kind == "missing_field"

@@ -140,7 +140,7 @@ def test_zeros_left_by_a_crash_are_never_pixels(tmp_path, enable_crcs, whole, ze
     data = path.read_bytes()
     cut = data.index(pictures[whole]) + 300
     path.write_bytes(data[:cut] + bytes(zeros))
-    with pytest.warns(UserWarning, match=f"cut off at byte {cut} of {cut + zeros}"):
+    with pytest.warns(UserWarning, match=f"cut off at byte {cut}{f' of {cut + zeros}' if zeros else ''},"):
         episode = ff.Episode(path)
     assert [frame.data[0].tobytes() for frame in episode.frames(fps=None)] == pictures[:whole]
 

@@ -183,8 +183,9 @@ def test_frames_lost_by_a_demuxer_are_reported_and_shift_no_number(tmp_path, nam
     for packet in range(26, 34):
         begin, end = int(index.offsets[packet] + index.sizes[packet] // 2), int(index.offsets[packet + 9])
         path.write_bytes(whole[:begin] + (b"" if damage == "cut" else bytes(end - begin) + whole[end:]))
-        with pytest.warns(RuntimeWarning, match=rf"{name} is cut off or damaged at byte \d+"):
+        with pytest.warns(RuntimeWarning, match=rf"{name} is cut off or damaged at byte \d+") as warned:
             video = ff.Video(path)
+        assert (warned[0].message.fault.kind, warned[0].message.fault.file) == ("cut_short", str(path))
         assert packet - 2 <= len(video) <= packet
         assert painted_numbers(video.frames_at_indices(range(len(video))).data) == list(range(len(video)))
 

@@ -117,12 +117,17 @@ class UnavailableError(FramefeedError, RuntimeError):
     """A feature needs a package or a device that this machine lacks."""
 
 
-def warn_of(fault: FramefeedError | str, topic: str | None = None, stacklevel: int = 2) -> None:
+def warn_of(
+    fault: FramefeedError | str,
+    topic: str | None = None,
+    stacklevel: int = 2,
+    category: type[Warning] = UserWarning,
+) -> None:
     """Warn of what reading goes on in spite of. The warning's `fault` has the fields, which `check` reports.
 
     A reader that warns only once on a topic names it, since each of its helpers may do so.
     """
-    warning = UserWarning(printable(str(fault)))
+    warning = category(printable(str(fault)))
     vars(warning)["fault"] = fault if isinstance(fault, FramefeedError) else FramefeedError(fault)
     if topic is not None:
         vars(warning)["topic"] = topic

@@ -2,7 +2,7 @@ import shutil
 
 from support.datasets import make_dataset
 from support.media import paint
-from support.recordings import Message, image_file, write_recording
+from support.recordings import Message, image_file, make_bag, write_recording
 
 
 def test_a_video(run, clip):
@@ -61,3 +61,18 @@ def test_a_missing_camera_does_not_hide_the_others(run, painted):
     shutil.rmtree(shutil.copytree(painted, "set") + "/videos/wrist")
     done = run("info", "set", "--json")
     assert (done.status, list(done.json["cameras"]), list(done.json["errors"])) == (2, ["cam"], ["wrist"])
+
+
+def test_a_recordings_other_topics_are_listed_with_their_types(run, tmp_path):
+    bag = make_bag(tmp_path / "bag")
+    topics = run("info", bag, "--json").json["other_topics"]
+    assert set(topics) == {"/joint_states", "/gripper_cmd", "/instruction"}
+    assert topics["/joint_states"].endswith("JointState")
+    assert f"/joint_states {topics['/joint_states']}" in " ".join(run("info", bag).out.split())
+
+
+def test_a_folder_of_bags_is_refused_in_the_commands_terms(run, tmp_path):
+    for name in "ab":
+        make_bag(tmp_path / "bags" / name)
+    result = run("info", tmp_path / "bags")
+    assert result.status == 2 and "TOML" in result.err and "ff." not in result.err

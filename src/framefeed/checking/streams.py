@@ -19,7 +19,8 @@ from framefeed.video.indexes import break_of
 from framefeed.video.stream import FileStream, TimedStream
 
 ONE_SIZE = Advice(
-    "Encode them again, or pass image_size=.", "Encode them again, or pass --image-size to bench or train."
+    "Encode them again, or pass image_size=.",
+    "Encode them again, or resize them as you train, with image_size= or --image-size.",
 )
 _FRAMES_AT_ONCE = 512
 
@@ -67,7 +68,8 @@ def odd_sizes(
     right = [size for size in found if size in declared]
     usual = max(right or found, key=lambda size: len(found[size]), default=(0, 0))
     for (height, width), places in found.items():
-        cause = f"Its pictures are {height}x{width} and the others {usual[0]}x{usual[1]}"
+        others = "the others" if len(found) == 2 else "the usual ones"
+        cause = f"Its pictures are {height}x{width} and {others} {usual[0]}x{usual[1]}"
         for slot, file in places if (height, width) != usual else ():
             message = f"{cause}, so they cannot share a batch."
             yield slot, BadValueError(message, kind="mixed_sizes", file=file, remedy=ONE_SIZE)
@@ -97,7 +99,7 @@ def cut_off(stream: Stream, how: str) -> BadValueError:
 def early_end(stream: Stream) -> BadValueError | None:
     """What is wrong, if the file's frames could not be listed to its end."""
     if isinstance(stream, FileStream) and stream.index.broken_at is not None:
-        return BadValueError(break_of(stream.name, stream.index), kind="cut_short", file=stream.name)
+        return break_of(stream.name, stream.index)
     return None
 
 

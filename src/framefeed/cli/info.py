@@ -37,6 +37,9 @@ def info(
 def _print(report: dict[str, Any]) -> None:
     say(f"{report['source']}: {report['headline']}")
     _print_cameras(report["cameras"])
+    if topics := report.get("other_topics"):
+        say()
+        print_table(["other topic", "type"], map(list, topics.items()))
     for number, source in enumerate(sources := report.get("sources", [])):
         share = "" if source["share"] is None else f", {source['share']:.1%} of the samples"
         say()

@@ -103,9 +103,10 @@ class Container:
             cause = f"{self.name} was read from end to end to find its messages, because {fault}."
             warn_of(BadValueError(cause, kind="no_summary", file=self.name, remedy=remedy), stacklevel=5)
         if cut is not None:
+            zeros = f" of {self.source.size}" if cut.written < self.source.size else ""
             cause = (
-                f"{self.name} was cut off at byte {cut.written} of {self.source.size}, with no "
-                f"footer. Its whole messages are read, as far as the record at byte {cut.record}."
+                f"{self.name} was cut off at byte {cut.written}{zeros}, with no footer. "
+                "The messages that can be recovered are read."
             )
             warn_of(BadValueError(cause, kind="cut_short", file=self.name, remedy=remedy), stacklevel=5)
 
@@ -114,7 +115,7 @@ class Container:
         try:
             yield
         except LimitError as error:
-            raise _refusal(self.name, str(error), "unsupported", _REWRITE) from None
+            raise _refusal(self.name, str(error), "too_large", _REWRITE) from None
         except RecordError as error:
             raise _refusal(self.name, str(error), "damaged", "Rewrite it with `mcap recover`.") from None
 
@@ -246,7 +247,7 @@ def _refusal(name: str, cause: str, kind: str, remedy: str) -> BadValueError:
 
 
 def too_many_messages(name: str, topic: str) -> BadValueError:
-    return _refusal(name, f"{topic!r} is past the limit of {MAX_PACKETS} messages", "unsupported", _REWRITE)
+    return _refusal(name, f"{topic!r} is past the limit of {MAX_PACKETS} messages", "too_large", _REWRITE)
 
 
 def _check_magic(source: Source) -> None:

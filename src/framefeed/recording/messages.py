@@ -20,6 +20,10 @@ class MessageError(Exception):
     kind, remedy = "damaged", "Leave this part of the recording out."
 
 
+class _NoFieldError(MessageError):
+    kind = "missing_field"
+
+
 class UnsupportedError(MessageError):
     """The message may be just as its writer meant it."""
 
@@ -109,7 +113,7 @@ def field(message: Any, name: str) -> Any:
     if (value := optional_field(message, name)) is None:
         if name in (names := field_names(message)):
             raise MessageError(f"it leaves its field {name!r} unset")
-        raise MessageError(f"it has no field {name!r}, only {names}")
+        raise _NoFieldError(f"it has no field {name!r}, only {names}")
     return value
 
 

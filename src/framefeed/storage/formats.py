@@ -11,7 +11,7 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
-from framefeed.errors import BadValueError, FramefeedError, MissingFileError, StorageError
+from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError, StorageError
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, Buffer, ByteSpan, Folder, Location, Source, SourceFile
 
@@ -76,7 +76,10 @@ _ZSTD_MESSAGES = Format(
 _ZSTD = Format("a file that is compressed with zstd", "Decompress it with `zstd -d IN -o OUT`.")
 _MCAP = Format(
     "an MCAP recording",
-    "Give the path of the .mcap file, or of its rosbag2 folder, to ff.Episode or ff.RecordingDataset.",
+    Advice(
+        "Give the path of the .mcap file, or of its rosbag2 folder, to ff.Episode or ff.RecordingDataset.",
+        'Name one .mcap file or rosbag2 folder. For many, give a TOML file with recordings = "FOLDER/*".',
+    ),
 )
 _LFS_POINTER = Format("a Git LFS pointer", "Run `git lfs pull` to fetch the file.", "missing_file")
 

@@ -1,9 +1,7 @@
 """Indexes of video files, kept so that a file is not parsed again for each batch."""
 
-import warnings
-
 from framefeed.engine.index import StreamIndex
-from framefeed.errors import printable
+from framefeed.errors import BadValueError, warn_of
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Source
@@ -24,16 +22,19 @@ def index_cost(claims: Claims) -> int:
 _indexes = ProcessLocal(lambda: Lru(MAX_INDEX_BYTES, index_cost))
 
 
-def break_of(name: str, index: StreamIndex) -> str:
-    return (
+def break_of(name: str, index: StreamIndex) -> BadValueError:
+    return BadValueError(
         f"{name} is cut off or damaged at byte {index.broken_at}, so it ends after "
-        f"{len(index.times_ns)} frames. Copy the file again if it should have more."
+        f"{len(index.times_ns)} frames.",
+        kind="cut_short",
+        file=name,
+        remedy="Copy the file again if it should have more.",
     )
 
 
 def heed_break(source: Source, index: StreamIndex) -> None:
     if index.broken_at is not None:
-        warnings.warn(printable(break_of(source.name, index)), RuntimeWarning, stacklevel=5)
+        warn_of(break_of(source.name, index), stacklevel=5, category=RuntimeWarning)
 
 
 def _opened(source: Source, stream_index: int | None, claims: Claims | None = None) -> Claims:

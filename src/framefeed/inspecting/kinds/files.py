@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -65,6 +66,12 @@ class RecordingSubject(FileSubject):
     @property
     def container(self) -> Recording:
         return self.recording._container
+
+    def facts(self) -> dict[str, Any]:
+        cameras = self.recording.cameras
+        return {
+            "other_topics": {key: name for key, name in self.recording.topics.items() if key not in cameras}
+        }
 
     def stream(self, camera: str) -> TimedStream:
         return stream_of(self.recording.video(camera))
