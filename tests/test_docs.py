@@ -48,6 +48,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
+def test_each_kind_of_error_is_listed():
+    sources = "".join(path.read_text() for path in ROOT.glob("src/framefeed/**/*.py"))
+    kinds = set(re.findall(r'\bkind ?= ?"(\w\w+)"', sources)) - {"stable"}  # That one is a kind of sort.
+    listed = re.findall(r"`\"?(\w+)", (ROOT / "docs/checking.md").read_text())
+    assert len(kinds) > 40 and kinds <= set(listed)
+
+
 def run_example(name, root):
     return subprocess.check_output([sys.executable, ROOT / "examples" / name, root], text=True)
 
