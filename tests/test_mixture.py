@@ -351,7 +351,8 @@ def test_a_selection_of_a_subclass_is_still_mixed(painted, other):
     (batch,) = part.to_dataloader(3)
     assert batch["cam"].shape[2:] == part[0]["wrist"].shape[1:] == (32, 48)
     assert batch["tag"].tolist() == [11, 10, 11]
-    assert part.compute_stats()["action"]["mean"][4] == 1024.5
+    with pytest.warns(UserWarning, match="your subclass"):
+        assert part.compute_stats()["action"]["mean"][4] == 1024.5
 
 
 @pytest.mark.parametrize("transform", [None, np.copy])

@@ -279,7 +279,8 @@ def test_a_selection_gives_a_subclass_its_own_numbers(painted, options):
     assert sorted(zip(batch["asked"].tolist(), *checked([batch]))) == [(4, 4), (20, 20), (75, 25)]
     part.select([0]).set_image_transforms(halve)
     assert part[0]["cam"].shape[-1] == 96
-    assert (len(part), part[0]["asked"], part.compute_stats()["index"]["max"]) == (3, 75, 25)
+    with pytest.warns(UserWarning, match="your subclass"):
+        assert (len(part), part[0]["asked"], part.compute_stats()["index"]["max"]) == (3, 75, 25)
 
 
 @pytest.mark.parametrize(
