@@ -15,6 +15,7 @@ import pytest
 import framefeed as ff
 from framefeed.engine import held
 from framefeed.engine.deliver import ArrayCanvas
+from framefeed.loading import feed
 from framefeed.threads import default_parallelism
 from support.datasets import code, make_dataset
 from support.loading import checked, halve, read
@@ -333,3 +334,22 @@ def test_a_samplers_error_comes_after_its_good_batches(painted):
     assert checked(islice(batches, 3)) == [[0], [1], [2]]
     with pytest.raises(IndexError, match="no sample 99"):
         next(batches)
+
+
+def test_after_a_slow_plan_the_first_batch_is_decoded_before_the_next_is_planned(painted, monkeypatch):
+    def noted(name, method):
+        def call(*arguments):
+            events.append(name)
+            result = method(*arguments)
+            events.append(f"{name} done")
+            return result
+
+        return call
+
+    events = []
+    monkeypatch.setenv("FRAMEFEED_HELPERS", "0")
+    monkeypatch.setattr(feed, "_SLOW_PLAN_S", -1)
+    for name in ("_plan", "_decode"):
+        monkeypatch.setattr(feed.Feed, name, noted(name, getattr(feed.Feed, name)))
+    assert len(list(ff.LeRobotDataset(painted, array_type="numpy").to_dataloader(25))) == 2
+    assert events[:5] == ["_plan", "_plan done", "_decode", "_decode done", "_plan"]

@@ -1,8 +1,9 @@
 """A pass's batches in the process that decodes them, which is a helper or the trainer's own."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.held import Held, Hold
 from framefeed.engine.read import LONG_GOP, Stores
 from framefeed.errors import FramefeedError
-from framefeed.executor import Job, Lane, Scope, call, next_priority, result_of
+from framefeed.executor import POLL_S, Job, Lane, Scope, call, check_stop, next_priority, result_of
 from framefeed.loading.batch import Batch, Decoded, Form, Stage
 from framefeed.loading.blocks import Block
 from framefeed.loading.picks import Picks
@@ -23,6 +24,7 @@ from framefeed.loading.sound import SoundBatch, plan_batch
 # Planning a remote batch waits for the indexes of its new files, so several are planned at once.
 _LOCAL_PLANNERS = Lane("planning", 1)
 _REMOTE_PLANNERS = Lane("planning", 4)
+_SLOW_PLAN_S = 0.1
 WAITERS = Lane("waiting", 256)
 """Its threads only wait for other lanes, and hand the results on."""
 
@@ -58,6 +60,17 @@ class Feeds(Protocol):
         """Cancel, and wait until nothing of it runs."""
 
 
+def _see_through(first: Future[Decoded], begin_s: float) -> None:
+    """Wait for a pass's first batch to be decoded, if its planning was slow.
+
+    It had files to open then, and so have the next. That is all Python, which would keep the interpreter from
+    the first batch's decoding. Otherwise they are better planned at once, so that their bytes are in time.
+    """
+    if time.monotonic() - begin_s > _SLOW_PLAN_S:
+        while not wait([first], POLL_S).done:
+            check_stop()
+
+
 class Feed:
     """Called by one thread at a time."""
 
@@ -71,7 +84,7 @@ class Feed:
         self._staging: dict[int, Job[Batch | SoundBatch]] = {}
         self._blocks: list[tuple[Block, Job[list[Hold]]]] = []
         self._first: Job[None] | None = None
-        """Ends once the first batch is planned, and does not keep it."""
+        """Later batches are planned once it ends. It does not keep the first."""
 
     @property
     def is_done(self) -> bool:
@@ -104,15 +117,17 @@ class Feed:
         return plan_batch(self._samples, self._engine, picks, self._form, replace(self._stores, held=held))
 
     def decode(self, task: Task) -> Future[Decoded]:
+        is_first, begin_s = self._first is None, time.monotonic()
         if task.number not in self._planned:
             self.plan(task)
         planned, priority = self._planned.pop(task.number), self._priorities.pop(task.number)
         if self._form.staged:
             self._staging[task.number] = planned
         with self.scope.entered():
-            return call(
-                WAITERS, partial(self._decode, task.number, planned, priority), priority, planned
-            ).future
+            job = call(WAITERS, partial(self._decode, task.number, planned, priority), priority, planned)
+            if is_first:
+                self._first = call(WAITERS, partial(_see_through, job.future, begin_s), priority, planned)
+            return job.future
 
     def _decode(self, number: int, planned: Job[Batch | SoundBatch], priority: int) -> Decoded:
         if not (decoded := planned.wait().decode(priority)).stages:
