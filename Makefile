@@ -7,7 +7,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
 PEER_TESTS ?= tests/peers
-BENCHMARKS ?= training datasets_speed mixture kernel videos_speed clips scale droid remote recordings table_formats
+BENCHMARKS ?= training datasets_speed mixture kernel videos_speed clips scale remote recordings table_formats droid
 
 .PHONY: demo test test-sanitized lint test-peers plain-tables bench soak test-gpu bench-gpu
 

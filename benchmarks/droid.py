@@ -240,7 +240,7 @@ def tables(rows):
     later["private_mb_of_a_process_that_has_touched_every_episode"] = "One process at its most, MB"
     peer = {"first_batch_s": "lerobot's first batch, s", "memory_mb": "Its memory, MB", "workers": "Workers"}
     peer |= {"samples_per_s": "Its samples/s", "framefeed_samples_per_s_from_its_start": "Ours, early"}
-    image = {"stored": "A picture", "read_in_each_pass": "Read in the first, second and third pass"}
+    image = {"stored": "Bytes of an image", "read_in_each_pass": "Read for it in epochs 1 / 2 / 3"}
     ours = [
         [name, *_cells(rows.get(f"start, {name}"), *early), *_cells(rows.get(f"steady, {name}"), *later)]
         for name in names

@@ -1,11 +1,11 @@
 """Write the results into the tables of the docs, and draw the README's chart."""
 
 import json
-import math
 import re
+from collections import defaultdict
 from pathlib import Path
-from xml.sax.saxutils import escape
 
+import chart
 import clips
 import datasets_speed
 import droid
@@ -24,6 +24,18 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def rows_of(name):
     return json.loads((RESULTS / f"{name}.json").read_text())["rows"]
+
+
+def machine():
+    """A sentence for each machine that the results come from, since the pages name none themselves."""
+    parts = defaultdict(list)
+    for path in sorted(RESULTS.glob("*.json")):
+        if path.stem != "gpu":
+            described = json.loads(path.read_text())["machine"]
+            parts["{cores} cores of {cpu}, with Python {python}".format(**described)].append(path.stem)
+    if len(parts) == 1:
+        return f"All figures in the manual are from {next(iter(parts))}."
+    return " ".join(f"Those of {', '.join(names)} are from {each}." for each, names in parts.items())
 
 
 def costs(rows):
@@ -60,36 +72,10 @@ def mixing(rows):
     )
 
 
-def chart(rows, trained):
-    cold = {name for name, row in rows.items() if "floor" in row}
-    ratios = [
-        (datasets_speed.ratio(row), f"{name}, cold" if name in cold else name) for name, row in rows.items()
-    ]
-    ratios += [(training.train_ratio(row), f"framefeed train, {name}") for name, row in trained.items()]
-    ratios.sort(reverse=True)
-    left, height = 270, 24 * len(ratios) + 60
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{height}" '
-        'font-family="sans-serif" font-size="13">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-weight="bold">'
-        "Samples/s over the faster of lerobot 0.7.1 and its Lance reader (2 cores, log scale)</text>",
-    ]
-    for position, (ratio, name) in enumerate(ratios):
-        y, length = 42 + 24 * position, 380 * math.log(ratio) / math.log(ratios[0][0])
-        colour = "#2a6fb0" if name.endswith(", cold") else "#d9822b"
-        parts += [
-            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(name)}</text>',
-            f'<rect x="{left + min(0, length):.0f}" y="{y}" '
-            f'width="{abs(length):.0f}" height="17" fill="{colour}"/>',
-            f'<text x="{left + max(0, length) + 6:.0f}" y="{y + 13}">{ratio:.1f}×</text>',
-        ]
-    return "\n".join([*parts, "</svg>\n"])
-
-
 def main():
     datasets, sizes = rows_of("datasets"), rows_of("scale")
     sections = {
+        "machine": machine(),
         "datasets": datasets_speed.table(datasets),
         "costs": costs(datasets),
         "videos": videos(rows_of("videos")),
@@ -109,7 +95,7 @@ def main():
         page.write_text(
             re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
         )
-    (DOCS / "ratios.svg").write_text(chart(datasets, training.of_kind(rows_of("training"), "train")))
+    (DOCS / "ratios.svg").write_text(chart.svg(rows_of("training"), datasets))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Speed where it is used: beside a busy trainer, inside `framefeed train`, and on many cores.
 
-python benchmarks/training.py [trainer] [train] [transforms] [first-batch] [serial]
+python benchmarks/training.py [trainer] [train] [train-augmented] [transforms] [first-batch] [serial]
 """
 
 import logging
@@ -36,6 +36,7 @@ from tables import markdown
 ACT, CORES = WORKLOADS["act"], len(os.sched_getaffinity(0))
 STEP_S, STEPS = 0.25, 16
 GIL_SAMPLES_A_S = 400
+TRANSFORMED, CACHED = "--dataset.image_transforms.enable=true", "--cache=4GiB"
 
 
 def open_on_one_thread(state):
@@ -127,32 +128,50 @@ def train_batch(state):
     return {key: value.numpy() for key, value in next(iter(state["loader"])).items() if key != "task"}
 
 
-def train():
+def trainers(common, variants):
+    """A row for each of our `variants` of flags, beside `lerobot-train` with the `common` ones."""
     with ExitStack() as stack:
         peer, rates = stack.enter_context(Contender()), {}
         for workers in (0, CORES + 1, CORES):
-            peer(build_trainer, "lerobot", f"--num_workers={workers}")
+            peer(build_trainer, "lerobot", f"--num_workers={workers}", *common)
             peer(train_epoch, 100, 8)
             rates[workers] = peer(train_epoch, 101, 40)["rate"]
-        if (workers := max(rates, key=rates.get)) != CORES:
-            peer(build_trainer, "lerobot", f"--num_workers={workers}")
-        readers, expected = {("lerobot", "cold"): peer}, peer(train_batch)
-        for mode, flags in (("cold", []), ("warm", ["--cache=4GiB"])):
+        flags = [f"--num_workers={(workers := max(rates, key=rates.get))}", *common]
+        if workers != CORES:
+            peer(build_trainer, "lerobot", *flags)
+        readers, expected = {("lerobot", ""): peer}, peer(train_batch)
+        if TRANSFORMED in common:  # The draws differ. datasets_speed.py compares the pictures for one draw.
+            del expected[inputs.CAMERA]
+        for name, ours in variants.items():
             for who, each in versions_of_ours(stack).items():
-                each(build_trainer, who, f"--num_workers={workers}", *flags)
+                each(build_trainer, who, *flags, *ours)
                 check_agreement(ACT, each(train_batch), expected)
-                readers[who, mode] = each
+                readers[who, name] = each
         for each in readers.values():
             each(train_epoch, 102)
         passes = in_rotation({name: partial(each, train_epoch) for name, each in readers.items()})
         for each in readers.values():
             each(dict.clear)
-    lerobot = summary(passes.pop(("lerobot", "cold"))) | {"workers": workers}
+    lerobot = summary(passes.pop(("lerobot", ""))) | {"workers": workers}
     return {
-        f"train, {mode}": {who: summary(passes[who, of]) for who, of in passes if of == mode}
+        f"train, {name}": {who: summary(passes[who, of]) for who, of in passes if of == name}
         | {"lerobot": lerobot}
-        for mode in ("cold", "warm")
+        for name in variants
     }
+
+
+def train():
+    return trainers([], {"cold": [], "warm": [CACHED]})
+
+
+def train_augmented():
+    """lerobot's transforms are slow, so an epoch is two episodes."""
+    variants = {
+        "--augment, cold": ["--augment"],
+        "--augment, warm": ["--augment", CACHED],
+        "transforms in Python, cold": [],
+    }
+    return trainers([TRANSFORMED, "--dataset.episodes=[0,1]"], variants)
 
 
 def unchanged(window):
@@ -260,6 +279,10 @@ def train_ratio(row):
     return median(row["framefeed"]) / median(row["lerobot"])
 
 
+def trainer_ratio(row):
+    return row["framefeed"]["median"] / row["lerobot"]["median"]
+
+
 def tables(rows):
     both = ("framefeed", "lerobot")
     steps = [[name, *(percent(row[who]) for who in both)] for name, row in of_kind(rows, "trainer").items()]
@@ -277,7 +300,7 @@ def tables(rows):
     )
     return {
         "trainer": markdown(["Step", "framefeed", "lerobot, one worker"], steps),
-        "train": markdown(["Cache", "`framefeed train`", "`lerobot-train`", "Ratio"], rates),
+        "train": markdown(["Run", "`framefeed train`", "`lerobot-train`", "Ratio"], rates),
         "transforms": markdown(["Workload", "`next()`, of the time to read a batch"], waits),
         "start": f"The first batch of `act` comes {first} after the constructor is called.",
         "serial": markdown(
@@ -291,6 +314,7 @@ def main():
     parts = {
         "trainer": trainer,
         "train": train,
+        "train-augmented": train_augmented,
         "transforms": transforms,
         "first-batch": first_batches,
         "serial": serial,
