@@ -14,9 +14,9 @@ TRAIN_ROWS = {
     "transforms in Python, cold": "lerobot's transforms left in Python",
 }
 LOOP_ROWS = {
-    "vla": "Crop to 224×224 and jitter, as augment",
-    "vla, warm cache": "Crop to 224×224 and jitter, as augment, warm cache",
-    "vla in Python": "Crop to 224×224 and jitter, left in Python",
+    "vla": "Crop, resize and jitter as augment",
+    "vla, warm cache": "Crop, resize and jitter as augment, warm cache",
+    "vla in Python": "Crop, resize and jitter left in Python",
 }
 COLD, WARM, LOSS = "#2a6fb0", "#8fb8de", "#c0392b"
 WIDTH, AXIS, LONGEST, LINE = 760, 380, 310, 22

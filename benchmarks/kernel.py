@@ -78,12 +78,11 @@ def errors():
 
 
 def tables(rows):
-    cells = [
-        [name, *(f"{row[path]:.2f}" if path in row else "" for path in PATHS)]
-        for name, row in rows["ms a frame"].items()
-    ]
+    times = rows["ms a frame"]
+    paths = [path for path in PATHS if any(path in row for row in times.values())]
+    cells = [[name, *(f"{row[path]:.2f}" for path in paths)] for name, row in times.items()]
     return {
-        "kernel": markdown(["ms a frame", *PATHS.values()], cells),
+        "kernel": markdown(["ms a frame", *(PATHS[path] for path in paths)], cells),
         "kernel_errors": markdown(
             ["Operation", "Mean", "Worst pixel"],
             [[name, f"{mean:.2f}", most] for name, (mean, most) in rows["levels"].items()],
