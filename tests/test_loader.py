@@ -336,7 +336,7 @@ def test_a_samplers_error_comes_after_its_good_batches(painted):
         next(batches)
 
 
-def test_after_a_slow_plan_the_first_batch_is_decoded_before_the_next_is_planned(painted, monkeypatch):
+def test_a_datasets_first_batch_is_decoded_before_the_next_is_planned(painted, monkeypatch):
     def noted(name, method):
         def call(*arguments):
             events.append(name)
@@ -348,7 +348,6 @@ def test_after_a_slow_plan_the_first_batch_is_decoded_before_the_next_is_planned
 
     events = []
     monkeypatch.setenv("FRAMEFEED_HELPERS", "0")
-    monkeypatch.setattr(feed, "_SLOW_PLAN_S", -1)
     for name in ("_plan", "_decode"):
         monkeypatch.setattr(feed.Feed, name, noted(name, getattr(feed.Feed, name)))
     assert len(list(ff.LeRobotDataset(painted, array_type="numpy").to_dataloader(25))) == 2

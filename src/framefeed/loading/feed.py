@@ -1,9 +1,9 @@
 """A pass's batches in the process that decodes them, which is a helper or the trainer's own."""
 
-import time
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from framefeed.engine.engine import Engine
 from framefeed.engine.held import Held, Hold
 from framefeed.engine.read import LONG_GOP, Stores
 from framefeed.errors import FramefeedError
-from framefeed.executor import POLL_S, Job, Lane, Scope, call, check_stop, next_priority, result_of
+from framefeed.executor import Job, Lane, Scope, call, next_priority, result_of
 from framefeed.loading.batch import Batch, Decoded, Form, Stage
 from framefeed.loading.blocks import Block
 from framefeed.loading.picks import Picks
@@ -24,9 +24,10 @@ from framefeed.loading.sound import SoundBatch, plan_batch
 # Planning a remote batch waits for the indexes of its new files, so several are planned at once.
 _LOCAL_PLANNERS = Lane("planning", 1)
 _REMOTE_PLANNERS = Lane("planning", 4)
-_SLOW_PLAN_S = 0.1
 WAITERS = Lane("waiting", 256)
 """Its threads only wait for other lanes, and hand the results on."""
+_fed: weakref.WeakSet[Samples] = weakref.WeakSet()
+"""Those that have had a pass in this process."""
 
 
 class Task(NamedTuple):
@@ -58,17 +59,6 @@ class Feeds(Protocol):
 
     def close(self) -> None:
         """Cancel, and wait until nothing of it runs."""
-
-
-def _see_through(first: Future[Decoded], begin_s: float) -> None:
-    """Wait for a pass's first batch to be decoded, if its planning was slow.
-
-    It had files to open then, and so have the next. That is all Python, which would keep the interpreter from
-    the first batch's decoding. Otherwise they are better planned at once, so that their bytes are in time.
-    """
-    if time.monotonic() - begin_s > _SLOW_PLAN_S:
-        while not wait([first], POLL_S).done:
-            check_stop()
 
 
 class Feed:
@@ -117,7 +107,7 @@ class Feed:
         return plan_batch(self._samples, self._engine, picks, self._form, replace(self._stores, held=held))
 
     def decode(self, task: Task) -> Future[Decoded]:
-        is_first, begin_s = self._first is None, time.monotonic()
+        is_cold = self._first is None and self._samples not in _fed
         if task.number not in self._planned:
             self.plan(task)
         planned, priority = self._planned.pop(task.number), self._priorities.pop(task.number)
@@ -125,8 +115,11 @@ class Feed:
             self._staging[task.number] = planned
         with self.scope.entered():
             job = call(WAITERS, partial(self._decode, task.number, planned, priority), priority, planned)
-            if is_first:
-                self._first = call(WAITERS, partial(_see_through, job.future, begin_s), priority, planned)
+            if is_cold:
+                # The next batches have files to open. That is all Python, and would keep the interpreter from
+                # this one's decoding. In later passes they are better planned at once, for their bytes' sake.
+                self._first = call(self._planners, lambda: None, priority, job)
+                _fed.add(self._samples)
             return job.future
 
     def _decode(self, number: int, planned: Job[Batch | SoundBatch], priority: int) -> Decoded:
