@@ -136,7 +136,8 @@ def trainers(common, variants):
             peer(build_trainer, "lerobot", f"--num_workers={workers}", *common)
             peer(train_epoch, 100, 8)
             rates[workers] = peer(train_epoch, 101, 40)["rate"]
-        flags = [f"--num_workers={(workers := max(rates, key=rates.get))}", *common]
+        workers = max(rates, key=rates.get)
+        flags = [f"--num_workers={workers}", *common]
         if workers != CORES:
             peer(build_trainer, "lerobot", *flags)
         readers, expected = {("lerobot", ""): peer}, peer(train_batch)

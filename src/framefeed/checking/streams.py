@@ -67,8 +67,8 @@ def odd_sizes(
     """`found` has the slots and files of each size. A declared size is right, or else the commonest."""
     right = [size for size in found if size in declared]
     usual = max(right or found, key=lambda size: len(found[size]), default=(0, 0))
+    others = "the others" if len(found) == 2 else "the usual ones"
     for (height, width), places in found.items():
-        others = "the others" if len(found) == 2 else "the usual ones"
         cause = f"Its pictures are {height}x{width} and {others} {usual[0]}x{usual[1]}"
         for slot, file in places if (height, width) != usual else ():
             message = f"{cause}, so they cannot share a batch."
