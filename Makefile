@@ -27,8 +27,8 @@ test-sanitized: $(VENV)/.testing
 	grep -q __asan_report $(SANITIZED)/site/framefeed/pixels/_kernel.abi3.so
 	PYTHONPATH=$(SANITIZED)/site PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-		$(VENV)/bin/python -m pytest -q --capture=sys tests/test_kernel.py \
-		tests/test_augment.py::test_each_kind_of_picture_gets_its_samples_program_on_each_path
+		$(VENV)/bin/python -m pytest -q --capture=sys tests/pixels/test_kernel.py \
+		tests/pixels/test_augment.py::test_each_kind_of_picture_gets_its_samples_program_on_each_path
 
 lint: $(VENV)/.testing
 	$(VENV)/bin/ruff check .
@@ -51,7 +51,7 @@ bench: $(PEERS)/.installed $(VENV)/.installed
 
 # These two run on the Python given, which needs only a CUDA build of torch, NumPy, PyArrow and av.
 test-gpu:
-	FRAMEFEED_REQUIRE_GPU=1 $(PYTHON) tests/test_gpu_hardware.py
+	FRAMEFEED_REQUIRE_GPU=1 $(PYTHON) tests/gpu/test_gpu_hardware.py
 
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py

@@ -13,9 +13,9 @@ import numpy as np
 
 import framefeed as ff
 import inputs
-from framefeed.engine.augmented import plan_programs, with_augment
-from framefeed.engine.pixels import PixelFormat
 from framefeed.pixels import kernel
+from framefeed.pixels.augmented import plan_programs, with_augment
+from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.draws import Draws
 from harness import in_rotation, save
 from support.media import decode_from_start

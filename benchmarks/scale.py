@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 
-from framefeed.loading.dealing import Deal
-from framefeed.loading.order import Order
-from framefeed.loading.picks import Picks
-from framefeed.loading.population import Population
+from framefeed.loader.order import Order
+from framefeed.loader.sharding import ShardOptions
+from framefeed.samples.indices import BatchIndices
+from framefeed.samples.population import Population
 from harness import save
 
 
@@ -15,7 +15,7 @@ def mixing(shuffle, block_size, pool_blocks):
     """Over 1,000 episodes of 400 frames, in batches of 32."""
     edges = np.arange(1001) * 400
     order = Order(Population.whole(edges), 400_000, shuffle, 0, block_size, pool_blocks)
-    rows = order.share(0, [], Deal(1, 400_000, False), 0).picks(0, Picks(None)).rows
+    rows = order.share(0, [], ShardOptions(1, 400_000, False), 0).picks(0, BatchIndices(None)).rows
     batches = np.sort(rows.reshape(-1, 32))
     return {
         "episodes_in_a_batch": round(np.mean([len(set(batch)) for batch in batches // 400]), 1),

@@ -252,7 +252,7 @@ def serial_costs(state, workload):
 
 
 def serial():
-    from framefeed.loading.helpers.crew import MAX_HELPERS, threads_a_helper
+    from framefeed.loader.helpers.pool import MAX_HELPERS, threads_a_helper
 
     rows = {}
     for name in ("act", "small"):

@@ -53,7 +53,7 @@ class Lerobot:
     @classmethod
     def augment(cls, fixed=False):
         from framefeed import Augment
-        from framefeed.training.augment import augment_of
+        from framefeed.integrations.lerobot.augment import augment_of
 
         return augment_of(cls._config(fixed)) if fixed else Augment.lerobot()
 

@@ -24,19 +24,19 @@ from PIL import Image
 
 with atheris.instrument_imports(include=["framefeed"]):
     import framefeed as ff
-    import framefeed.checking.check
-    import framefeed.engine.raw_codec
-    import framefeed.recording.dataset
-    import framefeed.recording.episode
+    import framefeed.codecs.raw
+    import framefeed.formats.ros.dataset
+    import framefeed.formats.ros.episode
+    import framefeed.tools.check.check
 
-from framefeed.engine.codecs import CodecError
-from framefeed.engine.index import CodecConfig
-from framefeed.engine.raw_codec import gives_depth, is_sound, robot_codec
-from framefeed.recording.headers import read_headers
-from framefeed.recording.labels import VIDEO_CODECS, read_label, video_config
-from framefeed.recording.messages import MessageError, decoder_for
-from framefeed.recording.records import Schema
-from framefeed.recording.sample_depth import sample_depth
+from framefeed.codecs.decoder import CodecError
+from framefeed.codecs.raw import gives_depth, is_sound, robot_codec
+from framefeed.codecs.stream import CodecConfig
+from framefeed.formats.ros.headers import read_headers
+from framefeed.formats.ros.labels import VIDEO_CODECS, read_label, video_config
+from framefeed.formats.ros.messages import MessageError, decoder_for
+from framefeed.formats.ros.records import Schema
+from framefeed.formats.ros.sample_depth import sample_depth
 from support.pictures import DEPTH, GREY, MOSAIC, RGB, SLICED, still, unit_messages, video
 from support.recordings import (
     CAMERA,

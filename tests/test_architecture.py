@@ -6,25 +6,12 @@ from pathlib import Path
 import framefeed
 
 SOURCE = Path(framefeed.__file__).parent
-# Modules at the top of the package are level 0, but for those that gather the fronts.
-LEVELS = {
-    "storage": 1,
-    "pixels": 1,
-    "engine": 2,
-    "video": 3,
-    "loading": 4,
-    "lerobot": 5,
-    "recording": 5,
-    "clips": 5,
-    "paimon": 6,
-    "mixing": 7,
-    "ray": 7,
-    "inspecting": 8,
-    "training": 9,
-    "checking": 9,
-    "cli": 10,
-}
-LEVELS |= {"__init__": 10, "__main__": 11}
+# From the bottom up. A package imports only those before it. The other modules at the top come first.
+LAYERS = [
+    *("storage", "pixels", "codecs", "gpu", "engine", "cache", "video", "samples", "loader", "dataset"),
+    *("formats", "mixture", "ray", "tools", "integrations", "__init__", "cli", "__main__"),
+]
+LEVELS = {name: level for level, name in enumerate(LAYERS, 1)}
 
 
 def imported_names(path):
@@ -43,7 +30,7 @@ def test_imports_point_one_way():
         for path in SOURCE.rglob("*.py")
         for name in imported_names(path)
     }
-    assert ("lerobot", "engine") in edges
+    assert ("formats", "engine") in edges
     assert not [(a, b) for a, b in edges if a != b and b in LEVELS and LEVELS[b] >= LEVELS.get(a, 0)]
 
 
@@ -59,7 +46,7 @@ def foreign_private_members(path):
 
 
 def test_the_commands_and_ray_use_no_private_member_of_another_package():
-    assert "_stream" in foreign_private_members(SOURCE / "inspecting/subject.py")
+    assert "_stream" in foreign_private_members(SOURCE / "tools/subject.py")
     paths = [*SOURCE.glob("cli/*.py"), SOURCE / "ray.py"]
     assert {path.name: names for path in paths if (names := foreign_private_members(path))} == {}
 
@@ -67,7 +54,7 @@ def test_the_commands_and_ray_use_no_private_member_of_another_package():
 def test_only_one_module_runs_ffmpegs_scaler():
     """PyAV's own way starts threads, which hang a forked child."""
     scaling = re.compile(r"\.(reformat|to_ndarray|to_image|to_rgb)\(")
-    assert [path.name for path in SOURCE.rglob("*.py") if scaling.search(path.read_text())] == ["pixels.py"]
+    assert [path.name for path in SOURCE.rglob("*.py") if scaling.search(path.read_text())] == ["convert.py"]
 
 
 def test_no_modules_import_each_other_in_a_circle():

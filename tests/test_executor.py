@@ -15,8 +15,8 @@ from framefeed.engine.plan import plan_runs, plan_targets
 from framefeed.executor import (
     BusyError,
     Job,
-    Lane,
     Scope,
+    ThreadPool,
     call,
     check_stop,
     claimed,
@@ -28,7 +28,7 @@ from framefeed.lru import Lru
 from support.loading import eventually
 from support.media import painted_numbers, write_video
 
-ONE = Lane("test", 1)
+ONE = ThreadPool("test", 1)
 
 
 def test_urgent_items_overtake_a_job_under_way():
@@ -50,7 +50,7 @@ def test_urgent_items_overtake_a_job_under_way():
 
 @pytest.mark.parametrize("width", [1, 2])
 def test_items_that_wait_for_their_bytes_give_way_to_urgent_ones(width):
-    lane, arrival, tries, done = Lane("giving way", width), Future(), [], []
+    lane, arrival, tries, done = ThreadPool("giving way", width), Future(), [], []
 
     def step(item):
         tries.append(item)
@@ -82,7 +82,7 @@ def test_a_wait_for_another_threads_read_gives_way_and_can_be_cancelled(share):
         tries.append(1)
         return giving_way(get)
 
-    reader = call(Lane("reading", 1), get)
+    reader = call(ThreadPool("reading", 1), get)
     try:
         eventually(lambda: loads)
         dropped = call(ONE, step, 5)
@@ -128,9 +128,9 @@ def test_a_failure_stops_its_job_alone_and_leaves_nothing_running():
             done.append(item)
 
     with pytest.raises(KeyError):
-        Job(Lane("test", 2), step, range(9)).wait()
+        Job(ThreadPool("test", 2), step, range(9)).wait()
     assert done == [0]
-    assert call(Lane("test", 2), lambda: 7).wait() == 7
+    assert call(ThreadPool("test", 2), lambda: 7).wait() == 7
 
 
 def test_cancelling_a_scope_reaches_the_jobs_that_its_jobs_began():
@@ -141,7 +141,7 @@ def test_cancelling_a_scope_reaches_the_jobs_that_its_jobs_began():
         eventually(check_stop)
 
     with scope.entered():
-        nested = call(ONE, lambda: call(Lane("inner", 1), inner)).wait()
+        nested = call(ONE, lambda: call(ThreadPool("inner", 1), inner)).wait()
     begun.wait()
     assert not scope.is_idle
     scope.cancel()
@@ -154,9 +154,9 @@ def test_a_long_chain_runs_in_order_or_is_cancelled_whole():
     for cancels in (False, True):
         scope, go, order = Scope(), threading.Event(), []
         with scope.entered():
-            last = call(Lane("test", 4), go.wait)
+            last = call(ThreadPool("test", 4), go.wait)
             for number in range(3000):
-                last = Job(Lane("test", 4), order.append, [number], after=last)
+                last = Job(ThreadPool("test", 4), order.append, [number], after=last)
         if cancels:
             scope.cancel()
         go.set()

@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from framefeed.clips.dataset import ClipDataset
 from framefeed.errors import FramefeedError
+from framefeed.formats.clips.dataset import ClipDataset
+from framefeed.formats.ros.dataset import RecordingDataset
+from framefeed.formats.ros.episode import Episode
+from framefeed.formats.ros.latest import Latest
 from framefeed.pixels.augment import Augment
-from framefeed.recording.dataset import RecordingDataset
-from framefeed.recording.episode import Episode
-from framefeed.recording.latest import Latest
 from framefeed.storage.source import ByteSpan
 from framefeed.video.frames import Frames
 from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
@@ -17,19 +17,19 @@ from framefeed.video.video import Video
 __version__ = "0.1.0"
 # Imported on first use, since only they need PyArrow's 40 MB.
 _LATE = {
-    "LeRobotDataset": "framefeed.lerobot.dataset",
-    "LeRobotDatasetMetadata": "framefeed.lerobot.dataset_metadata",
-    "Mixture": "framefeed.mixing.mixture",
-    "PaimonDataset": "framefeed.paimon.dataset",
-    "check": "framefeed.checking.check",
+    "LeRobotDataset": "framefeed.formats.lerobot.dataset",
+    "LeRobotDatasetMetadata": "framefeed.formats.lerobot.dataset_metadata",
+    "Mixture": "framefeed.mixture.mixture",
+    "PaimonDataset": "framefeed.formats.paimon.dataset",
+    "check": "framefeed.tools.check.check",
 }
 
 if TYPE_CHECKING:
-    from framefeed.checking.check import check
-    from framefeed.lerobot.dataset import LeRobotDataset
-    from framefeed.lerobot.dataset_metadata import LeRobotDatasetMetadata
-    from framefeed.mixing.mixture import Mixture
-    from framefeed.paimon.dataset import PaimonDataset
+    from framefeed.formats.lerobot.dataset import LeRobotDataset
+    from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata
+    from framefeed.formats.paimon.dataset import PaimonDataset
+    from framefeed.mixture.mixture import Mixture
+    from framefeed.tools.check.check import check
 else:
 
     def __getattr__(name):

@@ -35,7 +35,7 @@ _RETRY_S = 0.0005
 _EXIT_PATIENCE_S = 0.4
 
 
-class Lane(NamedTuple):
+class ThreadPool(NamedTuple):
     """At most `width` threads, shared by all jobs that name it. A job must not wait for its own lane."""
 
     purpose: str
@@ -122,7 +122,7 @@ class Job(Scope, Generic[R]):
 
     def __init__(
         self,
-        lane: Lane,
+        lane: ThreadPool,
         function: Callable[[T], R],
         items: Iterable[T],
         priority: int = URGENT,
@@ -204,19 +204,19 @@ class _Executor:
         self.shares: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
         self.claims: set[int] = set()
         self.claims_descriptor: int | None = None
-        self._lanes: dict[Lane, _Threads] = {}
+        self._lanes: dict[ThreadPool, _Threads] = {}
         self._busy: list[Job[Any]] = []
         self._arrivals = itertools.count()
         self._is_exiting = False
 
-    def submit(self, lane: Lane, priority: int, job: Job[Any]) -> None:
+    def submit(self, lane: ThreadPool, priority: int, job: Job[Any]) -> None:
         if job._items and not self._is_exiting:
             self.enqueue(lane, priority, job)
         else:
             job._cancelled |= self._is_exiting
             job._finish()
 
-    def enqueue(self, lane: Lane, priority: int, job: Job[Any]) -> None:
+    def enqueue(self, lane: ThreadPool, priority: int, job: Job[Any]) -> None:
         wanted = max(1, len(job._items))
         with self.lock:
             threads = self._lanes.get(lane) or self._lanes.setdefault(lane, _Threads(self.lock))
@@ -308,7 +308,7 @@ def result_of(future: Future[T]) -> T:
         del future  # See `Job.wait`.
 
 
-class Gate:
+class CancellableLock:
     """The lock for whatever may read storage while it is held. A wait for it ends as `result_of`'s does."""
 
     __slots__ = ("_lock",)
@@ -360,7 +360,7 @@ def run_here(steps: Iterable[Callable[[], None]]) -> None:
 
 
 def call(
-    lane: Lane, function: Callable[[], R], priority: int = URGENT, after: Job[Any] | None = None
+    lane: ThreadPool, function: Callable[[], R], priority: int = URGENT, after: Job[Any] | None = None
 ) -> Job[R]:
     return Job(lane, lambda _: function(), [None], priority, after)
 
@@ -370,7 +370,9 @@ def map_parallel(purpose: str, width: int, function: Callable[[T], R], items: li
     if width == 1 or len(items) < 2:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
-    Job(Lane(purpose, width), lambda i: results.__setitem__(i, function(items[i])), range(len(items))).wait()
+    Job(
+        ThreadPool(purpose, width), lambda i: results.__setitem__(i, function(items[i])), range(len(items))
+    ).wait()
     return results
 
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
-from framefeed.executor import Gate
+from framefeed.executor import CancellableLock
 from framefeed.process import ProcessLocal
 
 V = TypeVar("V")
@@ -35,7 +35,7 @@ class Lru(Generic[V]):
         self._cost = cost
         self._spent = 0
         self._values: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
-        self._loading: dict[Hashable, Gate] = {}
+        self._loading: dict[Hashable, CancellableLock] = {}
         self._lock = self._allowance.lock
         with self._lock:
             self._allowance.members.add(self)
@@ -52,7 +52,7 @@ class Lru(Generic[V]):
         if (value := self.peek(key)) is not None:
             return value
         with self._lock:
-            gate = self._loading.setdefault(key, Gate())
+            gate = self._loading.setdefault(key, CancellableLock())
         with gate:
             try:
                 if (value := self.peek(key)) is None:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import whole_number
-from framefeed.engine.pixels import checked_size
 from framefeed.errors import BadTypeError, BadValueError, UnavailableError
 from framefeed.executor import map_parallel
-from framefeed.lerobot.dataset import LeRobotDataset
-from framefeed.lerobot.parts import dataset_part
+from framefeed.formats.lerobot.dataset import LeRobotDataset
+from framefeed.formats.lerobot.parts import dataset_part
+from framefeed.pixels.convert import checked_size
 from framefeed.storage.formats import open_file
 from framefeed.storage.source import Access, Location, Source
 from framefeed.video.parts import video_part

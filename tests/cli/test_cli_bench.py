@@ -19,7 +19,7 @@ def test_a_dataset(run, painted):
 
 
 def test_a_cache_that_holds_part_is_called_an_estimate(run, painted, monkeypatch):
-    monkeypatch.setattr("framefeed.inspecting.workloads.available_memory", lambda: 50 * 2 * 64 * 96 * 3 // 2)
+    monkeypatch.setattr("framefeed.tools.workloads.available_memory", lambda: 50 * 2 * 64 * 96 * 3 // 2)
     assert "holds 50% of the frames; estimated" in bench(run, painted)["trials"][0]["price"]
 
 

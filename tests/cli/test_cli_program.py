@@ -99,7 +99,9 @@ def test_errors_advise_in_flags(run, painted):
 
 def test_train_takes_the_tolerance_that_check_advises(run, monkeypatch):
     passed = []
-    monkeypatch.setattr("framefeed.training.trainer.train", lambda arguments, *_: passed.extend(arguments))
+    monkeypatch.setattr(
+        "framefeed.integrations.lerobot.trainer.train", lambda arguments, *_: passed.extend(arguments)
+    )
     run("train", "--steps=3", "--tolerance-s=0.06")
     assert passed == ["--steps=3", "--tolerance_s=0.06"]
 

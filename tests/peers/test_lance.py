@@ -17,8 +17,8 @@ from lerobot_lancedb.convert import _storage_type
 from test_same_items import assert_same, assert_same_items, windows
 
 import framefeed as ff
-from framefeed.lerobot import libraries
-from framefeed.lerobot.lance_table import LanceTable
+from framefeed.formats.lance.table import LanceTable
+from framefeed.formats.lerobot import libraries
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, read, run_script
 from support.media import painted_numbers

@@ -17,7 +17,7 @@ from pypaimon.multimodal.lerobot import PaimonLeRobotWriter
 from test_same_items import assert_same, assert_same_items, windows
 
 import framefeed as ff
-from framefeed.lerobot import libraries
+from framefeed.formats.lerobot import libraries
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, run_script
 from support.media import paint, painted_numbers, write_video
@@ -187,7 +187,7 @@ def test_helpers_forks_and_pickles(imported, service, serve, monkeypatch):  # no
         given = f"'{served.base}/{SET}', storage_options={served.options!r}"
     script = f"""
 from pypaimon.multimodal import connect
-from framefeed.lerobot import libraries
+from framefeed.formats.lerobot import libraries
 libraries.GROUP_ROWS = 16
 opened = lambda: ff.PaimonDataset({given}, array_type="numpy")"""
     run_script(script + EVERY_PROCESS, "")
@@ -229,8 +229,8 @@ def test_each_way_to_log_in_reaches_pypaimon(imported, serve, tmp_path, monkeypa
 
 def test_a_catalog_that_hides_its_credentials_is_read_through_pypaimon(imported, serve, monkeypatch):  # noqa: F811
     table = connect(**s3_catalog(serve("s3", imported))).get_table("set")
-    monkeypatch.setattr("framefeed.paimon.folder.catalog_options", lambda _: None)
-    monkeypatch.setattr("framefeed.paimon.blobs.open_source", None)
+    monkeypatch.setattr("framefeed.formats.paimon.folder.catalog_options", lambda _: None)
+    monkeypatch.setattr("framefeed.formats.paimon.blobs.open_source", None)
     assert indexes(pickle.loads(pickle.dumps(read(table)))) == list(range(50))
 
 

@@ -6,8 +6,8 @@ import torch
 from lerobot.transforms import ImageTransformConfig, ImageTransforms, ImageTransformsConfig
 
 import framefeed as ff
+from framefeed.integrations.lerobot.augment import augment_of
 from framefeed.pixels.augment import settings_of
-from framefeed.training.augment import augment_of
 from support.pixels import beside_torchvision, errors_beside_torchvision
 
 TOP, DRAWS = "observation.images.top", 1500

@@ -10,7 +10,7 @@ import torch
 from lerobot.scripts import lerobot_train
 
 import framefeed as ff
-from framefeed.training import trainer
+from framefeed.integrations.lerobot import trainer
 from support.datasets import edit_json, make_dataset
 from support.training import SMALL_ACT, TOP, trainer_runs  # noqa: F401
 
@@ -100,7 +100,7 @@ def test_python_transforms_keep_lerobots_workers_and_their_draws(run, cameras, m
     with monkeypatch.context() as patch:
         patch.setattr(trainer, "take_over", lambda prepared, seed: None)
         in_torchs_loader = run("framefeed", cameras, *arguments)
-    monkeypatch.setattr("framefeed.loading.loader.Ahead", None)
+    monkeypatch.setattr("framefeed.loader.loader.PrefetchIterator", None)
     assert len(in_torchs_loader) == 3 and run("framefeed", cameras, *arguments) == in_torchs_loader
 
 

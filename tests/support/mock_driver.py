@@ -16,8 +16,8 @@ import av
 import numpy as np
 import torch
 
-from framefeed.engine.gpu import device as device_module
-from framefeed.engine.gpu import yuv
+from framefeed.gpu import device as device_module
+from framefeed.gpu import yuv
 from support.media import decode_from_start
 from support.stand_in_gpu import StandIn, samples_of
 

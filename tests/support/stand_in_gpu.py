@@ -15,7 +15,7 @@ import av
 import numpy as np
 import torch
 
-from framefeed.engine.gpu import device as device_module
+from framefeed.gpu import device as device_module
 
 SUPPORTED = {"h264": (8,), "hevc": (8, 10, 12), "vp9": (8, 10)}
 MIN_SIDE = 48

@@ -8,10 +8,10 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.terminal import print_json, print_table, progress, say
 from framefeed.errors import BadValueError, counted
-from framefeed.inspecting.opening import open_subject
-from framefeed.inspecting.speed import measure_speed
-from framefeed.inspecting.words import byte_size
-from framefeed.inspecting.workloads import Settings
+from framefeed.tools.opening import open_subject
+from framefeed.tools.speed import measure_speed
+from framefeed.tools.words import byte_size
+from framefeed.tools.workloads import Settings
 
 
 def bench(

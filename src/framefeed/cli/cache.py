@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from framefeed.cache.budget import SUFFIX
 from framefeed.cli import options
 from framefeed.cli.terminal import byte_size, print_json, print_table, say
-from framefeed.engine.cache_budget import SUFFIX
 from framefeed.errors import MissingFileError, StorageError, counted
 from framefeed.storage.cache_home import cache_home
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from framefeed.checking import check as checking
-from framefeed.checking.report import Report, WayRound, way_round
 from framefeed.cli import options
 from framefeed.cli.terminal import in_flags, print_json, progress, remedy_in_flags, say
 from framefeed.errors import counted, printable
-from framefeed.inspecting.words import spans
+from framefeed.tools.check import check as checking
+from framefeed.tools.check.report import Report, WayRound, way_round
+from framefeed.tools.words import spans
 
 _LINE_WIDTH = 100
 # The kinds that have several episodes, and what they call one.

@@ -8,8 +8,8 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.terminal import print_json, progress, say
 from framefeed.errors import BadValueError, counted
-from framefeed.inspecting.export import ImageFormat, export_frames
-from framefeed.inspecting.opening import open_subject
+from framefeed.tools.export import ImageFormat, export_frames
+from framefeed.tools.opening import open_subject
 
 
 def frames(

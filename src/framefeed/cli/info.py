@@ -6,8 +6,8 @@ import typer
 
 from framefeed.cli import options
 from framefeed.cli.terminal import complain, in_flags, print_json, print_table, progress, say
-from framefeed.inspecting.opening import open_subject
-from framefeed.inspecting.summary import FILES_TO_OPEN, summarise
+from framefeed.tools.opening import open_subject
+from framefeed.tools.summary import FILES_TO_OPEN, summarise
 
 
 def info(

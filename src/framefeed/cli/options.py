@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from framefeed.engine.pixels import checked_size
 from framefeed.errors import BadValueError
-from framefeed.inspecting.subject import Reading
-from framefeed.lerobot.videos import Matching
+from framefeed.formats.lerobot.videos import Matching
+from framefeed.pixels.convert import checked_size
 from framefeed.pixels.presets import LEROBOT, PRESETS
+from framefeed.tools.subject import Reading
 
 SourceArgument = Annotated[
     str,

@@ -8,9 +8,9 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.terminal import print_json, progress, say
 from framefeed.errors import BadValueError, counted
-from framefeed.inspecting.contact import write_sheet
-from framefeed.inspecting.opening import open_subject
 from framefeed.pixels.presets import preset_of
+from framefeed.tools.contact import write_sheet
+from framefeed.tools.opening import open_subject
 
 MAX_COLUMNS = 256
 

@@ -11,9 +11,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from framefeed.checking.report import Fault
 from framefeed.errors import Advice, FramefeedError, printable
-from framefeed.inspecting.words import byte_size as byte_size
+from framefeed.tools.check.report import Fault
+from framefeed.tools.words import byte_size as byte_size
 
 JSON_VERSION = 1
 

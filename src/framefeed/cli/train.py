@@ -9,8 +9,8 @@ import typer
 
 from framefeed.cli import options
 from framefeed.errors import BadValueError
+from framefeed.integrations.lerobot import trainer
 from framefeed.pixels.presets import LEROBOT, preset_of
-from framefeed.training import trainer
 
 
 def train(

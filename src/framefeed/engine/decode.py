@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 
+from framefeed.codecs.decoder import Codec, CodecError, FfmpegCodec
+from framefeed.codecs.pool import CodecSource
+from framefeed.codecs.stream import CodecConfig, Packets
 from framefeed.counters import Counters
-from framefeed.engine.codec_pool import CodecSource
-from framefeed.engine.codecs import Codec, CodecError, FfmpegCodec, Picture
-from framefeed.engine.index import CodecConfig, Packets
 from framefeed.executor import check_stop
+from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer
 
 # H.264 and HEVC hold back at most 16 pictures, so this many more packets push any picture out.

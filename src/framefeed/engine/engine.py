@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from framefeed.arguments import one_of, whole_number
+from framefeed.codecs.pool import CodecPool, CodecSource
 from framefeed.counters import Counters
-from framefeed.engine.augmented import AugmentedCanvas
-from framefeed.engine.buffers import BufferPool, process_buffers
-from framefeed.engine.codec_pool import CodecPool, CodecSource
-from framefeed.engine.deliver import ArrayCanvas, Canvas
-from framefeed.engine.gpu import open_backend
-from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import NO_STORES, Read, Request, Step, Stores
-from framefeed.executor import URGENT, Job, Lane
+from framefeed.executor import URGENT, Job, ThreadPool
+from framefeed.gpu import open_backend
+from framefeed.pixels.augmented import AugmentedOutput
+from framefeed.pixels.buffers import BufferPool, process_buffers
+from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.draws import Draws
+from framefeed.pixels.output import ArrayOutput, OutputBuffer
 from framefeed.process import ProcessLocal
 from framefeed.threads import default_parallelism
 
 if TYPE_CHECKING:
-    from framefeed.engine.gpu.device import Device
+    from framefeed.gpu.device import Device
 
 # Idle decoders belong to the process, so a thousand open videos hold no more than one.
 _codecs = ProcessLocal(lambda: CodecPool(default_parallelism()))
@@ -37,7 +37,7 @@ class Engine:
         hardware_decode: str = "auto",
         outputs: BufferPool | None = None,
     ) -> None:
-        """`outputs` gives canvases their memory, in place of the process's own pool."""
+        """`outputs` gives outputs their memory, in place of the process's own pool."""
         one_of("hardware_decode", hardware_decode, "auto", "require", "off")
         if decode_parallelism is not None:
             decode_parallelism = whole_number("decode_parallelism", decode_parallelism, 1)
@@ -75,18 +75,18 @@ class Engine:
         """`pixels` as this engine makes them. Kept frames are filed under it."""
         return self._gpu.own_format(pixels) if self._gpu else pixels
 
-    def canvas(self, pixels: PixelFormat, block_len: int, draws: Draws | None = None) -> Canvas:
+    def output(self, pixels: PixelFormat, block_len: int, draws: Draws | None = None) -> OutputBuffer:
         """Pictures can be put on it only if `draws` goes with any `augment` in `pixels`."""
         if self._gpu:
-            return self._gpu.canvas(pixels, block_len, draws)
+            return self._gpu.output(pixels, block_len, draws)
         buffers = self._outputs or process_buffers.get()
         if draws:
-            return AugmentedCanvas(pixels, block_len, buffers, draws)
-        return ArrayCanvas(pixels, block_len, buffers)
+            return AugmentedOutput(pixels, block_len, buffers, draws)
+        return ArrayOutput(pixels, block_len, buffers)
 
     @property
-    def lane(self) -> Lane:
-        return Lane("decode", self.parallelism)
+    def lane(self) -> ThreadPool:
+        return ThreadPool("decode", self.parallelism)
 
     def plan(
         self, requests: Sequence[Request], stores: Stores = NO_STORES, *, with_kept: bool = True

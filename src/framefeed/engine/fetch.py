@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from framefeed.executor import Gate
+from framefeed.executor import CancellableLock
 from framefeed.storage.source import Buffer, Source
 
 # Larger reads would make one thread wait for the bytes of many others.
@@ -19,7 +19,7 @@ class _Read:
     def __init__(self, begin: int) -> None:
         self.begin = self.end = begin
         self._data: memoryview | None = None
-        self._lock = Gate()
+        self._lock = CancellableLock()
 
     def part(self, offset: int, size: int) -> memoryview:
         if self._data is None:

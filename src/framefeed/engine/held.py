@@ -13,21 +13,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.engine.buffers import process_buffers
-from framefeed.engine.codecs import Picture
-from framefeed.engine.deliver import Canvas
 from framefeed.engine.engine import Engine
-from framefeed.engine.index import Orientation
-from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import Request, Stores
-from framefeed.engine.store import PADDING, Form, Found, FrameStore, compact, pack, shelf_name, unpack
+from framefeed.engine.store import Found, FrameStore, shelf_name
 from framefeed.errors import FramefeedError
+from framefeed.pixels.buffers import process_buffers
+from framefeed.pixels.compact import PADDING, Form, compact, pack, unpack
+from framefeed.pixels.convert import PixelFormat
+from framefeed.pixels.output import OutputBuffer
+from framefeed.pixels.picture import Orientation, Picture
 
 Kept = dict[int, tuple[Form, NDArray[np.uint8]]]
 """By packet index."""
 
 
-class _KeepingCanvas(Canvas):
+class _KeepingOutput(OutputBuffer):
     """Its slots are packet indexes. It copies, since a decoder never frees a buffer that it once needed."""
 
     def __init__(self, pixels: PixelFormat) -> None:
@@ -44,17 +44,17 @@ class _KeepingCanvas(Canvas):
 
 
 class Hold:
-    """The frames of some requests. Making it plans them, and their canvases are left alone."""
+    """The frames of some requests. Making it plans them, and their outputs are left alone."""
 
     def __init__(self, engine: Engine, requests: Sequence[Request], stores: Stores) -> None:
         self._engine = engine
-        self._canvases: dict[str, _KeepingCanvas] = {}
+        self._canvases: dict[str, _KeepingOutput] = {}
         keeping = []
         for request in requests:
-            pixels, packets = request.canvas.pixels, request.stream.locate(request.frame_ids)[0]
-            canvas = _KeepingCanvas(pixels)
-            canvas = self._canvases.setdefault(shelf_name(request.stream, pixels), canvas)
-            keeping.append(replace(request, canvas=canvas, slots=packets.astype(np.int64)))
+            pixels, packets = request.output.pixels, request.stream.locate(request.frame_ids)[0]
+            output = _KeepingOutput(pixels)
+            output = self._canvases.setdefault(shelf_name(request.stream, pixels), output)
+            keeping.append(replace(request, output=output, slots=packets.astype(np.int64)))
         self._steps = engine.plan([replace(each, describe=None) for each in keeping], stores, with_kept=False)
 
     def start(self, priority: int) -> "Hold":
@@ -65,7 +65,7 @@ class Hold:
         """By `shelf_name`. A run's pictures are sound only if all of it is, so a failure leaves none."""
         with suppress(FramefeedError):
             self._job.wait()
-            return {name: canvas.kept for name, canvas in self._canvases.items()}
+            return {name: output.kept for name, output in self._canvases.items()}
         return {}
 
 

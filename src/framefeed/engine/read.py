@@ -1,4 +1,4 @@
-"""Runs the stages: from a batch's requests to pictures on their canvases."""
+"""Runs the stages: from a batch's requests to pictures on their outputs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -11,17 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.pool import CodecSource
+from framefeed.codecs.stream import Packets, ReindexedError, Stream
 from framefeed.counters import Counters
-from framefeed.engine.codec_pool import CodecSource
-from framefeed.engine.codecs import Picture
 from framefeed.engine.decode import MAX_REORDER, Cursor, DecodeError, Pass
-from framefeed.engine.deliver import Canvas
-from framefeed.engine.index import Packets, ReindexedError, Stream
 from framefeed.engine.plan import Runs, group_edges, plan_runs, plan_targets
-from framefeed.engine.store import FrameStore, Load, Shelf, compact, shelf_name
+from framefeed.engine.store import FrameStore, Load, Shelf, shelf_name
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import claimed, giving_way, run_here
 from framefeed.pixels import kernel
+from framefeed.pixels.compact import compact
+from framefeed.pixels.output import OutputBuffer
+from framefeed.pixels.picture import Picture
 
 if TYPE_CHECKING:
     from framefeed.pixels._kernel import Job
@@ -38,11 +39,11 @@ Step = Callable[[], None]
 
 @dataclass(frozen=True)
 class Request:
-    """These frames of one stream go to these slots of a canvas. Any order; duplicates are welcome."""
+    """These frames of one stream go to these slots of an output. Any order; duplicates are welcome."""
 
     stream: Stream
     frame_ids: IntArray
-    canvas: Canvas
+    output: OutputBuffer
     slots: IntArray
     describe: Callable[[int], tuple[int, str]] | None = None
     """A slot's episode and camera, for errors."""
@@ -78,7 +79,7 @@ class Read:
         )
         has_store = requests[0].cache or stores.held
         self._shelves = (
-            [shelf_name(each.stream, each.canvas.pixels) for each in requests] if has_store else []
+            [shelf_name(each.stream, each.output.pixels) for each in requests] if has_store else []
         )
         # Threads look at one value at a time, for which lists are quicker.
         self._request_of, self._packet_of = targets.request.tolist(), targets.packet.tolist()
@@ -99,13 +100,16 @@ class Read:
         return self._decode_steps(missing, cache) + kept
 
     def _find_released(self, cache: FrameStore, missing: IntArray, kept: list[Step]) -> IntArray:
-        """Add steps for the frames that an earlier release stored, and give the rest. See Note [Claims]."""
+        """Add steps for the frames that an earlier release stored, and give the rest.
+
+        See Note [Verified indexes].
+        """
         targets, requests = self._targets, self._requests
         has_past = np.array([each.stream.released_identity is not None for each in requests])
         asked = missing[has_past[targets.request[missing]]]
         if not len(asked):
             return missing
-        shelves = [shelf_name(each.stream, each.canvas.pixels, released=True) for each in requests]
+        shelves = [shelf_name(each.stream, each.output.pixels, released=True) for each in requests]
         is_found, load = cache.find(shelves, targets.request[asked], targets.packet[asked])
         if not is_found.any():
             return missing
@@ -226,7 +230,7 @@ class Read:
                 ):
                     at_fault = wanted.get(packet)
                     if shelf and packet not in known:
-                        picture = compact(picture, request.canvas.pixels, request.stream.orientation)
+                        picture = compact(picture, request.output.pixels, request.stream.orientation)
                         receipts.append(shelf.write(packet, picture))
                     if at_fault is not None:
                         kernel.render(self._begin_put(at_fault, picture))
@@ -270,7 +274,7 @@ class Read:
     def _begin_put(self, target: int, picture: Picture) -> "list[Job]":
         request: Request = self._requests[self._request_of[target]]
         slots = self._slots[self._slot_edges[target] : self._slot_edges[target + 1]]
-        return request.canvas.begin_put(picture, request.stream.orientation, slots)
+        return request.output.begin_put(picture, request.stream.orientation, slots)
 
     def _undecodable(self, target: int, error: DecodeError) -> BadValueError:
         mend = "Copy the file again" if error.kind == "cut_short" else "Replace the file with a sound one"

@@ -13,7 +13,7 @@ import numpy as np
 
 from framefeed.counters import Counters
 from framefeed.errors import BadTypeError, BadValueError, StorageError
-from framefeed.executor import BusyError, Gate
+from framefeed.executor import BusyError, CancellableLock
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Buffer, Source, changed_error
 from framefeed.storage.urls import shown
@@ -34,7 +34,7 @@ class SeekableFile(Protocol):
 Given: TypeAlias = bytes | bytearray | memoryview | SeekableFile
 
 # One for all file objects, since the members of an archive share their archive's position.
-_file_objects = ProcessLocal(Gate)
+_file_objects = ProcessLocal(CancellableLock)
 
 
 def open_given(given: Any, counters: Counters) -> Source:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from datetime import UTC, datetime
 from typing import Any
 
-from framefeed.executor import Gate
+from framefeed.executor import CancellableLock
 from framefeed.storage.route import Reply
 
 
@@ -19,7 +19,7 @@ class Login(ABC):
     """What to do when the service refuses what it gives."""
 
     def __init__(self) -> None:
-        self._gate = Gate()
+        self._gate = CancellableLock()
         self._current: dict[str, Any] = {}
 
     @abstractmethod

@@ -13,7 +13,7 @@ from typing import Any
 
 from framefeed.counters import Counters
 from framefeed.errors import StorageError
-from framefeed.executor import Lane, Scope, call
+from framefeed.executor import Scope, ThreadPool, call
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
@@ -138,7 +138,7 @@ class RemoteFile(Source):
             read = lambda: self._same_version(self._reply(begin, end, first, future))  # noqa: E731
             # The thread that begins a read may be working for another reader. `future` alone cancels it.
             with Scope(detached=True).entered():
-                call(Lane("fetch", WAITING_THREADS), partial(_settle, future, read))
+                call(ThreadPool("fetch", WAITING_THREADS), partial(_settle, future, read))
 
         if not self._route.ask_later(begin, end, future, on_reply):
             on_thread(None)

@@ -25,11 +25,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.index import CodecConfig, Gop, Orientation, Packets, Places, Stream
+from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.errors import BadValueError
-from framefeed.video.claims import agree
+from framefeed.pixels.picture import Orientation
 from framefeed.video.headers import Role, header_reader
 from framefeed.video.stream import TimedStream
+from framefeed.video.verifier import agree
 
 VERSION = 1
 _MAGIC = b"FFGP"
@@ -119,7 +120,7 @@ class BundleStream(Stream):
             raise ValueError("it was fetched by a keyframe flag or display times that its packets belie")
 
     def _agrees_with_headers(self) -> bool:
-        """See Note [Claims]."""
+        """See Note [Verified indexes]."""
         headers = list(map(header_reader(self._config).read, self._packets))
         ranks = {packet: rank for rank, packet in enumerate(self._packet_of_frame.tolist())}
         is_inter = bool(headers) and headers[0][0] is Role.INTER

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from framefeed.engine.index import StreamIndex
+from framefeed.codecs.stream import StreamIndex
 from framefeed.errors import BadValueError
 from framefeed.storage.formats import wrong_file
 from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel, starts_with_box
-from framefeed.video.claims import HEAD_BYTES, is_plausible, starts_as_claimed
 from framefeed.video.demux import index_demuxed
 from framefeed.video.headers import sets_sent
 from framefeed.video.mp4 import read_mp4
 from framefeed.video.rebuild import rebuilt_index, scan_track
 from framefeed.video.track import COPY_AGAIN, ContainerError, build_index
 from framefeed.video.transport import find_cells
+from framefeed.video.verifier import HEAD_BYTES, is_plausible, starts_as_claimed
 
 _PROBE_BYTES = 1 << 20
 # What no stream of NAL units has, and so tells one from a container that holds one.

@@ -10,10 +10,11 @@ from typing import Any
 import av
 import numpy as np
 
-from framefeed.engine.codecs import AV_MAJOR, CodecError
+from framefeed.codecs.decoder import CodecError
+from framefeed.codecs.stream import CodecConfig, StreamIndex, Transport
 from framefeed.engine.decode import shown_pictures
-from framefeed.engine.index import MAX_PIXELS, CodecConfig, Orientation, StreamIndex, Transport
 from framefeed.executor import check_stop
+from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, Orientation
 from framefeed.storage.source import Source, SourceFile
 from framefeed.video.framing import Framing
 from framefeed.video.headers import READ_CODECS, Role

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.deliver import Canvas
+from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine
 from framefeed.engine.in_order import InOrder
-from framefeed.engine.index import Stream
-from framefeed.engine.pixels import PixelFormat
 from framefeed.engine.read import Request
 from framefeed.errors import FramefeedError
 from framefeed.executor import URGENT, Job, next_priority
+from framefeed.pixels.convert import PixelFormat
+from framefeed.pixels.output import OutputBuffer
 from framefeed.threads import budget_bytes
 
 # Calls decoded ahead for each one that has kept the pattern, which bounds the waste when it ends.
@@ -25,7 +25,7 @@ _BUDGET_DIVISOR = 4
 
 class _Call(NamedTuple):
     frame_ids: IntArray
-    canvas: Canvas
+    output: OutputBuffer
     jobs: list[Job[None]]
 
 
@@ -79,7 +79,7 @@ class Forecast:
         self._step, self._streak = step, self._streak + 1 if step == self._step else 1
         for job in call.jobs:
             job.wait()
-        data = call.canvas.take(0)
+        data = call.output.take(0)
         if self._reads_ahead and step and self._streak >= self._patience:
             self._foresee(frame_ids, pixels, data.nbytes)
         return data
@@ -92,11 +92,11 @@ class Forecast:
     def _read_alone(self, stream: Stream, frame_ids: IntArray, pixels: PixelFormat) -> Any:
         request = self._request(stream, frame_ids, pixels)
         self._engine.read([request])
-        return request.canvas.take(0)
+        return request.output.take(0)
 
     def _request(self, stream: Stream, frame_ids: IntArray, pixels: PixelFormat) -> Request:
-        canvas = self._engine.canvas(pixels, len(frame_ids))
-        return Request(stream, frame_ids, canvas, np.arange(len(frame_ids)))
+        output = self._engine.output(pixels, len(frame_ids))
+        return Request(stream, frame_ids, output, np.arange(len(frame_ids)))
 
     def _follows(self, frame_ids: IntArray, last: tuple[IntArray, PixelFormat] | None) -> bool:
         first = int(frame_ids.min())
@@ -111,7 +111,7 @@ class Forecast:
         starts = self._stream.locate(frame_ids)[1].tolist()
         goes_on = int(frame_ids.max()) < len(self._stream) - 1
         return _Call(
-            frame_ids, request.canvas, self._reader.start(request, starts, priority, goes_on=goes_on)
+            frame_ids, request.output, self._reader.start(request, starts, priority, goes_on=goes_on)
         )
 
     def _foresee(self, frame_ids: IntArray, pixels: PixelFormat, call_bytes: int) -> None:

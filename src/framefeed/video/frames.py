@@ -7,7 +7,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray, one_of
 from framefeed.engine.engine import Engine
-from framefeed.engine.pixels import PixelFormat, check_letterbox, checked_size
+from framefeed.pixels.convert import PixelFormat, check_letterbox, checked_size
 
 
 @dataclass(frozen=True, eq=False)

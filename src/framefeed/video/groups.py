@@ -10,11 +10,11 @@ import numpy as np
 
 from framefeed.arguments import checked_indices, whole_number
 from framefeed.counters import Counters
-from framefeed.engine.buffers import process_buffers
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.executor import map_parallel
+from framefeed.pixels.buffers import process_buffers
 from framefeed.storage.formats import open_file
 from framefeed.storage.source import Access, Location
 from framefeed.video.bundle import BundleStream, pack_bundle
@@ -160,11 +160,11 @@ class Decoder:
                     f"{stream.name}: frame_ids {list(group.frame_ids)} are not among the {len(stream)} "
                     f"frames from {stream.first_frame_id} that gop_data holds. Fetch them with gop_groups."
                 )
-            canvas = self._engine.canvas(pixels, len(frame_ids))
-            requests.append(Request(stream, frame_ids, canvas, np.arange(len(frame_ids))))
+            output = self._engine.output(pixels, len(frame_ids))
+            requests.append(Request(stream, frame_ids, output, np.arange(len(frame_ids))))
             times.append(stream.times_ns[within])
         self._engine.read(requests)
-        return [Frames(each.canvas.take(0), each.frame_ids, when) for each, when in zip(requests, times)]
+        return [Frames(each.output.take(0), each.frame_ids, when) for each, when in zip(requests, times)]
 
     def close(self) -> None:
         self._closed = True

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import av
 
-from framefeed.engine.bitstream import length_size_of, nal_units, parameter_sets
-from framefeed.engine.index import CodecConfig
-from framefeed.engine.syntax import (
+from framefeed.codecs.bitstream import length_size_of, nal_units, parameter_sets
+from framefeed.codecs.stream import CodecConfig
+from framefeed.codecs.syntax import (
     MAX_SET_BYTES,
     Bits,
     HeaderError,

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.engine.index import CodecConfig, Orientation, StreamIndex, Transport
+from framefeed.codecs.stream import CodecConfig, StreamIndex, Transport
+from framefeed.pixels.picture import Orientation
 from framefeed.storage import kept
 
 # Raise this when the layout changes, and when indexing the same file would give another result.

@@ -1,13 +1,13 @@
 """Indexes of video files, kept so that a file is not parsed again for each batch."""
 
-from framefeed.engine.index import StreamIndex
+from framefeed.codecs.stream import StreamIndex
 from framefeed.errors import BadValueError, warn_of
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Source
-from framefeed.video.claims import Claims
 from framefeed.video.indexing import open_claims
 from framefeed.video.stream import FileStream
+from framefeed.video.verifier import IndexVerifier
 
 FRAME_BYTES = 33
 # This holds the indexes of 16 million frames.
@@ -15,7 +15,7 @@ MAX_INDEX_BYTES = 1 << 29
 _OBJECT_BYTES = 4096
 
 
-def index_cost(claims: Claims) -> int:
+def index_cost(claims: IndexVerifier) -> int:
     return claims.nbytes + _OBJECT_BYTES
 
 
@@ -37,7 +37,7 @@ def heed_break(source: Source, index: StreamIndex) -> None:
         warn_of(break_of(source.name, index), stacklevel=5, category=RuntimeWarning)
 
 
-def _opened(source: Source, stream_index: int | None, claims: Claims | None = None) -> Claims:
+def _opened(source: Source, stream_index: int | None, claims: IndexVerifier | None = None) -> IndexVerifier:
     claims = claims or open_claims(source, stream_index)
     heed_break(source, claims.index)
     return claims
@@ -47,7 +47,7 @@ def open_stream(source: Source, stream_index: int | None) -> FileStream:
     return FileStream(source, _opened(source, stream_index), stream_index)
 
 
-def cached_stream(source: Source, opened: Claims | None = None) -> FileStream:
+def cached_stream(source: Source, opened: IndexVerifier | None = None) -> FileStream:
     """The default video stream of `source`, as it is now known. `opened` saves parsing it."""
     claims = _indexes.get().get(source.identity, lambda: _opened(source, None, opened))
     return FileStream(source, claims.successor or claims)

@@ -1,34 +1,34 @@
 """Where a file's index comes from: the cache folder, its tables, or all of its packets."""
 
-from framefeed.engine.index import StreamIndex
+from framefeed.codecs.stream import StreamIndex
 from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Source
 from framefeed.video.boxes import TopLevel
-from framefeed.video.claims import Claims, is_plausible, odd_packets
 from framefeed.video.containers import claimed_index, starts_right, verified_index
 from framefeed.video.index_file import UNCHECKED_FORMAT, load_index, save_index
+from framefeed.video.verifier import IndexVerifier, is_plausible, odd_packets
 
 # A smaller local file is read through again in less time than a helper takes to start.
 MIN_STORED_BYTES = 1 << 24
 
 
-def open_claims(source: Source, stream_index: int | None) -> Claims:
+def open_claims(source: Source, stream_index: int | None) -> IndexVerifier:
     """A remote file's index comes from the cache folder if it is there, and is put there if not."""
     key = f"{source.identity}#{stream_index}"
     is_stored, file = source.is_remote and source.is_versioned, ReadAhead(source)
     if _keeps_rebuilt(source) and (index := load_index(key)):
-        return Claims(index)
+        return IndexVerifier(index)
     if is_stored and (index := load_index(key, UNCHECKED_FORMAT)) and is_plausible(index):
         if _starts_plainly(index) and not odd_packets(index):
-            return Claims(index, is_start_checked=False)
+            return IndexVerifier(index, is_start_checked=False)
         index = index if starts_right(TopLevel(source), index) else None
     else:
         index = claimed_index(file if source.is_remote else source, stream_index)
     if index is None:
-        return Claims(stored_verified_index(source, stream_index, file))
+        return IndexVerifier(stored_verified_index(source, stream_index, file))
     if is_stored:
         save_index(key, index)
-    return Claims(index)
+    return IndexVerifier(index)
 
 
 def _keeps_rebuilt(source: Source) -> bool:

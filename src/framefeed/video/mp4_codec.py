@@ -1,6 +1,6 @@
 """An MP4 sample description as a codec configuration."""
 
-from framefeed.engine.index import CodecConfig
+from framefeed.codecs.stream import CodecConfig
 from framefeed.video.boxes import Box
 from framefeed.video.track import ContainerError
 

@@ -7,7 +7,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
-from framefeed.engine.pixels import Size
+from framefeed.pixels.convert import Size
 from framefeed.storage.source import Source
 from framefeed.video.frames import Frames
 from framefeed.video.indexes import cached_stream

@@ -1,4 +1,4 @@
-"""An index from the headers of all packets, which overrule the container. See Note [Claims].
+"""An index from the headers of all packets, which overrule the container. See Note [Verified indexes].
 
 A decoder is asked only what the headers leave open.
 """
@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.engine.bitstream import with_parameter_sets
-from framefeed.engine.codecs import Picture
-from framefeed.engine.index import CodecConfig, StreamIndex
-from framefeed.engine.pixels import plane_view
+from framefeed.codecs.bitstream import with_parameter_sets
+from framefeed.codecs.stream import CodecConfig, StreamIndex
 from framefeed.executor import check_stop
+from framefeed.pixels.convert import plane_view
+from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.headers import NO_POSITION, NalReader, Role, header_reader
 from framefeed.video.retime import NO_TIME, rising_times

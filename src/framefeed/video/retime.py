@@ -3,7 +3,7 @@
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.video.claims import MAX_SHIFT
+from framefeed.video.verifier import MAX_SHIFT
 
 NO_TIME = -(1 << 62)
 

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.engine.index import StreamIndex
+from framefeed.codecs.stream import StreamIndex
 from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.records import Record, Records
 from framefeed.storage.source import Source
-from framefeed.video.claims import Claims
 from framefeed.video.index_file import ARRAYS, FORMAT
 from framefeed.video.indexes import cached_stream, heed_break, peek_stream
 from framefeed.video.indexing import open_claims
 from framefeed.video.stream import FileStream
+from framefeed.video.verifier import IndexVerifier
 
 _SEQUENCES = ("times_ns", "packet_of_frame", "start_of_packet")
 _TELLING_VALUES = 8
@@ -31,7 +31,7 @@ _FACTS = [each.name for each in fields(StreamIndex) if each.name not in ARRAYS]
 _DERIVED = ("has_open_gops", "is_in_order")
 
 
-def _cost(claims: Claims) -> int:
+def _cost(claims: IndexVerifier) -> int:
     return 3072 + claims.own_bytes
 
 
@@ -56,7 +56,7 @@ class SharedIndexes:
                 return cached_stream(source, refusal.args[0])
         return FileStream(source, claims.successor or claims)
 
-    def _opened(self, source: Source, key: str) -> Claims:
+    def _opened(self, source: Source, key: str) -> IndexVerifier:
         records = self._records
         if (record := records.get(key)) is None:
             own = open_claims(source, None)
@@ -70,7 +70,7 @@ class SharedIndexes:
         index = StreamIndex(**facts | {name: np.frombuffer(memory, *each) for name, each in places.items()})
         vars(index).update(derived)
         heed_break(source, index)
-        claims = Claims(index, is_start_checked=is_start_checked)
+        claims = IndexVerifier(index, is_start_checked=is_start_checked)
         claims.on_rebuilt = partial(_share_rebuilt, weakref.ref(records), key)
         return claims
 

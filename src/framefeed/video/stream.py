@@ -9,16 +9,16 @@ from typing import TypeVar
 import numpy as np
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.stream import RENUMBERED, Gop, Packets, Places, ReindexedError, Stream
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.engine.index import RENUMBERED, Gop, Packets, Places, ReindexedError, Stream
 from framefeed.errors import BadValueError
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel
-from framefeed.video.claims import HEAD_BYTES, Claims, FalseClaimError
 from framefeed.video.containers import starts_right
 from framefeed.video.headers import sets_sent
 from framefeed.video.indexing import stored_verified_index
 from framefeed.video.transport import stream_bytes
+from framefeed.video.verifier import HEAD_BYTES, FalseClaimError, IndexVerifier
 
 T = TypeVar("T")
 
@@ -43,9 +43,9 @@ class TimedStream(Stream):
 
 
 class FileStream(TimedStream):
-    """Its index never changes, and it pickles with it. See Note [Claims]."""
+    """Its index never changes, and it pickles with it. See Note [Verified indexes]."""
 
-    def __init__(self, source: Source, claims: Claims, stream_index: int | None = None) -> None:
+    def __init__(self, source: Source, claims: IndexVerifier, stream_index: int | None = None) -> None:
         self.source = source
         self.index = index = claims.index
         self._claims = claims
@@ -67,7 +67,7 @@ class FileStream(TimedStream):
         claims = self._claims
         with claims.rebuilding.get():
             if not (self.index.is_verified or claims.successor):
-                claims.successor = Claims(stored_verified_index(self.source, self._stream_index))
+                claims.successor = IndexVerifier(stored_verified_index(self.source, self._stream_index))
                 if claims.on_rebuilt:
                     claims.on_rebuilt(claims.successor.index)
         return self.current()

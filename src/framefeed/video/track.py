@@ -8,19 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.engine.codecs import CodecError, Picture
-from framefeed.engine.decode import shown_pictures
-from framefeed.engine.index import (
+from framefeed.codecs.decoder import CodecError
+from framefeed.codecs.stream import (
     MAX_PACKET_BYTES,
     MAX_PACKETS,
-    MAX_PIXELS,
-    UPRIGHT,
     CodecConfig,
-    Orientation,
     StreamIndex,
     Transport,
     start_packets,
 )
+from framefeed.engine.decode import shown_pictures
+from framefeed.pixels.picture import MAX_PIXELS, UPRIGHT, Orientation, Picture
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.transport import stream_bytes
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.engine.index import Transport
+from framefeed.codecs.stream import Transport
 from framefeed.storage.source import Buffer, Source
 
 _CELL = 188

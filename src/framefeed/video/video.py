@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices, seconds, whole_number
+from framefeed.codecs.stream import nearest
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
-from framefeed.engine.index import nearest
-from framefeed.engine.pixels import PixelFormat
 from framefeed.errors import BadValueError
+from framefeed.pixels.convert import PixelFormat
 from framefeed.process import ProcessLocal
 from framefeed.storage.formats import open_file
 from framefeed.storage.given import FileObject, Given, open_given

@@ -1,0 +1,266 @@
+"""The frame cache's file. Format version 1, little-endian:
+
+    header   64 bytes: magic "FFFRAMES", u64 version, u64 slots, u64 budget
+    table    slots + 32 pairs of u64 key and u64 record offset. A key lies within 32 of key * slots / 2^64,
+             before any empty slot. Key 0 is an empty slot, and key 1 one whose record was found damaged.
+    records  each a 16-byte shelf digest, u64 packet, six u32 of `Form`, 12 spare bytes and a u32 CRC-32;
+             the pixels; and 64 to 127 spare bytes, up to a multiple of 64
+
+A record whose packet is 2^62 is a note, with text for its pixels. See `notes.py`.
+
+The file only grows, and no byte of a record is written twice. A record enters the table after it is
+whole, which is enough against `kill -9`. After a power loss the table may point anywhere, so a record
+names its own frame, and on disk each process reads it and checks its CRC before it first trusts it.
+Only trusted bytes are touched through the mapping, and all writing is by system call: a full or failing
+disk is then an error, where through a mapping it would be a crash.
+"""
+
+import os
+import struct
+import threading
+import weakref
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.cache.budget import Budget
+from framefeed.engine.store import Found
+from framefeed.pixels.compact import LAYOUTS, PADDING, Form, pack, unpack
+from framefeed.pixels.picture import Picture
+from framefeed.storage.mapping import map_file
+from framefeed.storage.shared_file import locked
+
+VERSION = 1
+_MAGIC = b"FFFRAMES"
+_HEADER = struct.Struct("<8sQQQ32x")
+_ENTRY = struct.Struct("<QQ")
+_RECORD = struct.Struct("<16sQ6I12xI")
+_REACH = 32
+_EMPTY, _DAMAGED = 0, 1
+_NOTE = 1 << 62
+# The golden ratio spreads consecutive packets evenly over the top bits, which choose the slot.
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def table_end(slots: int) -> int:
+    return _HEADER.size + _ENTRY.size * (slots + _REACH)
+
+
+def prepare(slots: int, budget: int, descriptor: int) -> None:
+    """Write an empty table, with real zeros so that mapping it never needs new space, and then the header."""
+    for offset in range(0, table_end(slots), 1 << 20):
+        _write(descriptor, [bytes(min(1 << 20, table_end(slots) - offset))], offset)
+    _write(descriptor, [_HEADER.pack(_MAGIC, VERSION, slots, budget)], 0)
+
+
+def is_sound(descriptor: int) -> bool:
+    magic, version, slots, _ = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size))
+    is_ours = (magic, version) == (_MAGIC, VERSION) and slots.bit_count() == 1
+    return bool(is_ours and table_end(slots) <= os.fstat(descriptor).st_size)
+
+
+def _write(descriptor: int, parts: Sequence[Any], offset: int) -> None:
+    if os.pwritev(descriptor, parts, offset) != sum(memoryview(part).nbytes for part in parts):
+        raise OSError("there is no space left")
+
+
+def _checksum(parts: Sequence[Any]) -> int:
+    return reduce(lambda checksum, part: zlib.crc32(part, checksum), parts, 0)
+
+
+def key_of(digest: bytes, packet: int) -> int:
+    return (int.from_bytes(digest[:8]) + packet * _GOLDEN) % (1 << 64) | 2
+
+
+def _slot(table: Any, slots: int, key: int) -> int | None:
+    """The slot within the key's reach that holds it, or else the first that is free."""
+    home, free = key * slots >> 64, None
+    for slot in range(home, home + _REACH):
+        found = table[2 * slot]
+        if found == key:
+            return slot
+        if free is None and found in (_EMPTY, _DAMAGED):
+            free = slot
+        if found == _EMPTY:
+            break
+    return free
+
+
+def _record_length(form: Form) -> int:
+    return _RECORD.size + form.nbytes + PADDING + -form.nbytes % 64
+
+
+class Record(NamedTuple):
+    offset: int
+    length: int
+    digest: bytes
+    packet: int
+
+    @property
+    def is_note(self) -> bool:
+        return self.packet == _NOTE
+
+
+class CacheFile:
+    """One process's view of the file. Thread-safe. Raises `OSError` when the disk does."""
+
+    def __init__(self, descriptor: int, budget: Budget, *, durable: bool) -> None:
+        """Takes over `descriptor`."""
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.slots: int = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))[2]
+        self._budget = budget
+        self._bytes = map_file(descriptor, max(budget.limit, os.fstat(descriptor).st_size))
+        self._table = self._bytes[_HEADER.size : table_end(self.slots)].data.cast("Q")
+        self._reaches = np.ndarray((self.slots, _REACH), np.uint64, self._table, 0, (_ENTRY.size,) * 2)
+        """By home slot, the keys within reach."""
+        self._durable = durable
+        self._trusted: set[int] = set()
+        self._lock = threading.Lock()
+        self.is_full = False
+        self.is_crowded_out = False
+        """Whether it is full because other files have taken the budget."""
+
+    def find(self, digests: Sequence[bytes], digest_of_packet: IntArray, packets: IntArray) -> Found:
+        bases = np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
+        keys = bases[digest_of_packet] + packets.astype(np.uint64) * np.uint64(_GOLDEN) | np.uint64(2)
+        # The slots are a power of two, so a key's home is its top bits.
+        homes = (keys >> np.uint64(1) >> np.uint64(64 - self.slots.bit_length())).astype(np.int64)
+        matches = self._reaches[homes] == keys[:, None]
+        places = list(zip(digest_of_packet.tolist(), packets.tolist(), (homes + matches.argmax(1)).tolist()))
+
+        def load(place: int) -> Picture | None:
+            which, packet, slot = places[place]
+            with suppress(OSError):
+                if (picture := self._load(digests[which], packet, slot)) is not None:
+                    return picture
+                self._remove(slot)
+            return None
+
+        return matches.any(1), load
+
+    def _load(self, digest: bytes, packet: int, slot: int) -> Picture | None:
+        """The picture, or None if its record is damaged."""
+        offset = self._table[2 * slot + 1]
+        if self._durable and offset not in self._trusted and not self._check(offset):
+            return None
+        owner, number, *fields, _ = _RECORD.unpack_from(self._bytes.data, offset)
+        form, begin = Form(*fields), offset + _RECORD.size
+        end = begin + form.nbytes
+        if (owner, number) != (digest, packet):
+            return None
+        return unpack(form, self._bytes[begin:end])
+
+    def _record_at(self, offset: int) -> tuple[Record, Form, bytes] | None:
+        """With its form and its header, if it lies within the file."""
+        size = os.fstat(self._descriptor).st_size
+        if not table_end(self.slots) <= offset < size - _RECORD.size:
+            return None
+        header = os.pread(self._descriptor, _RECORD.size, offset).ljust(_RECORD.size, b"\xff")
+        digest, packet, *fields, _ = _RECORD.unpack(header)
+        form = Form(*fields)
+        if form.layout >= len(LAYOUTS) or offset + _record_length(form) > size:
+            return None
+        return Record(offset, _record_length(form), digest, packet), form, header
+
+    def _check(self, offset: int) -> bool:
+        if (found := self._record_at(offset)) is None:
+            return False
+        record, form, header = found
+        pixels = os.pread(self._descriptor, form.nbytes, offset + _RECORD.size)
+        if _checksum([header[:-4], pixels]) != _RECORD.unpack(header)[-1]:
+            return False
+        self._trust(offset, record.length)
+        return True
+
+    def _trust(self, offset: int, length: int) -> None:
+        # Notes, and other runs with a larger budget, take the file past the end of this one's mapping.
+        with self._lock:
+            if offset + length > len(self._bytes):
+                self._bytes = map_file(self._descriptor, 2 * (offset + length))
+        self._trusted.add(offset)
+
+    def append(self, digest: bytes, packet: int, picture: Picture) -> int | None:
+        """Write a record and give its offset, or None if the budget is spent or the table has no slot."""
+        form, arrays = pack(picture)
+        header, length = _RECORD.pack(digest, packet, *form, 0), _record_length(form)
+        if self._durable:
+            header = _RECORD.pack(digest, packet, *form, _checksum([header[:-4], *arrays]))
+        with self._lock, locked(self._descriptor):
+            size = os.fstat(self._descriptor).st_size
+            offset = size + -size % 64
+            if _slot(self._table, self.slots, key_of(digest, packet)) is None:
+                self.is_full = True
+                return None
+            if packet != _NOTE and not self._budget.take(size, offset + length - size):
+                self.is_full, self.is_crowded_out = True, self._budget.is_crowded_out(size)
+                return None
+            os.ftruncate(self._descriptor, offset + length)
+        _write(self._descriptor, [header, *arrays, bytes(length - len(header) - form.nbytes)], offset)
+        if self._durable:
+            self._trust(offset, length)
+        return offset
+
+    def enter(self, digest: bytes, records: list[tuple[int, int]]) -> None:
+        """Put (packet, offset) pairs in the table. A frame that is there stays, and a note is replaced."""
+        with self._lock, locked(self._descriptor):
+            for packet, offset in records:
+                key = key_of(digest, packet)
+                slot = _slot(self._table, self.slots, key)
+                if slot is not None and (self._table[2 * slot] != key or packet == _NOTE):
+                    # Readers take no lock, so the offset must be there before the key is.
+                    self._set(2 * slot + 1, offset)
+                    self._set(2 * slot, key)
+
+    def read_note(self, digest: bytes) -> bytes | None:
+        key = key_of(digest, _NOTE)
+        slot = _slot(self._table, self.slots, key)
+        if slot is not None and self._table[2 * slot] == key:
+            with suppress(OSError):
+                text = self._load(digest, _NOTE, slot)
+                return text.tobytes() if isinstance(text, np.ndarray) else None
+        return None
+
+    def write_note(self, digest: bytes, text: bytes) -> None:
+        if offset := self.append(digest, _NOTE, np.frombuffer(text, np.uint8)[None, None]):
+            self.enter(digest, [(_NOTE, offset)])
+
+    def entry_count(self) -> int:
+        return int(np.count_nonzero(np.asarray(self._table)[::2] > _DAMAGED))
+
+    def records(self, at_most: int | None = None) -> list[Record | None]:
+        """What all entries point to, or a fair sample of them. None where that is not their record."""
+        entries = np.asarray(self._table).reshape(-1, 2)
+        entries = entries[entries[:, 0] > _DAMAGED]
+        records: list[Record | None] = []
+        for key, offset in entries[:: len(entries) // at_most + 1 if at_most else 1].tolist():
+            found = self._record_at(offset)
+            records.append(found[0] if found and key_of(found[0].digest, found[0].packet) == key else None)
+        return records
+
+    def copy_to(self, descriptor: int, records: Sequence[Record], slots: int) -> None:
+        """Make another file hold just these. They keep their checksums, unchecked."""
+        os.ftruncate(descriptor, 0)
+        table, end = np.zeros(2 * (slots + _REACH), np.uint64), table_end(slots)
+        for record in sorted(records):
+            key = key_of(record.digest, record.packet)
+            if (slot := _slot(table.data, slots, key)) is not None:
+                end += -end % 64
+                _write(descriptor, [os.pread(self._descriptor, record.length, record.offset)], end)
+                table[2 * slot], table[2 * slot + 1], end = key, end, end + record.length
+        for begin in range(0, len(table), 1 << 20):
+            _write(descriptor, [table[begin : begin + (1 << 20)]], _HEADER.size + 8 * begin)
+        budget = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, 0))[3]
+        _write(descriptor, [_HEADER.pack(_MAGIC, VERSION, slots, budget)], 0)
+
+    def _remove(self, slot: int) -> None:
+        with self._lock, locked(self._descriptor):
+            self._set(2 * slot, _DAMAGED)
+
+    def _set(self, word: int, value: int) -> None:
+        _write(self._descriptor, [struct.pack("<Q", value)], _HEADER.size + 8 * word)

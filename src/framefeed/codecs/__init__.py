@@ -1,0 +1,1 @@
+"""From encoded packets to pictures: streams, decoders and the headers of bitstreams."""

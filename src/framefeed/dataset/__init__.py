@@ -1,0 +1,1 @@
+"""The one `Dataset`, which every format is read through."""

@@ -1,0 +1,189 @@
+"""Reading through a table format's own library: its import, its errors, its settings and its bytes."""
+
+import importlib
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+
+from framefeed.counters import Counters
+from framefeed.errors import (
+    AccessDeniedError,
+    BadValueError,
+    FramefeedError,
+    MissingFileError,
+    StorageError,
+    UnavailableError,
+)
+from framefeed.executor import Scope, ThreadPool, call
+from framefeed.formats.lerobot.files import bad_metadata
+from framefeed.formats.lerobot.row_file import RowFile
+from framefeed.storage.cloud_config import SERVICES, store_config
+from framefeed.storage.joining import announce
+from framefeed.storage.options import RemoteOptions
+from framefeed.storage.remote import WAITING_THREADS, RemoteFile
+from framefeed.storage.route import refusal
+from framefeed.storage.source import Buffer, Source, changed_error
+from framefeed.storage.urls import scheme_of
+
+# A query of this many rows of numbers costs about twice as much as a query of one.
+GROUP_ROWS = 8192
+_DENIED = re.compile(r"(?i)access.?denied|permission denied|forbidden|unauthorized|status code: 40[13]")
+_MISSING = re.compile(
+    r"(?i)not.?found|does not exist|no longer exists|no.?such.?(key|file|bucket)|status code: 404"
+)
+
+
+def import_extra(module: str, extra: str, what: str) -> Any:
+    """`what` says what was found, as in "/data is a Paimon table"."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(
+            f"{what}, and {module.partition('.')[0]} cannot be imported to read it ({error}).",
+            kind="missing_extra",
+            remedy=f"Run `pip install 'framefeed[{extra}]'`.",
+        ) from None
+
+
+@contextmanager
+def library_errors(name: str, is_remote: bool, if_missing: str) -> Iterator[None]:
+    """Make ours of whatever a library raises. `if_missing` is the remedy for a file that is not there."""
+    try:
+        yield
+    except (FramefeedError, MemoryError):
+        raise
+    except BaseException as error:
+        # A panic in Rust is no `Exception`.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise _translated(error, name, is_remote, if_missing) from None
+
+
+def _translated(error: BaseException, name: str, is_remote: bool, if_missing: str) -> FramefeedError:
+    text = f"{type(error).__name__}: {error}".partition("\n")[0]
+    # What a library says of remote storage may repeat a request. See Note [Secrets].
+    said = type(error).__name__ if is_remote else f"{text:.400}".rstrip(". ")
+    if _DENIED.search(text):
+        remedy = "Check the credentials." if is_remote else "Check the files' permissions."
+        return AccessDeniedError(
+            f"{name}: access is denied ({said}).", kind="access_denied", file=name, remedy=remedy
+        )
+    if _MISSING.search(text):
+        cause = f"{name}, or a file of it, does not exist ({said})."
+        return MissingFileError(cause, kind="missing_file", file=name, remedy=if_missing)
+    cause = f"{name} cannot be read ({said})."
+    if is_remote:
+        remedy = "Check the address, the network and the credentials, and that the table is whole."
+        return StorageError(cause, kind="unreachable", file=name, remedy=remedy)
+    return BadValueError(cause, kind="damaged", file=name, remedy="Restore it from the dataset's source.")
+
+
+def plain_settings(url: str, options: RemoteOptions) -> dict[str, str]:
+    """A bucket's `storage_options` as text, under obstore's names."""
+    service = SERVICES[scheme_of(url) or ""]
+    config = store_config(service, options.service)
+    config = _s3_settings(url, config) if service == "S3" else config
+    config |= config.pop("client_options", {})
+    if code := [key for key, value in config.items() if callable(value)]:
+        raise BadValueError(
+            f"{url} is read by its format's own library, which cannot call {code[0]} in storage_options.",
+            remedy="Give the credentials as text.",
+        )
+    return {
+        key: str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in config.items()
+        if value is not None
+    }
+
+
+def _s3_settings(url: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The libraries find and renew the machine's credentials. Any others are asked for their keys now."""
+    from framefeed.storage.aws import AwsSettings
+
+    aws = AwsSettings(urlsplit(url).netloc, given)
+    config = aws.store_config()
+    if endpoint := config.get("aws_endpoint_url_s3"):
+        config["endpoint"] = endpoint
+    elif config["region"] == "us-east-1":  # The default. With none, they ask Amazon where the bucket is.
+        del config["region"]
+    provider = config.pop("credential_provider", None)
+    if "profile" in given and (login := aws.login()):
+        if fault := login.renew():
+            raise refusal(url, fault, login.remedy)
+        provider = login
+    if provider:
+        keys = provider()
+        config |= {key: keys[key] for key in ("access_key_id", "secret_access_key")}
+        config["session_token"] = keys.get("token")
+    return config
+
+
+class TableRows(RowFile):
+    """A table's rows, in groups of one size."""
+
+    def __init__(self, length: int, group_rows: int | None = None) -> None:
+        self.length, self.group_rows = length, group_rows or GROUP_ROWS
+
+    def group_lengths(self) -> list[int]:
+        return [min(self.group_rows, self.length - first) for first in range(0, self.length, self.group_rows)]
+
+    def require(self, columns: Sequence[str]) -> None:
+        for column in columns:
+            if column not in self.schema.names:
+                remedy = "Restore the table, or take the feature out of its metadata."
+                raise bad_metadata(self.name, f" has no column {column!r}", remedy, "missing_column")
+
+    def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
+        self.require(columns)
+        size = self.group_rows
+        spans = [(group * size, min(self.length, (group + 1) * size)) for group in groups or ()]
+        tables = [self._read(columns, *span) for span in ([(0, self.length)] if groups is None else spans)]
+        return pa.concat_tables(tables) if tables else self.schema.empty_table().select(columns)
+
+    @abstractmethod
+    def _read(self, columns: Sequence[str], first: int, stop: int) -> Any:
+        """An Arrow table of exactly these rows."""
+
+
+class LibrarySource(Source):
+    """Bytes that a library reads with calls that wait. Remote ones wait on the threads for fetches."""
+
+    def __init__(self, counters: Counters, remote: RemoteOptions | None) -> None:
+        self._counters, self._remote = counters, remote
+        if remote:
+            self.is_remote, self.merge_gap, self.max_waste = True, RemoteFile.merge_gap, RemoteFile.max_waste
+
+    @abstractmethod
+    def _read(self, offset: int, length: int) -> bytes: ...
+
+    def read(self, offset: int, length: int) -> Buffer:
+        if not length:
+            return b""
+        if len(data := self._read(offset, length)) != length:
+            raise changed_error(self.name)
+        self._counters._count_read(length)
+        return data
+
+    def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
+        if not self._remote:
+            return super().start_read(offset, length)
+        return announce(self, offset, offset + length, self._remote.fetch_ahead)
+
+    def begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
+        def settle() -> None:
+            with suppress(InvalidStateError):
+                try:
+                    if not future.cancelled():
+                        future.set_result(self.read(begin, end - begin))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        # The thread that begins a read may be working for another reader. `future` alone cancels it.
+        with Scope(detached=True).entered():
+            call(ThreadPool("fetch", WAITING_THREADS), settle)

@@ -1,0 +1,89 @@
+"""Newly read rows, against what the metadata says of them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.formats.lerobot.columns import Numbers
+from framefeed.formats.lerobot.doubts import Doubt, OnDoubt
+from framefeed.formats.lerobot.layout import row_rules
+from framefeed.formats.lerobot.metadata import Metadata
+from framefeed.formats.lerobot.rows import Rows
+from framefeed.formats.lerobot.selection import Selection
+from framefeed.formats.lerobot.tasks import EpisodeTasks
+
+WRONG_FPS = "wrong_fps"
+_RATE_SLACK = 0.02
+
+
+class RowChecks:
+    def __init__(self, meta: Metadata, selection: Selection, tasks: EpisodeTasks, on_doubt: OnDoubt) -> None:
+        self._fps, self._info_name, self._episodes_name = meta.fps, meta._info_name, meta.episodes._name
+        self._selection, self._tasks, self._on_doubt = selection, tasks, on_doubt
+        self._has_holes = row_rules(meta._folder).has_holes
+
+    def run(self, slot: int, rows: Rows, name: str) -> FramefeedError | None:
+        """Gives the reason why the episode cannot be used. `name` is its data file's."""
+        doubts = []
+        for key, base in (
+            ()
+            if self._has_holes
+            else (("index", self._selection.first_indexes.item(slot)), ("frame_index", 0))
+        ):
+            values = _scalars(rows.of_episode(key, slot))
+            if values is None or not (wrong := values != np.arange(base, base + len(values))).any():
+                continue
+            if key == "index" and (np.diff(values) < 0).any():
+                cause, remedy = f"its rows in {name} are out of order.", "Sort the file by its index column."
+                return BadValueError(cause, kind="wrong_rows", file=name, remedy=remedy)
+            at = int(wrong.argmax())
+            doubts.append(_misnumbered(name, key, at, values[at], base + at))
+        tasks, times = rows.of_episode("task_index", slot), rows.of_episode("timestamp", slot)
+        assert tasks and times
+        for doubt in (*doubts, *self._unlisted_tasks(slot, tasks.values), *self._wrong_rate(times.values)):
+            self._on_doubt(doubt._replace(fault=doubt.fault.at(self._selection.numbers[slot])))
+        return None
+
+    def _unlisted_tasks(self, slot: int, numbers: IntArray) -> Iterator[Doubt]:
+        listed = self._tasks.listed(slot)
+        for number in dict.fromkeys([numbers.item(0), *numbers[1:][numbers[1:] != numbers[:-1]].tolist()]):
+            with suppress(BadValueError):  # The rows that use it report it.
+                if listed and (sentence := self._tasks.sentence(number, slot)) not in listed:
+                    cause = (
+                        f"Its rows get the task {sentence!r:.200} by their task_index, but "
+                        f"{self._episodes_name} lists {listed!r:.200}."
+                    )
+                    remedy = "Correct one of them."
+                    yield Doubt(
+                        BadValueError(cause, kind="wrong_task", file=self._episodes_name, remedy=remedy)
+                    )
+                    return
+
+    def _wrong_rate(self, times_s: NDArray[np.float32]) -> Iterator[Doubt]:
+        # Gaps move the mean step, and rounding moves the median. Another rate moves both.
+        span_s, steps, fps = float(times_s[-1]) - float(times_s[0]), len(times_s) - 1, self._fps
+        if not steps * _RATE_SLACK < abs(span_s * fps - steps) < np.inf:
+            return
+        step_s = float(np.median(np.diff(times_s)))
+        if step_s > 0 and abs(step_s * fps - 1) > _RATE_SLACK:
+            cause = (
+                f"{self._info_name} says fps is {fps}, but the timestamps give {1 / step_s:.3g} rows a "
+                f"second. Windows are counted in rows, so an offset of 1 s reaches {step_s * fps:.3g} s."
+            )
+            yield Doubt(
+                BadValueError(cause, kind=WRONG_FPS, file=self._info_name, remedy="Correct fps."), True
+            )
+
+
+def _scalars(numbers: Numbers | None) -> NDArray[Any] | None:
+    return numbers.values if numbers and numbers.values.ndim == 1 and numbers.is_null is None else None
+
+
+def _misnumbered(name: str, key: str, row: int, found: Any, expected: int) -> Doubt:
+    cause = f"Its row {row} in {name} has {key} {found}, where its position gives {expected}."
+    return Doubt(BadValueError(cause, kind=f"wrong_{key}", file=name, remedy=f"Number {key} again."))

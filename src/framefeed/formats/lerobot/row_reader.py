@@ -1,0 +1,262 @@
+"""From episodes to the records of their rows: found, if any process has read them, or else read."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_within
+from framefeed.executor import check_stop, map_parallel
+from framefeed.formats.lerobot.columns import NumberColumn, Numbers, ObjectColumn, Objects
+from framefeed.formats.lerobot.metadata import LANGUAGE_COLUMNS
+from framefeed.formats.lerobot.places import DataFile, Places
+from framefeed.formats.lerobot.rows import Extras, Rows, row_bytes
+from framefeed.formats.lerobot.runs import episode_indexes
+from framefeed.formats.lerobot.selection import Selection
+from framefeed.formats.lerobot.tasks import EpisodeTasks
+from framefeed.storage.records import Record, Records
+from framefeed.storage.source import changed_error
+
+REQUIRED = {"timestamp": "float32", "episode_index": "int64", "task_index": "int64"}
+# Neighbouring row groups are read together, up to this many rows.
+_MAX_JOINED_ROWS = 1 << 16
+# For another process that is reading the same rows. It may have been stopped.
+PATIENCE_S = 10.0
+_POLL_S = 0.002
+# Of the rows that a process reads at once. Arrow takes some three times as much meanwhile.
+_READING_BYTES = 1 << 27
+
+
+class Found(NamedTuple):
+    record: Record
+    extras: Extras
+    file: str
+
+
+Outcomes: TypeAlias = dict[int, Found | FramefeedError]
+"""By slot."""
+
+
+class _Span(NamedTuple):
+    """Consecutive row groups, and the episodes that they are read for."""
+
+    file: int
+    groups: range
+    slots: list[int]
+
+
+class RowReader:
+    """The table calls it under its lock."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, NumberColumn | ObjectColumn],
+        needed: tuple[str, ...],
+        selection: Selection,
+        places: Places,
+        tasks: EpisodeTasks,
+        rows: Rows,
+        records: Records,
+    ) -> None:
+        """A file may lack any of the `columns` but the `needed`."""
+        self._columns, self._needed, self._selection, self._places = columns, needed, selection, places
+        self._tasks, self._rows, self._records = tasks, rows, records
+        self._misplaced: set[int] = set()
+        """Slots at whose place another episode's rows were seen."""
+        self._faults: dict[int, FramefeedError] = {}
+        """Those that another try would meet again."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_misplaced": set(), "_faults": {}}
+
+    def read(self, by_file: list[list[int]], width: int) -> Outcomes:
+        # Processes that need the same files begin at different ones, and so find each other's footers.
+        turn = os.getpid() * 0x9E3779B9 % (1 << 32) * len(by_file) >> 32
+        outcomes = _merged(map_parallel("open", width, self._look, by_file[turn:] + by_file[:turn]))
+        rest = [slot for slots in by_file for slot in slots if slot not in outcomes]
+        for _ in range(2):  # Again for those that turn out to be elsewhere, which are then found or refused.
+            outcomes |= {slot: self._faults[slot] for slot in rest if slot in self._faults}
+            outcomes |= self._places.settle([slot for slot in rest if slot not in outcomes], self._misplaced)
+            rest = [slot for slot in rest if slot not in outcomes]
+            self._misplaced.difference_update(rest)
+            outcomes |= self._read_spans(list(self._spans(rest)), width)
+            rest = [slot for slot in rest if slot not in outcomes]
+        for slot in rest:
+            outcomes[slot] = changed_error(
+                self._places.file(self._places.file_of_slot.item(slot)).parquet.name
+            )
+        return outcomes
+
+    def _key(self, identity: str, file_rows: int, slot: int) -> str:
+        """A record under it says that a file of so many rows has this episode alone at this place."""
+        episode, start = self._selection.numbers.item(slot), self._places.start_of_slot.item(slot)
+        length = self._selection.edges.item(slot + 1) - self._selection.edges.item(slot)
+        return f"rows {identity} {file_rows} {episode} {start} {length}"
+
+    def _kept(self, slots: list[int], name: str, identity: str, file_rows: int) -> Outcomes:
+        found: Outcomes = {}
+        for slot in slots:
+            if record := self._records.get(self._key(identity, file_rows, slot)):
+                extras = self._rows.extras_in(record, slot)
+                if "task_index" not in extras.lacking or extras.task == self._tasks.first_number(slot):
+                    found[slot] = Found(record, extras, name)
+        return found
+
+    def _look(self, slots: list[int]) -> Outcomes:
+        """For episodes of one file that are kept from just where the metadata puts them, it is not parsed."""
+        places, found = self._places, Outcomes()
+        number = int(places.file_of_slot[slots[0]])
+        try:
+            if listed := places.as_listed(number):
+                found = self._kept(slots, *listed)
+            if len(found) < len(slots):
+                places.file(number)  # While a remote file's first bytes are at hand.
+        except MissingFileError:
+            pass  # They may be in another file.
+        except FramefeedError as error:
+            return {slot: found.get(slot) or error for slot in slots}
+        return found
+
+    def _spans(self, slots: list[int]) -> Iterator[_Span]:
+        places, span = self._places, None
+        for slot in sorted(slots, key=lambda slot: (places.file_of_slot[slot], places.start_of_slot[slot])):
+            number, groups = int(places.file_of_slot[slot]), places.groups(slot)
+            if span and span.file == number and groups.start <= span.groups.stop:
+                edges, stop = places.file(number).group_edges, max(groups.stop, span.groups.stop)
+                if stop == span.groups.stop or edges[stop] - edges[span.groups.start] <= _MAX_JOINED_ROWS:
+                    span.slots.append(slot)
+                    span = span._replace(groups=range(span.groups.start, stop))
+                    continue
+            if span:
+                yield span
+            span = _Span(number, groups, [slot])
+        if span:
+            yield span
+
+    def _read_spans(self, spans: list[_Span], width: int) -> Outcomes:
+        """Those that other processes are reading come last, by when their rows should be kept."""
+        outcomes, deadline = Outcomes(), None
+        largest = max((self._bytes_of(span) for span in spans), default=1)
+        if largest * width > _READING_BYTES:
+            width = max(1, _READING_BYTES // largest)
+        while spans:
+            is_patient = deadline is None or time.monotonic() < deadline
+            results = map_parallel("open", width, partial(self._unless_claimed, is_patient), spans)
+            outcomes |= _merged([each for each in results if each is not None])
+            if spans := [span for span, result in zip(spans, results) if result is None]:
+                deadline = deadline or time.monotonic() + PATIENCE_S
+                check_stop()
+                time.sleep(_POLL_S)
+        if largest > _READING_BYTES // 8:
+            pa.default_memory_pool().release_unused()
+        return outcomes
+
+    def _bytes_of(self, span: _Span) -> int:
+        edges = self._places.file(span.file).group_edges
+        return int(edges[span.groups.stop] - edges[span.groups.start]) * row_bytes(self._columns)
+
+    def _unless_claimed(self, is_patient: bool, span: _Span) -> Outcomes | None:
+        try:
+            file = self._places.file(span.file)
+            with self._records.claim(f"{file.parquet.identity} {span.groups}") as is_ours:
+                found = self._kept(span.slots, file.parquet.name, file.parquet.identity, file.row_count)
+                if len(found) == len(span.slots):
+                    return found
+                return self._read_span(file, span) if is_ours or not is_patient else None
+        except FramefeedError as error:
+            groups: dict[range, list[int]] = {}
+            for slot in span.slots if isinstance(error, BadValueError) else ():
+                groups.setdefault(self._places.groups(slot), []).append(slot)
+            if len(groups) < 2:
+                return dict.fromkeys(span.slots, error)
+        # A damaged row group spares the episodes in the others.
+        return _merged(
+            [self._unless_claimed(False, _Span(span.file, *each)) or {} for each in groups.items()]
+        )
+
+    def _read_span(self, file: DataFile, span: _Span) -> Outcomes:
+        """Keeps every chosen episode within it. An episode that is not in its place has no outcome."""
+        name, names = file.parquet.name, file.parquet.schema.names
+        for key in LANGUAGE_COLUMNS:
+            if key in names and key not in self._columns:
+                cause, remedy = f"{name} has the column {key!r}.", "Declare it in meta/info.json."
+                raise BadValueError(cause, kind="bad_column", file=name, remedy=remedy)
+        lacking = tuple(key for key in self._columns if key not in names and key not in self._needed)
+        table = file.parquet.read([key for key in self._columns if key not in lacking], span.groups)
+        begin, end = file.group_edges[[span.groups.start, span.groups.stop]].tolist()
+        if len(table) != end - begin:
+            cause = f"{name} gives {len(table):,} rows where its footer lists {end - begin:,}."
+            raise BadValueError(
+                cause, kind="damaged", file=name, remedy="Restore it from the dataset's source."
+            )
+        slots, edges = self._places.slots_within(span.file, begin, end), self._selection.edges
+        firsts = self._places.start_of_slot[slots] - begin
+        pieces = np.stack([slots, firsts, firsts + edges[slots + 1] - edges[slots]], axis=1)
+        pieces = self._in_place(pieces, episode_indexes(table["episode_index"], name))
+        outcomes = Outcomes()
+        for stretch in np.split(pieces, np.flatnonzero(pieces[1:, 1] != pieces[:-1, 2]) + 1):
+            outcomes |= self._keep(file, table, stretch, lacking) if len(stretch) else {}
+        return {slot: outcomes[slot] for slot in span.slots if slot in outcomes}
+
+    def _in_place(self, pieces: IntArray, episodes: IntArray) -> IntArray:
+        """Those pieces, each a slot and its rows in the span, that are all of their episode."""
+        slots, firsts, stops = pieces.T
+        changes = np.flatnonzero(episodes[1:] != episodes[:-1]) + 1
+        is_right = episodes[firsts] == self._selection.numbers[slots]
+        is_right &= changes.searchsorted(firsts, "right") == changes.searchsorted(stops)
+        self._misplaced.update(slots[~is_right].tolist())
+        right: IntArray = pieces[is_right]
+        return right
+
+    def _keep(self, file: DataFile, table: Any, pieces: IntArray, lacking: tuple[str, ...]) -> Outcomes:
+        """Pieces that follow one another. A fault is narrowed down by halves."""
+        name, identity = file.parquet.name, file.parquet.identity
+        begin, end = int(pieces[0, 1]), int(pieces[-1, 2])
+        if (numbers := self._numbers(name, table.slice(begin, end - begin), pieces)) is None:
+            if len(pieces) == 1:
+                return {slot: self._faults[slot] for slot in pieces[:, 0].tolist()}
+            return _merged([self._keep(file, table, half, lacking) for half in np.array_split(pieces, 2)])
+        others = {key: table[key] for key in self._columns if key not in numbers and key not in lacking}
+        outcomes = self._kept(pieces[:, 0].tolist(), name, identity, file.row_count)
+        for slot, first, stop in pieces.tolist():
+            if slot in outcomes:
+                continue
+            objects = {key: Objects(column.slice(first, stop - first)) for key, column in others.items()}
+            extras = Extras(objects, {}, lacking)
+            if "task_index" in lacking:
+                extras = extras._replace(task=self._tasks.first_number(slot))
+                numbers["task_index"].values[first - begin : stop - begin] = extras.task or 0
+            parts = self._rows.packed(numbers, first - begin, stop - begin, extras)
+            record = self._records.put(self._key(identity, file.row_count, slot), parts)
+            outcomes[slot] = Found(record, self._rows.extras_in(record, slot), name)
+        return outcomes
+
+    def _numbers(self, name: str, table: Any, pieces: IntArray) -> dict[str, Numbers] | None:
+        """None for a fault, which is noted if it is one episode's."""
+        numbers, present = {}, set(table.column_names)
+        for key, column in self._columns.items():
+            if not isinstance(column, NumberColumn):
+                continue
+            if key not in present:
+                values, is_null = column.absent(len(table))
+                numbers[key] = Numbers(values, None if key in REQUIRED else is_null)
+                continue
+            try:
+                with errors_within(f"{name}, column {key!r}", kind="bad_column", file=name):
+                    if (stored := table[key]).null_count and key in REQUIRED:
+                        raise BadValueError("some rows have no value.", remedy="Restore the file.")
+                    numbers[key] = column.converted(stored)
+            except BadValueError as error:
+                if len(pieces) == 1:
+                    self._faults[int(pieces[0, 0])] = error.at()  # A copy, whose traceback holds no rows.
+                return None
+        return numbers
+
+
+def _merged(parts: list[Outcomes]) -> Outcomes:
+    return {slot: outcome for part in parts for slot, outcome in part.items()}

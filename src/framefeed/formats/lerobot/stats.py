@@ -1,0 +1,110 @@
+"""A dataset's statistics, for normalising."""
+
+from collections import defaultdict
+from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.errors import BadValueError, MissingFileError, counted, errors_within, warn_of
+from framefeed.formats.lerobot.files import as_json, bad_metadata, read_json, read_json_lines
+from framefeed.storage.source import Folder, Source
+
+FeatureStats: TypeAlias = dict[str, NDArray[Any]]
+_REMEDY = "Compute the statistics again."
+
+
+def read_stats(
+    folder: Folder, episodes: list[int] | None, features: Container[str]
+) -> dict[str, FeatureStats] | None:
+    """The pooled statistics of `episodes`, which v2.1 gives, or else those of the whole, or None.
+
+    Faulty ones are dropped, unless they are of `features`.
+    """
+    with suppress(MissingFileError):
+        if episodes is not None:
+            return _by_episode(folder.open("meta/episodes_stats.jsonl"), episodes, features)
+    with suppress(MissingFileError):
+        source = folder.open("meta/stats.json")
+        content = read_json(source)
+        with errors_within(source.name, file=source.name):
+            return _features(content, features)
+    return None
+
+
+def _bad(cause: str) -> BadValueError:
+    return BadValueError(cause, kind="bad_stats", remedy=_REMEDY)
+
+
+def _unless_unused(key: str, features: Container[str]) -> AbstractContextManager[None]:
+    return suppress(BadValueError) if key not in features else nullcontext()
+
+
+def _by_episode(source: Source, episodes: list[int], features: Container[str]) -> dict[str, FeatureStats]:
+    rows, by_key = read_json_lines(source), defaultdict(list)
+    for line, row in rows.items():
+        with errors_within(f"{source.name}, line {line}", file=source.name):
+            for key, stats in _features(row.get("stats"), features).items():
+                with _unless_unused(key, features):
+                    if lacking := {"min", "max", "mean", "std", "count"} - stats.keys():
+                        raise _bad(f"{key!r} has no {min(lacking)!r}.")
+                    by_key[key].append(stats)
+    keys = {key for key in by_key if key in features}
+    whole = [row.get("episode_index") for row in rows.values() if keys <= row["stats"].keys()]
+    covered = {number for number in whole if isinstance(number, int | float)}.intersection(episodes)
+    if not len(covered) == len(episodes) == len(rows):
+        cause = (
+            f" covers {len(covered)} of {counted(len(episodes), 'episode')} in "
+            f"{counted(len(rows), 'line')}, so what is pooled is not the dataset's"
+        )
+        warn_of(bad_metadata(source.name, cause, _REMEDY, "partial_stats"), stacklevel=5)
+    pooled = {}
+    for key, parts in by_key.items():
+        try:
+            pooled[key] = _pooled(parts)
+        except ValueError:
+            if key in features:
+                cause = f": the statistics of {key!r} differ in shape"
+                raise bad_metadata(source.name, cause, _REMEDY, "bad_stats") from None
+    return pooled
+
+
+def _features(by_key: Any, features: Container[str]) -> dict[str, FeatureStats]:
+    def entries(value: Any, what: str) -> Any:
+        if not isinstance(value, dict):
+            raise _bad(f"{what} is {as_json(value)}, where an object is needed.")
+        return value.items()
+
+    parsed = {}
+    for key, stats in entries(by_key, "'stats'"):
+        with _unless_unused(key, features):
+            named = entries(stats, repr(key))
+            parsed[key] = {name: _array(value, f"the {name} of {key!r}") for name, value in named}
+    return parsed
+
+
+def _array(value: Any, what: str) -> NDArray[Any]:
+    with suppress(ValueError):
+        if (array := np.atleast_1d(np.array(value))).dtype.kind in "fiub":
+            return array
+    odd = (each for each in np.array(value, object).ravel() if not isinstance(each, int | float))
+    raise _bad(f"{what} holds {as_json(next(odd, value))}, where a number is needed.")
+
+
+def _pooled(parts: list[FeatureStats]) -> FeatureStats:
+    stacked = {
+        name: np.stack([part[name] for part in parts]) for name in parts[0] if all(name in p for p in parts)
+    }
+    means, count = stacked["mean"], stacked["count"].sum(axis=0)
+    weights = stacked["count"].reshape(-1, *[1] * (means.ndim - 1))
+    mean = (means * weights).sum(axis=0) / count
+    variance = ((stacked["std"] ** 2 + (means - mean) ** 2) * weights).sum(axis=0) / count
+    pooled = {"min": stacked["min"].min(axis=0), "max": stacked["max"].max(axis=0)}
+    pooled |= {"mean": mean, "std": np.sqrt(variance), "count": count}
+    for name, values in stacked.items():
+        # Quantiles cannot be pooled exactly. Like lerobot, take the outermost.
+        if name[:1] == "q" and name[1:].isdigit():
+            pooled[name] = values.min(axis=0) if int(name[1:]) <= 50 else values.max(axis=0)
+    return pooled

@@ -1,0 +1,302 @@
+"""Which files make a recording: one MCAP file, or the splits of a rosbag2 folder in their order.
+
+Note [The files of a bag]
+rosbag2 writes metadata.yaml only when it stops cleanly, and users rename, decompress and convert the files
+afterwards. So the list in it is held against the folder. Without it the names tell: rosbag2 calls the splits
+FOLDER_0, FOLDER_1, ... and, from version 0.33, 0_NAME_TIME, 1_NAME_TIME, ...
+"""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from itertools import accumulate, count, pairwise
+from typing import Any, NamedTuple
+
+from framefeed.errors import (
+    AccessDeniedError,
+    BadValueError,
+    CannotListError,
+    FramefeedError,
+    MissingFileError,
+    StorageError,
+)
+from framefeed.executor import map_parallel
+from framefeed.formats.ros.container import WANTED
+from framefeed.formats.ros.records import MAGIC
+from framefeed.formats.ros.scan_cache import load_record, save_record
+from framefeed.storage import formats
+from framefeed.storage.locations import open_folder, open_source
+from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SourceFile
+
+DESCRIPTION = "metadata.yaml"
+MAX_DESCRIPTION_BYTES = 1 << 22
+MAX_DESCRIPTION_DEPTH = 32
+_TOP_KEY = "rosbag2_bagfile_information"
+_PART = re.compile(r"([^.].*?)\.(?:mcap|db3)(?:\.zstd?)?", re.IGNORECASE | re.DOTALL)
+_TIME = r"\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d"
+_COUNTED_FIRST = re.compile(rf"(?P<number>\d{{1,9}})_(?P<series>.*)_{_TIME}", re.DOTALL)
+_COUNTED_LAST = re.compile(r"(?P<series>.*)_(?P<number>\d{1,9})", re.DOTALL)
+_REINDEX = "`ros2 bag reindex FOLDER -s mcap` writes it anew."
+_ONE_OR_A_LIST = (
+    "Give the path of the .mcap file, or of its rosbag2 folder. ff.RecordingDataset takes a list of them, "
+    "such as sorted(Path(folder).iterdir())."
+)
+
+
+class Parts(NamedTuple):
+    """A recording's files, in order."""
+
+    name: str
+    sources: list[Source]
+    is_folder: bool = False
+    is_guess: bool = False
+    """Whether only their numbering says that they belong together."""
+    doubts: tuple[FramefeedError, ...] = ()
+    """What to warn of."""
+
+
+class _Description(NamedTuple):
+    names: list[str]
+    compresses_messages: bool = False
+    fault: str = ""
+    """Why it cannot be used."""
+
+
+def find_parts(location: Location, access: Access) -> Parts:
+    """Thread-safe. It reads no more of a file than its first bytes."""
+    source = None
+    try:
+        source = open_source(location, access)
+        # A web server may answer for a folder with a page of its own.
+        if not source.is_remote or SourceFile(source).read(len(MAGIC)) == MAGIC:
+            return Parts(source.name, [source])
+    except FramefeedError as error:
+        if error.kind in ("unreachable", "unreadable"):
+            raise
+    folder = None if isinstance(location, ByteSpan) else _folder(location, access)
+    if folder and (parts := _parts_of_bag(folder)):
+        return parts
+    if source is None and folder:
+        _refuse_nested(folder)
+        if not folder.is_remote and os.path.isdir(folder.name):
+            raise formats.wrong_folder(folder, WANTED, StorageError) or _no_recording(folder)
+    source = source or formats.open_file(location, access, WANTED)
+    return Parts(source.name, [source])
+
+
+def is_bag(folder: Folder) -> bool:
+    """Whether it is for `ff.Episode` to read, or to refuse as a ROS 2 bag of another kind."""
+    if _names_by_stem(_listing(folder) or []):
+        return True
+    description = _description(folder)
+    return bool(description and description.names)
+
+
+def _folder(location: Any, access: Access) -> Folder | None:
+    with suppress(BadValueError):
+        folder = open_folder(location, access)
+        return None if folder.is_remote and _PART.fullmatch(folder.name.rpartition("/")[2]) else folder
+    return None
+
+
+def _listing(folder: Folder) -> list[str] | None:
+    with suppress(CannotListError, AccessDeniedError, MissingFileError):
+        return folder.files_at_top()
+    return None
+
+
+def _stem(name: str) -> str:
+    return found[1] if (found := _PART.fullmatch(name)) else name
+
+
+def _is_plain(name: str) -> bool:
+    return name.lower().endswith(".mcap")
+
+
+def _names_by_stem(listing: list[str]) -> dict[str, str]:
+    """A file that was decompressed or converted takes the place of its original."""
+    return {_stem(name): name for name in sorted(sorted(listing), key=_is_plain) if _PART.fullmatch(name)}
+
+
+def _counted(stem: str) -> tuple[str | None, int]:
+    """The series that a name belongs to, if any, and its number in it."""
+    if found := _COUNTED_FIRST.fullmatch(stem):
+        return f"/{found['series']}", int(found["number"])
+    found = _COUNTED_LAST.fullmatch(stem)
+    return (found["series"], int(found["number"])) if found else (None, 0)
+
+
+def _series_of(stems: list[str]) -> str | None:
+    """The one series that they are all in, each with a number of its own."""
+    counted = set(map(_counted, stems))
+    series = {each[0] for each in counted}
+    return series.pop() if len(series) == 1 and len(counted) == len(stems) else None
+
+
+def _parts_of_bag(folder: Folder) -> Parts | None:
+    """None if nothing in it is a bag's. See Note [The files of a bag]."""
+    listing = _listing(folder)
+    description = _description(folder) if listing is None or DESCRIPTION in listing else None
+    listed = {_stem(name): name for name in description.names} if description else {}
+    present = _names_by_stem(listing or [])
+    if listing is None:
+        if description and description.fault:
+            raise _stale(folder, f"{description.fault}, and the folder cannot be listed")
+        present = listed | _guessed(folder, list(listed))
+    if not any(map(_is_plain, present.values())) or (description and description.compresses_messages):
+        if not listed:
+            return None
+        raise formats.wrong_folder(folder, WANTED, StorageError) or _missing(folder, *listed.values())
+    is_described = not listed.keys().isdisjoint(present)
+    stems, doubts = _described(folder, listed, present) if is_described else (list(present), [])
+    if listing is None and not description:
+        doubts.append(_stale(folder, "it is missing, so the splits are read as far as their numbers go on"))
+    elif description and not is_described:
+        cause = description.fault or "it lists none of the files that are there"
+        doubts.append(_stale(folder, f"{cause}, so the files' names give their order"))
+    if (series := _series_of(stems)) is not None:
+        stems.sort(key=_counted)
+        for before, after in pairwise(stems):
+            if _counted(after)[1] - _counted(before)[1] > 1:
+                raise _hole(folder, present[before], present[after])
+    elif len(stems) > 1 and not is_described:
+        raise separate_recordings(folder.name, len(stems), "their names are not those of one bag's splits")
+    is_named_so = series is not None and (series[:1] == "/" or series == folder.name.rpartition("/")[2])
+    if not (is_described or is_named_so):
+        _refuse_nested(folder)
+    width = folder.open_width() if folder.is_remote else 1
+    sources = map_parallel("splits", width, folder.open, [present[stem] for stem in stems])
+    return Parts(folder.name, sources, True, not (is_described or is_named_so), tuple(doubts))
+
+
+def _refuse_nested(folder: Folder) -> None:
+    with suppress(CannotListError, AccessDeniedError, MissingFileError):
+        names = [name for name in folder.first_files() if "/" in name and _is_plain(name)]
+        if nested := [name for name in names if _PART.fullmatch(name.rpartition("/")[2])]:
+            raise StorageError(
+                f"{folder.name} is no single recording: it has some in subfolders, such as {min(nested)}.",
+                kind="wrong_format",
+                file=folder.name,
+                remedy=_ONE_OR_A_LIST,
+            )
+
+
+def _guessed(folder: Folder, listed: list[str]) -> dict[str, str]:
+    """In a folder that cannot be listed, the splits that follow these, or all from the first."""
+    series, first = folder.name.rpartition("/")[2], 0
+    if listed:
+        series, first = _series_of(listed) or "/", max(_counted(stem)[1] for stem in listed) + 1
+    names: dict[str, str] = {}
+    with suppress(MissingFileError, AccessDeniedError):
+        for stem in () if series[:1] == "/" else (f"{series}_{number}" for number in count(first)):
+            if SourceFile(folder.open(f"{stem}.mcap")).read(len(MAGIC)) != MAGIC:
+                break
+            names[stem] = f"{stem}.mcap"
+    return names
+
+
+def _described(
+    folder: Folder, listed: dict[str, str], present: dict[str, str]
+) -> tuple[list[str], list[FramefeedError]]:
+    """The listed files, and any others of their series."""
+    if missing := [name for stem, name in listed.items() if stem not in present]:
+        raise _missing(folder, *missing)
+    series, numbers = _series_of(list(listed)), {_counted(stem)[1] for stem in listed}
+    unlisted = [stem for stem in present if stem not in listed]
+    more = [
+        stem
+        for stem in unlisted
+        if series is not None and _counted(stem)[0] == series and _counted(stem)[1] not in numbers
+    ]
+    doubts = []
+    for stems, fate in (more, "read in turn"), (sorted({*unlisted} - {*more}), "left out, being no split"):
+        if stems:
+            names = ", ".join(present[stem] for stem in stems)
+            doubts.append(_stale(folder, f"it does not list {names:.400}, which is {fate}"))
+    return [*listed, *more], doubts
+
+
+def _stale(folder: Folder, cause: str) -> FramefeedError:
+    name = f"{folder.name}/{DESCRIPTION}"
+    return BadValueError(f"{name}: {cause}.", kind="bad_metadata", file=name, remedy=_REINDEX)
+
+
+def _missing(folder: Folder, *names: str) -> FramefeedError:
+    return MissingFileError(
+        f"{folder.name} lacks {', '.join(names):.400}, which its {DESCRIPTION} lists.",
+        kind="missing_file",
+        file=f"{folder.name}/{names[0]}",
+        remedy=f"Restore it. If it was removed on purpose, take it out of {DESCRIPTION}.",
+    )
+
+
+def _hole(folder: Folder, before: str, after: str) -> FramefeedError:
+    return MissingFileError(
+        f"{folder.name} lacks the split between {before} and {after}.",
+        kind="missing_file",
+        file=folder.name,
+        remedy="Restore it, or give the files as a list, in which each is a recording of its own.",
+    )
+
+
+def separate_recordings(name: str, count: int, cause: str) -> FramefeedError:
+    return StorageError(
+        f"{name} cannot be read as one recording: it holds {count} files, no {DESCRIPTION} lists them, "
+        f"and {cause}.",
+        kind="wrong_format",
+        file=name,
+        remedy=_ONE_OR_A_LIST,
+    )
+
+
+def _no_recording(folder: Folder) -> FramefeedError:
+    return StorageError(
+        f"{folder.name} is a folder with no .mcap file and no bag's {DESCRIPTION}.",
+        kind="not_a_file",
+        file=folder.name,
+        remedy="Give an .mcap file or a rosbag2 folder. Others are for ff.LeRobotDataset or ff.ClipDataset.",
+    )
+
+
+def _description(folder: Folder) -> _Description | None:
+    try:
+        source = folder.open(DESCRIPTION)
+    except StorageError as error:
+        # Where listing is denied, so is a look at a file that is not there.
+        if error.kind in ("missing_file", "access_denied", "not_a_file", "unsupported"):
+            return None
+        raise
+    if source.size > MAX_DESCRIPTION_BYTES:
+        return _Description([], fault=f"it is past the limit of {MAX_DESCRIPTION_BYTES} bytes")
+    # With its topics' QoS profiles, parsing it takes longer than opening all the kept scans of its files.
+    key = hashlib.sha256(data := SourceFile(source).read()).hexdigest()
+    if record := load_record("description", key):
+        return _Description(**record.header)
+    description = _parsed(data)
+    save_record("description", key, description._asdict(), [], folder.name)
+    return description
+
+
+def _parsed(data: bytes) -> _Description:
+    import yaml
+
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # Every value is text, a list or a dict.
+    try:
+        steps = (
+            isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            for event in yaml.parse(data, loader)
+        )
+        if any(depth > MAX_DESCRIPTION_DEPTH for depth in accumulate(steps)):
+            return _Description([], fault=f"it nests past the limit of {MAX_DESCRIPTION_DEPTH} levels")
+        whole = yaml.load(data, loader)
+    except yaml.YAMLError as error:
+        return _Description([], fault=f"it is not YAML ({' '.join(str(error).split()):.200})")
+    said = whole.get(_TOP_KEY) if isinstance(whole, dict) else None
+    paths = said.get("relative_file_paths") if isinstance(said, dict) else None
+    if not (said and paths and isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
+        return _Description([], fault=f"it has no list of relative_file_paths under {_TOP_KEY}")
+    # Up to version 3, each path begins with the name that the folder had.
+    names = [re.split(r"[/\\]", path)[-1] for path in paths]
+    mode = said.get("compression_mode")
+    return _Description(names, isinstance(mode, str) and mode.lower() == "message")

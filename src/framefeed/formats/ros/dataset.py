@@ -1,0 +1,296 @@
+"""`RecordingDataset`: training samples straight from MCAP recordings."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import one_of, seconds
+from framefeed.counters import Counters
+from framefeed.dataset.dataset import Augments, Dataset, ImageSize, Look, frame_cache
+from framefeed.dataset.items import ImageTransforms
+from framefeed.engine.engine import Engine
+from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
+from framefeed.executor import map_parallel
+from framefeed.formats.ros.align import Aligned, Gap
+from framefeed.formats.ros.bags import Parts, find_parts
+from framefeed.formats.ros.features import FieldPath, TextPath
+from framefeed.formats.ros.kept_alignment import kept_alignment
+from framefeed.formats.ros.latest import Latest
+from framefeed.formats.ros.recording import Recording
+from framefeed.formats.ros.sampling import checked_fps
+from framefeed.formats.ros.source import COUNTING_KEYS, RecordingSource
+from framefeed.formats.ros.stats import recording_stats
+from framefeed.formats.ros.stream import TopicStream, camera_topics
+from framefeed.formats.ros.times import Grid
+from framefeed.pixels.convert import PixelFormat, unit_floats
+from framefeed.samples.meta import Meta
+from framefeed.samples.samples import CameraSpec, Samples
+from framefeed.samples.windows import window_steps
+from framefeed.storage.read_only import lies_in
+from framefeed.storage.source import Access, ByteSpan, Location
+from framefeed.storage.urls import scheme_of
+from framefeed.storage.versions import files_of
+
+Field: TypeAlias = str | Latest
+
+DEFAULT_TOLERANCE_TICKS = 0.75
+_OFFSET_TOLERANCE_S = 1e-4
+_OPENED_AT_ONCE = 32
+
+
+class Span(NamedTuple):
+    """Where an episode lies: its recording, its first sample's time on the clock, and its length."""
+
+    recording: str
+    start_ns: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class _DepthValues:
+    """ROS's convention: whole numbers are millimetres, and floats are metres."""
+
+    unit: str
+
+    def __call__(self, plane: NDArray[Any], out: NDArray[np.float32]) -> None:
+        out[...] = plane
+        if plane.dtype.kind == "f" and self.unit == "mm":
+            out *= 1000
+        elif plane.dtype.kind != "f" and self.unit == "m":
+            out /= 1000
+
+
+class RecordingDataset(Dataset):
+    """Cameras and numeric fields of MCAP recordings, aligned at `fps`, as items like `LeRobotDataset`'s.
+
+    Each tick takes each topic's nearest message. Nothing is interpolated. Thread-safe, survives a fork,
+    and pickles. The caller owns every array that it returns.
+
+    Args, beyond those of `LeRobotDataset`:
+        paths: One recording, or several. Each is an MCAP file or a rosbag2 folder.
+        cameras: Topics, or a dict from item key to topic. The default is all of the first recording's.
+        features: From item key to a path such as "/joint_states.position", or a list of paths to join.
+            `Latest(path)` takes the last message at or before each tick.
+        clock: "log" for when a message was recorded, or "capture" for the time that it carries.
+        tolerance_s: How far from its tick a message may lie. The default is 0.75 / fps.
+        on_gap: Where a topic has no usable message, "split" ends the episode, warns, and lists the place
+            in `gaps`. "raise" refuses the recording.
+        task: The items' `task`: a sentence, or a `Latest` with the path to one. Or a list with one of those
+            for each recording.
+    """
+
+    def __init__(
+        self,
+        paths: Location | Iterable[Location],
+        fps: float,
+        cameras: Sequence[str] | Mapping[str, str] | None = None,
+        features: Mapping[str, Field | Sequence[Field]] | None = None,
+        delta_timestamps: Mapping[str, Sequence[float]] | None = None,
+        *,
+        delta_steps: Mapping[str, Iterable[int]] | None = None,
+        clock: str = "log",
+        tolerance_s: float | None = None,
+        on_gap: str = "split",
+        task: Field | Sequence[Field] = "",
+        image_transforms: ImageTransforms = None,
+        return_uint8: bool = False,
+        depth_output_unit: str = "mm",
+        image_size: ImageSize = None,
+        letterbox: bool | str = False,
+        augment: Augments = None,
+        channels_last: bool = False,
+        cache: int | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        decode_parallelism: int | None = None,
+        array_type: str = "torch",
+        device: Any = "cpu",
+        hardware_decode: str = "auto",
+    ) -> None:
+        one_of("clock", clock, "log", "capture")
+        one_of("on_gap", on_gap, "split", "raise")
+        one_of("depth_output_unit", depth_output_unit, "mm", "m")
+        checked_fps(fps)
+        self.fps, self.clock, self.delta_timestamps = fps, clock, delta_timestamps
+        self.depth_output_unit = depth_output_unit
+        self.tolerance_s = seconds(
+            "tolerance_s", DEFAULT_TOLERANCE_TICKS / fps if tolerance_s is None else tolerance_s
+        )
+        locations = _listed(paths)
+        tasks = _listed_tasks(task, len(locations))
+        engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
+        recordings = list(map(Recording, _found(locations, Access(engine.counters, storage_options))))
+        first = recordings[0]
+        name = first.name if len(locations) == 1 else f"{first.name} and {len(locations) - 1} more"
+        topics = _camera_topics(cameras, first)
+        # A topic that is published only on a change may be absent from the first recording.
+        all_topics = sorted({topic for recording in recordings for topic in recording.topics})
+        fields = _field_paths(features, first, all_topics)
+        keys = [*topics, *fields, *COUNTING_KEYS]
+        if len({*keys, "task"}) <= len(keys) or not (topics or fields):
+            raise BadValueError(f"{name}: cameras and features must give one or more distinct keys: {keys}.")
+        every_path = [path for each in fields.values() for path in each]
+        if not topics and all(path.is_latest for path in every_path):
+            raise BadValueError(
+                f"{name}: every feature is a Latest, so nothing says when the ticks begin and end.",
+                remedy="Add a camera, or a feature whose topic is published steadily.",
+            )
+        task_paths = [each if isinstance(each, str) else TextPath(each, all_topics, name) for each in tasks]
+        steps = window_steps(delta_timestamps, keys, fps, _OFFSET_TOLERANCE_S, name, delta_steps)
+        self.delta_steps = delta_steps and {key: steps[key].tolist() for key in delta_steps}
+        _check_cache_dir(cache_dir, recordings)
+
+        grid = Grid(float(fps), clock, self.tolerance_s)
+        streams: list[dict[str, TopicStream]] = []
+        self.gaps: list[Gap] = []
+        self.spans: list[Span] = []
+        """One for each episode, in the order of `episode_index`."""
+        parts: list[Aligned] = []
+        for recording, its_task in zip(recordings, task_paths):
+            streams.append({topic: TopicStream(recording, topic) for topic in topics.values()})
+            its_paths = every_path if isinstance(its_task, str) else [*every_path, its_task]
+            parts.append(part := kept_alignment(recording, streams[-1], its_paths, grid))
+            self.gaps += part.gaps
+            if part.gaps and on_gap == "raise":
+                raise _gap_error("", part.gaps[0], 'Pass on_gap="split" to go round it.')
+            lengths = np.diff(part.starts, append=len(part.times_ns)).tolist()
+            self.spans += map(partial(Span, recording.name), part.times_ns[part.starts].tolist(), lengths)
+        silent = [
+            (recording.name, part.awaited) for recording, part in zip(recordings, parts) if part.awaited
+        ]
+        if not self.spans:
+            lead = f"{name} gives no samples. "
+            raise _gap_error(lead, self.gaps[0]) if self.gaps else _silence_error(lead, *silent[0])
+        if self.gaps:
+            lead = "gap(s) give no samples, and episodes end at them; `gaps` lists them all. "
+            warn_of(_gap_error(f"{len(self.gaps)} {lead}", self.gaps[0]))
+        if silent:
+            lead = f"No samples come from {counted(len(silent), 'recording')}, which `spans` leaves out. "
+            warn_of(_silence_error(lead, *silent[0]))
+
+        is_remote = any(recording.is_remote for recording in recordings)
+        source = RecordingSource(name, fps, streams, parts, topics, fields, task_paths, is_remote)
+        self.tasks = list(source.sentences)
+        """The distinct tasks, in the order of `task_index`."""
+
+        shapes = {key: source.first_shape(key, engine) for key in topics}
+        for by_topic in streams:
+            for key, topic in topics.items():
+                by_topic[topic].must_be_depth = shapes[key][0] == 1
+        colour = PixelFormat(to_float=None if return_uint8 else unit_floats)
+        depth = PixelFormat("depth", to_float=_DepthValues(depth_output_unit))
+        views = {key: CameraSpec(depth if c == 1 else colour, (h, w)) for key, (c, h, w) in shapes.items()}
+        look = Look(image_size, letterbox, augment, channels_last)
+        views = look.applied(views, name)
+        self.features: dict[str, dict[str, Any]] = {}
+        """Each camera's and feature's dtype, shape and names, as LeRobot describes them."""
+        axes = ["height", "width", "channels"] if channels_last else ["channels", "height", "width"]
+        for key, view in views.items():
+            shape = view.pixels.frame_shape(shapes[key][0], view.stored_size)
+            self.features[key] = {"dtype": "video", "shape": shape, "names": axes}
+        for key, each in fields.items():
+            names = [name for path in each for name in path.names or []]
+            width = source.values[key].shape[1]
+            self.features[key] = {
+                "dtype": "float32",
+                "shape": (width,),
+                "names": names if len(names) == width else None,
+            }
+        frames = sum(len(stream) for each in streams for stream in each.values())
+        files = partial(files_of, [file.source.identity for each in recordings for file in each.files])
+        kept = frame_cache(name, cache, cache_dir, frames, len(streams) * len(topics), look, views, files)
+        samples = Samples(source, views, steps, kept)
+        super().__init__(samples, engine, array_type, image_transforms, storage_options)
+        counting = {
+            key: {"dtype": dtype, "shape": (1,), "names": None} for key, dtype in COUNTING_KEYS.items()
+        }
+        stats = partial(recording_stats, samples, decode_parallelism, engine.counters)
+        depth_keys = [key for key, view in views.items() if view.is_depth]
+        self.meta = Meta(self.features | counting, fps, source.edges, stats, depth_keys)
+
+    @property
+    def num_frames(self) -> int:
+        return len(self)
+
+    @property
+    def num_episodes(self) -> int:
+        return len(self.spans)
+
+    def __repr__(self) -> str:
+        counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
+        return f"RecordingDataset({self._name!r}, {counts})"
+
+
+def _listed(paths: Any) -> list[Location]:
+    is_one = isinstance(paths, str | bytes | os.PathLike | ByteSpan) or not np.iterable(paths)
+    if not (locations := [paths] if is_one else list(paths)):
+        raise BadValueError("paths is empty. Give one or more MCAP files or rosbag2 folders.")
+    return locations
+
+
+def _listed_tasks(task: Any, count: int) -> list[Field]:
+    tasks = [task] * count if isinstance(task, str) or not np.iterable(task) else list(task)
+    if len(tasks) != count or not all(isinstance(each, str | Latest) for each in tasks):
+        raise BadValueError(
+            f"task must be a sentence or a Latest, or one for each of the {count} recordings."
+        )
+    return tasks
+
+
+def _found(locations: list[Location], access: Access) -> list[Parts]:
+    is_remote = any(isinstance(each, str) and scheme_of(each) for each in locations)
+    width = _OPENED_AT_ONCE if is_remote else 1
+    return map_parallel("recordings", width, partial(find_parts, access=access), locations)
+
+
+def _check_cache_dir(cache_dir: Any, recordings: list[Recording]) -> None:
+    if isinstance(cache_dir, str | os.PathLike):
+        for name in (each.name for each in recordings if each.is_folder and not each.is_remote):
+            if lies_in(os.path.expanduser(cache_dir), name):
+                raise BadValueError(
+                    f"cache_dir {cache_dir} lies inside {name}, which is never written to. Move it."
+                )
+
+
+def _camera_topics(cameras: Any, first: Recording) -> dict[str, str]:
+    if cameras is None:
+        cameras = camera_topics(first)
+    if isinstance(cameras, Mapping):
+        pairs = list(cameras.items())
+    else:
+        is_one = isinstance(cameras, str) or not np.iterable(cameras)
+        pairs = [(topic, topic) for topic in ([cameras] if is_one else cameras)]
+    if not all(isinstance(each, str) for pair in pairs for each in pair):
+        raise BadTypeError(
+            f"cameras must be a list of topics, or a dict from item key to topic, not {cameras!r:.200}."
+        )
+    return dict(pairs)
+
+
+def _field_paths(features: Any, first: Recording, all_topics: list[str]) -> dict[str, list[FieldPath]]:
+    if not isinstance(features, Mapping | None) or not all(isinstance(key, str) for key in features or {}):
+        raise BadTypeError('features must be a dict, such as {"action": "/joint_commands.position"}.')
+    return {
+        key: [
+            FieldPath(text, all_topics if isinstance(text, Latest) else first.topics, first.name)
+            for text in (texts if isinstance(texts, list | tuple) and texts else [texts])
+        ]
+        for key, texts in (features or {}).items()
+    }
+
+
+def _silence_error(lead: str, recording: str, topic: str) -> BadValueError:
+    message = f"{lead}{recording}: the Latest topic {topic!r} has no message at or before any tick."
+    remedy = "Publish its first value when recording begins, or leave the recording out."
+    return BadValueError(message, kind="missing_topic", file=recording, remedy=remedy)
+
+
+def _gap_error(lead: str, gap: Gap, remedy: str | None = None) -> BadValueError:
+    times = f"from {gap.start_ns / 1e9:.3f} to {gap.end_ns / 1e9:.3f} s"
+    message = f"{lead}{gap.recording}, topic {gap.topic!r}, {times}: {gap.cause}."
+    return BadValueError(message, kind="gap", file=gap.recording, remedy=remedy)

@@ -1,0 +1,200 @@
+"""A recording, however many files hold it. Its chunks and its topics' messages are numbered through them."""
+
+import hashlib
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.codecs.stream import MAX_PACKETS
+from framefeed.errors import BadValueError, warn_of
+from framefeed.formats.ros import records
+from framefeed.formats.ros.bags import Parts, separate_recordings
+from framefeed.formats.ros.container import KEPT_CHUNK_BYTES, Container, too_many_messages
+from framefeed.formats.ros.messages import MessageError
+from framefeed.formats.ros.records import MAGIC, Places, RecordError
+
+_AHEAD_BYTES = KEPT_CHUNK_BYTES // 4
+_AHEAD_CHUNKS = 16
+# One split begins where the one before it ends, give or take this much.
+_SEAM_NS = 10**9
+
+
+class Recording:
+    """Thread-safe, fork-safe, and pickles with the indexes that it has read."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.name, self.is_folder = parts.name, parts.is_folder
+        for doubt in parts.doubts:
+            warn_of(doubt, stacklevel=3)
+        self.files: list[Container] = []
+        self._first_chunks = [0]
+        breaks = []
+        has_data = any(source.size >= len(MAGIC) for source in parts.sources)
+        for source in parts.sources:
+            if is_cut := has_data and source.size < len(MAGIC):
+                cause = f"{source.name} is empty, as when a recorder is killed just after a split."
+                remedy = "Copy it again if it should hold messages."
+                warn_of(BadValueError(cause, kind="cut_short", file=source.name, remedy=remedy), stacklevel=3)
+            else:
+                self.files.append(file := Container(source, self.name))
+                self._first_chunks.append(self._first_chunks[-1] + len(file.layout.chunk_ranges))
+                is_cut = file.layout.cut is not None
+            breaks += [self._first_chunks[-1]] * is_cut
+        self._breaks = np.array(breaks, np.int64)
+        """The chunks that follow the lost end of a file."""
+        if parts.is_guess and len(self.files) > 1:
+            self._check_seams()
+        self.topics = sorted({topic for file in self.files for topic in file.topics})
+        self._places: dict[str, Places] = {}
+        self._first_numbers: dict[str, list[int]] = {}
+        """For each topic, the number of each file's first message."""
+
+    def _check_seams(self) -> None:
+        """Separate episodes are numbered as splits are."""
+        spans = [span for file in self.files if (span := file.span_ns())]
+        for (_, end_ns), (begin_ns, _) in pairwise(spans):
+            if abs(begin_ns - end_ns) > _SEAM_NS:
+                side = "after" if begin_ns > end_ns else "before"
+                cause = f"one begins {abs(begin_ns - end_ns) / 1e9:.3f} s {side} the previous one ends"
+                raise separate_recordings(self.name, len(self.files), cause)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.files[0].source.is_remote
+
+    @property
+    def key(self) -> str | None:
+        """What its scan is kept under, if it can be kept."""
+        keys = [file.key for file in self.files]
+        return None if None in keys else ascii([keys, self._breaks.tolist()])
+
+    def identity(self, topic: str) -> str:
+        """It begins with that of the first file, by which the frame cache knows what is still alive."""
+        first, *others = (file.source.identity for file in self.files)
+        rest = f"#{hashlib.sha256(ascii(others).encode()).hexdigest()}" if others else ""
+        return f"{first}#{topic}{rest}"
+
+    def type_names(self, topic: str) -> list[str]:
+        """The schema names of those channels of the topic that have messages."""
+        self._check_topic(topic)
+        return sorted({name for file in self.files for name in file.type_names(topic)})
+
+    def _check_topic(self, topic: str) -> None:
+        if not isinstance(topic, str) or topic not in self.topics:
+            raise BadValueError(
+                f"{self.name}: there is no topic {topic!r}.",
+                kind="missing_topic",
+                file=self.name,
+                remedy=f"Choose from {self.topics}.",
+            )
+
+    def places(self, topic: str) -> Places:
+        if not isinstance(topic, str) or topic not in self._places:
+            self._check_topic(topic)
+            parts = [file.places(topic) for file in self.files]
+            first_numbers = list(accumulate((len(part.times_ns) for part in parts), initial=0))
+            if first_numbers[-1] > MAX_PACKETS:
+                raise too_many_messages(self.name, topic)
+            parts[1:] = [
+                part._replace(chunks=part.chunks + np.int32(first))
+                for part, first in zip(parts[1:], self._first_chunks[1:])
+            ]
+            self._first_numbers[topic] = first_numbers
+            self._places.setdefault(topic, records.merged(parts))
+        return self._places[topic]
+
+    def stretches(self, topic: str) -> IntArray:
+        """For each message, how many files before it have lost their ends."""
+        return self._breaks.searchsorted(self.places(topic).chunks, "right")
+
+    def breaks(self, topic: str) -> frozenset[int]:
+        """The messages that follow the lost end of a file."""
+        if not len(self._breaks):
+            return frozenset()
+        return frozenset((np.flatnonzero(np.diff(self.stretches(topic))) + 1).tolist())
+
+    def _message_at(self, topic: str, number: int) -> tuple[Container, int]:
+        self.places(topic)
+        firsts = self._first_numbers[topic]
+        at = bisect_right(firsts, number) - 1
+        return self.files[at], number - firsts[at]
+
+    def _chunk_at(self, chunk: int) -> tuple[Container, int]:
+        at = bisect_right(self._first_chunks, chunk) - 1
+        return self.files[at], chunk - self._first_chunks[at]
+
+    def is_shared(self, topic: str, number: int) -> bool:
+        """Whether a message lies where two channels take turns on its topic."""
+        file, number = self._message_at(topic, number)
+        return file.is_shared(topic, number)
+
+    def message(self, topic: str, number: int) -> tuple[str, Any, int]:
+        """The schema name, decoded content and `sequence` of a topic's nth message, or a `MessageError`."""
+        file, number = self._message_at(topic, number)
+        try:
+            return file.message(topic, number)
+        except MessageError as error:
+            if self.is_folder:
+                error.args = (f"{error}, in {file.name.rpartition('/')[2]}",)
+            raise
+
+    def lost_before(self, topic: str, number: int) -> bool:
+        """Whether sequence numbers that skip just before a message stand for lost messages of its topic.
+
+        Some writers count all topics together, and other topics may have been filtered out since. So the
+        topic must count by ones beside the skip, and the messages in between must not hold those numbers.
+        """
+        places = self.places(topic)
+        around = {}
+        for each in range(max(number - 2, 0), min(number + 2, len(places.times_ns))):
+            file, within = self._message_at(topic, each)
+            with suppress(MessageError):
+                around[each] = file.sequence(topic, within)
+        if not any(around.get(n) == around.get(n - 1, -2) + 1 for n in (number - 1, number + 1)):
+            return False
+        with suppress(MessageError, RecordError):
+            begin, end = (tuple(int(column[n]) for column in places[1:]) for n in (number - 1, number))
+            return any(
+                found != due for due, found in enumerate(self._sequences(begin, end), around[number - 1])
+            )
+        return True
+
+    def _sequences(self, begin: tuple[int, ...], end: tuple[int, ...]) -> Iterator[int]:
+        """Of all topics' messages from one (chunk, offset) to another, with both."""
+        for chunk in range(begin[0], end[0] + 1):
+            skipped = begin[1] if chunk == begin[0] else 0
+            file, within = self._chunk_at(chunk)
+            for offset, opcode, body in records.walk(file.chunk(within)[skipped:]):
+                if opcode == records.MESSAGE:
+                    yield int.from_bytes(body[2:6], "little")
+                if (chunk, skipped + offset) >= end:
+                    return
+
+    def announce(self, chunk: int) -> object:
+        """Set slow storage fetching a chunk that is not in memory, for as long as the result is kept."""
+        file, within = self._chunk_at(chunk)
+        return file.announce(within)
+
+    def read_ahead(self, chunks: Iterable[int]) -> Iterator[int]:
+        """Yield each chunk's number once it is in memory, while slow storage fetches the next few."""
+        started: deque[tuple[int, int, object]] = deque()
+
+        def finish() -> int:
+            file, within = self._chunk_at(started[0][0])
+            with suppress(MessageError):  # It is for whoever reads the messages.
+                file.chunk(within)
+            return started.popleft()[0]
+
+        for chunk in chunks:
+            file, within = self._chunk_at(chunk)
+            started.append((chunk, int(file.layout.chunk_ranges[within, 1]), file.announce(within)))
+            while len(started) > _AHEAD_CHUNKS or sum(each[1] for each in started) > _AHEAD_BYTES:
+                yield finish()
+        while started:
+            yield finish()

@@ -1,0 +1,348 @@
+"""A camera topic as a stream for the engine. Frame n is the picture in message n, and so is packet n."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.codecs.images import MANY_PICTURES
+from framefeed.codecs.raw import gives_depth, is_recast, is_sound
+from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places
+from framefeed.errors import BadValueError, warn_of
+from framefeed.executor import CancellableLock
+from framefeed.formats.ros.cameras import CAMERA_TYPES, Packet, camera_type, packet_of
+from framefeed.formats.ros.chain import Chain, Fault
+from framefeed.formats.ros.clocks import jumps, prompt_ns
+from framefeed.formats.ros.headers import Headers, read_headers
+from framefeed.formats.ros.labels import VIDEO_CODECS, Doubt
+from framefeed.formats.ros.messages import MessageError, UnsupportedError
+from framefeed.formats.ros.recording import Recording
+from framefeed.formats.ros.runs import key_config, video_packets
+from framefeed.formats.ros.scan_cache import Record
+from framefeed.process import ProcessLocal
+from framefeed.storage.source import Buffer
+from framefeed.video.stream import TimedStream
+
+MAX_RUN_BYTES = 1 << 30
+"""The most encoded bytes from a keyframe to a frame, which are in memory together."""
+_CAUSES: dict[int, str] = {
+    Fault.NO_KEYFRAME: "the recording lacks the keyframe that it rests on, since it starts in mid-GOP",
+    Fault.NO_PICTURE: "its message holds no picture of its own",
+    Fault.LOST_MESSAGE: "a picture that it rests on was never recorded, as when a recorder drops messages",
+    Fault.CUT: "the end of its picture is missing, or is in a later message that cannot be read",
+}
+
+
+def camera_topics(recording: Recording) -> list[str]:
+    return [topic for topic in recording.topics if any(map(camera_type, recording.type_names(topic)))]
+
+
+def _packet(recording: Recording, topic: str, number: int) -> Packet:
+    return packet_of(*recording.message(topic, number)[:2])
+
+
+def _inspect(recording: Recording, topic: str, number: int) -> tuple[Headers, bytes, int]:
+    if recording.is_shared(topic, number):
+        raise UnsupportedError("two channels take turns on its topic, so their video streams are mixed")
+    type_name, message, sequence = recording.message(topic, number)
+    _, data, label = packet_of(type_name, message)
+    return *read_headers(label, data), sequence
+
+
+def _is_prompt(times_ns: IntArray, limit_ns: float, number: int) -> bool:
+    return bool(abs(times_ns[number] - times_ns[number - 1]) <= limit_ns)
+
+
+def _shares_chunk(chunks: NDArray[np.int32], number: int) -> bool:
+    return bool(chunks[number] == chunks[number - 1])
+
+
+class TopicStream(TimedStream):
+    """Thread-safe, fork-safe, and pickles with what it has learnt."""
+
+    def __init__(self, recording: Recording, topic: str) -> None:
+        names = recording.type_names(topic)
+        self.name = f"{recording.name}, topic {topic!r}"
+        if not any(map(camera_type, names)):
+            cause = f"its type, {names[0]!r}, is unknown as a camera's" if names else "it has no messages"
+            raise BadValueError(
+                f"{self.name}: {cause}.",
+                kind="unsupported",
+                camera=topic,
+                file=recording.name,
+                remedy=f"Pictures are read from {CAMERA_TYPES}. "
+                f"This recording's cameras are {camera_topics(recording)}.",
+            )
+        identity = recording.identity(topic)
+        self.released_identity = identity if len(recording.files) == 1 else None
+        self.identity = f"{identity}|checked"
+        self._recording = recording
+        self._topic = topic
+        self._places = recording.places(topic)
+        self.times_ns = self._places.times_ns
+        self._prompt_ns = prompt_ns(self.times_ns)
+        self._chain = Chain(
+            len(self),
+            partial(_inspect, recording, topic),
+            partial(recording.lost_before, topic),
+            partial(_is_prompt, self.times_ns, self._prompt_ns),
+            partial(_shares_chunk, self._places.chunks),
+            recording.breaks(topic),
+        )
+        self.must_be_depth: bool | None = None
+        """Set by a reader that takes all pictures for depth, or all for colour. Others then raise."""
+        self._warned: dict[str, Doubt] = {}
+        """The warnings that it has given, by kind."""
+        self._jumps: dict[bool, IntArray] = {}
+        self._vouched = np.zeros(len(self), bool)
+        self._lock = ProcessLocal(CancellableLock)
+        self._last_gop = Gop(0, 0, 0, 0)
+        kinds = {camera_type(name) for name in names}
+        self._is_video: bool | None = None
+        """None while it is open whether `CompressedImage` messages hold video, as some encoders' do."""
+        if "CompressedImage" not in kinds:
+            self._is_video = not kinds <= {"Image", "RawImage"}
+
+    @property
+    def file(self) -> str:
+        return self._recording.name
+
+    def __len__(self) -> int:
+        return len(self.times_ns)
+
+    @property
+    def has_unreadable(self) -> bool:
+        """Whether a message that was looked at could not be parsed."""
+        return self._is_video is None or self._chain.has_unreadable
+
+    def learnt(self) -> Record:
+        """What its messages have shown so far, for `recall` in another run."""
+        header, arrays = self._chain.learnt()
+        return Record(header | {"is_video": self._is_video, "doubts": list(self._warned.values())}, arrays)
+
+    def recall(self, learnt: Record) -> None:
+        """Before any other use. It gives the same warnings again."""
+        self._chain.recall(learnt)
+        self._is_video = learnt.header["is_video"]
+        for doubt in learnt.header["doubts"]:
+            self._warn(Doubt(*doubt))
+
+    def is_video(self, numbers: Iterable[int]) -> bool:
+        """Whether pictures rest on one another. Unless the type says, the first readable of these does."""
+        for number in numbers:
+            if self._is_video is not None:
+                break
+            with suppress(MessageError):
+                self._is_video = _packet(self._recording, self._topic, number).config.codec in VIDEO_CODECS
+        return bool(self._is_video)
+
+    def starts(self, frame_ids: IntArray) -> list[int]:
+        """For each frame, the message at which decoding starts, or a `Fault`."""
+        wanted: list[int] = frame_ids.tolist()
+        if not wanted or not self.is_video(wanted):
+            return wanted
+        with self._lock.get():
+            if len(unseen := self._chain.unseen(frame_ids)):
+                self._look_at(sorted(set(unseen.tolist())))
+            starts = [self._chain.start(number) for number in wanted]
+        self._warn_of_jumps(wanted, starts)
+        if (uneven := self._chain.uneven_at) is not None:
+            cause = (
+                f"frame {uneven} is split over another number of messages than the one before it. If slices "
+                "were lost, the pictures up to the next keyframe may be wrong. This is the only warning"
+            )
+            self._warn(Doubt("uneven_slices", cause, "Look at those frames, or leave them out."))
+        return starts
+
+    def _look_at(self, numbers: list[int]) -> None:
+        """Chunk by chunk, while slow storage fetches the next few."""
+        by_chunk = {chunk: list(some) for chunk, some in groupby(numbers, self._places.chunks.item)}
+        for chunk in self._recording.read_ahead(by_chunk):
+            for number in by_chunk[chunk]:
+                self._chain.start(number)
+
+    @property
+    def has_extras(self) -> bool:
+        """Whether any message seen so far is no frame, but parameter sets or the rest of a picture."""
+        return self._chain.has_extras
+
+    def _warn(self, doubt: Doubt) -> None:
+        if doubt.kind not in self._warned:
+            self._warned[doubt.kind] = doubt
+            message = f"{self.name}: {doubt.cause}."
+            fault = BadValueError(message, kind=doubt.kind, file=self.file, remedy=doubt.remedy)
+            warn_of(fault, f"{self.name}: {doubt.kind}", 4)
+
+    def _warn_of_jumps(self, frame_ids: list[int], starts: list[int]) -> None:
+        """Once, when a frame is to be decoded across a jump in log time. See Note [Lost messages]."""
+        if (in_bursts := self.has_extras) not in self._jumps:
+            if in_bursts:  # Only the first message of each picture keeps time.
+                leading = np.flatnonzero(np.append(True, np.abs(np.diff(self.times_ns)) > self._prompt_ns))
+                self._jumps[True] = leading[jumps(self.times_ns[leading])]
+            else:
+                self._jumps[False] = jumps(self.times_ns)
+        if "time_jump" in self._warned or not len(found := self._jumps[in_bursts]):
+            return
+        firsts, stops = found.searchsorted([starts, frame_ids], "right")
+        if len(across := firsts[(firsts < stops) & (np.array(starts) >= 0)]):
+            number = int(found[across[0]])
+            jump_s = (self.times_ns[number] - self.times_ns[number - 1]) / 1e9
+            cause = (
+                f"the log time jumps by {jump_s:.3f} s before frame {number}, which is not a keyframe. If "
+                "messages were lost there, the pictures up to the next keyframe may be wrong. The topic has "
+                f"{len(found)} such jump(s), and this is its only warning"
+            )
+            self._warn(Doubt("time_jump", cause, "Look at those frames, or leave them out."))
+
+    def shown_early(self) -> list[tuple[int, int]]:
+        """Neighbours, among the frames located so far, of which the second is shown first."""
+        with self._lock.get():
+            return list(self._chain.shown_early())
+
+    def why(self, frame_id: int, fault: int) -> MessageError:
+        """What is wrong with a frame for which `starts` gives this `Fault`."""
+        if fault in _CAUSES:
+            return MessageError(_CAUSES[fault])
+        with self._lock.get():
+            first = self._chain.broken_at(frame_id)
+            if fault == Fault.NO_PARAMETERS:
+                missing = " and no ".join(self._chain.missing_sets(first))
+                return MessageError(
+                    f"the recording has no {missing} at or before its keyframe, message {first}"
+                )
+        try:
+            _inspect(self._recording, self._topic, first)
+        except MessageError as error:
+            why = error
+        else:
+            why = UnsupportedError(
+                MANY_PICTURES,
+                "Publish one picture a message, or join the messages' data in a file for ff.Video.",
+            )
+        why.args = why.args if first == frame_id else (f"it rests on message {first}, where {why}",)
+        return why
+
+    def _error(self, frame_id: int, why: MessageError) -> BadValueError:
+        message = f"{self.name}, frame {frame_id} cannot be decoded: {why}."
+        return BadValueError(message, kind=why.kind, file=self.file, remedy=why.remedy)
+
+    def locate(self, frame_ids: IntArray) -> Places:
+        starts = self.starts(frame_ids)
+        if min(starts, default=0) < 0:
+            frame_id, fault = next(each for each in zip(frame_ids.tolist(), starts) if each[1] < 0)
+            raise self._error(frame_id, self.why(frame_id, fault))
+        return frame_ids, np.array(starts, np.int64)
+
+    def gop(self, frame_id: int) -> Gop:
+        """In file order, leading pictures part an open GOP's keyframe from the rest: three GOPs here."""
+        gop = self._last_gop
+        if 0 <= frame_id - gop.first_frame_id < gop.frame_count:
+            return gop
+        first, stop = frame_id, frame_id + 1
+        (start,) = self.starts(np.array([frame_id]))
+        if start < 0 or not self._is_video:
+            return Gop(first, 1, first, stop)
+        with self._lock.get():
+            while first > start and self._chain.start(first - 1) == start:
+                first -= 1
+            while stop < len(self) and self._chain.start(stop) == start:
+                stop += 1
+            # Messages that are no frame part the frames too, but their packets go on to the GOP's end.
+            stop_packet = after = stop
+            while after < len(self) and (found := self._chain.start(after)) in (start, Fault.NO_PICTURE):
+                after += 1
+                stop_packet = after if found == start else stop_packet
+        self._last_gop = gop = Gop(first, stop - first, start, stop_packet)
+        return gop
+
+    def keyframes(self) -> IntArray:
+        numbers = np.arange(len(self))
+        return np.flatnonzero(np.array(self.starts(numbers), np.int64) == numbers)
+
+    def leading_packets(self, first_packet: int, stop_packet: int) -> frozenset[int]:
+        """Messages with no picture count too: a decoder must see them, and may complain of them."""
+        return frozenset(self._chain.not_shown(first_packet, stop_packet))
+
+    def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
+        chunks, announce = self._places.chunks, self._recording.announce
+        return [
+            partial(self._packets, first, stop, [*map(announce, dict.fromkeys(chunks[first:stop].tolist()))])
+            for first, stop in spans
+        ]
+
+    def _packets(self, first: int, stop: int, announced: object) -> Packets:
+        """Holding `announced` keeps the reads of the chunks going."""
+        config, size = CodecConfig(""), 0
+        data: list[Buffer] = []
+        end = self._chain.rest(stop - 1).stop if self._is_video and first < stop else stop
+        for number in range(first, end):
+            try:
+                config, part, label = _packet(self._recording, self._topic, number)
+            except MessageError as error:
+                raise self._error(number, error) from None
+            data.append(part)
+            if (size := size + len(part)) > MAX_RUN_BYTES:
+                why = UnsupportedError(f"its keyframe is more than the limit of {MAX_RUN_BYTES} bytes back")
+                raise self._error(stop - 1, why)
+            if label.doubt and config.codec not in VIDEO_CODECS:
+                self._warn(label.doubt)
+        try:
+            if config.codec not in VIDEO_CODECS:
+                packets, doubt = Packets(config, data), None
+            elif self._is_video:
+                packets, doubt = video_packets(self._chain, first, stop, data)
+            else:
+                raise UnsupportedError("its topic changes from whole images to video")
+            if data and (not self._is_video or self._chain.is_key(first)):
+                self._check_kind(packets.config, data[0])
+        except MessageError as error:
+            raise self._error(first, error) from None
+        if doubt:
+            self._warn(doubt)
+        return packets
+
+    def _check_kind(self, config: CodecConfig, data: Buffer) -> None:
+        if self.must_be_depth is not None and gives_depth(config, data) != self.must_be_depth:
+            this, first = ("not ", "") if self.must_be_depth else ("", " not")
+            raise UnsupportedError(
+                f"it is {this}16-bit or float depth, and this camera's first picture is{first}",
+                "Train on the two kinds as separate cameras, or leave one of them out.",
+            )
+
+    def is_depth(self, frame_id: int) -> bool:
+        """By the headers of a frame that can be decoded."""
+        (start,) = self.starts(np.array([frame_id]))
+        config, data = self._packets(start, start + 1, None)
+        return gives_depth(config, data[0])
+
+    def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
+        """Those releases joined no messages, heeded no encoding in a `format`, and missed short images."""
+        return [partial(self._vouch, first, stop - 1) for first, stop in spans]
+
+    def _vouch(self, key: int, number: int) -> bool:
+        if self._vouched[number]:
+            return True
+        chain, is_split = self._chain, False
+        data: Buffer = b""
+        try:
+            if self._is_video:
+                config, doubt = key_config(chain, key, data)
+                is_split = chain.has_extras and any(map(chain.rest, range(key, number + 1)))
+            else:
+                config, data, label = _packet(self._recording, self._topic, number)
+                doubt = label.doubt
+            self._check_kind(config, data)
+        except MessageError:
+            return False
+        if is_split or is_recast(config):
+            self.released_identity = None  # So that its frames are stored afresh from here on.
+            return False
+        if doubt:
+            self._warn(doubt)
+        is_video = config.codec in VIDEO_CODECS
+        self._vouched[number] = is_video if self._is_video else not is_video and is_sound(config, data)
+        return bool(self._vouched[number])

@@ -1,0 +1,1 @@
+"""framefeed inside other tools."""

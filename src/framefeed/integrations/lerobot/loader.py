@@ -1,0 +1,89 @@
+"""Our loader inside lerobot's trainer.
+
+The trainer builds torch DataLoaders, and accelerate rebuilds them with a batch sampler for this rank. That
+sampler holds the order, the resumed position and the sharding, so only the reading is replaced.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from framefeed.dataset.dataset import Dataset
+from framefeed.errors import UnavailableError
+from framefeed.loader.loader import Loader
+
+
+class Served:
+    """A dataset of ours, behind the attributes that the trainer asks for."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        """torch wants it. A mixture's epoch is only known to our loader, so nothing else may read."""
+        raise UnavailableError("This lerobot reads the dataset past its DataLoader, which is not supported.")
+
+
+class _Rows:
+    """A batch sampler's batches, through any `Subset`s, as the dataset's own sample numbers."""
+
+    def __init__(self, batch_sampler: Any, subsets: list[Any]) -> None:
+        self._batch_sampler, self._subsets = batch_sampler, subsets
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for batch in self._batch_sampler:
+            for subset in self._subsets:
+                batch = [subset.indices[index] for index in batch]
+            yield batch
+
+
+class _Replacement:
+    """Stands in for a DataLoader, inside accelerate's wrapper, which moves each batch to the device."""
+
+    def __init__(self, prepared: Any, loader: Loader) -> None:
+        self._prepared, self._original, self.loader = prepared, prepared.base_dataloader, loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def __iter__(self) -> Iterator[Any]:
+        # The trainer restores the wrapper's epoch when it resumes, and `Augment` draws by epoch.
+        self.loader.set_epoch(self._prepared.iteration)
+        return iter(self.loader)
+
+
+def take_over(prepared: Any, seed: int) -> Loader | None:
+    """Have what `accelerator.prepare` made of a DataLoader use our loader, if its dataset is ours."""
+    import torch.utils.data
+
+    original, subsets = prepared.base_dataloader, []
+    dataset = original.dataset
+    while isinstance(dataset, torch.utils.data.Subset):
+        subsets.append(dataset)
+        dataset = dataset.dataset
+    dataset = dataset.dataset if isinstance(dataset, Served) else dataset
+    if not isinstance(dataset, Dataset):
+        return None
+    options: dict[str, Any] = {
+        "prefetch_factor": original.num_workers * (original.prefetch_factor or 0) or None
+    }
+    if dataset.image_transforms is not None and original.num_workers:
+        # Python transforms need processes of their own.
+        names = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context")
+        options = {name: getattr(original, name) for name in names}
+    loader = dataset.to_dataloader(
+        batch_sampler=_Rows(original.batch_sampler, subsets),
+        collate_fn=None if original.collate_fn is torch.utils.data.default_collate else original.collate_fn,
+        pin_memory=original.pin_memory,
+        seed=seed,
+        **options,
+    )
+    if loader._workers:
+        loader._workers.seeds_from = original.generator or torch.default_generator
+    prepared.base_dataloader = _Replacement(prepared, loader)
+    return loader

@@ -1,0 +1,135 @@
+"""lerobot's own trainer, on our reader.
+
+Its datasets come from `folders.py` or `mixtures.py`, and its accelerator is made to hand each prepared
+DataLoader to `loader.py`.
+"""
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from framefeed.errors import BadValueError, FramefeedError, printable
+from framefeed.integrations.lerobot.augment import augment_of
+from framefeed.integrations.lerobot.folders import folder_datasets
+from framefeed.integrations.lerobot.loader import take_over
+from framefeed.integrations.lerobot.mixtures import mixture_datasets
+from framefeed.integrations.lerobot.patching import lerobot_module, replaced
+from framefeed.loader.ranks import rank_and_world_size
+from framefeed.mixture.file import MixtureFile, SourceEntry, read_mixture_file
+from framefeed.pixels.presets import Preset
+from framefeed.storage.source import Access
+from framefeed.storage.urls import shown
+from framefeed.tools.opening import is_mixture, kind_of_folder
+
+
+def train(
+    arguments: Sequence[str],
+    reader_options: Mapping[str, Any],
+    preset: Preset | None = None,
+    takes_settings: bool = False,
+) -> None:
+    """Run `lerobot-train` with these arguments. `reader_options` go to the dataset.
+
+    A `preset` shapes the pictures in place of lerobot's transforms, or else as their settings say.
+    """
+    script = lerobot_module("scripts.lerobot_train")
+    make_accelerator = script.make_accelerator
+
+    def make_datasets(config: Any) -> tuple[Any, Any]:
+        if config.dataset.streaming:
+            raise BadValueError(
+                "--dataset.streaming=true would bypass framefeed, which reads remote data where it lies "
+                "with a full shuffle. Leave the flag out."
+            )
+        chosen = _chosen_preset(config.dataset.image_transforms, preset, takes_settings)
+        if file := _as_mixture(config.dataset):
+            training, evaluation = mixture_datasets(config, file, reader_options, chosen, run)
+        else:
+            training, evaluation = folder_datasets(config, reader_options, chosen, run)
+        _warn_of_other_sizes(config, training.meta)
+        return training, evaluation
+
+    def make_our_accelerator(config: Any) -> Any:
+        accelerator = make_accelerator(config)
+        prepare = accelerator.prepare_data_loader
+
+        def prepare_ours(*arguments: Any, **options: Any) -> Any:
+            if (
+                loader := take_over(prepared := prepare(*arguments, **options), config.seed or 0)
+            ) is not None:
+                run.enter_context(loader)
+            return prepared
+
+        accelerator.prepare_data_loader = prepare_ours
+        return accelerator
+
+    ours = {"make_train_eval_datasets": make_datasets, "make_accelerator": make_our_accelerator}
+    with (
+        ExitStack() as run,
+        replaced(script, submit_to_hf=_refuse_remote_job, **ours),
+        replaced(sys, argv=["framefeed train", *arguments]),
+    ):
+        script.main()
+
+
+def _as_mixture(source: Any) -> MixtureFile | None:
+    """None if the trainer's --dataset flags are for a LeRobot dataset."""
+    if not (root := source.root) or (source.subfolder and not is_mixture(root)):
+        return None
+    if is_mixture(root):
+        return read_mixture_file(root)
+    kind = kind_of_folder(root, Access(storage_options=source.storage_options), source.revision)
+    if kind == "paimon":
+        return MixtureFile(
+            shown(root), {}, [SourceEntry(kind, root, {"tag_name": source.revision}, {}, None)]
+        )
+    if kind == "recording" or shown(root).lower().endswith(".mcap"):
+        raise BadValueError(
+            f"{shown(root)} is a recording, which does not say which of its topics are the actions.",
+            remedy="Describe it as a [[source]] in a TOML file, and pass that as --mixture.",
+        )
+    if kind == "videos":
+        raise BadValueError(f"{shown(root)} is a folder of videos, and has no actions to learn from.")
+    return None
+
+
+def _chosen_preset(transforms: Any, preset: Preset | None, takes_settings: bool) -> Preset | None:
+    if preset is None:
+        _hint_at_augment(transforms)
+        return None
+    if transforms.enable and (transforms.backend != "dataloader" or not takes_settings):
+        raise BadValueError(
+            "--augment and --dataset.image_transforms.enable=true would each augment the pictures.",
+            remedy="Leave one out. On the dataloader backend, a bare --augment takes those over.",
+        )
+    return replace(preset, augment=augment_of(transforms)) if takes_settings else preset
+
+
+def _hint_at_augment(transforms: Any) -> None:
+    if transforms.enable and transforms.backend == "dataloader" and rank_and_world_size()[0] == 0:
+        with suppress(FramefeedError):
+            augment_of(transforms)
+            message = (
+                "These image_transforms run in Python, and cost several times as much as decoding. "
+                "--augment draws from the same distribution as frames are decoded, with other random numbers."
+            )
+            warnings.warn(message, stacklevel=2)
+
+
+def _refuse_remote_job(config: Any) -> None:
+    raise BadValueError("--job.target would train elsewhere, without framefeed. Run this command there.")
+
+
+def _warn_of_other_sizes(config: Any, meta: Any) -> None:
+    trained = (config.trainable_config.input_features or {}) if config.resume else {}
+    for key in meta.camera_keys:
+        if key in trained and sorted(trained[key].shape) != sorted(meta.shapes[key]):
+            message = (
+                f"The checkpoint's policy takes {key!r} as {trained[key].shape}, but this run gives "
+                f"{meta.shapes[key]}. Checkpoints do not record --image-size or --augment: "
+                "repeat them when you resume."
+            )
+            warnings.warn(printable(message), stacklevel=2)

@@ -1,0 +1,209 @@
+"""One batch in the process that decodes it: from rows to plain arrays."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.codecs.stream import RENUMBERED
+from framefeed.engine.engine import Engine
+from framefeed.engine.held import Held, Hold
+from framefeed.engine.read import Request, Step, Stores
+from framefeed.errors import BadValueError, FramefeedError, errors_at
+from framefeed.executor import URGENT, Job
+from framefeed.pixels.output import OutputBuffer
+from framefeed.pixels.picture import UPRIGHT
+from framefeed.samples.indices import BatchIndices
+from framefeed.samples.samples import Blank, CameraWindows, Samples
+
+
+class Form(NamedTuple):
+    """How a batch's pictures are wanted."""
+
+    collated: bool
+    """As one array for each camera, or else as one for each sample."""
+    staged: frozenset[str]
+    """The cameras whose windows are converted a few at a time, for a transform to shrink."""
+    hold_bytes: int
+    """The most of their frames to hold at once."""
+
+
+class Decoded(NamedTuple):
+    columns: dict[str, Any]
+    pictures: dict[str, Any]
+    """Of the cameras that are not staged."""
+    stages: int
+    faults: Mapping[int, FramefeedError] = {}
+    """By position, why each sample that is not in it was left out."""
+
+
+Stage = list[tuple[str, int, Any]]
+"""Full-size windows, each after its camera and its sample's position."""
+_Window = tuple[int, int]
+"""A position among the staged cameras, and a sample's."""
+
+
+class Batch:
+    """Planned when it is made. Call `decode`, then `next_stage` for each stage, one call at a time.
+
+    The order of staged windows depends on the samples alone, not on threads, caches or memory.
+    """
+
+    def __init__(
+        self, samples: Samples, engine: Engine, picks: BatchIndices, form: Form, stores: Stores
+    ) -> None:
+        self._samples, self._picks, self._count = samples, picks, len(picks.rows)
+        self._engine, self._form, self._stores = engine, form, stores
+        self._renumbered: set[str | None] = set()
+        self._columns, cameras = samples.gather(picks.rows)
+        self._plan_direct(cameras)
+        self._take_staged(cameras)
+        self._draws = [each.draws(picks) for each in self._staged]
+        # Windows that share frames become neighbours.
+        order = [
+            (number, sample) for number, each in enumerate(self._staged) for sample in _by_first_frame(each)
+        ]
+        width = engine.parallelism
+        self._stages = [order[begin : begin + width] for begin in range(0, len(order), width)]
+        self._begun = 0
+        self._held: Held | None = None
+        self._converting: tuple[Job[None], list[_Window], dict[int, OutputBuffer]] | None = None
+        self._held_until = 0
+        self._hold = self._plan_hold(0) if self._stages else None
+
+    def _plan_direct(self, cameras: list[CameraWindows]) -> None:
+        engine, windows = self._engine, self._count if self._form.collated else 1
+        self._direct: dict[str, tuple[CameraWindows, OutputBuffer]] = {}
+        requests, blanks = list[Request](), list[Step]()
+        for each in cameras:
+            if each.key in self._form.staged:
+                continue
+            output = engine.output(each.camera.pixels, each.window_len * windows, each.draws(self._picks))
+            if (first := self._direct.setdefault(each.key, (each, output))[1]) is not output:
+                output.join(first)
+            requests += each.requests(output)
+            if each.blank:
+                blanks.append(partial(_put_blank, output, each.key, each.blank))
+        self._steps = engine.plan(requests, self._stores) + blanks
+
+    def _take_staged(self, cameras: list[CameraWindows]) -> None:
+        self._staged = [each for each in cameras if each.key in self._form.staged and each.shares]
+        self._share_of = [_share_of_slot(each, self._count) for each in self._staged]
+
+    def _wait(self, job: Job[None]) -> list[CameraWindows] | None:
+        """If a file has turned out to have other frames than it lists, the rows' frames as now known."""
+        try:
+            job.wait()
+        except BadValueError as error:
+            if error.kind != RENUMBERED or error.file in self._renumbered:
+                raise
+            self._renumbered.add(error.file)
+            return self._samples.gather(self._picks.rows, with_columns=False)[1]
+        return None
+
+    def decode(self, priority: int) -> Decoded:
+        job, self._steps = self._engine.start(self._steps, priority), []
+        if self._hold:
+            self._held, self._hold = Held([self._hold.start(priority)]), None
+        while cameras := self._wait(job):
+            self._plan_direct(cameras)
+            job, self._steps = self._engine.start(self._steps, priority), []
+        pictures = {}
+        for each, output in self._direct.values():
+            if self._form.collated:
+                pictures[each.key] = _shaped(output.take(0), self._count, *each.window_shape)
+            else:
+                pictures[each.key] = [_shaped(output.take(n), *each.window_shape) for n in range(self._count)]
+        columns, self._columns = self._columns, {}
+        return Decoded(columns, pictures, len(self._stages))
+
+    def staged_reads(self) -> tuple[list[Request], Stores]:
+        """After `decode`, the frames that all the stages will ask for, and where some of them are."""
+        requests, _ = self._requests([*chain.from_iterable(self._stages)])
+        return requests, replace(self._stores, held=self._held or self._stores.held)
+
+    def next_stage(self) -> Stage:
+        """A window for each thread. Those of the next stage are begun, so drop these before asking again."""
+        job, windows, outputs = self._converting or self._convert_next()
+        self._converting = None
+        while renumbered := self._wait(job):
+            self._take_staged(renumbered)
+            job, windows, outputs = self._convert(windows)
+        if self._begun < len(self._stages):
+            self._converting = self._convert_next()
+        cameras = self._staged
+        return [
+            (cameras[n].key, at, _shaped(outputs[n].take(at), *cameras[n].window_shape)) for n, at in windows
+        ]
+
+    def _convert_next(self) -> tuple[Job[None], list[_Window], dict[int, OutputBuffer]]:
+        stage, self._begun = self._begun, self._begun + 1
+        if stage == self._held_until:
+            self._held = None
+            self._held = Held([hold.start(URGENT)]) if (hold := self._plan_hold(stage)) else None
+        return self._convert(self._stages[stage])
+
+    def _convert(self, windows: list[_Window]) -> tuple[Job[None], list[_Window], dict[int, OutputBuffer]]:
+        requests, outputs = self._requests(windows)
+        stores = replace(self._stores, held=self._held or self._stores.held)
+        return self._engine.start(self._engine.plan(requests, stores)), windows, outputs
+
+    def _plan_hold(self, stage: int) -> Hold | None:
+        """For as many stages from this one as fit. With little room, a few packets are decoded twice."""
+        self._held_until = len(self._stages)
+        if self._stores.held:  # A block shuffle holds them already.
+            return None
+        while True:
+            requests, outputs = self._requests([*chain.from_iterable(self._stages[stage : self._held_until])])
+            frame_bytes = {
+                output: self._staged[n].camera.frame_bytes(is_held=True) for n, output in outputs.items()
+            }
+            needed = sum(len(np.unique(each.frame_ids)) * frame_bytes[each.output] for each in requests)
+            if needed <= self._form.hold_bytes or self._held_until == stage + 1:
+                return Hold(self._engine, requests, self._stores)
+            self._held_until = (stage + self._held_until) // 2
+
+    def _requests(self, windows: Sequence[_Window]) -> tuple[list[Request], dict[int, OutputBuffer]]:
+        chosen: dict[int, Any] = defaultdict(lambda: np.zeros(self._count, bool))
+        for number, sample in windows:
+            chosen[number][sample] = True
+        requests, outputs = [], {}
+        for number, is_chosen in chosen.items():
+            each = self._staged[number]
+            outputs[number] = output = self._engine.output(
+                each.camera.pixels, each.window_len, self._draws[number]
+            )
+            for share in np.unique(self._share_of[number][is_chosen]).tolist():
+                stream, frame_ids, slots = each.shares[share]
+                mine = is_chosen[slots // each.window_len]
+                requests.append(
+                    Request(stream, frame_ids[mine], output, slots[mine], each.describe, cache=each.cache)
+                )
+        return requests, outputs
+
+
+def _put_blank(output: OutputBuffer, key: str, blank: Blank) -> None:
+    with errors_at(camera=key):
+        output.put(blank.planes, UPRIGHT, blank.slots)
+
+
+def _shaped(frames: Any, *leading: int) -> Any:
+    return frames.reshape(*leading, *frames.shape[1:])
+
+
+def _by_first_frame(windows: CameraWindows) -> list[int]:
+    """The samples, stream by stream, in the order of their earliest frames."""
+    slots = np.concatenate([slots[ids.argsort(kind="stable")] for _, ids, slots in windows.shares])
+    return list(dict.fromkeys((slots // windows.window_len).tolist()))
+
+
+def _share_of_slot(windows: CameraWindows, samples: int) -> IntArray:
+    """By sample and step, for the samples that it has."""
+    slots, shares = [share.slots for share in windows.shares], np.full(samples * windows.window_len, -1)
+    shares[np.concatenate(slots)] = np.arange(len(slots)).repeat(list(map(len, slots)))
+    return shares.reshape(samples, -1)

@@ -1,0 +1,128 @@
+"""One helper process as the trainer sees it: starting it, calling it, and learning of its end."""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol
+
+from framefeed.counters import Counters
+from framefeed.errors import UnavailableError
+from framefeed.loader.helpers.memory import MAX_BUFFERS, Borrower, Parcel, memory_file
+from framefeed.loader.helpers.wire import Wire
+
+EXIT_PATIENCE_S = 0.3
+# It runs none of the user's script, so that needs no guard. The path makes it import this same framefeed.
+_PROGRAM = """import sys
+sys.path[:] = sys.argv[5:]
+from framefeed.loader.helpers.server import main
+main(*map(int, sys.argv[1:5]))"""
+
+
+class HelperEndedError(UnavailableError):
+    """A helper process is gone, with the batches that it was reading."""
+
+    ending = ""
+
+
+class Listener(Protocol):
+    """Called on a helper's receiving thread. A token stands for a source."""
+
+    def counted(self, helper: "Helper", token: int, counts: Counters) -> None: ...
+
+    def warned(self, token: int | None, warning: Warning) -> None: ...
+
+
+class Helper:
+    """Thread-safe. A thread of its own receives, so that Ctrl-C never cuts a message in two."""
+
+    def __init__(self, claims: int, listener: Listener) -> None:
+        with ExitStack() as stack:
+            ours, theirs = socket.socketpair()
+            self.wire = Wire(ours)
+            stack.enter_context(theirs)
+            stack.callback(os.close, ledger := memory_file("ledger", MAX_BUFFERS))
+            self._borrower = Borrower(ledger)
+            passed = theirs.fileno(), ledger, claims
+            paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *map(str, (os.getpid(), *passed)), *paths],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                pass_fds=passed,
+                process_group=0,  # Out of reach of a terminal's Ctrl-C, from its first instruction.
+            )
+        self.sources: dict[int, Future[None]] = {}
+        """By token, its answer to each description."""
+        self.ending: str | None = None
+        self._listener = listener
+        self._tickets = itertools.count()
+        self._waiting: dict[int, Future[Any]] = {}
+        self.receiver = threading.Thread(target=self._receive, name="framefeed-helper", daemon=True)
+        self.receiver.start()
+
+    def is_alive(self) -> bool:
+        return not self.ending and self.process.poll() is None
+
+    def tell(self, *message: Any) -> None:
+        self.wire.send(None, *message)
+
+    def ask(self, *message: Any, descriptor: int | None = None) -> Future[Any]:
+        """Like `tell`, it waits for nothing, so a finaliser may call it."""
+        ticket = next(self._tickets)
+        self._waiting[ticket] = future = Future[Any]()
+        self.wire.send(ticket, *message, descriptor=descriptor)
+        self._fail_if_ended()
+        return future
+
+    def _receive(self) -> None:
+        try:
+            while True:
+                self._handle(*self.wire.receive())
+        except Exception as error:
+            self.wire.end()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(EXIT_PATIENCE_S)
+            self.process.kill()
+            status = self.process.wait()
+            if not isinstance(error, EOFError | ConnectionError):
+                self.ending = f"could not be heard ({error!r})"
+            else:
+                self.ending = (
+                    f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+                )
+        self.wire.channel.close()
+        del self._borrower
+        self._fail_if_ended()
+
+    def _handle(self, kind: str, *message: Any) -> None:
+        if kind == "buffer":
+            self._borrower.add(self.wire.descriptors.popleft(), *message)
+        elif kind == "warning":
+            self._listener.warned(*message)
+        else:
+            self._answered(*message)
+
+    def _answered(self, ticket: int, parcel: Parcel, counts: dict[int, Counters]) -> None:
+        value, error = self._borrower.unpack(parcel)
+        for token, values in counts.items():
+            self._listener.counted(self, token, values)
+        if error is None:
+            self._waiting.pop(ticket).set_result(value)
+        else:
+            self._waiting.pop(ticket).set_exception(error)
+
+    def _fail_if_ended(self) -> None:
+        with suppress(KeyError):
+            while self.ending:
+                error = HelperEndedError(
+                    f"framefeed's helper process {self.process.pid} {self.ending}. If memory ran out, lower "
+                    "batch_size, prefetch_factor or cache. The next batch starts a new helper."
+                )
+                error.ending = self.ending
+                self._waiting.popitem()[1].set_exception(error)

@@ -1,0 +1,128 @@
+"""A helper's main program: it runs feeds for its parent, and ends with it."""
+
+import os
+import signal
+import socket
+import threading
+import time
+import warnings
+import weakref
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from framefeed.counters import Counters
+from framefeed.engine.engine import Engine
+from framefeed.errors import portable
+from framefeed.executor import call, outermost_scope, share_claims
+from framefeed.loader.batch import Form
+from framefeed.loader.helpers.description import Pickled
+from framefeed.loader.helpers.memory import Lender
+from framefeed.loader.helpers.wire import Wire
+from framefeed.loader.reader import WAITERS, BatchReader
+from framefeed.samples.samples import Samples
+
+_TICK_S = 0.1
+_NOTHING = Counters()
+
+
+class _Server:
+    """Its public methods are the calls. One that gives a future is answered when that is settled."""
+
+    def __init__(self, wire: Wire, ledger: int) -> None:
+        self._wire = wire
+        self._lender = Lender(
+            ledger, lambda number, size, file: wire.send("buffer", number, size, descriptor=file)
+        )
+        self._sources: dict[int, tuple[Samples, Counters]] = {}
+        self._feeds: dict[int, BatchReader] = {}
+        self._tokens: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """The source of each feed's scope."""
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", category=UserWarning)
+        warnings.filterwarnings("always", category=RuntimeWarning)
+        warnings.showwarning = self._warn
+
+    def _warn(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        scope = outermost_scope()
+        self._wire.send("warning", scope and self._tokens.get(scope), message)
+
+    def _serve(self) -> None:
+        while True:
+            self._handle(*self._wire.receive())
+
+    def _handle(self, ticket: int | None, method: str, *arguments: Any) -> None:
+        try:
+            result = getattr(self, method)(*arguments)
+        except Exception as error:
+            result = Future()
+            result.set_exception(error)
+        if ticket is not None and isinstance(result, Future):
+            result.add_done_callback(partial(self._answer, ticket))
+        elif ticket is not None:
+            self._send(ticket, result, None)
+
+    def _answer(self, ticket: int, future: Future[Any]) -> None:
+        error = future.exception()
+        self._send(ticket, None if error else future.result(), error)
+
+    def _send(self, ticket: int, value: Any, error: BaseException | None) -> None:
+        try:
+            parcel = self._lender.pack((value, error and portable(error)))
+        except Exception as failure:
+            parcel = self._lender.pack((None, portable(failure)))
+        busy = [(token, each) for token, (_, each) in self._sources.copy().items() if each != _NOTHING]
+        counts = {token: counters._take() for token, counters in busy}
+        self._wire.send("answer", ticket, parcel, counts)
+
+    def _watch(self, parent: int) -> None:
+        """The wire ends with the parent too, unless a child that it forked in C still holds its end."""
+        while os.getppid() == parent:
+            time.sleep(_TICK_S)
+            self._lender.collect()
+            if not self._sources:
+                self._lender.clear()
+        os._exit(0)
+
+    def learn(self, token: int, description: Pickled, environment: dict[bytes, bytes]) -> None:
+        descriptor = self._wire.descriptors.popleft() if description.places else None
+        _adopt(environment)
+        samples, counters = description.load(descriptor)
+        counters._take()  # These are the parent's.
+        self._sources[token] = samples, counters
+
+    def forget(self, token: int) -> None:
+        self._sources.pop(token, None)
+
+    def open(self, feed: int, token: int, threads: int, form: Form, environment: dict[bytes, bytes]) -> None:
+        _adopt(environment)
+        samples, counters = self._sources[token]
+        self._feeds[feed] = BatchReader(samples, Engine(threads, counters, outputs=self._lender), form)
+        self._tokens[self._feeds[feed].scope] = token
+
+    def ask(self, feed: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._feeds[feed], method)(*arguments)
+
+    def close(self, feed: int) -> Future[None]:
+        (closing := self._feeds.pop(feed)).cancel()
+        return call(WAITERS, closing.close).future
+
+
+def _adopt(environment: dict[bytes, bytes]) -> None:
+    """The parent's variables. Its working folder comes under the empty name."""
+    with suppress(OSError):
+        os.chdir(environment.pop(b""))
+    for name in os.environb.keys() - environment.keys():
+        del os.environb[name]
+    os.environb.update(item for item in environment.items() if os.environb.get(item[0]) != item[1])
+
+
+def main(parent: int, channel: int, ledger: int, claims: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    share_claims(claims)
+    server = _Server(Wire(socket.socket(fileno=channel)), ledger)
+    threading.Thread(target=server._watch, args=(parent,), daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        server._serve()
+    os._exit(0)

@@ -1,0 +1,171 @@
+"""A loader's own order: a pure function of the seed, the epoch, and how the epoch has been dealt."""
+
+import zlib
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError
+from framefeed.loader.blocks import ShuffleBuffer
+from framefeed.loader.sharding import EpochSegment, ShardOptions
+from framefeed.samples.indices import BatchIndices
+from framefeed.samples.population import Blocks, Draw, Population, random_of, shuffled
+from framefeed.samples.spans import Spans, counting
+
+
+class Share(NamedTuple):
+    """One rank's batches in one leg of an epoch."""
+
+    deal: ShardOptions
+    rank: int
+    samples: int
+    """Of all ranks."""
+    order: "IntArray | ShuffleBuffer"
+    """Positions in `numbers`."""
+    numbers: Spans
+    is_spare: bool
+    """Whether there are fewer samples than ranks, and an earlier rank has this one's."""
+
+    @property
+    def batch_count(self) -> int:
+        return self.deal.batch_count(self.samples)
+
+    def place(self, batch: int) -> slice:
+        return self.deal.place(batch, self.samples, self.order.size)
+
+    def batch_at(self, index: int) -> int:
+        return self.batch_count - 1 if index == self.order.size - 1 else index // self.deal.batch_size
+
+    def picks(self, batch: int, like: BatchIndices) -> BatchIndices:
+        place = self.place(batch)
+        positions = self.order.at(place) if isinstance(self.order, ShuffleBuffer) else self.order[place]
+        # A sample that only evens out the ranks' batch counts gets a draw of its own.
+        is_again = self.is_spare or (batch and self.place(batch - 1).stop > place.start)
+        repeats = np.full(len(positions), self.rank + batch) if is_again else None
+        return like._replace(rows=positions, repeats=repeats).through(self.numbers)
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """Saved loader states rest on it never changing."""
+
+    population: Population
+    samples: int
+    """A subclass may count other samples than its population has."""
+    shuffle: bool | str
+    seed: int
+    block_size: int = 64
+    pool_blocks: int = 32
+    weights: NDArray[np.float64] | None = None
+    """Their running total, which ends at `samples`."""
+
+    @cached_property
+    def checksum(self) -> int | None:
+        """Of whatever chooses among the dataset's rows, if anything does."""
+        if self.weights is not None:
+            return zlib.crc32(self.weights.data, self.population.checksum)
+        return None if self.population.is_whole else self.population.checksum
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.shuffle) or self.weights is not None or not self.population.is_fixed
+
+    def draw(self, epoch: int) -> Draw:
+        return Draw(self.seed, epoch, self.block_size if self.shuffle == "blocks" else 1)
+
+    def share(self, epoch: int, earlier: Sequence[EpochSegment], deal: ShardOptions, rank: int) -> Share:
+        numbers, left = self._numbers(epoch), self.samples
+        for leg in earlier:
+            left -= leg.deal.dealt(leg.batches, left)
+        if self.shuffle == "blocks" and left:
+            is_spare = rank * left // deal.world_size == (rank - 1) * left // deal.world_size
+            return Share(
+                deal, rank, left, self._lanes(epoch, numbers, earlier, deal, rank), numbers, is_spare
+            )
+        first = self.samples - left + rank % max(1, left)
+        if self.shuffle or self.weights is not None:
+            order = self._shuffled(epoch)[first :: deal.world_size]
+            order = np.ascontiguousarray(order)  # Lets go of the other ranks' shares.
+        else:
+            order = np.arange(first, self.samples, deal.world_size)
+        return Share(deal, rank, left, order, numbers, rank >= left)
+
+    def _numbers(self, epoch: int) -> Spans:
+        """The epoch's samples. With weights, each comes as often as its share says, to within one."""
+        if self.weights is None:
+            return Spans.range(0, self.samples)
+        offset = random_of(self.seed, epoch, 0, 0).random_sample()
+        counts = np.diff((self.weights + offset).astype(np.int64).clip(0, self.samples), prepend=0)
+        again = np.flatnonzero(counts > 1)
+        numbers, copies = again.repeat(counts[again] - 1), counting(1, counts[again] - 1)
+        by_copy = copies.argsort(kind="stable")
+        return Spans.joined([Spans.where(counts > 0), Spans.of(numbers[by_copy], copies[by_copy])])
+
+    def _shuffled(self, epoch: int) -> Any:
+        """A mixture's sources take turns at random, and each uses up a permutation before it repeats."""
+        random = random_of(self.seed, epoch, 0)
+        if self.weights is not None or self.samples != len(self.population):
+            return shuffled(random, self.samples)
+        turns = list(self.population.turns(epoch))
+        stream = shuffled(random, *np.concatenate(turns).tolist())
+        if len(turns) == 1:
+            return stream
+        parts = np.arange(len(turns), dtype=np.min_scalar_type(len(turns))).repeat(self.population.counts)
+        random.shuffle(parts)
+        order = np.empty_like(stream)
+        order[parts.argsort(kind="stable")] = stream
+        return order
+
+    def _lanes(
+        self, epoch: int, numbers: Spans, earlier: Sequence[EpochSegment], deal: ShardOptions, rank: int
+    ) -> ShuffleBuffer:
+        population = self.population
+        is_counted_alike = self.samples == len(population)
+        rows = population.layout(self.draw(epoch)).take(numbers) if is_counted_alike else numbers
+        blocks = Blocks.of(rows, population.grid(self.block_size)).shuffled(random_of(self.seed, epoch, 0))
+
+        def lanes(leg: int, rank: int, world_size: int) -> ShuffleBuffer:
+            random = random_of(self.seed, epoch, 1 + rank, *([leg] if leg else []))
+            return ShuffleBuffer(blocks, rank, world_size, self.pool_blocks, random)
+
+        for number, (old, batches) in enumerate(earlier):
+            is_left = np.zeros(blocks.positions.size, bool)
+            for each in range(old.world_size):
+                theirs = lanes(number, each, old.world_size)
+                theirs.mark_left(old.place(batches - 1, len(is_left), theirs.size).stop, is_left)
+            blocks = blocks.where(is_left)
+        return lanes(len(earlier), rank, deal.world_size)
+
+
+def running_weights(weights: Any, population: Population, samples: int, source: str) -> NDArray[np.float64]:
+    if not population.is_fixed:
+        raise BadValueError(
+            f"{source}: weights= is by sample, but this mixture draws other samples in each epoch.",
+            remedy="Leave the mixture's own weights and samples out, and give all of the weighting here.",
+        )
+    try:
+        is_listed = hasattr(weights, "shape") or isinstance(weights, Mapping | Set)
+        values = np.asarray(weights if is_listed else list(weights), np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        values = np.empty(())
+    if values.shape != (samples,):
+        raise BadValueError(
+            f"{source}: weights must be {samples} numbers, one for each sample in turn.",
+            remedy="Give a list, an array, or a detached tensor on the CPU.",
+        )
+    if not (is_usable := (values >= 0) & (values < np.inf)).all():
+        at = int(is_usable.argmin())
+        raise BadValueError(
+            f"{source}: weights must be finite and from 0, but weights[{at}] is {values[at]}."
+        )
+    if not values.any():
+        raise BadValueError(f"{source}: all weights are 0, so there is no sample to give.")
+    total: NDArray[np.float64] = (values / values.max()).cumsum()
+    total /= total[-1]
+    total *= samples
+    return total

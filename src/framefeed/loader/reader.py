@@ -1,0 +1,146 @@
+"""A pass's batches in the process that decodes them, which is a helper or the trainer's own."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from framefeed.arguments import IntArray
+from framefeed.engine.engine import Engine
+from framefeed.engine.held import Held, Hold
+from framefeed.engine.read import LONG_GOP, Stores
+from framefeed.errors import FramefeedError
+from framefeed.executor import Job, Scope, ThreadPool, call, next_priority, result_of
+from framefeed.loader.batch import Batch, Decoded, Form, Stage
+from framefeed.loader.blocks import Block
+from framefeed.loader.skipping_batch import SkippingBatch, plan_batch
+from framefeed.samples.indices import BatchIndices
+from framefeed.samples.samples import Samples
+
+# Planning a remote batch waits for the indexes of its new files, so several are planned at once.
+_LOCAL_PLANNERS = ThreadPool("planning", 1)
+_REMOTE_PLANNERS = ThreadPool("planning", 4)
+WAITERS = ThreadPool("waiting", 256)
+"""Its threads only wait for other lanes, and hand the results on."""
+_fed: weakref.WeakSet[Samples] = weakref.WeakSet()
+"""Those that have had a pass in this process."""
+
+
+class Task(NamedTuple):
+    number: int
+    picks: BatchIndices
+    blocks: Sequence[Block] = ()
+    """Those to begin with this batch."""
+
+
+class Reader(Protocol):
+    """What a pass asks of a `BatchReader`, wherever that runs. Tasks come in order."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it has been cancelled, and nothing of it runs."""
+
+    def plan(self, task: Task) -> None:
+        """Set slow storage fetching a batch, some time before it is decoded."""
+
+    def decode(self, task: Task) -> Future[Decoded]: ...
+
+    def next_stage(self, number: int, is_last: bool) -> Future[Stage]: ...
+
+    def wait(self, future: Future[Any]) -> Any:
+        """The result of one of those, on the caller's thread."""
+
+    def cancel(self) -> None:
+        """See Note [Finalisers only signal]."""
+
+    def close(self) -> None:
+        """Cancel, and wait until nothing of it runs."""
+
+
+class BatchReader:
+    """Called by one thread at a time."""
+
+    def __init__(self, samples: Samples, engine: Engine, form: Form) -> None:
+        self._samples, self._engine, self._form = samples, engine, form
+        self._stores = Stores(finish_gops=LONG_GOP)
+        self._planners = _REMOTE_PLANNERS if samples.source.is_remote else _LOCAL_PLANNERS
+        self.scope = Scope(detached=True)
+        self._priorities: dict[int, int] = defaultdict(next_priority)
+        self._planned: dict[int, Job[Batch | SkippingBatch]] = {}
+        self._staging: dict[int, Job[Batch | SkippingBatch]] = {}
+        self._blocks: list[tuple[Block, Job[list[Hold]]]] = []
+        self._first: Job[None] | None = None
+        """Later batches are planned once it ends. It does not keep the first."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.scope.stopped and self.scope.is_idle
+
+    def plan(self, task: Task) -> None:
+        priority = self._priorities[task.number]
+        self._blocks = [each for each in self._blocks if each[0].last_batch >= task.number]
+        with self.scope.entered():
+            for block in task.blocks:
+                hold = partial(self._hold, block.rows, self._priorities[block.first_batch])
+                self._blocks.append((block, call(self._planners, hold, priority)))
+            holds = [job for block, job in self._blocks if block.first_batch <= task.number]
+            plan = partial(self._plan, task.picks, holds)
+            self._planned[task.number] = job = call(self._planners, plan, priority, self._first)
+            # Later batches would open their files at the cost of the one that the trainer waits for.
+            self._first = self._first or call(self._planners, lambda: None, priority, job)
+
+    def _hold(self, rows: IntArray, priority: int) -> list[Hold]:
+        with suppress(FramefeedError):  # The batches that it concerns will meet it again.
+            cameras = self._samples.gather(rows, with_columns=False)[1]
+            requests = [
+                r for each in cameras for r in each.requests(self._engine.output(each.camera.pixels, 1))
+            ]
+            return [Hold(self._engine, requests, self._stores).start(priority)]
+        return []
+
+    def _plan(self, picks: BatchIndices, holds: list[Job[list[Hold]]]) -> Batch | SkippingBatch:
+        held = Held([hold for job in holds for hold in job.wait()]) if holds else None
+        return plan_batch(self._samples, self._engine, picks, self._form, replace(self._stores, held=held))
+
+    def decode(self, task: Task) -> Future[Decoded]:
+        is_cold = self._first is None and self._samples not in _fed
+        if task.number not in self._planned:
+            self.plan(task)
+        planned, priority = self._planned.pop(task.number), self._priorities.pop(task.number)
+        if self._form.staged:
+            self._staging[task.number] = planned
+        with self.scope.entered():
+            job = call(WAITERS, partial(self._decode, task.number, planned, priority), priority, planned)
+            if is_cold:
+                # The next batches have files to open. That is all Python, and would keep the interpreter from
+                # this one's decoding. In later passes they are better planned at once, for their bytes' sake.
+                self._first = call(self._planners, lambda: None, priority, job)
+                _fed.add(self._samples)
+            return job.future
+
+    def _decode(self, number: int, planned: Job[Batch | SkippingBatch], priority: int) -> Decoded:
+        if not (decoded := planned.wait().decode(priority)).stages:
+            self._staging.pop(number, None)
+        return decoded
+
+    def next_stage(self, number: int, is_last: bool) -> Future[Stage]:
+        batch = self._staging[number].wait()
+        # Any earlier batch that is still here has failed.
+        self._staging = {n: job for n, job in self._staging.copy().items() if n >= number + is_last}
+        with self.scope.entered():
+            return call(WAITERS, batch.next_stage).future
+
+    wait = staticmethod(result_of)
+
+    def cancel(self) -> None:
+        self.scope.cancel()
+        # Dropping a plan cancels the reads that it has announced.
+        self._planned, self._staging, self._blocks = {}, {}, []
+
+    def close(self) -> None:
+        self.cancel()
+        self.scope.drain()

@@ -1,0 +1,102 @@
+"""`mixture.meta`: what a policy is built from, in the mixture's keys and lerobot's shapes."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from framefeed.errors import counted
+from framefeed.mixture.samples import MixedSource
+from framefeed.mixture.stats import Weighted, merged_stats, with_neutral
+from framefeed.samples.meta import Features
+from framefeed.samples.spans import Spans
+from framefeed.samples.stats import Stats, compute_stats
+
+Feature = dict[str, Any]
+
+
+class MixtureMetadata(Features):
+    """Pickles."""
+
+    def __init__(
+        self, source: MixedSource, metas: Sequence[Any], shares: Sequence[float], within: Sequence[float]
+    ) -> None:
+        """`shares` is by source. Each part has its own meta, and its share `within` its source."""
+        self._source, self._metas, self._shares, self._within = source, metas, shares, within
+        self._weights = [shares[part.number] * share for part, share in zip(source.parts, within)]
+        self.fps: float = source.parts[int(np.argmax(self._weights))].fps
+        """That of the source with the largest share."""
+        self.total_frames, self.total_episodes = int(source.edges[-1]), len(source.edges) - 1
+        self.features = {}
+        keys = dict.fromkeys(key for part in source.parts for key in part.keys)
+        for key in keys:
+            declared = {
+                number: meta.features[own]
+                for number, (part, meta) in enumerate(zip(source.parts, metas))
+                if (own := part.keys.get(key)) in meta.features
+            }
+            if declared:
+                self.features[key] = (self._camera if key in source.views else self._column)(key, declared)
+        self.features["dataset_index"] = {"dtype": "int64", "shape": (1,), "names": None}
+
+    def _camera(self, key: str, declared: Mapping[int, Feature]) -> Feature:
+        frame, (number, first) = self._source.views[key].frame, next(iter(declared.items()))
+        names = ["height", "width", "channels"] if frame.channels_last else ["channels", "height", "width"]
+        feature = {"dtype": first["dtype"], "shape": frame.shape, "names": names}
+        return feature | (
+            {"info": {"is_depth_map": True}} if self._source.parts[number].cameras[key].is_depth else {}
+        )
+
+    def _column(self, key: str, declared: Mapping[int, Feature]) -> Feature:
+        """Its numbers keep their names if no source calls them otherwise."""
+        column = self._source.columns[key]
+        if column.dtype is None:
+            return dict(next(iter(declared.values())))
+        widest = declared[max(declared, key=column.own_shapes.__getitem__)].get("names")
+        is_agreed = all(
+            (names := each.get("names")) == widest
+            or (isinstance(names, list) and isinstance(widest, list) and names == widest[: len(names)])
+            for each in declared.values()
+        )
+        return {
+            "dtype": column.dtype.name,
+            "shape": column.shape or (1,),
+            "names": widest if is_agreed else None,
+        }
+
+    @cached_property
+    def stats(self) -> Stats:
+        """The sources' own, merged by weight. It may be changed."""
+        return merged_stats(self._source, self._weighted(self._weights))
+
+    @cached_property
+    def stats_by_source(self) -> list[Stats]:
+        """By `dataset_index`, padded like the items."""
+        source, by_source = self._source, [list[Weighted]() for _ in self._shares]
+        for each in self._weighted(self._within):
+            by_source[source.parts[each.part].number].append(each)
+        return [with_neutral(merged_stats(source, each), self.stats) for each in by_source]
+
+    def _weighted(self, weights: Sequence[float]) -> list[Weighted]:
+        return [Weighted(n, weight, self._own_stats[n]) for n, weight in enumerate(weights)]
+
+    @cached_property
+    def _own_stats(self) -> list[Stats]:
+        """Those that a source lacks, and another has, are computed, or the merge would be skewed."""
+        parts, stored = self._source.parts, [meta.stats for meta in self._metas]
+        numbers = [key for key, column in self._source.columns.items() if column.dtype is not None]
+        known = {
+            key for key in numbers for part, each in zip(parts, stored) if part.keys.get(key) in (each or ())
+        }
+        own_stats = []
+        for part, stats in zip(parts, stored):
+            if stats is None or any(part.keys[key] not in stats for key in known if key in part.keys):
+                rows = Spans.range(0, int(part.samples.source.edges[-1]))
+                stats = compute_stats(part.samples, rows) | (stats or {})
+            own_stats.append(stats)
+        return own_stats
+
+    def __repr__(self) -> str:
+        counts = f"{counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
+        return f"MixtureMetadata({counted(len(self._shares), 'source')}, {counts})"

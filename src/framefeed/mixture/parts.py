@@ -1,0 +1,182 @@
+"""A mixture's sources as it reads them: under its own keys, and with its settings over theirs."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from framefeed.arguments import of_kind, one_of
+from framefeed.counters import Counters
+from framefeed.dataset.dataset import Augments, ImageSize, Look
+from framefeed.errors import BadTypeError, BadValueError
+from framefeed.pixels.convert import check_letterbox, unit_floats
+from framefeed.samples.samples import CameraSpec, Samples
+from framefeed.samples.windows import window_steps
+
+_OFFSET_TOLERANCE_S = 1e-4
+
+Rename = Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One source. A mixture among the sources gives a part for each of its own."""
+
+    samples: Samples
+    keys: Mapping[str, str]
+    """From each key that the mixture has of it to the source's own."""
+    number: int
+    """Its items' `dataset_index`."""
+    fps: float
+    counters: Counters
+    """Where its storage counts reads."""
+    tolerance_s: float
+
+    @classmethod
+    def of(cls, samples: Samples, fps: float, counters: Counters, tolerance_s: float | None) -> Self:
+        keys = [key for key in (*samples.source.column_keys, *samples.cameras) if key != "task"]
+        return cls(samples, {key: key for key in keys}, 0, fps, counters, tolerance_s or _OFFSET_TOLERANCE_S)
+
+    @property
+    def label(self) -> str:
+        return f"source {self.number} ({self.samples.source.name})"
+
+    @property
+    def cameras(self) -> dict[str, CameraSpec]:
+        """By the mixture's keys."""
+        cameras = self.samples.cameras
+        return {key: cameras[own] for key, own in self.keys.items() if own in cameras}
+
+    def with_keys(self, keys: Mapping[str, str]) -> Self:
+        """The cameras and windows of the others are never read."""
+        samples, kept = self.samples, set(keys.values())
+        cameras = {key: each for key, each in samples.cameras.items() if key in kept}
+        steps = {key: each for key, each in samples.steps.items() if key in kept}
+        return replace(self, samples=replace(samples, cameras=cameras, steps=steps), keys=keys)
+
+
+def renames_of(
+    rename: Any, keys: Sequence[Collection[str]], labels: Sequence[str]
+) -> list[dict[str, str | None]]:
+    """A dict for each source, whose keys are these. One dict stands for every source that has its keys."""
+    if isinstance(rename, Mapping):
+        _check_rename(rename, set[str]().union(*keys), "no source has")
+        rename = [{old: new for old, new in rename.items() if old in each} for each in keys]
+    if rename is None:
+        rename = [None] * len(keys)
+    if not isinstance(rename, list | tuple) or not all(isinstance(each, Mapping | None) for each in rename):
+        raise BadTypeError(f"rename must be a list with a dict or None for each source, not {rename!r:.200}.")
+    if len(rename) != len(keys):
+        raise BadValueError(
+            f"rename must have a dict or None for each of the {len(keys)} sources, not {len(rename)}."
+        )
+    renames = [dict(each or {}) for each in rename]
+    for each, own, label in zip(renames, keys, labels):
+        _check_rename(each, own, f"{label} does not have")
+        for new, count in Counter(each.get(key, key) for key in own).items():
+            if count > 1 and new is not None:
+                olds = [key for key in own if each.get(key, key) == new]
+                raise BadValueError(
+                    f"{label}: after rename, {olds} would all be {new!r}. Give each a name, or None."
+                )
+    return renames
+
+
+def _check_rename(rename: Mapping[Any, Any], keys: Collection[str], lacking: str) -> None:
+    for old, new in rename.items():
+        if old not in keys:
+            raise BadValueError(f"rename names {old!r:.200}, which {lacking}. Choose from {sorted(keys)}.")
+        of_kind(f"rename[{old!r}]", new, str, "its new name, or None to drop it")
+
+
+def renamed(part: Part, rename: Rename, number: int) -> Part:
+    keys = {new: own for key, own in part.keys.items() if (new := rename.get(key, key)) is not None}
+    return replace(part.with_keys(keys), number=number)
+
+
+def with_cameras(parts: Sequence[Part], cameras: Any) -> list[Part]:
+    if cameras is None:
+        return list(parts)
+    if isinstance(cameras, Mapping) or not isinstance(cameras, Iterable):
+        raise BadTypeError(f"cameras must be a list of keys, not {cameras!r:.200}. To name them, use rename.")
+    chosen, available = [cameras] if isinstance(cameras, str) else list(cameras), _camera_keys(parts)
+    _check_keys("cameras", chosen, available, "cameras")
+    others = set(available).difference(chosen)
+    return [part.with_keys({k: own for k, own in part.keys.items() if k not in others}) for part in parts]
+
+
+def with_windows(parts: Sequence[Part], delta_timestamps: Any, delta_steps: Any) -> list[Part]:
+    """Each takes the place of the sources' own window for its key."""
+    given = {"delta_timestamps": delta_timestamps, "delta_steps": delta_steps}
+    keys = list(dict.fromkeys(key for part in parts for key in part.keys))
+    for name, by_key in given.items():
+        of_kind(name, by_key, Mapping, "a dict from keys to offsets")
+        _check_keys(name, by_key or {}, keys, "keys")
+    in_rows: Any = window_steps(None, keys, 1, 0, "Mixture", delta_steps)
+    in_seconds = {k: list(v) if isinstance(v, Iterator) else v for k, v in (delta_timestamps or {}).items()}
+    windowed = []
+    for part in parts:
+        times, rows = (
+            {k: v for k, v in (each or {}).items() if k in part.keys} for each in (in_seconds, in_rows)
+        )
+        if (times or rows) and part.samples.source.is_bare:
+            raise BadValueError(
+                f"{part.label} gives clips, which are never padded, so a mixture cannot set the window of "
+                f"{next(iter(times | rows))!r}. Give each source its own."
+            )
+        steps = window_steps(times, part.keys, part.fps, part.tolerance_s, part.label, rows)
+        steps = {**part.samples.steps, **{part.keys[key]: each for key, each in steps.items()}}
+        windowed.append(replace(part, samples=replace(part.samples, steps=steps)))
+    return windowed
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The arguments that shape pictures. None leaves each source its own."""
+
+    image_size: ImageSize
+    letterbox: bool | str | None
+    augment: Augments
+    channels_last: bool | None
+    return_uint8: bool | None
+
+    def applied(self, parts: Sequence[Part]) -> list[Part]:
+        one_of("return_uint8", self.return_uint8, None, False, True)
+        for name, given in (("image_size", self.image_size), ("augment", self.augment)):
+            _check_keys(name, given if isinstance(given, Mapping) else (), _camera_keys(parts), "cameras")
+        shaped = []
+        for part in parts:
+            cameras = {part.keys[key]: self._shaped(key, each) for key, each in part.cameras.items()}
+            shaped.append(replace(part, samples=replace(part.samples, cameras=cameras)))
+        sizes = (each.pixels.size for part in shaped for each in part.cameras.values())
+        check_letterbox(self.letterbox or False, next(filter(None, sizes), None))
+        return shaped
+
+    def _shaped(self, key: str, camera: CameraSpec) -> CameraSpec:
+        own = camera.pixels
+        size = _of_camera(self.image_size, key, own.size)
+        is_skipped = camera.is_depth and not isinstance(self.augment, Mapping)
+        augment = own.augment if is_skipped else _of_camera(self.augment, key, own.augment)
+        letterbox = own.letterbox if self.letterbox is None else self.letterbox
+        is_last = own.channels_last if self.channels_last is None else self.channels_last
+        plain = replace(own, augment=None, shrink=None)
+        if self.return_uint8 is not None and not camera.is_depth:
+            plain = replace(plain, to_float=None if self.return_uint8 else unit_floats)
+        look = Look({key: size}, letterbox, {key: augment}, is_last)
+        return look.applied({key: replace(camera, pixels=plain)}, "Mixture")[key]
+
+
+def _of_camera(given: Any, key: str, own: Any) -> Any:
+    return given.get(key, own) if isinstance(given, Mapping) else own if given is None else given
+
+
+def _camera_keys(parts: Sequence[Part]) -> list[str]:
+    return list(dict.fromkeys(key for part in parts for key in part.cameras))
+
+
+def _check_keys(name: str, given: Iterable[Any], keys: list[str], noun: str) -> None:
+    for key in given:
+        if key not in keys:
+            raise BadValueError(
+                f"{name} names {key!r:.200}, but after rename the mixture's {noun} are {keys}."
+            )

@@ -1,0 +1,169 @@
+"""A mixture's statistics: its sources', merged by weight over the values that each really has."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from operator import lt
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.errors import BadValueError
+from framefeed.mixture.forms import Shape, corner
+from framefeed.mixture.samples import MixedSource
+from framefeed.samples.population import Population
+from framefeed.samples.spans import Spans
+from framefeed.samples.stats import QUANTILES, Stats, tally_columns
+
+_ROUNDING = 1e-6
+
+
+class Weighted(NamedTuple):
+    part: int
+    weight: float
+    stats: Stats
+    """By the part's own keys."""
+
+
+class Stretch(NamedTuple):
+    """Rows of one part, by its own numbers, and about how many of an epoch's samples they give."""
+
+    part: int
+    rows: Spans
+    samples: float
+
+
+def stretches_of(source: MixedSource, population: Population) -> Iterator[Stretch]:
+    for spans, count in zip(population.parts, population.counts):
+        pieces = spans.cut(source.first_rows)
+        numbers, lengths = source.parts_of(pieces.firsts), pieces.lengths
+        for part in np.unique(numbers).tolist():
+            firsts = pieces.firsts[numbers == part] - source.first_rows[part]
+            rows = Spans.between(firsts, firsts + lengths[numbers == part])
+            yield Stretch(part, rows, count * rows.size / spans.size)
+
+
+def computed_stats(source: MixedSource, population: Population, weights: Sequence[float]) -> Stats:
+    """Those of its samples, when each part has its weight."""
+    stretches = [each for each in stretches_of(source, population) if weights[each.part]]
+    tallies = {
+        part: tally_columns(source.parts[part].samples, rows, (weights[part] + 1 / len(stretches)) / 2)
+        for part, rows, _ in stretches
+    }
+    stats = merged_stats(
+        source,
+        [
+            Weighted(n, weights[n], {key: each.stats() for key, each in own.items()})
+            for n, own in tallies.items()
+        ],
+    )
+    for key, by_name in stats.items():
+        kept = [
+            (tallies[part][own].kept, weights[part] * len(population))
+            for part in tallies
+            if (own := source.parts[part].keys.get(key)) in tallies[part]
+        ]
+        for place in np.ndindex(by_name["mean"].shape):
+            if real := [(each[place], count) for each, count in kept if all(map(lt, place, each.shape))]:
+                for name, value in zip(QUANTILES, _quantiles(real)):
+                    by_name[name][place] = value
+    return stats
+
+
+def _quantiles(parts: Sequence[tuple[NDArray[Any], float]]) -> NDArray[Any]:
+    """NumPy's, of values that are repeated until each part has its number of samples."""
+    values = np.concatenate([each for each, _ in parts], dtype=np.float64)
+    repeats = np.repeat([count / len(each) for each, count in parts], [len(each) for each, _ in parts])
+    order = values.argsort()
+    if np.isnan(values[order[-1]]):
+        return np.full(len(QUANTILES), np.nan)
+    ends = np.cumsum(repeats[order] / min(1, repeats.min()))
+    floors, rests = np.divmod(np.array(list(QUANTILES.values())) * (ends[-1] - 1), 1)
+    places = ends.searchsorted([floors + _ROUNDING, floors + 1 + _ROUNDING]).clip(max=len(ends) - 1)
+    low, high = values[order[places]]
+    with np.errstate(invalid="ignore"):
+        return np.asarray(low + (high - low) * rests)
+
+
+def merged_stats(source: MixedSource, weighted: Sequence[Weighted]) -> Stats:
+    """A key has the statistics that all its sources have. Those with no weight count for nothing."""
+    merged = {}
+    for key in (*source.columns, *source.views):
+        column = source.columns.get(key)
+        holders = [
+            (each, each.stats[own])
+            for each in weighted
+            if each.weight and (own := source.parts[each.part].keys.get(key)) in each.stats
+        ]
+        if not holders or (column and column.dtype is None):
+            continue
+        names = [name for name in holders[0][1] if all(name in stats for _, stats in holders)]
+        # Some writers give a depth camera's statistics three channels.
+        sizes = (np.size(stats[name]) for _, stats in holders for name in names if name != "count")
+        shape = (column.shape or (1,)) if column else (max(sizes, default=1), 1, 1)
+        values = {name: np.zeros((len(holders), *shape)) for name in names if name != "count"}
+        weights = np.zeros((len(holders), *shape))
+        for number, (each, stats) in enumerate(holders):
+            own_shape = (column.own_shapes[each.part] or (1,)) if column else shape
+            place = corner(number, own_shape)
+            weights[place] = each.weight
+            for name, stacked in values.items():
+                stacked[place] = _fitted(
+                    stats[name], own_shape, f"{source.parts[each.part].label}: the {name} of {key!r}"
+                )
+        merged[key] = _pooled(values, weights)
+        if "count" in names:
+            merged[key]["count"] = np.array([sum(np.max(stats["count"]) for _, stats in holders)])
+    return merged
+
+
+def _fitted(values: Any, shape: Shape, what: str) -> NDArray[Any]:
+    array = np.asarray(values, np.float64)
+    if array.size == np.prod(shape):
+        return array.reshape(shape)
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise BadValueError(
+            f"{what} has the shape {array.shape}, where {shape} is needed.",
+            kind="bad_stats",
+            remedy="Correct its meta.stats, or use the mixture's compute_stats().",
+        ) from None
+
+
+def _pooled(values: Mapping[str, NDArray[Any]], weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    """Where no source has a value, each is such that normalising leaves the padding at zero."""
+    is_real, total = weights > 0, weights.sum(0)
+    shares, pooled = weights / np.where(total > 0, total, 1), {}
+    for name, stacked in values.items():
+        side = _side(name)
+        if side:  # Stored quantiles cannot be pooled exactly. Like lerobot, take the outermost.
+            pooled[name] = side * np.max(side * stacked, 0, where=is_real, initial=-np.inf)
+        elif name == "std" and "mean" in values:
+            spread = values["mean"] - (values["mean"] * shares).sum(0)
+            pooled[name] = np.sqrt(((stacked**2 + spread**2) * shares).sum(0))
+        else:
+            pooled[name] = (stacked * shares).sum(0)
+        pooled[name] = np.where(total > 0, pooled[name], 1 if name == "std" else side)
+    return pooled
+
+
+def _side(name: str) -> int:
+    """-1 for a lower bound, 1 for an upper one, and 0 for what is averaged."""
+    if quantile := re.fullmatch(r"q(\d\d)\d*", name):
+        return int(np.sign(int(quantile[1]) - 50))
+    return {"min": -1, "max": 1}.get(name, 0)
+
+
+def with_neutral(stats: Stats, whole: Stats) -> Stats:
+    """One source's, with an entry for each of the mixture's keys that it lacks."""
+    neutral = {
+        key: _pooled(
+            {name: np.zeros_like(each[None]) for name, each in by_name.items() if name != "count"},
+            np.zeros(1),
+        )
+        | ({"count": np.array([0])} if "count" in by_name else {})
+        for key, by_name in whole.items()
+        if key not in stats
+    }
+    return stats | neutral

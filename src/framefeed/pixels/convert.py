@@ -1,0 +1,261 @@
+"""Colour conversion and resizing of one picture, into planes."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal, Protocol, TypeAlias
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from framefeed.arguments import whole_number
+from framefeed.errors import BadValueError
+from framefeed.pixels import kernel
+from framefeed.pixels.augment import Augment
+from framefeed.pixels.draws import whole_picture
+from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, Orientation, Picture
+from framefeed.pixels.swscale import ALIGNMENT, PlanarConverter
+
+Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
+Size: TypeAlias = tuple[int, int]
+
+TOP_LEFT = "top_left"
+# Two conversions of a smaller picture could agree by luck.
+_FAIR_TRIAL_PIXELS = 4096
+# A large mixture has dozens.
+_KINDS_OF_PICTURE = 64
+
+
+class Converter(Protocol):
+    """Converts in place of this module, to slightly other pixels, so kept frames must come from it too."""
+
+    @property
+    def identity(self) -> str: ...
+
+    def compact(self, picture: Picture, wanted: "PixelFormat", orientation: Orientation) -> Picture: ...
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    """What a caller wants of each picture."""
+
+    content: Literal["rgb", "deep", "depth"] = "rgb"
+    """8-bit RGB; 16-bit RGB, or a grey stream's own values; or LeRobot's 12-bit depth codes."""
+    size: Size | None = None
+    letterbox: bool | str = False
+    bgr: bool = False
+    rotate: bool = True
+    to_float: Callable[[NDArray[Any], NDArray[np.float32]], object] | None = None
+    """Writes a plane's float32 values. None keeps the plane's own type."""
+    converter: Converter | None = None
+    channels_last: bool = False
+    augment: Augment | None = None
+    shrink: tuple[Size, Size] | None = None
+    """Before they are augmented, pictures of the first size are brought down to the second."""
+
+    @property
+    def before_augment(self) -> "PixelFormat":
+        """The form in which frames are kept, so that each epoch has fresh draws."""
+        return replace(self, size=None, letterbox=False, augment=None) if self.augment else self
+
+    def frame_shape(self, channels: int, fitted: Size) -> tuple[int, ...]:
+        size = self.size or fitted
+        return (*size, channels) if self.channels_last else (channels, *size)
+
+    def corner(self, fitted: Size) -> Size:
+        """Where an upright picture begins in its frame."""
+        height, width = self.size or fitted
+        sides = 1 if self.letterbox == TOP_LEFT else 2
+        return (height - fitted[0]) // sides, (width - fitted[1]) // sides
+
+
+def unit_floats(plane: NDArray[Any], out: NDArray[np.float32]) -> None:
+    """8-bit values as 0 to 1; deeper ones as they are."""
+    if plane.dtype == np.uint8:
+        np.divide(plane, np.float32(255), out=out)
+    else:
+        out[...] = plane
+
+
+def checked_size(image_size: Any) -> Size | None:
+    if image_size is None:
+        return None
+    if not isinstance(image_size, tuple | list) or len(image_size) != 2:
+        raise BadValueError(f"image_size must be (height, width), not {image_size!r}.")
+    height, width = (whole_number("Each side of image_size", side, 1) for side in image_size)
+    if height * width > MAX_PIXELS:
+        raise BadValueError(f"image_size {image_size!r} is past the limit of {MAX_PIXELS} pixels.")
+    return height, width
+
+
+def check_letterbox(letterbox: bool | str, image_size: Any) -> None:
+    if isinstance(letterbox, str) and letterbox not in ("", TOP_LEFT):
+        raise BadValueError(f"letterbox must be True, False or {TOP_LEFT!r}, not {letterbox!r:.200}.")
+    if letterbox and image_size is None:
+        raise BadValueError("letterbox pads to image_size, so give that too.")
+
+
+def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> Size:
+    """The size to scale a picture to, before it is turned upright and padded."""
+    if wanted.size is None:
+        return stored
+    height, width = wanted.size[::-1] if orientation.transpose and wanted.rotate else wanted.size
+    if wanted.letterbox == TOP_LEFT:  # SmolVLA rounds down.
+        ratio = max(stored[0] / height, stored[1] / width)
+        return max(1, int(stored[0] / ratio)), max(1, int(stored[1] / ratio))
+    if wanted.letterbox:
+        scale = min(height / stored[0], width / stored[1])
+        return max(1, round(stored[0] * scale)), max(1, round(stored[1] * scale))
+    return height, width
+
+
+def planar_converter(frame: av.VideoFrame) -> PlanarConverter | None:
+    """This thread's way from the frame to full-size 8-bit RGB in any contiguous array, if there is one."""
+    if frame.interlaced_frame:
+        return None
+    return _scalers.planar(frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range)
+
+
+def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
+    """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged."""
+    if isinstance(picture, np.ndarray):
+        return _resize(picture, fitted_size(picture.shape[1:], wanted, orientation), wanted)
+    stored = picture.height, picture.width
+    size = fitted_size(stored, wanted, orientation)
+    name = picture.format.name
+    if wanted.content == "depth" or (wanted.content == "deep" and name.startswith("gray")):
+        bits = 12 if wanted.content == "depth" else picture.format.components[0].bits
+        grey = "gray" if bits == 8 else f"gray{bits}le"
+        frame = picture if name == grey else reformat(picture, grey, stored)
+        plane = plane_view(frame.planes[0], np.uint8 if bits == 8 else np.uint16)
+        return _resize(plane.astype(np.uint16, copy=False)[None], size, wanted)
+    if wanted.content == "deep":
+        # Not packed: FFmpeg's rgb48 is wrong at odd widths.
+        return _planar_rgb(picture, "gbrp16le", size, np.uint16)
+    if size != stored:
+        return _planar_rgb(picture, "gbrp", size, np.uint8)
+    if (converter := planar_converter(picture)) is None:
+        return _packed_rgb(picture)
+    planes = np.empty(converter.shape, np.uint8)
+    converter.convert(picture, planes)
+    return planes
+
+
+def plane_view(plane: av.video.plane.VideoPlane, dtype: type[np.generic] = np.uint8) -> NDArray[Any]:
+    strides = plane.line_size, 1 if dtype is np.uint8 else 2
+    return np.ndarray((plane.height, plane.width), dtype, plane, 0, strides)  # type: ignore[arg-type]
+
+
+def _planar_rgb(frame: av.VideoFrame, target: str, size: Size, dtype: type[np.generic]) -> Planes:
+    green, blue, red = (plane_view(plane, dtype) for plane in reformat(frame, target, size).planes)
+    return red, green, blue
+
+
+def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
+    return reformat(frame, "rgb24", (frame.height, frame.width)).to_ndarray().transpose(2, 0, 1)
+
+
+def _noise(name: str, size: Size, colorspace: int, color_range: int) -> av.VideoFrame:
+    noise = av.VideoFrame(size[1], size[0], name)
+    noise.colorspace, noise.color_range = colorspace, color_range
+    random = np.random.default_rng(0)
+    for plane in noise.planes:
+        plane.update(random.bytes(plane.buffer_size))
+    return noise
+
+
+def kernel_is_exact(frame: av.VideoFrame) -> bool:
+    """Whether the kernel makes the very bytes of FFmpeg's full-size RGB, which defines our pixels."""
+    kind = frame.format.name, (frame.height, frame.width), frame.colorspace, frame.color_range
+    return not (kernel.why_missing or frame.interlaced_frame) and _kernel_is_exact(*kind)
+
+
+@lru_cache(maxsize=256)
+def _kernel_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
+    """It depends on the size, the processor and the version, so each kind of picture is tried on noise."""
+    if (
+        name not in kernel.YUV_FORMATS
+        or max(size) > kernel.MAX_SIDE
+        or size[0] * size[1] < _FAIR_TRIAL_PIXELS
+    ):
+        return False
+    noise, planes = _noise(name, size, colorspace, color_range), np.zeros((3, *size), np.uint8)
+    layout = (*size, 0, 0, *size, False, False)
+    kernel.render([(kernel.planes_of(noise), whole_picture(size), 0, layout, planes, 0)])
+    return np.array_equal(planes, _packed_rgb(noise))
+
+
+@lru_cache(maxsize=256)
+def _planar_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
+    """Whether FFmpeg's planar RGB equals its packed RGB, which defines our pixels, for such pictures.
+
+    Planar output saves a transposition that costs three times the conversion. But FFmpeg takes another
+    route to it for some formats, sizes, processors and versions, so each kind is tried once, on noise.
+    """
+    if name.replace("yuvj", "yuv") not in ("yuv420p", "yuv422p", "yuv444p", "gbrp") or size[1] % ALIGNMENT:
+        return False
+    noise, planes = _noise(name, size, colorspace, color_range), np.zeros((3, *size), np.uint8)
+    PlanarConverter(name, size, colorspace, color_range).convert(noise, planes)
+    return np.array_equal(planes, _packed_rgb(noise))
+
+
+class _Scalers(threading.local):
+    """Each thread keeps a scaler for each kind of picture, since setting one up costs more than a frame."""
+
+    def __init__(self) -> None:
+        self.reformatter = lru_cache(maxsize=_KINDS_OF_PICTURE)(_new_reformatter)
+        self.planar = lru_cache(maxsize=_KINDS_OF_PICTURE)(_new_planar)
+
+
+def _new_planar(
+    name: str, height: int, width: int, colorspace: int, color_range: int
+) -> PlanarConverter | None:
+    kind = name, (height, width), colorspace, color_range
+    return PlanarConverter(*kind) if _planar_is_exact(*kind) else None
+
+
+def _new_reformatter(
+    name: str, stored: Size, colorspace: int, color_range: int, target: str, size: Size
+) -> tuple[VideoReformatter, dict[str, Any]]:
+    options: dict[str, Any] = {"format": target, "height": size[0], "width": size[1]}
+    if not target.startswith("gray"):
+        kernel.check_matrix(colorspace)
+        # Untagged, older FFmpeg squeezes RGB to 16-235 as it resizes.
+        is_rgb = av.VideoFormat(name).is_rgb or name == "pal8"
+        is_full = is_rgb or name.startswith(("yuvj", "gray"))
+        options["src_color_range"] = kernel.FULL_RANGE if is_full else color_range
+        options["dst_color_range"] = kernel.FULL_RANGE
+        if AV_MAJOR < 17 and not is_rgb:
+            # These versions apply the source's matrix only if the destination's differs, and RGB has none.
+            # An RGB source that is resized would go to YUV by one matrix, and come back by the other.
+            options["dst_colorspace"] = 5 if colorspace == 1 else 1
+    if AV_MAJOR >= 17:
+        options["threads"] = 1
+    return VideoReformatter(), options
+
+
+_scalers = _Scalers()
+
+
+def reformat(frame: av.VideoFrame, target: str, size: Size) -> av.VideoFrame:
+    """In place of PyAV's own method, whose scaler starts threads, and hangs a forked child that frees it."""
+    stored = frame.height, frame.width
+    reformatter, options = _scalers.reformatter(
+        frame.format.name, stored, frame.colorspace, frame.color_range, target, size
+    )
+    return reformatter.reformat(frame, **options)
+
+
+def _resize(planes: NDArray[Any], size: Size, wanted: PixelFormat) -> Planes:
+    if planes.shape[1:] == size:
+        return planes
+    if planes.dtype == np.uint8 and wanted.content == "rgb":
+        from PIL import Image  # Late, since video needs no Pillow.
+
+        return [np.asarray(Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR)) for p in planes]
+    # Depth takes the nearest sample: a blend of near and far is a surface that does not exist.
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(planes.shape[1:], size))
+    return planes[:, rows[:, None], columns]

@@ -1,0 +1,196 @@
+"""Deliver: convert each picture once, and write it to its places in the output."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.errors import Advice, BadValueError
+from framefeed.pixels import kernel
+from framefeed.pixels.buffers import BufferPool
+from framefeed.pixels.convert import (
+    PixelFormat,
+    Planes,
+    Size,
+    convert,
+    kernel_is_exact,
+    planar_converter,
+    unit_floats,
+)
+from framefeed.pixels.draws import whole_picture
+from framefeed.pixels.picture import Orientation, Picture
+
+if TYPE_CHECKING:
+    from framefeed.pixels._kernel import Job, Layout
+
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+class OutputBuffer(ABC):
+    """The output of a read: blocks of `block_len` frames each. Slots count frames through all blocks.
+
+    A block is one independent array, such as a whole batch or one sample's window. It gets its memory,
+    and its shape, from the first picture that reaches it.
+    """
+
+    def __init__(self, pixels: PixelFormat, block_len: int) -> None:
+        self.wanted = pixels
+        self.pixels = pixels.before_augment
+        """The form in which its frames are kept."""
+        self.block_len = block_len
+
+    @abstractmethod
+    def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        """Called from many decode threads at once, never twice for one slot."""
+
+    def begin_put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> "list[Job]":
+        """As `put`, but it may leave jobs for the kernel, which can then do many pictures in one call."""
+        self.put(picture, orientation, slots)
+        return []
+
+    def join(self, first: Self) -> None:
+        """Before any picture: write to the blocks of another output, which is the one to `take` them from."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def take(self, block: int) -> Any:
+        """Hand over a finished block of `block_len` frames, and forget it."""
+
+
+def check_same_kind(
+    shape: tuple[int, ...], dtype: np.dtype[Any], other_shape: tuple[int, ...], other_dtype: np.dtype[Any]
+) -> None:
+    if shape != other_shape:
+        raise BadValueError(
+            f"pictures of shapes {shape} and {other_shape} cannot share one array.",
+            kind="mixed_sizes",
+            remedy=Advice(
+                "Pass image_size=(height, width), or read them separately.",
+                "Pass --image-size to bench or train.",
+            ),
+        )
+    if dtype != other_dtype:
+        raise BadValueError(
+            f"{dtype} and {other_dtype} pictures cannot share one array. Read them separately."
+        )
+
+
+class Rendering(NamedTuple):
+    """How the kernel writes one kind of picture to an output."""
+
+    programs: NDArray[np.void]
+    layout: "Layout"
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(cls, wanted: PixelFormat, channels: int, fitted: Size, programs: NDArray[np.void]) -> "Rendering":
+        is_float = wanted.to_float is not None
+        layout = (*(wanted.size or fitted), *wanted.corner(fitted), *fitted, is_float, wanted.channels_last)
+        return cls(programs, layout, wanted.frame_shape(channels, fitted), _FLOAT32 if is_float else _UINT8)
+
+
+class ArrayOutput(OutputBuffer):
+    """Blocks are NumPy arrays."""
+
+    def __init__(self, pixels: PixelFormat, block_len: int, buffers: BufferPool) -> None:
+        super().__init__(pixels, block_len)
+        self._buffers = buffers
+        self._blocks: dict[int, NDArray[Any]] = {}
+        self._lock = threading.Lock()
+        self._renderings: dict[tuple[Any, ...], Rendering | None] = {}
+        self._is_full_rgb = (
+            pixels.content == "rgb" and not pixels.bgr and pixels.to_float in (None, unit_floats)
+        )
+
+    def join(self, first: "ArrayOutput") -> None:
+        self._blocks, self._lock = first._blocks, first._lock
+
+    def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        kernel.render(self.begin_put(picture, orientation, slots))
+
+    def begin_put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> "list[Job]":
+        wanted = self.wanted
+        turned = wanted.rotate and any(orientation)
+        first = None
+        if self._is_full_rgb and not turned and not isinstance(picture, np.ndarray):
+            if rendering := self._whole_rendering(picture):
+                # Converting again, from planes that are in the processor's cache, is quicker than a copy.
+                return self._jobs(picture, rendering, repeat(0), slots)
+            if not (wanted.size or wanted.to_float or wanted.channels_last) and (
+                direct := planar_converter(picture)
+            ):
+                direct.convert(picture, first := self._frame(slots[0], direct.shape, _UINT8))
+        if first is None:
+            planes = convert(picture, wanted, orientation)[:: -1 if wanted.bgr else 1]
+            first = self._write([upright(p, orientation) for p in planes] if turned else planes, slots[0])
+        for slot in slots[1:]:
+            self._frame(slot, first.shape, first.dtype)[...] = first
+        return []
+
+    def _whole_rendering(self, frame: av.VideoFrame) -> Rendering | None:
+        """None unless the kernel gives exactly what FFmpeg would."""
+        size = frame.height, frame.width
+        kind = frame.format.name, size, frame.colorspace, frame.color_range, frame.interlaced_frame
+        if kind not in self._renderings:
+            is_exact = self.wanted.size in (None, size) and kernel_is_exact(frame)
+            self._renderings[kind] = (
+                Rendering.of(self.wanted, 3, size, whole_picture(size)) if is_exact else None
+            )
+        return self._renderings[kind]
+
+    def _jobs(
+        self, picture: Picture, rendering: Rendering, numbers: Iterable[int], slots: list[int]
+    ) -> "list[Job]":
+        """Each slot gets the picture through the program of that number."""
+        planes, length = kernel.planes_of(picture), self.block_len
+        programs, layout, shape, dtype = rendering
+        return [
+            (planes, programs, number, layout, self._block(slot // length, shape, dtype), slot % length)
+            for number, slot in zip(numbers, slots)
+        ]
+
+    def _write(self, planes: Planes, slot: int) -> NDArray[Any]:
+        wanted = self.wanted
+        height, width = planes[0].shape
+        shape = wanted.frame_shape(len(planes), (height, width))
+        frame = self._frame(slot, shape, _FLOAT32 if wanted.to_float else planes[0].dtype)
+        inner = frame.transpose(2, 0, 1) if wanted.channels_last else frame
+        if inner.shape[1:] != (height, width):
+            frame.fill(0)
+            top, left = wanted.corner((height, width))
+            inner = inner[:, top : top + height, left : left + width]
+        for channel, plane in enumerate(planes):
+            if wanted.to_float:
+                wanted.to_float(plane, inner[channel])
+            else:
+                inner[channel] = plane
+        return frame
+
+    def _frame(self, slot: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        frame: NDArray[Any] = self._block(slot // self.block_len, shape, dtype)[slot % self.block_len]
+        return frame
+
+    def _block(self, number: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        block = self._blocks.get(number)
+        if block is None:
+            with self._lock:
+                if number not in self._blocks:
+                    self._blocks[number] = self._buffers.empty((self.block_len, *shape), dtype)
+                block = self._blocks[number]
+        check_same_kind(block.shape[1:], block.dtype, shape, dtype)
+        return block
+
+    def take(self, block: int) -> NDArray[Any]:
+        return self._blocks.pop(block)
+
+
+def upright(plane: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
+    if orientation.transpose:
+        plane = plane.T
+    return plane[:: -1 if orientation.flip_rows else 1, :: -1 if orientation.flip_columns else 1]

@@ -1,0 +1,57 @@
+"""A batch's samples, with all that their augmentation depends on."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.pixels.draws import Keys, sample_keys
+from framefeed.samples.population import FIRST_DRAW, Draw
+from framefeed.samples.spans import Spans, times_before
+
+# Odd, and large, so that copies of copies are told apart from each other and from repeats.
+_SPREAD = 0x2545_F491_4F6C_DD1D
+
+
+class BatchIndices(NamedTuple):
+    rows: IntArray
+    """A dataset's sample numbers, until `ItemDataset._readable` has made them rows."""
+    seed: int = 0
+    epoch: int = 0
+    repeats: IntArray | None = None
+    """Differs each time that one comes again in the epoch. None is 0, the first time."""
+    skips: bool = False
+    """Whether those that are damaged are left out, or fail the batch."""
+    draw: Draw = FIRST_DRAW
+    """Which of a mixture's epochs the sample numbers belong to."""
+
+    def part(self, places: Any) -> Self:
+        """Those at these positions, or under this mask. They keep their draws."""
+        return self._replace(
+            rows=self.rows[places], repeats=None if self.repeats is None else self.repeats[places]
+        )
+
+    def through(self, values: Spans) -> Self:
+        """The values at these positions. Two positions with one value get two draws."""
+        rows, copies = values.at(self.rows)
+        return self._replace(
+            rows=rows, repeats=copies if self.repeats is None else self.repeats * _SPREAD + copies
+        )
+
+    def keys(self) -> Keys:
+        repeats = np.zeros_like(self.rows) if self.repeats is None else self.repeats
+        return sample_keys(self.seed, self.epoch, self.rows, repeats)
+
+
+class Repeats:
+    """Counts how often each sample has come in a pass."""
+
+    def __init__(self, sample_count: int) -> None:
+        self._counts = np.zeros(sample_count, np.uint32)
+
+    def count(self, numbers: IntArray) -> IntArray:
+        """Note these, and give how often each came before, earlier in `numbers` too."""
+        numbers = numbers % len(self._counts)
+        before: IntArray = self._counts[numbers] + times_before(numbers)
+        np.add.at(self._counts, numbers, np.uint32(1))
+        return before

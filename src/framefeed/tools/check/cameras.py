@@ -1,0 +1,167 @@
+"""The faults of one camera of a LeRobot dataset."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.codecs.stream import Stream
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.executor import map_parallel
+from framefeed.formats.lerobot.images import ImageCamera
+from framefeed.formats.lerobot.metadata import Metadata
+from framefeed.formats.lerobot.table import Table
+from framefeed.formats.lerobot.videos import VideoCamera, mirror_fault
+from framefeed.pixels.convert import Size
+from framefeed.samples.meta import camera_info
+from framefeed.samples.samples import places_by_value
+from framefeed.tools.check.faults import Faults
+from framefeed.tools.check.offsets import misplaced_videos, offset_faults
+from framefeed.tools.check.streams import ONE_SIZE, cut_frames, cut_off, early_end, verified, wrong_tables
+from framefeed.tools.kinds.lerobot import LeRobotSubject
+from framefeed.tools.probe import decoded_sizes
+from framefeed.tools.progress import Advance
+from framefeed.video.stream import FileStream
+
+_CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "avc1": "h264", "h265": "hevc"}
+
+
+def by_file(
+    meta: Metadata, file_of_slot: IntArray, open_together: Callable[[list[IntArray]], object]
+) -> Iterator[IntArray]:
+    """Each file's episodes. Files are first opened many at a time, which hides remote storage's latency."""
+    files, width = places_by_value(file_of_slot), meta._folder.open_width()
+    for first in range(0, len(files), width):
+        with suppress(FramefeedError):  # The check of the file at fault meets it again.
+            open_together(files[first : first + width])
+        yield from files[first : first + width]
+
+
+class CameraCheck:
+    def __init__(
+        self,
+        subject: LeRobotSubject,
+        table: Table,
+        key: str,
+        camera: VideoCamera | ImageCamera,
+        faults: Faults,
+        decode: bool,
+    ) -> None:
+        self._meta, self._engine = subject.meta, subject.engine
+        self._table, self._key, self._camera = table, key, camera
+        self._faults, self._decode = faults, decode
+        self._slots_by_size: dict[Size, list[int]] = defaultdict(list)
+
+    def run(self, advance: Advance) -> None:
+        camera, table = self._camera, self._table
+        lengths, counts = np.diff(table.selection.edges), {}
+        for slots in by_file(self._meta, camera.file_of_slot, self._index_videos):
+            try:
+                if isinstance(camera, VideoCamera):
+                    stream = self._checked_video(camera, slots)
+                    counts[int(camera.file_of_slot[slots[0]])] = stream.name, len(stream)
+                else:
+                    table.file(int(slots[0])).parquet.read([self._key], [])
+            except FramefeedError as error:
+                self._add(error, slots)
+                advance(int(lengths[slots].sum()))
+                continue
+            for slot in slots.tolist():
+                try:
+                    if isinstance(camera, VideoCamera) or self._decode:
+                        self._check_frames(slot)
+                except FramefeedError as error:
+                    self._add(error, [slot], **self._way_round(slot, error))
+                advance(int(lengths[slot]))
+            if isinstance(camera, VideoCamera):
+                for slot, fault, stops in offset_faults(camera, table, stream, slots):
+                    self._add(fault, [slot], stops_training=stops, **self._way_round(slot, fault))
+        for slots, fault in misplaced_videos(camera, counts) if isinstance(camera, VideoCamera) else ():
+            self._add(fault, slots)
+        self._check_sizes()
+
+    def _checked_video(self, camera: VideoCamera, slots: IntArray) -> FileStream:
+        stream = verified(camera.stream(int(slots[0])), self._decode)
+        # Rows that lose their frames are faults of their own.
+        for error in filter(None, (early_end(stream), wrong_tables(stream))):
+            self._add(error, slots, stops_training=False)
+        self._check_description(stream, slots)
+        return stream
+
+    def _index_videos(self, files: list[IntArray]) -> None:
+        if isinstance(self._camera, VideoCamera):
+            map_parallel("open", len(files), self._camera.stream, [int(slots[0]) for slots in files])
+
+    def _add(self, error: FramefeedError, slots: Any, **more: Any) -> None:
+        self._faults.add(error, self._key, self._table.selection.numbers[slots].tolist(), **more)
+
+    def _misdescribed(self, cause: str, slots: Any) -> None:
+        name = self._meta._info_name
+        error = BadValueError(cause, kind="wrong_description", file=name, remedy="Correct it.")
+        self._add(error, slots, stops_training=False)
+
+    def _rows(self, slot: int) -> IntArray:
+        return np.arange(*self._table.selection.edges[slot : slot + 2])
+
+    def _check_description(self, stream: FileStream, slots: IntArray) -> None:
+        declared, name = camera_info(self._meta.features[self._key]), self._meta._info_name
+        codec = str(declared.get("video.codec") or "")
+        for config in stream.index.configs:
+            size = config.height, config.width
+            if all(size) and not self._decode:
+                self._slots_by_size[self._shown(size, stream)] += slots.tolist()
+            said = declared.get("video.height", size[0]), declared.get("video.width", size[1])
+            if all(size) and said not in (size, self._shown(size, stream)):
+                cause = f"The video is {size[0]}x{size[1]}, but {name} says {said[0]!r:.20}x{said[1]!r:.20}."
+                self._misdescribed(cause, slots)
+            if codec and _CODEC_OF_ENCODER.get(codec, codec) != config.codec:
+                self._misdescribed(f"The video is {config.codec}, but {name} says {codec}.", slots)
+        if mirrored := mirror_fault(stream):
+            self._add(mirrored, slots, stops_training=False)
+        fps = declared.get("video.fps")
+        if len(stream) > 1 and isinstance(fps, int | float):
+            period_s = float(np.median(np.diff(stream.times_ns))) / 1e9
+            if period_s > 0 and abs(period_s * fps - 1) > 0.05:
+                self._misdescribed(f"The video has {1 / period_s:.3g} fps, but {name} says {fps}.", slots)
+
+    def _way_round(self, slot: int, error: FramefeedError) -> dict[str, Any]:
+        """The fault's fields for an option that gives each row its own frame."""
+        camera = self._camera
+        if not isinstance(camera, VideoCamera) or error.kind not in ("no_frame", "wrong_offset"):
+            return {}
+        verdict = camera.verdict(slot, camera.stream(slot))
+        if verdict.tolerance_s and error.kind == "no_frame":
+            return {"tolerance_s": verdict.tolerance_s}
+        return {"frames_by": "position"} if verdict.by_position else {}
+
+    def _check_frames(self, slot: int) -> None:
+        rows = self._rows(slot)
+        for stream, frame_ids, _ in self._camera.shares(rows, np.full(len(rows), slot)):
+            if len(cut_frames(stream, frame_ids)):
+                self._add(cut_off(stream, "is cut off before these frames"), [slot])
+            elif self._decode:
+                for size in decoded_sizes(self._engine, stream, frame_ids):
+                    self._slots_by_size[self._shown(size, stream)].append(slot)
+
+    def _shown(self, size: Size, stream: Stream) -> Size:
+        is_turned = stream.orientation.transpose and self._key not in self._meta.depth_keys
+        return size[::-1] if is_turned else size
+
+    def _check_sizes(self) -> None:
+        """Pictures of the declared size are right. If there are none, the commonest are."""
+        found, shape = self._slots_by_size, self._meta.shapes[self._key]
+        declared = [size for size in found if size in (shape[:2], shape[1:])]
+        usual = max(declared or found, key=lambda size: len(found[size]), default=None)
+        for (height, width), slots in found.items():
+            pictures = f"Its pictures are {height}x{width}"
+            if usual is not None and (height, width) != usual:
+                cause = f"{pictures} and the others {usual[0]}x{usual[1]}, so they cannot share a batch."
+                for slot in slots:
+                    name = self._camera.stream(slot).name
+                    self._add(BadValueError(cause, kind="mixed_sizes", file=name, remedy=ONE_SIZE), [slot])
+            elif not declared:
+                cause = f"{pictures}, but {self._meta._info_name} declares the shape {list(shape)}"
+                self._misdescribed(f"{cause}, from which policies are built.", slots)

@@ -1,0 +1,65 @@
+"""Speed on the user's own data, where the time goes, and what would help."""
+
+import resource
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from time import perf_counter
+from typing import Any
+
+from framefeed.loader.helpers.pool import crew
+from framefeed.tools.peer import measure_lerobot
+from framefeed.tools.progress import Progress
+from framefeed.tools.stages import profile_stages
+from framefeed.tools.subject import Subject, Trainable
+from framefeed.tools.workloads import Settings, samples_per_s, workload_of
+
+# A smaller gain cannot be told from the noise of so short a run.
+_WORTHWHILE = 1.2
+
+
+def measure_speed(
+    open_subject: Callable[[], Subject], settings: Settings, compare: bool, progress: Progress
+) -> dict[str, Any]:
+    """Opening is timed too. With `compare`, lerobot reads the same batches."""
+    start, seconds = perf_counter(), settings.seconds
+    subject = open_subject()
+    subject.require_cameras()
+    workload = workload_of(subject, settings)
+    with closing(workload.batches()) as batches:
+        samples = next(batches)
+        first_batch_s = perf_counter() - start
+    report: dict[str, Any] = {"source": subject.name, "kind": subject.kind, "cameras": subject.cameras}
+    report |= {
+        "batch_size": samples,
+        "window": settings.window,
+        "threads": subject.engine.parallelism,
+    }
+    with progress("Measuring", 2) as advance:
+        rate = samples_per_s(workload.batches(), seconds)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak += crew.get().peak_bytes()
+        advance(1)
+        stages_ms, packets = profile_stages(workload, seconds / 2)
+    report |= {"samples_per_s": round(rate, 1), "first_batch_s": round(first_batch_s, 3)}
+    report |= {"peak_memory_bytes": peak, "packets_per_sample": round(packets / samples, 2)}
+    is_slowest = settings.augment is not None and max(stages_ms, key=stages_ms.__getitem__) == "deliver"
+    report |= {"augment": settings.augment, "transforms_are_slowest": is_slowest}
+    report |= {"stage_ms_per_batch": stages_ms, "trials": []}
+    trials = workload.trials()
+    with progress("Trying other settings", len(trials)) as advance:
+        for run in trials:
+            trial = run()
+            speeds = {
+                "samples_per_s": round(trial.samples_per_s, 1),
+                "gain": round(trial.samples_per_s / rate, 2),
+            }
+            report["trials"].append({"setting": trial.setting, **speeds, "price": trial.price})
+            advance(1)
+    best = max(report["trials"], key=lambda each: each["gain"])
+    report["best_setting"] = best["setting"] if best["gain"] >= _WORTHWHILE else None
+    report["lerobot"] = None
+    if compare and isinstance(subject, Trainable):
+        with progress("Measuring lerobot", 1):
+            report["lerobot"] = measure_lerobot(subject, settings)
+    return report

@@ -1,0 +1,240 @@
+"""What `framefeed bench` reads: shuffled batches of a dataset, or random frames of a video or recording."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from operator import itemgetter
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.dataset.dataset import Dataset
+from framefeed.engine.engine import Engine
+from framefeed.engine.read import Request
+from framefeed.errors import UnavailableError
+from framefeed.pixels.convert import PixelFormat, Size
+from framefeed.pixels.presets import Preset, preset_of
+from framefeed.samples.indices import BatchIndices
+from framefeed.samples.spans import Spans
+from framefeed.storage.shared_file import available_memory, require_memory_files
+from framefeed.tools.kinds.files import FileSubject
+from framefeed.tools.probe import decodable
+from framefeed.tools.subject import Subject, Trainable, rows_of, samples_of
+from framefeed.tools.words import byte_size
+
+SMALL = (224, 224)
+_REDRAWS = 100
+_TRIAL_CACHE_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch_size: int
+    window: int
+    actions: int
+    image_size: Size | None
+    seconds: float
+    augment: str | None = None
+
+    @property
+    def preset(self) -> Preset:
+        return preset_of(self.augment).sized(self.image_size)
+
+
+@dataclass(frozen=True)
+class Trial:
+    setting: str
+    samples_per_s: float
+    price: str
+
+
+Batches = Generator[int, None, None]
+"""Reads a batch at each step, without end, and gives its number of samples."""
+
+
+def samples_per_s(batches: Batches, seconds: float) -> float:
+    """Over about this long, after half as long in which files are indexed and pools fill."""
+    with closing(batches):
+        _rate(batches, seconds / 2)
+        return _rate(batches, seconds)
+
+
+def _rate(batches: Batches, seconds: float) -> float:
+    start, samples = perf_counter(), next(batches)
+    while perf_counter() - start < seconds:
+        samples += next(batches)
+    return samples / (perf_counter() - start)
+
+
+class Workload(ABC):
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._random = np.random.default_rng(0)
+
+    @abstractmethod
+    def batches(self) -> Batches: ...
+
+    @abstractmethod
+    def requests(self, engine: Engine) -> list[Request]:
+        """Those of one random batch, on `engine`'s outputs."""
+
+    @abstractmethod
+    def trials(self) -> list[Callable[[], Trial]]:
+        """Other settings, each measured when it is called."""
+
+    def _shrinks(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        return self._settings.preset.image_size is None and any(
+            np.prod(s) > 3 * np.prod(SMALL) for s in shapes
+        )
+
+
+class DatasetWorkload(Workload):
+    def __init__(self, subject: Trainable, settings: Settings) -> None:
+        super().__init__(settings)
+        self._subject = subject
+        self._dataset = self._open()
+
+    def _open(self, **changes: Any) -> Dataset:
+        """What the settings leave open stays as a mixture's file has it."""
+        settings = self._settings
+        shaping = settings.preset.options(self._subject.colour_cameras)
+        options = {name: value for name, value in shaping.items() if value}
+        if settings.augment is None:
+            options.pop("augment", None)
+        return self._subject.dataset(settings.window, settings.actions, **(options | changes))
+
+    def _read(self, dataset: Dataset, **order: Any) -> Batches:
+        order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
+        loader = dataset.to_dataloader(self._settings.batch_size, **order)
+        camera = next(iter(samples_of(dataset).cameras))
+        while True:
+            yield from map(len, map(itemgetter(camera), loader))  # No name holds a batch's memory.
+
+    def batches(self) -> Batches:
+        return self._read(self._dataset)
+
+    def requests(self, engine: Engine) -> list[Request]:
+        rows = rows_of(self._dataset, self._some_samples(self._settings.batch_size))
+        return [
+            request
+            for each in samples_of(self._dataset).gather(rows)[1]
+            for request in each.requests(
+                engine.output(each.camera.pixels, each.window_len * len(rows), each.draws(BatchIndices(rows)))
+            )
+        ]
+
+    def _some_samples(self, count: int) -> IntArray:
+        return self._random.choice(len(self._dataset), min(count, len(self._dataset)), replace=False)
+
+    def trials(self) -> list[Callable[[], Trial]]:
+        cameras = samples_of(self._dataset).cameras.values()
+        shapes = [(3, *(camera.pixels.size or camera.stored_size)) for camera in cameras]
+        trials: list[Callable[[], Trial]] = [self._blocks]
+        trials += [self._small] if self._shrinks(shapes) else []
+        try:
+            require_memory_files()
+        except UnavailableError:
+            return trials
+        return [self._cached, *trials]
+
+    def _blocks(self) -> Trial:
+        # The pool's size sets the mixing and the first wait, not the decoding, and a small one fills quickly.
+        batches = self._read(self._dataset, shuffle="blocks", pool_blocks=4)
+        rate = samples_per_s(batches, self._settings.seconds)
+        return Trial('shuffle="blocks"', rate, "batches mix fewer episodes")
+
+    def _small(self) -> Trial:
+        rate = samples_per_s(self._read(self._open(image_size=SMALL)), self._settings.seconds)
+        return Trial(f"image_size={SMALL}", rate, "smaller pictures")
+
+    def _cached(self) -> Trial:
+        """Times a few cached batches, and scales that to the share of the data that `cache="auto"` holds."""
+        settings = self._settings
+        sample_bytes = self._cached_bytes() * (settings.window + 1)
+        room = available_memory() // 2
+        budget = min(_TRIAL_CACHE_BYTES, room // 2)
+        # Frames on the way to a target are kept too, so most of the budget is left for them.
+        count = max(1, min(8 * settings.batch_size, int(budget / sample_bytes / 4)))
+        # Any samples will do here, so a weighted mixture's warning about `select` does not apply.
+        dataset = self._open(cache=budget)._selected(Spans.of(np.array(self._some_samples(count))))
+        sampler = np.resize(np.arange(len(dataset)), max(len(dataset), 64 * settings.batch_size)).tolist()
+        for _ in dataset.to_dataloader(settings.batch_size):
+            pass
+        warm = samples_per_s(self._read(dataset, sampler=sampler), settings.seconds)
+        needed = int(samples_of(dataset).source.edges[-1]) * self._cached_bytes()
+        if needed <= room:
+            return Trial('cache="auto"', warm, f"{byte_size(needed)} of memory; after the first epoch")
+        share, cold = room / needed, samples_per_s(self.batches(), settings.seconds / 2)
+        price = (
+            f"{byte_size(room)} of memory holds {share:.0%} of the frames; estimated, after the first epoch"
+        )
+        return Trial('cache="auto"', 1 / (share / warm + (1 - share) / cold), price)
+
+    def _cached_bytes(self) -> float:
+        """About what one frame of each camera takes."""
+        cameras = samples_of(self._dataset).cameras.values()
+        return max(1, sum(camera.frame_bytes(is_held=True) for camera in cameras))
+
+
+class VideoWorkload(Workload):
+    """A sample is a window of consecutive frames from each camera."""
+
+    def __init__(self, subject: FileSubject, settings: Settings) -> None:
+        super().__init__(settings)
+        self._subject = subject
+        subject.refuse("--augment", settings.augment)
+        self._streams = [subject.stream(camera) for camera in subject.cameras]
+        self._pixels = PixelFormat(size=settings.image_size)
+
+    def _requests(self, engine: Engine, pixels: PixelFormat, places: Any) -> list[Request]:
+        """`places` says how far through the source each sample lies, from 0 to 1."""
+        requests = []
+        for stream in self._streams:
+            lasts = (places * len(stream)).astype(np.int64)
+            frame_ids = (lasts[:, None] - np.arange(self._settings.window)).clip(0).reshape(-1)
+            for _ in range(_REDRAWS):  # After these, reading a lost frame says why it is lost.
+                if not (lost := ~decodable(stream, frame_ids)).any():
+                    break
+                frame_ids[lost] = self._random.integers(len(stream), size=lost.sum())
+            output = engine.output(pixels, len(frame_ids))
+            requests.append(Request(stream, frame_ids, output, np.arange(len(frame_ids))))
+        return requests
+
+    def requests(self, engine: Engine) -> list[Request]:
+        return self._requests(engine, self._pixels, self._random.random(self._settings.batch_size))
+
+    def _read(self, pixels: PixelFormat, *, together: bool = False) -> Batches:
+        engine, count = self._subject.engine, self._settings.batch_size
+        while True:
+            places = self._random.random(count)
+            if together:
+                places = (places[0] + (np.arange(count) / len(self._streams[0]))) % 1
+            engine.read(self._requests(engine, pixels, places))
+            yield count
+
+    def batches(self) -> Batches:
+        return self._read(self._pixels)
+
+    def trials(self) -> list[Callable[[], Trial]]:
+        engine = self._subject.engine
+        engine.read(requests := self.requests(engine))
+        shapes = [request.output.take(0).shape[1:] for request in requests]
+        return [self._neighbours, self._small] if self._shrinks(shapes) else [self._neighbours]
+
+    def _neighbours(self) -> Trial:
+        rate = samples_per_s(self._read(self._pixels, together=True), self._settings.seconds)
+        return Trial("neighbouring frames in each call", rate, "no shuffle within a batch")
+
+    def _small(self) -> Trial:
+        rate = samples_per_s(self._read(PixelFormat(size=SMALL)), self._settings.seconds)
+        return Trial(f"image_size={SMALL}", rate, "smaller pictures")
+
+
+def workload_of(subject: Subject, settings: Settings) -> Workload:
+    if isinstance(subject, Trainable):
+        return DatasetWorkload(subject, settings)
+    assert isinstance(subject, FileSubject)
+    return VideoWorkload(subject, settings)
