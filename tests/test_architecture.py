@@ -9,7 +9,7 @@ SOURCE = Path(framefeed.__file__).parent
 # From the bottom up. A package imports only those before it. The other modules at the top come first.
 LAYERS = [
     *("storage", "pixels", "codecs", "gpu", "engine", "cache", "video", "samples", "loader", "dataset"),
-    *("formats", "mixture", "ray", "tools", "integrations", "__init__", "cli", "__main__"),
+    *("formats", "mixture", "opening", "ray", "tools", "integrations", "__init__", "cli", "__main__"),
 ]
 LEVELS = {name: level for level, name in enumerate(LAYERS, 1)}
 

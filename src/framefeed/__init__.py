@@ -4,8 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from framefeed.errors import FramefeedError
-from framefeed.formats.clips.dataset import ClipDataset
-from framefeed.formats.ros.dataset import RecordingDataset
+from framefeed.formats.registry import FORMATS
 from framefeed.formats.ros.episode import Episode
 from framefeed.formats.ros.latest import Latest
 from framefeed.pixels.augment import Augment
@@ -15,21 +14,23 @@ from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
 from framefeed.video.video import Video
 
 __version__ = "0.1.0"
-# Imported on first use, since only they need PyArrow's 40 MB.
+# These are imported on first use, since some of them need PyArrow's 40 MB.
 _LATE = {
-    "LeRobotDataset": "framefeed.formats.lerobot.dataset",
-    "LeRobotDatasetMetadata": "framefeed.formats.lerobot.dataset_metadata",
+    **{name: module for each in FORMATS.values() for name, module in each.public_names.items()},
     "Mixture": "framefeed.mixture.mixture",
-    "PaimonDataset": "framefeed.formats.paimon.dataset",
     "check": "framefeed.tools.check.check",
+    "open_dataset": "framefeed.opening",
 }
 
-if TYPE_CHECKING:
-    from framefeed.formats.lerobot.dataset import LeRobotDataset
-    from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata
-    from framefeed.formats.paimon.dataset import PaimonDataset
-    from framefeed.mixture.mixture import Mixture
-    from framefeed.tools.check.check import check
+if TYPE_CHECKING:  # Type checkers cannot follow the registry.
+    from framefeed.formats.clips.dataset import ClipDataset as ClipDataset
+    from framefeed.formats.lerobot.dataset import LeRobotDataset as LeRobotDataset
+    from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
+    from framefeed.formats.paimon.dataset import PaimonDataset as PaimonDataset
+    from framefeed.formats.ros.dataset import RecordingDataset as RecordingDataset
+    from framefeed.mixture.mixture import Mixture as Mixture
+    from framefeed.opening import open_dataset as open_dataset
+    from framefeed.tools.check.check import check as check
 else:
 
     def __getattr__(name):
@@ -37,24 +38,21 @@ else:
             raise AttributeError(f"module 'framefeed' has no attribute {name!r}")
         return getattr(importlib.import_module(_LATE[name]), name)
 
+    def __dir__():
+        return sorted({*globals(), *_LATE})
+
 
 __all__ = [
     "Augment",
     "ByteSpan",
-    "ClipDataset",
     "Decoder",
     "Episode",
     "FramefeedError",
     "Frames",
     "GopGroup",
     "Latest",
-    "LeRobotDataset",
-    "LeRobotDatasetMetadata",
-    "Mixture",
-    "PaimonDataset",
-    "RecordingDataset",
     "Video",
-    "check",
     "gop_groups",
     "scatter",
 ]
+__all__ += _LATE

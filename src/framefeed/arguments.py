@@ -1,7 +1,9 @@
 """Checks on what callers pass, shared by all fronts."""
 
+import difflib
 import operator
 import os
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,15 @@ def of_kind(name: str, value: Any, kind: Any, description: str) -> None:
 def one_of(name: str, value: Any, *allowed: Any) -> None:
     if isinstance(value, np.ndarray) or value not in allowed:
         raise BadValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def check_keys(keys: Iterable[str], known: Collection[str], subject: str) -> None:
+    """Refuse the first of `keys` that is not known, and suggest the nearest that is."""
+    for key in keys:
+        if key not in known:
+            near = difflib.get_close_matches(key[:200], known, 1)
+            remedy = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(sorted(known))}."
+            raise BadValueError(f"{subject} takes no {key!r:.200}.", remedy=remedy)
 
 
 def checked_indices(indices: Any, count: int, source: str, noun: str) -> IntArray:

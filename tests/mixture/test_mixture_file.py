@@ -151,7 +151,7 @@ ONE = '[[source]]\nlerobot = "../sets/first"\n'
         ("size_power = '0.5'\n" + ONE, "size_power must be a number"),
         (ONE + "weight = nan", "weight must be a number"),
         (ONE + "weight = 0", "not all 0"),
-        (ONE + "clips = 'a'", "exactly one of lerobot, recordings, clips, paimon, and has 2"),
+        (ONE + "clips = 'a'", "exactly one of lerobot, paimon, .*clips, and has 2"),
         ("[[source]]\npath = 'a'", "and has 0"),
         ("[[source]]\nlerobot = 3", "lerobot must be a path or a URL"),
         ("[[source]]\nlerobot = './nowhere'\n", "source 0: .*nowhere"),

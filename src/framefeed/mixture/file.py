@@ -1,32 +1,25 @@
 """A mixture's TOML file, checked and with its paths resolved. Reading it opens no source."""
 
-import difflib
 import glob
-import importlib
 import inspect
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from framefeed.arguments import check_keys
 from framefeed.dataset.dataset import Dataset
 from framefeed.errors import BadTypeError, BadValueError, MissingFileError, StorageError, errors_within
+from framefeed.formats.registry import FORMATS, name_of
 from framefeed.formats.ros.latest import Latest
 from framefeed.pixels.augment import Augment
-from framefeed.storage.urls import shown
+from framefeed.storage.urls import is_hub_id, shown, suffix_of
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 24
 MAX_NESTING = 64
-# Each is imported when a file names it, since some need PyArrow or an extra.
-KINDS = {
-    "lerobot": ("framefeed.formats.lerobot.dataset", "LeRobotDataset"),
-    "recordings": ("framefeed.formats.ros.dataset", "RecordingDataset"),
-    "clips": ("framefeed.formats.clips.dataset", "ClipDataset"),
-    "paimon": ("framefeed.formats.paimon.dataset", "PaimonDataset"),
-}
 FOR_THE_MIXTURE = (
     *("samples", "size_power", "cameras", "delta_timestamps", "delta_steps", "image_size", "letterbox"),
     *("augment", "channels_last", "return_uint8", "cache", "cache_dir", "decode_parallelism"),
@@ -38,20 +31,15 @@ FOR_EACH_SOURCE = (
 _ONLY_IN_PYTHON = ("image_transforms", "episode_filter")
 _AUGMENT_KEYS = tuple(inspect.signature(Augment).parameters)
 _RANGE_KEYS = ("start", "stop", "step")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # tomllib's time grows with the square of a dotted key's length.
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){{{MAX_NESTING}}}""")
 
 
-def _class_of(kind: str) -> Callable[..., Dataset]:
-    module, name = KINDS[kind]
-    dataset_class: Callable[..., Dataset] = getattr(importlib.import_module(module), name)
-    return dataset_class
-
-
-def _parameters(kind: str) -> dict[str, inspect.Parameter]:
-    """All but the first, which is the location."""
-    return dict(list(inspect.signature(_class_of(kind)).parameters.items())[1:])
+def is_mixture_file(location: Any) -> bool:
+    """Whether a location names a TOML file. Only its name is looked at."""
+    if not isinstance(location, str | os.PathLike):
+        return False
+    return suffix_of(text := os.fsdecode(location)) == ".toml" and not os.path.isdir(os.path.expanduser(text))
 
 
 @dataclass(frozen=True)
@@ -67,15 +55,13 @@ class SourceEntry:
 
     @property
     def name(self) -> str:
-        if isinstance(self.location, str):
-            return shown(self.location)
-        return shown(self.location[0]) + f" and {len(self.location) - 1} more" * (len(self.location) > 1)
+        return name_of(self.location)
 
     def open(self, **overrides: Any) -> Dataset:
         """Those of `overrides` that are None, or that its class does not take, are left out."""
-        taken = _parameters(self.kind)
+        taken = FORMATS[self.kind].parameters
         given = {key: value for key, value in overrides.items() if key in taken and value is not None}
-        return _class_of(self.kind)(self.location, **{**self.options, **given})
+        return FORMATS[self.kind].dataset_class(self.location, **{**self.options, **given})
 
 
 @dataclass(frozen=True)
@@ -87,7 +73,7 @@ class MixtureFile:
 
     def arguments(self, **options: Any) -> dict[str, Any]:
         """Open the sources, and give `Mixture`'s arguments. `options` that are not None beat the file."""
-        _check_keys(options, (*FOR_THE_MIXTURE, *FOR_EACH_SOURCE, "weights", "image_transforms"), "from_file")
+        check_keys(options, (*FOR_THE_MIXTURE, *FOR_EACH_SOURCE, "weights", "image_transforms"), "from_file")
         given = {key: value for key, value in options.items() if value is not None}
         shared = {key: given.pop(key) for key in FOR_EACH_SOURCE if key in given}
         datasets = []
@@ -116,7 +102,7 @@ def read_mixture_file(path: str | os.PathLike[str]) -> MixtureFile:
             raise BadValueError(
                 f"its version is {version!r:.80}, not {VERSION}.", remedy="Look for a newer framefeed."
             )
-        _check_keys(content, (*FOR_THE_MIXTURE, *FOR_EACH_SOURCE, "version", "source"), "the top of the file")
+        check_keys(content, (*FOR_THE_MIXTURE, *FOR_EACH_SOURCE, "version", "source"), "the top of the file")
         tables = content.pop("source", None)
         if not (isinstance(tables, list) and tables and all(isinstance(each, dict) for each in tables)):
             raise BadValueError(
@@ -173,27 +159,19 @@ def _check_nesting(value: Any, room: int) -> None:
             _check_nesting(each, room - 1)
 
 
-def _check_keys(table: Mapping[str, Any], known: Collection[str], place: str) -> None:
-    for key in table:
-        if key not in known:
-            near = difflib.get_close_matches(key[:200], known, 1)
-            remedy = f"Did you mean {near[0]!r}?" if near else f"Choose from {', '.join(sorted(known))}."
-            raise BadValueError(f"{place} takes no {key!r:.200}.", remedy=remedy)
-
-
 def _source(table: dict[str, Any], shared: Mapping[str, Any], folder: str) -> SourceEntry:
-    if len(kinds := [kind for kind in KINDS if kind in table]) != 1:
+    if len(kinds := [kind for kind in FORMATS if kind in table]) != 1:
         raise BadValueError(
-            f"it must have exactly one of {', '.join(KINDS)}, and has {len(kinds)}.",
+            f"it must have exactly one of {', '.join(FORMATS)}, and has {len(kinds)}.",
             remedy='Say what and where it is, as in lerobot = "path/to/dataset".',
         )
     (kind,) = kinds
-    taken = {key: each for key, each in _parameters(kind).items() if key not in _ONLY_IN_PYTHON}
+    taken = {key: each for key, each in FORMATS[kind].parameters.items() if key not in _ONLY_IN_PYTHON}
     if misplaced := [key for key in ("samples", "size_power", "version") if key in table]:
         raise BadValueError(
             f"{misplaced[0]} is the whole mixture's.", remedy="Move it above the first [[source]]."
         )
-    _check_keys(table, (kind, "weight", "rename", "drop", *taken), f"a {kind} source")
+    check_keys(table, (kind, "weight", "rename", "drop", *taken), f"a {kind} source")
     for key, parameter in taken.items():
         if parameter.default is parameter.empty and key not in table:
             raise BadValueError(f"a {kind} source needs {key}.", remedy="Add it.")
@@ -214,9 +192,9 @@ def _source(table: dict[str, Any], shared: Mapping[str, Any], folder: str) -> So
 
 def _location(kind: str, given: Any, folder: str, *, is_name: bool) -> str | list[str]:
     """With a `root`, lerobot's is a name. So is one like a Hub id, unless it is there as a folder."""
-    if kind in ("lerobot", "paimon"):
+    if not FORMATS[kind].takes_lists:
         path = _path(kind, given, folder)
-        is_id = kind == "lerobot" and _HUB_ID.fullmatch(given) and not os.path.lexists(path)
+        is_id = FORMATS[kind].takes_hub_ids and is_hub_id(given) and not os.path.lexists(path)
         if is_id and not is_name and os.path.isdir(os.path.join(given, "meta")):
             raise BadValueError(
                 f"{given} lies in the working folder, but paths count from the file's own, {folder}.",
@@ -286,7 +264,7 @@ def _dotted(name: str, table: Any, value_keys: Collection[str] = ()) -> dict[str
 def _range(name: str, value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    _check_keys(value, _RANGE_KEYS, f"the range for {name!r}")
+    check_keys(value, _RANGE_KEYS, f"the range for {name!r}")
     numbers: tuple[Any, ...] = value.get("start", 0), value.get("stop"), value.get("step", 1)
     if not all(type(each) is int and abs(each) < 1 << 24 for each in numbers) or not numbers[2]:
         raise BadValueError(
@@ -321,5 +299,5 @@ def _augment(value: Any) -> Augment:
         raise BadValueError(
             f'augment must be "lerobot", or a table of Augment\'s arguments, not {value!r:.200}.'
         )
-    _check_keys(value, _AUGMENT_KEYS, "augment")
+    check_keys(value, _AUGMENT_KEYS, "augment")
     return Augment(**value)

@@ -1,10 +1,12 @@
 """Telling URLs from paths, and showing them without their secrets."""
 
+import os
 import re
 
 WEB_SCHEMES = ("http", "https")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
 _QUERY = re.compile(r"\?[\w.-]+=.*", re.DOTALL)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _WEB_QUERY = re.compile("[?#].*", re.DOTALL)
 
 
@@ -12,6 +14,18 @@ def scheme_of(location: str) -> str | None:
     """In lower case, or None for a path."""
     found = _URL.fullmatch(location)
     return found[1].lower() if found else None
+
+
+def is_hub_id(location: str) -> bool:
+    """Whether it has the form owner/name. A relative path with one slash has that form too."""
+    return bool(_HUB_ID.fullmatch(location))
+
+
+def suffix_of(location: str) -> str:
+    """The suffix of a path, or of a URL's path, in lower case and with its dot."""
+    if scheme_of(location):
+        location = shown(location).partition("://")[2].partition("/")[2]
+    return os.path.splitext(location)[1].lower()
 
 
 def has_query(location: str) -> bool:

@@ -29,13 +29,6 @@ _S3_PREFIXES = ("fs.s3.", "s3.", "s3a.", "fs.s3a.")
 _PATH_STYLE = ("path-style-access", "path.style.access")
 
 
-def is_paimon_table(folder: Folder) -> bool:
-    with suppress(FramefeedError):
-        folder.open("schema/schema-0")
-        return True
-    return False
-
-
 def local_path(uri: str) -> str | None:
     """None if it is not on this machine's disks."""
     if uri.startswith("file:/"):

@@ -9,20 +9,20 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from framefeed.errors import BadValueError, FramefeedError, printable
+from framefeed.formats.registry import recognise
 from framefeed.integrations.lerobot.augment import augment_of
 from framefeed.integrations.lerobot.folders import folder_datasets
 from framefeed.integrations.lerobot.loader import take_over
 from framefeed.integrations.lerobot.mixtures import mixture_datasets
 from framefeed.integrations.lerobot.patching import lerobot_module, replaced
 from framefeed.loader.ranks import rank_and_world_size
-from framefeed.mixture.file import MixtureFile, SourceEntry, read_mixture_file
+from framefeed.mixture.file import MixtureFile, SourceEntry, is_mixture_file, read_mixture_file
 from framefeed.pixels.presets import Preset
-from framefeed.storage.source import Access
 from framefeed.storage.urls import shown
-from framefeed.tools.opening import is_mixture, kind_of_folder
 
 
 def train(
@@ -77,21 +77,24 @@ def train(
 
 def _as_mixture(source: Any) -> MixtureFile | None:
     """None if the trainer's --dataset flags are for a LeRobot dataset."""
-    if not (root := source.root) or (source.subfolder and not is_mixture(root)):
+    if not (root := source.root) or (source.subfolder and not is_mixture_file(root)):
         return None
-    if is_mixture(root):
+    if is_mixture_file(root):
         return read_mixture_file(root)
-    kind = kind_of_folder(root, Access(storage_options=source.storage_options), source.revision)
+    kind = "lerobot"
+    with suppress(FramefeedError):  # A root that holds nothing yet stands for the Hub's dataset.
+        place = {"storage_options": source.storage_options, "revision": source.revision}
+        kind = recognise(root if ":/" in root else Path(root), place).format.name
     if kind == "paimon":
         return MixtureFile(
             shown(root), {}, [SourceEntry(kind, root, {"tag_name": source.revision}, {}, None)]
         )
-    if kind == "recording" or shown(root).lower().endswith(".mcap"):
+    if kind == "recordings" or shown(root).lower().endswith(".mcap"):
         raise BadValueError(
             f"{shown(root)} is a recording, which does not say which of its topics are the actions.",
             remedy="Describe it as a [[source]] in a TOML file, and pass that as --mixture.",
         )
-    if kind == "videos":
+    if kind == "clips":
         raise BadValueError(f"{shown(root)} is a folder of videos, and has no actions to learn from.")
     return None
 

@@ -1,0 +1,41 @@
+"""How a LeRobot dataset is recognised, whether its rows are in Parquet files or in Lance tables."""
+
+import warnings
+
+from framefeed.errors import MissingFileError
+from framefeed.formats.format import Format, Place
+
+# No other format takes these, and with them the location may be only a name.
+_OWN_OPTIONS = ("root", "subfolder", "repo_type", "force_cache_sync", "token")
+
+
+def _recognises(place: Place) -> bool:
+    if any(place.options.get(name) for name in _OWN_OPTIONS):
+        return True
+    if not isinstance(place.location, str) or place.is_file:
+        return False
+    from framefeed.formats.lerobot.locate import GIVE_THE_FOLDER, Address  # It needs PyArrow.
+
+    with warnings.catch_warnings(action="ignore"):  # The dataset gives them when it opens.
+        folder = Address(place.location, revision=place.options.get("revision")).folder(place.access)
+    try:
+        folder.open("meta/info.json")
+    except MissingFileError:
+        name = f"{folder.name}/meta/info.json"
+        raise MissingFileError(
+            f"{name} does not exist.", kind="missing_file", file=name, remedy=GIVE_THE_FOLDER
+        ) from None
+    return True
+
+
+FORMAT = Format(
+    "lerobot",
+    "a LeRobot dataset",
+    _recognises,
+    {
+        "LeRobotDataset": "framefeed.formats.lerobot.dataset",
+        "LeRobotDatasetMetadata": "framefeed.formats.lerobot.dataset_metadata",
+    },
+    takes_hub_ids=True,
+    revision_option="revision",
+)
