@@ -8,6 +8,7 @@ from framefeed.formats.registry import FORMATS
 from framefeed.formats.ros.episode import Episode
 from framefeed.formats.ros.latest import Latest
 from framefeed.pixels.augment import Augment
+from framefeed.pixels.camera import Camera
 from framefeed.storage.source import ByteSpan
 from framefeed.video.frames import Frames
 from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
@@ -45,6 +46,7 @@ else:
 __all__ = [
     "Augment",
     "ByteSpan",
+    "Camera",
     "Decoder",
     "Episode",
     "FramefeedError",

@@ -140,10 +140,10 @@ def test_scatter_does_not_depend_on_how_pictures_are_batched(gpu, monkeypatch, c
 
 
 def test_only_wanted_frames_are_converted_and_together(gpu, clip):
-    with mock.patch.object(output, "to_rgb", wraps=output.to_rgb) as to_rgb:
+    with mock.patch.object(output, "converted", wraps=output.converted) as converted:
         frames = ff.Video(clip, device="cuda").frames_at_indices([23, 7, 7, 15])
     assert painted_numbers(frames.data) == [23, 7, 7, 15]
-    assert [len(call.args[0]) for call in to_rgb.call_args_list] == [3]
+    assert [len(call.args[0]) for call in converted.call_args_list] == [3]
 
 
 def test_mixed_shapes_are_refused(gpu):

@@ -21,6 +21,7 @@ from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import claimed, giving_way, run_here
 from framefeed.pixels import kernel
 from framefeed.pixels.compact import compact
+from framefeed.pixels.convert import adjusted
 from framefeed.pixels.output import OutputBuffer
 from framefeed.pixels.picture import Picture
 
@@ -229,6 +230,8 @@ class Read:
                     wanted, everything=bool(shelf), stay_open=stay_open
                 ):
                     at_fault = wanted.get(packet)
+                    if isinstance(picture, np.ndarray):  # See Note [Adjusted once].
+                        picture = adjusted(picture, request.output.pixels, request.stream.orientation)
                     if shelf and packet not in known:
                         picture = compact(picture, request.output.pixels, request.stream.orientation)
                         receipts.append(shelf.write(packet, picture))

@@ -58,4 +58,5 @@ def shelf_name(stream: Stream, wanted: PixelFormat, *, released: bool = False) -
     rotate = wanted.rotate and (stream.released_rotate or not released)
     name = f"{identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{rotate}"
     name += f"|shrunk 1 {wanted.shrink}" if wanted.shrink else ""  # The number changes with the filter.
+    name += f"|camera 1 {tuple(wanted.adjustment)}" if wanted.adjustment else ""
     return f"{name}|{wanted.converter.identity}" if wanted.converter else name

@@ -25,8 +25,30 @@ def convertible(picture: Picture, wanted: PixelFormat, orientation: Orientation)
     stored = yuv_format(picture)
     if stored is None or stored.colorspace not in LUMA_WEIGHTS:
         return None
-    size = fitted_size(stored.size, wanted, orientation)
+    size = converted_size(stored.size, wanted, orientation)
     return None if any(old > MAX_SHRINK * new for old, new in zip(stored.size, size)) else stored
+
+
+def converted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> Size:
+    """The size that `converted` gives."""
+    if wanted.adjustment:
+        rows, columns = wanted.adjustment.as_stored(stored, wanted.turn(orientation))[0]
+        stored = rows.stop - rows.start, columns.stop - columns.start
+    return fitted_size(stored, wanted, orientation)
+
+
+def converted(
+    luma: torch.Tensor, chroma: torch.Tensor, stored: YuvFormat, wanted: PixelFormat, orientation: Orientation
+) -> torch.Tensor:
+    """What `convert` does on the CPU, for a batch of pictures. The shapes are those of `to_rgb`."""
+    size, adjustment = converted_size(stored.size, wanted, orientation), wanted.adjustment
+    is_cropped = adjustment and adjustment.crop
+    rgb = to_rgb(luma, chroma, stored, stored.size if is_cropped else size, deep=wanted.content == "deep")
+    if adjustment is None:
+        return rgb
+    spans, axes = adjustment.as_stored((rgb.shape[2], rgb.shape[3]), wanted.turn(orientation))
+    rgb = rgb[:, :, *spans].flip([*axes, 1] if adjustment.swap_red_blue else axes)
+    return rgb if rgb.shape[2:] == size else _resized(rgb.float(), size).round_().to(torch.uint8)
 
 
 def to_rgb(
@@ -90,13 +112,12 @@ class DeviceConverter:
         if isinstance(picture, np.ndarray) or not (stored := convertible(picture, wanted, orientation)):
             host = picture if isinstance(picture, np.ndarray) else on_host(picture, self.device)
             return compact(host, replace(wanted, converter=None), orientation)
-        size = fitted_size(stored.size, wanted, orientation)
-        if size == stored.size and stored.sampling.bits == 8:
+        is_whole = not wanted.adjustment and fitted_size(stored.size, wanted, orientation) == stored.size
+        if is_whole and stored.sampling.bits == 8:
             frame: av.VideoFrame = on_host(picture, self.device)
             if keeps_yuv(frame, wanted, orientation):
                 return frame
-        deep = wanted.content == "deep"
         with self.device.working():
             y, u, v = yuv_planes(picture, stored.sampling.bits, self.device)
-            planes = to_rgb(y[None, None], torch.stack([u, v])[None], stored, size, deep=deep)[0].cpu()
-        return planes.numpy().view(np.uint16 if deep else np.uint8)
+            planes = converted(y[None, None], torch.stack([u, v])[None], stored, wanted, orientation)[0].cpu()
+        return planes.numpy().view(np.uint16 if wanted.content == "deep" else np.uint8)

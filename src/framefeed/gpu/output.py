@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 from framefeed.gpu.augment import augmented
-from framefeed.gpu.colour import convertible, to_rgb
+from framefeed.gpu.colour import converted, converted_size, convertible
 from framefeed.gpu.device import Device
 from framefeed.gpu.yuv import YuvFormat, on_host, yuv_planes
 from framefeed.pixels.augmented import check_kind, plan_programs
-from framefeed.pixels.convert import PixelFormat, Size, convert, fitted_size, unit_floats
+from framefeed.pixels.convert import PixelFormat, Size, convert, unit_floats
 from framefeed.pixels.draws import Draws
 from framefeed.pixels.output import OutputBuffer, check_same_kind
-from framefeed.pixels.picture import UPRIGHT, Orientation, Picture
+from framefeed.pixels.picture import Orientation, Picture
 from framefeed.process import ProcessLocal
 
 # Conversion takes about 50 bytes a pixel while it runs. So it runs on this many at most, and one at a time.
@@ -93,10 +93,10 @@ class TensorOutput(OutputBuffer):
 
     def _on_device(self, picture: Picture, orientation: Orientation) -> tuple[_Kind, list[torch.Tensor]]:
         wanted, device = self.pixels, self._device
-        turn = orientation if wanted.rotate else UPRIGHT
+        turn = wanted.turn(orientation)
         if not isinstance(picture, np.ndarray):
             if stored := convertible(picture, wanted, orientation):
-                size = fitted_size(stored.size, wanted, orientation)
+                size = converted_size(stored.size, wanted, orientation)
                 dtype = np.dtype(np.uint16 if wanted.content == "deep" else np.uint8)
                 return _Kind(stored, size, 3, dtype, turn), yuv_planes(picture, stored.sampling.bits, device)
             picture = on_host(picture, device)
@@ -127,7 +127,7 @@ class TensorOutput(OutputBuffer):
         if kind.stored:
             chroma = torch.stack([plane for picture in pictures for plane in picture.planes[1:]])
             chroma = chroma.view(len(pictures), 2, *chroma.shape[1:])
-            frames = to_rgb(frames[:, None], chroma, kind.stored, kind.size, deep=wanted.content == "deep")
+            frames = converted(frames[:, None], chroma, kind.stored, wanted, kind.orientation)
         if kind.orientation.transpose:
             frames = frames.transpose(2, 3)
         flips = {1: wanted.bgr, 2: kind.orientation.flip_rows, 3: kind.orientation.flip_columns}

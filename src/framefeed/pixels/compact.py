@@ -38,6 +38,7 @@ def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -
     return (
         isinstance(picture, av.VideoFrame)
         and wanted.content == "rgb"
+        and wanted.adjustment is None
         and wanted.size in (None, (picture.height, picture.width))
         and (wanted.size is None or not orientation.transpose)
         and picture.format.name in _YUV_LAYOUTS

@@ -16,11 +16,11 @@ from framefeed.errors import BadValueError
 from framefeed.pixels import kernel
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.draws import whole_picture
-from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, Orientation, Picture
+from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, UPRIGHT, Adjustment, Orientation, Picture
+from framefeed.pixels.picture import Size as Size
 from framefeed.pixels.swscale import ALIGNMENT, PlanarConverter
 
 Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
-Size: TypeAlias = tuple[int, int]
 
 TOP_LEFT = "top_left"
 # Two conversions of a smaller picture could agree by luck.
@@ -55,11 +55,17 @@ class PixelFormat:
     augment: Augment | None = None
     shrink: tuple[Size, Size] | None = None
     """Before they are augmented, pictures of the first size are brought down to the second."""
+    adjustment: Adjustment | None = None
+    """A `Camera`'s changes. See Note [Adjusted once]."""
 
     @property
     def before_augment(self) -> "PixelFormat":
         """The form in which frames are kept, so that each epoch has fresh draws."""
         return replace(self, size=None, letterbox=False, augment=None) if self.augment else self
+
+    def turn(self, orientation: Orientation) -> Orientation:
+        """What is done about a stream's orientation."""
+        return orientation if self.rotate else UPRIGHT
 
     def frame_shape(self, channels: int, fitted: Size) -> tuple[int, ...]:
         size = self.size or fitted
@@ -119,12 +125,38 @@ def planar_converter(frame: av.VideoFrame) -> PlanarConverter | None:
     return _scalers.planar(frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range)
 
 
+# Note [Adjusted once]
+# A cache gives planes back as they were stored, and a second flip or crop would spoil them. So planes are
+# adjusted as they come into being: by the read, if a decoder gives planes, and otherwise as an FFmpeg frame
+# is converted. They stay in the stored orientation until they are written to the output.
+def adjusted(planes: NDArray[Any], wanted: PixelFormat, orientation: Orientation) -> NDArray[Any]:
+    """The planes with a `Camera`'s changes, if there are any."""
+    if wanted.adjustment is None:
+        return planes
+    spans, axes = wanted.adjustment.as_stored(planes.shape[1:], wanted.turn(orientation))
+    planes = np.flip(planes[:, *spans], axes)
+    if wanted.adjustment.swap_red_blue and len(planes) >= 3:
+        return planes[::-1] if len(planes) == 3 else planes[[2, 1, 0, 3]]
+    return planes
+
+
 def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
     """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged."""
-    if isinstance(picture, np.ndarray):
-        return _resize(picture, fitted_size(picture.shape[1:], wanted, orientation), wanted)
+    if not isinstance(picture, np.ndarray):
+        stored = picture.height, picture.width
+        if wanted.adjustment is None:
+            return _frame_planes(picture, wanted, fitted_size(stored, wanted, orientation))
+        # Scaling as it converts is FFmpeg's quick way. A crop must come first, and so must a flip of depth.
+        may_scale = wanted.content == "rgb" and not wanted.adjustment.crop
+        size = fitted_size(stored, wanted, orientation) if may_scale else stored
+        picture = adjusted(np.asarray(_frame_planes(picture, wanted, size)), wanted, orientation)
+        if may_scale:
+            return picture
+    return _resize(picture, fitted_size(picture.shape[1:], wanted, orientation), wanted)
+
+
+def _frame_planes(picture: av.VideoFrame, wanted: PixelFormat, size: Size) -> Planes:
     stored = picture.height, picture.width
-    size = fitted_size(stored, wanted, orientation)
     name = picture.format.name
     if wanted.content == "depth" or (wanted.content == "deep" and name.startswith("gray")):
         bits = 12 if wanted.content == "depth" else picture.format.components[0].bits

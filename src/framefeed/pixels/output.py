@@ -104,9 +104,8 @@ class ArrayOutput(OutputBuffer):
         self._blocks: dict[int, NDArray[Any]] = {}
         self._lock = threading.Lock()
         self._renderings: dict[tuple[Any, ...], Rendering | None] = {}
-        self._is_full_rgb = (
-            pixels.content == "rgb" and not pixels.bgr and pixels.to_float in (None, unit_floats)
-        )
+        is_plain = pixels.content == "rgb" and not (pixels.bgr or pixels.adjustment)
+        self._is_full_rgb = is_plain and pixels.to_float in (None, unit_floats)
 
     def join(self, first: "ArrayOutput") -> None:
         self._blocks, self._lock = first._blocks, first._lock

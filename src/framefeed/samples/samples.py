@@ -96,7 +96,8 @@ class CameraSpec:
         """About what a frame takes when it is held as YUV or planes, or else when it is finished."""
         pixels = self.pixels.before_augment if is_held else self.pixels
         height, width = pixels.size or (pixels.shrink[1] if pixels.shrink else self.stored_size)
-        held_bits = 16 if self.is_depth else 24 if pixels.size or self.keeps_single_step else 12
+        as_planes = pixels.size or pixels.adjustment or self.keeps_single_step
+        held_bits = 16 if self.is_depth else 24 if as_planes else 12
         bits = (1 if self.is_depth else 3) * (32 if pixels.to_float else 8)
         return max(1, height * width * (held_bits if is_held else bits) // 8)
 
