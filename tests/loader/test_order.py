@@ -15,7 +15,7 @@ from framefeed.loader.sharding import EpochSegment, ShardOptions
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population, apportioned
 from framefeed.samples.spans import Spans
-from support.released import RELEASED, from_git
+from support.released import FIRST, from_git
 
 lengths = st.lists(st.integers(1, 40), min_size=1, max_size=5)
 deals = st.builds(ShardOptions, st.integers(1, 5), st.integers(1, 9), st.booleans())
@@ -31,7 +31,7 @@ def short_stretches():
 @pytest.fixture(scope="module")
 def released_order():
     names = {"__name__": __name__}
-    exec(from_git("show", f"{RELEASED}:src/framefeed/loading/order.py"), names)
+    exec(from_git("show", f"{FIRST}:src/framefeed/loading/order.py"), names)
     return names["Order"]
 
 

@@ -1,28 +1,17 @@
-"""The same programs on this code and on the released commit, which is taken from git."""
+"""The same programs on this code and on the first release, which is taken from git."""
 
 import shutil
-import subprocess
 
 import pytest
 
 from support.datasets import make_dataset
 from support.loading import checked, read, run_script
-from support.released import RELEASED, from_git
-
-ON_RELEASED = """
-sys.path.insert(0, sys.argv[2])
-for name in [name for name in sys.modules if name.startswith("framefeed")]:
-    del sys.modules[name]
-import framefeed as ff
-assert ff.__file__.startswith(sys.argv[2])
-"""
+from support.released import FIRST, ON_RELEASED, released_source
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "-x", "-C", folder], input=from_git("archive", RELEASED, "src"), check=True)
-    return folder / "src"
+def released():
+    return released_source(FIRST)
 
 
 def test_orders_pixels_and_the_turns_of_user_code_are_the_same(released, tmp_path):

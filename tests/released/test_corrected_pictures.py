@@ -1,10 +1,9 @@
-"""A cache folder that the released commit filled never gives a picture that has been corrected since."""
+"""A cache folder that the first release filled never gives a picture that has been corrected since."""
 
 import warnings
 
 import numpy as np
 import pytest
-from test_released import ON_RELEASED, released  # noqa: F401
 
 import framefeed as ff
 from support.datasets import edit_column, make_dataset
@@ -18,6 +17,7 @@ from support.recordings import (
     video_messages,
     write_recording,
 )
+from support.released import FIRST, ON_RELEASED, released_source
 
 OPEN = """
 def opened(path, **options):
@@ -56,7 +56,7 @@ REFUSED = {
 
 
 @pytest.fixture(scope="module")
-def opened(released, tmp_path_factory):  # noqa: F811
+def opened(tmp_path_factory):
     root = tmp_path_factory.mktemp("filled")
     for name, make in (SOUND | CORRECTED | REFUSED).items():
         # Opening reads the first picture with no cache, so a picture that is refused comes second.
@@ -79,7 +79,7 @@ def opened(released, tmp_path_factory):  # noqa: F811
             "cam",
             lambda rows: [*rows[:2], {"bytes": short_image(rows[2]["bytes"])}],
         )
-    run_script(ON_RELEASED + OPEN + FILL, root, released)
+    run_script(ON_RELEASED + OPEN + FILL, root, released_source(FIRST))
     exec(OPEN, names := {"ff": ff})
 
     def open_both(name):
