@@ -50,11 +50,11 @@ class Adjustment(NamedTuple):
 
         It is the rows and columns to keep, and then the axes to reverse, counted from the last.
         """
-        order = slice(None, None, -1 if turn.transpose else 1)
+        step = -1 if turn.transpose else 1
         box = self.box_in((size[1], size[0]) if turn.transpose else size)
         flips, turn_flips = [self.flip_rows, self.flip_columns], [turn.flip_rows, turn.flip_columns]
         spans = []
-        for begin, length, side, flip, turn_flip in zip(box[:2], box[2:], size[order], flips, turn_flips):
+        for begin, length, side, flip, turn_flip in zip(box[:2], box[2:], [*size][::step], flips, turn_flips):
             first = side - begin - length if flip != turn_flip else begin
             spans.append(slice(first, first + length))
-        return tuple(spans[order]), tuple(axis for axis, flip in zip((-2, -1), flips[order]) if flip)
+        return tuple(spans[::step]), tuple(axis for axis, flip in zip((-2, -1), flips[::step]) if flip)
