@@ -25,9 +25,10 @@ from PIL import Image
 with atheris.instrument_imports(include=["framefeed"]):
     import framefeed as ff
     import framefeed.codecs.raw
+    import framefeed.formats.ros.checks
     import framefeed.formats.ros.dataset
     import framefeed.formats.ros.episode
-    import framefeed.tools.check.check
+    import framefeed.tools.check
 
 from framefeed.codecs.decoder import CodecError
 from framefeed.codecs.raw import gives_depth, is_sound, robot_codec

@@ -9,7 +9,18 @@ SOURCE = Path(framefeed.__file__).parent
 # From the bottom up. A package imports only those before it. The other modules at the top come first.
 LAYERS = [
     *("storage", "pixels", "codecs", "gpu", "engine", "cache", "video", "samples", "loader", "dataset"),
-    *("formats", "mixture", "opening", "ray", "tools", "integrations", "__init__", "cli", "__main__"),
+    *(
+        "inspection",
+        "formats",
+        "mixture",
+        "opening",
+        "ray",
+        "tools",
+        "integrations",
+        "__init__",
+        "cli",
+        "__main__",
+    ),
 ]
 LEVELS = {name: level for level, name in enumerate(LAYERS, 1)}
 
@@ -46,7 +57,7 @@ def foreign_private_members(path):
 
 
 def test_the_commands_and_ray_use_no_private_member_of_another_package():
-    assert "_stream" in foreign_private_members(SOURCE / "tools/subject.py")
+    assert "_stream" in foreign_private_members(SOURCE / "formats/ros/checks.py")
     paths = [*SOURCE.glob("cli/*.py"), SOURCE / "ray.py"]
     assert {path.name: names for path in paths if (names := foreign_private_members(path))} == {}
 

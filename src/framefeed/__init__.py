@@ -19,7 +19,7 @@ __version__ = "0.1.0"
 _LATE = {
     **{name: module for each in FORMATS.values() for name, module in each.public_names.items()},
     "Mixture": "framefeed.mixture.mixture",
-    "check": "framefeed.tools.check.check",
+    "check": "framefeed.tools.check",
     "open_dataset": "framefeed.opening",
 }
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # Type checkers cannot follow the registry.
     from framefeed.formats.ros.dataset import RecordingDataset as RecordingDataset
     from framefeed.mixture.mixture import Mixture as Mixture
     from framefeed.opening import open_dataset as open_dataset
-    from framefeed.tools.check.check import check as check
+    from framefeed.tools.check import check as check
 else:
 
     def __getattr__(name):

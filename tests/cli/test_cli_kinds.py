@@ -9,7 +9,7 @@ from PIL import Image
 
 import framefeed as ff
 from framefeed.errors import warn_of
-from framefeed.tools.progress import no_progress
+from framefeed.inspection.report import no_progress
 from support.datasets import code, edit_column, edit_json
 from support.media import painted_numbers, write_video
 from support.mixtures import make_other

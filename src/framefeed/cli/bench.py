@@ -8,10 +8,10 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.terminal import print_json, print_table, progress, say
 from framefeed.errors import BadValueError, counted
-from framefeed.tools.opening import open_subject
-from framefeed.tools.speed import measure_speed
-from framefeed.tools.words import byte_size
-from framefeed.tools.workloads import Settings
+from framefeed.integrations.lerobot.speed import measure_lerobot
+from framefeed.tools.bench import measure_speed
+from framefeed.tools.opening import open_inspector
+from framefeed.tools.workloads import Settings, byte_size
 
 
 def bench(
@@ -35,8 +35,15 @@ def bench(
     if not 0 < seconds <= 3600:
         raise BadValueError(f"--seconds must be above 0 and at most 3600, not {seconds}.")
     settings = Settings(batch_size, window, actions, options.parse_size(image_size), seconds, augment)
-    reading = options.reading(camera, storage_option, revision, frames_by, tolerance_s, decode_parallelism)
-    report = measure_speed(partial(open_subject, source, reading), settings, compare, progress)
+    read_options = options.read_options(
+        camera, storage_option, revision, frames_by, tolerance_s, decode_parallelism
+    )
+    report = measure_speed(
+        partial(open_inspector, source, read_options),
+        settings,
+        measure_lerobot if compare else None,
+        progress,
+    )
     if as_json:
         print_json(report)
     else:

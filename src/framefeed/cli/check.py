@@ -11,9 +11,8 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.terminal import in_flags, print_json, progress, remedy_in_flags, say
 from framefeed.errors import counted, printable
-from framefeed.tools.check import check as checking
-from framefeed.tools.check.report import Report, WayRound, way_round
-from framefeed.tools.words import spans
+from framefeed.inspection.report import Report, number_ranges
+from framefeed.tools import check as checking
 
 _LINE_WIDTH = 100
 # The kinds that have several episodes, and what they call one.
@@ -48,7 +47,7 @@ def check(
     elif report.sources:
         _print_mixture(report)
     else:
-        _print(report, way_round(report, check_with) if report.kind == "dataset" else None)
+        _print(report, checking.find_workaround(report, check_with) if report.kind == "dataset" else None)
     if report.faults:
         raise typer.Exit(1)
 
@@ -105,7 +104,7 @@ def _print_faults(report: Report, count: int | None = None) -> None:
     unit = _UNITS.get(report.kind, "episode")
     for entry in (entries := _entries(report)):
         episodes, camera = entry["episodes"], entry["camera"]
-        place = [f"{unit}{'s' * (len(episodes) > 1)} {spans(episodes)}"] if episodes else []
+        place = [f"{unit}{'s' * (len(episodes) > 1)} {number_ranges(episodes)}"] if episodes else []
         place += [f"camera {camera}"] if camera and report.kind != "videos" else []
         harm = "" if entry["stops_training"] else " (does not stop a run)"
         _say_wrapped((", ".join(place) or report.kind) + harm)
@@ -124,24 +123,25 @@ def _print_safe(report: Report) -> None:
     if not safe:
         say(f"Safe to train on: no {unit}.")
     elif not unsafe:
-        _say_wrapped(f"Safe to train on: every {unit}, {spans(safe)}.")
+        _say_wrapped(f"Safe to train on: every {unit}, {number_ranges(safe)}.")
     else:
-        _say_wrapped(f"Safe to train on: {len(safe):,} of {len(safe + unsafe):,} {unit}s, {spans(safe)}.")
+        _say_wrapped(
+            f"Safe to train on: {len(safe):,} of {len(safe + unsafe):,} {unit}s, {number_ranges(safe)}."
+        )
 
 
-def _print(report: Report, way: WayRound | None) -> None:
+def _print(report: Report, workaround: checking.Workaround | None) -> None:
     _print_faults(report)
     if report.kind in _UNITS:
         _print_safe(report)
     if report.kind == "dataset" and report.safe_episodes and (unsafe := report.unsafe_episodes):
         say(f"For framefeed train: --dataset.exclude_episodes='[{','.join(map(str, unsafe))}]'")
-    if way:
-        flags = [f"--camera={shlex.quote(camera)}" for camera in way.cameras or []]
-        flags += [f"--tolerance-s={way.tolerance_s:g}"] if way.tolerance_s else []
-        flags += [f"--frames-by={way.frames_by}"] if way.frames_by else []
-        _say_wrapped(
-            f"With {' '.join(flags)}: {counted(len(way.episodes), 'episode')}, {spans(way.episodes)}."
-        )
+    if workaround:
+        flags = [f"--camera={shlex.quote(camera)}" for camera in workaround.cameras or []]
+        flags += [f"--tolerance-s={workaround.tolerance_s:g}"] if workaround.tolerance_s else []
+        flags += [f"--frames-by={workaround.frames_by}"] if workaround.frames_by else []
+        gained = f"{counted(len(workaround.episodes), 'episode')}, {number_ranges(workaround.episodes)}"
+        _say_wrapped(f"With {' '.join(flags)}: {gained}.")
 
 
 def _say_wrapped(text: str, indent: str = "") -> None:

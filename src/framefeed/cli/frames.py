@@ -8,8 +8,8 @@ import typer
 from framefeed.cli import options
 from framefeed.cli.terminal import print_json, progress, say
 from framefeed.errors import BadValueError, counted
-from framefeed.tools.export import ImageFormat, export_frames
-from framefeed.tools.opening import open_subject
+from framefeed.tools.frames import ImageFormat, export_frames
+from framefeed.tools.opening import open_inspector
 
 
 def frames(
@@ -35,9 +35,9 @@ def frames(
     if (fps is None) == (indices is None):
         raise BadValueError("Pass either --fps or --indices.")
     asked = [] if indices is None else options.parse_indices(indices)
-    subject = open_subject(source, options.reading(camera, storage_option, revision, frames_by, tolerance_s))
+    read_options = options.read_options(camera, storage_option, revision, frames_by, tolerance_s)
     manifest, count = export_frames(
-        subject.part(dataset_index),
+        open_inspector(source, read_options, dataset_index),
         episode,
         fps,
         asked,

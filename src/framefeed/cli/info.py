@@ -6,8 +6,8 @@ import typer
 
 from framefeed.cli import options
 from framefeed.cli.terminal import complain, in_flags, print_json, print_table, progress, say
-from framefeed.tools.opening import open_subject
-from framefeed.tools.summary import FILES_TO_OPEN, summarise
+from framefeed.tools.info import FILES_TO_OPEN, summarise
+from framefeed.tools.opening import open_inspector
 
 
 def info(
@@ -21,12 +21,12 @@ def info(
     as_json: options.AsJson = False,
 ) -> None:
     """List the cameras, and the cost of a random sample. Gives codecs, sizes, GOPs and frame counts."""
-    subject = open_subject(source, options.reading(camera, storage_option, revision))
-    report, errors = summarise(subject, all_files, progress)
+    inspector = open_inspector(source, options.read_options(camera, storage_option, revision))
+    report, errors = summarise(inspector, all_files, progress)
     report["errors"] = {key: in_flags(error) for key, error in errors.items()}
     if as_json:
         print_json(report)
-    elif report["cameras"] or not errors or subject.facts():
+    elif report["cameras"] or not errors or inspector.facts():
         _print(report)
     for message in report["errors"].values():
         complain("error", message)

@@ -9,16 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from framefeed.errors import BadValueError
-from framefeed.formats.lerobot.videos import Matching
+from framefeed.inspection.inspector import ReadOptions
 from framefeed.pixels.convert import checked_size
 from framefeed.pixels.presets import LEROBOT, PRESETS
-from framefeed.tools.subject import Reading
 
 SourceArgument = Annotated[
     str,
     typer.Argument(
-        help="A LeRobot or Lance dataset, a Paimon table, a mixture's TOML file, an MCAP file, a rosbag2 "
-        "folder, a video or a folder of videos: a path, a URL or a Hub id."
+        help="The path, URL or Hub id of a dataset in any format, a mixture's TOML file, a recording, "
+        "a video or a folder of videos."
     ),
 ]
 EpisodeOption = Annotated[
@@ -102,17 +101,16 @@ def parse_indices(text: str) -> list[int | slice]:
     return parts
 
 
-def reading(
+def read_options(
     cameras: list[str] | None,
     storage_options: list[str] | None,
     revision: str | None,
     frames_by: str = "time",
     tolerance_s: float = 1e-4,
     decode_parallelism: int | None = None,
-) -> Reading:
-    matching = Matching.of(frames_by, tolerance_s)
+) -> ReadOptions:
     options = parse_storage_options(storage_options)
-    return Reading(cameras or None, options, revision, matching, decode_parallelism)
+    return ReadOptions(cameras or None, options, revision, frames_by, tolerance_s, decode_parallelism)
 
 
 def parse_storage_options(pairs: list[str] | None) -> dict[str, Any] | None:

@@ -9,8 +9,8 @@ from framefeed.cli import options
 from framefeed.cli.terminal import print_json, progress, say
 from framefeed.errors import BadValueError, counted
 from framefeed.pixels.presets import preset_of
-from framefeed.tools.contact import write_sheet
-from framefeed.tools.opening import open_subject
+from framefeed.tools.opening import open_inspector
+from framefeed.tools.show import write_sheet
 
 MAX_COLUMNS = 256
 
@@ -53,9 +53,9 @@ def show(
     steps = (
         None if sample is None or preset else options.parse_numbers("--window", window or "-2:3", MAX_COLUMNS)
     )
-    subject = open_subject(source, options.reading(camera, storage_option, revision, frames_by, tolerance_s))
+    read_options = options.read_options(camera, storage_option, revision, frames_by, tolerance_s)
     shown = write_sheet(
-        subject.part(dataset_index),
+        open_inspector(source, read_options, dataset_index),
         output,
         episode=episode,
         count=count or (11 if preset else 6),

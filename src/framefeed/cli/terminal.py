@@ -12,8 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from framefeed.errors import Advice, FramefeedError, printable
-from framefeed.tools.check.report import Fault
-from framefeed.tools.words import byte_size as byte_size
+from framefeed.inspection.report import Fault
 
 JSON_VERSION = 1
 

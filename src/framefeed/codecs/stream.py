@@ -122,6 +122,10 @@ class Stream(ABC):
         """
         return [lambda: False] * len(spans)
 
+    def decodable(self, frame_ids: IntArray) -> NDArray[np.bool_]:
+        """Which frames have every packet that they need. A recording can start in mid-GOP, or lose some."""
+        return np.ones(len(frame_ids), bool)
+
     def blames_index(self, first_packet: int) -> bool:
         """A run from this keyframe failed to decode. Whether to ask `current()` for the same frames."""
         return False

@@ -41,6 +41,10 @@ class Format:
     """Whether its class resolves `owner/name` itself. Other classes are given the id's `hf://` URL."""
     revision_option: str | None = None
     """The argument, if any, that a command's `--revision` stands for."""
+    inspector: str | None = None
+    """For a format with checks of its own, the "module:function" that gives the `Inspector` of a location.
+    It takes the location, the `ReadOptions`, and whether the location is one file. Without it, the commands
+    open the dataset and use the general checks."""
 
     @property
     def dataset_class(self) -> Callable[..., Dataset]:

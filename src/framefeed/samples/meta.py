@@ -10,6 +10,8 @@ from framefeed.arguments import IntArray
 from framefeed.errors import counted
 from framefeed.samples.stats import Stats
 
+POLICY_INPUTS = ("action", "observation.state", "observation.environment_state")
+
 
 def camera_info(feature: dict[str, Any]) -> dict[str, Any]:
     """Older datasets call it `video_info`."""

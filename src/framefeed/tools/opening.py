@@ -1,78 +1,41 @@
-"""From what the user typed to the subject of its kind."""
+"""From what the user gave to its inspector, through the registry of formats."""
 
 import os
-from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.formats.clips.listing import list_videos
-from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.locate import Address
-from framefeed.formats.lerobot.metadata import Metadata
-from framefeed.formats.lerobot.modality import chosen_names
-from framefeed.formats.paimon.dataset import PaimonDataset
-from framefeed.formats.registry import recognise
+from framefeed.formats.registry import name_of, recognise
+from framefeed.inspection.datasets import DatasetInspector
+from framefeed.inspection.inspector import Inspector, ReadOptions
 from framefeed.mixture.file import is_mixture_file
-from framefeed.storage.locations import open_source
-from framefeed.storage.source import Location
-from framefeed.tools.kinds.files import RecordingSubject, VideoSubject
-from framefeed.tools.kinds.lerobot import LeRobotSubject
-from framefeed.tools.kinds.mixture import MixtureSubject
-from framefeed.tools.kinds.samples import SamplesSubject
-from framefeed.tools.kinds.videos import VideosSubject
-from framefeed.tools.subject import Reading, Subject
+from framefeed.tools.mixtures import MixtureInspector
 
 
-def open_subject(location: Location, reading: Reading) -> Subject:
-    if is_mixture_file(location):
-        return MixtureSubject(os.fspath(location), reading)  # type: ignore[arg-type]
-    if isinstance(location, list | tuple):
-        raise BadTypeError(f"The source must be a path, a URL or a Hub id, not {type(location).__name__}.")
-    found, place, is_file = recognise(
-        location, {"storage_options": reading.storage_options, "revision": reading.revision}
-    )
-    if found.name != "lerobot" and is_file:
-        name = open_source(location, reading.access).name
-        if reading.revision is not None:
-            raise BadValueError(f"{name}: a revision is for datasets. Name it in the file's URL.")
-        return (
-            VideoSubject(location, name, reading)
-            if found.name == "clips"
-            else RecordingSubject(location, reading)
-        )
-    openers: dict[str, Callable[[str, Reading], Subject]] = {
-        "lerobot": _of_lerobot,
-        "paimon": _of_paimon,
-        "recordings": RecordingSubject,
-        "clips": _of_videos,
-    }
-    return openers[found.name](place, reading)
+def open_inspector(source: Any, options: ReadOptions, dataset_index: int | None = None) -> Inspector:
+    """The inspector of a location, or with `dataset_index` that of one source of a mixture."""
+    inspector = _inspector(source, options)
+    if isinstance(inspector, MixtureInspector) and dataset_index is not None:
+        return inspector.source(dataset_index)
+    inspector.refuse("--dataset-index", dataset_index, "mixtures")
+    return inspector
 
 
-def _of_paimon(location: str, reading: Reading) -> Subject:
-    """Its tag stands for a revision."""
-    options: dict[str, Any] = {
-        "cameras": reading.cameras,
-        "tolerance_s": reading.matching.tolerance_s,
-    } | reading.options
-    opener = partial(PaimonDataset, location, reading.revision, **options)
-    meta = opener(array_type="numpy").meta
-    subject = SamplesSubject(str(meta.root), "Paimon", meta, opener, meta.camera_keys, reading)
-    subject.noun = "Paimon table"
-    subject.refuse_frames_by()
-    return subject
-
-
-def _of_videos(location: str, reading: Reading) -> Subject:
-    return VideosSubject(location, list_videos(location, reading.access), reading)
-
-
-def _of_lerobot(location: str, reading: Reading) -> Subject:
-    folder = Address(location, revision=reading.revision).folder(reading.access)
-    meta = Metadata(folder.name, folder, reading.revision, "mm")
-    cameras = chosen_names(folder, meta.features, reading.cameras, None)[0]
-    meta._choose_cameras(cameras)
-    options: dict[str, Any] = reading.options | reading.matching._asdict() | {"revision": reading.revision}
-    opener = partial(LeRobotDataset, location, cameras=cameras, **options)
-    return LeRobotSubject(meta, opener, meta.camera_keys, reading)
+def _inspector(source: Any, options: ReadOptions) -> Inspector:
+    if is_mixture_file(source):
+        return MixtureInspector(os.fspath(source), options)
+    if isinstance(source, list | tuple):
+        raise BadTypeError(f"The source must be a path, a URL or a Hub id, not {type(source).__name__}.")
+    found, location, is_file = recognise(source, options.given("storage_options", "revision"))
+    if is_file and options.revision is not None:
+        raise BadValueError(f"{name_of(location)}: a revision is for datasets. Name it in the file's URL.")
+    if found.inspector:
+        inspector: Inspector = resolve_name(found.inspector)(location, options, is_file)
+        return inspector
+    arguments = options.given("cameras", "tolerance_s") | options.common | {"tag_name": options.revision}
+    opener = partial(found.dataset_class, location, **arguments)
+    meta = opener(array_type="numpy").meta  # type: ignore[attr-defined]
+    inspector = DatasetInspector(str(meta.root), "Paimon", meta, opener, meta.camera_keys, options)
+    inspector.refuse("frames_by", options.given("frames_by") or None, "LeRobot datasets")
+    return inspector

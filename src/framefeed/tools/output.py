@@ -6,7 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framefeed.errors import StorageError
+from framefeed.errors import BadValueError, StorageError
+from framefeed.storage.read_only import lies_in
+
+
+def refuse_inside(path: Path, sources: list[str]) -> None:
+    if any(lies_in(path, source) for source in sources):
+        raise BadValueError(
+            f"{path} lies in the source or in a dataset, which are never written to. Pass --output."
+        )
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
@@ -15,7 +23,7 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
 
 
 def write_file(path: Path, data: bytes | memoryview, overwrite: bool) -> None:
-    """The whole file or none of it. A link is replaced, never followed."""
+    """Write the whole file or none of it. A link is replaced, never followed."""
     target = path.with_name(f".{path.name}.{os.getpid()}.part") if overwrite else path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -15,15 +15,13 @@ from framefeed.dataset.dataset import Dataset
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
 from framefeed.errors import UnavailableError
+from framefeed.inspection.datasets import samples_of
+from framefeed.inspection.inspector import Inspector, StreamInspector
 from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.pixels.presets import Preset, preset_of
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.spans import Spans
 from framefeed.storage.shared_file import available_memory, require_memory_files
-from framefeed.tools.kinds.files import FileSubject
-from framefeed.tools.probe import decodable
-from framefeed.tools.subject import Subject, Trainable, rows_of, samples_of
-from framefeed.tools.words import byte_size
 
 SMALL = (224, 224)
 _REDRAWS = 100
@@ -92,19 +90,19 @@ class Workload(ABC):
 
 
 class DatasetWorkload(Workload):
-    def __init__(self, subject: Trainable, settings: Settings) -> None:
+    def __init__(self, inspector: Inspector, settings: Settings) -> None:
         super().__init__(settings)
-        self._subject = subject
+        self._inspector = inspector
         self._dataset = self._open()
 
     def _open(self, **changes: Any) -> Dataset:
         """What the settings leave open stays as a mixture's file has it."""
         settings = self._settings
-        shaping = settings.preset.options(self._subject.colour_cameras)
+        shaping = settings.preset.options(self._inspector.colour_cameras)
         options = {name: value for name, value in shaping.items() if value}
         if settings.augment is None:
             options.pop("augment", None)
-        return self._subject.dataset(settings.window, settings.actions, **(options | changes))
+        return self._inspector.open_dataset(settings.window, settings.actions, **(options | changes))
 
     def _read(self, dataset: Dataset, **order: Any) -> Batches:
         order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
@@ -117,7 +115,7 @@ class DatasetWorkload(Workload):
         return self._read(self._dataset)
 
     def requests(self, engine: Engine) -> list[Request]:
-        rows = rows_of(self._dataset, self._some_samples(self._settings.batch_size))
+        rows = self._dataset._population.rows(self._some_samples(self._settings.batch_size))
         return [
             request
             for each in samples_of(self._dataset).gather(rows)[1]
@@ -179,14 +177,14 @@ class DatasetWorkload(Workload):
         return max(1, sum(camera.frame_bytes(is_held=True) for camera in cameras))
 
 
-class VideoWorkload(Workload):
+class StreamWorkload(Workload):
     """A sample is a window of consecutive frames from each camera."""
 
-    def __init__(self, subject: FileSubject, settings: Settings) -> None:
+    def __init__(self, inspector: StreamInspector, settings: Settings) -> None:
         super().__init__(settings)
-        self._subject = subject
-        subject.refuse("--augment", settings.augment)
-        self._streams = [subject.stream(camera) for camera in subject.cameras]
+        self._inspector = inspector
+        inspector.refuse("--augment", settings.augment)
+        self._streams = [inspector.stream(camera) for camera in inspector.cameras]
         self._pixels = PixelFormat(size=settings.image_size)
 
     def _requests(self, engine: Engine, pixels: PixelFormat, places: Any) -> list[Request]:
@@ -196,7 +194,7 @@ class VideoWorkload(Workload):
             lasts = (places * len(stream)).astype(np.int64)
             frame_ids = (lasts[:, None] - np.arange(self._settings.window)).clip(0).reshape(-1)
             for _ in range(_REDRAWS):  # After these, reading a lost frame says why it is lost.
-                if not (lost := ~decodable(stream, frame_ids)).any():
+                if not (lost := ~stream.decodable(frame_ids)).any():
                     break
                 frame_ids[lost] = self._random.integers(len(stream), size=lost.sum())
             output = engine.output(pixels, len(frame_ids))
@@ -207,7 +205,7 @@ class VideoWorkload(Workload):
         return self._requests(engine, self._pixels, self._random.random(self._settings.batch_size))
 
     def _read(self, pixels: PixelFormat, *, together: bool = False) -> Batches:
-        engine, count = self._subject.engine, self._settings.batch_size
+        engine, count = self._inspector.engine, self._settings.batch_size
         while True:
             places = self._random.random(count)
             if together:
@@ -219,7 +217,7 @@ class VideoWorkload(Workload):
         return self._read(self._pixels)
 
     def trials(self) -> list[Callable[[], Trial]]:
-        engine = self._subject.engine
+        engine = self._inspector.engine
         engine.read(requests := self.requests(engine))
         shapes = [request.output.take(0).shape[1:] for request in requests]
         return [self._neighbours, self._small] if self._shrinks(shapes) else [self._neighbours]
@@ -233,8 +231,15 @@ class VideoWorkload(Workload):
         return Trial(f"image_size={SMALL}", rate, "smaller pictures")
 
 
-def workload_of(subject: Subject, settings: Settings) -> Workload:
-    if isinstance(subject, Trainable):
-        return DatasetWorkload(subject, settings)
-    assert isinstance(subject, FileSubject)
-    return VideoWorkload(subject, settings)
+def workload_of(inspector: Inspector, settings: Settings) -> Workload:
+    if isinstance(inspector, StreamInspector):
+        return StreamWorkload(inspector, settings)
+    return DatasetWorkload(inspector, settings)
+
+
+def byte_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -21,4 +21,5 @@ FORMAT = Format(
     {"ClipDataset": "framefeed.formats.clips.dataset"},
     suffixes=SUFFIXES,
     takes_lists=True,
+    inspector="framefeed.formats.clips.checks:open_inspector",
 )

@@ -38,4 +38,5 @@ FORMAT = Format(
     },
     takes_hub_ids=True,
     revision_option="revision",
+    inspector="framefeed.formats.lerobot.checks:LeRobotInspector.at",
 )

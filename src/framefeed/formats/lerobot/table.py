@@ -20,10 +20,10 @@ from framefeed.formats.lerobot.rows import Located, Rows, row_bytes
 from framefeed.formats.lerobot.selection import Selection
 from framefeed.formats.lerobot.tasks import EpisodeTasks
 from framefeed.process import ProcessLocal
+from framefeed.samples.meta import POLICY_INPUTS
 from framefeed.samples.samples import places_by_value
 from framefeed.storage.records import Records
 
-POLICY_INPUTS = ("action", "observation.state", "observation.environment_state")
 # Any other column that a file lacks is None in its items, as in lerobot.
 _NEEDED = ("timestamp", "episode_index", *POLICY_INPUTS)
 # For estimates: of a frame in a video's index, of a value that is no number, and of an episode's part of a

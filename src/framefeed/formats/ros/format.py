@@ -24,4 +24,5 @@ FORMAT = Format(
     {"RecordingDataset": "framefeed.formats.ros.dataset"},
     suffixes=(".mcap",),
     takes_lists=True,
+    inspector="framefeed.formats.ros.checks:RecordingInspector",
 )

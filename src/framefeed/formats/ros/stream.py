@@ -140,6 +140,9 @@ class TopicStream(TimedStream):
                 self._is_video = _packet(self._recording, self._topic, number).config.codec in VIDEO_CODECS
         return bool(self._is_video)
 
+    def decodable(self, frame_ids: IntArray) -> NDArray[np.bool_]:
+        return np.array(self.starts(frame_ids)) >= 0
+
     def starts(self, frame_ids: IntArray) -> list[int]:
         """For each frame, the message at which decoding starts, or a `Fault`."""
         wanted: list[int] = frame_ids.tolist()

@@ -24,7 +24,8 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, errors_within
 from framefeed.formats.lerobot.dataset import LeRobotDataset
 from framefeed.formats.lerobot.metadata import LANGUAGE_COLUMNS
-from framefeed.formats.lerobot.videos import Matching
+from framefeed.inspection.datasets import samples_of
+from framefeed.inspection.inspector import ReadOptions
 from framefeed.integrations.lerobot.loader import Served
 from framefeed.integrations.lerobot.patching import lerobot_module
 from framefeed.integrations.lerobot.side_files import refuse_without_folder, rows_for_groot
@@ -34,8 +35,7 @@ from framefeed.mixture.mixture import Mixture
 from framefeed.pixels.presets import Preset
 from framefeed.samples.population import Population
 from framefeed.samples.spans import Spans
-from framefeed.tools.kinds.mixture import WINDOWS, adjusted
-from framefeed.tools.subject import samples_of
+from framefeed.tools.mixtures import WINDOWS, adjusted
 
 # The policy and the trainer settle these, whatever the file says.
 _THE_TRAINERS = (*WINDOWS, "channels_last", "return_uint8", "array_type", "device", "hardware_decode")
@@ -138,7 +138,11 @@ def mixture_datasets(
     """The training set, and the evaluation set or None."""
     _check_flags(config, file)
     source, options = config.dataset, {key: value for key, value in reader_options.items() if value}
-    file = adjusted(file, _THE_TRAINERS, Matching.of(options.pop("frames_by", "time"), config.tolerance_s))
+    file = adjusted(
+        file,
+        _THE_TRAINERS,
+        ReadOptions(frames_by=options.pop("frames_by", "time"), tolerance_s=config.tolerance_s),
+    )
     options |= {"return_uint8": True, "storage_options": source.storage_options}
     options |= {"depth_output_unit": "m"} if source.depth_output_unit == "m" else {}
     arguments = file.arguments(**options)

@@ -1,6 +1,6 @@
-"""What a source holds, and what a random sample of it costs."""
+"""`framefeed info`: what a source holds, and what a random sample of it costs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ from framefeed.codecs.raw import codec_name
 from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine
 from framefeed.errors import FramefeedError
-from framefeed.tools.probe import decodable, decoded_sizes
-from framefeed.tools.progress import Progress
-from framefeed.tools.subject import Subject
+from framefeed.inspection.inspector import Inspector
+from framefeed.inspection.report import Progress
+from framefeed.inspection.streams import decoded_sizes
+from framefeed.tools.mixtures import MixtureInspector
 from framefeed.video.stream import FileStream
 
 FILES_TO_OPEN = 16
@@ -19,19 +20,26 @@ _FRAMES_TO_LOCATE = 128
 
 
 def summarise(
-    subject: Subject, all_files: bool, progress: Progress
+    inspector: Inspector, all_files: bool, progress: Progress
 ) -> tuple[dict[str, Any], dict[str, FramefeedError]]:
-    """The facts, and why each camera or source that they lack cannot be read."""
-    report = {"source": subject.name, "kind": subject.kind, "headline": subject.headline(), **subject.facts()}
-    if subject.parts:
-        return _with_parts(subject, report, all_files, progress)
+    """Give the report, and the error of each camera or source that it lacks."""
+    report = {
+        "source": inspector.name,
+        "kind": inspector.kind,
+        "headline": inspector.headline(),
+        **inspector.facts(),
+    }
+    if isinstance(inspector, MixtureInspector):
+        return _with_sources(inspector, report, all_files, progress)
     cameras: dict[str, dict[str, Any]] = {}
     errors = {}
-    with progress("Indexing", len(subject.cameras)) as advance:
-        for key in subject.cameras:
+    with progress("Indexing", len(inspector.cameras)) as advance:
+        for key in inspector.cameras:
             try:
-                frames, fps, files, streams = subject.footage(key, None if all_files else FILES_TO_OPEN)
-                found = _of_streams(subject.engine, streams)
+                frames, fps, files, streams = inspector.camera_streams(
+                    key, None if all_files else FILES_TO_OPEN
+                )
+                found = _of_streams(inspector.engine, streams)
                 cameras[key] = {"frames": frames, "fps": fps, "files": files} | found
             except FramefeedError as error:
                 errors[key] = error
@@ -41,14 +49,14 @@ def summarise(
     return report, errors
 
 
-def _with_parts(
-    subject: Subject, report: dict[str, Any], all_files: bool, progress: Progress
+def _with_sources(
+    inspector: MixtureInspector, report: dict[str, Any], all_files: bool, progress: Progress
 ) -> tuple[dict[str, Any], dict[str, FramefeedError]]:
     sources: list[dict[str, Any]] = []
     errors: dict[str, FramefeedError] = {}
-    for number, part in enumerate(subject.parts):
+    for number, part in enumerate(inspector.parts):
         try:
-            found, failed = summarise(part.subject, all_files, progress)
+            found, failed = summarise(part.inspector, all_files, progress)
         except FramefeedError as error:
             found, failed = {"source": part.name, "headline": "cannot be opened", "cameras": {}}, {"": error}
         sources.append({"dataset_index": number, "share": None, "rename": dict(part.rename)} | found)
@@ -56,7 +64,7 @@ def _with_parts(
             f"{number}: {key}".strip(": "): each.within(f"Source {number}") for key, each in failed.items()
         }
     try:
-        for source, share in zip(sources, subject.shares()):
+        for source, share in zip(sources, inspector.shares()):
             source["share"] = share
     except FramefeedError as error:
         errors = errors or {"mixture": error}
@@ -64,7 +72,7 @@ def _with_parts(
     return report | {"cameras": {}, "sources": sources, "pictures_per_sample": cost}, errors
 
 
-def _of_streams(engine: Engine, streams: Iterator[Stream]) -> dict[str, Any]:
+def _of_streams(engine: Engine, streams: Iterable[Stream]) -> dict[str, Any]:
     codecs, sizes, gop_lengths, costs = set(), set(), [], []
     for stream in streams:
         if isinstance(stream, FileStream):
@@ -74,7 +82,7 @@ def _of_streams(engine: Engine, streams: Iterator[Stream]) -> dict[str, Any]:
             # Only their payloads say which of a recording's frames are keyframes.
             picked = np.random.default_rng(0).choice(len(stream), min(len(stream), _FRAMES_TO_LOCATE), False)
             frame_ids = np.sort(picked)
-            if (usable := decodable(stream, frame_ids)).any():  # Or else `locate` says why not.
+            if (usable := stream.decodable(frame_ids)).any():  # Or else `locate` says why not.
                 frame_ids = frame_ids[usable]
             gop_lengths.append(
                 np.array([gop.frame_count for gop in set(map(stream.gop, frame_ids.tolist()))])

@@ -9,39 +9,39 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
+from framefeed.formats.lerobot.checks import LeRobotInspector
+from framefeed.inspection.datasets import windows
+from framefeed.inspection.inspector import Inspector
 from framefeed.pixels.augment import Augment, Crop, Recipe, settings_of
 from framefeed.pixels.convert import PixelFormat, fitted_size
 from framefeed.pixels.picture import UPRIGHT
 from framefeed.pixels.presets import Preset
 from framefeed.threads import default_parallelism
-from framefeed.tools.kinds.lerobot import LeRobotSubject
-from framefeed.tools.kinds.samples import windows
-from framefeed.tools.subject import Subject
 from framefeed.tools.workloads import Batches, Settings, samples_per_s
 
 _START_UP_S = 600
 
 
-def measure_lerobot(subject: Subject, settings: Settings) -> dict[str, Any]:
+def measure_lerobot(inspector: Inspector, settings: Settings) -> dict[str, Any]:
     """Its best `samples_per_s` and `num_workers`, or why it was `skipped`."""
     if importlib.util.find_spec("lerobot") is None:
         return {"skipped": "it is not installed"}
     if (
-        not isinstance(subject, LeRobotSubject)
-        or subject.meta.info["codebase_version"] != "v3.0"
-        or not os.path.isdir(subject.name)
+        not isinstance(inspector, LeRobotInspector)
+        or inspector.meta.info["codebase_version"] != "v3.0"
+        or not os.path.isdir(inspector.name)
     ):
         return {"skipped": "it reads only local v3.0 datasets at random"}
-    if len(subject.meta.features) < len(subject.meta.info["features"]):
+    if len(inspector.meta.features) < len(inspector.meta.info["features"]):
         return {"skipped": "it cannot leave cameras out"}
-    if subject.matching.frames_by != "time":
+    if inspector.matching.frames_by != "time":
         return {"skipped": "it finds frames only by time"}
-    if len({settings.preset.of_camera(key) for key in subject.cameras}) > 1:
+    if len({settings.preset.of_camera(key) for key in inspector.cameras}) > 1:
         return {"skipped": "it cannot give each camera transforms of its own"}
-    steps = windows(subject.meta.features, subject.cameras, settings.window, settings.actions)
-    offsets_s = {key: [step / subject.meta.fps for step in each] for key, each in steps.items()}
-    options = {"delta_timestamps": offsets_s, "tolerance_s": subject.matching.tolerance_s}
-    task = json.dumps([subject.name, asdict(settings), options, subject.cameras[0]])
+    steps = windows(inspector.meta.features, inspector.cameras, settings.window, settings.actions)
+    offsets_s = {key: [step / inspector.meta.fps for step in each] for key, each in steps.items()}
+    options = {"delta_timestamps": offsets_s, "tolerance_s": inspector.matching.tolerance_s}
+    task = json.dumps([inspector.name, asdict(settings), options, inspector.cameras[0]])
     try:
         # Offline, or it would fill any gap in the user's folder from the Hub.
         done = subprocess.run(

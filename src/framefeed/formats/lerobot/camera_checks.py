@@ -1,7 +1,7 @@
-"""The faults of one camera of a LeRobot dataset."""
+"""The checks of one camera of a LeRobot dataset."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,21 +9,26 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import Stream
-from framefeed.errors import BadValueError, FramefeedError
+from framefeed.engine.engine import Engine
+from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.executor import map_parallel
 from framefeed.formats.lerobot.images import ImageCamera
 from framefeed.formats.lerobot.metadata import Metadata
 from framefeed.formats.lerobot.table import Table
 from framefeed.formats.lerobot.videos import VideoCamera, mirror_fault
+from framefeed.inspection.report import Advance, Checker
+from framefeed.inspection.streams import (
+    ONE_SIZE,
+    cut_frames,
+    cut_off,
+    decoded_sizes,
+    early_end,
+    verified,
+    wrong_tables,
+)
 from framefeed.pixels.convert import Size
 from framefeed.samples.meta import camera_info
 from framefeed.samples.samples import places_by_value
-from framefeed.tools.check.faults import Faults
-from framefeed.tools.check.offsets import misplaced_videos, offset_faults
-from framefeed.tools.check.streams import ONE_SIZE, cut_frames, cut_off, early_end, verified, wrong_tables
-from framefeed.tools.kinds.lerobot import LeRobotSubject
-from framefeed.tools.probe import decoded_sizes
-from framefeed.tools.progress import Advance
 from framefeed.video.stream import FileStream
 
 _CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "avc1": "h264", "h265": "hevc"}
@@ -41,18 +46,19 @@ def by_file(
 
 
 class CameraCheck:
+    """Compares a camera's files with the rows of `table` and with what the metadata declares."""
+
     def __init__(
         self,
-        subject: LeRobotSubject,
+        checker: Checker,
+        engine: Engine,
+        meta: Metadata,
         table: Table,
         key: str,
         camera: VideoCamera | ImageCamera,
-        faults: Faults,
-        decode: bool,
     ) -> None:
-        self._meta, self._engine = subject.meta, subject.engine
-        self._table, self._key, self._camera = table, key, camera
-        self._faults, self._decode = faults, decode
+        self._checker, self._engine, self._decode = checker, engine, checker.decode
+        self._meta, self._table, self._key, self._camera = meta, table, key, camera
         self._slots_by_size: dict[Size, list[int]] = defaultdict(list)
 
     def run(self, advance: Advance) -> None:
@@ -74,12 +80,12 @@ class CameraCheck:
                     if isinstance(camera, VideoCamera) or self._decode:
                         self._check_frames(slot)
                 except FramefeedError as error:
-                    self._add(error, [slot], **self._way_round(slot, error))
+                    self._add(error, [slot], **self._workaround(slot, error))
                 advance(int(lengths[slot]))
             if isinstance(camera, VideoCamera):
-                for slot, fault, stops in offset_faults(camera, table, stream, slots):
-                    self._add(fault, [slot], stops_training=stops, **self._way_round(slot, fault))
-        for slots, fault in misplaced_videos(camera, counts) if isinstance(camera, VideoCamera) else ():
+                for slot, fault, stops in _offset_faults(camera, table, stream, slots):
+                    self._add(fault, [slot], stops_training=stops, **self._workaround(slot, fault))
+        for slots, fault in _misplaced_videos(camera, counts) if isinstance(camera, VideoCamera) else ():
             self._add(fault, slots)
         self._check_sizes()
 
@@ -96,7 +102,7 @@ class CameraCheck:
             map_parallel("open", len(files), self._camera.stream, [int(slots[0]) for slots in files])
 
     def _add(self, error: FramefeedError, slots: Any, **more: Any) -> None:
-        self._faults.add(error, self._key, self._table.selection.numbers[slots].tolist(), **more)
+        self._checker.add(error, self._key, self._table.selection.numbers[slots].tolist(), **more)
 
     def _misdescribed(self, cause: str, slots: Any) -> None:
         name = self._meta._info_name
@@ -127,8 +133,8 @@ class CameraCheck:
             if period_s > 0 and abs(period_s * fps - 1) > 0.05:
                 self._misdescribed(f"The video has {1 / period_s:.3g} fps, but {name} says {fps}.", slots)
 
-    def _way_round(self, slot: int, error: FramefeedError) -> dict[str, Any]:
-        """The fault's fields for an option that gives each row its own frame."""
+    def _workaround(self, slot: int, error: FramefeedError) -> dict[str, Any]:
+        """The fields of a `Fault` that name an option with which each row gets its own frame."""
         camera = self._camera
         if not isinstance(camera, VideoCamera) or error.kind not in ("no_frame", "wrong_offset"):
             return {}
@@ -141,7 +147,7 @@ class CameraCheck:
         rows = self._rows(slot)
         for stream, frame_ids, _ in self._camera.shares(rows, np.full(len(rows), slot)):
             if len(cut_frames(stream, frame_ids)):
-                self._add(cut_off(stream, "is cut off before these frames"), [slot])
+                self._add(cut_off(stream), [slot])
             elif self._decode:
                 for size in decoded_sizes(self._engine, stream, frame_ids):
                     self._slots_by_size[self._shown(size, stream)].append(slot)
@@ -165,3 +171,75 @@ class CameraCheck:
             elif not declared:
                 cause = f"{pictures}, but {self._meta._info_name} declares the shape {list(shape)}"
                 self._misdescribed(f"{cause}, from which policies are built.", slots)
+
+
+def _offset_faults(
+    camera: VideoCamera, table: Table, stream: FileStream, slots: IntArray
+) -> Iterator[tuple[int, BadValueError, bool]]:
+    """Find offsets that disagree with one video or its rows, beyond what reading the rows would meet.
+
+    Gives a slot, its fault, and whether its rows may get wrong frames.
+    """
+    offsets, name, edges = camera.offsets, stream.name, table.selection.edges
+    places, in_file = camera.place_of_slot[slots], offsets.of_file(int(camera.place_of_slot[slots[0]]))
+    frames_s, frame_s = stream.times_ns / 1e9, 1 / offsets.fps
+    times_s = [table.numbers("timestamp", slice(*edges[slot : slot + 2])) for slot in slots.tolist()]
+    firsts_s = offsets.from_s[places] + [each.min() for each in times_s]
+    lasts_s = offsets.from_s[places] + [each.max() for each in times_s]
+    verdicts = [camera.verdict(slot, stream) for slot in slots.tolist()]
+
+    def wrong_offset(at: int, cause: str, stops: bool) -> tuple[int, BadValueError, bool]:
+        remedy = "Correct its from_timestamp or to_timestamp."
+        error = BadValueError(cause, kind="wrong_offset", file=name, remedy=remedy)
+        return int(slots[at]), error, stops and not verdicts[at].is_counted
+
+    latest = None
+    for at in firsts_s.argsort(kind="stable").tolist():
+        if latest is not None and firsts_s[at] < lasts_s[latest] + frame_s / 2:
+            cause = (
+                f"They overlap in {name}: one runs to {lasts_s[latest]:.3f} s and the other starts at "
+                f"{firsts_s[at]:.3f} s, so one of them gets the other's frames."
+            )
+            yield from (
+                wrong_offset(each, cause, True) for each in (latest, at) if not verdicts[each].refusal
+            )
+        if latest is None or lasts_s[at] > lasts_s[latest]:
+            latest = at
+
+    to_s = offsets.to_s[places]
+    has_all = len(stream) == offsets.file_rows[offsets.files[in_file.start]]
+    for at in np.flatnonzero(lasts_s > to_s + frame_s / 2).tolist():
+        # With a frame for each row, reading has confirmed the frames or found the fault.
+        cause = f"Its rows run to {lasts_s[at]:.3f} s of {name}, past its to_timestamp."
+        yield wrong_offset(at, cause, not has_all)
+    for at in np.flatnonzero(to_s > lasts_s + 2.5 * frame_s).tolist():
+        cause = f"Its rows end at {lasts_s[at]:.3f} s of {name}, well before its to_timestamp."
+        yield wrong_offset(at, cause, False)
+
+    if has_all or any(verdict.refusal for verdict in verdicts):
+        return
+    if before := int((frames_s < offsets.from_s[in_file.start] - frame_s / 2).sum()):
+        cause = f"{name} has {counted(before, 'frame')} before its first listed episode."
+        error = BadValueError(
+            cause, kind="spare_frames", file=name, remedy="Trim it, if they are not needed."
+        )
+        yield from ((slot, error, False) for slot in slots.tolist())
+
+
+def _misplaced_videos(
+    camera: VideoCamera, counts: Mapping[int, tuple[str, int]]
+) -> Iterator[tuple[IntArray, BadValueError]]:
+    """One spare frame is harmless, unless it makes a video fit the rows of a file that has the wrong one.
+
+    `counts` has each file's name and number of frames. Gives slots, and their fault.
+    """
+    rows = camera.offsets.file_rows
+    misfits = {file: each for file, each in counts.items() if each[1] != rows[file]}
+    lacking = {int(rows[file]): name for file, (name, count) in misfits.items() if count != rows[file] + 1}
+    for file, (name, count) in misfits.items():
+        if count == rows[file] + 1 and count in lacking:
+            cause = f"{name} has as many frames as {lacking[count]} should have, so it may be that video."
+            error = BadValueError(
+                cause, kind="swapped_episodes", file=name, remedy="Restore the right files."
+            )
+            yield np.flatnonzero(camera.file_of_slot == file), error

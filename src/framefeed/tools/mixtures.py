@@ -1,32 +1,24 @@
 """A mixture's TOML file. Each source is opened alone, so that a bad one does not hide the others."""
 
-import copy
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from framefeed.arguments import checked_indices
 from framefeed.dataset.dataset import Dataset, chosen_cameras
-from framefeed.errors import BadValueError, FramefeedError, counted, errors_within
+from framefeed.errors import BadValueError, FramefeedError, counted, errors_within, or_fault
+from framefeed.formats.lerobot.checks import LeRobotInspector
 from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.videos import Matching
+from framefeed.inspection.datasets import AS_STORED, PLAIN, DatasetInspector, samples_of, windows
+from framefeed.inspection.inspector import CameraStreams, Inspector, ReadOptions
+from framefeed.inspection.report import Checker
+from framefeed.inspection.tracks import EpisodeTracks
 from framefeed.mixture.file import MixtureFile, SourceEntry, read_mixture_file
 from framefeed.mixture.mixture import Mixture
-from framefeed.tools.kinds.lerobot import LeRobotSubject
-from framefeed.tools.kinds.samples import AS_STORED, PLAIN, SamplesSubject, windows
-from framefeed.tools.subject import (
-    DEFAULT_MATCHING,
-    Footage,
-    Part,
-    Reading,
-    Scene,
-    Trainable,
-    rows_of,
-    samples_of,
-)
 
 WINDOWS = ("delta_steps", "delta_timestamps")
 _FORMS = {"recordings": "recordings", "clips": "clips", "paimon": "Paimon"}
@@ -34,12 +26,12 @@ _FORMS = {"recordings": "recordings", "clips": "clips", "paimon": "Paimon"}
 _NOT_FOR_COMMANDS = ("cache", "cache_dir", "device", "hardware_decode", "array_type")
 
 
-def adjusted(file: MixtureFile, without: Collection[str], matching: Matching) -> MixtureFile:
-    """With these options left out wherever they stand, and what the user changed of `matching` put in.
+def adjusted(file: MixtureFile, without: Collection[str], options: ReadOptions) -> MixtureFile:
+    """With these options left out everywhere, and the user's `frames_by` and `tolerance_s` put in.
 
     That goes only to LeRobot datasets: a recording's `tolerance_s` is another thing.
     """
-    changed = {k: v for k, v in matching._asdict().items() if v != getattr(DEFAULT_MATCHING, k)}
+    changed = options.given("frames_by", "tolerance_s")
 
     def kept(options: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in options.items() if key not in without}
@@ -51,20 +43,25 @@ def adjusted(file: MixtureFile, without: Collection[str], matching: Matching) ->
     return replace(file, options=kept(file.options), sources=sources)
 
 
-class Source(Part):
+class MixtureSource:
     """`chosen` are the cameras to read, if not all, and `sizes` is the mixture's `image_size`."""
 
     def __init__(
-        self, number: int, entry: SourceEntry, chosen: Collection[str] | None, sizes: Any, reading: Reading
+        self,
+        number: int,
+        entry: SourceEntry,
+        chosen: Collection[str] | None,
+        sizes: Any,
+        options: ReadOptions,
     ) -> None:
         self.number, self.name, self.entry = number, entry.name, entry
         self.rename = {old: new for old, new in entry.rename.items() if new is not None}
-        self._chosen, self._sizes, self._reading = chosen, sizes, reading
+        self._chosen, self._sizes, self._options = chosen, sizes, options
 
     @cached_property
     def dataset(self) -> Dataset:
         """As the mixture reads it."""
-        return self.entry.open(**self._reading.options, array_type="numpy")
+        return self.entry.open(**self._options.common, array_type="numpy")
 
     @property
     def all_cameras(self) -> dict[str, str]:
@@ -82,39 +79,37 @@ class Source(Part):
         return bool((self._sizes and is_named) or samples_of(self.dataset).cameras[camera].pixels.size)
 
     @cached_property
-    def subject(self) -> SamplesSubject:
+    def inspector(self) -> DatasetInspector:
         kind, options, cameras = self.entry.kind, self.entry.options, list(self.cameras)
         stored = replace(self.entry, options={k: v for k, v in options.items() if k not in AS_STORED})
 
         def opener(**changes: Any) -> Dataset:
-            return stored.open(**self._reading.options, **changes)
+            return stored.open(**self._options.common, **changes)
 
         dataset: Any = self.dataset
         if kind != "lerobot":
             name = samples_of(dataset).source.name
-            return SamplesSubject(name, _FORMS[kind], dataset.meta, opener, cameras, self._reading)
+            return DatasetInspector(name, _FORMS[kind], dataset.meta, opener, cameras, self._options)
         dataset = opener(**PLAIN) if "image_size" in options else dataset
         assert isinstance(dataset, LeRobotDataset)
-        meta = copy.copy(dataset.meta)
-        meta.features = {key: each for key, each in meta.features.items() if key not in meta._parts}
-        reading = replace(self._reading, matching=dataset._matching)
-        return LeRobotSubject(meta, opener, cameras, reading, dataset.episodes)
+        return LeRobotInspector.of(dataset, opener, cameras, self._options)
 
 
-class MixtureSubject(Trainable):
+class MixtureInspector(Inspector):
     kind = noun = "mixture"
-    parts: list[Source]
 
-    def __init__(self, path: str, reading: Reading) -> None:
-        self._file = file = adjusted(read_mixture_file(path), _NOT_FOR_COMMANDS, reading.matching)
-        super().__init__(file.path, reading)
-        self.refuse("A revision", reading.revision, "one dataset")
-        chosen = file.options.get("cameras") if reading.cameras is None else reading.cameras
+    def __init__(self, path: str, options: ReadOptions) -> None:
+        self._file = file = adjusted(read_mixture_file(path), _NOT_FOR_COMMANDS, options)
+        super().__init__(file.path, options)
+        self.refuse("A revision", options.revision, "one dataset")
+        chosen = file.options.get("cameras") if options.cameras is None else options.cameras
         self._chosen = [chosen] if isinstance(chosen, str) else chosen
         if not isinstance(self._chosen, Collection | None) or isinstance(self._chosen, Mapping):
             raise BadValueError(f"{self.name}: cameras must be a list of keys, not {chosen!r:.200}.")
         sizes = file.options.get("image_size")
-        self.parts = [Source(n, each, self._chosen, sizes, reading) for n, each in enumerate(file.sources)]
+        self.parts = [
+            MixtureSource(n, each, self._chosen, sizes, options) for n, each in enumerate(file.sources)
+        ]
 
     @cached_property
     def _datasets(self) -> list[Dataset]:
@@ -158,7 +153,7 @@ class MixtureSubject(Trainable):
             if not samples_of(dataset).cameras[key].is_depth
         ]
 
-    def dataset(self, window: int, actions: int, **options: Any) -> Dataset:
+    def open_dataset(self, window: int, actions: int, **options: Any) -> Dataset:
         """A source of clips keeps their length."""
         given = {key: each for key, each in self._file.options.items() if key not in WINDOWS}
         given |= {"return_uint8": True} | options
@@ -180,39 +175,48 @@ class MixtureSubject(Trainable):
         return f"mixture of {counted(len(self.parts), 'source')}{epoch}"
 
     @property
-    def places(self) -> list[str]:
+    def locations(self) -> list[str]:
         entries = self._file.sources
         lists = ([each.location] if isinstance(each.location, str) else each.location for each in entries)
         return [place for each in lists for place in each]
 
-    def footage(self, camera: str, most_files: int | None) -> Footage:
-        raise self._name_one()
+    def source(self, number: int) -> Inspector:
+        if number >= len(self.parts):
+            raise BadValueError(f"{self.name} has no source {number}. It has 0 to {len(self.parts) - 1}.")
+        return self.parts[number].inspector
 
-    def scene(self, episode: int | None) -> Scene:
+    def _only_source(self) -> Inspector:
         if len(self.parts) > 1:
-            raise self._name_one()
-        return self.parts[0].subject.scene(episode)
+            remedy = f"Choose one with --dataset-index, from 0 to {len(self.parts) - 1}."
+            raise BadValueError(f"{self.name} has several sources.", remedy=remedy)
+        return self.source(0)
 
-    def _name_one(self) -> BadValueError:
-        remedy = f"Choose one with --dataset-index, from 0 to {len(self.parts) - 1}."
-        return BadValueError(f"{self.name} has several sources.", remedy=remedy)
+    def camera_streams(self, camera: str, limit: int | None) -> CameraStreams:
+        return self._only_source().camera_streams(camera, limit)
 
-    def scenes(self, episode: int | None, sample: int | None) -> list[Scene]:
-        """Of the source that a sample of the first epoch comes from, or else of each."""
-        if sample is None or episode is not None:
-            return [self._labelled(part, episode, sample) for part in self.parts if part.cameras]
+    def episode(self, number: int | None) -> EpisodeTracks:
+        return self._only_source().episode(number)
+
+    def source_of_sample(self, sample: int) -> tuple[MixtureSource, int]:
+        """The source that a sample of the first epoch comes from, and its row there."""
         if isinstance(self.whole, FramefeedError):
             raise self.whole
-        numbers = checked_indices([sample], len(self.whole), self.name, "sample")
-        (row,) = rows_of(self.whole, numbers)
+        (row,) = self.whole._population.rows(checked_indices([sample], len(self.whole), self.name, "sample"))
         firsts = np.cumsum([0, *(samples_of(each).source.edges[-1] for each in self._datasets)])
-        part = self.parts[number := int(firsts.searchsorted(row, "right")) - 1]
-        part.subject.require_cameras()
-        return [self._labelled(part, *part.subject.place_of_sample(int(row - firsts[number])))]
+        number = int(firsts.searchsorted(row, "right")) - 1
+        return self.parts[number], int(row - firsts[number])
 
-    def _labelled(self, part: Source, episode: int | None, frame: int | None) -> Scene:
-        scene = part.subject.scene(episode)
-        for reel in scene.reels:
-            reel.camera = f"{part.number}: {part.cameras[reel.camera]}"
-        title = f"{part.number}: {part.name.rpartition('/')[2]}, {scene.titles[0]}"
-        return scene._replace(titles=[title], frame=frame)
+    def check(self, checker: Checker) -> list[int]:
+        """Check that the sources can be mixed. A mixture has no episodes of its own."""
+        if isinstance(self.whole, FramefeedError):
+            self.whole.kind = self.whole.kind or "bad_mixture"
+            checker.add(self.whole)
+        return []
+
+    def check_stats(self, checker: Checker) -> None:
+        """Check that the sources' statistics can be merged."""
+        if isinstance(self.whole, Mixture) and isinstance(
+            error := or_fault(attrgetter("stats"), self.whole.meta), FramefeedError
+        ):
+            error.kind = error.kind or "bad_mixture"
+            checker.add(error)

@@ -1,4 +1,4 @@
-"""Speed on the user's own data, where the time goes, and what would help."""
+"""`framefeed bench`: speed on the user's own data, where the time goes, and what would help."""
 
 import resource
 import sys
@@ -7,11 +7,10 @@ from contextlib import closing
 from time import perf_counter
 from typing import Any
 
+from framefeed.inspection.inspector import Inspector, StreamInspector
+from framefeed.inspection.report import Progress
 from framefeed.loader.helpers.pool import crew
-from framefeed.tools.peer import measure_lerobot
-from framefeed.tools.progress import Progress
 from framefeed.tools.stages import profile_stages
-from framefeed.tools.subject import Subject, Trainable
 from framefeed.tools.workloads import Settings, samples_per_s, workload_of
 
 # A smaller gain cannot be told from the noise of so short a run.
@@ -19,21 +18,24 @@ _WORTHWHILE = 1.2
 
 
 def measure_speed(
-    open_subject: Callable[[], Subject], settings: Settings, compare: bool, progress: Progress
+    open_inspector: Callable[[], Inspector],
+    settings: Settings,
+    compare: Callable[[Inspector, Settings], dict[str, Any]] | None,
+    progress: Progress,
 ) -> dict[str, Any]:
-    """Opening is timed too. With `compare`, lerobot reads the same batches."""
+    """Opening is timed too. `compare` measures lerobot on the same batches."""
     start, seconds = perf_counter(), settings.seconds
-    subject = open_subject()
-    subject.require_cameras()
-    workload = workload_of(subject, settings)
+    inspector = open_inspector()
+    inspector.require_cameras()
+    workload = workload_of(inspector, settings)
     with closing(workload.batches()) as batches:
         samples = next(batches)
         first_batch_s = perf_counter() - start
-    report: dict[str, Any] = {"source": subject.name, "kind": subject.kind, "cameras": subject.cameras}
+    report: dict[str, Any] = {"source": inspector.name, "kind": inspector.kind, "cameras": inspector.cameras}
     report |= {
         "batch_size": samples,
         "window": settings.window,
-        "threads": subject.engine.parallelism,
+        "threads": inspector.engine.parallelism,
     }
     with progress("Measuring", 2) as advance:
         rate = samples_per_s(workload.batches(), seconds)
@@ -59,7 +61,7 @@ def measure_speed(
     best = max(report["trials"], key=lambda each: each["gain"])
     report["best_setting"] = best["setting"] if best["gain"] >= _WORTHWHILE else None
     report["lerobot"] = None
-    if compare and isinstance(subject, Trainable):
+    if compare and not isinstance(inspector, StreamInspector):
         with progress("Measuring lerobot", 1):
-            report["lerobot"] = measure_lerobot(subject, settings)
+            report["lerobot"] = compare(inspector, settings)
     return report

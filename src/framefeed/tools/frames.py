@@ -1,4 +1,4 @@
-"""Frames as image files, with a manifest."""
+"""`framefeed frames`: frames as image files, with a manifest."""
 
 import json
 import os
@@ -18,11 +18,12 @@ from PIL import Image
 from framefeed.arguments import checked_indices
 from framefeed.errors import BadValueError, FramefeedError, StorageError, counted, warn_of
 from framefeed.executor import map_parallel
+from framefeed.formats.ros.sampling import sampled_frames
+from framefeed.inspection.inspector import Inspector
+from framefeed.inspection.report import Progress
+from framefeed.inspection.tracks import Pictures, Track, chunk_length
 from framefeed.threads import default_parallelism
-from framefeed.tools.output import encoded, refuse_existing, write_file
-from framefeed.tools.progress import Progress
-from framefeed.tools.reels import CHUNK_BYTES, Pictures, Reel
-from framefeed.tools.subject import Subject
+from framefeed.tools.output import encoded, refuse_existing, refuse_inside, write_file
 
 MANIFEST_VERSION = 1
 _FRAME_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*/[0-9]{6,}\.(png|jpg)")
@@ -34,7 +35,7 @@ class ImageFormat(StrEnum):
 
 
 def export_frames(
-    subject: Subject,
+    inspector: Inspector,
     episode: int | None,
     fps: float | None,
     asked: list[int | slice],
@@ -46,29 +47,30 @@ def export_frames(
     progress: Progress,
 ) -> tuple[Path, int]:
     """Write the frames at `fps`, or else those `asked` for. Gives the manifest's path and their number."""
-    subject.require_cameras()
-    reels, episode, *_ = subject.scene(episode)
+    inspector.require_cameras()
+    tracks, episode, *_ = inspector.episode(episode)
     manifest = output / "manifest.json"
     refuse_existing(manifest, overwrite)
     suffixes = ("png", "jpg") if image_format == "jpeg" else ("png",)
     plans = []
-    for reel, folder in zip(reels, _folder_names([reel.camera for reel in reels])):
-        subject.check_output(output / folder)
-        chosen = _at_indices(reel, asked, subject.name) if fps is None else _at_rate(reel, fps)
+    for track, folder in zip(tracks, _folder_names([track.camera for track in tracks])):
+        refuse_inside(output / folder, inspector.locations)
+        chosen = _at_indices(track, asked, inspector.name) if fps is None else _at_rate(track, fps)
         for index, suffix in product(chosen, suffixes):
             refuse_existing(output / _name(folder, index, suffix), overwrite)
-        plans.append((reel, folder, chosen))
+        plans.append((track, folder, chosen))
     earlier = _listed_files(manifest)
     for path in (manifest, *{(output / name).parent for name in earlier} - {output}):
-        subject.check_output(path)
+        refuse_inside(path, inspector.locations)
     save, width = partial(_save, output, quality, overwrite), default_parallelism()
     entries: list[dict[str, Any]] = []
     skipped: dict[str, list[int]] = {}
     complete = False
     try:
         with progress("Exporting", sum(len(chosen) for _, _, chosen in plans)) as advance:
-            for reel, folder, chosen in plans:
-                for chunk in _chunks(reel.at_indices(chosen) if fps is None else reel.at_rate(fps)):
+            for track, folder, chosen in plans:
+                pictures = track.read_at_rate(fps) if fps and track.read_at_rate else track.read(chosen)
+                for chunk in _chunks(pictures):
                     if not entries:
                         _remove(output, earlier)
                     # JPEG cannot hold 16 bits.
@@ -77,16 +79,18 @@ def export_frames(
                     ]
                     map_parallel("encode", width, save, list(zip(names, chunk.values())))
                     entries += [
-                        {"file": name, "camera": reel.camera, "index": i, "time_ns": int(reel.times_ns[i])}
+                        {"file": name, "camera": track.camera, "index": i, "time_ns": int(track.times_ns[i])}
                         for name, i in zip(names, chunk)
                     ]
                     advance(len(chunk))
-                if lost := set(chosen) - {each["index"] for each in entries if each["camera"] == reel.camera}:
-                    skipped[reel.camera] = sorted(lost)
+                if lost := set(chosen) - {
+                    each["index"] for each in entries if each["camera"] == track.camera
+                }:
+                    skipped[track.camera] = sorted(lost)
         complete = True
     finally:
         if entries:
-            content = {"version": MANIFEST_VERSION, "source": subject.name, "complete": complete}
+            content = {"version": MANIFEST_VERSION, "source": inspector.name, "complete": complete}
             content |= {"episode": episode, "skipped": skipped, "frames": entries}
             write_file(manifest, json.dumps(content, indent=1).encode(), overwrite)
     return manifest, len(entries)
@@ -104,9 +108,9 @@ def _folder_names(cameras: list[str]) -> list[str]:
     return [f"{position}_{name}" for position, name in enumerate(names)]
 
 
-def _at_indices(reel: Reel, asked: list[int | slice], source: str) -> list[int]:
+def _at_indices(track: Track, asked: list[int | slice], source: str) -> list[int]:
     """Unlike Python, this refuses a range that is empty or runs past the end."""
-    count, name = len(reel.times_ns), f"{source}, {reel.camera}"
+    count, name = len(track.times_ns), f"{source}, {track.camera}"
     is_chosen = np.zeros(count, bool)
     for part in asked:
         if isinstance(part, int):
@@ -123,10 +127,11 @@ def _at_indices(reel: Reel, asked: list[int | slice], source: str) -> list[int]:
     return chosen
 
 
-def _at_rate(reel: Reel, fps: float) -> list[int]:
-    chosen, span_s = reel.sampled(fps), int(np.ptp(reel.times_ns)) / 1e9
-    if span_s and (rate := (len(reel.times_ns) - 1) / span_s) * 1.05 < fps:
-        warn_of(f"{reel.camera} has {rate:.3g} frames a second, and each is written only once.")
+def _at_rate(track: Track, fps: float) -> list[int]:
+    chosen = sorted(sampled_frames(track.times_ns, fps, None, None).tolist())
+    span_s = int(np.ptp(track.times_ns)) / 1e9
+    if span_s and (rate := (len(track.times_ns) - 1) / span_s) * 1.05 < fps:
+        warn_of(f"{track.camera} has {rate:.3g} frames a second, and each is written only once.")
     return chosen
 
 
@@ -136,7 +141,7 @@ def _chunks(pictures: Pictures) -> Iterator[dict[int, NDArray[Any]]]:
     try:
         for index, picture in pictures:
             chunk[index] = picture
-            if len(chunk) >= min(64, CHUNK_BYTES // picture.nbytes):
+            if len(chunk) >= chunk_length(picture):
                 yield chunk
                 chunk = {}
     except FramefeedError:

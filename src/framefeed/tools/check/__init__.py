@@ -1,1 +1,0 @@
-"""`ff.check`: the faults of a dataset, a recording or a video, as data."""

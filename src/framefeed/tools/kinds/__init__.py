@@ -1,1 +1,0 @@
-"""An adapter for each kind of source that the commands take."""
