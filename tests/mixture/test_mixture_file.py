@@ -11,6 +11,7 @@ import framefeed as ff
 from framefeed.errors import BadValueError, MissingFileError
 from framefeed.mixture.file import read_mixture_file
 from support.mixtures import checked_pass, other  # noqa: F401
+from support.remote import SECRET, isolated, serve  # noqa: F401
 
 TWO = """
 version = 1
@@ -140,6 +141,7 @@ ONE = '[[source]]\nlerobot = "../sets/first"\n'
         ("", r"has no \[\[source\]\] table"),
         (ONE.replace("[[", "[").replace("]]", "]"), "in double brackets"),
         ("version = 2\n" + ONE, "its version is 2, not 1"),
+        ("version = '1'\n" + ONE, "version must be a number, with no quotes"),
         ("sample = 4\n" + ONE, "takes no 'sample'. Did you mean 'samples'"),
         (ONE + "wieght = 1", "source 0: a lerobot source takes no 'wieght'. Did you mean 'weight'"),
         (ONE + "image_transforms = 'x'", "takes no 'image_transforms'"),
@@ -169,6 +171,10 @@ ONE = '[[source]]\nlerobot = "../sets/first"\n'
         (ONE + "augment = {brigthness = 0.1}", "Did you mean 'brightness'"),
         (ONE + "augment = 'openpi'", 'augment must be "lerobot", or a table'),
         (ONE + "episodes = 2020-01-01", "source 0: .*episodes"),
+        (ONE + "cameras = [{key = 'cam', flipp = 1}]", "a camera takes no 'flipp'. Did you mean 'flip'"),
+        (ONE + "cameras = [{flip = 'both'}]", "a camera needs key"),
+        (ONE + "cameras = [{key = 'cam', crop = [1, 2]}]", "crop must be"),
+        (ONE + "episodes = {start = 1}", "must have whole numbers"),
         (ONE + "weight = ", "is not a TOML file that can be used: .*end of document"),
         pytest.param("a = " + "[" * 5000 + "]" * 5000, "nested more than 64 deep", id="deep list"),
         pytest.param("a" + ".a" * 200_000 + " = 1", "nested more than 64 deep", id="deep key"),
@@ -189,3 +195,42 @@ def test_files_that_cannot_be_read(write, home):
             ff.Mixture.from_file(write(TWO, encoding))
     with pytest.raises(BadValueError, match="past the limit of 16 MiB"):
         ff.Mixture.from_file(write(" " * (1 << 24) + TWO))
+
+
+def test_cameras_may_be_tables(write):
+    text = ONE + 'cameras.observation.up = {key = "cam", flip = "vertical", crop = [0, 8, 32, 40]}\n'
+    text += 'cameras.side = "wrist"\n' + ONE + 'cameras = ["wrist", {key = "cam", channels = "bgr"}]'
+    first, second = (each.options["cameras"] for each in read_mixture_file(write(text)).sources)
+    assert first == {
+        "observation.up": ff.Camera("cam", flip="vertical", crop=(0, 8, 32, 40)),
+        "side": "wrist",
+    }
+    assert second == ["wrist", ff.Camera("cam", channels="bgr")]
+
+
+@pytest.mark.parametrize("service", ["http", "s3", "hf"])
+def test_the_paths_in_a_remote_file_count_from_its_url(write, home, serve, service, in_process):
+    write(TWO)
+    (home / "beside.toml").write_text('[[source]]\nlerobot = "sets/first"\n[[source]]\nlerobot = "on/hub"')
+    served = serve(service, home)
+    mixture = ff.open_dataset(served.url("files/mix.toml"), storage_options=served.options)
+    assert np.bincount([source for source, _ in checked_pass(mixture.to_dataloader(16))]).tolist() == [30, 10]
+    file = read_mixture_file(served.url("beside.toml"), served.options)
+    assert [each.location for each in file.sources] == [served.url("sets/first"), "on/hub"]
+    assert SECRET not in repr(file) + repr(mixture) + file.sources[0].name
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('cache_dir = "frames"\n' + ONE, "a remote file cannot set cache_dir"),
+        (ONE + "storage_options = {anon = true}", "a remote file cannot set storage_options"),
+        ('[[source]]\nclips = "~/videos"', "clips names a path on this machine"),
+        ('[[source]]\nclips = "file:///videos"', "clips names a path on this machine"),
+    ],
+)
+def test_a_remote_file_has_no_say_on_this_machine(write, home, serve, text, message):
+    write(text)
+    with pytest.raises(BadValueError, match=message) as raised:
+        ff.open_dataset(serve("http", home / "files").url("mix.toml"))
+    assert raised.value.kind == "bad_mixture" and SECRET not in str(raised.value)

@@ -3,19 +3,27 @@
 import glob
 import inspect
 import os
+import posixpath
 import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+import msgspec
 
 from framefeed.arguments import check_keys
 from framefeed.dataset.dataset import Dataset
 from framefeed.errors import BadTypeError, BadValueError, MissingFileError, StorageError, errors_within
-from framefeed.formats.registry import FORMATS, name_of
+from framefeed.formats.format import Format
+from framefeed.formats.registry import FORMATS, name_of, recognise
 from framefeed.formats.ros.latest import Latest
 from framefeed.pixels.augment import Augment
-from framefeed.storage.urls import is_hub_id, shown, suffix_of
+from framefeed.pixels.camera import Camera
+from framefeed.storage.locations import open_source
+from framefeed.storage.source import Access, SourceFile
+from framefeed.storage.urls import WEB_SCHEMES, is_hub_id, scheme_of, shown, suffix_of
 
 VERSION = 1
 MAX_FILE_BYTES = 1 << 24
@@ -30,7 +38,12 @@ FOR_EACH_SOURCE = (
 )
 _ONLY_IN_PYTHON = ("image_transforms", "episode_filter")
 _AUGMENT_KEYS = tuple(inspect.signature(Augment).parameters)
+# A file from elsewhere must not choose where this machine writes, or where its credentials are sent.
+_ONLY_IN_LOCAL_FILES = ("cache_dir", "storage_options", "token")
+_CAMERA_KEYS = tuple(inspect.signature(Camera).parameters)
 _RANGE_KEYS = ("start", "stop", "step")
+_Weight = Annotated[float, msgspec.Meta(ge=0, lt=1e100)]
+_Bound = Annotated[int, msgspec.Meta(gt=-1 << 24, lt=1 << 24)]
 # tomllib's time grows with the square of a dotted key's length.
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){{{MAX_NESTING}}}""")
 
@@ -91,14 +104,19 @@ class MixtureFile:
         return {"datasets": datasets, "rename": [source.rename for source in self.sources], **own, **given}
 
 
-def read_mixture_file(path: str | os.PathLike[str]) -> MixtureFile:
+def read_mixture_file(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> MixtureFile:
+    """`storage_options` are for a file that is itself in remote storage."""
     if not isinstance(path, str | os.PathLike):
-        raise BadTypeError(f"A mixture's file must be given as a path, not {path!r:.200}.")
-    name = os.path.expanduser(os.fspath(path))
-    content = _parsed(name)
-    folder = os.path.realpath(os.path.dirname(name))
+        raise BadTypeError(f"A mixture's file must be given as a path or a URL, not {path!r:.200}.")
+    home = _Home(os.path.expanduser(os.fspath(path)), Access(storage_options=storage_options))
+    content = _parsed(home.read(), name := home.name)
     with errors_within(name, kind="bad_mixture", file=name):
-        if (version := content.pop("version", VERSION)) != VERSION or isinstance(version, bool):
+        version = _typed(
+            content.pop("version", VERSION), int | float, "version must be a number, with no quotes"
+        )
+        if version != VERSION:
             raise BadValueError(
                 f"its version is {version!r:.80}, not {VERSION}.", remedy="Look for a newer framefeed."
             )
@@ -108,12 +126,12 @@ def read_mixture_file(path: str | os.PathLike[str]) -> MixtureFile:
             raise BadValueError(
                 "it has no [[source]] table.", remedy="Write one for each dataset, in double brackets."
             )
-        options = _options(content, folder)
+        options = _options(content, home)
         shared = {key: options.pop(key) for key in FOR_EACH_SOURCE if key in options}
         sources = []
         for number, table in enumerate(tables):
             with errors_within(f"source {number}"):
-                sources.append(_source(table, shared, folder))
+                sources.append(_source(table, shared, home))
         if 0 < len(lacking := [n for n, each in enumerate(sources) if each.weight is None]) < len(sources):
             raise BadValueError(
                 f"source {lacking[0]} has no weight.", remedy="Give every source one, or none."
@@ -121,18 +139,65 @@ def read_mixture_file(path: str | os.PathLike[str]) -> MixtureFile:
     return MixtureFile(name, options, sources)
 
 
-def _parsed(name: str) -> dict[str, Any]:
-    try:
-        with open(name, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        is_missing = isinstance(error, FileNotFoundError)
-        raise (MissingFileError if is_missing else StorageError)(
-            f"{shown(name)} cannot be read: {getattr(error, 'strerror', error)}.",
-            kind="missing_file" if is_missing else None,
-            file=shown(name),
-            remedy="Give the path of a mixture's TOML file on this machine.",
-        ) from None
+class _Home:
+    """Where a file lies, on this machine or in remote storage. The paths in it count from there."""
+
+    def __init__(self, location: str, access: Access) -> None:
+        self.is_remote = scheme_of(location) not in (None, "file")
+        if scheme_of(location) == "file":
+            location = unquote(urlsplit(location).path)
+        self.name = shown(location) if self.is_remote else location
+        self._location, self._access = location, access
+
+    @property
+    def folder(self) -> str:
+        return os.path.realpath(os.path.dirname(self._location))
+
+    def read(self) -> bytes:
+        """It stops one byte past the limit."""
+        if self.is_remote:
+            return SourceFile(open_source(self._location, self._access)).read(MAX_FILE_BYTES + 1)
+        try:
+            with open(self._location, "rb") as file:
+                return file.read(MAX_FILE_BYTES + 1)
+        except (OSError, ValueError) as error:
+            is_missing = isinstance(error, FileNotFoundError)
+            raise (MissingFileError if is_missing else StorageError)(
+                f"{shown(self.name)} cannot be read: {getattr(error, 'strerror', error)}.",
+                kind="missing_file" if is_missing else None,
+                file=shown(self.name),
+                remedy="Give the path or the URL of a mixture's TOML file.",
+            ) from None
+
+    def path(self, key: str, given: Any) -> str:
+        if not isinstance(given, str) or not given or "\0" in given:
+            raise BadValueError(f"{key} must be a path or a URL, in quotes.")
+        if scheme_of(given) not in (None, "file"):
+            return given
+        is_file_url = given.lower().startswith("file:/")
+        if not self.is_remote:
+            return given if is_file_url else os.path.join(self.folder, os.path.expanduser(given))
+        if is_file_url or given.startswith(("/", "~")):
+            remedy = "Give a URL or a relative path, or copy the file to this machine."
+            raise BadValueError(f"{key} names a path on this machine, but the file is remote.", remedy=remedy)
+        if scheme_of(self._location) in WEB_SCHEMES:  # The query, such as a signature, goes along.
+            url = urlsplit(self._location)
+            return url._replace(path=urljoin(url.path, quote(given))).geturl()
+        scheme, _, place = self._location.partition("://")
+        return f"{scheme}://{posixpath.normpath(f'{place}/../{given}')}"
+
+    def has(self, path: str) -> bool:
+        """Whether anything lies at a path that `path` gave. In remote storage, it must be a dataset."""
+        if not self.is_remote:
+            return os.path.lexists(path)
+        try:
+            recognise(path, {"storage_options": self._access.storage_options})
+        except MissingFileError:
+            return False
+        return True
+
+
+def _parsed(data: bytes, name: str) -> dict[str, Any]:
     try:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is past the limit of {MAX_FILE_BYTES >> 20} MiB")
@@ -159,55 +224,62 @@ def _check_nesting(value: Any, room: int) -> None:
             _check_nesting(each, room - 1)
 
 
-def _source(table: dict[str, Any], shared: Mapping[str, Any], folder: str) -> SourceEntry:
+def _typed(value: Any, kind: Any, rule: str) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise BadValueError(f"{rule}, not {value!r:.200}.") from None
+
+
+def _source(table: dict[str, Any], shared: Mapping[str, Any], home: _Home) -> SourceEntry:
     if len(kinds := [kind for kind in FORMATS if kind in table]) != 1:
         raise BadValueError(
             f"it must have exactly one of {', '.join(FORMATS)}, and has {len(kinds)}.",
             remedy='Say what and where it is, as in lerobot = "path/to/dataset".',
         )
-    (kind,) = kinds
-    taken = {key: each for key, each in FORMATS[kind].parameters.items() if key not in _ONLY_IN_PYTHON}
-    if misplaced := [key for key in ("samples", "size_power", "version") if key in table]:
+    found = FORMATS[kind := kinds[0]]
+    for key in table.keys() & {"samples", "size_power", "version"}:
+        raise BadValueError(f"{key} is the whole mixture's.", remedy="Move it above the first [[source]].")
+    for key in table.keys() & _ONLY_IN_PYTHON:
         raise BadValueError(
-            f"{misplaced[0]} is the whole mixture's.", remedy="Move it above the first [[source]]."
+            f"a source in a file takes no {key!r}.", remedy="A function can be given in Python."
         )
-    check_keys(table, (kind, "weight", "rename", "drop", *taken), f"a {kind} source")
-    for key, parameter in taken.items():
-        if parameter.default is parameter.empty and key not in table:
-            raise BadValueError(f"a {kind} source needs {key}.", remedy="Add it.")
-        if parameter.annotation is bool and not isinstance(table.get(key, False), bool):
-            raise BadValueError(f"{key} must be true or false, with no quotes, not {table[key]!r:.80}.")
-    weight, drop = table.pop("weight", None), table.pop("drop", [])
-    if weight is not None and not (type(weight) in (int, float) and 0 <= weight < 1e100):
-        raise BadValueError(f"weight must be a number from 0, not {weight!r:.80}.")
-    if not (isinstance(drop, list) and all(isinstance(key, str) for key in drop)):
-        raise BadValueError(f"drop must be a list of keys, not {drop!r:.200}.")
+    found.check_options(table, f"a {kind} source", also=(kind, "weight", "rename", "drop"))
+    for key, parameter in found.parameters.items():
+        if parameter.annotation is bool and key in table:
+            _typed(table[key], bool, f"{key} must be true or false, with no quotes")
+    weight = _typed(table.pop("weight", None), _Weight | None, "weight must be a number from 0")
+    drop = _typed(table.pop("drop", []), list[str], "drop must be a list of keys")
     rename = _dotted("rename", table.pop("rename", {}))
     if both := [key for key in drop if key in rename]:
         raise BadValueError(f"both rename and drop name {both[0]!r}.", remedy="Keep it in one of them.")
-    location = _location(kind, table.pop(kind), folder, is_name="root" in table)
-    options = {key: value for key, value in shared.items() if key in taken} | _options(table, folder)
+    given = table.pop(kind)
+    location = _files(kind, given, home) if found.takes_lists else _place(found, given, home, "root" in table)
+    options = {key: value for key, value in shared.items() if key in found.parameters} | _options(table, home)
     return SourceEntry(kind, location, options, rename | dict.fromkeys(drop), weight)
 
 
-def _location(kind: str, given: Any, folder: str, *, is_name: bool) -> str | list[str]:
-    """With a `root`, lerobot's is a name. So is one like a Hub id, unless it is there as a folder."""
-    if not FORMATS[kind].takes_lists:
-        path = _path(kind, given, folder)
-        is_id = FORMATS[kind].takes_hub_ids and is_hub_id(given) and not os.path.lexists(path)
-        if is_id and not is_name and os.path.isdir(os.path.join(given, "meta")):
-            raise BadValueError(
-                f"{given} lies in the working folder, but paths count from the file's own, {folder}.",
-                remedy="Correct it.",
-            )
-        return str(given) if is_name or is_id else path
+def _place(found: Format, given: Any, home: _Home, has_root: bool) -> str:
+    """With a `root`, what is given is a name. So is one like a Hub id, unless it is there as a folder."""
+    path = home.path(found.name, given)
+    is_id = not has_root and found.takes_hub_ids and is_hub_id(given) and not home.has(path)
+    if is_id and os.path.isdir(os.path.join(given, "meta")):
+        raise BadValueError(
+            f"{given} lies in the working folder, but paths count from the file's own, as in {shown(path)}.",
+            remedy="Correct it.",
+        )
+    return str(given) if has_root or is_id else path
+
+
+def _files(kind: str, given: Any, home: _Home) -> str | list[str]:
+    """One path or a list of them, with each pattern replaced by the files on this machine that match it."""
     paths = []
     for each in given if isinstance(given, list) and given else [given]:
-        path = _path(kind, each, folder)
+        path = home.path(kind, each)
         if "://" in path or os.path.lexists(path) or glob.escape(each) == each:
             paths.append(path)
-        elif found := glob.glob(os.path.expanduser(each), root_dir=folder, recursive=True):
-            paths += sorted(os.path.join(folder, match) for match in found)
+        elif found := glob.glob(os.path.expanduser(each), root_dir=home.folder, recursive=True):
+            paths += sorted(os.path.join(home.folder, match) for match in found)
         else:
             raise MissingFileError(
                 f"nothing matches {path}.", kind="missing_file", remedy="Correct the pattern."
@@ -215,23 +287,23 @@ def _location(kind: str, given: Any, folder: str, *, is_name: bool) -> str | lis
     return paths[0] if len(paths) == 1 and isinstance(given, str) else paths
 
 
-def _path(key: str, given: Any, folder: str) -> str:
-    if not isinstance(given, str) or not given or "\0" in given:
-        raise BadValueError(f"{key} must be a path or a URL, in quotes.")
-    is_url = "://" in given or given.startswith("file:/")
-    return given if is_url else os.path.join(folder, os.path.expanduser(given))
-
-
-def _options(table: Mapping[str, Any], folder: str) -> dict[str, Any]:
-    """As Python's arguments. Their classes check the values."""
+def _options(table: Mapping[str, Any], home: _Home) -> dict[str, Any]:
+    """The table as Python's arguments. The datasets' classes check the values."""
     options = dict(table)
     for key, value in table.items():
+        if home.is_remote and key in _ONLY_IN_LOCAL_FILES:
+            remedy = "Give it as an argument or a flag, or copy the file to this machine."
+            raise BadValueError(f"a remote file cannot set {key}.", remedy=remedy)
         if key in ("root", "cache_dir"):
-            options[key] = _path(key, value, folder)
+            options[key] = home.path(key, value)
         elif key == "delta_steps":
             options[key] = {k: _range(k, each) for k, each in _dotted(key, value, _RANGE_KEYS).items()}
-        elif key == "delta_timestamps" or (key in ("image_size", "cameras") and isinstance(value, dict)):
+        elif key == "delta_timestamps" or (key == "image_size" and isinstance(value, dict)):
             options[key] = _dotted(key, value)
+        elif key == "cameras" and isinstance(value, dict):
+            options[key] = {k: _camera(each) for k, each in _dotted(key, value, ["key"]).items()}
+        elif key == "cameras" and isinstance(value, list):
+            options[key] = list(map(_camera, value))
         elif key == "episodes":
             options[key] = _range(key, value)
         elif key == "features":
@@ -265,12 +337,20 @@ def _range(name: str, value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     check_keys(value, _RANGE_KEYS, f"the range for {name!r}")
-    numbers: tuple[Any, ...] = value.get("start", 0), value.get("stop"), value.get("step", 1)
-    if not all(type(each) is int and abs(each) < 1 << 24 for each in numbers) or not numbers[2]:
-        raise BadValueError(
-            f"the range for {name!r} must have whole numbers, as in {{start = 0, stop = 16}}."
-        )
-    return range(*numbers)
+    rule = f"the range for {name!r} must have whole numbers, as in {{start = 0, stop = 16}}"
+    numbers = {"start": 0, "step": 1} | _typed(value, dict[str, _Bound], rule)
+    if "stop" not in numbers or not numbers["step"]:
+        raise BadValueError(f"{rule}.")
+    return range(*(numbers[key] for key in _RANGE_KEYS))
+
+
+def _camera(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    check_keys(value, _CAMERA_KEYS, "a camera")
+    if "key" not in value:
+        raise BadValueError("a camera needs key.", remedy='Write it as {key = "top", flip = "vertical"}.')
+    return Camera(**value)
 
 
 def _latest(value: Any) -> Any:

@@ -124,7 +124,7 @@ class Mixture(Dataset):
 
         They are this class's keyword arguments, and those that all sources should get, such as `array_type`.
         """
-        file = read_mixture_file(path)
+        file = read_mixture_file(path, options.get("storage_options"))
         arguments = file.arguments(**options)
         with errors_within(file.path):
             return cls(**arguments)

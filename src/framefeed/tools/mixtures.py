@@ -99,7 +99,9 @@ class MixtureInspector(Inspector):
     kind = noun = "mixture"
 
     def __init__(self, path: str, options: ReadOptions) -> None:
-        self._file = file = adjusted(read_mixture_file(path), _NOT_FOR_COMMANDS, options)
+        self._file = file = adjusted(
+            read_mixture_file(path, options.get("storage_options")), _NOT_FOR_COMMANDS, options
+        )
         super().__init__(file.path, options)
         self.refuse("A revision", options.revision, "one dataset")
         chosen = file.options.get("cameras") if options.cameras is None else options.cameras
