@@ -100,7 +100,7 @@ class MixtureInspector(Inspector):
 
     def __init__(self, path: str, options: ReadOptions) -> None:
         self._file = file = adjusted(
-            read_mixture_file(path, options.get("storage_options")), _NOT_FOR_COMMANDS, options
+            read_mixture_file(path, options.storage_options), _NOT_FOR_COMMANDS, options
         )
         super().__init__(file.path, options)
         self.refuse("A revision", options.revision, "one dataset")
