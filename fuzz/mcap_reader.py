@@ -30,14 +30,13 @@ with atheris.instrument_imports(include=["framefeed"]):
     import framefeed.formats.ros.episode
     import framefeed.tools.check
 
+from framefeed.codecs.bitstream import HeaderError
 from framefeed.codecs.decoder import CodecError
+from framefeed.codecs.headers import packet_headers, sample_depth
 from framefeed.codecs.raw import gives_depth, is_sound, robot_codec
 from framefeed.codecs.stream import CodecConfig
-from framefeed.formats.ros.headers import read_headers
-from framefeed.formats.ros.labels import VIDEO_CODECS, read_label, video_config
-from framefeed.formats.ros.messages import MessageError, decoder_for
-from framefeed.formats.ros.records import Schema
-from framefeed.formats.ros.sample_depth import sample_depth
+from framefeed.formats.ros.cameras import VIDEO_CODECS, parse_format, video_config
+from framefeed.formats.ros.messages import MessageError, Schema, decoder_for
 from support.pictures import DEPTH, GREY, MOSAIC, RGB, SLICED, still, unit_messages, video
 from support.recordings import (
     CAMERA,
@@ -125,12 +124,12 @@ def read(path):
 
 
 def read_picture(text, data):
-    with suppress(MessageError, CodecError):
-        label = read_label(text, True)
-        config = CodecConfig(label.codec, label.stored.encode(errors="replace"))
-        if label.codec in VIDEO_CODECS:
-            sets = read_headers(label, data)[0].sets_before
-            config, _ = video_config(label, b"", *sample_depth(label.codec, sets, data))
+    with suppress(MessageError, HeaderError, CodecError):
+        form = parse_format(text, True)
+        config = CodecConfig(form.codec, form.stored.encode(errors="replace"))
+        if form.codec in VIDEO_CODECS:
+            sets = packet_headers(form.codec, data)[0].sets_before
+            config, _ = video_config(form, b"", *sample_depth(form.codec, sets, data))
         is_depth = gives_depth(config, data)
         if config.codec not in VIDEO_CODECS:
             is_sound(config, data)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from framefeed.errors import FramefeedError
 from framefeed.formats.registry import FORMATS
 from framefeed.formats.ros.episode import Episode
-from framefeed.formats.ros.latest import Latest
+from framefeed.formats.ros.features import Latest
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
 from framefeed.storage.source import ByteSpan

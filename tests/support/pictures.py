@@ -5,7 +5,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from framefeed.codecs.syntax import obus
+from framefeed.codecs.bitstream import obus
 from support.media import ENCODERS, paint, scheduling_kept
 from support.recordings import CAMERA, Message, image_file, tick_ns, video_messages, write_recording
 

@@ -8,10 +8,10 @@ from itertools import chain
 
 import numpy as np
 import pytest
-from released.test_released import ON_RELEASED, released  # noqa: F401
 
 import framefeed as ff
 from framefeed.video.verifier import HEAD_BYTES
+from released.test_first_release import ON_RELEASED, released  # noqa: F401
 from support.datasets import code, make_dataset
 from support.loading import checked, halve, read, run_script
 from support.media import painted_numbers, write_video

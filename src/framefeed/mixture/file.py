@@ -18,7 +18,7 @@ from framefeed.dataset.dataset import Dataset
 from framefeed.errors import BadTypeError, BadValueError, MissingFileError, StorageError, errors_within
 from framefeed.formats.format import Format
 from framefeed.formats.registry import FORMATS, name_of, recognise
-from framefeed.formats.ros.latest import Latest
+from framefeed.formats.ros.features import Latest
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
 from framefeed.storage.locations import open_source

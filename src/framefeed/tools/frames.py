@@ -18,7 +18,7 @@ from PIL import Image
 from framefeed.arguments import checked_indices
 from framefeed.errors import BadValueError, FramefeedError, StorageError, counted, warn_of
 from framefeed.executor import map_parallel
-from framefeed.formats.ros.sampling import sampled_frames
+from framefeed.formats.ros.clocks import sampled_frames
 from framefeed.inspection.inspector import Inspector
 from framefeed.inspection.report import Progress
 from framefeed.inspection.tracks import Pictures, Track, chunk_length

@@ -25,10 +25,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.headers import Role, header_reader
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.errors import BadValueError
 from framefeed.pixels.picture import Orientation
-from framefeed.video.headers import Role, header_reader
 from framefeed.video.stream import TimedStream
 from framefeed.video.verifier import agree
 

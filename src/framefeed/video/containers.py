@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from framefeed.codecs.headers import sets_sent
 from framefeed.codecs.stream import StreamIndex
 from framefeed.errors import BadValueError
 from framefeed.storage.formats import wrong_file
@@ -12,7 +13,6 @@ from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel, starts_with_box
 from framefeed.video.demux import index_demuxed
-from framefeed.video.headers import sets_sent
 from framefeed.video.mp4 import read_mp4
 from framefeed.video.rebuild import rebuilt_index, scan_track
 from framefeed.video.track import COPY_AGAIN, ContainerError, build_index

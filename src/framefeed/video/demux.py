@@ -11,13 +11,13 @@ import av
 import numpy as np
 
 from framefeed.codecs.decoder import CodecError
+from framefeed.codecs.headers import READ_CODECS, Role
 from framefeed.codecs.stream import CodecConfig, StreamIndex, Transport
 from framefeed.engine.decode import shown_pictures
 from framefeed.executor import check_stop
 from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, Orientation
 from framefeed.storage.source import Source, SourceFile
 from framefeed.video.framing import Framing
-from framefeed.video.headers import READ_CODECS, Role
 from framefeed.video.rebuild import Scan, rebuilt_index
 from framefeed.video.retime import NO_TIME
 from framefeed.video.track import (

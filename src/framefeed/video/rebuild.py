@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.bitstream import with_parameter_sets
+from framefeed.codecs.headers import NO_POSITION, NalReader, Role, header_reader
 from framefeed.codecs.stream import CodecConfig, StreamIndex
 from framefeed.executor import check_stop
 from framefeed.pixels.convert import plane_view
 from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer, Source
-from framefeed.video.headers import NO_POSITION, NalReader, Role, header_reader
 from framefeed.video.retime import NO_TIME, rising_times
 from framefeed.video.track import ContainerError, Track, build_index, check_limits, packets_of, pictures_of
 
@@ -59,7 +59,7 @@ class Scan:
             self._changed.update(
                 name for name in reader.sent if reader.sets[name] != self._configured.get(name)
             )
-            if header[0] <= Role.ENTRY and self._changed.difference(reader.sent):
+            if header[0] in (Role.KEY, Role.OPEN_KEY, Role.ENTRY) and self._changed.difference(reader.sent):
                 self.own_configs[len(self.rows) // 2] = self._with_sets(reader)
             self._lone_fields = (self._lone_fields + 1) * reader.is_lone_field
             if self._lone_fields > 3:

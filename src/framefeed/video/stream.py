@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.headers import sets_sent
 from framefeed.codecs.stream import RENUMBERED, Gop, Packets, Places, ReindexedError, Stream
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel
 from framefeed.video.containers import starts_right
-from framefeed.video.headers import sets_sent
 from framefeed.video.indexing import stored_verified_index
 from framefeed.video.transport import stream_bytes
 from framefeed.video.verifier import HEAD_BYTES, FalseClaimError, IndexVerifier

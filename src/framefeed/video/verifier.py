@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.headers import NO_POSITION, Header, HeaderReader, Role, header_reader, sort_keys
 from framefeed.codecs.stream import StreamIndex
 from framefeed.executor import CancellableLock
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Buffer
-from framefeed.video.headers import NO_POSITION, Header, HeaderReader, Role, header_reader, sort_keys
 
 # An index that shows a picture further than this from its packet's place is not believed.
 MAX_SHIFT = 64
@@ -230,7 +230,7 @@ def starts_as_claimed(index: StreamIndex, read_head: Callable[[int, int], Buffer
     reader = header_reader(index.configs[0])
     for packet, is_flagged in enumerate(flags if flags[-1] else flags[:-1]):
         role, _ = reader.read(read_head(packet, HEAD_BYTES))
-        if role >= _HIDDEN:
+        if role in (_HIDDEN, _UNKNOWN):
             role, _ = reader.read(read_head(packet, int(index.sizes[packet])))
         if role is not _UNKNOWN and (role > _OPEN_KEY if is_flagged else role is not Role.INTER):
             return False

@@ -12,7 +12,7 @@ import yaml
 import zstandard
 
 import framefeed as ff
-from framefeed.formats.ros.bags import MAX_DESCRIPTION_BYTES, is_bag
+from framefeed.formats.ros.bags import MAX_METADATA_BYTES, is_bag
 from framefeed.storage.locations import open_folder
 from framefeed.storage.source import Access
 from support.media import painted_numbers
@@ -162,7 +162,7 @@ def test_a_description_as_users_save_it(bag, saved):
         ("a:\n\t- b", "not YAML"),
         ("[" * 40 + "]" * 40, "nests past the limit"),
         ("[" * 100_000, "nest"),
-        ("#" * (MAX_DESCRIPTION_BYTES + 1), "past the limit"),
+        ("#" * (MAX_METADATA_BYTES + 1), "past the limit"),
         (bag_description(["old_0.mcap"]), "lists none of the files"),
         (bag_description(["bag_0.mcap"]), "does not list bag_1.mcap, bag_2.mcap, which is read"),
     ],

@@ -11,7 +11,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.formats.ros import stream
-from framefeed.formats.ros.chain import Fault
+from framefeed.formats.ros.gops import Fault
 from support.media import decode_from_start, to_rgb
 from support.recordings import CAMERA, encode, numbers, painted_packets, video_messages, write_recording
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import framefeed as ff
 from framefeed.formats.ros import container
-from framefeed.formats.ros import frames as frames_module
-from framefeed.formats.ros.sampling import sampled_frames
+from framefeed.formats.ros import episode as frames_module
+from framefeed.formats.ros.clocks import sampled_frames
 from support.media import paint, painted_numbers
 from support.recordings import (
     CAMERA,
@@ -58,7 +58,7 @@ def test_topics_and_timestamps(run):
 
 
 def test_timestamps_read_no_chunk(long, monkeypatch):
-    monkeypatch.setattr(container, "unpacked", None)
+    monkeypatch.setattr("framefeed.formats.ros.mcap.file.unpacked", None)
     episode = ff.Episode(long)
     assert len(episode.timestamps(CAMERA)) == 3000
     assert episode.counters.bytes_read < 3000 * 16 + 20_000 < long.stat().st_size / 10
@@ -144,7 +144,7 @@ def test_a_gop_longer_than_the_frames_in_hand_is_decoded_once(tmp_path, monkeypa
 
 
 def test_chunks_that_each_span_the_whole_time_are_not_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(container, "KEPT_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(container, "CACHED_CHUNK_BYTES", 1 << 20)
     monkeypatch.setattr(container, "_chunks", container.ProcessLocal(container._chunks._factory))
     order = [step * 200 + chunk for chunk in range(200) for step in range(2)]
     fields = {"width": 192, "height": 128, "step": 576, "encoding": "rgb8"}

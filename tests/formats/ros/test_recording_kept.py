@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.formats.ros import container, messages
-from framefeed.formats.ros import scan_cache as keeping
+from framefeed.formats.ros import container, messages, scan_cache
 from framefeed.storage import kept, versions
 from support.media import painted_numbers
 from support.pictures import SLICED, unit_messages
@@ -51,7 +50,7 @@ def outcome(paths, **options):
 
 
 def records(tmp_path):
-    return sorted((tmp_path / "cache/indexes" / keeping.FOLDER).iterdir())
+    return sorted((tmp_path / "cache/indexes" / scan_cache.FOLDER).iterdir())
 
 
 def lossy():
@@ -78,9 +77,9 @@ def test_a_second_opening_gives_the_same_items_gaps_and_warnings(tmp_path, monke
     if is_cut:
         os.truncate(path, path.stat().st_size * 2 // 3)
     fresh, read = outcome(path)
-    monkeypatch.setattr(container, "ScannedLayout", None)
-    monkeypatch.setattr(container, "IndexedLayout", None)
-    monkeypatch.setattr("framefeed.formats.ros.stream.read_headers", None)
+    monkeypatch.setattr("framefeed.formats.ros.mcap.file.scanned_index", None)
+    monkeypatch.setattr("framefeed.formats.ros.mcap.file.Summary", None)
+    monkeypatch.setattr("framefeed.formats.ros.gops.packet_headers", None)
     again, read_again = outcome(path)
     assert again == fresh and read_again < read
     assert fresh[-1] or (case, is_cut) == ("one unit a message", False)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import framefeed as ff
-from framefeed.formats.ros.latest import latest_at
+from framefeed.formats.ros.clocks import latest_at
 from support.media import painted_numbers
 from support.recordings import (
     CAMERA,

@@ -13,8 +13,7 @@ from mcap.reader import make_reader
 from PIL import Image
 
 import framefeed as ff
-from framefeed.formats.ros.messages import MessageError, decoder_for
-from framefeed.formats.ros.records import Schema
+from framefeed.formats.ros.messages import MessageError, Schema, decoder_for
 from support.media import paint
 from support.recordings import (
     CAMERA,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.formats.ros.sample_depth import sample_depth
+from framefeed.codecs.headers import sample_depth
 from support.pictures import DEPTH, GREY, MOSAIC, RGB, raw, still, video, write_pictures
 from support.recordings import CAMERA, image_file
 

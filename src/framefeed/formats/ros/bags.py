@@ -1,4 +1,4 @@
-"""Which files make a recording: one MCAP file, or the splits of a rosbag2 folder in their order.
+"""Which files make a recording: one file, or the splits of a rosbag2 folder in their order.
 
 Note [The files of a bag]
 rosbag2 writes metadata.yaml only when it stops cleanly, and users rename, decompress and convert the files
@@ -22,18 +22,21 @@ from framefeed.errors import (
     StorageError,
 )
 from framefeed.executor import map_parallel
-from framefeed.formats.ros.container import WANTED
-from framefeed.formats.ros.records import MAGIC
-from framefeed.formats.ros.scan_cache import load_record, save_record
+from framefeed.formats.ros.container import Container, FileIndex
+from framefeed.formats.ros.mcap.file import McapFile
+from framefeed.formats.ros.scan_cache import key_of, load_record, save_record
 from framefeed.storage import formats
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SourceFile
 
-DESCRIPTION = "metadata.yaml"
-MAX_DESCRIPTION_BYTES = 1 << 22
-MAX_DESCRIPTION_DEPTH = 32
+CONTAINERS: tuple[type[Container], ...] = (McapFile,)
+"""The formats that a recording's files may have."""
+WANTED = "an MCAP recording"
+METADATA = "metadata.yaml"
+MAX_METADATA_BYTES = 1 << 22
+MAX_METADATA_DEPTH = 32
 _TOP_KEY = "rosbag2_bagfile_information"
-_PART = re.compile(r"([^.].*?)\.(?:mcap|db3)(?:\.zstd?)?", re.IGNORECASE | re.DOTALL)
+_SPLIT = re.compile(r"([^.].*?)\.(?:mcap|db3)(?:\.zstd?)?", re.IGNORECASE | re.DOTALL)
 _TIME = r"\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d"
 _COUNTED_FIRST = re.compile(rf"(?P<number>\d{{1,9}})_(?P<series>.*)_{_TIME}", re.DOTALL)
 _COUNTED_LAST = re.compile(r"(?P<series>.*)_(?P<number>\d{1,9})", re.DOTALL)
@@ -44,7 +47,7 @@ _ONE_OR_A_LIST = (
 )
 
 
-class Parts(NamedTuple):
+class BagFiles(NamedTuple):
     """A recording's files, in order."""
 
     name: str
@@ -52,51 +55,87 @@ class Parts(NamedTuple):
     is_folder: bool = False
     is_guess: bool = False
     """Whether only their numbering says that they belong together."""
-    doubts: tuple[FramefeedError, ...] = ()
+    warnings: tuple[FramefeedError, ...] = ()
     """What to warn of."""
 
 
-class _Description(NamedTuple):
+class _Metadata(NamedTuple):
     names: list[str]
     compresses_messages: bool = False
     fault: str = ""
     """Why it cannot be used."""
 
 
-def find_parts(location: Location, access: Access) -> Parts:
+def find_files(location: Location, access: Access) -> BagFiles:
     """Thread-safe. It reads no more of a file than its first bytes."""
     source = None
     try:
         source = open_source(location, access)
         # A web server may answer for a folder with a page of its own.
-        if not source.is_remote or SourceFile(source).read(len(MAGIC)) == MAGIC:
-            return Parts(source.name, [source])
+        if not source.is_remote or _container_of(_head(source)):
+            return BagFiles(source.name, [source])
     except FramefeedError as error:
         if error.kind in ("unreachable", "unreadable"):
             raise
     folder = None if isinstance(location, ByteSpan) else _folder(location, access)
-    if folder and (parts := _parts_of_bag(folder)):
-        return parts
+    if folder and (files := _files_of_bag(folder)):
+        return files
     if source is None and folder:
         _refuse_nested(folder)
         if not folder.is_remote and os.path.isdir(folder.name):
             raise formats.wrong_folder(folder, WANTED, StorageError) or _no_recording(folder)
     source = source or formats.open_file(location, access, WANTED)
-    return Parts(source.name, [source])
+    return BagFiles(source.name, [source])
+
+
+def open_container(source: Source, recording: str) -> Container:
+    """`recording` is the name of the file, or of the folder that it is a part of."""
+    record = load_record("layout", key := key_of(source))
+    # A stored index spares a remote file its first read. A local one needs it to tell rewrite from chmod.
+    container = _container_named(source.name) if record and source.is_remote else None
+    container = container or _container_of(head := _head(source))
+    if container is None:
+        raise _no_container(source, head)
+    return container(source, recording, key, record and FileIndex.of_record(record))
+
+
+def _head(source: Source) -> bytes:
+    return SourceFile(source).read(max(len(each.MAGIC) for each in CONTAINERS))
+
+
+def _container_of(head: bytes) -> type[Container] | None:
+    return next((each for each in CONTAINERS if head.startswith(each.MAGIC)), None)
+
+
+def _container_named(name: str) -> type[Container] | None:
+    return next((each for each in CONTAINERS if name.lower().endswith(each.SUFFIX)), None)
+
+
+def _no_container(source: Source, head: bytes) -> FramefeedError:
+    for each in CONTAINERS:
+        if each.MAGIC.startswith(head):
+            cause = "it is cut off within its first bytes" if head else "it is empty"
+            return each.refusal(source.name, cause, "cut_short", "Copy the file again.")
+        if head.startswith(each.MAGIC[:5]):
+            cause = f"it begins with {head!r}, so it is of another version, or was copied as text"
+            remedy = f"Give a file that begins with {each.MAGIC!r}, byte for byte."
+            return each.refusal(source.name, cause, "unsupported", remedy)
+    cause, remedy = "it does not begin as an MCAP file does", "Give the path of an .mcap file."
+    return formats.wrong_file(source, WANTED) or McapFile.refusal(source.name, cause, "wrong_format", remedy)
 
 
 def is_bag(folder: Folder) -> bool:
     """Whether it is for `ff.Episode` to read, or to refuse as a ROS 2 bag of another kind."""
     if _names_by_stem(_listing(folder) or []):
         return True
-    description = _description(folder)
-    return bool(description and description.names)
+    metadata = _metadata(folder)
+    return bool(metadata and metadata.names)
 
 
 def _folder(location: Any, access: Access) -> Folder | None:
     with suppress(BadValueError):
         folder = open_folder(location, access)
-        return None if folder.is_remote and _PART.fullmatch(folder.name.rpartition("/")[2]) else folder
+        return None if folder.is_remote and _SPLIT.fullmatch(folder.name.rpartition("/")[2]) else folder
     return None
 
 
@@ -107,19 +146,19 @@ def _listing(folder: Folder) -> list[str] | None:
 
 
 def _stem(name: str) -> str:
-    return found[1] if (found := _PART.fullmatch(name)) else name
+    return found[1] if (found := _SPLIT.fullmatch(name)) else name
 
 
-def _is_plain(name: str) -> bool:
-    return name.lower().endswith(".mcap")
+def _is_readable(name: str) -> bool:
+    return name.lower().endswith(tuple(each.SUFFIX for each in CONTAINERS))
 
 
 def _names_by_stem(listing: list[str]) -> dict[str, str]:
     """A file that was decompressed or converted takes the place of its original."""
-    return {_stem(name): name for name in sorted(sorted(listing), key=_is_plain) if _PART.fullmatch(name)}
+    return {_stem(name): name for name in sorted(sorted(listing), key=_is_readable) if _SPLIT.fullmatch(name)}
 
 
-def _counted(stem: str) -> tuple[str | None, int]:
+def _series_and_number(stem: str) -> tuple[str | None, int]:
     """The series that a name belongs to, if any, and its number in it."""
     if found := _COUNTED_FIRST.fullmatch(stem):
         return f"/{found['series']}", int(found["number"])
@@ -129,51 +168,53 @@ def _counted(stem: str) -> tuple[str | None, int]:
 
 def _series_of(stems: list[str]) -> str | None:
     """The one series that they are all in, each with a number of its own."""
-    counted = set(map(_counted, stems))
+    counted = set(map(_series_and_number, stems))
     series = {each[0] for each in counted}
     return series.pop() if len(series) == 1 and len(counted) == len(stems) else None
 
 
-def _parts_of_bag(folder: Folder) -> Parts | None:
+def _files_of_bag(folder: Folder) -> BagFiles | None:
     """None if nothing in it is a bag's. See Note [The files of a bag]."""
     listing = _listing(folder)
-    description = _description(folder) if listing is None or DESCRIPTION in listing else None
-    listed = {_stem(name): name for name in description.names} if description else {}
+    metadata = _metadata(folder) if listing is None or METADATA in listing else None
+    listed = {_stem(name): name for name in metadata.names} if metadata else {}
     present = _names_by_stem(listing or [])
     if listing is None:
-        if description and description.fault:
-            raise _stale(folder, f"{description.fault}, and the folder cannot be listed")
-        present = listed | _guessed(folder, list(listed))
-    if not any(map(_is_plain, present.values())) or (description and description.compresses_messages):
+        if metadata and metadata.fault:
+            raise _bad_metadata(folder, f"{metadata.fault}, and the folder cannot be listed")
+        present = listed | _guessed(folder, listed)
+    if not any(map(_is_readable, present.values())) or (metadata and metadata.compresses_messages):
         if not listed:
             return None
         raise formats.wrong_folder(folder, WANTED, StorageError) or _missing(folder, *listed.values())
-    is_described = not listed.keys().isdisjoint(present)
-    stems, doubts = _described(folder, listed, present) if is_described else (list(present), [])
-    if listing is None and not description:
-        doubts.append(_stale(folder, "it is missing, so the splits are read as far as their numbers go on"))
-    elif description and not is_described:
-        cause = description.fault or "it lists none of the files that are there"
-        doubts.append(_stale(folder, f"{cause}, so the files' names give their order"))
+    is_listed = not listed.keys().isdisjoint(present)
+    stems, warnings = _listed_splits(folder, listed, present) if is_listed else (list(present), [])
+    if listing is None and not metadata:
+        warnings.append(
+            _bad_metadata(folder, "it is missing, so the splits are read as far as their numbers go on")
+        )
+    elif metadata and not is_listed:
+        cause = metadata.fault or "it lists none of the files that are there"
+        warnings.append(_bad_metadata(folder, f"{cause}, so the files' names give their order"))
     if (series := _series_of(stems)) is not None:
-        stems.sort(key=_counted)
+        stems.sort(key=_series_and_number)
         for before, after in pairwise(stems):
-            if _counted(after)[1] - _counted(before)[1] > 1:
-                raise _hole(folder, present[before], present[after])
-    elif len(stems) > 1 and not is_described:
+            if _series_and_number(after)[1] - _series_and_number(before)[1] > 1:
+                raise _missing_split(folder, present[before], present[after])
+    elif len(stems) > 1 and not is_listed:
         raise separate_recordings(folder.name, len(stems), "their names are not those of one bag's splits")
     is_named_so = series is not None and (series[:1] == "/" or series == folder.name.rpartition("/")[2])
-    if not (is_described or is_named_so):
+    if not (is_listed or is_named_so):
         _refuse_nested(folder)
     width = folder.open_width() if folder.is_remote else 1
     sources = map_parallel("splits", width, folder.open, [present[stem] for stem in stems])
-    return Parts(folder.name, sources, True, not (is_described or is_named_so), tuple(doubts))
+    return BagFiles(folder.name, sources, True, not (is_listed or is_named_so), tuple(warnings))
 
 
 def _refuse_nested(folder: Folder) -> None:
     with suppress(CannotListError, AccessDeniedError, MissingFileError):
-        names = [name for name in folder.first_files() if "/" in name and _is_plain(name)]
-        if nested := [name for name in names if _PART.fullmatch(name.rpartition("/")[2])]:
+        names = [name for name in folder.first_files() if "/" in name and _is_readable(name)]
+        if nested := [name for name in names if _SPLIT.fullmatch(name.rpartition("/")[2])]:
             raise StorageError(
                 f"{folder.name} is no single recording: it has some in subfolders, such as {min(nested)}.",
                 kind="wrong_format",
@@ -182,56 +223,65 @@ def _refuse_nested(folder: Folder) -> None:
             )
 
 
-def _guessed(folder: Folder, listed: list[str]) -> dict[str, str]:
+def _guessed(folder: Folder, listed: dict[str, str]) -> dict[str, str]:
     """In a folder that cannot be listed, the splits that follow these, or all from the first."""
     series, first = folder.name.rpartition("/")[2], 0
     if listed:
-        series, first = _series_of(listed) or "/", max(_counted(stem)[1] for stem in listed) + 1
+        series, first = (
+            _series_of(list(listed)) or "/",
+            max(_series_and_number(stem)[1] for stem in listed) + 1,
+        )
+    suffix = next(
+        (each.SUFFIX for each in CONTAINERS if any(each.SUFFIX in n for n in listed.values())),
+        McapFile.SUFFIX,
+    )
     names: dict[str, str] = {}
     with suppress(MissingFileError, AccessDeniedError):
         for stem in () if series[:1] == "/" else (f"{series}_{number}" for number in count(first)):
-            if SourceFile(folder.open(f"{stem}.mcap")).read(len(MAGIC)) != MAGIC:
+            if not _container_of(_head(folder.open(f"{stem}{suffix}"))):
                 break
-            names[stem] = f"{stem}.mcap"
+            names[stem] = f"{stem}{suffix}"
     return names
 
 
-def _described(
+def _listed_splits(
     folder: Folder, listed: dict[str, str], present: dict[str, str]
 ) -> tuple[list[str], list[FramefeedError]]:
     """The listed files, and any others of their series."""
     if missing := [name for stem, name in listed.items() if stem not in present]:
         raise _missing(folder, *missing)
-    series, numbers = _series_of(list(listed)), {_counted(stem)[1] for stem in listed}
+    series, numbers = _series_of(list(listed)), {_series_and_number(stem)[1] for stem in listed}
     unlisted = [stem for stem in present if stem not in listed]
     more = [
         stem
         for stem in unlisted
-        if series is not None and _counted(stem)[0] == series and _counted(stem)[1] not in numbers
+        if series is not None
+        and _series_and_number(stem)[0] == series
+        and _series_and_number(stem)[1] not in numbers
     ]
-    doubts = []
+    warnings = []
     for stems, fate in (more, "read in turn"), (sorted({*unlisted} - {*more}), "left out, being no split"):
         if stems:
             names = ", ".join(present[stem] for stem in stems)
-            doubts.append(_stale(folder, f"it does not list {names:.400}, which is {fate}"))
-    return [*listed, *more], doubts
+            warnings.append(_bad_metadata(folder, f"it does not list {names:.400}, which is {fate}"))
+    return [*listed, *more], warnings
 
 
-def _stale(folder: Folder, cause: str) -> FramefeedError:
-    name = f"{folder.name}/{DESCRIPTION}"
+def _bad_metadata(folder: Folder, cause: str) -> FramefeedError:
+    name = f"{folder.name}/{METADATA}"
     return BadValueError(f"{name}: {cause}.", kind="bad_metadata", file=name, remedy=_REINDEX)
 
 
 def _missing(folder: Folder, *names: str) -> FramefeedError:
     return MissingFileError(
-        f"{folder.name} lacks {', '.join(names):.400}, which its {DESCRIPTION} lists.",
+        f"{folder.name} lacks {', '.join(names):.400}, which its {METADATA} lists.",
         kind="missing_file",
         file=f"{folder.name}/{names[0]}",
-        remedy=f"Restore it. If it was removed on purpose, take it out of {DESCRIPTION}.",
+        remedy=f"Restore it. If it was removed on purpose, take it out of {METADATA}.",
     )
 
 
-def _hole(folder: Folder, before: str, after: str) -> FramefeedError:
+def _missing_split(folder: Folder, before: str, after: str) -> FramefeedError:
     return MissingFileError(
         f"{folder.name} lacks the split between {before} and {after}.",
         kind="missing_file",
@@ -242,7 +292,7 @@ def _hole(folder: Folder, before: str, after: str) -> FramefeedError:
 
 def separate_recordings(name: str, count: int, cause: str) -> FramefeedError:
     return StorageError(
-        f"{name} cannot be read as one recording: it holds {count} files, no {DESCRIPTION} lists them, "
+        f"{name} cannot be read as one recording: it holds {count} files, no {METADATA} lists them, "
         f"and {cause}.",
         kind="wrong_format",
         file=name,
@@ -252,33 +302,33 @@ def separate_recordings(name: str, count: int, cause: str) -> FramefeedError:
 
 def _no_recording(folder: Folder) -> FramefeedError:
     return StorageError(
-        f"{folder.name} is a folder with no .mcap file and no bag's {DESCRIPTION}.",
+        f"{folder.name} is a folder with no .mcap file and no bag's {METADATA}.",
         kind="not_a_file",
         file=folder.name,
         remedy="Give an .mcap file or a rosbag2 folder. Others are for ff.LeRobotDataset or ff.ClipDataset.",
     )
 
 
-def _description(folder: Folder) -> _Description | None:
+def _metadata(folder: Folder) -> _Metadata | None:
     try:
-        source = folder.open(DESCRIPTION)
+        source = folder.open(METADATA)
     except StorageError as error:
         # Where listing is denied, so is a look at a file that is not there.
         if error.kind in ("missing_file", "access_denied", "not_a_file", "unsupported"):
             return None
         raise
-    if source.size > MAX_DESCRIPTION_BYTES:
-        return _Description([], fault=f"it is past the limit of {MAX_DESCRIPTION_BYTES} bytes")
+    if source.size > MAX_METADATA_BYTES:
+        return _Metadata([], fault=f"it is past the limit of {MAX_METADATA_BYTES} bytes")
     # With its topics' QoS profiles, parsing it takes longer than opening all the kept scans of its files.
     key = hashlib.sha256(data := SourceFile(source).read()).hexdigest()
     if record := load_record("description", key):
-        return _Description(**record.header)
-    description = _parsed(data)
-    save_record("description", key, description._asdict(), [], folder.name)
-    return description
+        return _Metadata(**record.header)
+    metadata = _parsed(data)
+    save_record("description", key, metadata._asdict(), [], folder.name)
+    return metadata
 
 
-def _parsed(data: bytes) -> _Description:
+def _parsed(data: bytes) -> _Metadata:
     import yaml
 
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # Every value is text, a list or a dict.
@@ -287,16 +337,16 @@ def _parsed(data: bytes) -> _Description:
             isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             for event in yaml.parse(data, loader)
         )
-        if any(depth > MAX_DESCRIPTION_DEPTH for depth in accumulate(steps)):
-            return _Description([], fault=f"it nests past the limit of {MAX_DESCRIPTION_DEPTH} levels")
+        if any(depth > MAX_METADATA_DEPTH for depth in accumulate(steps)):
+            return _Metadata([], fault=f"it nests past the limit of {MAX_METADATA_DEPTH} levels")
         whole = yaml.load(data, loader)
     except yaml.YAMLError as error:
-        return _Description([], fault=f"it is not YAML ({' '.join(str(error).split()):.200})")
+        return _Metadata([], fault=f"it is not YAML ({' '.join(str(error).split()):.200})")
     said = whole.get(_TOP_KEY) if isinstance(whole, dict) else None
     paths = said.get("relative_file_paths") if isinstance(said, dict) else None
     if not (said and paths and isinstance(paths, list) and all(isinstance(path, str) for path in paths)):
-        return _Description([], fault=f"it has no list of relative_file_paths under {_TOP_KEY}")
+        return _Metadata([], fault=f"it has no list of relative_file_paths under {_TOP_KEY}")
     # Up to version 3, each path begins with the name that the folder had.
     names = [re.split(r"[/\\]", path)[-1] for path in paths]
     mode = said.get("compression_mode")
-    return _Description(names, isinstance(mode, str) and mode.lower() == "message")
+    return _Metadata(names, isinstance(mode, str) and mode.lower() == "message")

@@ -1,4 +1,15 @@
-"""The message types that carry pictures, and the packet inside each."""
+"""The message types that carry pictures, the packet inside each, and what its `format` says of it.
+
+A picture means the same whether it is raw, compressed or video.
+
+Note [Formats]
+ROS writes "ORIGINAL; CODEC compressed [STORED]". ORIGINAL is the raw image's encoding. STORED is that of the
+array that OpenCV compressed, where it was converted first. OpenCV takes any array for BGR, so after an RGB
+one the file has red and blue exchanged, and ROS's subscriber exchanges them back.
+
+ffmpeg_image_transport writes "CODEC;FFMPEG'S FORMAT;STORED;ORIGINAL". It puts an image of one channel, such
+as a Bayer mosaic, into the luma plane as it is.
+"""
 
 import base64
 import re
@@ -7,11 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.codecs.encodings import RAW, is_deep_colour, packed_size, raw_config
+from framefeed.codecs.encodings import RAW, is_deep_colour, is_encoding, is_measure, packed_size, raw_config
 from framefeed.codecs.images import deep_channels
-from framefeed.codecs.raw import STILL
+from framefeed.codecs.raw import COMPRESSED_DEPTH, LUMA, MOSAIC, STILL, recast_config
 from framefeed.codecs.stream import CodecConfig
-from framefeed.formats.ros.labels import DEEP_COLOUR, VIDEO_CODECS, Doubt, Label, read_label
 from framefeed.formats.ros.messages import MessageError, UnsupportedError, field, optional_field, whole_field
 from framefeed.storage.source import Buffer
 
@@ -28,10 +38,133 @@ _TYPES = {
 }
 
 
+# Formats name a codec or an encoder, as in "h265", "libx264" or "hevc_nvenc", and some a size, as 3264x2448.
+_CODEC_MARKS = {
+    "h264": r"(?<!\d)(?<!\dx)264(?!\d|x\d)|\bavc[13]?\b",
+    "hevc": r"(?<!\d)(?<!\dx)265(?!\d|x\d)|hevc|\b(hvc1|hev1)\b",
+    "vp9": r"vp0?9",
+    "av1": r"av0?1",
+}
+VIDEO_CODECS = tuple(_CODEC_MARKS)
+_GREY = ("mono8", "8uc1")
+
+
+class Caveat(NamedTuple):
+    """Why frames that are given may not be all that the camera saw. It earns a warning."""
+
+    kind: str
+    cause: str
+    remedy: str
+
+
+_DEEP_COLOUR = Caveat(
+    "narrowed",
+    "its colour has more than 8 bits, and frames keep the top 8",
+    "If the low bits matter, record it with 8 bits and the gain that you want.",
+)
+_DEEP_VIDEO = Caveat(
+    "narrowed",
+    "its video has more than 8 bits of colour, of which uint8 frames and datasets keep the top 8",
+    'Episode.video().frames_at_indices(..., dtype="uint16") gives them all.',
+)
+_LOOK = "Look at a frame. If it is wrong, rewrite the recording with another format."
+_RECORD_RAW = "If that matters, record the raw images."
+_RECORD_DEPTH = "Record depth raw, as compressedDepth, as 16-bit PNG or as grey video of 10 bits or more."
+
+
+class ImageFormat(NamedTuple):
+    """A `format`, parsed."""
+
+    codec: str
+    stored: str = ""
+    """The samples' encoding in lower case, where the file or the stream cannot tell it."""
+    is_in_luma: bool = False
+    """Whether the writer put those samples in the luma plane of colour video, as they are."""
+    caveat: Caveat | None = None
+
+
+@lru_cache(maxsize=64)
+def parse_format(text: str, may_be_still: bool) -> ImageFormat:
+    name = text.lower()
+    original = _first_encoding(name)
+    if "compresseddepth" in name:
+        caveat = None if is_measure(original) else _ambiguous(text, "names no unit, so it counts as 16UC1")
+        return ImageFormat(COMPRESSED_DEPTH, f"{original} {name}", caveat=caveat)
+    if codec := next((codec for codec, mark in _CODEC_MARKS.items() if re.search(mark, name)), None):
+        return _video_format(text, codec)
+    if not (may_be_still or "jpeg" in name):
+        raise UnsupportedError(f"its format, {text!r}, is none of H.264, H.265, VP9 and AV1")
+    said = _first_encoding(name.partition(" compressed")[2])
+    stored, caveat = _stored(text, original, said)
+    if said.startswith("rgb"):
+        cause = "says that red and blue are exchanged, so they are put back, as in ROS. Some writers err here"
+        caveat = _ambiguous(text, cause)
+    elif stored.startswith("rgb") and "tiff compressed" not in name:
+        # ROS compresses TIFF unconverted. Other writers may mean by "rgb8" only that it is in colour.
+        cause = "lacks the order of its channels. They are given as stored; ROS would exchange red and blue"
+        stored, caveat = "", _ambiguous(text, cause) if "compressed" in name else caveat
+    return ImageFormat(STILL, stored, caveat=caveat)
+
+
+def _video_format(text: str, codec: str) -> ImageFormat:
+    name = text.lower()
+    parts = [part.strip() for part in name.split(";")]
+    if len(parts) > 2 and is_encoding(parts[2]):
+        stored, caveat = _stored(text, parts[-1], parts[2])
+        has_one_channel = stored in _GREY or stored.startswith("bayer")
+        return ImageFormat(codec, stored, has_one_channel and parts[1] in ("nv12", "yuv420p"), caveat)
+    stored, caveat = _stored(text, _first_encoding(name), _first_encoding(name.partition(" compressed")[2]))
+    return ImageFormat(codec, stored, caveat=caveat)
+
+
+def _first_encoding(name: str) -> str:
+    return next(filter(is_encoding, re.findall(r"\w+", name, re.ASCII)), "")
+
+
+def _ambiguous(text: str, cause: str) -> Caveat:
+    return Caveat("ambiguous_format", f"its format, {text!r}, {cause}", _LOOK)
+
+
+def _stored(text: str, original: str, converted: str) -> tuple[str, Caveat | None]:
+    """What the samples must be, and what the recorder lost on the way to them."""
+    stored = converted or original
+    if is_measure(original) and (original != "mono16" or is_measure(stored)):
+        return original, None  # Depth is of no use in fewer bits, whereas a grey picture is.
+    if original == "mono16" or (stored in _GREY and original not in ("", *_GREY)):
+        lost = "the low bits" if original == "mono16" else "the colour"
+        cause = f"its format, {text!r}, says that the recorder dropped {lost}"
+        return stored, Caveat("narrowed", cause, _RECORD_RAW)
+    return stored, _DEEP_COLOUR if is_deep_colour(original) else None
+
+
+@lru_cache(maxsize=64)
+def video_config(
+    form: ImageFormat, sets: bytes, is_grey: bool, bits: int
+) -> tuple[CodecConfig, Caveat | None]:
+    """How to decode from a keyframe that has these parameter sets, and such samples."""
+    config, stored = CodecConfig(form.codec, sets), form.stored
+    caveat = form.caveat or (_DEEP_VIDEO if bits > 8 else None)
+    is_in_luma = is_grey or form.is_in_luma
+    if stored.startswith("bayer"):
+        return recast_config(LUMA if is_in_luma else MOSAIC, config, stored), caveat
+    if is_in_luma and stored in _GREY and bits == 8:
+        return recast_config(LUMA, config, stored), caveat
+    if is_grey and bits > 8 and stored in ("", "mono16", "16uc1"):
+        cause = f"its format says {stored}, but its video has {bits} bits, which are given as they are"
+        fewer = Caveat("narrowed", cause, f"If the encoder scaled them, multiply by {1 << 16 - bits}.")
+        return recast_config(LUMA, config, "mono16"), fewer if stored and bits < 16 else None
+    if is_measure(stored):
+        held = f"{bits}-bit {'grey' if is_grey else 'colour'}"
+        raise UnsupportedError(
+            f"its format says {stored}, but its video is {held}, so the values are lost", _RECORD_DEPTH
+        )
+    return config, caveat
+
+
 class Packet(NamedTuple):
     config: CodecConfig
     data: Buffer
-    label: Label
+    form: ImageFormat
 
 
 @lru_cache(maxsize=256)
@@ -49,20 +182,22 @@ def packet_of(schema_name: str, message: Any) -> Packet:
     if kind in ("Image", "RawImage"):
         width, height, step = (whole_field(message, name) for name in ("width", "height", "step"))
         encoding, big_endian = _text(message, "encoding"), bool(optional_field(message, "is_bigendian"))
-        doubt = _raw_doubt(encoding.lower(), width, height, step, len(data))
-        return Packet(raw_config(encoding, width, height, step, big_endian), data, Label(RAW, doubt=doubt))
+        caveat = _raw_caveat(encoding.lower(), width, height, step, len(data))
+        return Packet(
+            raw_config(encoding, width, height, step, big_endian), data, ImageFormat(RAW, caveat=caveat)
+        )
     text = _text(message, "encoding" if kind == "FFMPEGPacket" else "format")
-    label = read_label(text, kind == "CompressedImage")
-    if label.codec in VIDEO_CODECS:
+    form = parse_format(text, kind == "CompressedImage")
+    if form.codec in VIDEO_CODECS:
         # A GOP's packets wait together, and views would keep all of their chunks in memory.
-        return Packet(CodecConfig(label.codec), bytes(data), label)
-    if label.codec == STILL and not label.doubt and deep_channels(data) > 1:
-        label = label._replace(doubt=DEEP_COLOUR)
-    return Packet(CodecConfig(label.codec, label.stored.encode(errors="replace")), data, label)
+        return Packet(CodecConfig(form.codec), bytes(data), form)
+    if form.codec == STILL and not form.caveat and deep_channels(data) > 1:
+        form = form._replace(caveat=_DEEP_COLOUR)
+    return Packet(CodecConfig(form.codec, form.stored.encode(errors="replace")), data, form)
 
 
 @lru_cache(maxsize=64)
-def _raw_doubt(encoding: str, width: int, height: int, step: int, size: int) -> Doubt | None:
+def _raw_caveat(encoding: str, width: int, height: int, step: int, size: int) -> Caveat | None:
     """Bytes to spare are padding, or else the size or the encoding is wrong."""
     rows, row_bytes = packed_size(encoding, width, height)
     step = step or row_bytes
@@ -70,8 +205,8 @@ def _raw_doubt(encoding: str, width: int, height: int, step: int, size: int) -> 
         cause = (
             f"it declares {width}x{height} {encoding}, which leaves {size - rows * row_bytes} bytes unread"
         )
-        return Doubt("ambiguous_format", cause, "Look at a frame. If it is wrong, correct the publisher.")
-    return DEEP_COLOUR if is_deep_colour(encoding) else None
+        return Caveat("ambiguous_format", cause, "Look at a frame. If it is wrong, correct the publisher.")
+    return _DEEP_COLOUR if is_deep_colour(encoding) else None
 
 
 def _text(message: Any, name: str) -> str:

@@ -8,10 +8,9 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError, counted
-from framefeed.formats.ros.chain import Fault
 from framefeed.formats.ros.container import Container
-from framefeed.formats.ros.episode import Episode
-from framefeed.formats.ros.frames import FrameSequence
+from framefeed.formats.ros.episode import Episode, FrameSequence
+from framefeed.formats.ros.gops import Fault
 from framefeed.formats.ros.messages import MessageError, UnsupportedError
 from framefeed.formats.ros.stream import TopicStream
 from framefeed.inspection.inspector import ReadOptions, StreamInspector
@@ -30,7 +29,7 @@ class RecordingInspector(StreamInspector):
 
     def __init__(self, location: Location, options: ReadOptions, is_file: bool) -> None:
         self._episode = Episode(location, **options.common)
-        self._recording = self._episode._container
+        self._recording = self._episode._recording
         super().__init__(self._recording.name, self._episode.cameras, options)
 
     def facts(self) -> dict[str, Any]:
@@ -63,7 +62,7 @@ class RecordingInspector(StreamInspector):
 
     def _check_summaries(self, checker: Checker) -> None:
         for file in self._recording.files:
-            if file.layout.is_scanned:
+            if file.index.is_scanned:
                 cause = (
                     f"{file.name} has no summary that indexes all its messages, so it is read from end to "
                     "end when it is first opened."
@@ -78,7 +77,7 @@ class RecordingInspector(StreamInspector):
             in_file = defaultdict(list)
             for topic in sorted(file.topics.keys() - self._episode.cameras):
                 try:
-                    for chunk in np.unique(file.places(topic).chunks).tolist():
+                    for chunk in np.unique(file.messages(topic).chunks).tolist():
                         in_file[chunk].append(topic)
                 except FramefeedError as error:
                     checker.add(error)

@@ -1,14 +1,91 @@
-"""Where a topic's times jump ahead or go back. Pure."""
+"""Arithmetic on the times of messages: which ones a tick takes, and where they jump or go back. Pure."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, seconds
+from framefeed.codecs.stream import nearest
+from framefeed.errors import BadValueError
 
+MAX_FPS = 1e6
+# A last frame that was logged this much before its tick still has one.
+_LAST_TICK_SLACK_NS = 1_000_000
 # Messages enough for a burst of late ones to catch up.
 _WINDOW = 8
 _BURST = 64
 _PERIOD_SAMPLES = 1024
+
+
+def checked_fps(fps: Any) -> float:
+    if isinstance(fps, bool) or not isinstance(fps, Real) or not 1 / MAX_FPS <= float(fps) <= MAX_FPS:
+        raise BadValueError(f"fps must be a number from {1 / MAX_FPS:f} to {MAX_FPS:.0f}, not {fps!r}.")
+    return float(fps)
+
+
+def _by_time(times_ns: IntArray) -> tuple[IntArray, Callable[[IntArray], IntArray]]:
+    """The times sorted, with ties in file order, and the way from positions in them to message numbers."""
+    if not (times_ns[1:] < times_ns[:-1]).any():
+        return times_ns, lambda positions: positions
+    order = np.argsort(times_ns, kind="stable")
+    return times_ns[order], order.take
+
+
+def nearest_first(times_ns: IntArray, wanted_ns: IntArray) -> IntArray:
+    """As `nearest`, for times in any order, and always the first of equal times."""
+    times, numbers = _by_time(times_ns)
+    return numbers(times.searchsorted(times[nearest(times, wanted_ns)]))
+
+
+def sampled_frames(times_ns: IntArray, fps: Any, start_s: Any, end_s: Any) -> IntArray:
+    """The frames nearest the ticks in [start_s, end_s), by time and each once. All of them if no `fps`."""
+    start_ns = 0 if start_s is None else round(seconds("start_s", start_s) * 1e9)
+    end_ns = 1 << 63 if end_s is None else round(seconds("end_s", end_s) * 1e9)
+    period_ns = None if fps is None else 1e9 / checked_fps(fps)
+    if end_ns < start_ns:
+        raise BadValueError(f"end_s={end_s!r} lies before start_s={start_s!r}.")
+    if not len(times_ns):
+        return np.empty(0, np.int64)
+    times, numbers = _by_time(times_ns)
+    origin = int(times[0])
+    length_ns = int(times[-1]) - origin
+    if period_ns is None:
+        edges = (origin + start_ns, origin + end_ns)
+        chosen = np.arange(*(times.searchsorted(at) if at <= int(times[-1]) else len(times) for at in edges))
+    else:
+        # Half a nanosecond keeps a tick that falls on a bound on the right side of it.
+        first = math.ceil((start_ns - 0.5) / period_ns)
+        stop = math.ceil((min(end_ns, length_ns + _LAST_TICK_SLACK_NS) - 0.5) / period_ns)
+        if stop - first <= 2 * len(times):
+            ticks = np.arange(first, stop, dtype=np.float64)
+        else:
+            # A frame that is nearest to any tick is nearest to one of the two around it.
+            before = np.floor((times - origin) / period_ns)
+            ticks = np.concatenate([before, before + 1]).clip(first, stop - 1)
+        since_ns = np.rint(ticks * period_ns).clip(max=9.2e18).astype(np.int64).clip(max=length_ns)
+        chosen = np.unique(nearest_first(times, origin + since_ns))
+    return numbers(chosen)
+
+
+def latest_at(times_ns: IntArray, ticks: IntArray) -> IntArray:
+    """For each tick, the last message at or before it, or -1. Of equal times, the last in the file."""
+    order = np.argsort(times_ns, kind="stable")
+    return np.append(order, -1)[times_ns[order].searchsorted(ticks, "right") - 1]
+
+
+def latest_by_pass(times_ns: IntArray, passes: IntArray, ticks: IntArray, tick_passes: IntArray) -> IntArray:
+    """As `latest_at`, where the clock was reset: a pass's messages follow all those of the passes before."""
+    found = np.full(len(ticks), -1)
+    for each in np.unique(passes).tolist():
+        (numbers,) = np.nonzero(passes == each)
+        wanted = np.where(tick_passes > each, np.iinfo(np.int64).max, ticks)
+        picks = latest_at(times_ns[numbers], wanted)
+        found = np.where((tick_passes >= each) & (picks >= 0), numbers[picks], found)
+    return found
 
 
 def _period_ns(times_ns: IntArray, stride: int) -> float:
@@ -17,7 +94,7 @@ def _period_ns(times_ns: IntArray, stride: int) -> float:
     return float(np.median(times_ns[stride::every] - times_ns[:-stride:every])) / stride if stride else 0
 
 
-def prompt_ns(times_ns: IntArray) -> float:
+def burst_ns(times_ns: IntArray) -> float:
     """Messages that lie no further apart than this were sent together, as the parts of one picture are."""
     return _period_ns(times_ns, _BURST) / 2
 

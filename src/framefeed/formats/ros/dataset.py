@@ -16,17 +16,15 @@ from framefeed.dataset.items import ImageTransforms
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
 from framefeed.executor import map_parallel
-from framefeed.formats.ros.align import Aligned, Gap
-from framefeed.formats.ros.bags import Parts, find_parts
-from framefeed.formats.ros.features import FieldPath, TextPath
-from framefeed.formats.ros.kept_alignment import kept_alignment
-from framefeed.formats.ros.latest import Latest
+from framefeed.formats.ros.align import Alignment, Gap, align
+from framefeed.formats.ros.bags import BagFiles, find_files
+from framefeed.formats.ros.clocks import checked_fps
+from framefeed.formats.ros.features import FieldPath, Latest, TextPath
 from framefeed.formats.ros.recording import Recording
-from framefeed.formats.ros.sampling import checked_fps
 from framefeed.formats.ros.source import COUNTING_KEYS, RecordingSource
 from framefeed.formats.ros.stats import recording_stats
 from framefeed.formats.ros.stream import TopicStream, camera_topics
-from framefeed.formats.ros.times import Grid
+from framefeed.formats.ros.ticks import TickOptions
 from framefeed.pixels.convert import PixelFormat, unit_floats
 from framefeed.samples.meta import Meta
 from framefeed.samples.samples import CameraSpec, Samples
@@ -145,23 +143,25 @@ class RecordingDataset(Dataset):
         self.delta_steps = delta_steps and {key: steps[key].tolist() for key in delta_steps}
         _check_cache_dir(cache_dir, recordings)
 
-        grid = Grid(float(fps), clock, self.tolerance_s)
+        grid = TickOptions(float(fps), clock, self.tolerance_s)
         streams: list[dict[str, TopicStream]] = []
         self.gaps: list[Gap] = []
         self.spans: list[Span] = []
         """One for each episode, in the order of `episode_index`."""
-        parts: list[Aligned] = []
+        parts: list[Alignment] = []
         for recording, its_task in zip(recordings, task_paths):
             streams.append({topic: TopicStream(recording, topic) for topic in topics.values()})
             its_paths = every_path if isinstance(its_task, str) else [*every_path, its_task]
-            parts.append(part := kept_alignment(recording, streams[-1], its_paths, grid))
+            parts.append(part := align(recording, streams[-1], its_paths, grid))
             self.gaps += part.gaps
             if part.gaps and on_gap == "raise":
                 raise _gap_error("", part.gaps[0], 'Pass on_gap="split" to go round it.')
             lengths = np.diff(part.starts, append=len(part.times_ns)).tolist()
             self.spans += map(partial(Span, recording.name), part.times_ns[part.starts].tolist(), lengths)
         silent = [
-            (recording.name, part.awaited) for recording, part in zip(recordings, parts) if part.awaited
+            (recording.name, part.silent_topic)
+            for recording, part in zip(recordings, parts)
+            if part.silent_topic
         ]
         if not self.spans:
             lead = f"{name} gives no samples. "
@@ -242,10 +242,10 @@ def _listed_tasks(task: Any, count: int) -> list[Field]:
     return tasks
 
 
-def _found(locations: list[Location], access: Access) -> list[Parts]:
+def _found(locations: list[Location], access: Access) -> list[BagFiles]:
     is_remote = any(isinstance(each, str) and scheme_of(each) for each in locations)
     width = _OPENED_AT_ONCE if is_remote else 1
-    return map_parallel("recordings", width, partial(find_parts, access=access), locations)
+    return map_parallel("recordings", width, partial(find_files, access=access), locations)
 
 
 def _check_cache_dir(cache_dir: Any, recordings: list[Recording]) -> None:

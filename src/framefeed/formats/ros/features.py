@@ -2,17 +2,35 @@
 
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.errors import BadValueError
-from framefeed.formats.ros.latest import Latest
+from framefeed.errors import BadTypeError, BadValueError
 from framefeed.formats.ros.messages import MessageError, field, field_names, optional_field
 
 MAX_FEATURE_VALUES = 1 << 16
 _STEP = re.compile(r"\.(\w+)|\[(\d{1,9})\]")
 _MAX_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Latest:
+    """A path whose value at a tick is that of its last message at or before the tick. Immutable; pickles.
+
+    It is for commands and instructions that are published only when they change. Ticks before the topic's
+    first message give no sample. It never ends an episode, and `tolerance_s` does not apply to it.
+    """
+
+    path: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str):
+            raise BadTypeError(
+                f'Latest takes one path, such as "/gripper_cmd.data", not {self.path!r:.200}.',
+                remedy="To join several, give a list with a Latest for each.",
+            )
 
 
 class FieldPath:
@@ -45,12 +63,12 @@ class FieldPath:
         self._keys: list[list[Any]] | None = None
         """The keys of the first message's maps, in the order of their numbers."""
 
-    def learnt(self) -> Any:
+    def state(self) -> Any:
         """What messages have fixed so far, as JSON holds it."""
         return self.names, self.width, list(self._orders.items()), self._keys
 
-    def recall(self, learnt: Any) -> None:
-        self.names, self.width, orders, self._keys = learnt
+    def restore(self, state: Any) -> None:
+        self.names, self.width, orders, self._keys = state
         self._orders = dict(orders)
 
     def _follow(self, message: Any) -> tuple[Any, "_Joints | None"]:

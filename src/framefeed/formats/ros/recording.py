@@ -3,63 +3,69 @@
 import hashlib
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.codecs.stream import MAX_PACKETS
 from framefeed.errors import BadValueError, warn_of
-from framefeed.formats.ros import records
-from framefeed.formats.ros.bags import Parts, separate_recordings
-from framefeed.formats.ros.container import KEPT_CHUNK_BYTES, Container, too_many_messages
+from framefeed.formats.ros.bags import BagFiles, open_container, separate_recordings
+from framefeed.formats.ros.container import (
+    CACHED_CHUNK_BYTES,
+    Container,
+    ContainerError,
+    MessageIndex,
+    merged,
+)
 from framefeed.formats.ros.messages import MessageError
-from framefeed.formats.ros.records import MAGIC, Places, RecordError
 
-_AHEAD_BYTES = KEPT_CHUNK_BYTES // 4
+T = TypeVar("T")
+
+_AHEAD_BYTES = CACHED_CHUNK_BYTES // 4
 _AHEAD_CHUNKS = 16
+_LEAST_FILE_BYTES = 8
 # One split begins where the one before it ends, give or take this much.
-_SEAM_NS = 10**9
+_JOIN_NS = 10**9
 
 
 class Recording:
     """Thread-safe, fork-safe, and pickles with the indexes that it has read."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.name, self.is_folder = parts.name, parts.is_folder
-        for doubt in parts.doubts:
-            warn_of(doubt, stacklevel=3)
+    def __init__(self, found: BagFiles) -> None:
+        self.name, self.is_folder = found.name, found.is_folder
+        for warning in found.warnings:
+            warn_of(warning, stacklevel=3)
         self.files: list[Container] = []
         self._first_chunks = [0]
         breaks = []
-        has_data = any(source.size >= len(MAGIC) for source in parts.sources)
-        for source in parts.sources:
-            if is_cut := has_data and source.size < len(MAGIC):
+        has_data = any(source.size >= _LEAST_FILE_BYTES for source in found.sources)
+        for source in found.sources:
+            if is_cut := has_data and source.size < _LEAST_FILE_BYTES:
                 cause = f"{source.name} is empty, as when a recorder is killed just after a split."
                 remedy = "Copy it again if it should hold messages."
                 warn_of(BadValueError(cause, kind="cut_short", file=source.name, remedy=remedy), stacklevel=3)
             else:
-                self.files.append(file := Container(source, self.name))
-                self._first_chunks.append(self._first_chunks[-1] + len(file.layout.chunk_ranges))
-                is_cut = file.layout.cut is not None
+                self.files.append(file := open_container(source, self.name))
+                self._first_chunks.append(self._first_chunks[-1] + len(file.index.chunk_ranges))
+                is_cut = file.index.unfinished_tail is not None
             breaks += [self._first_chunks[-1]] * is_cut
-        self._breaks = np.array(breaks, np.int64)
+        self._chunks_after_losses = np.array(breaks, np.int64)
         """The chunks that follow the lost end of a file."""
-        if parts.is_guess and len(self.files) > 1:
-            self._check_seams()
+        if found.is_guess and len(self.files) > 1:
+            self._check_joins()
         self.topics = sorted({topic for file in self.files for topic in file.topics})
-        self._places: dict[str, Places] = {}
+        self._by_topic: dict[str, MessageIndex] = {}
         self._first_numbers: dict[str, list[int]] = {}
         """For each topic, the number of each file's first message."""
 
-    def _check_seams(self) -> None:
+    def _check_joins(self) -> None:
         """Separate episodes are numbered as splits are."""
         spans = [span for file in self.files if (span := file.span_ns())]
         for (_, end_ns), (begin_ns, _) in pairwise(spans):
-            if abs(begin_ns - end_ns) > _SEAM_NS:
+            if abs(begin_ns - end_ns) > _JOIN_NS:
                 side = "after" if begin_ns > end_ns else "before"
                 cause = f"one begins {abs(begin_ns - end_ns) / 1e9:.3f} s {side} the previous one ends"
                 raise separate_recordings(self.name, len(self.files), cause)
@@ -72,7 +78,7 @@ class Recording:
     def key(self) -> str | None:
         """What its scan is kept under, if it can be kept."""
         keys = [file.key for file in self.files]
-        return None if None in keys else ascii([keys, self._breaks.tolist()])
+        return None if None in keys else ascii([keys, self._chunks_after_losses.tolist()])
 
     def identity(self, topic: str) -> str:
         """It begins with that of the first file, by which the frame cache knows what is still alive."""
@@ -94,33 +100,32 @@ class Recording:
                 remedy=f"Choose from {self.topics}.",
             )
 
-    def places(self, topic: str) -> Places:
-        if not isinstance(topic, str) or topic not in self._places:
+    def messages(self, topic: str) -> MessageIndex:
+        if not isinstance(topic, str) or topic not in self._by_topic:
             self._check_topic(topic)
-            parts = [file.places(topic) for file in self.files]
+            parts = [file.messages(topic) for file in self.files]
             first_numbers = list(accumulate((len(part.times_ns) for part in parts), initial=0))
-            if first_numbers[-1] > MAX_PACKETS:
-                raise too_many_messages(self.name, topic)
+            self.files[0].check_count(self.name, topic, first_numbers[-1])
             parts[1:] = [
                 part._replace(chunks=part.chunks + np.int32(first))
                 for part, first in zip(parts[1:], self._first_chunks[1:])
             ]
             self._first_numbers[topic] = first_numbers
-            self._places.setdefault(topic, records.merged(parts))
-        return self._places[topic]
+            self._by_topic.setdefault(topic, merged(parts))
+        return self._by_topic[topic]
 
-    def stretches(self, topic: str) -> IntArray:
+    def losses_before(self, topic: str) -> IntArray:
         """For each message, how many files before it have lost their ends."""
-        return self._breaks.searchsorted(self.places(topic).chunks, "right")
+        return self._chunks_after_losses.searchsorted(self.messages(topic).chunks, "right")
 
-    def breaks(self, topic: str) -> frozenset[int]:
+    def after_losses(self, topic: str) -> frozenset[int]:
         """The messages that follow the lost end of a file."""
-        if not len(self._breaks):
+        if not len(self._chunks_after_losses):
             return frozenset()
-        return frozenset((np.flatnonzero(np.diff(self.stretches(topic))) + 1).tolist())
+        return frozenset((np.flatnonzero(np.diff(self.losses_before(topic))) + 1).tolist())
 
     def _message_at(self, topic: str, number: int) -> tuple[Container, int]:
-        self.places(topic)
+        self.messages(topic)
         firsts = self._first_numbers[topic]
         at = bisect_right(firsts, number) - 1
         return self.files[at], number - firsts[at]
@@ -129,10 +134,10 @@ class Recording:
         at = bisect_right(self._first_chunks, chunk) - 1
         return self.files[at], chunk - self._first_chunks[at]
 
-    def is_shared(self, topic: str, number: int) -> bool:
+    def channels_overlap(self, topic: str, number: int) -> bool:
         """Whether a message lies where two channels take turns on its topic."""
         file, number = self._message_at(topic, number)
-        return file.is_shared(topic, number)
+        return file.channels_overlap(topic, number)
 
     def message(self, topic: str, number: int) -> tuple[str, Any, int]:
         """The schema name, decoded content and `sequence` of a topic's nth message, or a `MessageError`."""
@@ -150,16 +155,16 @@ class Recording:
         Some writers count all topics together, and other topics may have been filtered out since. So the
         topic must count by ones beside the skip, and the messages in between must not hold those numbers.
         """
-        places = self.places(topic)
+        index = self.messages(topic)
         around = {}
-        for each in range(max(number - 2, 0), min(number + 2, len(places.times_ns))):
+        for each in range(max(number - 2, 0), min(number + 2, len(index.times_ns))):
             file, within = self._message_at(topic, each)
             with suppress(MessageError):
                 around[each] = file.sequence(topic, within)
         if not any(around.get(n) == around.get(n - 1, -2) + 1 for n in (number - 1, number + 1)):
             return False
-        with suppress(MessageError, RecordError):
-            begin, end = (tuple(int(column[n]) for column in places[1:]) for n in (number - 1, number))
+        with suppress(MessageError, ContainerError):
+            begin, end = (tuple(int(column[n]) for column in index[1:]) for n in (number - 1, number))
             return any(
                 found != due for due, found in enumerate(self._sequences(begin, end), around[number - 1])
             )
@@ -168,18 +173,16 @@ class Recording:
     def _sequences(self, begin: tuple[int, ...], end: tuple[int, ...]) -> Iterator[int]:
         """Of all topics' messages from one (chunk, offset) to another, with both."""
         for chunk in range(begin[0], end[0] + 1):
-            skipped = begin[1] if chunk == begin[0] else 0
             file, within = self._chunk_at(chunk)
-            for offset, opcode, body in records.walk(file.chunk(within)[skipped:]):
-                if opcode == records.MESSAGE:
-                    yield int.from_bytes(body[2:6], "little")
-                if (chunk, skipped + offset) >= end:
+            for offset, sequence in file.sequences(within, begin[1] if chunk == begin[0] else 0):
+                yield sequence
+                if (chunk, offset) >= end:
                     return
 
-    def announce(self, chunk: int) -> object:
+    def prefetch(self, chunk: int) -> object:
         """Set slow storage fetching a chunk that is not in memory, for as long as the result is kept."""
         file, within = self._chunk_at(chunk)
-        return file.announce(within)
+        return file.prefetch(within)
 
     def read_ahead(self, chunks: Iterable[int]) -> Iterator[int]:
         """Yield each chunk's number once it is in memory, while slow storage fetches the next few."""
@@ -193,8 +196,34 @@ class Recording:
 
         for chunk in chunks:
             file, within = self._chunk_at(chunk)
-            started.append((chunk, int(file.layout.chunk_ranges[within, 1]), file.announce(within)))
+            started.append((chunk, int(file.index.chunk_ranges[within, 1]), file.prefetch(within)))
             while len(started) > _AHEAD_CHUNKS or sum(each[1] for each in started) > _AHEAD_BYTES:
                 yield finish()
         while started:
             yield finish()
+
+    def scan(self, wanted: dict[str, IntArray]) -> Iterator[tuple[str, IntArray]]:
+        """Each topic with its sorted message numbers, chunk by chunk, so that each chunk is loaded once."""
+        chunks = {topic: self.messages(topic).chunks[numbers] for topic, numbers in wanted.items()}
+        for chunk in self.read_ahead(
+            sorted({c for each in chunks.values() for c in np.unique(each).tolist()})
+        ):
+            for topic, numbers in wanted.items():
+                first, stop = chunks[topic].searchsorted(np.array([chunk, chunk + 1], np.int32))
+                if first < stop:
+                    yield topic, numbers[first:stop]
+
+    def extract(self, topic: str, numbers: IntArray, pick: Callable[[Any], T], remedy: str) -> list[T]:
+        """What `pick` takes from each of these messages. An error names the message, and gives `remedy`."""
+        found = []
+        for number in numbers.tolist():
+            try:
+                found.append(pick(self.message(topic, number)[1]))
+            except MessageError as error:
+                raise BadValueError(
+                    f"{self.name}, topic {topic!r}, message {number}: {error}.",
+                    kind=error.kind,
+                    file=self.name,
+                    remedy=remedy,
+                ) from None
+        return found

@@ -1,16 +1,12 @@
-"""What reading a recording found out, kept between runs: the records, and that of a file's layout."""
+"""The cache of scans: what reading a recording found out, stored between runs."""
 
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.formats.ros.layout import Cut, Layout
-from framefeed.formats.ros.records import Channel, Definitions, Places, Schema, interned, merged
-from framefeed.formats.ros.summary import IndexedLayout
 from framefeed.storage import kept
 from framefeed.storage.read_only import lies_in
 from framefeed.storage.source import Source
@@ -57,46 +53,3 @@ def save_record(
     if key and not lies_in(path, recording):
         shapes = [(each.dtype.str, each.shape) for each in arrays]
         kept.save(path, {**header, "arrays": shapes}, (each.tobytes() for each in arrays))
-
-
-def save_layout(key: str | None, layout: Layout, places: Mapping[int, Places], recording: str) -> None:
-    """`places` is by channel. That of a scanned file has them all."""
-    schemas = layout.definitions.schemas
-    header = {
-        "schemas": [(number, each.name, each.encoding) for number, each in schemas.items()],
-        "channels": list(layout.definitions.channels.items()),
-        "used_channels": sorted(layout.used_channels),
-        "placed_channels": list(places),
-        "is_scanned": layout.is_scanned,
-        "cut": layout.cut,
-        "fault": layout.fault,
-    }
-    texts = [np.frombuffer(each.data, np.uint8) for each in schemas.values()]
-    columns: Iterable[NDArray[Any]] = (column for each in places.values() for column in each)
-    save_record("layout", key, header, [layout.chunk_ranges, *texts, *columns], recording)
-
-
-class KeptLayout(Layout):
-    def __init__(self, source: Source, record: Record) -> None:
-        header, arrays = record.header, iter(record.arrays)
-        self._source = source
-        self.chunk_ranges = next(arrays)
-        self.definitions = Definitions(
-            {n: interned(Schema(name, form, next(arrays).tobytes())) for n, name, form in header["schemas"]},
-            {number: Channel(*fields) for number, fields in header["channels"]},
-        )
-        self.used_channels = set(header["used_channels"])
-        self.kept_places = {
-            n: Places(next(arrays), next(arrays), next(arrays)) for n in header["placed_channels"]
-        }
-        self.is_scanned, self.fault = header["is_scanned"], header["fault"]
-        self.cut = header["cut"] and Cut(*header["cut"])
-
-    @cached_property
-    def _indexed(self) -> IndexedLayout:
-        return IndexedLayout(self._source)
-
-    def places(self, channel_id: int) -> Places:
-        if channel_id in self.kept_places:
-            return self.kept_places[channel_id]
-        return merged([]) if self.is_scanned else self._indexed.places(channel_id)

@@ -1,4 +1,4 @@
-"""Aligned recordings as a source of samples."""
+"""Alignment recordings as a source of samples."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request
-from framefeed.formats.ros.align import Aligned
+from framefeed.formats.ros.align import Alignment
 from framefeed.formats.ros.features import FieldPath, TextPath
 from framefeed.formats.ros.stream import TopicStream
 from framefeed.pixels.convert import PixelFormat
@@ -33,7 +33,7 @@ class RecordingSource(SampleSource):
         name: str,
         fps: float,
         streams: Sequence[Mapping[str, TopicStream]],
-        parts: Sequence[Aligned],
+        parts: Sequence[Alignment],
         topics: Mapping[str, str],
         fields: Mapping[str, Sequence[FieldPath]],
         tasks: Sequence[str | TextPath],

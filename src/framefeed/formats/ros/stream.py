@@ -9,19 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.bitstream import HeaderError
+from framefeed.codecs.headers import packet_headers
 from framefeed.codecs.images import MANY_PICTURES
 from framefeed.codecs.raw import gives_depth, is_recast, is_sound
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places
 from framefeed.errors import BadValueError, warn_of
 from framefeed.executor import CancellableLock
-from framefeed.formats.ros.cameras import CAMERA_TYPES, Packet, camera_type, packet_of
-from framefeed.formats.ros.chain import Chain, Fault
-from framefeed.formats.ros.clocks import jumps, prompt_ns
-from framefeed.formats.ros.headers import Headers, read_headers
-from framefeed.formats.ros.labels import VIDEO_CODECS, Doubt
+from framefeed.formats.ros.cameras import CAMERA_TYPES, VIDEO_CODECS, Caveat, Packet, camera_type, packet_of
+from framefeed.formats.ros.clocks import burst_ns, jumps
+from framefeed.formats.ros.gops import Fault, GopIndex
 from framefeed.formats.ros.messages import MessageError, UnsupportedError
 from framefeed.formats.ros.recording import Recording
-from framefeed.formats.ros.runs import key_config, video_packets
 from framefeed.formats.ros.scan_cache import Record
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Buffer
@@ -45,15 +44,14 @@ def _packet(recording: Recording, topic: str, number: int) -> Packet:
     return packet_of(*recording.message(topic, number)[:2])
 
 
-def _inspect(recording: Recording, topic: str, number: int) -> tuple[Headers, bytes, int]:
-    if recording.is_shared(topic, number):
+def _video_packet(recording: Recording, topic: str, number: int) -> tuple[Packet, int]:
+    if recording.channels_overlap(topic, number):
         raise UnsupportedError("two channels take turns on its topic, so their video streams are mixed")
     type_name, message, sequence = recording.message(topic, number)
-    _, data, label = packet_of(type_name, message)
-    return *read_headers(label, data), sequence
+    return packet_of(type_name, message), sequence
 
 
-def _is_prompt(times_ns: IntArray, limit_ns: float, number: int) -> bool:
+def _is_in_burst(times_ns: IntArray, limit_ns: float, number: int) -> bool:
     return bool(abs(times_ns[number] - times_ns[number - 1]) <= limit_ns)
 
 
@@ -62,7 +60,7 @@ def _shares_chunk(chunks: NDArray[np.int32], number: int) -> bool:
 
 
 class TopicStream(TimedStream):
-    """Thread-safe, fork-safe, and pickles with what it has learnt."""
+    """Thread-safe, fork-safe, and pickles with what it has state."""
 
     def __init__(self, recording: Recording, topic: str) -> None:
         names = recording.type_names(topic)
@@ -82,23 +80,23 @@ class TopicStream(TimedStream):
         self.identity = f"{identity}|checked"
         self._recording = recording
         self._topic = topic
-        self._places = recording.places(topic)
-        self.times_ns = self._places.times_ns
-        self._prompt_ns = prompt_ns(self.times_ns)
-        self._chain = Chain(
+        self._index = recording.messages(topic)
+        self.times_ns = self._index.times_ns
+        self._burst_ns = burst_ns(self.times_ns)
+        self._gops = GopIndex(
             len(self),
-            partial(_inspect, recording, topic),
+            partial(_video_packet, recording, topic),
             partial(recording.lost_before, topic),
-            partial(_is_prompt, self.times_ns, self._prompt_ns),
-            partial(_shares_chunk, self._places.chunks),
-            recording.breaks(topic),
+            partial(_is_in_burst, self.times_ns, self._burst_ns),
+            partial(_shares_chunk, self._index.chunks),
+            recording.after_losses(topic),
         )
         self.must_be_depth: bool | None = None
         """Set by a reader that takes all pictures for depth, or all for colour. Others then raise."""
-        self._warned: dict[str, Doubt] = {}
+        self._warned: dict[str, Caveat] = {}
         """The warnings that it has given, by kind."""
         self._jumps: dict[bool, IntArray] = {}
-        self._vouched = np.zeros(len(self), bool)
+        self._verified = np.zeros(len(self), bool)
         self._lock = ProcessLocal(CancellableLock)
         self._last_gop = Gop(0, 0, 0, 0)
         kinds = {camera_type(name) for name in names}
@@ -117,19 +115,19 @@ class TopicStream(TimedStream):
     @property
     def has_unreadable(self) -> bool:
         """Whether a message that was looked at could not be parsed."""
-        return self._is_video is None or self._chain.has_unreadable
+        return self._is_video is None or self._gops.has_unreadable
 
-    def learnt(self) -> Record:
-        """What its messages have shown so far, for `recall` in another run."""
-        header, arrays = self._chain.learnt()
+    def state(self) -> Record:
+        """What its messages have shown so far, for `restore` in another run."""
+        header, arrays = self._gops.state()
         return Record(header | {"is_video": self._is_video, "doubts": list(self._warned.values())}, arrays)
 
-    def recall(self, learnt: Record) -> None:
+    def restore(self, state: Record) -> None:
         """Before any other use. It gives the same warnings again."""
-        self._chain.recall(learnt)
-        self._is_video = learnt.header["is_video"]
-        for doubt in learnt.header["doubts"]:
-            self._warn(Doubt(*doubt))
+        self._gops.restore(state)
+        self._is_video = state.header["is_video"]
+        for caveat in state.header["doubts"]:
+            self._warn(Caveat(*caveat))
 
     def is_video(self, numbers: Iterable[int]) -> bool:
         """Whether pictures rest on one another. Unless the type says, the first readable of these does."""
@@ -149,42 +147,42 @@ class TopicStream(TimedStream):
         if not wanted or not self.is_video(wanted):
             return wanted
         with self._lock.get():
-            if len(unseen := self._chain.unseen(frame_ids)):
+            if len(unseen := self._gops.unseen(frame_ids)):
                 self._look_at(sorted(set(unseen.tolist())))
-            starts = [self._chain.start(number) for number in wanted]
+            starts = [self._gops.start(number) for number in wanted]
         self._warn_of_jumps(wanted, starts)
-        if (uneven := self._chain.uneven_at) is not None:
+        if (uneven := self._gops.uneven_at) is not None:
             cause = (
                 f"frame {uneven} is split over another number of messages than the one before it. If slices "
                 "were lost, the pictures up to the next keyframe may be wrong. This is the only warning"
             )
-            self._warn(Doubt("uneven_slices", cause, "Look at those frames, or leave them out."))
+            self._warn(Caveat("uneven_slices", cause, "Look at those frames, or leave them out."))
         return starts
 
     def _look_at(self, numbers: list[int]) -> None:
         """Chunk by chunk, while slow storage fetches the next few."""
-        by_chunk = {chunk: list(some) for chunk, some in groupby(numbers, self._places.chunks.item)}
+        by_chunk = {chunk: list(some) for chunk, some in groupby(numbers, self._index.chunks.item)}
         for chunk in self._recording.read_ahead(by_chunk):
             for number in by_chunk[chunk]:
-                self._chain.start(number)
+                self._gops.start(number)
 
     @property
-    def has_extras(self) -> bool:
+    def has_non_frames(self) -> bool:
         """Whether any message seen so far is no frame, but parameter sets or the rest of a picture."""
-        return self._chain.has_extras
+        return self._gops.has_non_frames
 
-    def _warn(self, doubt: Doubt) -> None:
-        if doubt.kind not in self._warned:
-            self._warned[doubt.kind] = doubt
-            message = f"{self.name}: {doubt.cause}."
-            fault = BadValueError(message, kind=doubt.kind, file=self.file, remedy=doubt.remedy)
-            warn_of(fault, f"{self.name}: {doubt.kind}", 4)
+    def _warn(self, caveat: Caveat) -> None:
+        if caveat.kind not in self._warned:
+            self._warned[caveat.kind] = caveat
+            message = f"{self.name}: {caveat.cause}."
+            fault = BadValueError(message, kind=caveat.kind, file=self.file, remedy=caveat.remedy)
+            warn_of(fault, f"{self.name}: {caveat.kind}", 4)
 
     def _warn_of_jumps(self, frame_ids: list[int], starts: list[int]) -> None:
         """Once, when a frame is to be decoded across a jump in log time. See Note [Lost messages]."""
-        if (in_bursts := self.has_extras) not in self._jumps:
+        if (in_bursts := self.has_non_frames) not in self._jumps:
             if in_bursts:  # Only the first message of each picture keeps time.
-                leading = np.flatnonzero(np.append(True, np.abs(np.diff(self.times_ns)) > self._prompt_ns))
+                leading = np.flatnonzero(np.append(True, np.abs(np.diff(self.times_ns)) > self._burst_ns))
                 self._jumps[True] = leading[jumps(self.times_ns[leading])]
             else:
                 self._jumps[False] = jumps(self.times_ns)
@@ -199,26 +197,29 @@ class TopicStream(TimedStream):
                 "messages were lost there, the pictures up to the next keyframe may be wrong. The topic has "
                 f"{len(found)} such jump(s), and this is its only warning"
             )
-            self._warn(Doubt("time_jump", cause, "Look at those frames, or leave them out."))
+            self._warn(Caveat("time_jump", cause, "Look at those frames, or leave them out."))
 
     def shown_early(self) -> list[tuple[int, int]]:
         """Neighbours, among the frames located so far, of which the second is shown first."""
         with self._lock.get():
-            return list(self._chain.shown_early())
+            return list(self._gops.shown_early())
 
     def why(self, frame_id: int, fault: int) -> MessageError:
         """What is wrong with a frame for which `starts` gives this `Fault`."""
         if fault in _CAUSES:
             return MessageError(_CAUSES[fault])
         with self._lock.get():
-            first = self._chain.broken_at(frame_id)
+            first = self._gops.broken_at(frame_id)
             if fault == Fault.NO_PARAMETERS:
-                missing = " and no ".join(self._chain.missing_sets(first))
+                missing = " and no ".join(self._gops.missing_sets(first))
                 return MessageError(
                     f"the recording has no {missing} at or before its keyframe, message {first}"
                 )
         try:
-            _inspect(self._recording, self._topic, first)
+            packet, _ = _video_packet(self._recording, self._topic, first)
+            packet_headers(packet.form.codec, packet.data)
+        except HeaderError as error:
+            why = MessageError(str(error))
         except MessageError as error:
             why = error
         else:
@@ -250,13 +251,13 @@ class TopicStream(TimedStream):
         if start < 0 or not self._is_video:
             return Gop(first, 1, first, stop)
         with self._lock.get():
-            while first > start and self._chain.start(first - 1) == start:
+            while first > start and self._gops.start(first - 1) == start:
                 first -= 1
-            while stop < len(self) and self._chain.start(stop) == start:
+            while stop < len(self) and self._gops.start(stop) == start:
                 stop += 1
             # Messages that are no frame part the frames too, but their packets go on to the GOP's end.
             stop_packet = after = stop
-            while after < len(self) and (found := self._chain.start(after)) in (start, Fault.NO_PICTURE):
+            while after < len(self) and (found := self._gops.start(after)) in (start, Fault.NO_PICTURE):
                 after += 1
                 stop_packet = after if found == start else stop_packet
         self._last_gop = gop = Gop(first, stop - first, start, stop_packet)
@@ -268,44 +269,44 @@ class TopicStream(TimedStream):
 
     def leading_packets(self, first_packet: int, stop_packet: int) -> frozenset[int]:
         """Messages with no picture count too: a decoder must see them, and may complain of them."""
-        return frozenset(self._chain.not_shown(first_packet, stop_packet))
+        return frozenset(self._gops.not_shown(first_packet, stop_packet))
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
-        chunks, announce = self._places.chunks, self._recording.announce
+        chunks, prefetch = self._index.chunks, self._recording.prefetch
         return [
-            partial(self._packets, first, stop, [*map(announce, dict.fromkeys(chunks[first:stop].tolist()))])
+            partial(self._packets, first, stop, [*map(prefetch, dict.fromkeys(chunks[first:stop].tolist()))])
             for first, stop in spans
         ]
 
-    def _packets(self, first: int, stop: int, announced: object) -> Packets:
-        """Holding `announced` keeps the reads of the chunks going."""
+    def _packets(self, first: int, stop: int, prefetches: object) -> Packets:
+        """Holding `prefetches` keeps the reads of the chunks going."""
         config, size = CodecConfig(""), 0
         data: list[Buffer] = []
-        end = self._chain.rest(stop - 1).stop if self._is_video and first < stop else stop
+        end = self._gops.continuations(stop - 1).stop if self._is_video and first < stop else stop
         for number in range(first, end):
             try:
-                config, part, label = _packet(self._recording, self._topic, number)
+                config, part, form = _packet(self._recording, self._topic, number)
             except MessageError as error:
                 raise self._error(number, error) from None
             data.append(part)
             if (size := size + len(part)) > MAX_RUN_BYTES:
                 why = UnsupportedError(f"its keyframe is more than the limit of {MAX_RUN_BYTES} bytes back")
                 raise self._error(stop - 1, why)
-            if label.doubt and config.codec not in VIDEO_CODECS:
-                self._warn(label.doubt)
+            if form.caveat and config.codec not in VIDEO_CODECS:
+                self._warn(form.caveat)
         try:
             if config.codec not in VIDEO_CODECS:
-                packets, doubt = Packets(config, data), None
+                packets, caveat = Packets(config, data), None
             elif self._is_video:
-                packets, doubt = video_packets(self._chain, first, stop, data)
+                packets, caveat = self._gops.packets(first, stop, data)
             else:
                 raise UnsupportedError("its topic changes from whole images to video")
-            if data and (not self._is_video or self._chain.is_key(first)):
+            if data and (not self._is_video or self._gops.is_key(first)):
                 self._check_kind(packets.config, data[0])
         except MessageError as error:
             raise self._error(first, error) from None
-        if doubt:
-            self._warn(doubt)
+        if caveat:
+            self._warn(caveat)
         return packets
 
     def _check_kind(self, config: CodecConfig, data: Buffer) -> None:
@@ -327,25 +328,25 @@ class TopicStream(TimedStream):
         return [partial(self._vouch, first, stop - 1) for first, stop in spans]
 
     def _vouch(self, key: int, number: int) -> bool:
-        if self._vouched[number]:
+        if self._verified[number]:
             return True
-        chain, is_split = self._chain, False
+        gops, is_split = self._gops, False
         data: Buffer = b""
         try:
             if self._is_video:
-                config, doubt = key_config(chain, key, data)
-                is_split = chain.has_extras and any(map(chain.rest, range(key, number + 1)))
+                config, caveat = gops.config(key, data)
+                is_split = gops.has_non_frames and any(map(gops.continuations, range(key, number + 1)))
             else:
-                config, data, label = _packet(self._recording, self._topic, number)
-                doubt = label.doubt
+                config, data, form = _packet(self._recording, self._topic, number)
+                caveat = form.caveat
             self._check_kind(config, data)
         except MessageError:
             return False
         if is_split or is_recast(config):
             self.released_identity = None  # So that its frames are stored afresh from here on.
             return False
-        if doubt:
-            self._warn(doubt)
+        if caveat:
+            self._warn(caveat)
         is_video = config.codec in VIDEO_CODECS
-        self._vouched[number] = is_video if self._is_video else not is_video and is_sound(config, data)
-        return bool(self._vouched[number])
+        self._verified[number] = is_video if self._is_video else not is_video and is_sound(config, data)
+        return bool(self._verified[number])

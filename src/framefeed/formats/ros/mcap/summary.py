@@ -1,4 +1,4 @@
-"""A recording's layout from its summary and message indexes. No chunk is read."""
+"""An MCAP file's index from its summary and message indexes. No chunk is read."""
 
 import struct
 import zlib
@@ -6,10 +6,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from framefeed.formats.ros import records
-from framefeed.formats.ros.chunks import check_size
-from framefeed.formats.ros.layout import Layout, Window
-from framefeed.formats.ros.records import MAGIC, PREFIX, Definitions, Fields, Places, RecordError
+from framefeed.formats.ros.container import (
+    MAX_CHUNK_BYTES,
+    ContainerError,
+    FileIndex,
+    MessageIndex,
+    check_size,
+    merged,
+)
+from framefeed.formats.ros.mcap import records
+from framefeed.formats.ros.mcap.records import (
+    MAGIC,
+    PREFIX,
+    BufferedReader,
+    Fields,
+)
 from framefeed.storage.source import Buffer, Source
 
 _FOOTER = struct.Struct("<BQQQI8s")
@@ -28,16 +39,18 @@ def read_footer(source: Source) -> bytes | None:
     return footer if footer[0] == records.FOOTER and footer.endswith(MAGIC) else None
 
 
-class IndexedLayout(Layout):
+class Summary:
+    """A file's `index`, and the way to each channel's message indexes."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.definitions = Definitions()
+        self.index = index = FileIndex()
         self._counts: dict[int, int] = {}
         summary_start, summary = _read_summary(source)
         chunks = []
         for _, opcode, body in records.walk(summary):
             if opcode in (records.SCHEMA, records.CHANNEL):
-                self.definitions.add(opcode, body)
+                records.define(index, opcode, body)
             elif opcode == records.CHUNK_INDEX:
                 chunks.append(_chunk_index(body, summary_start))
             elif opcode == records.STATISTICS:
@@ -46,7 +59,7 @@ class IndexedLayout(Layout):
                 self._counts = dict(fields.table(_BY_CHANNEL).tolist())
         chunks.sort()
         _check_gaps(source, [(offset, end) for offset, _, end, _ in chunks], summary_start)
-        self.chunk_ranges = np.array([chunk[:2] for chunk in chunks], np.int64).reshape(-1, 2)
+        index.chunk_ranges = np.array([chunk[:2] for chunk in chunks], np.int64).reshape(-1, 2)
 
         # One row for each message index: its channel, its chunk, and the bytes that hold it.
         table = np.frombuffer(b"".join(chunk[3] for chunk in chunks), _BY_CHANNEL)
@@ -56,18 +69,18 @@ class IndexedLayout(Layout):
         self._chunks = np.arange(len(chunks), dtype=np.int32).repeat(counts)[order]
         limits = np.array([chunk[2] for chunk in chunks], np.int64)[self._chunks]
         self._ends = np.minimum(np.append(self._begins[1:], summary_start)[: len(limits)], limits)
-        if ((self._begins < self.chunk_ranges.sum(1)[self._chunks]) | (self._begins >= self._ends)).any():
-            raise RecordError("a message index does not follow its chunk")
-        self.used_channels = set(self._channels.tolist())
-        for channel_id in self.used_channels:
-            channel = self.definitions.channels.get(channel_id)
-            if channel is None or (channel.schema_id and channel.schema_id not in self.definitions.schemas):
+        if ((self._begins < index.chunk_ranges.sum(1)[self._chunks]) | (self._begins >= self._ends)).any():
+            raise ContainerError("a message index does not follow its chunk")
+        index.used_channels = set(self._channels.tolist())
+        for channel_id in index.used_channels:
+            channel = index.channels.get(channel_id)
+            if channel is None or (channel.schema_id and channel.schema_id not in index.schemas):
                 raise NotIndexedError
         if self._counts:
             # Some writers give every channel an index after every chunk, even an empty one.
-            self.used_channels = {c for c in self.definitions.channels if self._counts.get(c)}
+            index.used_channels = {c for c in index.channels if self._counts.get(c)}
 
-    def places(self, channel_id: int) -> Places:
+    def messages(self, channel_id: int) -> MessageIndex:
         rows = np.flatnonzero(self._channels == channel_id)
         room = int((self._ends[rows] - self._begins[rows]).sum())
         check_size("a topic's message index", room)
@@ -78,14 +91,14 @@ class IndexedLayout(Layout):
             fields = Fields(data)
             opcode, _, channel = fields.number(1), fields.number(8), fields.number(2)
             if (opcode, channel) != (records.MESSAGE_INDEX, channel_id):
-                raise RecordError("a message index is not where the summary says")
+                raise ContainerError("a message index is not where the summary says")
             entries = fields.table(records.INDEX_ENTRY)
             part = slice(count, count := count + len(entries))
             times[part], chunks[part] = entries["time_ns"], chunk
-            offsets[part] = entries["offset"].clip(-1, records.MAX_RECORD_BYTES)
+            offsets[part] = entries["offset"].clip(-1, MAX_CHUNK_BYTES)
         if self._counts.get(channel_id, count) != count:
-            raise RecordError("its message indexes and its statistics disagree")
-        return records.merged([Places(times[:count], chunks[:count], offsets[:count])])
+            raise ContainerError("its message indexes and its statistics disagree")
+        return merged([MessageIndex(times[:count], chunks[:count], offsets[:count])])
 
     def _indexes(self, rows: np.ndarray) -> Iterator[Buffer]:
         # These ranges are never merged: on remote storage that would fetch the chunks between them.
@@ -105,11 +118,11 @@ def _read_summary(source: Source) -> tuple[int, Buffer]:
         raise NotIndexedError
     length = source.size - _FOOTER.size - start
     if length < 0:
-        raise RecordError("its footer points past the end")
+        raise ContainerError("its footer points past the end")
     check_size("its summary", length)
     summary = source.read(start, length) if length else b""
     if checksum and zlib.crc32(footer[: PREFIX.size + 16], zlib.crc32(summary)) != checksum:
-        raise RecordError("its summary's checksum does not match")
+        raise ContainerError("its summary's checksum does not match")
     return start, summary
 
 
@@ -120,7 +133,7 @@ def _chunk_index(body: Buffer, summary_start: int) -> tuple[int, int, int, bytes
     offset, length, starts = fields.number(8), fields.number(8), fields.table(_BY_CHANNEL)
     end = offset + length + fields.number(8)
     if end > summary_start or length <= PREFIX.size:
-        raise RecordError("its summary lists a chunk outside the data")
+        raise ContainerError("its summary lists a chunk outside the data")
     if not len(starts):
         raise NotIndexedError
     return offset, length, end, starts.tobytes()
@@ -128,12 +141,12 @@ def _chunk_index(body: Buffer, summary_start: int) -> tuple[int, int, int, bytes
 
 def _check_gaps(source: Source, indexed: list[tuple[int, int]], summary_start: int) -> None:
     """Messages may lie between the indexed chunks, where a reader of indexes alone would miss them."""
-    window, position = Window(source, 512), len(MAGIC)
+    reader, position = BufferedReader(source, 512), len(MAGIC)
     for begin, end in [*indexed, (summary_start, summary_start)]:
         while position < begin:
-            opcode, position = window.prefix(position)
+            opcode, position = reader.prefix(position)
             if opcode in (0, records.MESSAGE, records.CHUNK):
                 raise NotIndexedError
         if position > begin:
-            raise RecordError("its summary lists chunks that overlap other records")
+            raise ContainerError("its summary lists chunks that overlap other records")
         position = end

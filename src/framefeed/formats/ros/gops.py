@@ -1,4 +1,21 @@
-"""Which keyframe each message of a video topic decodes from, worked out only where it is asked for."""
+"""Which keyframe each message of a video topic decodes from, worked out only where it is asked for.
+
+Recordings have no keyframe flag, so the packets' own headers tell.
+
+Note [Split pictures]
+Some publishers send each NAL unit or OBU in a message of its own. A picture belongs to the message in which
+it begins, and the messages with its further slices are joined to that one for the decoder. Bytes that were
+divided in mid-unit cannot be told from damage, and are refused. So are several pictures in one message,
+which would have one frame number and one time between them.
+
+Note [Lost messages]
+A recorder that falls behind drops messages, and a decoder then paints the next pictures over whatever it
+has, often with no error. The numbers in H.264's and HEVC's slice headers show most such losses.
+
+Those numbers wrap, and start again at each keyframe, so a loss can end on just the number that is due. VP9
+has none. Then the messages' sequence numbers tell, where the writer counts them (`Recording.lost_before`).
+What is left is a jump in log time. A camera that pauses makes one too, so it only earns a warning.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
@@ -8,23 +25,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.formats.ros.headers import HEAD_BYTES, NEEDED_SETS, FragmentError, Headers, ParameterSet, Role
-from framefeed.formats.ros.labels import Doubt, Label
+from framefeed.codecs.bitstream import SET_NAMES, HeaderError
+from framefeed.codecs.headers import (
+    SLICE_HEAD_BYTES,
+    FragmentError,
+    PacketHeaders,
+    ParameterSets,
+    Role,
+    follows,
+    is_field,
+    packet_headers,
+    sample_depth,
+    shows_before,
+)
+from framefeed.codecs.stream import CodecConfig, Packets
+from framefeed.formats.ros.cameras import VIDEO_CODECS, Caveat, ImageFormat, Packet, video_config
 from framefeed.formats.ros.messages import MessageError
-from framefeed.formats.ros.references import follows, is_field, shows_before
 from framefeed.formats.ros.scan_cache import Record
+from framefeed.storage.source import Buffer
 
 T = TypeVar("T")
 
 _KEYS = (Role.KEY, Role.OPEN_KEY)
-_NO_FRAME = (Role.NO_PICTURE.value, Role.REST.value, Role.HIDDEN.value)
-_NOT_SHOWN = frozenset([Role.LEADING.value, Role.NO_PICTURE.value, Role.REST.value])
-_UNREADABLE = (Role.UNREADABLE, Role.FRAGMENT)
+_NO_FRAME = (Role.NO_PICTURE.value, Role.CONTINUATION.value, Role.HIDDEN.value)
+_NOT_SHOWN = frozenset([Role.LEADING.value, Role.NO_PICTURE.value, Role.CONTINUATION.value])
+_UNREADABLE = (Role.UNKNOWN, Role.FRAGMENT)
 _MAX_LOOK_BACK = 64
 _WHOLE = 1
 # FFmpeg's decoders for these seldom notice that a picture stops early.
-_HEEDLESS = ("hevc", "vp9")
-_COLUMNS = ("_headers_id", "_heads", "_sequence", "_sets_id", "_anchor", "_roles", "_ending")
+_MISS_SHORT_PICTURES = ("hevc", "vp9")
+_DELIMITERS = {"h264": b"\0\0\1\x09\xf0", "hevc": b"\0\0\1\x46\1\x50", "av1": b"\x12\0"}
+"""A packet that does nothing, to stand in for a message whose bytes are joined to an earlier one."""
+_COLUMNS = ("_headers_id", "_heads", "_sequence", "_sets_id", "_keyframe", "_roles", "_ending")
 
 
 class Fault(IntEnum):
@@ -39,7 +71,7 @@ class Fault(IntEnum):
     CUT = -7
 
 
-class _Table(Generic[T]):
+class _Numbering(Generic[T]):
     """Numbers distinct values from 1."""
 
     def __init__(self, values: Iterable[T] = ()) -> None:
@@ -56,94 +88,104 @@ class _Table(Generic[T]):
         return self.values[int(number) - 1]
 
 
-class Chain:
-    """Keeps 38 bytes for each message that it has seen. Not thread-safe; pickles if its callables do.
+class GopIndex:
+    """The GOPs of one video topic.
 
-    `inspect` gives a message's headers, head and sequence number. `lost_before` says whether a skip in
-    those numbers just before a message is a loss. `is_prompt` says whether a message was logged right after
-    the one before it, and `shares_chunk` whether it is read along with that one. `breaks` are the messages
-    that are known to follow a loss.
+    It keeps 38 bytes for each message that it has seen. Not thread-safe; pickles if its callables do.
+
+    Args:
+        count: The number of messages.
+        read: Gives a message's packet and sequence number.
+        lost_before: Says whether a skip in those numbers just before a message is a loss.
+        is_in_burst: Says whether a message was logged right after the one before it.
+        shares_chunk: Says whether a message is read along with the one before it.
+        after_losses: The messages that are known to follow a loss.
     """
 
     def __init__(
         self,
         count: int,
-        inspect: Callable[[int], tuple[Headers, bytes, int]],
+        read: Callable[[int], tuple[Packet, int]],
         lost_before: Callable[[int], bool],
-        is_prompt: Callable[[int], bool],
+        is_in_burst: Callable[[int], bool],
         shares_chunk: Callable[[int], bool],
-        breaks: frozenset[int],
+        after_losses: frozenset[int],
     ) -> None:
-        self._inspect = inspect
+        self._read = read
         self._lost_before = lost_before
-        self._is_prompt = is_prompt
+        self._is_in_burst = is_in_burst
         self._shares_chunk = shares_chunk
-        self._breaks = breaks
-        self.has_extras = False
+        self._after_losses = after_losses
+        self.has_non_frames = False
         """Whether any message seen so far is no frame."""
         self.uneven_at: int | None = None
         """A picture in more or fewer messages than the one before, where a decoder would miss a loss."""
         self._has_whole_key = False
         # In all of these 0 means "not known yet", so untouched pages take no memory.
         self._headers_id = np.zeros(count, np.int32)
-        self._heads = np.zeros((count, HEAD_BYTES), np.uint8)
+        self._heads = np.zeros((count, SLICE_HEAD_BYTES), np.uint8)
         self._sequence = np.zeros(count, np.uint32)
         self._sets_id = np.zeros(count, np.int32)
         """For a keyframe, the parameter sets in force."""
-        self._anchor = np.zeros(count, np.int32)
+        self._keyframe = np.zeros(count, np.int32)
         """One more than the last keyframe, if all is sound from there to here, or else a `Fault`."""
         self._roles = np.zeros(count, np.uint8)
         self._ending = np.zeros(count, np.int8)
         """`_WHOLE` if the messages after a picture's show nothing of it to be missing, or else a `Fault`."""
-        self._headers: _Table[Headers] = _Table()
-        self._sets: _Table[tuple[ParameterSet, ...]] = _Table()
+        self._headers: _Numbering[tuple[PacketHeaders, ImageFormat]] = _Numbering()
+        self._sets: _Numbering[ParameterSets] = _Numbering()
 
     @property
     def has_unreadable(self) -> bool:
-        return any(each.role is Role.UNREADABLE for each in self._headers.values)
+        return any(each.role is Role.UNKNOWN for each, _ in self._headers.values)
 
-    def learnt(self) -> Record:
+    def state(self) -> Record:
+        """What has been worked out so far, for `restore` in another run."""
         header = {
-            "facts": (self.has_extras, self.uneven_at, self._has_whole_key),
+            "facts": (self.has_non_frames, self.uneven_at, self._has_whole_key),
             "headers": [
-                (*each[:3], _spelt(each.sets_before), _spelt(each.sets_after), each.pictures)
-                for each in self._headers.values
+                (form, *each[1:3], _as_hex(each.sets_before), _as_hex(each.sets_after), each.pictures)
+                for each, form in self._headers.values
             ],
-            "sets": list(map(_spelt, self._sets.values)),
+            "sets": list(map(_as_hex, self._sets.values)),
         }
         return Record(header, [getattr(self, name) for name in _COLUMNS] if self._headers.values else [])
 
-    def recall(self, learnt: Record) -> None:
-        header = learnt.header
-        self.has_extras, self.uneven_at, self._has_whole_key = header["facts"]
-        self._headers = _Table(
-            Headers(
-                Label(*label)._replace(doubt=doubt and Doubt(*doubt)),
-                Role(role),
-                is_reference,
-                _read(before),
-                _read(after),
-                count,
+    def restore(self, state: Record) -> None:
+        header = state.header
+        self.has_non_frames, self.uneven_at, self._has_whole_key = header["facts"]
+        self._headers = _Numbering(
+            (
+                PacketHeaders(form[0], Role(role), is_reference, _from_hex(before), _from_hex(after), count),
+                ImageFormat(*form)._replace(caveat=caveat and Caveat(*caveat)),
             )
-            for (*label, doubt), role, is_reference, before, after, count in header["headers"]
+            for (*form, caveat), role, is_reference, before, after, count in header["headers"]
         )
-        self._sets = _Table(map(_read, header["sets"]))
-        vars(self).update(zip(_COLUMNS, learnt.arrays))
+        self._sets = _Numbering(map(_from_hex, header["sets"]))
+        vars(self).update(zip(_COLUMNS, state.arrays))
 
     def unseen(self, numbers: IntArray) -> IntArray:
         unseen: IntArray = numbers[self._headers_id[numbers] == 0]
         return unseen
 
-    def headers(self, number: int) -> Headers:
+    def headers(self, number: int) -> PacketHeaders:
         if not (known := self._headers_id.item(number)):
             try:
-                headers, head, self._sequence[number] = self._inspect(number)
-                self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
-            except MessageError as error:
-                headers = Headers(Label(""), _UNREADABLE[isinstance(error, FragmentError)])
-            self.has_extras |= headers.role in _NO_FRAME
-            self._headers_id[number] = known = self._headers.id_of(headers)
-        return self._headers[known]
+                (_, data, form), sequence = self._read(number)
+                if form.codec in VIDEO_CODECS:
+                    headers, head = packet_headers(form.codec, data)
+                    self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
+                else:
+                    headers, form = PacketHeaders(form.codec, Role.KEY), ImageFormat(form.codec)
+                self._sequence[number] = sequence
+            except (MessageError, HeaderError) as error:
+                headers, form = (
+                    PacketHeaders("", _UNREADABLE[isinstance(error, FragmentError)]),
+                    ImageFormat(""),
+                )
+            self.has_non_frames |= headers.role in _NO_FRAME
+            self._headers_id[number] = known = self._headers.id_of((headers, form))
+        return self._headers[known][0]
 
     def start(self, number: int) -> int:
         """The message at which decoding must start for this one's picture, or a `Fault`."""
@@ -168,44 +210,44 @@ class Chain:
     def is_key(self, number: int) -> bool:
         return self.headers(number).role in _KEYS
 
-    def rest(self, number: int) -> range:
+    def continuations(self, number: int) -> range:
         """The messages that go on with this one's picture, once `start` has been asked for it."""
         stop, ids = number + 1, self._headers_id
-        while stop < len(ids) and ids[stop] and self._headers[ids[stop]].role is Role.REST:
+        while stop < len(ids) and ids[stop] and self._headers[ids[stop]][0].role is Role.CONTINUATION:
             stop += 1
         return range(number + 1, stop)
 
     def _end(self, number: int) -> int:
         """See Note [Split pictures]."""
-        stop, count = number + 1, len(self._anchor)
-        is_heedless = (headers := self.headers(number)).codec in _HEEDLESS
+        stop, count = number + 1, len(self._keyframe)
+        misses_cuts = (headers := self.headers(number)).codec in _MISS_SHORT_PICTURES
         # Otherwise a stream that sends its keyframes whole is not worth a chunk's read for each look ahead.
-        is_plain = self._has_whole_key and not (self.has_extras or is_heedless)
-        if stop < count and is_plain and not (self._shares_chunk(stop) or self._is_prompt(stop)):
+        is_plain = self._has_whole_key and not (self.has_non_frames or misses_cuts)
+        if stop < count and is_plain and not (self._shares_chunk(stop) or self._is_in_burst(stop)):
             return _WHOLE
-        while stop < count and self.headers(stop).role is Role.REST:
+        while stop < count and self.headers(stop).role is Role.CONTINUATION:
             if (fault := self._resolve(stop)) < 0:
                 return fault
             stop += 1
         if stop < count and self.headers(stop).role is Role.FRAGMENT:
-            return Fault.CUT if is_heedless or self._is_prompt(stop) else _WHOLE
-        more, is_lost = stop - number - 1, stop < count and self._skips(stop)
-        if is_lost and (more or self._rest_before(number) or (is_heedless and self.has_extras)):
+            return Fault.CUT if misses_cuts or self._is_in_burst(stop) else _WHOLE
+        more, is_lost = stop - number - 1, stop < count and self._loss_before(stop)
+        if is_lost and (more or self._continuations_before(number) or (misses_cuts and self.has_non_frames)):
             return Fault.LOST_MESSAGE
-        if stop == count and more < (self._rest_before(number) or 0):
+        if stop == count and more < (self._continuations_before(number) or 0):
             return Fault.CUT
-        if is_heedless and self.has_extras and self._rest_before(number) not in (None, more):
+        if misses_cuts and self.has_non_frames and self._continuations_before(number) not in (None, more):
             self.uneven_at = number
         self._has_whole_key |= headers.role in _KEYS
         return _WHOLE
 
-    def _rest_before(self, number: int) -> int | None:
+    def _continuations_before(self, number: int) -> int | None:
         """Over how many further messages the picture before this one was split, if there is one."""
         count = 0
         for previous in range(number - 1, max(number - _MAX_LOOK_BACK, -1), -1):
-            if (role := self.headers(previous).role) not in (Role.REST, Role.NO_PICTURE):
+            if (role := self.headers(previous).role) not in (Role.CONTINUATION, Role.NO_PICTURE):
                 return count
-            count += role is Role.REST
+            count += role is Role.CONTINUATION
         return None
 
     def broken_at(self, number: int) -> int:
@@ -213,7 +255,7 @@ class Chain:
         if self._resolve(number) >= 0 and self._roles[number] == Role.LEADING.value:
             number = max(self._resolve(number) - 1, 0)
         fault = self._resolve(number)
-        while number and fault < 0 and self._anchor[number - 1] == fault:
+        while number and fault < 0 and self._keyframe[number - 1] == fault:
             if self.headers(number).role in (*_KEYS, *_UNREADABLE):
                 break
             number -= 1
@@ -221,38 +263,38 @@ class Chain:
 
     def not_shown(self, first: int, stop: int) -> list[int]:
         """The messages of a sound run that give no picture when decoding starts at `first`."""
-        roles, anchors = self._roles[first:stop], self._anchor[first:stop]
+        roles, keyframes = self._roles[first:stop], self._keyframe[first:stop]
         if _NOT_SHOWN.isdisjoint(roles.tobytes()):
             return []
-        leading = (roles == Role.LEADING.value) & (anchors == first + 1)
-        numbers: list[int] = (first + np.flatnonzero(leading | _are_extra(roles))).tolist()
+        leading = (roles == Role.LEADING.value) & (keyframes == first + 1)
+        numbers: list[int] = (first + np.flatnonzero(leading | _are_non_frames(roles))).tolist()
         return numbers
 
     def shown_early(self) -> Iterator[tuple[int, int]]:
         """Neighbours, among the sound pictures seen so far, of which the second is shown first."""
-        pictures = np.flatnonzero((self._anchor > 0) & ~_are_extra(self._roles))
+        pictures = np.flatnonzero((self._keyframe > 0) & ~_are_non_frames(self._roles))
         previous, numbers = pictures[:-1], pictures[1:]
         # An IDR picture, whose head is empty, is shown first. Only H.264 and HEVC have heads at all.
-        paired = (self._anchor[previous] == self._anchor[numbers]) & (self._heads[previous].any(1))
+        paired = (self._keyframe[previous] == self._keyframe[numbers]) & (self._heads[previous].any(1))
         for before, number in zip(previous[paired].tolist(), numbers[paired].tolist()):
             key, heads = self._key_of(number), (self._heads[n].tobytes() for n in (number, before))
             if shows_before(self.headers(key).codec, self.sets(key), *heads):
                 yield before, number
 
     def _resolve(self, number: int) -> int:
-        if self._anchor.item(number):
+        if self._keyframe.item(number):
             return self._key_of(number)
         first = number
-        while first and not self._anchor.item(first) and self.headers(first).role not in _KEYS:
+        while first and not self._keyframe.item(first) and self.headers(first).role not in _KEYS:
             first -= 1
-        for each in range(first + bool(self._anchor.item(first)), number + 1):
+        for each in range(first + bool(self._keyframe.item(first)), number + 1):
             key = self._step(each)
-            self._anchor[each] = key + (key >= 0)
+            self._keyframe[each] = key + (key >= 0)
         return self._key_of(number)
 
     def _key_of(self, number: int) -> int:
-        anchor: int = self._anchor.item(number)
-        return anchor - (anchor > 0)
+        keyframe: int = self._keyframe.item(number)
+        return keyframe - (keyframe > 0)
 
     def _step(self, number: int) -> int:
         """A message's keyframe, given that it is one or that the message before it is resolved."""
@@ -280,22 +322,22 @@ class Chain:
         headers, head = self.headers(number), self._heads[number].tobytes()
         return headers.pictures == 2 and headers.codec == "h264" and is_field(self.sets(key), head)
 
-    def _skips(self, number: int) -> bool:
+    def _loss_before(self, number: int) -> bool:
         """Whether the files or the sequence numbers show a loss just before this message."""
-        if number in self._breaks:
+        if number in self._after_losses:
             return True
         return self._sequence.item(number) - self._sequence.item(number - 1) > 1 and self._lost_before(number)
 
     def _follows(self, number: int, key: int) -> bool:
         """Whether nothing is missing just before this message. See Note [Lost messages]."""
-        if self._skips(number):
+        if self._loss_before(number):
             return False
         headers, codec = self.headers(number), self.headers(key).codec
         if headers.role is Role.NO_PICTURE:
             return True
         if headers.codec != codec:
             return False
-        if headers.role is Role.REST:
+        if headers.role is Role.CONTINUATION:
             return self.headers(number - 1).role is not Role.NO_PICTURE
         for previous in range(number - 1, max(key, number - _MAX_LOOK_BACK) - 1, -1):
             if self.headers(previous).is_reference:
@@ -304,19 +346,19 @@ class Chain:
 
     def missing_sets(self, key: int) -> list[str]:
         present = {kind for kind, _, _ in self.sets(key)}
-        needed = NEEDED_SETS.get(self.headers(key).codec, {})
+        needed = SET_NAMES.get(self.headers(key).codec, {})
         return [name for kind, name in needed.items() if kind not in present]
 
-    def sets(self, key: int) -> tuple[ParameterSet, ...]:
+    def sets(self, key: int) -> ParameterSets:
         """The parameter sets in force at a keyframe.
 
         Where they are not repeated, only reading back to their message proves that they have not changed.
         """
         if not self._sets_id[key]:
             codec, first = self.headers(key).codec, key
-            needed = NEEDED_SETS.get(codec, {}).keys()
+            needed = SET_NAMES.get(codec, {}).keys()
             missing = needed - {kind for kind, _, _ in self.headers(key).sets_before}
-            sets: tuple[ParameterSet, ...] = ()
+            sets: ParameterSets = ()
             while missing and first:
                 first -= 1
                 if (headers := self.headers(first)).codec == codec:
@@ -334,22 +376,54 @@ class Chain:
             self._sets_id[key] = self._sets.id_of(sets)
         return self._sets[self._sets_id[key]]
 
+    def packets(self, first: int, stop: int, parts: list[Buffer]) -> tuple[Packets, Caveat | None]:
+        """What a decoder gets for these messages. They have been located, so decode threads need no lock.
 
-def _spelt(sets: tuple[ParameterSet, ...]) -> list[tuple[int, int, str]]:
+        `parts` is their data, and that of any later messages with the rest of the last picture.
+        """
+        headers = self.headers(first)
+        data = self._joined(first, parts)[: stop - first] if self.has_non_frames else parts
+        if headers.role not in _KEYS:
+            # The configuration matters only to a run that begins at a keyframe.
+            return Packets(CodecConfig(headers.codec), data), None
+        config, caveat = self.config(first, data[0])
+        if headers.codec == "av1" and not headers.sets_before:
+            data[0] = b"".join([*(each[2] for each in self.sets(first)), data[0]])
+        return Packets(config, data), caveat
+
+    def config(self, key: int, data: Buffer) -> tuple[CodecConfig, Caveat | None]:
+        """How to decode from a keyframe, whose packet is `data`."""
+        sets, (_, form) = self.sets(key), self._headers[self._headers_id[key]]
+        # dav1d takes its sequence header only from a packet.
+        extradata = b"" if form.codec == "av1" else b"".join(each[2] for each in sets)
+        return video_config(form, extradata, *sample_depth(form.codec, sets, data))
+
+    def _joined(self, first: int, parts: list[Buffer]) -> list[Buffer]:
+        """One packet a message, with each picture whole in its first. See Note [Split pictures]."""
+        joined: list[Buffer] = []
+        while (at := len(joined)) < len(parts):
+            headers, more = self.headers(first + at), len(self.continuations(first + at))
+            nothing = _DELIMITERS.get(headers.codec, b"")
+            whole = b"" if headers.role is Role.CONTINUATION else b"".join(parts[at : at + 1 + more])
+            joined += [whole or nothing] + [nothing] * more
+        return joined
+
+
+def _as_hex(sets: ParameterSets) -> list[tuple[int, int, str]]:
     return [(kind, number, data.hex()) for kind, number, data in sets]
 
 
-def _read(spelt: list[tuple[int, int, str]]) -> tuple[ParameterSet, ...]:
-    return tuple((kind, number, bytes.fromhex(data)) for kind, number, data in spelt)
+def _from_hex(sets: list[tuple[int, int, str]]) -> ParameterSets:
+    return tuple((kind, number, bytes.fromhex(data)) for kind, number, data in sets)
 
 
-def _are_extra(roles: NDArray[np.uint8]) -> NDArray[np.bool_]:
+def _are_non_frames(roles: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """Hidden pictures are not: damage to one must be noticed."""
-    extra: NDArray[np.bool_] = (roles == Role.NO_PICTURE.value) | (roles == Role.REST.value)
+    extra: NDArray[np.bool_] = (roles == Role.NO_PICTURE.value) | (roles == Role.CONTINUATION.value)
     return extra
 
 
-def _updated(old: tuple[ParameterSet, ...], new: tuple[ParameterSet, ...]) -> tuple[ParameterSet, ...]:
+def _updated(old: ParameterSets, new: ParameterSets) -> ParameterSets:
     if not new:
         return old
     replaced = {each[:2] for each in new}

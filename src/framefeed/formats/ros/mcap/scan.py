@@ -1,106 +1,114 @@
-"""A recording's layout from one pass over its bytes, which keeps only times and places."""
+"""An MCAP file's index from one pass over its bytes, for a file that has no usable one of its own."""
 
 from array import array
 from collections import defaultdict
 
 import numpy as np
 
-from framefeed.formats.ros import records
-from framefeed.formats.ros.chunks import LimitError, check_size, is_cut, unpacked
-from framefeed.formats.ros.layout import Cut, Layout, Window
-from framefeed.formats.ros.records import (
+from framefeed.formats.ros.container import (
+    ContainerError,
+    FileIndex,
+    LimitError,
+    MessageIndex,
+    check_size,
+    merged,
+)
+from framefeed.formats.ros.mcap import records
+from framefeed.formats.ros.mcap.records import (
     MAGIC,
     MESSAGE_HEAD,
     PREFIX,
-    Definitions,
+    BufferedReader,
     Fields,
-    Places,
-    RecordError,
+    is_cut,
+    unpacked,
 )
-from framefeed.formats.ros.summary import read_footer
+from framefeed.formats.ros.mcap.summary import read_footer
 from framefeed.storage.source import Buffer, Source, SpanSource
 
 _BLOCK_BYTES = 1 << 22
 _LOOSE_CHUNK_BYTES = 1 << 18
 
 
-def _new_columns() -> tuple["array[int]", "array[int]", "array[int]"]:
-    return array("Q"), array("i"), array("i")
+def scanned_index(source: Source, fault: str) -> FileIndex:
+    """`fault` is what is wrong with the file's own index, if it has one."""
+    return _Scanner(FileIndex(is_scanned=True, fault=fault)).run(source)
 
 
-class ScannedLayout(Layout):
-    is_scanned = True
-
-    def __init__(self, source: Source, fault: str) -> None:
-        self.fault = fault
-        self.definitions = Definitions()
-        self._columns: dict[int, tuple[array[int], array[int], array[int]]] = defaultdict(_new_columns)
+class _Scanner:
+    def __init__(self, index: FileIndex) -> None:
+        self._index = index
+        self._columns: dict[int, tuple[array[int], ...]] = defaultdict(lambda: tuple(array(c) for c in "Qii"))
         self._ranges = array("q")
-        self._damage: RecordError | None = None
+        """Messages outside chunks form chunks of their own."""
+        self._damage: ContainerError | None = None
         """What is wrong with the last chunk, until its message indexes stand in for it."""
+
+    def run(self, source: Source) -> FileIndex:
+        index = self._index
         if read_footer(source) is not None:
             self._scan(source, is_finished=True)
         else:
             written = SpanSource(source, 0, _written_size(source))
-            self.cut = Cut(written.size, self._scan(written, is_finished=False))
-        self.chunk_ranges = np.array(self._ranges, np.int64).reshape(-1, 2)
-        self.used_channels = set(self._columns)
-        if unknown := self.used_channels - self.definitions.channels.keys():
-            raise RecordError(f"it has messages on channel {min(unknown)}, which it never defines")
-
-    def places(self, channel_id: int) -> Places:
-        times, chunks, offsets = self._columns.get(channel_id) or _new_columns()
-        return records.merged(
-            [Places(np.frombuffer(times, np.int64), *(np.frombuffer(c, np.int32) for c in (chunks, offsets)))]
-        )
+            index.unfinished_tail = written.size, self._scan(written, is_finished=False)
+        index.chunk_ranges = np.array(self._ranges, np.int64).reshape(-1, 2)
+        index.used_channels = set(self._columns)
+        if unknown := index.used_channels - index.channels.keys():
+            raise ContainerError(f"it has messages on channel {min(unknown)}, which it never defines")
+        for channel_id, (times, *others) in sorted(self._columns.items()):
+            chunks, offsets = (np.frombuffer(each, np.int32) for each in others)
+            index.messages[channel_id] = merged(
+                [MessageIndex(np.frombuffer(times, np.int64), chunks, offsets)]
+            )
+        return index
 
     def _scan(self, source: Source, *, is_finished: bool) -> int:
         """Returns the offset of the record at which it stops."""
-        window, position = Window(source, _BLOCK_BYTES), len(MAGIC)
+        reader, position = BufferedReader(source, _BLOCK_BYTES), len(MAGIC)
         loose_begin, needs_index = None, False
         while True:
-            opcode, end = window.prefix(position)
+            opcode, end = reader.prefix(position)
             if not opcode or end > source.size:
                 if is_finished:
-                    raise RecordError(f"the record at byte {position} is damaged")
+                    raise ContainerError(f"the record at byte {position} is damaged")
                 if opcode == records.CHUNK and not self._damage:
-                    self._add_chunk(window, position, source.size)
+                    self._add_chunk(reader, position, source.size)
                 return self._ranges[-2] if self._damage else position
             if opcode == records.MESSAGE_INDEX:
                 if needs_index:
-                    self._add_index(self._body(window, position, end))
+                    self._add_index(self._body(reader, position, end))
             elif self._damage:
                 raise self._damage
             elif opcode == records.CHUNK:
-                self._add_chunk(window, position, end)
+                self._add_chunk(reader, position, end)
                 loose_begin, needs_index = None, self._damage is not None
             elif opcode == records.MESSAGE:
                 check_size(f"the message at byte {position}", end - position)
-                head = window.read(position, min(PREFIX.size + MESSAGE_HEAD.size, end - position))
+                head = reader.read(position, min(PREFIX.size + MESSAGE_HEAD.size, end - position))
                 if loose_begin is None or end - loose_begin > _LOOSE_CHUNK_BYTES:
                     loose_begin, needs_index = position, False
                     self._ranges.extend((position, 0))
                 self._ranges[-1] = end - loose_begin
                 self._add_message(head[PREFIX.size :], position - loose_begin)
             elif opcode in (records.SCHEMA, records.CHANNEL):
-                self.definitions.add(opcode, self._body(window, position, end))
+                records.define(self._index, opcode, self._body(reader, position, end))
             elif opcode in (records.DATA_END, records.FOOTER):
-                _check_nothing_follows(window, position, source.size)
+                _check_nothing_follows(reader, position, source.size)
                 return end
             position = end
 
     @staticmethod
-    def _body(window: Window, position: int, end: int) -> Buffer:
+    def _body(reader: BufferedReader, position: int, end: int) -> Buffer:
         check_size(f"the record at byte {position}", end - position)
-        return window.read(position + PREFIX.size, end - position - PREFIX.size)
+        return reader.read(position + PREFIX.size, end - position - PREFIX.size)
 
-    def _add_chunk(self, window: Window, position: int, end: int) -> None:
+    def _add_chunk(self, reader: BufferedReader, position: int, end: int) -> None:
         self._ranges.extend((position, end - position))
         try:
             check_size("it", end - position)
-            stored = window.read(position, end - position)
+            stored = reader.read(position, end - position)
             inside = records.walk(unpacked(stored), may_be_cut=is_cut(stored))
-        except RecordError as error:
+        except ContainerError as error:
             self._damage = type(error)(f"the chunk at byte {position} cannot be read: {error}")
             if isinstance(error, LimitError):
                 raise self._damage from None
@@ -109,23 +117,23 @@ class ScannedLayout(Layout):
             if opcode == records.MESSAGE:
                 self._add_message(body, offset)
             elif opcode in (records.SCHEMA, records.CHANNEL):
-                self.definitions.add(opcode, body)
+                records.define(self._index, opcode, body)
 
     def _add_message(self, body: Buffer, offset: int) -> None:
         if len(body) < MESSAGE_HEAD.size:
-            raise RecordError("a message is shorter than its fields")
+            raise ContainerError("a message is shorter than its fields")
         channel_id, _, time_ns, _ = MESSAGE_HEAD.unpack_from(body)
-        self._add_place(channel_id, time_ns, offset)
+        self._add_entry(channel_id, time_ns, offset)
 
     def _add_index(self, body: Buffer) -> None:
         """A damaged chunk's messages keep their numbers, and fail when they are read."""
         fields = Fields(body)
         channel_id = fields.number(2)
         for time_ns, _ in fields.table(records.INDEX_ENTRY).tolist():
-            self._add_place(channel_id, time_ns % (1 << 64), 0)
+            self._add_entry(channel_id, time_ns % (1 << 64), 0)
         self._damage = None
 
-    def _add_place(self, channel_id: int, time_ns: int, offset: int) -> None:
+    def _add_entry(self, channel_id: int, time_ns: int, offset: int) -> None:
         times, chunks, offsets = self._columns[channel_id]
         times.append(time_ns)
         chunks.append(len(self._ranges) // 2 - 1)
@@ -142,13 +150,13 @@ def _written_size(source: Source) -> int:
         end, step = begin, min(4 * step, _BLOCK_BYTES)
 
 
-def _check_nothing_follows(window: Window, position: int, size: int) -> None:
+def _check_nothing_follows(reader: BufferedReader, position: int, size: int) -> None:
     """Refuse files that were joined end to end, of which a reader would see only the first."""
-    while (record := window.prefix(position))[0] and record[1] <= size:
+    while (record := reader.prefix(position))[0] and record[1] <= size:
         opcode, position = record
         if opcode == records.FOOTER:
             position += len(MAGIC)
         if opcode in (records.MESSAGE, records.CHUNK) or (
-            position < size and window.read(position, len(MAGIC)) == MAGIC
+            position < size and reader.read(position, len(MAGIC)) == MAGIC
         ):
-            raise RecordError(f"more messages follow the end of its data, near byte {position}")
+            raise ContainerError(f"more messages follow the end of its data, near byte {position}")

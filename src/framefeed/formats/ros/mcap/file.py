@@ -1,0 +1,81 @@
+"""An MCAP file as a container."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.formats.ros.container import Container, ContainerError, FileIndex, MessageIndex
+from framefeed.formats.ros.mcap import records
+from framefeed.formats.ros.mcap.records import MESSAGE_HEAD, PREFIX, unpacked
+from framefeed.formats.ros.mcap.scan import scanned_index
+from framefeed.formats.ros.mcap.summary import NotIndexedError, Summary
+from framefeed.formats.ros.messages import MessageError
+from framefeed.storage.source import Buffer
+
+_HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
+"""A message record's opcode, length, channel, sequence number, log time and publish time."""
+
+
+class McapFile(Container):
+    MAGIC, SUFFIX, NOUN = records.MAGIC, ".mcap", "an MCAP recording"
+    REPAIR, SHRINK = "mcap recover", "Rewrite it with `mcap compress`, or cut it with `mcap filter`."
+
+    @cached_property
+    def _summary(self) -> Summary:
+        return Summary(self.source)
+
+    @cached_property
+    def _checked(self) -> set[tuple[str, int]]:
+        """The topics and chunks for which the index has proved right."""
+        return set()
+
+    def _read_index(self) -> FileIndex:
+        try:
+            return self._summary.index
+        except NotIndexedError:
+            return scanned_index(self.source, "")
+        except ContainerError as error:
+            return scanned_index(self.source, str(error))
+
+    def _read_channel(self, channel_id: int) -> MessageIndex:
+        try:
+            return self._summary.messages(channel_id)
+        except ContainerError as error:
+            # The summary accounts for every chunk, so a scan gives them the same numbers.
+            self._set_index(scanned_index(self.source, str(error)))
+            return self._channel_messages(channel_id)
+
+    def _unpacked(self, stored: Buffer) -> Buffer:
+        return unpacked(stored)
+
+    def _stored_message(self, topic: str, number: int) -> tuple[int, int, Buffer]:
+        times_ns, chunks, offsets = self.messages(topic)
+        chunk, offset = chunks.item(number), offsets.item(number)
+        data = self.chunk(chunk)
+        if (topic, chunk) not in self._checked:
+            first, stop = chunks.searchsorted(np.array([chunk, chunk + 1], np.int32))
+            if not _agree(data, offsets[first:stop], times_ns[first:stop], self.topics[topic]):
+                raise MessageError("the file's index disagrees with the messages in its chunk")
+            self._checked.add((topic, chunk))
+        body = data[offset + PREFIX.size :][: PREFIX.unpack_from(data, offset)[1]]
+        channel_id, sequence, _, _ = MESSAGE_HEAD.unpack_from(body)
+        return channel_id, sequence, body[MESSAGE_HEAD.size :]
+
+    def sequences(self, chunk: int, offset: int) -> Iterator[tuple[int, int]]:
+        for since, opcode, body in records.walk(self.chunk(chunk)[offset:]):
+            if opcode == records.MESSAGE:
+                yield offset + since, int.from_bytes(body[2:6], "little")
+
+
+def _agree(data: Buffer, offsets: NDArray[np.int32], times_ns: IntArray, channels: list[int]) -> bool:
+    """Whether a chunk holds just these messages there. No checksum covers a message index, and one wrong
+    offset would give its neighbours the wrong numbers."""
+    if offsets[0] < 0 or offsets[-1] + _HEAD.itemsize > len(data) or (offsets[1:] == offsets[:-1]).any():
+        return False
+    heads = np.ndarray(len(data) - _HEAD.itemsize + 1, _HEAD, data, 0, (1,))[offsets]
+    sound = (heads["f0"] == records.MESSAGE) & np.isin(heads["f2"], channels) & (heads["f4"] == times_ns)
+    sound &= (heads["f1"] >= MESSAGE_HEAD.size) & (heads["f1"] <= len(data) - PREFIX.size - offsets)
+    return bool(sound.all())
