@@ -2,7 +2,7 @@
 
 The records lie in a file with no path, so the kernel frees it when its last holder exits or is killed. It is
 in memory while all such files fit one budget. Otherwise it is in the temporary folder, and the kernel keeps
-as much of it in memory as it has room for. Format version 1, in the machine's byte order:
+as much of it in memory as it has room for. Format version 2, in the machine's byte order:
 
     buckets  a power of two of u64: the offset of the latest record whose digest leads there, or 0
     records  each a 16-byte digest of its key, the u64 offset of the record before it in its bucket, a u64
@@ -36,8 +36,9 @@ from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
 from framefeed.storage.mapping import HAS_MEMORY_FILES, SharedMapping, create_memory_file, map_file
 
-# Raise this too when what any record holds changes.
-VERSION = 1
+# Raise this too when what any record holds changes. Records hold pickles, which name their classes' modules,
+# so that includes moving such a class. Processes of two versions then keep a copy each.
+VERSION = 2
 # Below this, a copy in each process costs less than a descriptor and the search for the file.
 MIN_SHARED_BYTES = 1 << 22
 MEMORY_SHARE = 0.25
