@@ -14,11 +14,11 @@ import pytest
 from lerobot.datasets import LeRobotDataset
 from lerobot.datasets.language import language_events_arrow_type
 from lerobot_lancedb.convert import _storage_type
-from test_same_items import assert_same, assert_same_items, windows
 
 import framefeed as ff
 from framefeed.formats.lance.table import LanceTable
 from framefeed.formats.lerobot import libraries
+from support.beside_lerobot import assert_same, assert_same_items, windows
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, read, run_script
 from support.media import painted_numbers

@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 from pypaimon.multimodal import PaimonLeRobotDataset, VideoFrameDescriptor
 from pypaimon.multimodal.lerobot import PaimonLeRobotWriter
-from test_same_items import assert_same, assert_same_items, windows
 
 import framefeed as ff
 from framefeed.formats.lerobot import libraries
+from support.beside_lerobot import assert_same, assert_same_items, windows
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, run_script
 from support.media import paint, painted_numbers, write_video

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 from lerobot.datasets import LeRobotDataset, LeRobotDatasetMetadata
-from test_same_items import META, WRITTEN, assert_same, both, windows
 
 import framefeed as ff
+from support.beside_lerobot import META, WRITTEN, assert_same, both, windows
 
 MANUAL = Path(__file__).parents[2] / "docs/lerobot.md"
 

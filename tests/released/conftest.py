@@ -1,7 +1,7 @@
 import pytest
 
 from support.probed_sources import write_sources
-from support.released import first_release, latest_release  # noqa: F401
+from support.released import changes, first_release, latest_release  # noqa: F401
 
 
 @pytest.fixture(scope="session")

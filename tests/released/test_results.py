@@ -23,19 +23,6 @@ SAME_ORDER = ("v2.1", "images", "depth", "depth v2.1", "renamed")
 ORDERED = [source for source in probes.SOURCES if source not in SAME_ORDER]
 
 
-@pytest.fixture
-def changes(latest_release, tmp_path, monkeypatch):
-    """What a probe sees change from the release to this code. Each has a cache folder of its own."""
-
-    def changes(probe, *arguments):
-        monkeypatch.setenv("FRAMEFEED_CACHE_HOME", str(tmp_path / "released"))
-        released = latest_release(observe, probe, *arguments)
-        monkeypatch.setenv("FRAMEFEED_CACHE_HOME", str(tmp_path / "current"))
-        return differences(released, observe(probe, *arguments))
-
-    return changes
-
-
 @pytest.mark.parametrize("source", probes.SOURCES)
 @pytest.mark.parametrize("probe", [each for each in probes.SOURCE_PROBES if each is not probes.orders])
 def test_a_source_is_unchanged(changes, sources, probe, source):

@@ -116,3 +116,17 @@ def first_release():
 def latest_release():
     with Release(LATEST) as release:
         yield release
+
+
+@pytest.fixture
+def changes(latest_release, tmp_path, monkeypatch):
+    """What a probe sees change from the release to this code. Each has a cache folder of its own."""
+    from support.probes import differences, observe  # Late, so that `_serve` starts without framefeed.
+
+    def changes(probe, *arguments):
+        monkeypatch.setenv("FRAMEFEED_CACHE_HOME", str(tmp_path / "released"))
+        released = latest_release(observe, probe, *arguments)
+        monkeypatch.setenv("FRAMEFEED_CACHE_HOME", str(tmp_path / "current"))
+        return differences(released, observe(probe, *arguments))
+
+    return changes
