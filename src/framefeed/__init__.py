@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from framefeed.dataset.dataset import Dataset
 from framefeed.errors import FramefeedError
 from framefeed.formats.registry import FORMATS
 from framefeed.formats.ros.episode import Episode
 from framefeed.formats.ros.features import Latest
+from framefeed.mixture.mixture import Mixture
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
 from framefeed.storage.source import ByteSpan
@@ -18,7 +20,6 @@ __version__ = "0.1.0"
 # These are imported on first use, since some of them need PyArrow's 40 MB.
 _LATE = {
     **{name: module for each in FORMATS.values() for name, module in each.public_names.items()},
-    "Mixture": "framefeed.mixture.mixture",
     "check": "framefeed.tools.check",
     "open_dataset": "framefeed.opening",
 }
@@ -29,7 +30,6 @@ if TYPE_CHECKING:  # Type checkers cannot follow the registry.
     from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
     from framefeed.formats.paimon.dataset import PaimonDataset as PaimonDataset
     from framefeed.formats.ros.dataset import RecordingDataset as RecordingDataset
-    from framefeed.mixture.mixture import Mixture as Mixture
     from framefeed.opening import open_dataset as open_dataset
     from framefeed.tools.check import check as check
 else:
@@ -47,12 +47,14 @@ __all__ = [
     "Augment",
     "ByteSpan",
     "Camera",
+    "Dataset",
     "Decoder",
     "Episode",
     "FramefeedError",
     "Frames",
     "GopGroup",
     "Latest",
+    "Mixture",
     "Video",
     "gop_groups",
     "scatter",

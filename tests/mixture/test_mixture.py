@@ -217,9 +217,9 @@ def test_selections_and_mixtures_are_sources_too(painted, other, anywhere):
 
 
 def test_its_rows_are_a_source_like_any_other(painted, other):
-    samples = mixed(painted, other)._sample_spec
+    samples = mixed(painted, other).batch_driver().samples
     source, rows = samples.source, np.array([79, 3, 50, 20])
-    source.load(episodes := samples.episodes_of(rows))
+    source.load(episodes := source.episodes_of(rows))
     assert source.episode_numbers[episodes].tolist() == [1, 0, 0, 1]
     assert source.tasks(rows, episodes) == [
         "put it down",

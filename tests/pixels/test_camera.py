@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import framefeed as ff
-from framefeed.cache.frames import FrameCache
+from framefeed.cache.frames import Contents, FrameCache
 from framefeed.codecs.encodings import raw_config
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Stream
 from framefeed.counters import Counters
@@ -132,7 +132,9 @@ def test_it_slices_the_picture_as_displayed(engine, kind, turn):
 def test_sizes_augments_and_stores_come_after_it(engine, kind, tmp_path):
     stream, pixels = source(kind)
     plain = read(engine, stream, pixels)
-    cache = FrameCache(str(tmp_path / "data"), "8MiB", tmp_path / "cache", 200, 40, 1 << 14, "", list)
+    cache = FrameCache(
+        Contents(str(tmp_path / "data"), 200, 40, list), "8MiB", tmp_path / "cache", 1 << 14, ""
+    )
     for camera in [replace(each, channels=None) for each in CAMERAS] if pixels is DEPTH else CAMERAS:
         shaped, size = with_camera(pixels, camera, SIZE)
         expected = sliced(plain, camera)

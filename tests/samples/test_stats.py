@@ -7,9 +7,9 @@ import pytest
 
 import framefeed as ff
 from framefeed.samples import stats as stats_module
-from framefeed.samples.samples import Samples, SampleSource
+from framefeed.samples.source import SampleSource
 from framefeed.samples.spans import Spans
-from framefeed.samples.stats import QUANTILES, compute_stats
+from framefeed.samples.stats import QUANTILES, column_stats
 from support.datasets import edit_column, make_dataset
 from support.loading import read
 
@@ -28,7 +28,7 @@ class Columns(SampleSource):
 
 def stats_of(rows, **columns):
     spans = Spans.range(rows.start, rows.stop) if isinstance(rows, range) else Spans.of(rows)
-    return compute_stats(Samples(Columns(1 << 40, **columns), {}, {}, None), spans)
+    return column_stats(Columns(1 << 40, **columns), spans)
 
 
 def assert_describes(stats, values):

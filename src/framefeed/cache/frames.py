@@ -111,8 +111,18 @@ class Contents(NamedTuple):
 
     dataset: str
     frames: int
+    """The most that can be asked for."""
     streams: int
+    """The most files or topics that hold them."""
     files: Files
+    members: tuple[str, ...] = ()
+    """The names of the datasets that it joins, if it is a mixture's."""
+
+    @classmethod
+    def of_several(cls, contents: Sequence["Contents"]) -> Self:
+        names = tuple(sorted({each.dataset for each in contents}))
+        frames, streams = sum(each.frames for each in contents), sum(each.streams for each in contents)
+        return cls(" + ".join(names), frames, streams, partial(_files_of_all, contents), names)
 
 
 def _files_of_all(contents: Sequence[Contents]) -> Iterator[FileVersion]:
@@ -120,31 +130,24 @@ def _files_of_all(contents: Sequence[Contents]) -> Iterator[FileVersion]:
 
 
 class FrameCache(FrameStore):
-    """Thread-safe, fork-safe, and pickles as the way to find the same cache again.
-
-    With neither a size nor a folder it is false, and has only its `contents`, for a mixture's cache to go by.
-    """
+    """Thread-safe, fork-safe, and pickles as the way to find the same cache again."""
 
     def __init__(
         self,
-        dataset: str,
+        contents: Contents,
         size: int | str | None,
         cache_dir: str | os.PathLike[str] | None,
-        frames: int,
-        streams: int,
         frame_bytes: int,
         settings: str,
-        files: Files,
     ) -> None:
-        """The most `frames` that can be asked for, the most `streams` that hold them, and a frame's size."""
-        self.contents = Contents(dataset, frames, streams, files)
-        self._is_on = size is not None or cache_dir is not None
-        if not self._is_on:
-            return
+        """`settings` names whatever shapes the frames that are kept, and `frame_bytes` is their mean size."""
+        dataset, frames, streams, files, members = contents
+        for member in members if cache_dir is not None else ():
+            _check_outside(Path(cache_dir or "").expanduser(), member)
         given = None if size in (None, "auto") else shared_file.byte_count("cache", size)
         if given and given < MIN_BYTES:
             message = f'cache={size!r} is {given} bytes, which holds no frame. Give a size such as "8GiB".'
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=7)
         folder = None if cache_dir is None else _cache_folder(cache_dir, dataset)
         if folder is None:
             shared_file.require_memory_files()
@@ -170,25 +173,6 @@ class FrameCache(FrameStore):
             opener = partial(_open_on_disk, path, need)
         self._opened = ProcessLocal(opener)
         self._opened.get()  # This process holds the memory, so that it outlasts each epoch's workers.
-
-    @classmethod
-    def of_several(
-        cls,
-        contents: Sequence[Contents],
-        size: int | str | None,
-        cache_dir: str | os.PathLike[str] | None,
-        frame_bytes: int,
-        settings: str,
-    ) -> Self:
-        for each in contents if cache_dir is not None else ():
-            _check_outside(Path(cache_dir or "").expanduser(), each.dataset)
-        name = " + ".join(sorted({each.dataset for each in contents}))
-        frames, streams = sum(each.frames for each in contents), sum(each.streams for each in contents)
-        files = partial(_files_of_all, contents)
-        return cls(name, size, cache_dir, frames, streams, frame_bytes, settings, files)
-
-    def __bool__(self) -> bool:
-        return self._is_on
 
     def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
         if (opened := self._opened.get()) is None:

@@ -1,118 +1,323 @@
-"""What every dataset shares: its loader, counters, image sizes and frame cache."""
+"""`Dataset`: the samples of any format, as items and as batches."""
 
 import copy
-import importlib
-import os
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from framefeed.arguments import checked_indices, of_kind, one_of
-from framefeed.cache.folder import Files
-from framefeed.cache.frames import FrameCache
+from framefeed.arguments import IntArray, checked_indices, of_kind, whole_number
 from framefeed.counters import Counters
-from framefeed.dataset.epoch import Epoch
-from framefeed.dataset.items import Delivered, ImageTransforms, Item, ItemDataset, Read, Transform
-from framefeed.engine.engine import Engine
-from framefeed.errors import BadValueError, counted, warn_of
-from framefeed.loader.arrays import array_type_on, import_torch
+from framefeed.dataset.epoch import MAX_EPOCH, Epoch
+from framefeed.dataset.options import ImageTransforms, Options
+from framefeed.dataset.subclasses import Item, SelectionDriver, SubclassDriver, marking_getitem, running
+from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
+from framefeed.loader.driver import NO_TRANSFORMS, BatchDriver, Transforms
 from framefeed.loader.loader import Loader
-from framefeed.pixels.augment import Augment
-from framefeed.pixels.augmented import with_augment
-from framefeed.pixels.convert import check_letterbox, checked_size
 from framefeed.samples.indices import BatchIndices
-from framefeed.samples.population import FIRST_DRAW, Population
-from framefeed.samples.samples import CameraSpec, Samples
+from framefeed.samples.meta import DatasetMetadata, Stats
+from framefeed.samples.population import Draw, Population
+from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
-from framefeed.samples.stats import Stats, compute_stats
+from framefeed.samples.stats import column_stats, source_stats
 from framefeed.storage.cloud_config import Credentials
 
-ImageSize: TypeAlias = tuple[int, int] | Mapping[str, tuple[int, int]] | None
-Augments: TypeAlias = Augment | Mapping[str, Augment | None] | None
 
+class Dataset:
+    """A map-style dataset of samples: a dict for each row of each episode, read a whole batch at a time.
 
-class Dataset(ItemDataset):
-    """A front checks its arguments, opens a `SampleSource`, and calls this with the samples over it."""
+    `open_dataset`, `Dataset.from_episodes` and the class of each format make one, and all take the options
+    below. It is thread-safe, survives a fork, and pickles. The caller owns every array that it returns, and
+    nothing is ever written into the dataset's files.
 
-    def __init__(
-        self,
-        samples: Samples,
-        engine: Engine,
-        array_type: str,
-        image_transforms: ImageTransforms,
-        storage_options: Mapping[str, Any] | None,
-        population: Population | None = None,
-    ) -> None:
-        one_of("array_type", array_type, "torch", "numpy")
-        if array_type == "torch":
-            import_torch('array_type="torch"', 'pass array_type="numpy"')
-        self._name = samples.source.name
-        self._sample_spec = samples
-        self._population = Population.whole(samples.source.edges) if population is None else population
-        self._engine, self._epoch = engine, Epoch()
-        self._array_type = array_type_on(engine.device, array_type)
-        self._credentials = Credentials(storage_options) if samples.source.is_remote else None
-        self.set_image_transforms(image_transforms)
+    Args:
+        cameras: The cameras to read, or a dict from new name to camera. Each is a stored name or a `Camera`.
+            The others are not touched. Every other option goes by the new names.
+        delta_timestamps: Windows, as a dict from key to offsets in seconds. Each such key gains a time axis,
+            and `<key>_is_pad` marks the steps that lie outside the episode and repeat its edge.
+        delta_steps: Windows in rows, whatever the fps, such as `{"action": range(50)}`.
+        image_size: (height, width) for all cameras, or a dict by camera.
+        letterbox: Keep the aspect ratio within `image_size`, and pad with zeros: all round, or "top_left".
+        augment: An `Augment` for all colour cameras, or a dict by camera.
+        image_transforms: A function to call on each colour camera's whole window, after `augment`, or a
+            dict of them by camera.
+        channels_last: Give pictures the shape (height, width, channels), not (channels, height, width).
+        return_uint8: Give colour pictures as uint8, not as float32 from 0 to 1.
+        depth_output_unit: "mm" or "m".
+        cache: How much of the decoded frames to keep: bytes, a size such as "8GiB", or "auto".
+        cache_dir: Keep them in this folder, between runs, and not in memory.
+        storage_options: Settings and credentials for remote storage.
+        decode_parallelism: The most decodes at once. The default is this process's share of the cores.
+        array_type: "torch", or "numpy", which needs no torch.
+        device: "cpu", or a CUDA device on which to put the tensors.
+        hardware_decode: With a CUDA device, whether NVDEC decodes: "auto", "require" or "off".
+
+    Attributes:
+        meta: Its `DatasetMetadata`.
+        features: `meta.features`.
+        fps: `meta.fps`.
+    """
+
+    meta: DatasetMetadata
+    image_transforms: ImageTransforms
+    _concatenate: ClassVar[Callable[["Dataset", Any], Any]]
+    """What `+` does. Mixtures are built on this class, so their module supplies it."""
+
+    def __init__(self, description: Description, options: Options, driver: BatchDriver | None = None) -> None:
+        """A mixture brings its own `driver`, since it has applied the options to each of its sources."""
+        self._driver = driver = driver or _new_driver(description, options)
+        self._epoch = Epoch()
+        self.meta, self.features, self.fps = description.meta, description.meta.features, description.meta.fps
+        self.delta_timestamps, self.depth_output_unit = options.delta_timestamps, options.depth_output_unit
+        steps = driver.samples.steps  # The offsets that were given may have been iterators.
+        self.delta_steps = options.delta_steps and {
+            key: steps[key].tolist() if key in steps else each for key, each in options.delta_steps.items()
+        }
+        self.set_image_transforms(options.image_transforms)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (method := cls.__getitem__) is not Dataset.__getitem__:
+            cls.__getitem__ = wraps(method)(marking_getitem(method))  # type: ignore[method-assign]
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self), _epoch=self._epoch.copied())
+        return copied
+
+    def __repr__(self) -> str:
+        counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
+        return f"{type(self).__name__}({self._driver.name!r}, {counts})"
+
+    def __len__(self) -> int:
+        """The number of samples in an epoch."""
+        return len(self._driver.population)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One item, or a list of items for a slice."""
+        is_plain = (running.ready and running.ready.dataset is self) or not self._overrides("__getitems__")
+        read = self._stored_items if is_plain else self.__getitems__
+        if isinstance(index, slice):
+            return read(range(*index.indices(len(self))))
+        try:
+            index = operator.index(index)
+        except TypeError:
+            name = self._driver.name
+            raise BadTypeError(f"{name}: a sample number must be an integer, not {index!r}.") from None
+        return read([index])[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Item]:
+        """The items with these numbers, read as one batch. torch's DataLoader calls this."""
+        if (
+            running.in_getitem is self
+            or self._overrides("__getitems__")
+            or not self._overrides("__getitem__")
+        ):
+            return self._stored_items(indices)
+        return self._read(
+            self.batch_driver(), checked_indices(indices, len(self), self._driver.name, "sample")
+        )
+
+    def __add__(self, other: Any) -> Any:
+        """A `Mixture` with the samples of this dataset, and then the other's."""
+        return Dataset._concatenate(self, other)
+
+    @property
+    def num_frames(self) -> int:
+        """The number of samples, under lerobot's name."""
+        return len(self)
+
+    @property
+    def num_episodes(self) -> int:
+        """The number of episodes."""
+        return self.meta.total_episodes
 
     @property
     def counters(self) -> Counters:
-        return self._engine.counters
+        """The work done for this dataset so far, in its loaders' helpers and workers too."""
+        return self._driver.engine.counters
 
     @property
     def decode_routes(self) -> Mapping[str, str]:
         """On a GPU, the route that each stream read so far took, and why."""
-        return self._engine.decode_routes
+        return self._driver.engine.decode_routes
 
     def to_dataloader(self, batch_size: int = 1, shuffle: bool | str = False, **options: Any) -> Loader:
-        """Collated batches, decoded ahead in helper processes.
+        """An iterable of collated batches, which are decoded ahead in helper processes.
 
-        Takes torch DataLoader's usual arguments, and `seed`. `shuffle="blocks"` takes `block_size` and
-        `pool_blocks`. Without a sampler, each rank of a distributed run gets its own share.
-        `shard_sampler=True` shares out a sampler's order too. `weights`, one for each sample, say how often
-        each comes. `on_error="skip"` leaves damaged samples out, with a warning.
+        Args:
+            batch_size: The samples in a batch, on each rank.
+            shuffle: False, True, or "blocks", which decodes less and mixes less.
+            **options: The other arguments of `Loader`, which include those of torch's DataLoader.
         """
         return Loader(self, batch_size, shuffle, **options)
 
     def select(self, indices: Iterable[int] | slice) -> "Dataset":
-        """A dataset of these samples, in this order, or of those that a boolean array marks.
+        """A dataset of some of these samples. It shares this one's files, cache and counters.
 
-        Windows still see their whole episodes, and `meta` still describes the whole. It shares this one's
-        files, cache and counters, and has its own `image_transforms` and epoch from here on.
+        Its windows still see their whole episodes, and its `meta` still describes the whole. It has its own
+        `image_transforms` and epoch from here on.
+
+        Args:
+            indices: Sample numbers, in the order wanted; a slice; or a boolean for each sample.
         """
-        numbers, population = _chosen(indices, len(self), self._name), self._population
+        name, population = self._driver.name, self._driver.population
+        numbers = _chosen(indices, len(self), name)
         if any(count not in (0, part.size) for part, count in zip(population.parts, population.counts)):
             warn_of(
-                f"{self._name} draws from its sources by weight, and select keeps to the first epoch's draw. "
+                f"{name} draws from its sources by weight, and select keeps to the first epoch's draw. "
                 "That may lack rows, and have others under several numbers. To split or filter, select "
                 "from the sources, and mix those."
             )
         return self._selected(numbers)
 
-    def _selected(self, numbers: Spans) -> "Dataset":
-        if self._is_overridden or self._overrides("__len__"):
-            return _Selection(copy.copy(self), numbers)
-        part = copy.copy(self)
-        part._population = self._population.select(numbers)
-        return part
-
     def compute_stats(self) -> Stats:
         """Statistics of the columns over this dataset's samples, like `meta.stats`. No picture is read."""
-        if self._is_overridden:
+        if self._changes_items:
             warn_of(
-                f"{self._name}: compute_stats reads the stored rows, and does not see what your subclass "
-                "changes in its items. Compute the statistics of those keys from the items."
+                f"{self._driver.name}: compute_stats reads the stored rows, and does not see what your "
+                "subclass changes in its items. Compute the statistics of those keys from the items."
             )
-        return self._stored_stats()
+        return self._row_stats()
 
-    def _stored_stats(self) -> Stats:
-        return compute_stats(self._sample_spec, self._population.layout())
+    def set_epoch(self, epoch: int) -> None:
+        """Move `augment` and a mixture on, for reads outside a loader, which has an epoch of its own.
 
-    def __add__(self, other: Any) -> Any:
-        """The samples of this dataset, and then the other's."""
-        # Mixtures are built on this class.
-        return importlib.import_module("framefeed.mixture.mixture").joined(self, other)
+        Args:
+            epoch: A whole number from 0. It reaches torch's persistent workers too.
+        """
+        if (number := whole_number("epoch", epoch, 0)) > MAX_EPOCH:
+            raise BadValueError(f"epoch must be at most {MAX_EPOCH}, not {number}.")
+        self._epoch.set(number)
+
+    def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
+        """Set what is called on each colour camera's whole window.
+
+        Args:
+            image_transforms: One function, a dict of them by camera, or None.
+        """
+        colour = self._colour_cameras()
+        for key, transform in _transforms_by_camera(image_transforms, [None]).items():
+            of_kind("image_transforms", transform, Callable, "callable, or a dict of callables by camera")
+            if key is not None and key not in colour:
+                cause = f"image_transforms names {key!r}, but the colour cameras are {colour}."
+                raise BadValueError(f"{self._driver.name}: {cause}")
+        self.image_transforms = image_transforms
+
+    def clear_image_transforms(self) -> None:
+        """Remove `image_transforms`."""
+        self.set_image_transforms(None)
+
+    def batch_driver(self) -> BatchDriver:
+        """What framefeed's loader and tools read this dataset through. Its result is not a public API."""
+        driver = self._stored_driver()
+        if not self._changes_items:
+            return driver
+        return SubclassDriver.around(driver, dataset=self, has_getitems=self._overrides("__getitems__"))
+
+    def _stored_driver(self) -> BatchDriver:
+        """The driver of the items as they are before a subclass changes them."""
+        transforms = self._transforms()
+        return replace(self._driver, transforms=transforms) if transforms.cameras else self._driver
+
+    def _stored_items(self, indices: Iterable[int]) -> list[Item]:
+        numbers = checked_indices(indices, len(self._driver.population), self._driver.name, "sample")
+        if (ready := running.ready) and ready.dataset is self:
+            return ready.take(numbers)
+        return self._read(self._stored_driver(), numbers)
+
+    def _read(self, driver: BatchDriver, numbers: IntArray) -> list[Item]:
+        items: list[Item] = driver.read(self._indices(numbers), collate=False).batch if len(numbers) else []
+        return items
+
+    def _indices(self, numbers: IntArray) -> BatchIndices:
+        epoch = self._epoch.get()
+        return BatchIndices(numbers, 0, epoch, draw=Draw(0, epoch))
+
+    def _colour_cameras(self) -> list[str]:
+        return [key for key, camera in self._driver.samples.cameras.items() if not camera.is_depth]
+
+    def _transforms(self) -> Transforms:
+        if self.image_transforms is None:
+            return NO_TRANSFORMS
+        colour = self._colour_cameras()
+        by_key = _transforms_by_camera(self.image_transforms, colour)
+        return Transforms([{key: (by_key[key],) for key in colour if by_key.get(key) is not None}])
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Dataset, method)
+
+    @property
+    def _changes_items(self) -> bool:
+        return self._overrides("__getitem__") or self._overrides("__getitems__")
+
+    def _selected(self, numbers: Spans) -> "Dataset":
+        if self._changes_items or self._overrides("__len__"):
+            return _SubclassSelection(copy.copy(self), numbers)
+        return self._over(self._driver.population.select(numbers))
+
+    def _over(self, population: Population) -> Self:
+        part = copy.copy(self)
+        part._driver = replace(self._driver, population=population)
+        return part
+
+    def _row_stats(self) -> Stats:
+        return column_stats(self._driver.samples.source, self._driver.population.layout())
+
+
+class _SubclassSelection(Dataset):
+    """Some samples of a user's subclass, which is asked for them by its own sample numbers."""
+
+    _changes_items = True
+
+    def __init__(self, whole: Dataset, numbers: Spans) -> None:
+        self._whole, self._numbers, self._epoch = whole, numbers, whole._epoch.copied()
+        population = whole._driver.population
+        own = population.select(Spans.of(numbers.values() % len(population)))
+        self._driver, self.image_transforms = replace(whole._driver, population=own), whole.image_transforms
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("meta", "features", "fps", "root", "repo_id", "delta_timestamps"):
+            raise AttributeError(f"A selection from a subclass has no {name!r}. Ask the whole dataset.")
+        return getattr(self._whole, name)
+
+    def __copy__(self) -> Self:
+        copied = super().__copy__()
+        copied._whole = copy.copy(self._whole)
+        return copied
+
+    def __repr__(self) -> str:
+        return f"{counted(len(self), 'sample')} of {self._whole!r}"
+
+    def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
+        self._whole.set_image_transforms(image_transforms)
+        self.image_transforms = image_transforms
+
+    def compute_stats(self) -> Stats:
+        return self._whole._over(self._driver.population).compute_stats()
+
+    def batch_driver(self) -> BatchDriver:
+        whole = self._whole.batch_driver()
+        return SelectionDriver.around(whole, population=self._driver.population, numbers=self._numbers)
+
+    _stored_driver = batch_driver
+
+
+def _new_driver(description: Description, options: Options) -> BatchDriver:
+    source, engine = description.source, options.engine
+    array_type, samples = options.arrays_on(engine), options.samples_of(description)
+    stats = partial(source_stats, source, samples.cameras, options.decode_parallelism, engine.counters)
+    description.meta.complete(samples.cameras, stats)
+    population = Population.whole(source.edges) if description.population is None else description.population
+    credentials = [Credentials(options.storage_options)] if source.is_remote else []
+    return BatchDriver(description, samples, population, engine, array_type, credentials)
+
+
+def _transforms_by_camera(given: ImageTransforms, cameras: Sequence[Any]) -> Mapping[Any, Any]:
+    return given if isinstance(given, Mapping) and not callable(given) else dict.fromkeys(cameras, given)
 
 
 def _chosen(indices: Any, count: int, source: str) -> Spans:
@@ -135,136 +340,3 @@ def _chosen(indices: Any, count: int, source: str) -> Spans:
     if not numbers.size:
         raise BadValueError(f"{source}: select was given no samples.")
     return numbers
-
-
-class _Selection(Dataset):
-    """Some samples of a user's subclass, whose methods must go on getting its own sample numbers."""
-
-    def __init__(self, whole: Dataset, numbers: Spans) -> None:
-        self._whole, self._numbers = whole, numbers
-        self._name, self._engine, self._sample_spec = whole._name, whole._engine, whole._sample_spec
-        self._array_type, self._credentials = whole._array_type, whole._credentials
-        own = Spans.of(numbers.values() % len(whole._population))
-        self._population = whole._population.select(own)
-        self._epoch = whole._epoch.copied()
-        self.set_image_transforms(whole.image_transforms)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("meta", "features", "fps", "root", "repo_id", "delta_timestamps"):
-            raise AttributeError(f"A selection from a subclass has no {name!r}. Ask the whole dataset.")
-        return getattr(self._whole, name)
-
-    def __copy__(self) -> "_Selection":
-        copied = _Selection(copy.copy(self._whole), self._numbers)
-        copied._epoch = self._epoch.copied()
-        return copied
-
-    def __repr__(self) -> str:
-        return f"{counted(len(self), 'sample')} of {self._whole!r}"
-
-    @property
-    def num_frames(self) -> int:
-        return len(self)
-
-    def set_image_transforms(self, image_transforms: ImageTransforms) -> None:
-        self._whole.set_image_transforms(image_transforms)
-        self.image_transforms = image_transforms
-
-    def compute_stats(self) -> Stats:
-        part = copy.copy(self._whole)
-        part._population = self._population
-        return part.compute_stats()
-
-    def _transform_by_camera(self) -> dict[str, Transform]:
-        return self._whole._transform_by_camera()
-
-    @property
-    def _is_overridden(self) -> bool:
-        return True
-
-    def _in_whole(self, picks: BatchIndices) -> BatchIndices:
-        return picks.through(self._numbers)._replace(draw=FIRST_DRAW)
-
-    def _readable(self, picks: BatchIndices) -> BatchIndices:
-        return self._whole._readable(self._in_whole(picks))
-
-    def _deliver(
-        self, picks: BatchIndices, read: Callable[[BatchIndices, bool], Read], collate: bool
-    ) -> Delivered:
-        return self._whole._deliver(self._in_whole(picks), read, collate)
-
-    def _finish(self, *arguments: Any) -> Read:
-        return self._whole._finish(*arguments)
-
-    def _plain_items(self, indices: Iterable[int]) -> list[Item]:
-        numbers = self._rows(indices)
-        items: list[Item] = self._read_batch(self._picks(numbers), False) if len(numbers) else []
-        return items
-
-
-def frame_cache(
-    name: str,
-    cache: int | str | None,
-    cache_dir: str | os.PathLike[str] | None,
-    frames: int,
-    streams: int,
-    look: "Look",
-    cameras: Mapping[str, CameraSpec],
-    files: Files,
-) -> FrameCache:
-    """`frames` is the most that can be asked for, and `streams` the most files or topics that hold them."""
-    of_kind("cache_dir", cache_dir, str | os.PathLike, "a path")
-    frame_bytes = sum(each.frame_bytes(is_held=True) for each in cameras.values()) // max(1, len(cameras))
-    return FrameCache(name, cache, cache_dir, frames, streams, frame_bytes, repr(look.kept(cameras)), files)
-
-
-@dataclass(frozen=True)
-class Look:
-    """The arguments that shape pictures, each for all cameras or by key."""
-
-    image_size: ImageSize
-    letterbox: bool | str
-    augment: Augments
-    channels_last: bool
-
-    def applied(self, cameras: Mapping[str, CameraSpec], source: str) -> dict[str, CameraSpec]:
-        check_letterbox(self.letterbox, self.image_size)
-        one_of("channels_last", self.channels_last, False, True)
-        sizes = _by_camera("image_size", self.image_size, cameras, cameras, source)
-        colour = [key for key, camera in cameras.items() if not camera.is_depth]
-        augments = _by_camera("augment", self.augment, colour, cameras, source)
-        for each in augments.values():
-            of_kind("augment", each, Augment, "an ff.Augment, or a dict of them by camera")
-        shaped = {}
-        for key, camera in cameras.items():
-            size, is_last = checked_size(sizes.get(key)), bool(self.channels_last)
-            pixels = replace(camera.pixels, size=size, letterbox=self.letterbox, channels_last=is_last)
-            if augment := augments.get(key):
-                pixels = with_augment(pixels, augment, camera.stored_size)
-            shaped[key] = replace(camera, pixels=pixels)
-        return shaped
-
-    def kept(self, cameras: Mapping[str, CameraSpec]) -> object:
-        """Whatever shapes the frames that a cache keeps of these cameras."""
-        shrinks = {key: camera.pixels.shrink for key, camera in cameras.items() if camera.pixels.augment}
-        return (self.image_size, self.letterbox, *([shrinks] if shrinks else []))
-
-
-def _by_camera(
-    name: str, given: Any, usual: Iterable[str], cameras: Mapping[str, CameraSpec], source: str
-) -> Mapping[str, Any]:
-    by_key = given if isinstance(given, Mapping) else dict.fromkeys(usual, given)
-    if unknown := [key for key in by_key if key not in cameras]:
-        raise BadValueError(f"{source}: {name} names {unknown}, but the cameras are {list(cameras)}.")
-    return by_key
-
-
-def chosen_cameras(cameras: Sequence[str] | None, available: list[str], source: str) -> list[str]:
-    """Those of `available` that `cameras=` names, in their own order."""
-    if cameras is None:
-        return available
-    of_kind("cameras", cameras, Iterable, "a list of camera names")
-    names = [cameras] if isinstance(cameras, str) else list(cameras)
-    if unknown := [name for name in names if name not in available]:
-        raise BadValueError(f"{source}: there is no camera {unknown[0]!r}. Choose from {available}.")
-    return [name for name in available if name in names]

@@ -22,8 +22,9 @@ from framefeed.inspection.streams import (
     wrong_tables,
 )
 from framefeed.pixels.convert import Size
+from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import POLICY_INPUTS
-from framefeed.samples.samples import CameraSpec, SampleSource
+from framefeed.samples.source import SampleSource
 from framefeed.video.stream import FileStream
 
 

@@ -30,7 +30,7 @@ PLAIN: dict[str, Any] = {"array_type": "numpy", "return_uint8": True, "cache": N
 
 
 def samples_of(dataset: Dataset) -> Samples:
-    return dataset._sample_spec
+    return dataset.batch_driver().samples
 
 
 def windows(keys: Collection[Any], cameras: list[str], window: int, actions: int) -> dict[str, range]:
@@ -99,7 +99,7 @@ class DatasetInspector(Inspector):
         source = samples.source
         rows = _rows_of(number, source.episode_numbers, source.edges)
         with errors_at(number):
-            source.load(np.unique(samples.episodes_of(rows)))
+            source.load(np.unique(samples.source.episodes_of(rows)))
             is_timed = "timestamp" in source.column_keys
             stored = source.column("timestamp", rows) if is_timed else np.arange(len(rows)) / self.meta.fps
             times_s = np.array(stored, np.float64)
@@ -116,7 +116,7 @@ class DatasetInspector(Inspector):
     def _read(self, samples: Samples, key: str, episode_rows: IntArray, indices: list[int]) -> Any:
         rows, output = episode_rows[indices], self.engine.output(samples.cameras[key].pixels, len(indices))
         describe = partial(samples.describe, key, rows, 1)
-        shares = samples.source.frames(key, rows, samples.episodes_of(rows))
+        shares = samples.source.frames(key, rows, samples.source.episodes_of(rows))
         self.engine.read([Request(stream, ids, output, slots, describe) for stream, ids, slots in shares])
         return output.take(0)
 
@@ -124,7 +124,7 @@ class DatasetInspector(Inspector):
         return self.samples
 
     def _tasks(self, samples: Samples, episode: int, rows: IntArray) -> list[str]:
-        return list(dict.fromkeys(samples.source.tasks(rows, samples.episodes_of(rows))))
+        return list(dict.fromkeys(samples.source.tasks(rows, samples.source.episodes_of(rows))))
 
     def check(self, checker: Checker) -> list[int]:
         source = self.samples.source

@@ -14,7 +14,8 @@ import numpy as np
 from framefeed.arguments import IntArray, one_of, seconds
 from framefeed.codecs.stream import Stream
 from framefeed.counters import Counters
-from framefeed.dataset.dataset import Dataset, chosen_cameras
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import chosen_cameras
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.inspection.report import Checker

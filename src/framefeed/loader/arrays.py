@@ -91,3 +91,10 @@ def contiguous(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return np.asarray(value, order="C")
     return value.contiguous() if is_tensor(value) else value
+
+
+def split_rows(column: Any, array_type: ArrayType) -> list[Any]:
+    """Each sample's value, with memory of its own."""
+    if isinstance(column, list):
+        return [as_array_type(value, array_type) for value in column]
+    return [as_array_type(column[i, ...].copy(), array_type) for i in range(len(column))]

@@ -22,7 +22,7 @@ from framefeed.samples.indices import BatchIndices
 from framefeed.samples.samples import Blank, CameraWindows, Samples
 
 
-class Form(NamedTuple):
+class OutputSpec(NamedTuple):
     """How a batch's pictures are wanted."""
 
     collated: bool
@@ -55,7 +55,7 @@ class Batch:
     """
 
     def __init__(
-        self, samples: Samples, engine: Engine, picks: BatchIndices, form: Form, stores: Stores
+        self, samples: Samples, engine: Engine, picks: BatchIndices, form: OutputSpec, stores: Stores
     ) -> None:
         self._samples, self._picks, self._count = samples, picks, len(picks.rows)
         self._engine, self._form, self._stores = engine, form, stores

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.dataset.items import ItemDataset
 from framefeed.loader.blocks import Pool, ShuffleBuffer
+from framefeed.loader.driver import Loadable
 from framefeed.loader.order import Order
 from framefeed.loader.prefetch import Picked
 from framefeed.loader.samplers import Sampled, Sampler
@@ -27,14 +27,15 @@ class EpochPlan(NamedTuple):
 
 
 def plan_epoch(
-    dataset: ItemDataset, order: Order, sampler: Sampler | None, place: Place, rank: int, skips_damage: bool
+    dataset: Loadable, order: Order, sampler: Sampler | None, place: Place, rank: int, skips_damage: bool
 ) -> EpochPlan:
     """From this place to the end of its epoch."""
     *earlier, (deal, done) = place.legs
     like = BatchIndices(
         np.empty(0, np.int64), order.seed, place.epoch, None, skips_damage, order.draw(place.epoch)
     )
-    counters = dataset._engine.counters
+    driver = dataset.batch_driver()
+    counters = driver.engine.counters
     if sampler:
         sampled = Sampled(sampler, dataset, like)
         picked = sampled.picks(earlier, deal, rank)
@@ -47,7 +48,7 @@ def plan_epoch(
         return int(share.picks(batch, like).rows[0])
 
     def rows(positions: IntArray) -> IntArray:
-        return dataset._readable(like._replace(rows=positions).through(share.numbers)).rows
+        return driver.rows(like._replace(rows=positions).through(share.numbers)).rows
 
     skips = Skips(picked, done, sample_of, counters) if skips_damage else None
     if not isinstance(share.order, ShuffleBuffer):

@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from framefeed.arguments import IntArray, of_kind, one_of, whole_number
-from framefeed.dataset.items import Delivered, ItemDataset
 from framefeed.errors import BadValueError, warn_of
 from framefeed.executor import may_wait
 from framefeed.loader.arrays import import_torch, pinned
+from framefeed.loader.driver import Delivered, Loadable
 from framefeed.loader.epoch_plan import EpochPlan, plan_epoch
 from framefeed.loader.order import Order, running_weights
 from framefeed.loader.prefetch import DEFAULT_PREFETCH, PrefetchIterator, Settings
@@ -53,7 +53,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: ItemDataset,
+        dataset: Loadable,
         batch_size: int,
         shuffle: bool | str | None,
         *,
@@ -109,7 +109,8 @@ class Loader:
         self._shards_sampler, self._drop_last = bool(shard_sampler), bool(drop_last)
         if self._sampler:
             self._sampler.check()
-        population, samples = dataset._population, len(dataset)
+        driver = dataset.batch_driver()
+        population, samples = driver.population, len(dataset)
         self._order = Order(
             population,
             samples,
@@ -117,9 +118,9 @@ class Loader:
             whole_number("seed", seed, 0),
             whole_number("block_size", 64 if block_size is None else block_size, 1),
             whole_number("pool_blocks", 32 if pool_blocks is None else pool_blocks, 1),
-            None if weights is None else running_weights(weights, population, samples, dataset._name),
+            None if weights is None else running_weights(weights, population, samples, driver.name),
         )
-        self._agreement = Agreement(dataset._name, f"{samples}/{shuffle}/{self.batch_size}")
+        self._agreement = Agreement(driver.name, f"{samples}/{shuffle}/{self.batch_size}")
         self._collate_fn = collate_fn
         self._skips = on_error == "skip"
         self._prefetch = (
@@ -127,7 +128,7 @@ class Loader:
         )
         self._pin = pin_memory and import_torch("pin_memory", "leave it off").cuda.is_available()
         self._workers = None
-        if num_workers and not dataset._engine.device:
+        if num_workers and not driver.engine.device:
             options = {
                 "num_workers": num_workers,
                 "pin_memory": self._pin,
@@ -274,7 +275,7 @@ class Loader:
 
     def _read_here(self, like: BatchIndices, numbers: IntArray, repeats: IntArray) -> Delivered:
         picks = like._replace(rows=numbers, repeats=repeats)
-        return self.dataset._deliver(picks, self.dataset._read_here, self._collate_fn is None)
+        return self.dataset.batch_driver().read(picks, self._collate_fn is None)
 
     def _finished(self, batch: Any) -> Any:
         batch = self._collate_fn(batch) if self._collate_fn else batch
@@ -324,7 +325,7 @@ class Batches:
         try:
             while delivered := reader.next_batch():
                 if skips:
-                    skips.tell(delivered.faults)
+                    skips.tell([delivered.faults[place] for place in sorted(delivered.faults)])
                 if not delivered.is_empty:
                     self._is_barren = False
                     return delivered.batch if loader._workers else loader._finished(delivered.batch)
@@ -355,8 +356,9 @@ class Batches:
             self._place = self._place._replace(mark=mark._replace(checksum=course.sampled.checksum))
             if mark.checksum is not None:
                 warn_of(
-                    f"{self._loader.dataset._name}: the sampler gives another order than when the state was "
-                    "saved, so this epoch repeats some samples and loses others. Seed it as it was then.",
+                    f"{self._loader.dataset.batch_driver().name}: the sampler gives another order than when "
+                    "the state was saved, so this epoch repeats some samples and loses others. "
+                    "Seed it as it was then.",
                     stacklevel=3,
                 )
 

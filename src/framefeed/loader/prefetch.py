@@ -6,15 +6,14 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from framefeed.dataset.items import Delivered, ItemDataset, Read
 from framefeed.executor import Scope, call, result_of
 from framefeed.loader.arrays import as_array_type, pinned
-from framefeed.loader.batch import Decoded, Form
+from framefeed.loader.batch import Decoded, OutputSpec
 from framefeed.loader.blocks import Block, Pool
+from framefeed.loader.driver import BatchDriver, Decoding, Delivered, Loadable
 from framefeed.loader.helpers.helper import HelperEndedError
 from framefeed.loader.helpers.pool import crew, helpers_wanted
 from framefeed.loader.reader import WAITERS, BatchReader, Reader, Task
@@ -51,7 +50,7 @@ class PrefetchIterator:
     """Gives each batch, or raises its error, and then goes on to the next. Used by one thread."""
 
     def __init__(
-        self, dataset: ItemDataset, picked: Iterator[Picked], settings: Settings, feeds: list[Reader]
+        self, dataset: Loadable, picked: Iterator[Picked], settings: Settings, feeds: list[Reader]
     ) -> None:
         """Each feed that it opens is put in `feeds`, for the loader to wait for."""
         self._dataset, self._settings, self._feeds = dataset, settings, feeds
@@ -61,9 +60,10 @@ class PrefetchIterator:
         self._turns: deque[_Turn] = deque()
         self._feed: Reader | None = None
         self._scope = Scope(detached=True)
-        self._opened_for: tuple[int, Form] | None = None
-        samples, engine, credentials = dataset._sample_spec, dataset._engine, dataset._credentials
-        stays_here = engine.device or (credentials and not credentials.can_travel())
+        self._opened_for: tuple[int, OutputSpec] | None = None
+        driver = dataset.batch_driver()
+        samples, engine = driver.samples, driver.engine
+        stays_here = engine.device or not all(each.can_travel() for each in driver.credentials)
         self._helpers = 0 if stays_here else helpers_wanted(samples, engine.parallelism)
         if settings.blocks:
             self._helpers = min(self._helpers, 1)  # The pool is in one process.
@@ -80,8 +80,9 @@ class PrefetchIterator:
         if not self._turns:
             return None
         try:
-            self._feed_turns()
-            batch = self._batch(self._turns[0])
+            driver = self._dataset.batch_driver()
+            self._feed_turns(driver)
+            batch = self._batch(driver, self._turns[0])
         except Exception as error:
             if isinstance(error, HelperEndedError):
                 self.cancel()
@@ -92,7 +93,7 @@ class PrefetchIterator:
             raise
         self._end_turn()
         self._pick()
-        self._feed_turns()
+        self._feed_turns(driver)
         return batch
 
     def _end_turn(self) -> None:
@@ -103,45 +104,42 @@ class PrefetchIterator:
     def _pick(self) -> None:
         self._turns += (_Turn(*each) for each in islice(self._picked, self._picked_ahead - len(self._turns)))
 
-    def _batch(self, turn: _Turn) -> Delivered:
+    def _batch(self, driver: BatchDriver, turn: _Turn) -> Delivered:
         if isinstance(turn.picks, Exception):
             raise turn.picks
-        return self._dataset._deliver(turn.picks, partial(self._finish, turn), self._settings.collate)
-
-    def _finish(self, turn: _Turn, picks: BatchIndices, _: bool) -> Read:
         feed = self._feed
-        assert feed and turn.decoded and self._opened_for
-        return self._dataset._finish(
-            picks.rows,
+        assert feed and self._opened_for
+        begun = Decoding(
             self._opened_for[1],
-            feed.wait(turn.decoded),
+            lambda: feed.wait(turn.decoded),  # type: ignore[arg-type]
             lambda is_last: feed.wait(feed.next_stage(turn.number, is_last)),
         )
+        return driver.read(turn.picks, self._settings.collate, begun)
 
-    def _feed_turns(self) -> None:
+    def _feed_turns(self, driver: BatchDriver) -> None:
         """Have the feed decode the first batches, and slow storage fetch the others."""
         if not self._turns:
             return
-        form = self._dataset._form(self._settings.collate)
+        form = driver.output_spec(self._settings.collate)
         if self._opened_for != (os.getpid(), form):
-            self._open(form)
+            self._open(driver, form)
         assert self._feed is not None
         for position, turn in enumerate(self._turns):
             is_due = position < self._depth
             if isinstance(turn.picks, Exception) or turn.decoded or not (is_due or self._fetches_ahead):
                 continue
             if turn.task is None:
-                turn.task = Task(turn.number, self._dataset._readable(turn.picks), next(self._arrivals, ()))
+                turn.task = Task(turn.number, driver.rows(turn.picks), next(self._arrivals, ()))
                 if not is_due:
                     self._feed.plan(turn.task)
             if is_due:
-                turn.decoded = self._pinning(self._feed.decode(turn.task), form)
+                turn.decoded = self._pinning(driver, self._feed.decode(turn.task), form)
 
-    def _open(self, form: Form) -> None:
+    def _open(self, driver: BatchDriver, form: OutputSpec) -> None:
         """At first, and again after a helper's end, a fork or a change of transforms."""
         self.cancel()
         self._scope = Scope(detached=True)
-        samples, engine, blocks = self._dataset._sample_spec, self._dataset._engine, self._settings.blocks
+        samples, engine, blocks = driver.samples, driver.engine, self._settings.blocks
         threads = engine.parallelism
         size = max(
             (len(turn.picks.rows) for turn in self._turns if not isinstance(turn.picks, Exception)), default=1
@@ -158,9 +156,9 @@ class PrefetchIterator:
         for turn in self._turns:
             turn.task = turn.decoded = None
 
-    def _pinning(self, decoded: Future[Decoded], form: Form) -> Future[Decoded]:
+    def _pinning(self, driver: BatchDriver, decoded: Future[Decoded], form: OutputSpec) -> Future[Decoded]:
         """The copy into pinned memory, made ahead. What a transform or `collate_fn` makes is pinned later."""
-        if not (self._settings.pin and form.collated and self._dataset._array_type == "torch"):
+        if not (self._settings.pin and form.collated and driver.array_type == "torch"):
             return decoded
         cuda = sys.modules["torch"].cuda
         device = cuda.current_device() if cuda.is_initialized() else -1

@@ -15,7 +15,7 @@ from framefeed.engine.held import Held, Hold
 from framefeed.engine.read import LONG_GOP, Stores
 from framefeed.errors import FramefeedError
 from framefeed.executor import Job, Scope, ThreadPool, call, next_priority, result_of
-from framefeed.loader.batch import Batch, Decoded, Form, Stage
+from framefeed.loader.batch import Batch, Decoded, OutputSpec, Stage
 from framefeed.loader.blocks import Block
 from framefeed.loader.skipping_batch import SkippingBatch, plan_batch
 from framefeed.samples.indices import BatchIndices
@@ -64,7 +64,7 @@ class Reader(Protocol):
 class BatchReader:
     """Called by one thread at a time."""
 
-    def __init__(self, samples: Samples, engine: Engine, form: Form) -> None:
+    def __init__(self, samples: Samples, engine: Engine, form: OutputSpec) -> None:
         self._samples, self._engine, self._form = samples, engine, form
         self._stores = Stores(finish_gops=LONG_GOP)
         self._planners = _REMOTE_PLANNERS if samples.source.is_remote else _LOCAL_PLANNERS

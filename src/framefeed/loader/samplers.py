@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.dataset.items import ItemDataset
+from framefeed.arguments import checked_indices
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.loader.driver import Loadable
 from framefeed.loader.prefetch import Picked
 from framefeed.loader.sharding import EpochSegment, ShardOptions
 from framefeed.samples.indices import BatchIndices, Repeats
@@ -91,9 +92,11 @@ class Sampler(NamedTuple):
 class Sampled:
     """A rank's picks from the start of a leg. A sampler is read ahead, so its errors wait for their turn."""
 
-    def __init__(self, sampler: Sampler, dataset: ItemDataset, like: BatchIndices) -> None:
+    def __init__(self, sampler: Sampler, dataset: Loadable, like: BatchIndices) -> None:
         self._sampler, self._dataset, self._like = sampler, dataset, like
-        self._repeats = Repeats(len(dataset._population)) if dataset._sample_spec.is_augmented else None
+        driver = dataset.batch_driver()
+        self._name = driver.name
+        self._repeats = Repeats(len(driver.population)) if driver.samples.is_augmented else None
         self.checksum: int | None = None
         """Of the first round, once that has been read."""
 
@@ -118,7 +121,8 @@ class Sampled:
     def _picked(self, items: list[Any], deal: ShardOptions, rank: int) -> Picked:
         """Repeats are counted over all ranks' samples, so that draws do not depend on the world size."""
         try:
-            parts = list(map(self._dataset._rows, items if self._sampler.gives_batches else [items]))
+            batches = items if self._sampler.gives_batches else [items]
+            parts = [checked_indices(each, len(self._dataset), self._name, "sample") for each in batches]
         except FramefeedError as error:
             return error.with_traceback(None)
         if not all(map(len, parts)):

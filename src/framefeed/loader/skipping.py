@@ -10,8 +10,8 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
-from framefeed.dataset.items import Delivered
 from framefeed.errors import BadValueError, FramefeedError, warn_of
+from framefeed.loader.driver import Delivered
 from framefeed.loader.prefetch import Picked
 from framefeed.samples.indices import BatchIndices
 

@@ -11,7 +11,7 @@ from framefeed.codecs.stream import RENUMBERED
 from framefeed.engine.engine import Engine
 from framefeed.engine.read import Request, Step, Stores
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError
-from framefeed.loader.batch import Batch, Decoded, Form, Stage
+from framefeed.loader.batch import Batch, Decoded, OutputSpec, Stage
 from framefeed.pixels.output import OutputBuffer
 from framefeed.pixels.picture import Orientation, Picture
 from framefeed.samples.indices import BatchIndices
@@ -38,7 +38,7 @@ class SkippingBatch:
     """
 
     def __init__(
-        self, samples: Samples, engine: Engine, picks: BatchIndices, form: Form, stores: Stores
+        self, samples: Samples, engine: Engine, picks: BatchIndices, form: OutputSpec, stores: Stores
     ) -> None:
         self._samples, self._engine, self._picks, self._stores = samples, engine, picks, stores
         self._plan = partial(Batch, samples, engine, form=form, stores=stores)
@@ -112,6 +112,6 @@ class SkippingBatch:
 
 
 def plan_batch(
-    samples: Samples, engine: Engine, picks: BatchIndices, form: Form, stores: Stores
+    samples: Samples, engine: Engine, picks: BatchIndices, form: OutputSpec, stores: Stores
 ) -> Batch | SkippingBatch:
     return (SkippingBatch if picks.skips else Batch)(samples, engine, picks, form, stores)

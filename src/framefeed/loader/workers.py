@@ -8,9 +8,9 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from framefeed.counters import Counters
-from framefeed.dataset.items import Delivered, ItemDataset
 from framefeed.errors import UnavailableError, portable
 from framefeed.loader.arrays import import_torch
+from framefeed.loader.driver import Delivered, Loadable
 from framefeed.loader.prefetch import Picked
 from framefeed.samples.indices import BatchIndices
 
@@ -35,24 +35,25 @@ class _WholeBatches:
     torch would bury an error's message in a traceback.
     """
 
-    def __init__(self, dataset: ItemDataset, collate_fn: Callable[[Any], Any] | None) -> None:
+    def __init__(self, dataset: Loadable, collate_fn: Callable[[Any], Any] | None) -> None:
         self.dataset = dataset
         self._collate_fn = collate_fn
         self._counting_in: int | None = None
 
     def __getitem__(self, picks: BatchIndices) -> Any:
-        dataset, counters = self.dataset, self.dataset._engine.counters
+        driver = self.dataset.batch_driver()
+        counters = driver.engine.counters
         if self._counting_in != os.getpid():
             self._counting_in = os.getpid()
             counters._take()  # These are the parent's.
         try:
-            batch, faults, is_empty = dataset._deliver(picks, dataset._read_here, self._collate_fn is None)
+            batch, faults, is_empty = driver.read(picks, self._collate_fn is None)
             batch = self._collate_fn(batch) if self._collate_fn and not is_empty else batch
             try:
                 return _Pickled(Delivered(batch, faults, is_empty)), None, counters._take()
             except (RuntimeError, OSError) as error:
                 raise UnavailableError(
-                    f"{dataset._name}: a worker cannot put a batch in shared memory ({error}). Enlarge "
+                    f"{driver.name}: a worker cannot put a batch in shared memory ({error}). Enlarge "
                     "/dev/shm, raise the limit on open files, or leave num_workers at 0, which needs neither."
                 ) from None
         except Exception as error:
@@ -74,7 +75,7 @@ def _unchanged(value: Any) -> Any:
 
 class Workers:
     def __init__(
-        self, dataset: ItemDataset, collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]
+        self, dataset: Loadable, collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]
     ) -> None:
         self._torch = import_torch("num_workers above 0", "leave it at 0, which decodes in helper processes")
         self._batches = _WholeBatches(dataset, collate_fn)
@@ -87,18 +88,18 @@ class Workers:
 
     def stop(self) -> None:
         """Let go of persistent workers, so that the next pass starts new ones."""
-        self._transforms = self._batches.dataset._transform_by_camera()
+        self._transforms = self._batches.dataset.batch_driver().transforms
         self._loader = self._torch.utils.data.DataLoader(
             self._batches, batch_size=None, sampler=self._keys, collate_fn=_unchanged, **self._options
         )
 
     def read(self, picked: Iterator[Picked], seed: int) -> "WorkersPass":
-        if self._transforms != self._batches.dataset._transform_by_camera():
+        if self._transforms != self._batches.dataset.batch_driver().transforms:
             self.stop()
         turns: deque[Exception | None] = deque()
         self._keys.batches = _noted(picked, turns)
         self._loader.generator = self.seeds_from or self._generator.manual_seed(seed)
-        return WorkersPass(iter(self._loader), turns, self._batches.dataset._engine.counters)
+        return WorkersPass(iter(self._loader), turns, self._batches.dataset.batch_driver().engine.counters)
 
 
 def _noted(picked: Iterator[Picked], turns: deque[Exception | None]) -> Iterator[BatchIndices]:

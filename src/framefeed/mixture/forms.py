@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from framefeed.errors import BadValueError
 from framefeed.mixture.parts import Part
 from framefeed.pixels.convert import PixelFormat, Size
-from framefeed.samples.samples import CameraSpec
+from framefeed.samples.camera import CameraSpec
 
 Shape = tuple[int, ...]
 T = TypeVar("T", bound=Hashable)
@@ -118,6 +118,10 @@ def forms_of(
         ):
             columns[key] = _column(parts, key, owns)
             continue
+        units = {n: parts[n].samples.cameras[own].unit for n, own in owns.items()}
+        agreed(
+            parts, units, f"{key!r} differs in its unit", "Open them with one depth_output_unit.", camera=key
+        )
         windows = {n: parts[n].samples.window_shape(own) for n, own in owns.items()}
         # One step has a time axis for images, and none for video.
         steps = {n: () if each == (1,) else each for n, each in windows.items()}

@@ -2,33 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from framefeed.errors import counted
+from framefeed.mixture.merging import Weighted, merged_stats, with_neutral
 from framefeed.mixture.samples import MixedSource
-from framefeed.mixture.stats import Weighted, merged_stats, with_neutral
-from framefeed.samples.meta import Features
+from framefeed.samples.meta import DatasetMetadata, Feature, Stats, camera_feature, column_feature
 from framefeed.samples.spans import Spans
-from framefeed.samples.stats import Stats, compute_stats
-
-Feature = dict[str, Any]
+from framefeed.samples.stats import column_stats
 
 
-class MixtureMetadata(Features):
-    """Pickles."""
+class MixtureMetadata(DatasetMetadata):
+    """A mixture's `meta`. Its `fps` is that of the source with the largest share."""
 
     def __init__(
-        self, source: MixedSource, metas: Sequence[Any], shares: Sequence[float], within: Sequence[float]
+        self,
+        source: MixedSource,
+        metas: Sequence[DatasetMetadata],
+        shares: Sequence[float],
+        within: Sequence[float],
     ) -> None:
         """`shares` is by source. Each part has its own meta, and its share `within` its source."""
         self._source, self._metas, self._shares, self._within = source, metas, shares, within
         self._weights = [shares[part.number] * share for part, share in zip(source.parts, within)]
-        self.fps: float = source.parts[int(np.argmax(self._weights))].fps
-        """That of the source with the largest share."""
-        self.total_frames, self.total_episodes = int(source.edges[-1]), len(source.edges) - 1
-        self.features = {}
+        tasks = dict.fromkeys(task for meta in metas for task in meta.task_sentences)
+        super().__init__({}, source.parts[int(np.argmax(self._weights))].fps, source.edges, list(tasks))
         keys = dict.fromkeys(key for part in source.parts for key in part.keys)
         for key in keys:
             declared = {
@@ -38,15 +37,12 @@ class MixtureMetadata(Features):
             }
             if declared:
                 self.features[key] = (self._camera if key in source.views else self._column)(key, declared)
-        self.features["dataset_index"] = {"dtype": "int64", "shape": (1,), "names": None}
+        self.features["dataset_index"] = column_feature("int64")
 
     def _camera(self, key: str, declared: Mapping[int, Feature]) -> Feature:
         frame, (number, first) = self._source.views[key].frame, next(iter(declared.items()))
-        names = ["height", "width", "channels"] if frame.channels_last else ["channels", "height", "width"]
-        feature = {"dtype": first["dtype"], "shape": frame.shape, "names": names}
-        return feature | (
-            {"info": {"is_depth_map": True}} if self._source.parts[number].cameras[key].is_depth else {}
-        )
+        is_depth = self._source.parts[number].cameras[key].is_depth
+        return camera_feature(first["dtype"], frame.shape, frame.channels_last, is_depth)
 
     def _column(self, key: str, declared: Mapping[int, Feature]) -> Feature:
         """Its numbers keep their names if no source calls them otherwise."""
@@ -59,11 +55,7 @@ class MixtureMetadata(Features):
             or (isinstance(names, list) and isinstance(widest, list) and names == widest[: len(names)])
             for each in declared.values()
         )
-        return {
-            "dtype": column.dtype.name,
-            "shape": column.shape or (1,),
-            "names": widest if is_agreed else None,
-        }
+        return column_feature(column.dtype.name, column.shape, widest if is_agreed else None)
 
     @cached_property
     def stats(self) -> Stats:
@@ -93,7 +85,7 @@ class MixtureMetadata(Features):
         for part, stats in zip(parts, stored):
             if stats is None or any(part.keys[key] not in stats for key in known if key in part.keys):
                 rows = Spans.range(0, int(part.samples.source.edges[-1]))
-                stats = compute_stats(part.samples, rows) | (stats or {})
+                stats = column_stats(part.samples.source, rows) | (stats or {})
             own_stats.append(stats)
         return own_stats
 

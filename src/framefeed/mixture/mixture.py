@@ -2,33 +2,30 @@
 
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Self
 
-import numpy as np
-
-from framefeed.arguments import IntArray, of_kind, whole_number
-from framefeed.cache.frames import FrameCache
-from framefeed.dataset.dataset import Augments, Dataset, ImageSize
-from framefeed.dataset.items import ImageTransforms, Read, Transform
+from framefeed.arguments import whole_number
+from framefeed.cache.frames import Contents, FrameCache
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options, mean_frame_bytes
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadTypeError, BadValueError, UnavailableError, counted, errors_within, warn_of
-from framefeed.formats.ros.dataset import RecordingDataset
 from framefeed.loader.arrays import import_torch
-from framefeed.loader.batch import Decoded, Form, Stage
+from framefeed.loader.driver import NO_TRANSFORMS, BatchDriver, Transforms
 from framefeed.mixture.file import read_mixture_file
-from framefeed.mixture.forms import agreed, check_frames, forms_of
+from framefeed.mixture.forms import forms_of
+from framefeed.mixture.merging import computed_stats, stretches_of
 from framefeed.mixture.meta import MixtureMetadata
 from framefeed.mixture.parts import Part, Pictures, Rename, renamed, renames_of, with_cameras, with_windows
 from framefeed.mixture.samples import MixedSamples, MixedSource
-from framefeed.mixture.stats import computed_stats, stretches_of
-from framefeed.mixture.transforms import Chains
+from framefeed.mixture.transforms import MixedTransforms
+from framefeed.samples.meta import Stats
 from framefeed.samples.population import Population, apportioned
-from framefeed.samples.stats import Stats
-from framefeed.storage.cloud_config import Credentials
+from framefeed.samples.source import Description
 
 MAX_SAMPLES = 1 << 32
 _MAX_POWER = 8
@@ -38,8 +35,7 @@ class Mixture(Dataset):
     """Samples of several datasets, which may differ in cameras, vector widths and rates, in one loader.
 
     Items add `dataset_index`. A camera that a source lacks is zeros, with `<key>_is_present` False. Vectors
-    are padded with zeros to the widest, with `<key>_mask` True on real values. Thread-safe, survives a fork,
-    and pickles. The caller owns every array that it returns.
+    are padded with zeros to the widest, with `<key>_mask` True on real values.
 
     Args:
         datasets: Any of framefeed's, also selections and other mixtures. They are not changed.
@@ -52,6 +48,8 @@ class Mixture(Dataset):
     setting, which holds where it is None. But `image_transforms` runs after theirs.
     """
 
+    meta: MixtureMetadata
+
     def __init__(
         self,
         datasets: Iterable[Dataset],
@@ -60,7 +58,7 @@ class Mixture(Dataset):
         samples: int | None = None,
         *,
         size_power: float | None = None,
-        cameras: Sequence[str] | None = None,
+        cameras: Cameras = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
         delta_steps: Mapping[str, Iterable[int]] | None = None,
         image_size: ImageSize = None,
@@ -73,10 +71,11 @@ class Mixture(Dataset):
         cache_dir: str | os.PathLike[str] | None = None,
         decode_parallelism: int | None = None,
     ) -> None:
+        options = Options.among(locals())
         self._sources = sources = _checked_sources(datasets)
         self.datasets = list(sources)
         """By `dataset_index`."""
-        labels = [f"source {number} ({each._name})" for number, each in enumerate(sources)]
+        labels = [f"source {number} ({each._driver.name})" for number, each in enumerate(sources)]
         sizes = [len(each) for each in sources]
         shares = _shares(weights, size_power, sizes, labels)
         self.weights = [share / sum(shares) for share in shares]
@@ -95,24 +94,27 @@ class Mixture(Dataset):
         self._renames = renames_of(rename, keys, labels)
         parts = [renamed(part, self._renames[n], n) for n, each in enumerate(own_parts) for part in each]
         parts = with_windows(parts, delta_timestamps, delta_steps)
-        parts = Pictures(image_size, letterbox, augment, channels_last, return_uint8).applied(parts)
-        parts = with_cameras(parts, cameras)
-        self._leaves: list[Any] = [leaf for each in sources for leaf in getattr(each, "_leaves", [each])]
-        """The dataset of each part."""
-        columns, views = forms_of(parts, [leaf.meta.features for leaf in self._leaves])
-        _check_depth_units(parts, self._leaves)
-        engine, array_type = _one_engine(sources, labels, decode_parallelism)
-        parts = _with_cache(parts, self._leaves, cache, cache_dir)
+        self._leaves = leaves = [leaf for each in sources for leaf in _leaves_of(each)]
+        """The description of each part."""
+        pictures = Pictures(image_size, letterbox, augment, channels_last, return_uint8, options.adjustments)
+        parts = with_cameras(pictures.applied(parts, leaves), options.camera_names)
+        columns, views = forms_of(parts, [leaf.meta.features for leaf in leaves])
+        drivers = [each._driver for each in sources]
+        engine = _one_engine(drivers, labels, decode_parallelism)
+        contents = Contents.of_several([each.contents for each in dict.fromkeys(leaves)])
+        parts = _with_cache(parts, contents, options)
 
-        name = f"the mixture of {sources[0]._name}" + f" and {len(sources) - 1} more" * (len(sources) > 1)
+        name = f"the mixture of {drivers[0].name}" + f" and {len(sources) - 1} more" * (len(sources) > 1)
         self._source = source = MixedSource(name, parts, columns, views, engine.counters)
-        self._as_made = Population.mixed([each._population for each in sources], shares, samples)
-        super().__init__(MixedSamples(source), engine, array_type, image_transforms, None, self._as_made)
-        self._credentials = _AllCredentials([each._credentials for each in sources if each._credentials])
-        self._check_pictures()
+        self._as_made = Population.mixed([each.population for each in drivers], shares, samples)
         within = [share for each in sources for share in _shares_of_parts(each)]
-        self.meta = MixtureMetadata(source, [leaf.meta for leaf in self._leaves], self.weights, within)
-        self.features, self.fps = self.meta.features, self.meta.fps
+        meta = MixtureMetadata(source, [leaf.meta for leaf in leaves], self.weights, within)
+        mixed = MixedSamples(source)
+        description = Description("mixture", source, meta, mixed.cameras, contents, self._as_made)
+        credentials = [each for driver in drivers for each in driver.credentials]
+        driver = BatchDriver(description, mixed, self._as_made, engine, drivers[0].array_type, credentials)
+        super().__init__(description, options, driver)
+        MixedTransforms(self._transforms().chains, source=source).check_pictures(driver.array_type)
         self._is_sum = False
         if unheard := [label for label, share, count in zip(labels, shares, counts) if share and not count]:
             cause = f"{unheard[0]} is never read, since its share of {samples:,} samples comes to none."
@@ -129,102 +131,35 @@ class Mixture(Dataset):
         with errors_within(file.path):
             return cls(**arguments)
 
-    def _check_pictures(self) -> None:
-        parts, transforms = self._source.parts, self._chains()
-        for key, view in self._source.views.items():
-            if key not in transforms or len(set(view.frames.values())) == 1:
-                check_frames(parts, key, view.frames)
-                continue
-            given = {
-                number: transforms[key].of_zeros(number, view, self._array_type) for number in view.frames
-            }
-            forms = {
-                n: f"{tuple(getattr(v, 'shape', ()))} {getattr(v, 'dtype', type(v))}"
-                for n, v in given.items()
-            }
-            what, remedy = (
-                f"the pictures of {key!r} differ after image_transforms",
-                "Give the mixture image_size=.",
-            )
-            agreed(parts, forms, what, remedy, kind="mixed_sizes", camera=key)
-
-    def _transforms_by_part(self) -> list[dict[str, tuple[Transform, ...]]]:
-        """As the sources and this mixture have them now. Empty if none has any."""
-        inner = [each._transforms_by_part() if isinstance(each, Mixture) else None for each in self._sources]
-        if not any(inner) and all(each.image_transforms is None for each in (self, *self._sources)):
-            return []
-        chains = []
-        for source, rename, by_part in zip(self._sources, self._renames, inner):
-            if by_part is None:
-                by_part = [{key: (each,) for key, each in source._transform_by_camera().items()}]
-            for each in by_part or [{}] * len(_parts_of(source)):
-                chains.append({rename.get(key, key): chain for key, chain in each.items()})
-        last = {key: (each,) for key, each in super()._transform_by_camera().items()}
-        return [
-            {key: each.get(key, ()) + last.get(key, ()) for key in part.cameras}
-            for part, each in zip(self._source.parts, chains)
+    def _transforms(self) -> Transforms:
+        """Those of each source as they are now, and then the mixture's own."""
+        inner, last = [each._transforms() for each in self._sources], super()._transforms().chains
+        if not (last or any(each.chains for each in inner)):
+            return NO_TRANSFORMS
+        renamed_chains = [
+            {rename.get(key, key): chain for key, chain in by_camera.items()}
+            for source, rename, own in zip(self._sources, self._renames, inner)
+            for by_camera in own.chains or [{}] * len(_leaves_of(source))
         ]
+        chains = [
+            {key: own.get(key, ()) + (last[0].get(key, ()) if last else ()) for key in part.cameras}
+            for part, own in zip(self._source.parts, renamed_chains)
+        ]
+        return MixedTransforms(chains, source=self._source)
 
-    def _chains(self) -> dict[str, Chains]:
-        by_part = self._transforms_by_part()
-        return {
-            key: Chains({number: by_part[number][key] for number in view.frames})
-            for key, view in self._source.views.items()
-            if any(each.get(key) for each in by_part)
-        }
-
-    def _transform_by_camera(self) -> dict[str, Transform]:
-        return dict(self._chains())
-
-    def _finish(
-        self, rows: IntArray, form: Form, decoded: Decoded, next_stage: Callable[[bool], Stage]
-    ) -> Read:
-        if not form.staged:
-            return super()._finish(rows, form, decoded, next_stage)
-        chains, kind = self._chains(), self._array_type
-        parts = self._source.parts_of(np.delete(rows, list(decoded.faults)))
-
-        def transformed(is_last: bool) -> Stage:
-            stage = next_stage(is_last)
-            for place in range(len(stage)):  # In place, so that each full-size window is let go in turn.
-                key, at = stage[place][:2]
-                stage[place] = key, at, chains[key].apply(int(parts[at]), stage[place][2], kind)
-            return stage
-
-        read, faults = super()._finish(rows, form, decoded, transformed)
-        for key, each in chains.items():
-            each.blank(read, key, self._source.views[key], parts, kind)
-        return read, faults
-
-    def _stored_stats(self) -> Stats:
+    def _row_stats(self) -> Stats:
         """Of the columns' real values, with each source at its weight."""
-        return computed_stats(self._source, self._population, _shares_of_parts(self))
-
-    @property
-    def num_frames(self) -> int:
-        return len(self)
-
-    @property
-    def num_episodes(self) -> int:
-        return self.meta.total_episodes
+        return computed_stats(self._source, self._driver.population, _shares_of_parts(self))
 
     def __repr__(self) -> str:
         return f"Mixture({counted(len(self._sources), 'source')}, {counted(len(self), 'sample')})"
 
 
-class _AllCredentials(Credentials):
-    def __init__(self, credentials: Sequence[Credentials]) -> None:
-        self._credentials = credentials
-
-    def can_travel(self) -> bool:
-        return all(each.can_travel() for each in self._credentials)
-
-
-def joined(first: Dataset, second: Any) -> Any:
+def _concatenated(first: Dataset, second: Any) -> Any:
     """`first + second`: a mixture with the samples of both in order, or else torch's `ConcatDataset`."""
     sources, operands = list[Any](), list[Any]((first, second))
     for each in operands:
-        is_sum = isinstance(each, Mixture) and each._is_sum and each._population is each._as_made
+        is_sum = isinstance(each, Mixture) and each._is_sum and each._driver.population is each._as_made
         sources += each._sources if is_sum and each.image_transforms is None else [each]
     try:
         mixture = Mixture(sources)
@@ -234,6 +169,9 @@ def joined(first: Dataset, second: Any) -> Any:
         raise
     mixture._is_sum = True
     return mixture
+
+
+Dataset._concatenate = _concatenated
 
 
 def _checked_sources(datasets: Any) -> tuple[Dataset, ...]:
@@ -249,12 +187,12 @@ def _checked_sources(datasets: Any) -> tuple[Dataset, ...]:
                 f"Source {number} must be one of framefeed's datasets, not {each!r:.200}. "
                 "For some of a dataset's samples, use its select()."
             )
-        if each._is_overridden or each._overrides("__len__"):
+        if each._changes_items or each._overrides("__len__"):
             raise BadTypeError(
-                f"Source {number} ({each._name}) is of a subclass with its own __getitem__, __getitems__ or "
-                "__len__. A mixture would not call those, since it decodes all sources together. Override "
-                "them in a subclass of Mixture, where dataset_index tells the sources apart, or use torch's "
-                "ConcatDataset."
+                f"Source {number} ({each._driver.name}) is of a subclass with its own __getitem__, "
+                "__getitems__ or __len__. A mixture would not call those, since it decodes all sources "
+                "together. Override them in a subclass of Mixture, where dataset_index tells the sources "
+                "apart, or use torch's ConcatDataset."
             )
     return sources
 
@@ -290,42 +228,34 @@ def _shares(weights: Any, power: Any, sizes: list[int], labels: list[str]) -> li
     return list(map(float, given))
 
 
-def _parts_of(dataset: Any) -> Sequence[Part]:
-    if isinstance(dataset, Mixture):
-        return dataset._source.parts
-    # That of recordings is how far a message may lie from its tick, and not an offset from the grid.
-    tolerance_s = None if isinstance(dataset, RecordingDataset) else getattr(dataset, "tolerance_s", None)
-    return [Part.of(dataset._sample_spec, dataset.meta.fps, dataset.counters, tolerance_s)]
+def _parts_of(dataset: Dataset) -> Sequence[Part]:
+    return dataset._source.parts if isinstance(dataset, Mixture) else [Part.of(dataset._driver)]
+
+
+def _leaves_of(dataset: Dataset) -> Sequence[Description]:
+    return dataset._leaves if isinstance(dataset, Mixture) else [dataset._driver.description]
 
 
 def _shares_of_parts(dataset: Dataset) -> list[float]:
     if not isinstance(dataset, Mixture):
         return [1.0]
-    if dataset._population is dataset._as_made:
+    if dataset._driver.population is dataset._as_made:
         return dataset.meta._weights
     shares = [0.0] * len(dataset._source.parts)
-    for each in stretches_of(dataset._source, dataset._population):
+    for each in stretches_of(dataset._source, dataset._driver.population):
         shares[each.part] += each.samples / len(dataset)
     return shares
 
 
-def _check_depth_units(parts: Sequence[Part], leaves: Sequence[Any]) -> None:
-    for key in dict.fromkeys(key for part in parts for key, each in part.cameras.items() if each.is_depth):
-        units = {n: leaves[n].depth_output_unit for n, part in enumerate(parts) if key in part.keys}
-        agreed(
-            parts, units, f"{key!r} differs in its unit", "Open them with one depth_output_unit.", camera=key
-        )
-
-
-def _one_engine(sources: Sequence[Dataset], labels: list[str], parallelism: int | None) -> tuple[Engine, str]:
-    """And the sources' `array_type`. It keeps within each source's own `decode_parallelism`."""
+def _one_engine(drivers: Sequence[BatchDriver], labels: list[str], parallelism: int | None) -> Engine:
+    """It keeps within each source's own `decode_parallelism`."""
     settings = [
         {
-            "array_type": "numpy" if each._array_type == "numpy" else "torch",
-            "device": f"cuda:{each._engine.device.place.index or 0}" if each._engine.device else "cpu",
-            "hardware_decode": each._engine.hardware_decode if each._engine.device else "auto",
+            "array_type": "numpy" if each.array_type == "numpy" else "torch",
+            "device": f"cuda:{each.engine.device.place.index or 0}" if each.engine.device else "cpu",
+            "hardware_decode": each.engine.hardware_decode if each.engine.device else "auto",
         }
-        for each in sources
+        for each in drivers
     ]
     for name, first in settings[0].items():
         for label, each in zip(labels, settings):
@@ -335,19 +265,21 @@ def _one_engine(sources: Sequence[Dataset], labels: list[str], parallelism: int 
                     f"{each[name]!r}. Open them all with the same."
                 )
     if parallelism is None:
-        parallelism = min(filter(None, (each._engine._parallelism for each in sources)), default=None)
-    return sources[0]._engine.another(parallelism), settings[0]["array_type"]
+        parallelism = min(filter(None, (each.engine._parallelism for each in drivers)), default=None)
+    return drivers[0].engine.another(parallelism)
 
 
-def _with_cache(parts: list[Part], leaves: Sequence[Any], size: int | str | None, folder: Any) -> list[Part]:
+def _with_cache(parts: list[Part], contents: Contents, options: Options) -> list[Part]:
     """One cache for all, in place of any that they have."""
-    of_kind("cache_dir", folder, str | os.PathLike, "a path")
-    if size is None and folder is None:
+    if options.cache is None and options.cache_dir is None:
         return parts
-    contents = list({id(leaf._sample_spec): leaf._sample_spec.cache.contents for leaf in leaves}.values())
     cameras = [each for part in parts for each in part.cameras.values()]
-    frame_bytes = sum(each.frame_bytes(is_held=True) for each in cameras) // max(1, len(cameras))
-    kept = (each.pixels.before_augment for each in cameras)
-    settings = repr(sorted({repr((each.size, each.letterbox, each.shrink)) for each in kept}))
-    cache = FrameCache.of_several(contents, size, folder, frame_bytes, settings)
+    kept = [each.pixels.before_augment for each in cameras]
+    # The name of a cache's file is made from this text, so any change to it orphans stored frames.
+    forms = {
+        repr((each.size, each.letterbox, each.shrink, *filter(None, [each.adjustment]))) for each in kept
+    }
+    cache = FrameCache(
+        contents, options.cache, options.cache_dir, mean_frame_bytes(cameras), repr(sorted(forms))
+    )
     return [replace(part, samples=replace(part.samples, cache=cache)) for part in parts]

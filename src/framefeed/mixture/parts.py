@@ -2,18 +2,21 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from framefeed.arguments import of_kind, one_of
 from framefeed.counters import Counters
-from framefeed.dataset.dataset import Augments, ImageSize, Look
-from framefeed.errors import BadTypeError, BadValueError
+from framefeed.dataset.options import Augments, ImageSize, Options
+from framefeed.errors import BadTypeError, BadValueError, errors_within
+from framefeed.loader.driver import BatchDriver
+from framefeed.pixels.camera import Camera
 from framefeed.pixels.convert import check_letterbox, unit_floats
-from framefeed.samples.samples import CameraSpec, Samples
+from framefeed.samples.camera import CameraSpec
+from framefeed.samples.samples import Samples
+from framefeed.samples.source import OFFSET_TOLERANCE_S, Description
 from framefeed.samples.windows import window_steps
-
-_OFFSET_TOLERANCE_S = 1e-4
 
 Rename = Mapping[str, str | None]
 
@@ -27,15 +30,17 @@ class Part:
     """From each key that the mixture has of it to the source's own."""
     number: int
     """Its items' `dataset_index`."""
-    fps: float
+    fps: float | None
     counters: Counters
     """Where its storage counts reads."""
     tolerance_s: float
 
     @classmethod
-    def of(cls, samples: Samples, fps: float, counters: Counters, tolerance_s: float | None) -> Self:
-        keys = [key for key in (*samples.source.column_keys, *samples.cameras) if key != "task"]
-        return cls(samples, {key: key for key in keys}, 0, fps, counters, tolerance_s or _OFFSET_TOLERANCE_S)
+    def of(cls, driver: BatchDriver) -> Self:
+        samples, description = driver.samples, driver.description
+        keys = {key: key for key in (*samples.source.column_keys, *samples.cameras) if key != "task"}
+        tolerance_s = description.tolerance_s or OFFSET_TOLERANCE_S
+        return cls(samples, keys, 0, description.meta.fps, driver.engine.counters, tolerance_s)
 
     @property
     def label(self) -> str:
@@ -139,31 +144,43 @@ class Pictures:
     augment: Augments
     channels_last: bool | None
     return_uint8: bool | None
+    adjustments: Mapping[str, Camera]
 
-    def applied(self, parts: Sequence[Part]) -> list[Part]:
+    def applied(self, parts: Sequence[Part], leaves: Sequence[Description]) -> list[Part]:
         one_of("return_uint8", self.return_uint8, None, False, True)
         for name, given in (("image_size", self.image_size), ("augment", self.augment)):
             _check_keys(name, given if isinstance(given, Mapping) else (), _camera_keys(parts), "cameras")
         shaped = []
-        for part in parts:
-            cameras = {part.keys[key]: self._shaped(key, each) for key, each in part.cameras.items()}
+        for part, leaf in zip(parts, leaves):
+            with errors_within(part.label) if self.adjustments else nullcontext():
+                cameras = {
+                    own: self._shaped(key, each, leaf.cameras[own])
+                    for key, own in part.keys.items()
+                    if (each := part.samples.cameras.get(own))
+                }
             shaped.append(replace(part, samples=replace(part.samples, cameras=cameras)))
         sizes = (each.pixels.size for part in shaped for each in part.cameras.values())
         check_letterbox(self.letterbox or False, next(filter(None, sizes), None))
         return shaped
 
-    def _shaped(self, key: str, camera: CameraSpec) -> CameraSpec:
+    def _shaped(self, key: str, camera: CameraSpec, stored: CameraSpec) -> CameraSpec:
         own = camera.pixels
         size = _of_camera(self.image_size, key, own.size)
         is_skipped = camera.is_depth and not isinstance(self.augment, Mapping)
         augment = own.augment if is_skipped else _of_camera(self.augment, key, own.augment)
         letterbox = own.letterbox if self.letterbox is None else self.letterbox
         is_last = own.channels_last if self.channels_last is None else self.channels_last
-        plain = replace(own, augment=None, shrink=None)
+        if key in self.adjustments:
+            camera = stored.adjusted(self.adjustments[key])
+        to_float = own.to_float
         if self.return_uint8 is not None and not camera.is_depth:
-            plain = replace(plain, to_float=None if self.return_uint8 else unit_floats)
-        look = Look({key: size}, letterbox, {key: augment}, is_last)
-        return look.applied({key: replace(camera, pixels=plain)}, "Mixture")[key]
+            to_float = None if self.return_uint8 else unit_floats
+        options = Options(
+            image_size={key: size}, letterbox=letterbox, augment={key: augment}, channels_last=is_last
+        )
+        return options.shaped(
+            {key: replace(camera, pixels=replace(camera.pixels, to_float=to_float))}, "Mixture"
+        )[key]
 
 
 def _of_camera(given: Any, key: str, own: Any) -> Any:

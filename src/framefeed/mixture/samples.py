@@ -14,15 +14,9 @@ from framefeed.counters import Counters
 from framefeed.executor import map_parallel
 from framefeed.mixture.forms import Column, Shape, View, corner, labels_of
 from framefeed.mixture.parts import Part
-from framefeed.samples.samples import (
-    Blank,
-    CameraSpec,
-    CameraWindows,
-    Samples,
-    SampleSource,
-    StreamShare,
-    places_by_value,
-)
+from framefeed.samples.camera import CameraSpec
+from framefeed.samples.samples import Blank, CameraWindows, Samples
+from framefeed.samples.source import SampleSource, StreamShare, places_by_value
 from framefeed.samples.spans import edges_of
 
 _REMOTE_SOURCES_AT_ONCE = 16

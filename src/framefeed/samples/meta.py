@@ -1,91 +1,84 @@
-"""What every `dataset.meta` shares, under lerobot's names, and one for sources that have no meta folder."""
+"""`dataset.meta`: what a policy is built from, under lerobot's names."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.errors import counted
-from framefeed.samples.stats import Stats
+from framefeed.samples.camera import CameraSpec
+
+Feature: TypeAlias = dict[str, Any]
+Stats: TypeAlias = dict[str, dict[str, NDArray[Any]]]
+"""By key, and then by name, as in lerobot's meta/stats.json."""
 
 POLICY_INPUTS = ("action", "observation.state", "observation.environment_state")
 
 
-def camera_info(feature: dict[str, Any]) -> dict[str, Any]:
+def camera_info(feature: Feature) -> dict[str, Any]:
     """Older datasets call it `video_info`."""
     return {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
 
 
-def _is_depth(feature: dict[str, Any]) -> bool:
-    info = camera_info(feature)
-    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+def column_feature(dtype: str, shape: tuple[int, ...] = (), names: Any = None) -> Feature:
+    return {"dtype": dtype, "shape": shape or (1,), "names": names}
 
 
-class Features:
-    """What follows from `features` alone."""
-
-    features: dict[str, dict[str, Any]]
-    """By key: its dtype, shape and names. A depth camera has `"info": {"is_depth_map": True}`."""
-
-    def _keys(self, *dtypes: str) -> list[str]:
-        return [key for key, feature in self.features.items() if feature["dtype"] in dtypes]
-
-    @property
-    def video_keys(self) -> list[str]:
-        return self._keys("video")
-
-    @property
-    def image_keys(self) -> list[str]:
-        return self._keys("image")
-
-    @property
-    def camera_keys(self) -> list[str]:
-        return self._keys("video", "image")
-
-    @property
-    def depth_keys(self) -> list[str]:
-        return [key for key in self.camera_keys if _is_depth(self.features[key])]
-
-    @property
-    def names(self) -> dict[str, Any]:
-        return {key: feature.get("names") for key, feature in self.features.items()}
-
-    @property
-    def shapes(self) -> dict[str, tuple[Any, ...]]:
-        return {key: feature["shape"] for key, feature in self.features.items()}
+def camera_feature(dtype: str, shape: tuple[int, ...], channels_last: bool, is_depth: bool) -> Feature:
+    names = ["height", "width", "channels"] if channels_last else ["channels", "height", "width"]
+    return column_feature(dtype, shape, names) | ({"info": {"is_depth_map": True}} if is_depth else {})
 
 
-class Meta(Features):
-    """Describes all episodes, whatever `select` chose. Pickles if `compute_stats` does."""
+class DatasetMetadata:
+    """What a dataset holds. It describes all of its episodes, whatever `select` chose. Pickles.
+
+    Attributes:
+        features: By key, a dict with its `dtype`, `shape` and `names`. A camera's `dtype` is "video" or
+            "image", and a depth camera also has `"info": {"is_depth_map": True}`.
+        fps: Rows a second, or None if the files do not say and none was given.
+        total_frames: The number of rows.
+        total_episodes: The number of episodes.
+        tasks: The distinct tasks. A LeRobot dataset has lerobot's table of them.
+    """
 
     def __init__(
         self,
-        features: dict[str, dict[str, Any]],
-        fps: float,
+        features: dict[str, Feature],
+        fps: float | None,
         edges: IntArray,
-        compute_stats: Callable[[], Stats],
-        depth_keys: Collection[str] = (),
+        tasks: Sequence[str] = (),
+        stored_stats: Callable[[], Stats] | None = None,
     ) -> None:
         """`edges` has each episode's first row, and then the number of rows."""
-        self.features = {
-            key: each | ({"info": {"is_depth_map": True}} if key in depth_keys else {})
-            for key, each in features.items()
-        }
-        self.fps = fps
+        self.features, self.fps = features, fps
+        self.tasks: Any = list(tasks)
         self.total_frames, self.total_episodes = int(edges[-1]), len(edges) - 1
-        self._edges = edges
-        self._compute_stats = compute_stats
+        self._edges, self._find_stats = edges, stored_stats
+
+    def complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
+        """Called by the dataset once its options are applied, with what the format may not have declared."""
+        added = {
+            key: camera_feature("video", each.frame_shape, each.pixels.channels_last, each.is_depth)
+            for key, each in cameras.items()
+            if key not in self.features
+        }
+        self.features = added | self.features
+        self._find_stats = self._find_stats or compute_stats
 
     @cached_property
-    def stats(self) -> Stats:
-        """By feature. It is computed on first use, and may be changed."""
-        return self._compute_stats()
+    def stats(self) -> Any:
+        """Statistics by key, and then by name: the stored ones, or else computed on first use.
+
+        You may change them.
+        """
+        return self._find_stats and self._find_stats()
 
     @cached_property
-    def episodes(self) -> dict[str, list[int]]:
-        """The columns that lerobot's samplers take."""
+    def episodes(self) -> Any:
+        """By column, a value for each episode, as lerobot's samplers take them."""
         return {
             "episode_index": list(range(self.total_episodes)),
             "length": np.diff(self._edges).tolist(),
@@ -93,5 +86,47 @@ class Meta(Features):
             "dataset_to_index": self._edges[1:].tolist(),
         }
 
+    @property
+    def task_sentences(self) -> list[str]:
+        """The distinct tasks as a list, whatever the format."""
+        return list(self.tasks)
+
+    def _keys(self, *dtypes: str) -> list[str]:
+        return [key for key, feature in self.features.items() if feature["dtype"] in dtypes]
+
+    @property
+    def video_keys(self) -> list[str]:
+        """The cameras whose `dtype` is "video"."""
+        return self._keys("video")
+
+    @property
+    def image_keys(self) -> list[str]:
+        """The cameras whose `dtype` is "image"."""
+        return self._keys("image")
+
+    @property
+    def camera_keys(self) -> list[str]:
+        """All cameras, depth included."""
+        return self._keys("video", "image")
+
+    @property
+    def depth_keys(self) -> list[str]:
+        """The cameras that give depth."""
+        infos = {key: camera_info(self.features[key]) for key in self.camera_keys}
+        return [
+            key for key, info in infos.items() if info.get("is_depth_map") or info.get("video.is_depth_map")
+        ]
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """By key, the names of its numbers or axes, or None."""
+        return {key: feature.get("names") for key, feature in self.features.items()}
+
+    @property
+    def shapes(self) -> dict[str, tuple[Any, ...]]:
+        """By key, the shape of one row."""
+        return {key: feature["shape"] for key, feature in self.features.items()}
+
     def __repr__(self) -> str:
-        return f"Meta({counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')})"
+        counts = f"{counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
+        return f"{type(self).__name__}({counts})"

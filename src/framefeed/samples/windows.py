@@ -1,11 +1,10 @@
-"""Windows: the rows around a sample that `delta_timestamps` or `delta_steps` asks for."""
+"""From `delta_timestamps` and `delta_steps` to offsets in rows."""
 
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, of_kind
 from framefeed.errors import BadValueError
@@ -17,7 +16,7 @@ _FURTHEST_STEP = 1 << 40
 def window_steps(
     delta_timestamps: Mapping[str, Sequence[float]] | None,
     keys: Collection[str],
-    fps: float,
+    fps: float | None,
     tolerance_s: float,
     source: str,
     delta_steps: Mapping[str, Iterable[int]] | None = None,
@@ -30,6 +29,11 @@ def window_steps(
         if key not in keys:
             raise BadValueError(
                 f"{source}: delta_timestamps names {key!r}, which is not among {sorted(keys)}."
+            )
+        if fps is None:
+            raise BadValueError(
+                f"{source} has no frame rate, which delta_timestamps needs.",
+                remedy="Pass fps=, or give the window in rows with delta_steps.",
             )
         try:
             offsets_s = np.fromiter(offsets, np.float64)
@@ -73,12 +77,3 @@ def _whole_steps(given: Iterable[int], name: str) -> IntArray:
             f"not {given!r:.200}. For seconds, use delta_timestamps."
         )
     return np.array(rows, np.int64)
-
-
-def window_rows(
-    rows: IntArray, steps: IntArray, first_rows: IntArray, stop_rows: IntArray
-) -> tuple[IntArray, NDArray[np.bool_]]:
-    """Each sample's window, held inside its episode by repeating the edge, and where that happened."""
-    wanted = rows[:, None] + steps
-    held = np.minimum(np.maximum(wanted, first_rows[:, None]), stop_rows[:, None] - 1)
-    return held, held != wanted

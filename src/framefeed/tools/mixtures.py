@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import checked_indices
-from framefeed.dataset.dataset import Dataset, chosen_cameras
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import chosen_cameras
 from framefeed.errors import BadValueError, FramefeedError, counted, errors_within, or_fault
 from framefeed.formats.lerobot.checks import LeRobotInspector
 from framefeed.formats.lerobot.dataset import LeRobotDataset
@@ -203,7 +204,9 @@ class MixtureInspector(Inspector):
         """The source that a sample of the first epoch comes from, and its row there."""
         if isinstance(self.whole, FramefeedError):
             raise self.whole
-        (row,) = self.whole._population.rows(checked_indices([sample], len(self.whole), self.name, "sample"))
+        (row,) = self.whole.batch_driver().population.rows(
+            checked_indices([sample], len(self.whole), self.name, "sample")
+        )
         firsts = np.cumsum([0, *(samples_of(each).source.edges[-1] for each in self._datasets)])
         number = int(firsts.searchsorted(row, "right")) - 1
         return self.parts[number], int(row - firsts[number])

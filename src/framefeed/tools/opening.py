@@ -35,7 +35,7 @@ def _inspector(source: Any, options: ReadOptions) -> Inspector:
         return inspector
     arguments = options.given("cameras", "tolerance_s") | options.common | {"tag_name": options.revision}
     opener = partial(found.dataset_class, location, **arguments)
-    meta = opener(array_type="numpy").meta  # type: ignore[attr-defined]
+    meta: Any = opener(array_type="numpy").meta
     inspector = DatasetInspector(str(meta.root), "Paimon", meta, opener, meta.camera_keys, options)
     inspector.refuse("frames_by", options.given("frames_by") or None, "LeRobot datasets")
     return inspector

@@ -18,7 +18,7 @@ from framefeed.pixels.draws import Draws
 from framefeed.pixels.picture import UPRIGHT
 from framefeed.pixels.presets import Preset
 from framefeed.samples.indices import BatchIndices
-from framefeed.samples.windows import window_rows
+from framefeed.samples.samples import window_rows
 from framefeed.tools.mixtures import MixtureInspector, MixtureSource
 from framefeed.tools.output import encoded, refuse_existing, refuse_inside, write_file
 from framefeed.tools.sheet import Tile, check_sheet_size, draw_sheet, tile

@@ -115,7 +115,7 @@ class DatasetWorkload(Workload):
         return self._read(self._dataset)
 
     def requests(self, engine: Engine) -> list[Request]:
-        rows = self._dataset._population.rows(self._some_samples(self._settings.batch_size))
+        rows = self._dataset.batch_driver().population.rows(self._some_samples(self._settings.batch_size))
         return [
             request
             for each in samples_of(self._dataset).gather(rows)[1]

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from framefeed.dataset.dataset import Dataset, chosen_cameras
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import chosen_cameras
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError, FramefeedError, counted, errors_at
 from framefeed.formats.clips.dataset import ClipDataset

@@ -1,6 +1,7 @@
 """`ClipDataset`: clips of a fixed length from plain videos."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,40 +10,46 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray, one_of, whole_number
+from framefeed.cache.frames import Contents
 from framefeed.codecs.stream import MAX_PACKETS
-from framefeed.counters import Counters
-from framefeed.dataset.dataset import Augments, Dataset, ImageSize, Look, frame_cache
-from framefeed.dataset.items import ImageTransforms
-from framefeed.engine.engine import Engine
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
 from framefeed.errors import BadValueError, FramefeedError, counted, warn_of
+from framefeed.formats.clips.catalogue import Facts
 from framefeed.formats.clips.listing import list_videos, name_of
-from framefeed.formats.clips.metadata import describe
 from framefeed.formats.clips.source import CAMERA, ClipSource
 from framefeed.formats.clips.survey import Found, survey
-from framefeed.pixels.convert import PixelFormat, unit_floats
+from framefeed.pixels.picture import Size
+from framefeed.samples.camera import CameraSpec
+from framefeed.samples.meta import DatasetMetadata, camera_feature, column_feature
 from framefeed.samples.population import Population
-from framefeed.samples.samples import CameraSpec, Samples
+from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans, counting
 from framefeed.samples.windows import window_steps
-from framefeed.storage.source import Access, Location
+from framefeed.storage.source import Location
 from framefeed.storage.versions import files_of
 
 DEFAULT_CLIP_LEN = 16
+# What a stream that has no times is taken to run at.
+_DEFAULT_FPS = 25
 
 
 class ClipDataset(Dataset):
     """Clips of consecutive or evenly spaced frames, numbered by video and then by their first frame.
 
     An item has `video` (T, 3, H, W), `video_index` and `frame_indices` (T,). A clip lies within one video,
-    and is never padded. Thread-safe, survives a fork, and pickles. The caller owns the arrays it returns.
+    and is never padded.
 
-    Args, beyond those of `LeRobotDataset`:
+    Args:
         videos: A folder, which is searched at any depth, or a list of paths, URLs and `ByteSpan`s.
         clip_len: The frames in a clip.
         stride: How far apart a clip's frames are.
         step: How far apart the first frames of a video's clips are.
         delta_steps: `{"video": offsets}`, for frames that are not evenly spaced, in place of those two.
+        cameras: The one stored camera is "video". A `Camera` can flip or crop it, and a dict rename it.
         on_error: For a video that cannot be opened, "raise", or "skip" to warn and list it in `left_out`.
+
+    The other arguments are those of every `Dataset`.
     """
 
     def __init__(
@@ -54,6 +61,7 @@ class ClipDataset(Dataset):
         *,
         delta_steps: Mapping[str, Iterable[int]] | None = None,
         on_error: str = "raise",
+        cameras: Cameras = None,
         image_transforms: ImageTransforms = None,
         return_uint8: bool = False,
         image_size: ImageSize = None,
@@ -68,40 +76,38 @@ class ClipDataset(Dataset):
         device: Any = "cpu",
         hardware_decode: str = "auto",
     ) -> None:
+        options = replace(Options.among(locals()), delta_steps=None)
         one_of("on_error", on_error, "raise", "skip")
-        offsets = _offsets(clip_len, stride, delta_steps)
+        keys = list(options.chosen_cameras([CAMERA], "ClipDataset"))
+        offsets = _offsets(clip_len, stride, delta_steps, keys)
         step = min(whole_number("step", step, 1), MAX_PACKETS)
         span = int(offsets.max()) + 1
-        engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        access = Access(engine.counters, storage_options)
-        listing = list_videos(videos, access)
+        listing = list_videos(videos, options.access)
         name = listing.name
         self.videos = list(map(name_of, listing.locations))
         """Each video's path or URL, by `video_index`."""
         self.left_out: dict[int, FramefeedError] = {}
         """By `video_index`, why each video that gives no clip does not."""
         usable = self._sort_out(survey(listing), span, on_error, name)
-        source = ClipSource(name, usable, access)
-        self.meta = describe((each.facts for each in usable.values()), source.edges)
-        self.fps, self.features = self.meta.fps, self.meta.features
+        source = ClipSource(name, usable, options.access)
         counts = (np.diff(source.edges) - span) // step + 1
         self.clip_counts = np.zeros(len(self.videos), np.int64)
         """How many clips each video gives, by `video_index`."""
         self.clip_counts[source.episode_numbers] = counts
 
-        pixels = PixelFormat(to_float=None if return_uint8 else unit_floats)
-        look = Look(image_size, letterbox, augment, channels_last)
-        camera = CameraSpec(pixels, self.features[CAMERA]["shape"][:2], keeps_single_step=len(offsets) == 1)
-        cameras = look.applied({CAMERA: camera}, name)
-        shaped, sizes = cameras[CAMERA], {(each.facts.height, each.facts.width) for each in usable.values()}
-        if shaped.pixels.shrink and shaped.pixels.shrink[1] in sizes:
-            # Such a video's pictures would pass for shrunk ones, and take on the others' aspect.
-            cameras[CAMERA] = replace(shaped, pixels=replace(shaped.pixels, shrink=None))
+        facts = [each.facts for each in usable.values()]
+        size, meta = _metadata(facts, source.edges, keys)
+        sizes = frozenset((each.height, each.width) for each in facts)
+        camera = CameraSpec.of_shape((3, *size), return_uint8, "mm")
+        camera = replace(camera, keeps_single_step=len(offsets) == 1, other_sizes=sizes - {size})
         files = partial(files_of, [each.identity for each in usable.values()])
-        kept = frame_cache(name, cache, cache_dir, self.meta.total_frames, len(usable), look, cameras, files)
-        samples = Samples(source, cameras, {CAMERA: offsets, "frame_indices": offsets}, kept)
-        population = _first_frames(source.edges, counts, step)
-        super().__init__(samples, engine, array_type, image_transforms, storage_options, population)
+        contents = Contents(name, meta.total_frames * len(keys), len(usable) * len(keys), files)
+        population, steps = (
+            _first_frames(source.edges, counts, step),
+            dict.fromkeys([*keys, "frame_indices"], offsets),
+        )
+        views = dict.fromkeys(keys, camera)
+        super().__init__(Description("clips", source, meta, views, contents, population, steps), options)
 
     def _sort_out(
         self, surveyed: list[Found | FramefeedError], span: int, on_error: str, name: str
@@ -140,18 +146,22 @@ class ClipDataset(Dataset):
         )
 
     def __repr__(self) -> str:
-        return (
-            f"ClipDataset({self._name!r}, {counted(len(self.videos), 'video')}, {counted(len(self), 'clip')})"
-        )
+        counts = f"{counted(len(self.videos), 'video')}, {counted(len(self), 'clip')}"
+        return f"ClipDataset({self._driver.name!r}, {counts})"
 
 
-def _offsets(clip_len: Any, stride: Any, delta_steps: Any) -> IntArray:
+def _offsets(clip_len: Any, stride: Any, delta_steps: Any, keys: list[str]) -> IntArray:
     """A clip's frames, counted from its earliest."""
     clip_len, stride = whole_number("clip_len", clip_len, 1), whole_number("stride", stride, 1)
-    if given := window_steps(None, [CAMERA], 1, 0, "ClipDataset", delta_steps):
+    if given := window_steps(None, keys, 1, 0, "ClipDataset", delta_steps):
         if (clip_len, stride) != (DEFAULT_CLIP_LEN, 1):
             raise BadValueError("delta_steps takes the place of clip_len and stride. Leave them out.")
-        return given[CAMERA] - int(given[CAMERA].min())
+        offsets, *others = given.values()
+        if not all(np.array_equal(offsets, each) for each in others):
+            raise BadValueError(
+                "All cameras of a clip have the same frames. Give delta_steps for one of them."
+            )
+        return offsets - int(offsets.min())
     if (clip_len - 1) * stride >= MAX_PACKETS:
         raise BadValueError(
             f"A clip of clip_len={clip_len} at stride={stride} is longer than any video can be, "
@@ -167,3 +177,15 @@ def _first_frames(edges: IntArray, counts: IntArray, step: int) -> Population:
     else:
         rows = Spans.of(edges[:-1].repeat(counts) + counting(0, counts) * step)
     return Population(edges, [rows], [rows.size])
+
+
+def _metadata(videos: Iterable[Facts], edges: IntArray, keys: list[str]) -> tuple[Size, DatasetMetadata]:
+    """The size and the rate are those of most frames. No column needs statistics."""
+    sizes, rates = Counter[tuple[int, int]](), Counter[float]()
+    for each in videos:
+        sizes[each.height, each.width] += each.frames
+        rates[each.fps or _DEFAULT_FPS] += each.frames
+    size, fps = sizes.most_common(1)[0][0], rates.most_common(1)[0][0]
+    features = {key: camera_feature("video", (*size, 3), channels_last=True, is_depth=False) for key in keys}
+    features |= {key: column_feature("int64") for key in ClipSource.column_keys}
+    return size, DatasetMetadata(features, int(fps) if fps == int(fps) else fps, edges, stored_stats=dict)

@@ -12,7 +12,7 @@ from framefeed.formats.clips.catalogue import Facts
 from framefeed.formats.clips.survey import Found, open_width
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.samples.samples import SampleSource, StreamShare, places_by_value
+from framefeed.samples.source import SampleSource, StreamShare, places_by_value
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, Source, changed_error, removed_error
 from framefeed.video.indexes import FRAME_BYTES, MAX_INDEX_BYTES, cached_stream

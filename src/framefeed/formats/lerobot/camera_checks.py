@@ -28,7 +28,7 @@ from framefeed.inspection.streams import (
 )
 from framefeed.pixels.convert import Size
 from framefeed.samples.meta import camera_info
-from framefeed.samples.samples import places_by_value
+from framefeed.samples.source import places_by_value
 from framefeed.video.stream import FileStream
 
 _CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "avc1": "h264", "h265": "hevc"}

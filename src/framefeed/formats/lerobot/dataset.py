@@ -2,32 +2,34 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from framefeed.arguments import IntArray, of_kind, one_of
-from framefeed.counters import Counters
-from framefeed.dataset.dataset import Augments, Dataset, ImageSize, Look, frame_cache
-from framefeed.dataset.items import ImageTransforms, _split
-from framefeed.engine.engine import Engine
-from framefeed.errors import BadValueError, counted, errors_within
+from framefeed.arguments import IntArray, of_kind
+from framefeed.cache.frames import Contents
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
+from framefeed.errors import errors_within
 from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata
 from framefeed.formats.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
 from framefeed.formats.lerobot.locate import Address
 from framefeed.formats.lerobot.modality import ModalityKeys, Part, WithParts, chosen_names
 from framefeed.formats.lerobot.raw_rows import RawRows
-from framefeed.formats.lerobot.renaming import Cameras
 from framefeed.formats.lerobot.selection import RowOfIndex, Selection
-from framefeed.formats.lerobot.source import LeRobotSource, declared_size, is_channels_first
+from framefeed.formats.lerobot.source import LeRobotSource, declared_size
 from framefeed.formats.lerobot.videos import Matching
+from framefeed.loader.arrays import split_rows
 from framefeed.pixels.convert import PixelFormat, unit_floats
+from framefeed.samples.camera import CameraSpec
+from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population
-from framefeed.samples.samples import CameraSpec, Samples, SampleSource
+from framefeed.samples.samples import Samples
+from framefeed.samples.source import Description, SampleSource
 from framefeed.samples.spans import Spans
-from framefeed.samples.windows import window_steps
-from framefeed.storage.source import Access, Folder
+from framefeed.storage.source import Folder
 from framefeed.storage.versions import files_in
 
 _RAW_COLOUR = PixelFormat(rotate=False, to_float=unit_floats)
@@ -37,27 +39,29 @@ _RAW_DEPTH = PixelFormat("depth", rotate=False, to_float=DepthImageValues(0))
 class LeRobotDataset(Dataset):
     """A LeRobot v2.0, v2.1 or v3.0 dataset, with lerobot 0.7.1's read-side arguments and items.
 
-    Thread-safe, survives a fork, and pickles. The caller owns every array that it returns. Nothing is
-    ever written into the dataset. Nothing is downloaded either: where lerobot would download, the Hub is
-    read in place. `download_videos` and `video_decoder_cache_size` are accepted and have no effect.
-    `video_backend="pyav"` only leaves rotation tags unheeded, as in lerobot.
+    Nothing is downloaded: where lerobot would download, the Hub is read in place.
 
-    Args, beyond lerobot's:
-        delta_steps: Windows in rows, whatever the fps, such as `{"action": range(50)}`.
-        cameras: The cameras to read, or a dict from new name to camera. The others are not touched, and are
-            left out of `meta`. Every other argument goes by the new names.
+    Args:
+        repo_id: A folder, a URL, or an id on the Hub. With `root`, it is only a name.
+        root: The dataset's folder or URL.
+        episodes: The numbers of the episodes to read. The default is all.
+        episode_filter: A function that takes a row of `meta.episodes`, and says whether to read that episode.
+        tolerance_s: How far a frame may lie from its row's timestamp, and an offset from a whole row.
+        revision: A branch, tag or commit on the Hub.
+        force_cache_sync: Ask the Hub, even if the dataset has been downloaded.
+        download_videos: It has no effect.
+        video_backend: "pyav" leaves rotation tags unheeded, as in lerobot. Any other has no effect.
+        repo_type: "dataset" or "bucket", on the Hub.
+        token: A token for the Hub, or False to send none.
+        video_decoder_cache_size: It has no effect.
+        subfolder: Where the dataset lies within the repository or folder.
         modality_keys: Keys of GR00T's modality.json to add, such as "state.left_arm", or True for all.
-        image_size: (height, width) for all cameras, or a dict by camera.
-        letterbox: Keep the aspect ratio within `image_size`, and pad with zeros: all round, or "top_left".
-        augment: An `Augment` for all colour cameras, or a dict by camera. `image_transforms` runs after it.
-        channels_last: Give pictures the shape (height, width, channels).
-        cache: How much of the decoded frames to keep: bytes, a size such as "8GiB", or "auto".
-        cache_dir: Keep them in this folder, between runs, and not in memory.
-        decode_parallelism: The most decodes at once. The default is this process's share of the cores.
         frames_by: "time", as in lerobot, or "position": row n of an episode gets its frame n.
-        array_type: "torch", or "numpy", which needs no torch.
+
+    The other arguments are those of every `Dataset`. As in lerobot, `return_uint8` applies only to video.
     """
 
+    meta: LeRobotDatasetMetadata
     _number_of_index: Mapping[int, int] | None = None
 
     def __init__(
@@ -96,38 +100,26 @@ class LeRobotDataset(Dataset):
         hardware_decode: str = "auto",
         frames_by: str = "time",
     ) -> None:
+        options = Options.among(locals())
         address = Address(repo_id, root, revision, force_cache_sync, repo_type, token, subfolder)
-        self._take_settings(delta_timestamps, delta_steps, tolerance_s, frames_by, depth_output_unit)
-        engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        access = Access(engine.counters, storage_options)
-        cameras, modality_keys, episodes = map(_reusable, (cameras, modality_keys, episodes))
-        choose = partial(self._choose, address, cameras, modality_keys, episodes, episode_filter)
-        parts = choose(folder := address.folder(access))
+        self._take_settings(tolerance_s, frames_by, options)
+        names, modality_keys, episodes = map(_reusable, (options.camera_names, modality_keys, episodes))
+        choose = partial(self._choose, address, names, modality_keys, episodes, episode_filter)
+        parts = choose(folder := address.folder(options.access))
         lacking = address.is_download(folder) and self.meta._first_lacking_file(self._selection.positions)
-        if lacking and (hub := address.with_the_rest(lacking, access)):
+        if lacking and (hub := address.with_the_rest(lacking, options.access)):
             parts = choose(hub)
-        look = Look(image_size, letterbox, augment, channels_last)
-        samples = self._samples(parts, look, return_uint8, video_backend, cache, cache_dir)
-        super().__init__(samples, engine, array_type, image_transforms, storage_options)
+        super().__init__(self._describe(parts, return_uint8, video_backend), options)
 
-    def _take_settings(
-        self,
-        delta_timestamps: Mapping[str, Sequence[float]] | None,
-        delta_steps: Mapping[str, Iterable[int]] | None,
-        tolerance_s: float,
-        frames_by: str,
-        depth_output_unit: str,
-    ) -> None:
-        one_of("depth_output_unit", depth_output_unit, "mm", "m")
+    def _take_settings(self, tolerance_s: float, frames_by: str, options: Options) -> None:
         self._matching = Matching.of(frames_by, tolerance_s)
-        self.delta_timestamps, self.delta_steps = delta_timestamps, delta_steps
         self.tolerance_s, self.frames_by = tolerance_s, frames_by
-        self.depth_output_unit = depth_output_unit
+        self.depth_output_unit = options.depth_output_unit
 
     def _choose(
         self,
         address: Address,
-        cameras: Cameras,
+        cameras: Sequence[str] | Mapping[str, str] | None,
         modality_keys: ModalityKeys,
         episodes: Iterable[int] | None,
         episode_filter: Callable[[dict[str, Any]], bool] | None,
@@ -137,58 +129,33 @@ class LeRobotDataset(Dataset):
         of_kind("episode_filter", episode_filter, Callable, "a function of an episode's row")
         self.meta = meta = LeRobotDatasetMetadata._in(folder, address)
         meta.rescale_depth_stats(self.depth_output_unit)
-        self.repo_id, self.root, self.revision, self.fps = meta.repo_id, meta.root, meta.revision, meta.fps
+        self.repo_id, self.root, self.revision = meta.repo_id, meta.root, meta.revision
         self._stored_cameras = meta.camera_keys
         names, parts = chosen_names(folder, meta.features, cameras, modality_keys)
         meta._choose_cameras(names)
-        self.features = meta.features
         self._selection = Selection(meta, episodes, episode_filter)
         self.episodes = self._selection.asked
         return parts
 
-    def _samples(
-        self,
-        parts: Mapping[str, Part],
-        look: Look,
-        return_uint8: bool,
-        video_backend: str | None,
-        cache: int | str | None,
-        cache_dir: str | os.PathLike[str] | None,
-    ) -> Samples:
-        meta, folder, steps = self.meta, self.meta._folder, self._window_steps(parts)
+    def _describe(
+        self, parts: Mapping[str, Part], return_uint8: bool, video_backend: str | None
+    ) -> Description:
+        meta, folder = self.meta, self.meta._folder
         self._lerobot_source = self._new_source(meta, self._selection, self._matching)
         source: SampleSource = self._lerobot_source
         if parts:
             source = WithParts(source, parts, meta.tasks._by_number)
             meta._add_parts(parts)
-        views = {key: self._camera(key, return_uint8, video_backend) for key in meta.camera_keys}
-        views = look.applied(views, folder.name)
-        for key, view in views.items():
-            if view.pixels.size:
-                self.features[key] = _resized_feature(self.features[key], view.pixels.size)
-        count = max(len(self._stored_cameras), len(views))
+        cameras = {key: self._camera(key, return_uint8, video_backend) for key in meta.camera_keys}
+        count = max(len(self._stored_cameras), len(cameras))
         holders = [] if folder.is_remote else ["videos", "data"] if meta.image_keys else ["videos"]
         files = partial(files_in, *(f"{folder.name}/{each}" for each in holders))
-        frames, streams = meta.total_frames * count, meta.total_episodes * count
-        kept = frame_cache(folder.name, cache, cache_dir, frames, streams, look, views, files)
-        return Samples(source, views, steps, kept)
-
-    def _window_steps(self, parts: Mapping[str, Part]) -> dict[str, IntArray]:
-        """The window of a camera that is left out is dropped."""
-        meta, known = self.meta, {*self.features, *parts}
-        keys = known.union(self._stored_cameras)
-        steps = window_steps(
-            self.delta_timestamps, keys, meta.fps, self.tolerance_s, meta._info_name, self.delta_steps
-        )
-        if self.delta_steps:  # What was given may be an iterator.
-            self.delta_steps = {key: steps[key].tolist() for key in self.delta_steps}
-        for name, key in meta._renamed.items():
-            if key in steps and key not in known:
-                raise BadValueError(
-                    f"{meta.root}: a window is asked of {key!r}, but that camera is called {name!r} here.",
-                    remedy="Use the new name.",
-                )
-        return {key: each for key, each in steps.items() if key in known}
+        contents = Contents(folder.name, meta.total_frames * count, meta.total_episodes * count, files)
+        new_names = {key: name for name, key in meta._renamed.items()}
+        unread = {key: new_names.get(key) for key in self._stored_cameras if key not in meta.features}
+        name = f"LeRobot {meta.info['codebase_version']}" + " in Lance" * (meta.storage_format == "lance")
+        name = "Paimon" if meta.storage_format == "paimon" else name
+        return Description(name, source, meta, cameras, contents, None, None, self.tolerance_s, unread)
 
     def _new_source(
         self, meta: LeRobotDatasetMetadata, selection: Selection, matching: Matching
@@ -197,11 +164,15 @@ class LeRobotDataset(Dataset):
 
     def _camera(self, key: str, return_uint8: bool, video_backend: str | None) -> CameraSpec:
         pixels = self._pixel_format(key, return_uint8, video_backend)
-        return CameraSpec(pixels, declared_size(self.features[key]), key in self.meta.image_keys)
+        is_image, unit = (
+            key in self.meta.image_keys,
+            self.depth_output_unit if pixels.content == "depth" else None,
+        )
+        return CameraSpec(pixels, declared_size(self.meta.features[key]), is_image, not is_image, unit)
 
     def _pixel_format(self, key: str, return_uint8: bool, video_backend: str | None) -> PixelFormat:
         """lerobot heeds `return_uint8` only for colour video, and its rotation tag only with torchcodec."""
-        feature, unit = self.features[key], self.depth_output_unit
+        feature, unit = self.meta.features[key], self.depth_output_unit
         is_video = feature["dtype"] == "video"
         if key not in self.meta.depth_keys:
             rotate = is_video and video_backend not in ("pyav", "video_reader")
@@ -214,11 +185,8 @@ class LeRobotDataset(Dataset):
         return PixelFormat("depth", rotate=False, to_float=DepthImageValues(unit_change(feature, unit)))
 
     @property
-    def num_frames(self) -> int:
-        return len(self)
-
-    @property
     def num_episodes(self) -> int:
+        """The number of episodes that are read."""
         return self.meta.total_episodes if self.episodes is None else len(self.episodes)
 
     @property
@@ -231,8 +199,8 @@ class LeRobotDataset(Dataset):
     def _selected(self, numbers: Spans) -> Dataset:
         part = super()._selected(numbers)
         if isinstance(part, LeRobotDataset):
-            rows = part._population.layout().cut(self._selection.edges).firsts
-            part._number_of_index = _NumberOfIndex(self._selection, part._population)
+            rows = part._driver.population.layout().cut(self._selection.edges).firsts
+            part._number_of_index = _NumberOfIndex(self._selection, part._driver.population)
             part.episodes = np.unique(self._selection.numbers[self._selection.slots_of(rows)]).tolist()
         return part
 
@@ -246,12 +214,13 @@ class LeRobotDataset(Dataset):
 
     def _raw_rows(self) -> RawRows:
         names = [key for key, feature in self.features.items() if feature["dtype"] != "video"]
-        names += [key for key in self._sample_spec.source.column_keys if key not in names]
-        return RawRows(self._name, names, len(self._population), self._read_raw)
+        names += [key for key in self._driver.samples.source.column_keys if key not in names]
+        return RawRows(self._driver.name, names, len(self._driver.population), self._read_raw)
 
     def _read_raw(self, names: Sequence[str], numbers: IntArray) -> dict[str, list[Any]]:
-        source, meta, rows = self._sample_spec.source, self.meta, self._population.rows(numbers)
-        source.load(np.unique(self._sample_spec.episodes_of(rows)))
+        driver, meta = self._driver, self.meta
+        source, rows = driver.samples.source, driver.population.rows(numbers)
+        source.load(np.unique(source.episodes_of(rows)))
         images = {
             key: CameraSpec(
                 _RAW_DEPTH if key in meta.depth_keys else _RAW_COLOUR, declared_size(meta.features[key])
@@ -260,20 +229,17 @@ class LeRobotDataset(Dataset):
             if key in names
         }
         items = []
-        if images:
-            plain = Dataset(Samples(source, images, {}, None), self._engine, "numpy", None, None)
-            plain._array_type = self._array_type
-            items = plain.__getitems__(rows)
+        if images and len(rows):
+            plain = replace(
+                driver, samples=Samples(source, images, {}, None), population=Population.whole(source.edges)
+            )
+            items = plain.read(BatchIndices(rows), collate=False).batch
         return {
             key: [item[key] for item in items]
             if key in images
-            else _split(source.column(key, rows), self._array_type)
+            else split_rows(source.column(key, rows), driver.array_type)
             for key in names
         }
-
-    def __repr__(self) -> str:
-        counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
-        return f"LeRobotDataset({self._name!r}, {counts})"
 
 
 class _NumberOfIndex(Mapping[int, int]):
@@ -304,11 +270,3 @@ class _NumberOfIndex(Mapping[int, int]):
 
 def _reusable(argument: Any) -> Any:
     return list(argument) if isinstance(argument, Iterator) else argument
-
-
-def _resized_feature(feature: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
-    """Policies are built from the declared shapes, so those must be the shapes that they will get."""
-    shape = feature["shape"]
-    if len(shape) != 3:
-        return feature
-    return feature | {"shape": (shape[0], *size) if is_channels_first(shape) else (*size, shape[2])}

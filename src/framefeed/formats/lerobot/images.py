@@ -19,7 +19,7 @@ from framefeed.formats.lerobot.places import DataFile
 from framefeed.formats.lerobot.table import Table
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.samples.samples import StreamShare, places_by_value
+from framefeed.samples.source import StreamShare, places_by_value
 from framefeed.storage.records import Records
 from framefeed.storage.source import Buffer
 

@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
@@ -14,7 +14,7 @@ from typing import Any
 from framefeed.arguments import IntArray, one_of
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, warn_of
 from framefeed.formats.lerobot.depth import unit_change
-from framefeed.formats.lerobot.episodes import read_episodes
+from framefeed.formats.lerobot.episodes import EpisodeTable, read_episodes
 from framefeed.formats.lerobot.files import bad_metadata, read_json
 from framefeed.formats.lerobot.layout import Files, TableFolder
 from framefeed.formats.lerobot.locate import GIVE_THE_FOLDER
@@ -24,7 +24,8 @@ from framefeed.formats.lerobot.renaming import RenamedEpisodes
 from framefeed.formats.lerobot.runs import count_rows
 from framefeed.formats.lerobot.stats import FeatureStats, read_stats
 from framefeed.formats.lerobot.tasks import Tasks
-from framefeed.samples.meta import Features
+from framefeed.samples.camera import CameraSpec
+from framefeed.samples.meta import DatasetMetadata, Stats
 from framefeed.storage.source import Folder
 
 LANGUAGE_COLUMNS = ("language_persistent", "language_events")
@@ -60,8 +61,12 @@ class Info(dict[str, Any]):
         return dict(json.loads(json.dumps(self)))
 
 
-class Metadata(Features):
+class Metadata(DatasetMetadata):
     """Describes all episodes, whatever `episodes=` chose, but only the cameras that are read. Pickles."""
+
+    fps: float
+    tasks: Tasks
+    episodes: EpisodeTable
 
     def __init__(self, repo_id: str, folder: Folder, revision: str | None, depth_unit: str | None) -> None:
         """With no `depth_unit`, the statistics of depth are in the unit in which they are stored."""
@@ -83,7 +88,7 @@ class Metadata(Features):
                 remedy=GIVE_THE_FOLDER,
             ) from None
         self._v3 = self.info["codebase_version"] == "v3.0"
-        self.fps: float = self.info["fps"]
+        self.fps = self.info["fps"]
         self.robot_type: str | None = self.info.robot_type
         self.chunks_size: int = self.info.chunks_size
         self.data_path: str | None = self.info.data_path
@@ -149,6 +154,18 @@ class Metadata(Features):
             key: part.feature(self.features.get(part.column, {})) for key, part in parts.items()
         }
 
+    def complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
+        """Policies are built from the declared shapes, so those must be the shapes that they will get."""
+        for key, camera in cameras.items():
+            is_cropped = camera.pixels.adjustment and camera.pixels.adjustment.crop
+            shape, size = (
+                self.features[key]["shape"],
+                camera.pixels.size or (is_cropped and camera.stored_size),
+            )
+            if size and len(shape) == 3:
+                shape = (shape[0], *size) if is_channels_first(shape) else (*size, shape[2])
+                self.features[key] = self.features[key] | {"shape": shape}
+
     @cached_property
     def stats(self) -> dict[str, FeatureStats] | None:
         """By feature. It may be changed. It is read on first use, since v2.1 stores it by episode."""
@@ -185,6 +202,10 @@ class Metadata(Features):
             f"{self._folder.name}/meta/{file}", cause, "Restore it, or compute them.", "no_stats"
         )
 
+    @property
+    def task_sentences(self) -> list[str]:
+        return list(dict.fromkeys(self.tasks._by_number.values()))
+
     def get_task_index(self, task: str) -> int | None:
         return self.tasks._number(task)
 
@@ -195,6 +216,10 @@ class Metadata(Features):
     def __repr__(self) -> str:
         counts = f"{counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
         return f"{type(self).__name__}({self.repo_id!r}, {counts})"
+
+
+def is_channels_first(shape: tuple[Any, ...]) -> bool:
+    return shape[0] in range(5) and shape[2] not in range(5)
 
 
 def _refusal(name: str, what: str, value: Any, needed: str) -> BadValueError:

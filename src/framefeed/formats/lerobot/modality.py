@@ -13,7 +13,7 @@ from framefeed.errors import AccessDeniedError, BadTypeError, BadValueError, Fra
 from framefeed.formats.lerobot.files import as_json, bad_metadata, read_json
 from framefeed.formats.lerobot.renaming import Cameras, asked_cameras, refuse_taken_names
 from framefeed.formats.lerobot.stats import FeatureStats
-from framefeed.samples.samples import SampleSource, StreamShare
+from framefeed.samples.source import SampleSource, StreamShare
 from framefeed.storage.source import Folder
 
 ModalityKeys: TypeAlias = Iterable[str] | bool | None

@@ -17,13 +17,14 @@ def dataset_part(dataset: LeRobotDataset, first: int, stop: int, block_rows: int
 
     The dataset must be the part's own copy. Unless it says otherwise, it is set to decode on one core.
     """
-    dataset._engine._parallelism = dataset._engine._parallelism or 1
+    driver = dataset.batch_driver()
+    driver.engine._parallelism = driver.engine._parallelism or 1
     first_slot, last_slot = dataset._selection.slots_of(np.array([first, stop - 1])).tolist()
     for slot in range(first_slot, last_slot + 1):
         edges = _gop_edges(dataset._lerobot_source, slot)
         begin, end = np.minimum(edges.searchsorted([first, stop]), len(edges) - 1)
         for rows in whole_gops(edges[begin:end], int(edges[end]), block_rows):
-            yield dataset._read_batch(dataset._picks(rows), True)
+            yield driver.read(dataset._indices(rows), True).batch
 
 
 def _gop_edges(source: LeRobotSource, slot: int) -> IntArray:

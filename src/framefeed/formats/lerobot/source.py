@@ -8,12 +8,12 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.errors import FramefeedError
 from framefeed.formats.lerobot.images import ImageCamera
-from framefeed.formats.lerobot.metadata import Metadata
+from framefeed.formats.lerobot.metadata import Metadata, is_channels_first
 from framefeed.formats.lerobot.selection import Selection
 from framefeed.formats.lerobot.table import Table
 from framefeed.formats.lerobot.videos import Matching, VideoCamera
 from framefeed.pixels.convert import Size
-from framefeed.samples.samples import SampleSource, StreamShare
+from framefeed.samples.source import SampleSource, StreamShare
 
 # What a folder remembers of each file that it has opened.
 _FILE_BYTES = 300
@@ -66,10 +66,6 @@ def open_camera(key: str, meta: Metadata, table: Table, matching: Matching) -> V
     if key in meta.video_keys:
         return VideoCamera(key, meta, table, matching)
     return ImageCamera(meta._stored_key(key), table)
-
-
-def is_channels_first(shape: tuple[Any, ...]) -> bool:
-    return shape[0] in range(5) and shape[2] not in range(5)
 
 
 def declared_size(feature: dict[str, Any]) -> Size:

@@ -1,5 +1,6 @@
-"""A dataset's statistics, for normalising."""
+"""Reading the statistics that a LeRobot dataset stores."""
 
+import re
 from collections import defaultdict
 from collections.abc import Container
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError, MissingFileError, counted, errors_within, warn_of
 from framefeed.formats.lerobot.files import as_json, bad_metadata, read_json, read_json_lines
+from framefeed.samples.stats import pooled
 from framefeed.storage.source import Folder, Source
 
 FeatureStats: TypeAlias = dict[str, NDArray[Any]]
@@ -60,15 +62,15 @@ def _by_episode(source: Source, episodes: list[int], features: Container[str]) -
             f"{counted(len(rows), 'line')}, so what is pooled is not the dataset's"
         )
         warn_of(bad_metadata(source.name, cause, _REMEDY, "partial_stats"), stacklevel=5)
-    pooled = {}
+    whole_stats = {}
     for key, parts in by_key.items():
         try:
-            pooled[key] = _pooled(parts)
+            whole_stats[key] = _of_all_episodes(parts)
         except ValueError:
             if key in features:
                 cause = f": the statistics of {key!r} differ in shape"
                 raise bad_metadata(source.name, cause, _REMEDY, "bad_stats") from None
-    return pooled
+    return whole_stats
 
 
 def _features(by_key: Any, features: Container[str]) -> dict[str, FeatureStats]:
@@ -93,18 +95,10 @@ def _array(value: Any, what: str) -> NDArray[Any]:
     raise _bad(f"{what} holds {as_json(next(odd, value))}, where a number is needed.")
 
 
-def _pooled(parts: list[FeatureStats]) -> FeatureStats:
-    stacked = {
-        name: np.stack([part[name] for part in parts]) for name in parts[0] if all(name in p for p in parts)
-    }
-    means, count = stacked["mean"], stacked["count"].sum(axis=0)
-    weights = stacked["count"].reshape(-1, *[1] * (means.ndim - 1))
-    mean = (means * weights).sum(axis=0) / count
-    variance = ((stacked["std"] ** 2 + (means - mean) ** 2) * weights).sum(axis=0) / count
-    pooled = {"min": stacked["min"].min(axis=0), "max": stacked["max"].max(axis=0)}
-    pooled |= {"mean": mean, "std": np.sqrt(variance), "count": count}
-    for name, values in stacked.items():
-        # Quantiles cannot be pooled exactly. Like lerobot, take the outermost.
-        if name[:1] == "q" and name[1:].isdigit():
-            pooled[name] = values.min(axis=0) if int(name[1:]) <= 50 else values.max(axis=0)
-    return pooled
+def _of_all_episodes(parts: list[FeatureStats]) -> FeatureStats:
+    quantiles = [name for name in parts[0] if re.fullmatch(r"q\d+", name) and all(name in p for p in parts)]
+    names = ["min", "max", "mean", "std", "count", *quantiles]
+    stacked = {name: np.stack([part[name] for part in parts]) for name in names}
+    counts = stacked.pop("count")
+    weights, total = counts.reshape(-1, *[1] * (stacked["mean"].ndim - 1)), counts.sum(axis=0)
+    return dict.fromkeys(names, total) | pooled(stacked, weights, total)

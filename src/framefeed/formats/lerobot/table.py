@@ -21,7 +21,7 @@ from framefeed.formats.lerobot.selection import Selection
 from framefeed.formats.lerobot.tasks import EpisodeTasks
 from framefeed.process import ProcessLocal
 from framefeed.samples.meta import POLICY_INPUTS
-from framefeed.samples.samples import places_by_value
+from framefeed.samples.source import places_by_value
 from framefeed.storage.records import Records
 
 # Any other column that a file lacks is None in its items, as in lerobot.

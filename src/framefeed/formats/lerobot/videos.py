@@ -18,7 +18,7 @@ from framefeed.formats.lerobot.offsets import Offsets, offset_columns
 from framefeed.formats.lerobot.table import Table
 from framefeed.lru import Lru, dataset_lru
 from framefeed.process import ProcessLocal
-from framefeed.samples.samples import StreamShare, places_by_value
+from framefeed.samples.source import StreamShare, places_by_value
 from framefeed.video.shared_indexes import SharedIndexes
 from framefeed.video.stream import FileStream
 

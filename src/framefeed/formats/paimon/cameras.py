@@ -17,7 +17,7 @@ from framefeed.formats.lerobot.libraries import import_extra
 from framefeed.formats.lerobot.selection import Selection
 from framefeed.formats.paimon.folder import PaimonFolder
 from framefeed.process import ProcessLocal
-from framefeed.samples.samples import StreamShare, places_by_value
+from framefeed.samples.source import StreamShare, places_by_value
 from framefeed.storage.source import Buffer, Source, SpanSource
 from framefeed.video.indexes import cached_stream
 

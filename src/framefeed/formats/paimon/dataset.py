@@ -6,21 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from framefeed.arguments import of_kind
-from framefeed.counters import Counters
-from framefeed.dataset.dataset import Augments, Dataset, ImageSize, Look
-from framefeed.dataset.items import ImageTransforms
-from framefeed.engine.engine import Engine
-from framefeed.errors import counted
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
 from framefeed.formats.lerobot.dataset import LeRobotDataset
 from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata
 from framefeed.formats.lerobot.locate import Address
-from framefeed.formats.lerobot.renaming import Cameras
 from framefeed.formats.lerobot.selection import Selection
 from framefeed.formats.lerobot.videos import Matching
 from framefeed.formats.paimon.folder import PaimonFolder
 from framefeed.formats.paimon.source import PaimonSource
-from framefeed.samples.samples import CameraSpec
-from framefeed.storage.source import Access
+from framefeed.samples.camera import CameraSpec
 
 
 class PaimonDataset(LeRobotDataset):
@@ -66,23 +61,15 @@ class PaimonDataset(LeRobotDataset):
         device: Any = "cpu",
         hardware_decode: str = "auto",
     ) -> None:
+        options = Options.among(locals())
         of_kind("tag_name", tag_name, str, "the name of a tag")
         of_kind("storage_options", storage_options, Mapping, "a dict")
-        self._take_settings(delta_timestamps, delta_steps, tolerance_s, "time", depth_output_unit)
-        engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        folder = PaimonFolder(table, tag_name, Access(engine.counters, storage_options))
+        self._take_settings(tolerance_s, "time", options)
+        folder = PaimonFolder(table, tag_name, options.access)
         self.tag_name = tag_name
         address = Address(folder.identifier, revision=tag_name)
-        parts = self._choose(address, cameras, None, episodes, episode_filter, folder)
-        look = Look(image_size, letterbox, augment, channels_last)
-        samples = self._samples(parts, look, return_uint8, video_backend, cache, cache_dir)
-        # Unlike lerobot, pypaimon gives a time axis to a video's window of one frame.
-        single = {key for key, steps in samples.steps.items() if len(steps) == 1}
-        views = {
-            key: replace(v, keeps_single_step=True) for key, v in samples.cameras.items() if key in single
-        }
-        samples = replace(samples, cameras={**samples.cameras, **views})
-        Dataset.__init__(self, samples, engine, array_type, image_transforms, storage_options)
+        parts = self._choose(address, options.camera_names, None, episodes, episode_filter, folder)
+        Dataset.__init__(self, self._describe(parts, return_uint8, video_backend), options)
 
     def _new_source(
         self, meta: LeRobotDatasetMetadata, selection: Selection, matching: Matching
@@ -90,12 +77,8 @@ class PaimonDataset(LeRobotDataset):
         return PaimonSource(meta, selection, matching)
 
     def _camera(self, key: str, return_uint8: bool, video_backend: str | None) -> CameraSpec:
-        """Unlike lerobot, pypaimon heeds `return_uint8` for images."""
-        camera = super()._camera(key, return_uint8, video_backend)
+        """Unlike lerobot, pypaimon heeds `return_uint8` for images, and gives any window a time axis."""
+        camera = replace(super()._camera(key, return_uint8, video_backend), keeps_single_step=True)
         if return_uint8 and not camera.is_depth:
             return replace(camera, pixels=replace(camera.pixels, to_float=None))
         return camera
-
-    def __repr__(self) -> str:
-        counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
-        return f"PaimonDataset({self._name!r}, {counts})"

@@ -14,7 +14,7 @@ from framefeed.formats.lerobot.source import LeRobotSource
 from framefeed.formats.lerobot.videos import Matching, VideoCamera
 from framefeed.formats.paimon.cameras import PaimonCamera
 from framefeed.formats.paimon.folder import PaimonFolder
-from framefeed.samples.samples import StreamShare
+from framefeed.samples.source import StreamShare
 
 
 class PaimonSource(LeRobotSource):

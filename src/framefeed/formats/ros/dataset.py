@@ -2,18 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from framefeed.arguments import one_of, seconds
-from framefeed.counters import Counters
-from framefeed.dataset.dataset import Augments, Dataset, ImageSize, Look, frame_cache
-from framefeed.dataset.items import ImageTransforms
-from framefeed.engine.engine import Engine
+from framefeed.cache.frames import Contents
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
 from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
 from framefeed.executor import map_parallel
 from framefeed.formats.ros.align import Alignment, Gap, align
@@ -21,14 +18,12 @@ from framefeed.formats.ros.bags import BagFiles, find_files
 from framefeed.formats.ros.clocks import checked_fps
 from framefeed.formats.ros.features import FieldPath, Latest, TextPath
 from framefeed.formats.ros.recording import Recording
-from framefeed.formats.ros.source import COUNTING_KEYS, RecordingSource
-from framefeed.formats.ros.stats import recording_stats
+from framefeed.formats.ros.source import RecordingSource
 from framefeed.formats.ros.stream import TopicStream, camera_topics
 from framefeed.formats.ros.ticks import TickOptions
-from framefeed.pixels.convert import PixelFormat, unit_floats
-from framefeed.samples.meta import Meta
-from framefeed.samples.samples import CameraSpec, Samples
-from framefeed.samples.windows import window_steps
+from framefeed.samples.camera import CameraSpec
+from framefeed.samples.meta import DatasetMetadata, column_feature
+from framefeed.samples.source import INDEX_COLUMNS, Description
 from framefeed.storage.read_only import lies_in
 from framefeed.storage.source import Access, ByteSpan, Location
 from framefeed.storage.urls import scheme_of
@@ -37,7 +32,6 @@ from framefeed.storage.versions import files_of
 Field: TypeAlias = str | Latest
 
 DEFAULT_TOLERANCE_TICKS = 0.75
-_OFFSET_TOLERANCE_S = 1e-4
 _OPENED_AT_ONCE = 32
 
 
@@ -49,28 +43,14 @@ class Span(NamedTuple):
     samples: int
 
 
-@dataclass(frozen=True)
-class _DepthValues:
-    """ROS's convention: whole numbers are millimetres, and floats are metres."""
-
-    unit: str
-
-    def __call__(self, plane: NDArray[Any], out: NDArray[np.float32]) -> None:
-        out[...] = plane
-        if plane.dtype.kind == "f" and self.unit == "mm":
-            out *= 1000
-        elif plane.dtype.kind != "f" and self.unit == "m":
-            out /= 1000
-
-
 class RecordingDataset(Dataset):
     """Cameras and numeric fields of MCAP recordings, aligned at `fps`, as items like `LeRobotDataset`'s.
 
-    Each tick takes each topic's nearest message. Nothing is interpolated. Thread-safe, survives a fork,
-    and pickles. The caller owns every array that it returns.
+    Each tick takes each topic's nearest message. Nothing is interpolated.
 
-    Args, beyond those of `LeRobotDataset`:
+    Args:
         paths: One recording, or several. Each is an MCAP file or a rosbag2 folder.
+        fps: The ticks a second. Each tick is a row.
         cameras: Topics, or a dict from item key to topic. The default is all of the first recording's.
         features: From item key to a path such as "/joint_states.position", or a list of paths to join.
             `Latest(path)` takes the last message at or before each tick.
@@ -80,13 +60,15 @@ class RecordingDataset(Dataset):
             in `gaps`. "raise" refuses the recording.
         task: The items' `task`: a sentence, or a `Latest` with the path to one. Or a list with one of those
             for each recording.
+
+    The other arguments are those of every `Dataset`.
     """
 
     def __init__(
         self,
         paths: Location | Iterable[Location],
         fps: float,
-        cameras: Sequence[str] | Mapping[str, str] | None = None,
+        cameras: Cameras = None,
         features: Mapping[str, Field | Sequence[Field]] | None = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
         *,
@@ -110,26 +92,24 @@ class RecordingDataset(Dataset):
         device: Any = "cpu",
         hardware_decode: str = "auto",
     ) -> None:
+        options = Options.among(locals())
         one_of("clock", clock, "log", "capture")
         one_of("on_gap", on_gap, "split", "raise")
-        one_of("depth_output_unit", depth_output_unit, "mm", "m")
         checked_fps(fps)
-        self.fps, self.clock, self.delta_timestamps = fps, clock, delta_timestamps
-        self.depth_output_unit = depth_output_unit
+        self.clock = clock
         self.tolerance_s = seconds(
             "tolerance_s", DEFAULT_TOLERANCE_TICKS / fps if tolerance_s is None else tolerance_s
         )
         locations = _listed(paths)
         tasks = _listed_tasks(task, len(locations))
-        engine = Engine(decode_parallelism, Counters(), device, hardware_decode)
-        recordings = list(map(Recording, _found(locations, Access(engine.counters, storage_options))))
+        recordings = list(map(Recording, _found(locations, options.access)))
         first = recordings[0]
         name = first.name if len(locations) == 1 else f"{first.name} and {len(locations) - 1} more"
-        topics = _camera_topics(cameras, first)
+        topics = _camera_topics(options.camera_names, first)
         # A topic that is published only on a change may be absent from the first recording.
         all_topics = sorted({topic for recording in recordings for topic in recording.topics})
         fields = _field_paths(features, first, all_topics)
-        keys = [*topics, *fields, *COUNTING_KEYS]
+        keys = [*topics, *fields, *INDEX_COLUMNS]
         if len({*keys, "task"}) <= len(keys) or not (topics or fields):
             raise BadValueError(f"{name}: cameras and features must give one or more distinct keys: {keys}.")
         every_path = [path for each in fields.values() for path in each]
@@ -139,8 +119,6 @@ class RecordingDataset(Dataset):
                 remedy="Add a camera, or a feature whose topic is published steadily.",
             )
         task_paths = [each if isinstance(each, str) else TextPath(each, all_topics, name) for each in tasks]
-        steps = window_steps(delta_timestamps, keys, fps, _OFFSET_TOLERANCE_S, name, delta_steps)
-        self.delta_steps = delta_steps and {key: steps[key].tolist() for key in delta_steps}
         _check_cache_dir(cache_dir, recordings)
 
         grid = TickOptions(float(fps), clock, self.tolerance_s)
@@ -178,52 +156,27 @@ class RecordingDataset(Dataset):
         self.tasks = list(source.sentences)
         """The distinct tasks, in the order of `task_index`."""
 
-        shapes = {key: source.first_shape(key, engine) for key in topics}
+        shapes = {key: source.first_shape(key, options.engine) for key in topics}
         for by_topic in streams:
             for key, topic in topics.items():
                 by_topic[topic].must_be_depth = shapes[key][0] == 1
-        colour = PixelFormat(to_float=None if return_uint8 else unit_floats)
-        depth = PixelFormat("depth", to_float=_DepthValues(depth_output_unit))
-        views = {key: CameraSpec(depth if c == 1 else colour, (h, w)) for key, (c, h, w) in shapes.items()}
-        look = Look(image_size, letterbox, augment, channels_last)
-        views = look.applied(views, name)
-        self.features: dict[str, dict[str, Any]] = {}
-        """Each camera's and feature's dtype, shape and names, as LeRobot describes them."""
-        axes = ["height", "width", "channels"] if channels_last else ["channels", "height", "width"]
-        for key, view in views.items():
-            shape = view.pixels.frame_shape(shapes[key][0], view.stored_size)
-            self.features[key] = {"dtype": "video", "shape": shape, "names": axes}
+        views = {
+            key: CameraSpec.of_shape(shape, return_uint8, depth_output_unit) for key, shape in shapes.items()
+        }
+        columns = {}
         for key, each in fields.items():
-            names = [name for path in each for name in path.names or []]
-            width = source.values[key].shape[1]
-            self.features[key] = {
-                "dtype": "float32",
-                "shape": (width,),
-                "names": names if len(names) == width else None,
-            }
+            names, width = [name for path in each for name in path.names or []], source.values[key].shape[1]
+            columns[key] = column_feature("float32", (width,), names if len(names) == width else None)
+        meta = DatasetMetadata(columns | source.index_features, fps, source.edges, source.sentences)
         frames = sum(len(stream) for each in streams for stream in each.values())
         files = partial(files_of, [file.source.identity for each in recordings for file in each.files])
-        kept = frame_cache(name, cache, cache_dir, frames, len(streams) * len(topics), look, views, files)
-        samples = Samples(source, views, steps, kept)
-        super().__init__(samples, engine, array_type, image_transforms, storage_options)
-        counting = {
-            key: {"dtype": dtype, "shape": (1,), "names": None} for key, dtype in COUNTING_KEYS.items()
+        contents = Contents(name, frames, len(streams) * len(topics), files)
+        super().__init__(Description("recordings", source, meta, views, contents), options)
+        self.features = {
+            key: {part: meta.features[key][part] for part in ("dtype", "shape", "names")}
+            for key in (*topics, *fields)
         }
-        stats = partial(recording_stats, samples, decode_parallelism, engine.counters)
-        depth_keys = [key for key, view in views.items() if view.is_depth]
-        self.meta = Meta(self.features | counting, fps, source.edges, stats, depth_keys)
-
-    @property
-    def num_frames(self) -> int:
-        return len(self)
-
-    @property
-    def num_episodes(self) -> int:
-        return len(self.spans)
-
-    def __repr__(self) -> str:
-        counts = f"{counted(self.num_episodes, 'episode')}, {counted(len(self), 'sample')}"
-        return f"RecordingDataset({self._name!r}, {counts})"
+        """The cameras and features that were asked for, as `meta.features` describes them."""
 
 
 def _listed(paths: Any) -> list[Location]:

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from framefeed.errors import BadValueError, MissingFileError
 from framefeed.formats.lerobot.dataset import LeRobotDataset
+from framefeed.formats.lerobot.metadata import is_channels_first
 from framefeed.formats.lerobot.selection import RowOfIndex
-from framefeed.formats.lerobot.source import is_channels_first
 from framefeed.integrations.lerobot.patching import lerobot_module, replaced
 from framefeed.integrations.lerobot.side_files import goes_by_position, local_root, rows_for_groot
 from framefeed.integrations.lerobot.statistics import complete_stats

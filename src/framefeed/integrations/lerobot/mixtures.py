@@ -113,7 +113,8 @@ class _ServedMixture(Served):
         drops = _drops(config)
         rows = [episodes.rows(is_taken, drops) for episodes, is_taken in taken]
         sizes = list(map(len, rows))
-        mixture._population = Population.mixed(rows, shares or sizes, samples or sum(sizes))
+        population = Population.mixed(rows, shares or sizes, samples or sum(sizes))
+        mixture._driver = replace(mixture._driver, population=population)
         self._taken, self._rows = taken, rows
         tasks = list(dict.fromkeys(task for episodes, _ in taken for task in episodes.tasks))
         self.meta, self.image_transforms = _Meta(mixture, config, drops, tasks), mixture.image_transforms
@@ -163,7 +164,7 @@ def mixture_datasets(
         count_padding_in(mixture)
         return mixture
 
-    run.enter_context(rows_for_groot(config, rows_only, plain.meta.fps))
+    run.enter_context(rows_for_groot(config, rows_only, plain.meta.fps or 0))
     shaping = {"image_transforms": _python_transforms(source.image_transforms)}
     if preset:
         shaping = {"augment": preset.options(colour)["augment"]}

@@ -18,7 +18,7 @@ from framefeed.arguments import number_in_environment
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, printable
 from framefeed.executor import check_stop, result_of
-from framefeed.loader.batch import Decoded, Form, Stage
+from framefeed.loader.batch import Decoded, OutputSpec, Stage
 from framefeed.loader.helpers.description import Description
 from framefeed.loader.helpers.helper import EXIT_PATIENCE_S, Helper, HelperEndedError
 from framefeed.loader.helpers.memory import memory_file
@@ -114,7 +114,7 @@ class HelperPool:
             )
 
     def open(
-        self, samples: Samples, counters: Counters, threads: int, count: int, form: Form
+        self, samples: Samples, counters: Counters, threads: int, count: int, form: OutputSpec
     ) -> "HelperReader | None":
         """A feed on up to `count` helpers with `threads` in all, or None if they cannot be used."""
         with self._lock:
@@ -221,7 +221,7 @@ class HelperReader:
         warned: deque[Warning],
         threads: int,
         split: int,
-        form: Form,
+        form: OutputSpec,
     ) -> None:
         self.threads, self.split = threads, split
         self._crew, self._helpers, self._warned = crew, helpers, warned

@@ -16,7 +16,7 @@ from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.errors import portable
 from framefeed.executor import call, outermost_scope, share_claims
-from framefeed.loader.batch import Form
+from framefeed.loader.batch import OutputSpec
 from framefeed.loader.helpers.description import Pickled
 from framefeed.loader.helpers.memory import Lender
 from framefeed.loader.helpers.wire import Wire
@@ -95,7 +95,9 @@ class _Server:
     def forget(self, token: int) -> None:
         self._sources.pop(token, None)
 
-    def open(self, feed: int, token: int, threads: int, form: Form, environment: dict[bytes, bytes]) -> None:
+    def open(
+        self, feed: int, token: int, threads: int, form: OutputSpec, environment: dict[bytes, bytes]
+    ) -> None:
         _adopt(environment)
         samples, counters = self._sources[token]
         self._feeds[feed] = BatchReader(samples, Engine(threads, counters, outputs=self._lender), form)

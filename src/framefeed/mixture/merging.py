@@ -1,7 +1,6 @@
 """A mixture's statistics: its sources', merged by weight over the values that each really has."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from operator import lt
 from typing import Any, NamedTuple
 
@@ -11,11 +10,10 @@ from numpy.typing import NDArray
 from framefeed.errors import BadValueError
 from framefeed.mixture.forms import Shape, corner
 from framefeed.mixture.samples import MixedSource
+from framefeed.samples.meta import Stats
 from framefeed.samples.population import Population
 from framefeed.samples.spans import Spans
-from framefeed.samples.stats import QUANTILES, Stats, tally_columns
-
-_ROUNDING = 1e-6
+from framefeed.samples.stats import QUANTILES, pooled, tally_columns, weighted_quantiles
 
 
 class Weighted(NamedTuple):
@@ -47,7 +45,7 @@ def computed_stats(source: MixedSource, population: Population, weights: Sequenc
     """Those of its samples, when each part has its weight."""
     stretches = [each for each in stretches_of(source, population) if weights[each.part]]
     tallies = {
-        part: tally_columns(source.parts[part].samples, rows, (weights[part] + 1 / len(stretches)) / 2)
+        part: tally_columns(source.parts[part].samples.source, rows, (weights[part] + 1 / len(stretches)) / 2)
         for part, rows, _ in stretches
     }
     stats = merged_stats(
@@ -65,24 +63,9 @@ def computed_stats(source: MixedSource, population: Population, weights: Sequenc
         ]
         for place in np.ndindex(by_name["mean"].shape):
             if real := [(each[place], count) for each, count in kept if all(map(lt, place, each.shape))]:
-                for name, value in zip(QUANTILES, _quantiles(real)):
+                for name, value in zip(QUANTILES, weighted_quantiles(real)):
                     by_name[name][place] = value
     return stats
-
-
-def _quantiles(parts: Sequence[tuple[NDArray[Any], float]]) -> NDArray[Any]:
-    """NumPy's, of values that are repeated until each part has its number of samples."""
-    values = np.concatenate([each for each, _ in parts], dtype=np.float64)
-    repeats = np.repeat([count / len(each) for each, count in parts], [len(each) for each, _ in parts])
-    order = values.argsort()
-    if np.isnan(values[order[-1]]):
-        return np.full(len(QUANTILES), np.nan)
-    ends = np.cumsum(repeats[order] / min(1, repeats.min()))
-    floors, rests = np.divmod(np.array(list(QUANTILES.values())) * (ends[-1] - 1), 1)
-    places = ends.searchsorted([floors + _ROUNDING, floors + 1 + _ROUNDING]).clip(max=len(ends) - 1)
-    low, high = values[order[places]]
-    with np.errstate(invalid="ignore"):
-        return np.asarray(low + (high - low) * rests)
 
 
 def merged_stats(source: MixedSource, weighted: Sequence[Weighted]) -> Stats:
@@ -111,7 +94,8 @@ def merged_stats(source: MixedSource, weighted: Sequence[Weighted]) -> Stats:
                 stacked[place] = _fitted(
                     stats[name], own_shape, f"{source.parts[each.part].label}: the {name} of {key!r}"
                 )
-        merged[key] = _pooled(values, weights)
+        total = weights.sum(0)
+        merged[key] = pooled(values, weights / np.where(total > 0, total, 1))
         if "count" in names:
             merged[key]["count"] = np.array([sum(np.max(stats["count"]) for _, stats in holders)])
     return merged
@@ -131,34 +115,10 @@ def _fitted(values: Any, shape: Shape, what: str) -> NDArray[Any]:
         ) from None
 
 
-def _pooled(values: Mapping[str, NDArray[Any]], weights: NDArray[Any]) -> dict[str, NDArray[Any]]:
-    """Where no source has a value, each is such that normalising leaves the padding at zero."""
-    is_real, total = weights > 0, weights.sum(0)
-    shares, pooled = weights / np.where(total > 0, total, 1), {}
-    for name, stacked in values.items():
-        side = _side(name)
-        if side:  # Stored quantiles cannot be pooled exactly. Like lerobot, take the outermost.
-            pooled[name] = side * np.max(side * stacked, 0, where=is_real, initial=-np.inf)
-        elif name == "std" and "mean" in values:
-            spread = values["mean"] - (values["mean"] * shares).sum(0)
-            pooled[name] = np.sqrt(((stacked**2 + spread**2) * shares).sum(0))
-        else:
-            pooled[name] = (stacked * shares).sum(0)
-        pooled[name] = np.where(total > 0, pooled[name], 1 if name == "std" else side)
-    return pooled
-
-
-def _side(name: str) -> int:
-    """-1 for a lower bound, 1 for an upper one, and 0 for what is averaged."""
-    if quantile := re.fullmatch(r"q(\d\d)\d*", name):
-        return int(np.sign(int(quantile[1]) - 50))
-    return {"min": -1, "max": 1}.get(name, 0)
-
-
 def with_neutral(stats: Stats, whole: Stats) -> Stats:
     """One source's, with an entry for each of the mixture's keys that it lacks."""
     neutral = {
-        key: _pooled(
+        key: pooled(
             {name: np.zeros_like(each[None]) for name, each in by_name.items() if name != "count"},
             np.zeros(1),
         )
