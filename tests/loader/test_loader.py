@@ -205,7 +205,7 @@ def test_transforms_see_few_full_size_windows_at_once(
     put = counting(ArrayOutput.begin_put, lambda output, slot: output._blocks[slot // 16], windows)
     keep = counting(held._KeepingOutput.put, lambda output, slot: output.kept[slot][1], frames_held)
     frame_bytes = 64 * 96 * 3 // (2 if kind["videos"] else 1)
-    monkeypatch.setattr("framefeed.dataset.items.budget_bytes", lambda _: 2 * held_frames * frame_bytes)
+    monkeypatch.setattr("framefeed.loader.driver.budget_bytes", lambda _: 2 * held_frames * frame_bytes)
     offsets = dict.fromkeys("ab", np.arange(16) * stride / 30)
     dataset = read(
         make_dataset(tmp_path, lengths=[250], **kind), delta_timestamps=offsets, decode_parallelism=2

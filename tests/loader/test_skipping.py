@@ -128,7 +128,7 @@ def test_workers_skip_and_the_trainer_hears_of_it(root, torch):
 
 @pytest.mark.parametrize("hold_bytes", [1 << 30, 1])
 def test_a_window_takes_its_sample_out_before_any_transform(root, monkeypatch, in_process, hold_bytes):
-    monkeypatch.setattr("framefeed.dataset.items.budget_bytes", lambda _: 2 * hold_bytes)
+    monkeypatch.setattr("framefeed.loader.driver.budget_bytes", lambda _: 2 * hold_bytes)
     calls = []
     dataset = read(
         root, delta_timestamps={"cam": [-1 / 30, 0]}, image_transforms=lambda x: calls.append(1) or halve(x)
