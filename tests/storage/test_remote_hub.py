@@ -12,10 +12,11 @@ import pytest
 
 import framefeed as ff
 from dataset.test_remote_datasets import assert_same, dataset, epoch, expected, local  # noqa: F401
-from framefeed.storage import hub_notes, route
-from framefeed.storage.cache_home import cache_home
+from framefeed.storage import retry
+from framefeed.storage.hub import LINKS
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access
+from framefeed.storage.stored import cache_home
 from support.object_server import Fault, SignedServer
 from support.remote import COMMIT, SECRET, SERVICES, isolated, serve  # noqa: F401
 
@@ -147,7 +148,7 @@ def test_links_stay_with_their_user_and_token(serve, local, monkeypatch):
     assert read(served) and link.read_bytes() == good
 
 
-def test_a_useless_note_costs_one_resolve(serve, local):
+def test_a_useless_stored_link_costs_one_resolve(serve, local):
     served = serve("hf", local)
     with SignedServer(served.server.folder) as gone:
         served.hub.network = gone
@@ -163,7 +164,7 @@ def test_a_useless_note_costs_one_resolve(serve, local):
         spoil()
         assert read(served) and read(served) and list(resolves(served).values()) == [1]
     os.utime(link, (1, 1))
-    hub_notes.prune(link.parent)
+    LINKS.prune()
     assert [path.suffix for path in link.parent.iterdir()] == [".file"]
     shutil.rmtree(cache_home())
     cache_home().write_text("a file")
@@ -181,8 +182,8 @@ def test_a_spent_quota_is_waited_for_with_a_warning(serve, local, expected, monk
 
 def test_each_wait_for_a_quota_is_bounded_by_itself(serve, local, monkeypatch):
     served = serve("hf", local)
-    monkeypatch.setattr(route, "RESET_MARGIN_S", 0.05)
-    monkeypatch.setattr(route, "MAX_TOTAL_WAIT_S", 0.12)
+    monkeypatch.setattr(retry, "RESET_MARGIN_S", 0.05)
+    monkeypatch.setattr(retry, "MAX_TOTAL_WAIT_S", 0.12)
     served.hub.faults.append(Fault(429, 4, "/resolve/", {"RateLimit": '"resolvers";r=0;t=0'}))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

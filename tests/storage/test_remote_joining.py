@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framefeed.storage.joining import MAX_WASTE, MIN_LEAD, announce
+from framefeed.storage.prefetch import MAX_WASTE, MIN_LEAD, announce
 
 SIZE = 1 << 23
 BLOB = random.Random(0).randbytes(SIZE)
@@ -81,7 +81,7 @@ def test_a_reader_that_has_to_wait_begins_all_and_dropping_cancels_all(monkeypat
     def give_up(future):
         raise TimeoutError
 
-    monkeypatch.setattr("framefeed.storage.fetch_ahead.result_of", give_up)
+    monkeypatch.setattr("framefeed.storage.prefetch.result_of", give_up)
     with pytest.raises(TimeoutError):
         reads[0]()
     assert all(any(a <= begin and end <= b for a, b, _ in file.requests) for begin, end in ranges)

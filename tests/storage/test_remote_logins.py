@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from botocore import credentials
 
 import framefeed as ff
 from framefeed.storage.aws import AwsSettings
@@ -73,14 +74,12 @@ def fails(error, text, call=opened):
 
 
 def signer(server):
-    key, _, region, *_ = server.seen[-1].query["X-Amz-Credential"].split("/")
-    return key, region
+    return server.seen[-1].signer
 
 
 @pytest.mark.parametrize("first", range(6))
 @pytest.mark.parametrize("options", [{}, {"anon": True}], ids=["signed", "public"])
 def test_endpoints_come_in_the_order_of_aws(plain, monkeypatch, isolated, first, options):
-    hide(monkeypatch, "boto3", "botocore")
     option, *variables, service, profile = [""] * first + [plain.url] + [isolated] * (5 - first)
     for name, url in zip(("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"), variables):
         if url:
@@ -96,26 +95,26 @@ def test_settings_that_lead_off_this_machine(monkeypatch):
     """Nothing is sent."""
 
     def endpoint(**options):
-        return AwsSettings("b", options).store_config().get("aws_endpoint_url_s3")
+        settings = AwsSettings("bkt", options)
+        return settings.bucket_url(settings.region)
 
-    assert endpoint() is None
+    assert endpoint() == "https://bkt.s3.amazonaws.com"
     profile = "[default]\nregion = eu-west-3\nendpoint_url = https://s3.invalid/\n"
     write(".aws/config", f"{profile}s3 =\n    addressing_style = virtual\n")
-    assert endpoint() == "https://b.s3.invalid"
+    assert endpoint() == "https://bkt.s3.invalid"
     write(".aws/config", f"{profile}ignore_configured_endpoint_urls = true\n")
-    assert endpoint() is None
+    assert endpoint() == "https://bkt.s3.eu-west-3.amazonaws.com"
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "https://variable.invalid")
-    assert endpoint() == "https://s3.eu-west-3.amazonaws.com"
-    assert endpoint(endpoint="https://given.invalid") == "https://given.invalid"
+    assert endpoint() == "https://bkt.s3.eu-west-3.amazonaws.com"
+    assert endpoint(endpoint="https://given.invalid") == "https://given.invalid/bkt"
     monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "false")
-    assert endpoint() == "https://variable.invalid"
+    assert endpoint() == "https://variable.invalid/bkt"
 
 
-def test_profiles_of_keys_need_no_boto3(plain, root, monkeypatch):
-    hide(monkeypatch, "boto3", "botocore")
+def test_profiles_of_keys(plain, root, monkeypatch):
     with ObjectServer(root) as other:
         config = f"[default]\nendpoint_url = {plain.url}\n[profile 'my lab']\nendpoint_url = {other.url}\n"
-        write(".aws/config", f"\ufeff# Ours\n{config}Region = auto\n".replace("\n", "\r\n"))
+        write(".aws/config", f"# Ours\n{config}Region = auto\n".replace("\n", "\r\n"))
         write(".aws/credentials", f"[default]\n{KEYS}[my lab]\n{KEYS.replace('file', 'lab')}")
         first = opened()
         assert signer(plain) == ("file", "us-east-1") and SECRET.encode() not in pickle.dumps(first)
@@ -138,7 +137,7 @@ def test_given_keys_do_not_take_the_token_of_other_keys(plain, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "its-token")
     for key, token in (("given", None), ("variable", "its-token")):
         assert opened(endpoint=plain.url, key=key, secret=SECRET) and signer(plain)[0] == key
-        assert plain.seen[-1].query.get("X-Amz-Security-Token") == token
+        assert plain.seen[-1].headers.get("x-amz-security-token") == token
 
 
 @pytest.mark.parametrize(
@@ -146,14 +145,12 @@ def test_given_keys_do_not_take_the_token_of_other_keys(plain, monkeypatch):
     [
         ("[default]\n", PermissionError, "has no profile 'lab'"),
         ("[profile lab]\naws_access_key_id = a\n", PermissionError, "lacks aws_secret_access_key"),
-        (f"[profile lab]\n{SSO}", RuntimeError, "profile 'lab' need boto3. Run `pip install"),
         (f"[profile lab]\n{SECRET}\n", ValueError, "config cannot be read: line 2 is malformed"),
         (f"{KEYS}", ValueError, "config cannot be read: line 1 is malformed"),
         ("[profile lab]\nservices = s\n", ValueError, r"names \[services s\]"),
     ],
 )
 def test_faults_of_a_profile(guarded, monkeypatch, config, error, text):
-    hide(monkeypatch, "boto3", "botocore")
     write(".aws/config", config)
     fails(error, text, lambda: opened(profile="lab"))
     assert not guarded.seen
@@ -167,13 +164,11 @@ def log_in(token="logged-in", until="2100-01-01T00:00:00Z"):
 @pytest.fixture
 def sso_cache(monkeypatch):
     """botocore finds the home folder when it is imported."""
-    credentials = pytest.importorskip("botocore.credentials")
     monkeypatch.setattr(credentials.SSOProvider, "_SSO_TOKEN_CACHE_DIR", str(Path.home() / ".aws/sso/cache"))
 
 
-@pytest.mark.parametrize("options", [{}, {"request_payer": True}], ids=["links", "headers"])
 @pytest.mark.parametrize("kind", ["keys", "process", "role", "sso", "container", "container with a token"])
-def test_tokens_are_renewed_as_they_expire(guarded, monkeypatch, sso_cache, kind, options):
+def test_tokens_are_renewed_as_they_expire(guarded, monkeypatch, sso_cache, kind):
     def hand_out():
         write("lent.json", json.dumps(guarded.aws_credentials()))
         write(".aws/credentials", f"[keys]\n{KEYS}aws_session_token = {guarded.token}\n")
@@ -193,16 +188,15 @@ def test_tokens_are_renewed_as_they_expire(guarded, monkeypatch, sso_cache, kind
             monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN", SECRET)
     else:
         monkeypatch.setenv("AWS_PROFILE", kind)
-    source = opened(retries=0, **options)
+    source = opened(retries=0)
     for _ in range(2):
         guarded.expire()
         hand_out()
         assert read(source)
 
 
-@pytest.mark.parametrize("options", [{}, {"request_payer": True}], ids=["links", "headers"])
-def test_a_token_that_nothing_renews_is_said_to_have_expired(guarded, options):
-    source = opened(key="a", secret=SECRET, token=guarded.token, **options)
+def test_a_token_that_nothing_renews_is_said_to_have_expired(guarded):
+    source = opened(key="a", secret=SECRET, token=guarded.token)
     guarded.expire()
     fails(PermissionError, "session token has expired. Get new", lambda: read(source))
 
@@ -220,10 +214,8 @@ def test_a_logged_out_profile_says_so_until_it_is_logged_in(guarded, monkeypatch
     assert read(opened())
 
 
-def test_a_container_without_boto3(guarded, monkeypatch):
-    hide(monkeypatch, "boto3", "botocore")
+def test_a_container_with_a_token_file(guarded, monkeypatch):
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{guarded.url}/container")
-    fails(RuntimeError, "AWS_CONTAINER_CREDENTIALS_FULL_URI need boto3")
     guarded.container_token = SECRET
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(write("token", SECRET)))
     assert read(opened())

@@ -10,15 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from framefeed.storage import certificates
 from framefeed.storage.locations import open_folder
-from framefeed.storage.network import Transit, obstore_options
+from framefeed.storage.network import CERTIFICATE_VARIABLES, Connection, obstore_options
 from framefeed.storage.source import Access
 from support.object_server import ObjectServer
 from support.proxy import ProxyServer, new_authority
 from support.remote import SECRET, cloud_options, isolated  # noqa: F401
 
-# libcurl alone; libcurl to read and obstore to list; obstore alone.
+# libcurl reads the first two, and obstore the last.
 SERVICES = ("http", "s3", "gs")
 
 
@@ -58,7 +57,7 @@ def assert_fails(server, service, text, **options):
 
 
 @pytest.mark.parametrize("service", SERVICES)
-@pytest.mark.parametrize("variable", certificates.VARIABLES)
+@pytest.mark.parametrize("variable", CERTIFICATE_VARIABLES)
 def test_each_variable_adds_certificates_for_both_clients(start, tmp_path, monkeypatch, service, variable):
     server, ours = start("https"), tmp_path / "ours.pem"
     new_authority(tmp_path / "other.pem")
@@ -107,7 +106,7 @@ def test_both_clients_take_the_proxy(start, tmp_path, monkeypatch, service, vari
         proxy.login = f"user:{SECRET}"
         monkeypatch.setenv(variable, f"{proxy.login}@127.0.0.1:{proxy.port}")
         folder = assert_readable(server, service)
-        assert len(proxy.seen) == len(server.transports) == (2 if service == "s3" else 1)
+        assert len(proxy.seen) == len(server.transports) == 1
         assert proxy.login.encode() not in pickle.dumps(folder)
         proxy.target = None
         for exempt in ("*", "example.org, 127.0.0.0/8", f"127.0.0.1:{server.port}"):
@@ -145,9 +144,9 @@ def test_errors_name_the_proxy(start, monkeypatch, isolated, service, scheme):
 )
 def test_no_proxy(monkeypatch, exempt, host, is_proxied):
     monkeypatch.setenv("NO_PROXY", exempt)
-    assert bool(Transit.to(f"https://{host}/a").proxy) == is_proxied
+    assert bool(Connection.to(f"https://{host}/a").proxy) == is_proxied
 
 
 def test_a_machines_own_credentials_are_not_asked_of_the_proxy(isolated):
-    options = obstore_options("", "")
+    options = obstore_options("")
     assert options["proxy_url"] == isolated and "169.254.0.0/16" in options["proxy_excludes"]

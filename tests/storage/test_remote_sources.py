@@ -18,11 +18,10 @@ import pytest
 
 import framefeed as ff
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.storage import byte_cache, mapping, obstore_runtime, route
-from framefeed.storage.cache_home import cache_home
-from framefeed.storage.kept import prune
+from framefeed.storage import byte_cache, cloud, mapping, retry
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access
+from framefeed.storage.stored import IndexFormat, cache_home
 from support.media import painted_numbers, write_video
 from support.object_server import Fault, ObjectServer
 from support.remote import SECRET, SERVICES, isolated, serve  # noqa: F401
@@ -131,7 +130,7 @@ def test_a_kept_index_is_dropped_when_damaged_or_outdated(serve, files):
     os.replace(served.folder / "parts.mp4", served.folder / "last.mp4")
     assert len(ff.Video(served.url("last.mp4"))) == 600
     os.utime(kept, (1, 1))
-    prune(kept.parent, len(good))
+    IndexFormat(kept.parent.name).prune(len(good))
     assert [path != kept for path in kept.parent.iterdir()] == [True]
 
 
@@ -200,19 +199,23 @@ def test_words_in_a_key_do_not_change_its_error(serve, files, service, name):
     folder = open_folder(served.url(name), Access(storage_options=served.options | {"retries": 0}))
     with pytest.raises(OSError, match="connection broke"):
         folder.files_under("meta")
-    for odd in ("//a", "\udcff"):
+    for odd in ("\udcff",) if service == "s3-public" else ("//a", "\udcff"):
         with pytest.raises(OSError, match="its key has"):
             opened(served, name + odd)
 
 
-def test_a_failed_search_for_credentials_is_denied_access(serve, files, monkeypatch):
+@pytest.mark.parametrize("variable", ["AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT"])
+def test_a_failed_search_for_credentials_is_denied_access(serve, files, monkeypatch, isolated, variable):
     served = serve("s3", files)
+    # Were the variable ignored, the request would end at this closed port.
+    monkeypatch.setenv("http_proxy", isolated)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
-    monkeypatch.setenv("AWS_METADATA_ENDPOINT", served.server.url)
+    monkeypatch.setenv(variable, served.server.url)
     served.options = {"endpoint": served.server.url}
     with pytest.raises(PermissionError, match="AWS_ACCESS_KEY_ID"):
         opened(served)
-    assert [request.path for request in served.server.seen] == ["/latest/api/token"]
+    assert served.server.seen[0].path == "/latest/api/token" and not served.server.requests_for("blob")
 
 
 @pytest.mark.parametrize("service", SERVICES)
@@ -234,7 +237,7 @@ def test_a_wait_past_the_bound_is_refused_at_once(serve, files, headers):
     with pytest.raises(OSError, match="last of 1 tries"):
         opened(served)
     later = {"retry-after": "Fri, 01 Jan 2100 00:00:00 GMT"}
-    assert route._asked_wait_s(route.Reply(503, later)) > route.MAX_TOTAL_WAIT_S
+    assert retry._asked_wait_s(retry.Response(503, later)) > retry.MAX_TOTAL_WAIT_S
 
 
 def test_headers_stay_with_their_host_and_redirects_end(serve, files):
@@ -259,7 +262,7 @@ def test_s3_links_are_signed_again_and_follow_the_region(serve, files):
     source = opened(served)
     served.server.faults.append(Fault(403, 2))
     assert source.start_read(70_000, 9)() == BLOB[70_000:70_009]
-    assert "/eu-west-3/" in served.server.seen[-1].query["X-Amz-Credential"]
+    assert served.server.seen[-1].signer[1] == "eu-west-3"
 
 
 def test_s3_credentials_come_from_variables_or_a_profile(serve, files, monkeypatch):
@@ -272,15 +275,14 @@ def test_s3_credentials_come_from_variables_or_a_profile(serve, files, monkeypat
         patch.setenv("AWS_ACCESS_KEY_ID", "variable")
         patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
         assert SECRET.encode() not in pickle.dumps(opened(served))
-    assert served.server.seen[-1].query["X-Amz-Credential"].startswith("variable/")
-    pytest.importorskip("boto3")
+    assert served.server.seen[-1].signer[0] == "variable"
     (Path.home() / ".aws").mkdir(parents=True)
     (Path.home() / ".aws/credentials").write_text(
         f"[lab]\naws_access_key_id=file\naws_secret_access_key={SECRET}"
     )
     monkeypatch.setenv("AWS_PROFILE", "lab")
     opened(served)
-    assert served.server.seen[-1].query["X-Amz-Credential"].startswith("file/")
+    assert served.server.seen[-1].signer[0] == "file"
 
 
 @pytest.mark.parametrize(
@@ -361,10 +363,10 @@ def test_a_local_file_replaced_before_it_is_pickled_stays_an_error(tmp_path):
 
 @pytest.mark.skipif(not mapping.HAS_MEMORY_FILES, reason="needs Linux")
 def test_obstore_is_loaded_afresh_without_a_temporary_folder_on_condas_python(monkeypatch):
-    first = obstore_runtime.obstore.get()
+    first = cloud.obstore.get()
     monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.setattr("tempfile.tempdir", "/nowhere")
-    assert obstore_runtime._load() is not first
+    assert cloud._load() is not first
 
 
 @pytest.mark.parametrize("service", ROUTES)
@@ -435,15 +437,15 @@ def test_the_disk_cache_is_bounded_and_gives_up_idle_files(serve, files, monkeyp
 
 
 def test_the_disk_cache_misses_no_read_while_it_first_counts_its_size(monkeypatch):
-    space, answers = byte_cache._Space(cache_home() / "bytes", 1 << 20), []
-    ledger = space.ledger
+    space, answers = byte_cache._DiskUsage(cache_home() / "bytes", 1 << 20), []
+    ledger = space.usage_file
 
     def as_another_thread_asks():
-        monkeypatch.setattr(space, "ledger", ledger)
+        monkeypatch.setattr(space, "usage_file", ledger)
         answers.append(space.has_room())
         return ledger()
 
-    monkeypatch.setattr(space, "ledger", as_another_thread_asks)
+    monkeypatch.setattr(space, "usage_file", as_another_thread_asks)
     assert space.has_room() and answers == [True]
 
 

@@ -45,17 +45,24 @@ class IdentityServer(ObjectServer):
             return answer
         if (bearer := request.headers.get("authorization", "")).startswith("Bearer"):
             return super().respond(request) if bearer == f"Bearer {self.token}" else (401, {}, b"")
-        token = request.query.get("X-Amz-Security-Token") or request.headers.get("x-amz-security-token")
+        token = request.headers.get("x-amz-security-token") or request.headers.get("x-amz-s3session-token")
         if token == self.token:
             return super().respond(request)
         return (400, {}, _EXPIRED % token.encode()) if token else (403, {}, b"")
 
     def _identity(self, request, form):
         headers = request.headers
-        if form.get("Action") == "AssumeRole":
+        if (action := form.get("Action", "")).startswith("AssumeRole"):
             fields = "".join(f"<{key}>{value}</{key}>" for key, value in self.aws_credentials().items())
-            result = f"<AssumeRoleResult><Credentials>{fields}</Credentials></AssumeRoleResult>"
-            return 200, {}, f"<AssumeRoleResponse>{result}</AssumeRoleResponse>".encode()
+            result = f"<{action}Result><Credentials>{fields}</Credentials></{action}Result>"
+            return 200, {}, f"<{action}Response>{result}</{action}Response>".encode()
+        if "session" in request.query:
+            fields = "".join(f"<{key}>{value}</{key}>" for key, value in self.aws_credentials().items())
+            return (
+                200,
+                {},
+                f"<CreateSessionResult><Credentials>{fields}</Credentials></CreateSessionResult>".encode(),
+            )
         if request.path == "/container":
             is_allowed = headers.get("authorization") == self.container_token
             return self.aws_credentials() if is_allowed else (401, {}, b"")

@@ -32,6 +32,12 @@ class Seen:
     sent: int = 0
     body: bytes = b""
 
+    @property
+    def signer(self):
+        """The key and the region that S3's request was signed with, or None."""
+        found = re.search(r"Credential=([^/]+)/\d+/([^/]+)/", self.headers.get("authorization", ""))
+        return found and found.groups()
+
 
 @dataclass
 class Fault:
@@ -62,7 +68,7 @@ class _Connection(asyncio.Protocol):
             method, target, _ = first.split(" ")
             path, _, query = target.partition("?")
             headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
-            request = Seen(method, unquote(path), dict(parse_qsl(query)) if query else {}, headers)
+            request = Seen(method, unquote(path), dict(parse_qsl(query, True)), headers)
             if len(rest) < (length := int(headers.get("content-length", 0))):
                 return
             request.body, self.pending = rest[:length], rest[length:]

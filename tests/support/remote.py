@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from framefeed.process import ProcessLocal
-from framefeed.storage import certificates, route
+from framefeed.storage import network, retry
 from support.object_server import HubServer, ObjectServer, SignedServer
 
 SECRET = "c2VjcmV0LXZhbHVl"
@@ -48,7 +48,7 @@ def isolated(tmp_path, monkeypatch):
     """
     for name in list(os.environ):
         is_clouds = name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "HF_"))
-        if is_clouds or name.lower().endswith("_proxy") or name in certificates.VARIABLES:
+        if is_clouds or name.lower().endswith("_proxy") or name in network.CERTIFICATE_VARIABLES:
             monkeypatch.delenv(name)
     closed = socket.socket()
     closed.bind(("127.0.0.1", 0))
@@ -67,8 +67,8 @@ def isolated(tmp_path, monkeypatch):
         "https_proxy": nowhere,
     }.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr("framefeed.storage.route.FIRST_BACKOFF_S", 0.002)
-    monkeypatch.setattr(route, "_pauses", ProcessLocal(route._Pauses))
+    monkeypatch.setattr("framefeed.storage.retry.FIRST_BACKOFF_S", 0.002)
+    monkeypatch.setattr(retry, "_pauses", ProcessLocal(dict))
     with closed:
         yield nowhere
 
@@ -81,11 +81,11 @@ def serve(tmp_path, monkeypatch):
         top = tmp_path / "served"
         copy = shutil.copytree(folder, top / COMMIT if service == "hf" else top / "bucket/in here")
         if service == "hf":
-            network = servers.enter_context(SignedServer(top))
-            hub = servers.enter_context(HubServer(top, network, {"main": COMMIT}))
+            content = servers.enter_context(SignedServer(top))
+            hub = servers.enter_context(HubServer(top, content, {"main": COMMIT}))
             hub.token = SECRET
             monkeypatch.setenv("HF_ENDPOINT", hub.url)
-            return Served(network, copy, f"hf://datasets/{hub.repo}", {}, hub=hub)
+            return Served(content, copy, f"hf://datasets/{hub.repo}", {}, hub=hub)
         server = servers.enter_context(ObjectServer(top))
         if service == "http":
             base = server.url.replace("//", f"//user:{SECRET}@") + "/bucket/in here"

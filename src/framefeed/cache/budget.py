@@ -75,7 +75,7 @@ class MemoryBudget(Budget):
         with shared_file.locked(self._tally):
             used = _TALLY.unpack(os.pread(self._tally, _TALLY.size, 0))[1]
             if used + more > self.limit or not self._sharers:
-                self._sharers = shared_file.memory_file_sizes(self._group)
+                self._sharers = [size for _, size in shared_file.memory_files(self._group)]
                 used = sum(self._sharers)
             fits = bool(used + more <= self.limit)
             os.pwrite(self._tally, _TALLY.pack(self.limit, used + more * fits), 0)

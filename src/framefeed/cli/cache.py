@@ -11,7 +11,7 @@ from framefeed.cache.budget import SUFFIX
 from framefeed.cli import options
 from framefeed.cli.terminal import print_json, print_table, say
 from framefeed.errors import MissingFileError, StorageError, counted
-from framefeed.storage.cache_home import cache_home
+from framefeed.storage.stored import cache_home
 from framefeed.tools.workloads import byte_size
 
 # The home can be pointed at any folder, so only these parts of it count as ours.

@@ -1,227 +1,298 @@
-"""S3's endpoint, region and credentials, in the order of precedence of AWS's own tools."""
+"""S3's endpoint, region and credentials: `storage_options` first, and then whatever botocore finds."""
 
-import configparser
-import importlib
-import importlib.util
 import os
 import re
 import shlex
 from collections.abc import Mapping
-from functools import lru_cache
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache, partial
 from typing import Any
 
-from framefeed.errors import AccessDeniedError, BadValueError, UnavailableError
-from framefeed.storage.certificates import bundle
-from framefeed.storage.cloud_config import PUBLIC_REMEDY, REMEDIES, aws_setting, is_true
-from framefeed.storage.login import Login
-from framefeed.storage.network import Transit, first_variable
-from framefeed.storage.route import Reply
-from framefeed.storage.versions import Version, version_at
+import botocore
+from botocore import exceptions
 
-_BEFORE_PROFILES = ("skip_signature", "access_key_id", "web_identity_token_file", "credential_provider")
-_NEEDS_BOTO3 = ("role_arn", "sso_session", "sso_start_url", "credential_process", "login_session")
+from framefeed.errors import AccessDeniedError, BadValueError
+from framefeed.executor import CancellableLock
+from framefeed.storage.cloud_config import PUBLIC_REMEDY, REMEDIES, cloud_variables, is_true
+from framefeed.storage.network import Connection, NetworkOptions, bundle, first_variable
+from framefeed.storage.retry import Response, refusal
+from framefeed.storage.versions import version_at
+
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_CONTAINER_KEYS = ("credentials_relative_uri", "credentials_full_uri", "authorization_token_file")
-
-_Sections = dict[str, dict[str, str]]
-
-
-def _file(variable: str, default: str) -> _Sections:
-    path = os.path.expanduser(os.path.expandvars(os.environ.get(variable, default)))
-    return _sections(path, version_at(path)) if os.path.isfile(path) else {}
+_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_ROLE_OPTIONS = ("web_identity_token_file", "role_arn", "role_session_name")
+_RENEWAL_MARGIN = timedelta(minutes=5)
 
 
-@lru_cache(8)
-def _sections(path: str, _: Version | None) -> _Sections:
-    parser = configparser.RawConfigParser(strict=False)
+def _files_now() -> tuple[object, ...]:
+    """Differs once either of AWS's files has changed."""
+    paths = (os.path.expanduser(os.path.expandvars(os.environ.get(*each))) for each in _FILES.items())
+    return tuple((path, version_at(path)) for path in paths)
+
+
+def _new_session(profile: str | None) -> tuple[Any, bool]:
+    """botocore's session, and whether its profile exists. Only a search for credentials needs it to."""
+    import botocore.session  # This takes 0.1 s, which a reader that is given an endpoint and keys is spared.
+
+    session = botocore.session.Session(profile=profile)
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            parser.read_file(file)
-        return {" ".join(shlex.split(name)): dict(parser[name]) for name in parser.sections()}
-    except (OSError, ValueError, configparser.Error) as error:
-        # The parser's message repeats the line, which may be a key.
-        line = getattr(error, "lineno", None) or getattr(error, "errors", [[None]])[0][0]
-        cause = f"line {line} is malformed" if line else getattr(error, "strerror", "it is not UTF-8 INI")
+        profiles = session.full_config["profiles"]
+    except exceptions.ConfigParseError as error:
+        # The parser's own message repeats the line, which may hold a key.
+        path, parser = error.kwargs["path"], error.__context__
+        line = getattr(parser, "lineno", None) or getattr(parser, "errors", [[None]])[0][0]
+    else:
+        exists = session.profile is None or session.profile in profiles
+        profiles.setdefault(session.profile or "default", {})
+        return session, exists
+    cause = f"line {line} is malformed" if line else "it is not UTF-8 INI"
     raise BadValueError(f"{path} cannot be read: {cause}.", file=path, remedy="Correct it.")
 
 
-def _nested(section: Mapping[str, str], key: str) -> dict[str, str]:
-    """The indented settings under a key."""
-    return dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", section.get(key, ""), re.MULTILINE))
-
-
-def _profile(name: str) -> dict[str, str] | None:
-    """With the endpoint that it gives S3 as `endpoint_url`."""
-    config = _file("AWS_CONFIG_FILE", "~/.aws/config")
-    parts = [config.get("default") if name == "default" else None, config.get(f"profile {name}")]
-    parts.append(_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials").get(name))
-    if all(part is None for part in parts):
-        return None
-    profile = {key: value for part in parts for key, value in (part or {}).items() if value}
+@lru_cache(8)
+def _profile(name: str | None, _environment: object) -> dict[str, Any]:
+    """A profile's settings, with the endpoint that it gives S3 as `endpoint_url`."""
+    session = _new_session(name)[0]
+    profile = dict(session.get_scoped_config())
     if services := profile.get("services"):
-        if (section := config.get(f"services {services}")) is None:
-            raise BadValueError(
-                f"The AWS profile {name!r} names [services {services}], which ~/.aws/config lacks. Add it."
-            )
-        if endpoint := _nested(section, "s3").get("endpoint_url"):
-            profile["endpoint_url"] = endpoint
+        if (section := session.full_config.get("services", {}).get(services)) is None:
+            raise BadValueError(f"The AWS profile names [services {services}], which its file lacks. Add it.")
+        profile["endpoint_url"] = _nested(section, "s3").get("endpoint_url") or profile.get("endpoint_url")
     return profile
 
 
+def _nested(section: Mapping[str, Any], key: str) -> dict[str, str]:
+    return value if isinstance(value := section.get(key), dict) else {}
+
+
+class _NotSentError(Exception):
+    """Carries the URL of a request that botocore has built."""
+
+
+@lru_cache(64)
+def _amazon_url(bucket: str, region: str, profile: str | None, _environment: object) -> str:
+    """botocore knows each partition's domain, and the FIPS, dual-stack and zonal ones. Nothing is sent."""
+    from botocore.config import Config
+
+    def stop(params: Mapping[str, Any], **_: object) -> None:
+        raise _NotSentError(params["url"])
+
+    config = Config(signature_version=botocore.UNSIGNED, ignore_configured_endpoint_urls=True)
+    try:
+        client = _new_session(profile)[0].create_client("s3", region, config=config)
+        client.meta.events.register("before-call.s3", stop)
+        client.head_bucket(Bucket=bucket)
+    except _NotSentError as error:
+        return str(error.args[0]).rstrip("/")
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise BadValueError(f"s3://{bucket} has no address in the region {region!r}: {error}") from None
+    raise AssertionError("botocore sent a request")
+
+
 class AwsSettings:
-    """What `storage_options`, the variables and ~/.aws say now. Making one sends nothing."""
+    """What `storage_options`, the variables and ~/.aws say of one bucket. Making one sends nothing.
+
+    Pickles, with no credentials but those of `storage_options`.
+    """
 
     def __init__(self, bucket: str, config: Mapping[str, Any]) -> None:
-        self._bucket, self._config = bucket, dict(config)
-        self._chosen = self._config.pop("profile", None)
-        self._named = str(self._chosen or first_variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE"))
-        self._name = self._named or "default"
-        self._has_keys = aws_setting(config, "skip_signature") or (
-            not self._chosen and any(aws_setting(config, key) for key in _BEFORE_PROFILES)
-        )
-        given = self._config.pop("endpoint", "")
-        given = self._config.pop("endpoint_url_s3", given)
+        """`config` is `storage_options`, under obstore's names."""
+        provided = getattr(config.get("credential_provider"), "config", None) or {}
+        self.bucket, self.config = bucket, {**provided, **config}
+        self.chosen_profile: str | None = config.get("profile")
+        given = config.get("endpoint_url_s3") or config.get("endpoint")
         variable = first_variable(*_ENDPOINT_VARIABLES)
+        is_named = self.chosen_profile or first_variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
+        has_keys = any(map(self.get, ("access_key_id", "web_identity_token_file", "credential_provider")))
         # Whoever gives both a server and its keys does not mean the account in [default].
-        is_whole = self._has_keys and (given or variable) and not self._named
-        self._found = None if is_whole else _profile(self._name)
-        self._profile = profile = self._found or {}
+        is_complete = (given or variable) and (has_keys or self.is_on("skip_signature")) and not is_named
+        profile = {} if is_complete else _profile(self.chosen_profile, self._environment())
         ignoring = first_variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
         is_ignored = is_true(ignoring or profile.get("ignore_configured_endpoint_urls"))
-        self.profile_endpoint = "" if given or variable or is_ignored else profile.get("endpoint_url", "")
+        self.profile_endpoint = "" if given or variable or is_ignored else profile.get("endpoint_url") or ""
         self.endpoint = str(given or ("" if is_ignored else variable) or self.profile_endpoint).rstrip("/")
         """Empty for Amazon's."""
-        self.certificates = profile.get("ca_bundle", "")
-
-    def store_config(self) -> dict[str, Any]:
-        config, endpoint, profile = dict(self._config), self.endpoint, self._profile
-        regions = (
-            config.get("region"),
-            os.environ.get("AWS_REGION"),
-            config.get("default_region"),
-            os.environ.get("AWS_DEFAULT_REGION"),
-            profile.get("region"),
+        if self.endpoint and not re.match(r"(?i)https?://[^/\s]+", self.endpoint):
+            raise BadValueError(f"s3://{bucket}: its endpoint must begin with https:// or http://.")
+        # As in obstore, the option means that the endpoint names the bucket already.
+        self._names_bucket = self.is_on("virtual_hosted_style_request")
+        if self.profile_endpoint and _nested(profile, "s3").get("addressing_style") == "virtual":
+            self.endpoint, self._names_bucket = self.endpoint.replace("://", f"://{bucket}.", 1), True
+        self.region = str(
+            self.get("region") or self.get("default_region") or profile.get("region") or "us-east-1"
         )
-        config["region"] = next(filter(None, regions), "us-east-1")
-        if endpoint and not re.match(r"(?i)https?://[^/\s]+", endpoint):
-            raise BadValueError(f"s3://{self._bucket}: its endpoint must begin with https:// or http://.")
-        is_hosted = aws_setting(config, "virtual_hosted_style_request")
-        if not endpoint and first_variable(*_ENDPOINT_VARIABLES):  # Else obstore would use the variable.
-            endpoint = f"https://{f'{self._bucket}.' * is_hosted}s3.{config['region']}.amazonaws.com"
-        elif self.profile_endpoint and _nested(profile, "s3").get("addressing_style") == "virtual":
-            endpoint = endpoint.replace("://", f"://{self._bucket}.", 1)
-            config["virtual_hosted_style_request"] = True
-        if endpoint:  # Only under this key does it come before AWS_ENDPOINT_URL_S3.
-            config["aws_endpoint_url_s3"] = endpoint
-        metadata = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
-        if metadata := metadata or profile.get("ec2_metadata_service_endpoint"):
-            config.setdefault("metadata_endpoint", metadata.rstrip("/"))
+        self.ca_bundle: str = profile.get("ca_bundle", "")
+
+    def _environment(self) -> object:
+        return _files_now(), tuple(cloud_variables())
+
+    def get(self, key: str) -> Any:
+        """The option, or else its variable."""
+        return self.config.get(key, os.environ.get(f"AWS_{key.upper()}"))
+
+    def is_on(self, key: str) -> bool:
+        return is_true(self.get(key))
+
+    def bucket_url(self, region: str) -> str:
+        if self.endpoint:
+            return self.endpoint if self._names_bucket else f"{self.endpoint}/{self.bucket}"
+        return _amazon_url(self.bucket, region, self.chosen_profile, self._environment())
+
+    def login(self) -> "AwsCredentials | None":
+        """None for a bucket that is read unsigned."""
+        return None if self.is_on("skip_signature") else AwsCredentials(self)
+
+    def library_config(self) -> dict[str, Any]:
+        """The same settings under obstore's names, for a library that reads the bucket by itself.
+
+        Such a library finds and renews the machine's credentials. Any others are asked for their keys now.
+        """
+        config = {
+            key: value for key, value in self.config.items() if key not in ("profile", "credential_provider")
+        }
+        endpoint, names_bucket = self.endpoint, self._names_bucket
+        if not endpoint:
+            url = self.bucket_url(self.region)
+            is_usual = url.removesuffix(f"/{self.bucket}").endswith(f"s3.{self.region}.amazonaws.com")
+            # Without an endpoint, a library would take that of a variable which is meant to be ignored.
+            if first_variable(*_ENDPOINT_VARIABLES) or not (is_usual or self.region == "us-east-1"):
+                endpoint, names_bucket = url, True
+        config.pop("endpoint_url_s3", None)
+        if endpoint:  # Only under the longer key does it come before AWS_ENDPOINT_URL_S3.
+            config |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
+            config |= {"virtual_hosted_style_request": True} if names_bucket else {}
+        if endpoint or self.region != "us-east-1":  # With no region, a library asks Amazon for the bucket's.
+            config["region"] = self.region
+        if (self.chosen_profile or self.config.get("credential_provider")) and (login := self.login()):
+            if isinstance(keys := login.current(), Response):
+                raise refusal(f"s3://{self.bucket}", keys, login.remedy)
+            config |= dict(zip(("access_key_id", "secret_access_key", "session_token"), keys))
         return config
 
-    def login(self) -> Login | None:
-        """None where obstore finds the credentials itself."""
-        name, config, profile = f"s3://{self._bucket}", self._config, self._profile
-        if self._has_keys:
-            # obstore would add the variables' token to keys that it does not belong to.
-            is_other = config.get("access_key_id") not in (None, os.environ.get("AWS_ACCESS_KEY_ID"))
-            is_alone = "secret_access_key" in config and not {"session_token", "credential_provider"} & {
-                *config
-            }
-            return (
-                _GivenLogin(config) if is_other and is_alone and first_variable("AWS_SESSION_TOKEN") else None
+
+class AwsCredentials:
+    """One process's credentials for a bucket, which are found on first use and renewed. Thread-safe."""
+
+    def __init__(self, settings: AwsSettings) -> None:
+        self._settings = settings
+        self._lock = CancellableLock()
+        self._found: Any = None
+        """botocore's credentials, which renew themselves."""
+        self._files: object = None
+        """The state of AWS's files, if the credentials were found by reading them."""
+        self._expires_at: datetime | None = None
+        self._express: tuple[Any, Any] = None, None
+        self._profile = settings.chosen_profile or first_variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
+        self._source = f"the AWS profile {self._profile!r}" if self._profile else "AWS's configuration"
+        self.remedy = f"Check what {self._source} may read." if self._profile else REMEDIES["S3"]
+        """What to do when S3 refuses them."""
+
+    def current(self, of_express_session: bool = False) -> Any:
+        """The key, secret and token, or a `Response` that says why there are none.
+
+        A directory bucket of S3 Express takes only those of a session that was opened with it.
+        """
+        with self._lock:
+            try:
+                is_expiring = self._expires_at and self._expires_at < datetime.now(UTC) + _RENEWAL_MARGIN
+                if self._found is None or is_expiring:
+                    self._found = self._find()
+                elif self._files not in (None, _files_now()):
+                    # Other programs write new keys into a profile, which leaves its file empty for a moment.
+                    with suppress(exceptions.BotoCoreError, AccessDeniedError, BadValueError):
+                        self._found = self._find()
+                keys = self._found.get_frozen_credentials()
+                return self._express_session(keys).get_frozen_credentials() if of_express_session else keys
+            except (AccessDeniedError, BadValueError):
+                raise
+            except Exception as error:
+                self._found = None  # The next request then sees a new login.
+                return self._failure(error)
+
+    def _find(self) -> Any:
+        from botocore import credentials
+
+        settings, config = self._settings, self._settings.config
+        if (provider := config.get("credential_provider")) and not settings.chosen_profile:
+            keys = provider()
+            self._expires_at = keys.get("expires_at")
+            return credentials.Credentials(
+                keys["access_key_id"], keys["secret_access_key"], keys.get("token")
             )
-        if self._named and self._found is None:
+        if {"access_key_id", "secret_access_key"} & config.keys() and not settings.chosen_profile:
+            key, secret = settings.get("access_key_id"), settings.get("secret_access_key")
+            if not (key and secret):
+                raise BadValueError(f"s3://{settings.bucket}: give both access_key_id and secret_access_key.")
+            # The variable's token belongs to the variable's key alone.
+            lookup = settings.get if key == os.environ.get("AWS_ACCESS_KEY_ID") else config.get
+            return credentials.Credentials(key, secret, lookup("session_token"))
+        self._files = _files_now()
+        session, has_profile = self._session()
+        if not has_profile and (settings.chosen_profile or not settings.get("access_key_id")):
             raise AccessDeniedError(
-                f"{name}: ~/.aws has no profile {self._name!r}. Check its name, or run `aws configure`."
+                f"s3://{settings.bucket}: ~/.aws has no profile {session.profile!r}. "
+                "Check its name, or run `aws configure`."
             )
-        source = f"the AWS profile {self._name!r}"
-        if not any(key in profile for key in _NEEDS_BOTO3):
-            if "aws_access_key_id" in profile:
-                return _KeysLogin(self._name)
-            has = {key: aws_setting(config, f"container_{key}") for key in _CONTAINER_KEYS}
-            if has["credentials_relative_uri"] or (
-                has["credentials_full_uri"] and has["authorization_token_file"]
-            ):
-                return None
-            if not has["credentials_full_uri"]:
-                if aws_setting({}, "ec2_metadata_disabled"):  # obstore does not read this.
-                    remedy = f"{REMEDIES['S3']} {PUBLIC_REMEDY}"
-                    raise AccessDeniedError(f"{name}: no credentials were found. {remedy}")
-                return None
-            source = "AWS_CONTAINER_CREDENTIALS_FULL_URI"
-            if "container_credentials_full_uri" in config:
-                raise BadValueError(
-                    f"{name}: with no token file, container_credentials_full_uri cannot be one of "
-                    f"storage_options. Set {source}."
-                )
-        if importlib.util.find_spec("boto3") is None:
-            raise UnavailableError(f"{name}: credentials from {source} need boto3. Run `pip install boto3`.")
-        return _Boto3Login(self._chosen, self._name, source, self.certificates)
+        # Options that stand for botocore's variables go to the provider that would read those.
+        if {*_ROLE_OPTIONS, "sts_endpoint"} & config.keys() and settings.get("web_identity_token_file"):
+            profiles = {"profiles": {"": {key: settings.get(key) for key in _ROLE_OPTIONS}}}
+            sts = partial(session.create_client, endpoint_url=config.get("sts_endpoint"))
+            found = credentials.AssumeRoleWithWebIdentityProvider(
+                lambda: profiles, sts, "", None, True
+            ).load()
+        elif container := {
+            f"AWS_{key.upper()}": config[key] for key in config if key.startswith("container_")
+        }:
+            found = credentials.ContainerProvider(os.environ | container).load()
+        else:
+            found = session.get_credentials()
+        if found is None:
+            raise AccessDeniedError(
+                f"s3://{settings.bucket}: no credentials were found. {REMEDIES['S3']} {PUBLIC_REMEDY}"
+            )
+        return found
 
+    def _express_session(self, keys: Any) -> Any:
+        if self._express[0] != keys:
+            from botocore.credentials import RefreshableCredentials
+            from botocore.utils import S3ExpressIdentityCache
 
-class _GivenLogin(Login):
-    remedy = "Check the keys in storage_options, and what they may read."
+            named = dict(zip(("aws_access_key_id", "aws_secret_access_key", "aws_session_token"), keys))
+            client = self._session()[0].create_client(
+                "s3", endpoint_url=self._settings.endpoint or None, **named
+            )
+            sessions = S3ExpressIdentityCache(client, RefreshableCredentials)
+            self._express = keys, sessions.get_credentials(self._settings.bucket)
+        return self._express[1]
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._keys = {key: config[key] for key in ("access_key_id", "secret_access_key")}
+    def _session(self) -> tuple[Any, bool]:
+        """A session with the region, the certificates and the metadata service of these settings."""
+        settings = self._settings
+        session, has_profile = _new_session(settings.chosen_profile)
+        session.set_config_variable("region", settings.region)
+        session.set_config_variable("ca_bundle", bundle(NetworkOptions(settings.ca_bundle)).path)
+        if endpoint := settings.config.get("metadata_endpoint") or (
+            session.get_config_variable("ec2_metadata_service_endpoint") or settings.get("metadata_endpoint")
+        ):
+            session.set_config_variable("ec2_metadata_service_endpoint", endpoint)
+        return session, has_profile
 
-    def _fresh(self) -> dict[str, Any]:
-        return self._keys | {"token": None}
-
-
-class _KeysLogin(Login):
-    """Keys that stand in a profile. Other programs write new ones there as the old expire."""
-
-    def __init__(self, profile: str) -> None:
-        super().__init__()
-        self._profile = profile
-        self.remedy = f"Check the keys of the AWS profile {profile!r}, and what they may read."
-
-    def _fresh(self) -> dict[str, Any] | Reply:
-        profile = _profile(self._profile) or {}
-        key, secret = profile.get("aws_access_key_id"), profile.get("aws_secret_access_key")
-        if key and secret:
-            token = profile.get("aws_session_token") or profile.get("aws_security_token")
-            return {"access_key_id": key, "secret_access_key": secret, "token": token}
-        # A file that is being rewritten is empty for a moment.
-        cause = f"the AWS profile {self._profile!r} lacks aws_secret_access_key"
-        return self._current or Reply(401, cause=cause, remedy="Run `aws configure`.")
-
-
-class _Boto3Login(Login):
-    """Roles, SSO, processes and containers. boto3 renews their tokens in time, if it is asked each time."""
-
-    def __init__(self, chosen: str | None, profile: str, source: str, certificates: str) -> None:
-        super().__init__()
-        self._chosen, self._profile, self._source = chosen, profile, source
-        self._bundle, self._transit = bundle(certificates), Transit.to("https://", certificates)
-        self._credentials: Any = None
-        self.remedy = f"Check what the credentials from {source} may read."
-
-    def _fresh(self) -> dict[str, Any] | Reply:
-        try:
-            if self._credentials is None:
-                session = importlib.import_module("botocore.session").Session(profile=self._chosen)
-                session.set_config_variable("ca_bundle", self._bundle.path)
-                session.set_config_variable("region", session.get_config_variable("region") or "us-east-1")
-                self._credentials = session.get_credentials()
-            key, secret, token = self._credentials.get_frozen_credentials()[:3]
-        except Exception as error:
-            self._credentials = None  # So that a new login is seen.
-            return self._failure(error)
-        return {"access_key_id": key, "secret_access_key": secret, "token": token}
-
-    def _failure(self, error: Exception) -> Reply:
+    def _failure(self, error: Exception) -> Response:
         """See Note [Secrets]."""
         kinds, source = {kind.__name__ for kind in type(error).__mro__}, self._source
         for command, marks in (("sso login", {"SSOError", "TokenRetrievalError"}), ("login", {"LoginError"})):
             if kinds & marks:
-                remedy = f"Run `aws {command} --profile {shlex.quote(self._profile)}`."
-                return Reply(401, cause=f"{source} is logged out", remedy=remedy)
-        if "SSLError" in kinds:
-            return self._transit.untrusted()
-        if kinds & {"ConnectionError", "HTTPClientError"}:
-            return self._transit.broken(f"the service that gives credentials for {source} cannot be reached")
+                remedy = f"Run `aws {command} --profile {shlex.quote(self._profile or 'default')}`."
+                return Response(401, cause=f"{source} is logged out", remedy=remedy)
+        if isinstance(error, exceptions.PartialCredentialsError):
+            return Response(
+                401, cause=f"{source} lacks {error.kwargs['cred_var']}", remedy="Run `aws configure`."
+            )
+        connection = Connection.to("https://", NetworkOptions(self._settings.ca_bundle))
+        if isinstance(error, exceptions.SSLError):
+            return connection.untrusted()
+        if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
+            return connection.broken(f"the service that gives credentials for {source} cannot be reached")
         remedy = "`aws sts get-caller-identity` shows why."
-        return Reply(401, cause=f"{source} gives no credentials ({type(error).__name__})", remedy=remedy)
+        return Response(401, cause=f"{source} gives no credentials ({type(error).__name__})", remedy=remedy)

@@ -6,7 +6,6 @@ A shuffled epoch reads everything once, which would flush an LRU cache, so a ful
 until some file has lain unused for a while.
 """
 
-import hashlib
 import os
 import struct
 import time
@@ -17,11 +16,11 @@ from functools import partial
 from pathlib import Path
 
 from framefeed.process import ProcessLocal
-from framefeed.storage.cache_home import cache_home
-from framefeed.storage.shared_file import available_disk, locked
+from framefeed.storage.shared_file import available_disk, locked, opened
 from framefeed.storage.source import Buffer, Source
+from framefeed.storage.stored import by_last_use, stored_path
 
-FORMAT = "v1"
+FOLDER = "bytes/v1"
 BLOCK_BYTES = 1 << 14
 IDLE_S = 600.0
 _RECOUNT_S = 30.0
@@ -30,16 +29,7 @@ _ENTRY = struct.Struct("<I4s")
 _PRESENT = b"ffb1"
 
 
-@contextmanager
-def _opened(path: str | Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-class _Space:
+class _DiskUsage:
     """The bytes in use, which all processes count in one file."""
 
     def __init__(self, folder: Path, limit: int | None) -> None:
@@ -54,37 +44,34 @@ class _Space:
             with suppress(OSError):
                 self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
                 self._folder.mkdir(0o700, exist_ok=True)
-                with self.ledger() as ledger:
+                with self.usage_file() as usage_file:
                     used = self._recount()
-                    os.pwrite(ledger, used.to_bytes(8, "little"), 0)
+                    os.pwrite(usage_file, used.to_bytes(8, "little"), 0)
                 self._is_full = used + BLOCK_BYTES > self._limit
             # Set last, or a thread that asked during the count would take an empty cache for a full one.
             self._recount_at = time.monotonic() + _RECOUNT_S
         return not self._is_full
 
     @contextmanager
-    def ledger(self) -> Iterator[int]:
-        """Held by whoever changes the folder."""
+    def usage_file(self) -> Iterator[int]:
+        """The file that holds the count, locked. Whoever changes the folder holds it."""
         try:
-            with _opened(self._folder / "used", os.O_RDWR | os.O_CREAT) as descriptor, locked(descriptor):
+            with opened(self._folder / "used", os.O_RDWR | os.O_CREAT) as descriptor, locked(descriptor):
                 yield descriptor
         except OSError:
             self._is_full = True
             raise
 
-    def claim(self, ledger: int, size: int) -> bool:
-        used = int.from_bytes(os.pread(ledger, 8, 0), "little") + size
+    def claim(self, usage_file: int, size: int) -> bool:
+        used = int.from_bytes(os.pread(usage_file, 8, 0), "little") + size
         self._is_full = used > self._limit
         if not self._is_full:
-            os.pwrite(ledger, used.to_bytes(8, "little"), 0)
+            os.pwrite(usage_file, used.to_bytes(8, "little"), 0)
         return not self._is_full
 
     def _recount(self) -> int:
-        files = sorted(
-            (status.st_mtime, status.st_blocks * 512, path)
-            for path in self._folder.glob("*.blocks")
-            for status in [path.stat()]
-        )
+        found = by_last_use(self._folder, "*.blocks")
+        files = [(status.st_mtime, status.st_blocks * 512, path) for path, status in found]
         used = sum(size for _, size, _ in files)
         self._limit = (used + available_disk(self._folder)) // 2 if self._asked is None else self._asked
         for used_at, size, path in files:
@@ -94,7 +81,7 @@ class _Space:
         return used
 
 
-_spaces: ProcessLocal[dict[tuple[Path, int | None], _Space]] = ProcessLocal(dict)
+_usages: ProcessLocal[dict[tuple[Path, int | None], _DiskUsage]] = ProcessLocal(dict)
 
 
 class CachedSource(Source):
@@ -102,15 +89,14 @@ class CachedSource(Source):
         self._like(source)
         self.name, self.size, self.identity = source.name, source.size, source.identity
         self._source = source
-        self._space_key = cache_home() / "bytes" / FORMAT, limit
-        digest = hashlib.sha256(source.identity.encode(errors="backslashreplace")).hexdigest()
-        self._path = str(self._space_key[0] / f"{digest}.blocks")
+        path = stored_path(FOLDER, source.identity, ".blocks")
+        self._path, self._usage_key = str(path), (path.parent, limit)
         self._blocks_at = -(-(self.size // BLOCK_BYTES + 1) * _ENTRY.size // _PAGE) * _PAGE
         self._touch_at = 0.0
 
-    def _space(self) -> _Space:
-        spaces, key = _spaces.get(), self._space_key
-        return spaces.get(key) or spaces.setdefault(key, _Space(*key))
+    def _usage(self) -> _DiskUsage:
+        usages, key = _usages.get(), self._usage_key
+        return usages.get(key) or usages.setdefault(key, _DiskUsage(*key))
 
     def read(self, offset: int, length: int) -> Buffer:
         return self.start_read(offset, length)()
@@ -118,17 +104,17 @@ class CachedSource(Source):
     def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
         blocks = range(offset // BLOCK_BYTES, -(-(offset + length) // BLOCK_BYTES))
         checksums: list[int | None] = [None] * len(blocks) if length else []
-        with suppress(OSError), _opened(self._path, os.O_RDONLY) as file:
+        with suppress(OSError), opened(self._path, os.O_RDONLY) as file:
             checksums = _checksums(file, blocks)
             if time.time() > self._touch_at:
                 self._touch_at = time.time() + IDLE_S / 10
                 os.utime(file)
         if None not in checksums:
             return partial(self._from_disk, blocks, offset, length)
-        if not self._space().has_room():
+        if not self._usage().has_room():
             return self._source.start_read(offset, length)
         fetch = self._source.start_read(*self._extent(blocks))
-        return lambda: self._keep(blocks, fetch(), repair=False)[offset % BLOCK_BYTES :][:length]
+        return lambda: self._store(blocks, fetch(), repair=False)[offset % BLOCK_BYTES :][:length]
 
     def _extent(self, blocks: range) -> tuple[int, int]:
         begin = blocks.start * BLOCK_BYTES
@@ -138,24 +124,24 @@ class CachedSource(Source):
         if not length:
             return b""
         begin, size = self._extent(blocks)
-        with suppress(OSError), _opened(self._path, os.O_RDONLY) as file:
+        with suppress(OSError), opened(self._path, os.O_RDONLY) as file:
             data = memoryview(os.pread(file, size, self._blocks_at + begin))
             if len(data) == size and _checksums(file, blocks) == [zlib.crc32(part) for part in _split(data)]:
                 return data[offset - begin :][:length]
-        return self._keep(blocks, self._source.read(begin, size), repair=True)[offset - begin :][:length]
+        return self._store(blocks, self._source.read(begin, size), repair=True)[offset - begin :][:length]
 
-    def _keep(self, blocks: range, fetched: Buffer, *, repair: bool) -> memoryview:
-        data, space = memoryview(fetched), self._space()
+    def _store(self, blocks: range, fetched: Buffer, *, repair: bool) -> memoryview:
+        data, usage = memoryview(fetched), self._usage()
         entries = b"".join(_ENTRY.pack(zlib.crc32(part), _PRESENT) for part in _split(data))
-        space.has_room()
+        usage.has_room()
         with (
             suppress(OSError),
-            space.ledger() as ledger,
-            _opened(self._path, os.O_RDWR | os.O_CREAT) as file,
+            usage.usage_file() as usage_file,
+            opened(self._path, os.O_RDWR | os.O_CREAT) as file,
         ):
             missing = _checksums(file, blocks).count(None)
             table_bytes = 0 if os.fstat(file).st_size else self._blocks_at
-            if space.claim(ledger, table_bytes + missing * BLOCK_BYTES) if missing else repair:
+            if usage.claim(usage_file, table_bytes + missing * BLOCK_BYTES) if missing else repair:
                 os.pwrite(file, data, self._blocks_at + blocks.start * BLOCK_BYTES)
                 os.pwrite(file, entries, blocks.start * _ENTRY.size)
         return data

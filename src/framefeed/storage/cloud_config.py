@@ -1,4 +1,4 @@
-"""From `storage_options` and the environment to obstore's configuration of a bucket."""
+"""From `storage_options` and the environment to a bucket's configuration, under obstore's names."""
 
 import hashlib
 import os
@@ -72,8 +72,3 @@ def _digest_of_variables() -> bytes:
 
 def is_true(value: object) -> bool:
     return str(value).lower() not in ("none", "", "false", "0", "no", "off")
-
-
-def aws_setting(config: Mapping[str, Any], key: str) -> bool:
-    """Whether the option, or else its variable, is set to anything but a false value."""
-    return is_true(config.get(key, os.environ.get(f"AWS_{key.upper()}")))

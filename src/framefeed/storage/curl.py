@@ -19,8 +19,8 @@ import pycurl
 
 from framefeed.executor import result_of
 from framefeed.process import ProcessLocal
-from framefeed.storage.network import Transit
-from framefeed.storage.route import BROKEN, UNUSABLE, Reply
+from framefeed.storage.network import Connection
+from framefeed.storage.retry import BROKEN, UNUSABLE, Response
 
 MAX_BACKGROUND_REQUESTS = 64
 _TICK_S = 0.1
@@ -39,46 +39,48 @@ _CAUSES = {
 
 
 @dataclass(slots=True)
-class Get:
+class Request:
     url: str = field(repr=False)
     headers: list[str] = field(repr=False)
     max_bytes: int
-    """A longer answer is dropped, and its reply has the status and headers alone."""
+    """A longer answer is dropped, and its response has the status and headers alone."""
     timeout_s: float
     """The longest time without progress."""
-    transit: Transit
+    connection: Connection
 
 
 class _Transfer:
-    __slots__ = ("deadline", "get", "lines", "on_reply", "parts", "progress", "wanted")
+    __slots__ = ("deadline", "lines", "on_response", "parts", "progress", "request", "wanted")
 
-    def __init__(self, get: Get, wanted: Future[Any], on_reply: Callable[[Reply], None]) -> None:
-        self.get, self.wanted, self.on_reply = get, wanted, on_reply
+    def __init__(
+        self, request: Request, wanted: Future[Any], on_response: Callable[[Response], None]
+    ) -> None:
+        self.request, self.wanted, self.on_response = request, wanted, on_response
         self.lines: list[bytes] = []
         self.parts: list[bytes] = []
         self.progress, self.deadline = -1, 0.0
 
     def has_stalled(self, now: float) -> bool:
         if (progress := len(self.lines) + len(self.parts)) != self.progress:
-            self.progress, self.deadline = progress, now + self.get.timeout_s
+            self.progress, self.deadline = progress, now + self.request.timeout_s
         return now > self.deadline
 
-    def reply(self, handle: Any, error: int) -> Reply:
-        status, transit = handle.getinfo(pycurl.RESPONSE_CODE), self.get.transit
-        if transit.proxy:
+    def response(self, handle: Any, error: int) -> Response:
+        status, connection = handle.getinfo(pycurl.RESPONSE_CODE), self.request.connection
+        if connection.proxy:
             tunnel = handle.getinfo(pycurl.HTTP_CONNECTCODE) if error else 0
             if tunnel >= 300 or status == 407:
-                return transit.refused(tunnel or status)
+                return connection.refused(tunnel or status)
         if error in (pycurl.E_SSL_CACERT, pycurl.E_SSL_CACERT_BADFILE):
-            return transit.untrusted()
+            return connection.untrusted()
         if error and error != pycurl.E_FILESIZE_EXCEEDED:
             status, cause = _CAUSES.get(error, (BROKEN, f"the connection broke (curl error {error})"))
-            return transit.broken(cause)._replace(status=status)
+            return connection.broken(cause)._replace(status=status)
         headers = {}
         for line in b"".join(self.lines).decode("latin-1").split("\n"):
             name, _, value = line.partition(":")
             headers[name.lower()] = value.strip()
-        return Reply(status, headers, b"" if error else b"".join(self.parts))
+        return Response(status, headers, b"" if error else b"".join(self.parts))
 
 
 class _Client:
@@ -88,7 +90,7 @@ class _Client:
         self._urgent: deque[_Transfer] = deque()
         self._background: deque[_Transfer] = deque()
         self._active: dict[Any, _Transfer] = {}
-        self._idle: dict[Transit, list[Any]] = defaultdict(list)
+        self._idle: dict[Connection, list[Any]] = defaultdict(list)
         self._is_woken = False
         self._wake_read, self._wake_write = os.pipe()
         self._selector = selectors.DefaultSelector()
@@ -123,7 +125,7 @@ class _Client:
                         if transfer.wanted.cancelled() or transfer.has_stalled(now):
                             self._finish(handle, pycurl.E_OPERATION_TIMEDOUT)
             except (OSError, pycurl.error):
-                # Such as running out of descriptors. Every waiter must still get a reply.
+                # Such as running out of descriptors. Every waiter must still get a response.
                 for handle in list(self._active):
                     self._finish(handle, pycurl.E_FAILED_INIT)
 
@@ -155,42 +157,46 @@ class _Client:
     def _begin(self, transfer: _Transfer) -> None:
         if transfer.wanted.cancelled():
             return
-        get = transfer.get
+        request = transfer.request
         try:
-            idle = self._idle[get.transit]
-            handle = idle.pop() if idle else _new_handle(get.transit)
-            handle.setopt(pycurl.URL, get.url)
+            idle = self._idle[request.connection]
+            handle = idle.pop() if idle else _new_handle(request.connection)
+            handle.setopt(pycurl.URL, request.url)
             handle.unsetopt(pycurl.HTTPHEADER)  # An empty list would leave the last request's in place.
-            handle.setopt(pycurl.HTTPHEADER, get.headers)
-            handle.setopt(pycurl.MAXFILESIZE_LARGE, get.max_bytes + _SPARE_BYTES)
+            handle.setopt(pycurl.HTTPHEADER, request.headers)
+            handle.setopt(pycurl.MAXFILESIZE_LARGE, request.max_bytes + _SPARE_BYTES)
             handle.setopt(pycurl.HEADERFUNCTION, transfer.lines.append)
             handle.setopt(pycurl.WRITEFUNCTION, transfer.parts.append)
             self._multi.add_handle(handle)
         except (ValueError, TypeError, pycurl.error):
-            transfer.on_reply(Reply(UNUSABLE, cause="the URL or a header cannot be sent"))
+            transfer.on_response(Response(UNUSABLE, cause="the URL or a header cannot be sent"))
         else:
             self._active[handle] = transfer
 
     def _finish(self, handle: Any, error: int) -> None:
         transfer = self._active.pop(handle)
-        reply = transfer.reply(handle, error)
+        response = transfer.response(handle, error)
         try:
             self._multi.remove_handle(handle)
             transfer.parts.clear()
-            self._idle[transfer.get.transit].append(handle)
+            self._idle[transfer.request.connection].append(handle)
         finally:
-            transfer.on_reply(reply)
+            transfer.on_response(response)
 
 
-def _new_handle(transit: Transit) -> Any:
+def _new_handle(connection: Connection) -> Any:
     handle = pycurl.Curl()
     # Empty values keep libcurl from reading the variables itself.
-    handle.setopt(pycurl.PROXY, os.fsencode(transit.proxy))
+    handle.setopt(pycurl.PROXY, os.fsencode(connection.proxy))
     handle.setopt(pycurl.NOPROXY, "")
-    if transit.bundle:
-        handle.setopt(pycurl.CAINFO, os.fsencode(transit.bundle.path))
-        handle.setopt(pycurl.PROXY_CAINFO, os.fsencode(transit.bundle.path))
+    if connection.bundle:
+        handle.setopt(pycurl.CAINFO, os.fsencode(connection.bundle.path))
+        handle.setopt(pycurl.PROXY_CAINFO, os.fsencode(connection.bundle.path))
         handle.unsetopt(pycurl.CAPATH)  # With one, it parses the file again for each connection.
+    if not connection.options.verify:
+        handle.setopt(pycurl.SSL_VERIFYPEER, 0)
+        handle.setopt(pycurl.SSL_VERIFYHOST, 0)
+    handle.setopt(pycurl.PATH_AS_IS, connection.options.path_as_is)
     handle.setopt(pycurl.PROTOCOLS, pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS)
     # Object stores limit each connection's speed, and HTTP/2 would put every request on one.
     handle.setopt(pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_1_1)
@@ -206,24 +212,24 @@ def _new_handle(transit: Transit) -> Any:
 _client = ProcessLocal(_Client)
 
 
-def get_later(get: Get, wanted: Future[Any], on_reply: Callable[[Reply], None]) -> None:
-    """`on_reply` runs on the HTTP thread, and must neither wait nor raise."""
-    _client.get().send(_Transfer(get, wanted, on_reply), urgent=False)
+def get_later(request: Request, wanted: Future[Any], on_response: Callable[[Response], None]) -> None:
+    """`on_response` runs on the HTTP thread, and must neither wait nor raise."""
+    _client.get().send(_Transfer(request, wanted, on_response), urgent=False)
 
 
-def get_now(get: Get) -> Reply:
+def get_now(request: Request) -> Response:
     """Goes ahead of the requests that nobody waits for yet. Redirects are not followed."""
-    replies: list[Reply] = []
+    responses: list[Response] = []
     arrived: Future[None] = Future()
 
-    def on_reply(reply: Reply) -> None:
-        replies.append(reply)
+    def on_response(response: Response) -> None:
+        responses.append(response)
         if arrived.set_running_or_notify_cancel():
             arrived.set_result(None)
 
-    _client.get().send(_Transfer(get, arrived, on_reply), urgent=True)
+    _client.get().send(_Transfer(request, arrived, on_response), urgent=True)
     try:
         result_of(arrived)
     finally:
         arrived.cancel()
-    return replies[0]
+    return responses[0]

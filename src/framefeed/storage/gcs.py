@@ -5,16 +5,17 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from framefeed.errors import AccessDeniedError, UnavailableError
-from framefeed.storage.certificates import bundle
+from framefeed.executor import BusyError, CancellableLock
 from framefeed.storage.cloud_config import REMEDIES, is_true
-from framefeed.storage.login import Login
-from framefeed.storage.network import Transit
-from framefeed.storage.route import BROKEN, Reply
+from framefeed.storage.network import Connection, bundle
+from framefeed.storage.retry import BROKEN, Response
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _BEFORE_FILES = ("credential_provider", "bearer_token", "service_account_key")
@@ -46,8 +47,10 @@ def _content(name: str, path: str) -> dict[str, Any]:
     return content
 
 
-def with_google_login(name: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], Login | None]:
-    """obstore's configuration, and the login if obstore cannot make it itself. This sends nothing."""
+def with_google_credentials(
+    name: str, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], "GoogleCredentials | None"]:
+    """obstore's configuration, and the credentials if obstore cannot find them. This sends nothing."""
     config = dict(given)
     if is_true(config.get("skip_signature", os.environ.get("GOOGLE_SKIP_SIGNATURE"))):
         # Without a provider, obstore would refuse a file that it has no need of.
@@ -58,14 +61,21 @@ def with_google_login(name: str, given: Mapping[str, Any]) -> tuple[dict[str, An
     content = _content(name, path := os.fspath(path))
     if content.get("type") in ("service_account", "authorized_user", None):
         return config | {"application_credentials": path}, None
-    return config, _GoogleLogin(name, path, content)
+    return config, GoogleCredentials(name, path, content)
 
 
-class _GoogleLogin(Login):
+class GoogleCredentials:
+    """One process's credential provider for obstore. Thread-safe.
+
+    `renew` comes before each use of the store. So its faults keep their causes, which obstore would blur,
+    and obstore's threads never wait for an identity service.
+    """
+
     def __init__(self, name: str, path: str, content: dict[str, Any]) -> None:
-        super().__init__()
+        self._lock = CancellableLock()
+        self._token: dict[str, Any] = {}
         self._path, self.remedy = path, f"Check what the account in {path} may read."
-        self._transit = Transit.to("https://")
+        self._connection = Connection.to("https://")
         load = importlib.import_module
         try:
             auth, transport = load("google.auth"), load("google.auth.transport.requests")
@@ -89,16 +99,24 @@ class _GoogleLogin(Login):
             f"{name}: google-auth cannot use the credentials in {path}. {REMEDIES['GCS']}"
         )
 
-    def _fresh(self) -> dict[str, Any] | Reply:
-        if self._provider.credentials.valid:  # That ends some minutes before the token does.
-            return self._current
+    def __call__(self) -> dict[str, Any]:
+        # obstore would keep a token that has time left, and only google-auth knows when that runs out.
+        return self._token | {"expires_at": datetime.now(UTC)}
+
+    def renew(self) -> Response | None:
+        """Gives the reason if there is no good token."""
         try:
-            return dict(self._provider())
+            with self._lock:
+                if not self._provider.credentials.valid:  # That ends some minutes before the token does.
+                    self._token = dict(self._provider())
+            return None
+        except (CancelledError, BusyError):
+            raise
         except Exception as error:  # See Note [Secrets].
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                return self._transit.untrusted()
+                return self._connection.untrusted()
             if type(error).__name__ == "TransportError":
-                return self._transit.broken(f"the token service of {self._path} cannot be reached")
+                return self._connection.broken(f"the token service of {self._path} cannot be reached")
             cause = f"the credentials in {self._path} give no token ({type(error).__name__})"
             is_passing = getattr(error, "retryable", False)
-            return Reply(BROKEN if is_passing else 401, cause=cause, remedy=REMEDIES["GCS"])
+            return Response(BROKEN if is_passing else 401, cause=cause, remedy=REMEDIES["GCS"])

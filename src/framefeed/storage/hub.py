@@ -14,16 +14,18 @@ from urllib.parse import quote, unquote
 
 from framefeed.errors import AccessDeniedError, BadValueError, MissingFileError, StorageError, warn_of
 from framefeed.storage.cache_home import hub_home
-from framefeed.storage.hub_notes import Note, held_note
-from framefeed.storage.links import Link, LinkRoute, follow, header_line, resolved
 from framefeed.storage.local import LocalFolder
 from framefeed.storage.options import RemoteOptions, remote_options
-from framefeed.storage.remote import RemoteFolder
-from framefeed.storage.route import Facts, Reply, Route, refusal, retried
+from framefeed.storage.remote import ObjectInfo, RemoteFolder, RemoteObject
+from framefeed.storage.retry import Response, refusal, retried
 from framefeed.storage.source import Access, Folder, Source
+from framefeed.storage.stored import PrivateFormat
 from framefeed.storage.urls import shown
+from framefeed.storage.web import MAX_PAGE_BYTES, Link, LinkedObject, follow, header_line, resolved
 
-MAX_PAGE_BYTES = 1 << 26
+# The Hub signs a link for an hour.
+LINKS = PrivateFormat("hub/v1", ".link", max_age_s=3600)
+FILE_INFOS = PrivateFormat("hub/v1", ".file", max_age_s=30 * 86400)
 MAX_PAGES = 1000
 _RETRIES_BEFORE_A_DOWNLOAD = 1
 _REMEDY = (
@@ -79,10 +81,10 @@ class _Hub:
                 raise AccessDeniedError(f"{self._name}: token=True, but none is stored. Run `hf auth login`.")
         return Link(self.endpoint + path, (header_line("Authorization", f"Bearer {token}"),) if token else ())
 
-    def ask(self, link: Link) -> Reply:
+    def get(self, link: Link) -> Response:
         once = partial(follow, link, [], MAX_PAGE_BYTES, self.options.timeout_s)
         try:
-            return retried(self._name, self.options, lambda: once()[0])
+            return retried(self._name, self.options, lambda _: once()[0])
         except StorageError as error:
             error.remedy = f"{error.remedy} To read a downloaded copy alone, set HF_HUB_OFFLINE=1."
             raise
@@ -92,30 +94,30 @@ class _Hub:
         for revision in revisions:
             if _COMMIT.fullmatch(revision):
                 return revision
-            reply = self.ask(self.link(f"/api/datasets/{repo}/revision/{_segment(revision)}?expand=sha"))
-            if reply.headers.get("x-error-code") == "RevisionNotFound":
+            response = self.get(self.link(f"/api/datasets/{repo}/revision/{_segment(revision)}?expand=sha"))
+            if response.headers.get("x-error-code") == "RevisionNotFound":
                 continue
-            if not reply.is_good:
-                raise refusal(self._name, reply, _REMEDY)
+            if not response.ok:
+                raise refusal(self._name, response, _REMEDY)
             with suppress(ValueError, LookupError, TypeError):
-                if _COMMIT.fullmatch(commit := json.loads(bytes(reply.body))["sha"]):
+                if _COMMIT.fullmatch(commit := json.loads(bytes(response.body))["sha"]):
                     return str(commit)
             raise self._garbled()
         raise MissingFileError(
             f"{self._name} has no revision {revisions[-1]!r}. Pass a branch, tag or commit."
         )
 
-    def files(self, path: str, *, one_page: bool = False, is_deep: bool = True) -> list[str]:
-        link, found = self.link(f"{path.rstrip('/')}?recursive={str(is_deep).lower()}"), list[str]()
+    def files(self, path: str, *, one_page: bool = False, recursive: bool = True) -> list[str]:
+        link, found = self.link(f"{path.rstrip('/')}?recursive={str(recursive).lower()}"), list[str]()
         for _ in range(MAX_PAGES):
-            reply = self.ask(link)
-            if reply.status == 404 and not found:
+            response = self.get(link)
+            if response.status == 404 and not found:
                 return []
-            if not reply.is_good:
-                raise refusal(self._name, reply, _REMEDY)
-            following = re.search(r'<([^>]*)>[^,]*\brel="?next', reply.headers.get("link", ""))
+            if not response.ok:
+                raise refusal(self._name, response, _REMEDY)
+            following = re.search(r'<([^>]*)>[^,]*\brel="?next', response.headers.get("link", ""))
             try:
-                entries: Any = json.loads(bytes(reply.body))
+                entries: Any = json.loads(bytes(response.body))
                 found += [str(entry["path"]) for entry in entries if entry["type"] == "file"]
                 if one_page or not following:
                     return found
@@ -130,63 +132,53 @@ class _Hub:
         )
 
 
-class _HubRoute(LinkRoute):
+class _HubObject(LinkedObject):
     """The Hub limits the rate of these look-ups, but not of reads from the link that one gives.
 
     So links are shared by all the processes that have the same token, and what a commit holds is kept.
     """
 
-    def __init__(self, hub: _Hub, name: str, path: str, opening: str, may_recall: bool) -> None:
+    def __init__(self, hub: _Hub, name: str, path: str, opening: str, uses_cached_info: bool) -> None:
         """`opening` is empty for a commit's file. A bucket's links are for the one folder that it names."""
         super().__init__(name, shown(hub.endpoint) + path, hub.options, _REMEDY)
-        self._hub, self._path, self._opening, self._may_recall = hub, path, opening, may_recall
+        self._hub, self._path, self._opening, self._uses_cached_info = hub, path, opening, uses_cached_info
 
-    def _note(self, kind: str, resolver: Link) -> AbstractContextManager[Note]:
-        return held_note(kind, (resolver.url, resolver.headers, self._opening), self.options.timeout_s)
+    def _entry(self, stored: PrivateFormat, resolver: Link) -> AbstractContextManager[Any]:
+        return stored.entry(ascii((resolver.url, resolver.headers, self._opening)), self.options.timeout_s)
 
-    def _ask_anew(self, begin: int, end: int, refused: Link | None) -> Reply:
+    def _get_with_new_link(self, begin: int, end: int, stale_link: object) -> Response:
         resolver = self._hub.link(self._path)
-        for is_last in (False, False, True):
-            with self._note("link", resolver) as note:
-                link = None if is_last else _noted_link(note, resolver)
-                if is_new := link is None or link == refused:
-                    link = self._resolve(resolver, note)
-            assert link is not None
-            reply = self._ask_at(link, begin, end)
-            if is_new or isinstance(link, Reply) or reply.is_good or reply.status in (416, 429):
-                break
-            refused = link
-        return reply
+        with self._entry(LINKS, resolver) as (stored, store):
+            if stored == 404:
+                return Response(404)
+            link: Link | Response | None = resolver.to(stored) if isinstance(stored, str) else None
+            if is_new := link in (None, stale_link):
+                link = resolved(resolver, self.options.timeout_s)
+                if isinstance(link, Link):
+                    store(link.url)
+                elif link.headers.get("x-error-code") == "EntryNotFound" and not self._opening:
+                    store(404)  # A commit never gains a file.
+        assert link is not None
+        response = self._get_at(link, begin, end)
+        is_final = is_new or response.ok or response.status in (416, 429)
+        return response if is_final else response._replace(stale_link=link)
 
-    def _resolve(self, resolver: Link, note: Note) -> Link | Reply:
-        found = resolved(resolver, self.options.timeout_s)
-        if isinstance(found, Link):
-            note.write(found.url)
-        elif found.headers.get("x-error-code") == "EntryNotFound" and not self._opening:
-            note.write(404)  # A commit never gains a file.
-        return found
-
-    def recall(self) -> Facts | None:
-        if self._may_recall and not self._opening:
-            with self._note("file", self._hub.link(self._path)) as note, suppress(TypeError):
-                return Facts(*note.read())
+    def cached_info(self) -> ObjectInfo | None:
+        if self._uses_cached_info and not self._opening:
+            with self._entry(FILE_INFOS, self._hub.link(self._path)) as (stored, _), suppress(TypeError):
+                return ObjectInfo(*stored)
         return None
 
-    def remember(self, facts: Facts | None) -> None:
+    def cache_info(self, info: ObjectInfo | None) -> None:
         if not self._opening:
-            with self._note("file", self._hub.link(self._path)) as note:
-                note.write(facts if facts and facts.version else None)
-
-
-def _noted_link(note: Note, resolver: Link) -> Link | Reply | None:
-    found = note.read()
-    return resolver.to(found) if isinstance(found, str) else Reply(404) if found == 404 else None
+            with self._entry(FILE_INFOS, self._hub.link(self._path)) as (_, store):
+                store(info if info and info.version else None)
 
 
 class _HubFolder(RemoteFolder):
     """One commit. Files that `snapshot` has are read from there: a cached download is often partial."""
 
-    may_recall = True
+    uses_cached_info = True
     """Whether to open a file with no request where that is possible, since a cache may have all of it."""
 
     def __init__(self, hub: _Hub, place: HubPath, snapshot: Folder | None, access: Access) -> None:
@@ -207,20 +199,11 @@ class _HubFolder(RemoteFolder):
                 return self._snapshot.open(relative)
         return super()._open(relative, head_bytes)
 
-    def route(self, relative: str) -> Route:
+    def _object(self, relative: str) -> RemoteObject:
         path = self._resolve + _segment(self._prefix + relative, self._unescaped)
-        return _HubRoute(self._hub, f"{self.name}/{relative}", path, self._opening, self.may_recall)
+        return _HubObject(self._hub, f"{self.name}/{relative}", path, self._opening, self.uses_cached_info)
 
-    def files_under(self, relative: str) -> list[str]:
-        return self._files(relative)
-
-    def first_files(self) -> list[str]:
-        return self._files("", one_page=True)
-
-    def files_at_top(self) -> list[str]:
-        return [name for name in self._files("", is_deep=False) if "/" not in name]
-
-    def _files(self, relative: str, **how: bool) -> list[str]:
+    def _list(self, relative: str, **how: bool) -> list[str]:
         whole = (self._prefix + relative).strip("/")
         found, start = self._hub.files(self._tree + _segment(whole), **how), whole and f"{whole}/"
         return sorted(path.removeprefix(self._prefix) for path in found if path.startswith(start))
@@ -259,7 +242,7 @@ def _cached_snapshot(repo: str, revisions: Sequence[str], caches: Sequence[Path]
 def open_hub_file(place: HubPath, access: Access) -> Source:
     folder = open_hub_folder(place._replace(path=""), access)
     if isinstance(folder, _HubFolder):  # A lone file has no cache of frames, so it will need its link.
-        folder.may_recall = remote_options(access.storage_options).disk_cache != 0
+        folder.uses_cached_info = remote_options(access.storage_options).disk_cache != 0
     return folder.open(place.path)
 
 

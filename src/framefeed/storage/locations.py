@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from framefeed.arguments import of_kind
@@ -14,6 +15,9 @@ from framefeed.storage.local import LocalFile, LocalFolder
 from framefeed.storage.options import remote_options
 from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SpanSource
 from framefeed.storage.urls import WEB_SCHEMES, has_query, scheme_of, shown
+
+if TYPE_CHECKING:
+    from framefeed.storage.buckets import Bucket
 
 _SCHEMES = (*WEB_SCHEMES, *SERVICES, "hf", "file")
 _SCHEME_WITHIN = re.compile(rf"://|\b({'|'.join(_SCHEMES)}):/", re.IGNORECASE)
@@ -75,16 +79,37 @@ def open_source(location: Location, access: Access) -> Source:
     scheme, text = _parsed(location)
     if scheme is None:
         return LocalFile(text, access.counters)
-    from framefeed.storage import cloud, hub, remote, web
+    from framefeed.storage import hub, remote, web
 
     if scheme == "hf":
         place = hub.parse_hub_url(text)
         if not place.path:
             raise BadValueError(f"{shown(text)} is a whole repository. Give the URL of a file in it.")
         return hub.open_hub_file(place, access)
+    if scheme in WEB_SCHEMES:
+        return remote.open_object(
+            web.WebObject(text, remote_options(access.storage_options)), access.counters
+        )
+    bucket, key = _bucket_and_key(scheme, text, access)
+    if not key:
+        raise BadValueError(f"{bucket.name} is a bucket. Give the URL of an object in it.")
+    return remote.open_object(bucket.object(key), access.counters)
+
+
+def _bucket_and_key(scheme: str, url: str, access: Access) -> tuple["Bucket", str]:
+    name, _, key = url.partition("://")[2].partition("/")
+    if not re.fullmatch(r"[\w$][\w.-]*", name, re.ASCII):
+        raise BadValueError(
+            f"A URL must look like {scheme}://bucket/key. Put any credentials in storage_options."
+        )
     options = remote_options(access.storage_options)
-    route = web.WebRoute(text, options) if scheme in WEB_SCHEMES else cloud.cloud_route(scheme, text, options)
-    return remote.open_route(route, access.counters)
+    if SERVICES[scheme] == "S3":
+        from framefeed.storage.s3 import S3Bucket
+
+        return S3Bucket(scheme, name, options), key.strip("/")
+    from framefeed.storage.cloud import ObstoreBucket
+
+    return ObstoreBucket(scheme, name, options), key.strip("/")
 
 
 def open_folder(
@@ -107,13 +132,13 @@ def open_folder(
         raise BadValueError(
             f"{shown(text)} has no revisions, since it is not on the Hub. Leave revision= out."
         )
-    from framefeed.storage import cloud, hub, web
+    from framefeed.storage import buckets, hub, web
 
     if scheme in WEB_SCHEMES:
         return web.WebFolder(text, subfolder, remote_options(access.storage_options), access.counters)
     text = f"{text.rstrip('/')}/{subfolder.strip('/')}" if subfolder else text
     if scheme != "hf":
-        return cloud.CloudFolder(scheme, text, remote_options(access.storage_options), access.counters)
+        return buckets.BucketFolder(*_bucket_and_key(scheme, text, access), access.counters)
     place = hub.parse_hub_url(text)
     if revision and place.revision not in (None, revision):
         raise BadValueError(f"{text} names another revision than revision={revision!r}. Give only one.")

@@ -3,13 +3,13 @@
 import re
 import secrets
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from framefeed.counters import Counters
 from framefeed.errors import StorageError
@@ -17,8 +17,9 @@ from framefeed.executor import Scope, ThreadPool, call
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
-from framefeed.storage.joining import announce
-from framefeed.storage.route import BROKEN, Facts, Reply, Route, refusal, retried
+from framefeed.storage.options import RemoteOptions
+from framefeed.storage.prefetch import announce
+from framefeed.storage.retry import BROKEN, Response, refusal, retried
 from framefeed.storage.source import Buffer, Folder, Source, changed_error, removed_error
 
 WAITING_THREADS = 64
@@ -27,46 +28,78 @@ WAITING_THREADS = 64
 HEAD_BYTES = 16 << 10
 TABLE_HEAD_BYTES = 64 << 10
 _TABLES = (".json", ".jsonl", ".parquet")
-_MAX_KEPT_HEAD_BYTES = 1 << 25
+_MAX_HEAD_BYTES = 1 << 25
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18})")
 
-_heads: ProcessLocal[Lru[Buffer]] = ProcessLocal(
-    lambda: Lru(_MAX_KEPT_HEAD_BYTES, lambda head: len(head) + 1024)
-)
+_heads: ProcessLocal[Lru[Buffer]] = ProcessLocal(lambda: Lru(_MAX_HEAD_BYTES, lambda head: len(head) + 1024))
 
 
-def _version(reply: Reply) -> str:
-    return reply.headers.get("etag", "").removeprefix("W/") or reply.headers.get("last-modified", "")
+class ObjectInfo(NamedTuple):
+    size: int
+    version: str
 
 
-def _time_s(reply: Reply, header: str) -> float | None:
+class RemoteObject(ABC):
+    """How one service is asked for the bytes of one object. Thread-safe, fork-safe and pickles."""
+
+    def __init__(self, name: str, address: str, options: RemoteOptions, remedy: str) -> None:
+        self.name = name
+        self.address = address
+        """Tells this object from all others in the keys of stored files. Like `name`, it holds no secret."""
+        self.options = options
+        self.remedy = remedy
+        """What to do when access is denied."""
+
+    @abstractmethod
+    def get_range(self, begin: int, end: int, stale_link: object) -> Response:
+        """One try at these bytes, with another link than `stale_link`."""
+
+    def start_get(
+        self, begin: int, end: int, wanted: Future[Any], on_response: Callable[[Response], None]
+    ) -> bool:
+        """Begin one try that needs no thread, if that is possible. Cancelling `wanted` may drop it."""
+        return False
+
+    def cached_info(self) -> ObjectInfo | None:
+        """What an earlier opening found, if the object's address says that it cannot have changed."""
+        return None
+
+    def cache_info(self, info: ObjectInfo | None) -> None:  # noqa: B027
+        """Store what `cached_info` is to give. None takes it back."""
+
+
+def _version(response: Response) -> str:
+    return response.headers.get("etag", "").removeprefix("W/") or response.headers.get("last-modified", "")
+
+
+def _time_s(response: Response, header: str) -> float | None:
     with suppress(ValueError, OverflowError):
-        return parsedate_to_datetime(reply.headers.get(header, "")).timestamp()
+        return parsedate_to_datetime(response.headers.get(header, "")).timestamp()
     return None
 
 
-def _whole_size(reply: Reply) -> int | None:
-    found = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))
+def _whole_size(response: Response) -> int | None:
+    found = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
     return int(found[3]) if found else None
 
 
-def _as_range(reply: Reply, begin: int, end: int) -> Reply:
+def _as_range(response: Response, begin: int, end: int) -> Response:
     """Make a 206 mean exactly these bytes, as far as the object reaches."""
-    size = len(reply.body)
-    if reply.status == 200 and begin == 0 and size <= end:
+    size = len(response.body)
+    if response.status == 200 and begin == 0 and size <= end:
         # A server may send the whole of an object that the range covers.
-        if reply.headers.get("content-length", str(size or "")) != str(size):
-            return reply
-        return Reply(
-            206, {**reply.headers, "content-range": f"bytes 0-{max(0, size - 1)}/{size}"}, reply.body
+        if response.headers.get("content-length", str(size or "")) != str(size):
+            return response
+        return Response(
+            206, {**response.headers, "content-range": f"bytes 0-{max(0, size - 1)}/{size}"}, response.body
         )
-    if reply.status == 206:
-        found = _CONTENT_RANGE.fullmatch(reply.headers.get("content-range", ""))
+    if response.status == 206:
+        found = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
         if not found or int(found[1]) != begin:
-            return Reply(BROKEN, cause="the server sent other bytes than were asked for, or no size")
+            return Response(BROKEN, cause="the server sent other bytes than were asked for, or no size")
         if size != min(end, int(found[3])) - begin:
-            return Reply(BROKEN, cause="the answer was cut short")
-    return reply
+            return Response(BROKEN, cause="the answer was cut short")
+    return response
 
 
 class RemoteFile(Source):
@@ -77,39 +110,39 @@ class RemoteFile(Source):
     max_waste = 0.0
     """It joins announced reads itself, across batches."""
 
-    def __init__(self, route: Route, counters: Counters, head_bytes: int = 0) -> None:
-        self.name = route.name
-        self._route = route
+    def __init__(self, remote: RemoteObject, counters: Counters, head_bytes: int = 0) -> None:
+        self.name = remote.name
+        self._remote = remote
         self._counters = counters
-        self._head_bytes = max(head_bytes, TABLE_HEAD_BYTES if route.name.endswith(_TABLES) else HEAD_BYTES)
+        self._head_bytes = max(head_bytes, TABLE_HEAD_BYTES if remote.name.endswith(_TABLES) else HEAD_BYTES)
         self._written_s = self._opened_s = 0.0
         head = None
-        if (facts := route.recall()) is None:
-            reply = self._reply(0, self._head_bytes)
+        if (info := remote.cached_info()) is None:
+            response = self._response(0, self._head_bytes)
             # No range of an empty object can be satisfied.
-            head = b"" if reply.status == 416 else self._body(reply)
-            facts = Facts((_whole_size(reply) or 0) if len(head) else 0, _version(reply))
-            self._written_s = _time_s(reply, "last-modified") or 0.0
-            self._opened_s = _time_s(reply, "date") or int(time.time())
-            route.remember(facts)
-        self.size, self._version = facts
+            head = b"" if response.status == 416 else self._body(response)
+            info = ObjectInfo((_whole_size(response) or 0) if len(head) else 0, _version(response))
+            self._written_s = _time_s(response, "last-modified") or 0.0
+            self._opened_s = _time_s(response, "date") or int(time.time())
+            remote.cache_info(info)
+        self.size, self._version = info
         self.is_versioned = bool(self._version)
-        self.identity = f"{route.place}:{self.size}:{self._version or secrets.token_hex(16)}"
+        self.identity = f"{remote.address}:{self.size}:{self._version or secrets.token_hex(16)}"
         if head is not None:
             _heads.get().get(self.identity, lambda: head)
 
     def read(self, offset: int, length: int) -> Buffer:
-        if (kept := self._kept(offset, length)) is not None:
-            return kept
-        data = self._same_version(self._reply(offset, offset + length))
+        if (head := self._from_head(offset, length)) is not None:
+            return head
+        data = self._same_version(self._response(offset, offset + length))
         if length == self.size <= self._head_bytes:  # A small table's columns are read after its footer.
             _heads.get().get(self.identity, lambda: data)
         return data
 
     def start_read(self, offset: int, length: int) -> Callable[[], Buffer]:
-        if (kept := self._kept(offset, length)) is not None:
-            return lambda: kept
-        return announce(self, offset, offset + length, self._route.options.fetch_ahead)
+        if (head := self._from_head(offset, length)) is not None:
+            return lambda: head
+        return announce(self, offset, offset + length, self._remote.options.fetch_ahead)
 
     def check_against(self, first: "RemoteFile") -> None:
         """Raise if this may belong to a later dataset than a file that was opened before it."""
@@ -118,65 +151,62 @@ class RemoteFile(Source):
         if first._written_s + 1 < first._opened_s < self._written_s:
             raise changed_error(self.name, "the object was written after its dataset was opened")
         # Times come in whole seconds, and some servers call every file new.
-        first._same_version(first._reply(0, 1))
+        first._same_version(first._response(0, 1))
 
-    def _kept(self, offset: int, length: int) -> Buffer | None:
+    def _from_head(self, offset: int, length: int) -> Buffer | None:
         if not length:
             return b""
         head = _heads.get().peek(self.identity) if offset + length <= self._head_bytes else None
         return None if head is None or offset + length > len(head) else head[offset : offset + length]
 
     def begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
-        def on_reply(reply: Reply) -> None:
-            reply = _as_range(reply, begin, end)
-            if reply.status == 206 and self._is_same(reply):
-                _settle(future, partial(self._body, reply))
+        def on_response(response: Response) -> None:
+            response = _as_range(response, begin, end)
+            if response.status == 206 and self._is_same(response):
+                _settle(future, partial(self._body, response))
             else:
-                on_thread(reply if reply.is_transient or reply.status == 206 else None)
+                on_thread(response if response.is_transient or response.status == 206 else None)
 
-        def on_thread(first: Reply | None) -> None:
-            read = lambda: self._same_version(self._reply(begin, end, first, future))  # noqa: E731
-            # The thread that begins a read may be working for another reader. `future` alone cancels it.
-            with Scope(detached=True).entered():
-                call(ThreadPool("fetch", WAITING_THREADS), partial(_settle, future, read))
+        def on_thread(first: Response | None) -> None:
+            read_on_thread(future, lambda: self._same_version(self._response(begin, end, first, future)))
 
-        if not self._route.ask_later(begin, end, future, on_reply):
+        if not self._remote.start_get(begin, end, future, on_response):
             on_thread(None)
 
-    def _reply(
-        self, begin: int, end: int, first: Reply | None = None, wanted: Future[Buffer] | None = None
-    ) -> Reply:
-        route = self._route
-        return retried(
-            self.name, route.options, lambda: _as_range(route.ask(begin, end), begin, end), first, wanted
-        )
+    def _response(
+        self, begin: int, end: int, first: Response | None = None, wanted: Future[Buffer] | None = None
+    ) -> Response:
+        def send(stale_link: object) -> Response:
+            return _as_range(self._remote.get_range(begin, end, stale_link), begin, end)
 
-    def _is_same(self, reply: Reply) -> bool:
-        return (_version(reply), _whole_size(reply)) == (self._version, self.size)
+        return retried(self.name, self._remote.options, send, first, wanted)
 
-    def _same_version(self, reply: Reply) -> Buffer:
-        if reply.status == 416 or (reply.status == 206 and not self._is_same(reply)):
-            self._route.remember(None)
+    def _is_same(self, response: Response) -> bool:
+        return (_version(response), _whole_size(response)) == (self._version, self.size)
+
+    def _same_version(self, response: Response) -> Buffer:
+        if response.status == 416 or (response.status == 206 and not self._is_same(response)):
+            self._remote.cache_info(None)
             raise changed_error(self.name, "the object was replaced after it was opened")
-        if reply.status in (404, 410):
-            raise removed_error(self.name, f"no such object ({reply.status})")
-        return self._body(reply)
+        if response.status in (404, 410):
+            raise removed_error(self.name, f"no such object ({response.status})")
+        return self._body(response)
 
-    def _body(self, reply: Reply) -> Buffer:
-        if not reply.is_good:
-            raise refusal(self.name, reply, self._route.remedy)
-        if reply.status != 206:
+    def _body(self, response: Response) -> Buffer:
+        if not response.ok:
+            raise refusal(self.name, response, self._remote.remedy)
+        if response.status != 206:
             raise StorageError(
                 f"{self.name}: the server ignores Range requests, so it cannot give part of a file.",
                 kind="unsupported",
                 file=self.name,
                 remedy="Serve the file from one that supports them, or download it.",
             )
-        if reply.headers.get("content-encoding", "identity") not in ("identity", "", "aws-chunked"):
+        if response.headers.get("content-encoding", "identity") not in ("identity", "", "aws-chunked"):
             cause, remedy = f"{self.name}: it is served compressed.", "Store it without a Content-Encoding."
             raise StorageError(cause, kind="unsupported", file=self.name, remedy=remedy)
-        self._counters._count_read(len(reply.body))
-        return reply.body
+        self._counters._count_read(len(response.body))
+        return response.body
 
 
 def _settle(future: Future[Buffer], read: Callable[[], Buffer]) -> None:
@@ -188,15 +218,22 @@ def _settle(future: Future[Buffer], read: Callable[[], Buffer]) -> None:
             future.set_exception(error)
 
 
-def open_route(route: Route, counters: Counters) -> Source:
-    return _through_disk_cache(RemoteFile(route, counters), route.options.disk_cache)
+def read_on_thread(future: Future[Buffer], read: Callable[[], Buffer]) -> None:
+    """Settle the future with a read that waits, on one of the threads for fetches."""
+    # The thread that begins a read may be working for another reader. `future` alone cancels it.
+    with Scope(detached=True).entered():
+        call(ThreadPool("fetch", WAITING_THREADS), partial(_settle, future, read))
+
+
+def open_object(remote: RemoteObject, counters: Counters) -> Source:
+    return _through_disk_cache(RemoteFile(remote, counters), remote.options.disk_cache)
 
 
 def _through_disk_cache(file: RemoteFile, limit: int | None) -> Source:
     return CachedSource(file, limit) if limit != 0 and file.is_versioned else file
 
 
-def _new_gates() -> Lru[bool]:
+def _new_locks() -> Lru[bool]:
     return Lru(0, int)
 
 
@@ -213,32 +250,45 @@ class RemoteFolder(Folder):
         self._opened: dict[str, Source] = {}
         self._first: RemoteFile | None = None
         """The first file that was opened, which stands for the dataset."""
-        self._gates = ProcessLocal(_new_gates)
+        self._locks = ProcessLocal(_new_locks)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": self._opened.copy()}
 
     @abstractmethod
-    def route(self, relative: str) -> Route: ...
+    def _object(self, relative: str) -> RemoteObject: ...
 
     def open(self, relative: str, head_bytes: int = 0) -> Source:
         return self._open(self._inside(relative), head_bytes)
 
     def _open(self, relative: str, head_bytes: int = 0) -> Source:
         if relative not in self._opened:
-            self._gates.get().get(relative, partial(self._open_once, relative, head_bytes))
+            self._locks.get().get(relative, partial(self._open_once, relative, head_bytes))
         return self._opened[relative]
 
     def _open_once(self, relative: str, head_bytes: int) -> bool:
         if relative not in self._opened:
-            route = self.route(relative)
-            file = RemoteFile(route, self._counters, head_bytes)
+            remote = self._object(relative)
+            file = RemoteFile(remote, self._counters, head_bytes)
             if self._first is None:
                 self._first = file
             elif not self._is_fixed:
                 file.check_against(self._first)
-            self._opened.setdefault(relative, _through_disk_cache(file, route.options.disk_cache))
+            self._opened.setdefault(relative, _through_disk_cache(file, remote.options.disk_cache))
         return True
+
+    @abstractmethod
+    def _list(self, relative: str, **how: bool) -> list[str]:
+        """Sorted names. `how` may be `recursive=False` or `one_page=True`."""
+
+    def files_under(self, relative: str) -> list[str]:
+        return self._list(relative)
+
+    def first_files(self) -> list[str]:
+        return self._list("", one_page=True)
+
+    def files_at_top(self) -> list[str]:
+        return [name for name in self._list("", recursive=False) if "/" not in name]
 
     def open_width(self) -> int:
         return WAITING_THREADS

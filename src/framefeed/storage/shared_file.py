@@ -11,6 +11,7 @@ from pathlib import Path
 
 from framefeed import cgroups
 from framefeed.errors import BadValueError, UnavailableError
+from framefeed.executor import check_stop
 from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 
 _LOCK_PATIENCE_S = 10.0
@@ -44,7 +45,7 @@ def available_disk(folder: Path) -> int:
 @contextmanager
 def locked(descriptor: int, patience_s: float | None = None) -> Iterator[None]:
     """Exclude other processes. The lock dies with its holder, and a stopped holder is a `TimeoutError`."""
-    deadline = time.monotonic() + (patience_s or _LOCK_PATIENCE_S)
+    deadline, pause_s = time.monotonic() + (patience_s or _LOCK_PATIENCE_S), 0.0002
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,7 +53,8 @@ def locked(descriptor: int, patience_s: float | None = None) -> Iterator[None]:
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise TimeoutError("another process holds its lock") from None
-            time.sleep(0.0002)
+            check_stop()
+            time.sleep(pause_s := min(1.1 * pause_s, 0.005))
     try:
         yield
     finally:
@@ -60,11 +62,11 @@ def locked(descriptor: int, patience_s: float | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _folder_locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def opened(path: str | Path, flags: int) -> Iterator[int]:
+    """A descriptor that lasts for the block. A link is not followed, and a new file is its user's alone."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
     try:
-        with locked(descriptor):
-            yield
+        yield descriptor
     finally:
         os.close(descriptor)
 
@@ -96,7 +98,7 @@ def open_memory_file(
     make it on a disk instead, as the name, a dot and any word, and remove it at once.
     """
     is_named = re.compile(rf"(/memfd:{re.escape(name)}|.*/{re.escape(name)}\.\w+) \(deleted\)").fullmatch
-    with _folder_locked(Path("/proc")):
+    with opened("/proc", os.O_RDONLY) as folder, locked(folder):
         for link in _descriptor_links():
             with suppress(OSError):
                 if is_named(os.readlink(link)):
@@ -123,10 +125,6 @@ def memory_files(prefix: str) -> list[tuple[str, int]]:
     return list(found.values())
 
 
-def memory_file_sizes(prefix: str) -> list[int]:
-    return [size for _, size in memory_files(prefix)]
-
-
 def _descriptor_links() -> Iterator[str]:
     for process in ("self", str(os.getppid()), *filter(str.isdigit, os.listdir("/proc"))):
         with suppress(OSError):
@@ -145,7 +143,7 @@ def open_if_sound(path: Path, is_sound: Callable[[int], bool]) -> int | None:
 
 def open_disk_file(path: Path, is_sound: Callable[[int], bool], prepare: Callable[[int], None]) -> int:
     """A descriptor of `path`. An unsound file is replaced, never cut short under another reader."""
-    with _folder_locked(path.parent):
+    with opened(path.parent, os.O_RDONLY) as folder, locked(folder):
         with suppress(FileNotFoundError):
             if (descriptor := open_if_sound(path, is_sound)) is not None:
                 return descriptor

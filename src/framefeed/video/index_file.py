@@ -6,7 +6,7 @@ import numpy as np
 
 from framefeed.codecs.stream import CodecConfig, StreamIndex, Transport
 from framefeed.pixels.picture import Orientation
-from framefeed.storage import kept
+from framefeed.storage.stored import IndexFormat
 
 # Raise this when the layout changes, and when indexing the same file would give another result.
 FORMAT = "v2"
@@ -19,11 +19,11 @@ ARRAYS = {
     "start_of_packet": "<i4",
     "packet_of_frame": "<i4",
 }
-_FACTS = ("broken_at", "is_verified", "correction", "changes_frames", "starts_with_sets")
+_FIELDS = ("broken_at", "is_verified", "correction", "changes_frames", "starts_with_sets")
 
 
 def load_index(key: str, version: str = FORMAT) -> StreamIndex | None:
-    return kept.load(kept.kept_path(version, key), _parsed)
+    return IndexFormat(version).load(key, _parsed)
 
 
 def _parsed(header: Any, data: memoryview) -> StreamIndex:
@@ -35,17 +35,17 @@ def _parsed(header: Any, data: memoryview) -> StreamIndex:
         CodecConfig(codec, bytes.fromhex(extra), *rest) for codec, extra, *rest in header["configs"]
     )
     starts, orientation = tuple(header["config_starts"]), Orientation(*header["orientation"])
-    facts = {name: header[name] for name in _FACTS if name in header}
+    fields = {name: header[name] for name in _FIELDS if name in header}
     transport = Transport(*header["transport"]) if header.get("transport") else None
-    return StreamIndex(configs, starts, orientation, **arrays, **facts, transport=transport)
+    return StreamIndex(configs, starts, orientation, **arrays, **fields, transport=transport)
 
 
 def save_index(key: str, index: StreamIndex) -> None:
     header = {name: len(getattr(index, name)) for name in ARRAYS} | {
         "configs": [(codec, bytes(extra).hex(), *rest) for codec, extra, *rest in index.configs],
         "config_starts": index.config_starts,
-        **{name: getattr(index, name) for name in (*_FACTS, "transport")},
+        **{name: getattr(index, name) for name in (*_FIELDS, "transport")},
         "orientation": [bool(each) for each in index.orientation],
     }
     arrays = (getattr(index, name).astype(dtype).tobytes() for name, dtype in ARRAYS.items())
-    kept.save(kept.kept_path(FORMAT, key), header, arrays)
+    IndexFormat(FORMAT).save(key, header, arrays)

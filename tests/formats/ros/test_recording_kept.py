@@ -12,7 +12,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.formats.ros import container, messages, scan_cache
-from framefeed.storage import kept, versions
+from framefeed.storage import versions
 from support.media import painted_numbers
 from support.pictures import SLICED, unit_messages
 from support.recordings import (
@@ -189,7 +189,7 @@ def test_the_records_that_were_used_longest_ago_go_first(tmp_path):
     for path in records(tmp_path):
         os.utime(path, (0, 0))
     _, read_again = outcome(new)
-    kept.prune(records(tmp_path)[0].parent, sum(path.stat().st_size for path in records(tmp_path)) // 2)
+    scan_cache.FORMAT.prune(sum(path.stat().st_size for path in records(tmp_path)) // 2)
     assert (outcome(new)[1], outcome(old)[1]) == (read_again, read)
 
 

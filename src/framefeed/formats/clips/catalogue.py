@@ -5,17 +5,16 @@ import os
 import struct
 import zlib
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.storage import kept
+from framefeed.storage.stored import IndexFormat
 from framefeed.video.stream import FileStream
 
 # Raise this when the layout changes, and when the same file would be counted otherwise.
-FORMAT = "clips-v1"
+FORMAT = IndexFormat("clips-v1")
 # Those of files that have since changed or gone are kept only up to this many in all.
 _MAX_RECORDS = 1 << 19
 _RECORD = struct.Struct("<16sIIIId")
@@ -55,19 +54,19 @@ def stamp_of(identity: str) -> bytes:
     return hashlib.blake2b(identity.encode(errors="backslashreplace"), digest_size=16).digest()
 
 
-def catalogue_path(names: list[str]) -> Path:
+def catalogue_key(names: list[str]) -> str:
     """Lists of one folder's videos, such as its splits, share one."""
-    return kept.kept_path(FORMAT, os.path.commonpath([f"/{name}" for name in (min(names), max(names))]))
+    return os.path.commonpath([f"/{name}" for name in (min(names), max(names))])
 
 
-def load_catalogue(path: Path) -> dict[bytes, Facts]:
+def load_catalogue(key: str) -> dict[bytes, Facts]:
     def parse(_: object, body: memoryview) -> dict[bytes, Facts]:
         return {record[0]: Facts._make(record[1:]) for record in _RECORD.iter_unpack(body)}
 
-    return kept.load(path, parse) or {}
+    return FORMAT.load(key, parse) or {}
 
 
-def save_catalogue(path: Path, current: dict[bytes, Facts]) -> None:
+def save_catalogue(key: str, current: dict[bytes, Facts]) -> None:
     """With whatever other processes, and other lists, have put there."""
-    records = islice((current | load_catalogue(path) | current).items(), max(len(current), _MAX_RECORDS))
-    kept.save(path, {}, (_RECORD.pack(stamp, *facts) for stamp, facts in records))
+    records = islice((current | load_catalogue(key) | current).items(), max(len(current), _MAX_RECORDS))
+    FORMAT.save(key, {}, (_RECORD.pack(stamp, *facts) for stamp, facts in records))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from framefeed.errors import FramefeedError
 from framefeed.executor import map_parallel
-from framefeed.formats.clips.catalogue import Facts, catalogue_path, load_catalogue, save_catalogue, stamp_of
+from framefeed.formats.clips.catalogue import Facts, catalogue_key, load_catalogue, save_catalogue, stamp_of
 from framefeed.formats.clips.listing import Listing, name_of
 from framefeed.loader.skipping_batch import is_damage
 from framefeed.storage.source import Location, Source
@@ -29,7 +29,7 @@ class Found(NamedTuple):
 def survey(listing: Listing) -> list[Found | FramefeedError]:
     """Each video, or what is wrong with it. Errors that are not the video's own are raised."""
     names = list(map(name_of, listing.locations))
-    known, new = load_catalogue(path := catalogue_path(names)), dict[bytes, Facts]()
+    known, new = load_catalogue(key := catalogue_key(names)), dict[bytes, Facts]()
 
     def look_up(location: Location) -> Found | None:
         """A plain file that is known is not even opened."""
@@ -59,7 +59,7 @@ def survey(listing: Listing) -> list[Found | FramefeedError]:
     finally:
         if new:  # Also after Ctrl-C, so that the next try goes on from here.
             in_use = {stamp_of(each.identity): each.facts for each in found if each}
-            save_catalogue(path, in_use | new.copy())
+            save_catalogue(key, in_use | new.copy())
     return [next(others) if each is None else each for each in found]
 
 

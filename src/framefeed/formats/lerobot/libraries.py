@@ -24,10 +24,9 @@ from framefeed.executor import Scope, ThreadPool, call
 from framefeed.formats.lerobot.files import bad_metadata
 from framefeed.formats.lerobot.row_file import RowFile
 from framefeed.storage.cloud_config import SERVICES, store_config
-from framefeed.storage.joining import announce
 from framefeed.storage.options import RemoteOptions
+from framefeed.storage.prefetch import announce
 from framefeed.storage.remote import WAITING_THREADS, RemoteFile
-from framefeed.storage.route import refusal
 from framefeed.storage.source import Buffer, Source, changed_error
 from framefeed.storage.urls import scheme_of
 
@@ -88,7 +87,10 @@ def plain_settings(url: str, options: RemoteOptions) -> dict[str, str]:
     """A bucket's `storage_options` as text, under obstore's names."""
     service = SERVICES[scheme_of(url) or ""]
     config = store_config(service, options.service)
-    config = _s3_settings(url, config) if service == "S3" else config
+    if service == "S3":
+        from framefeed.storage.aws import AwsSettings
+
+        config = AwsSettings(urlsplit(url).netloc, config).library_config()
     config |= config.pop("client_options", {})
     if code := [key for key, value in config.items() if callable(value)]:
         raise BadValueError(
@@ -100,28 +102,6 @@ def plain_settings(url: str, options: RemoteOptions) -> dict[str, str]:
         for key, value in config.items()
         if value is not None
     }
-
-
-def _s3_settings(url: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The libraries find and renew the machine's credentials. Any others are asked for their keys now."""
-    from framefeed.storage.aws import AwsSettings
-
-    aws = AwsSettings(urlsplit(url).netloc, given)
-    config = aws.store_config()
-    if endpoint := config.get("aws_endpoint_url_s3"):
-        config["endpoint"] = endpoint
-    elif config["region"] == "us-east-1":  # The default. With none, they ask Amazon where the bucket is.
-        del config["region"]
-    provider = config.pop("credential_provider", None)
-    if "profile" in given and (login := aws.login()):
-        if fault := login.renew():
-            raise refusal(url, fault, login.remedy)
-        provider = login
-    if provider:
-        keys = provider()
-        config |= {key: keys[key] for key in ("access_key_id", "secret_access_key")}
-        config["session_token"] = keys.get("token")
-    return config
 
 
 class TableRows(RowFile):

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.storage import kept
 from framefeed.storage.read_only import lies_in
 from framefeed.storage.source import Source
+from framefeed.storage.stored import IndexFormat
 from framefeed.storage.versions import FileVersion
 
 # Raise this when a record's layout changes, and when scanning or aligning the same files would give another
 # result.
-FOLDER = "recordings-v1"
+FORMAT = IndexFormat("recordings-v1")
 
 
 class Record(NamedTuple):
@@ -35,7 +35,7 @@ def key_of(source: Source) -> str | None:
 
 
 def load_record(kind: str, key: str | None) -> Record | None:
-    return kept.load(kept.kept_path(FOLDER, f"{kind}|{key}"), _parsed) if key else None
+    return FORMAT.load(f"{kind}|{key}", _parsed) if key else None
 
 
 def _parsed(header: Any, data: memoryview) -> Record:
@@ -49,7 +49,6 @@ def _parsed(header: Any, data: memoryview) -> Record:
 def save_record(
     kind: str, key: str | None, header: Mapping[str, Any], arrays: list[NDArray[Any]], recording: str
 ) -> None:
-    path = kept.kept_path(FOLDER, f"{kind}|{key}")
-    if key and not lies_in(path, recording):
+    if key and not lies_in(FORMAT.path(f"{kind}|{key}"), recording):
         shapes = [(each.dtype.str, each.shape) for each in arrays]
-        kept.save(path, {**header, "arrays": shapes}, (each.tobytes() for each in arrays))
+        FORMAT.save(f"{kind}|{key}", {**header, "arrays": shapes}, (each.tobytes() for each in arrays))
