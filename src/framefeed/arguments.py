@@ -4,6 +4,7 @@ import difflib
 import operator
 import os
 from collections.abc import Collection, Iterable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from framefeed.errors import BadIndexError, BadTypeError, BadValueError
 
 IntArray = NDArray[np.int64]
+MAX_FPS = 1e6
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
@@ -39,6 +41,12 @@ def seconds(name: str, value: Any) -> float:
     ):
         raise BadValueError(f"{name} must be a number of seconds from 0, not {value!r}.")
     return float(min(value, 9e9))
+
+
+def checked_fps(fps: Any) -> float:
+    if isinstance(fps, bool) or not isinstance(fps, Real) or not 1 / MAX_FPS <= float(fps) <= MAX_FPS:
+        raise BadValueError(f"fps must be a number from {1 / MAX_FPS:f} to {MAX_FPS:.0f}, not {fps!r}.")
+    return float(fps)
 
 
 def of_kind(name: str, value: Any, kind: Any, description: str) -> None:

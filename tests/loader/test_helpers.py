@@ -256,7 +256,7 @@ def test_parallelism_bounds_all_helpers_together(painted, threads):
 
 
 def test_helpers_are_counted_by_picture_size_and_memory(data, painted, monkeypatch):
-    small, usual = read(painted).batch_driver().samples, read(data / "lerobot/g1_v30")._sample_spec
+    small, usual = read(painted).batch_driver().samples, read(data / "lerobot/g1_v30").batch_driver().samples
     assert [crew.helpers_wanted(usual, threads) for threads in (1, 8, 9, 64)] == [1, 1, 2, 8]
     assert [crew.helpers_wanted(small, threads) for threads in (1, 8, 64)] == [1, 8, 32]
     monkeypatch.setattr(small.source, "resident_bytes", 1 << 30)

@@ -93,6 +93,13 @@ def read_samples(data: Buffer, *, roughly: bool = False) -> NDArray[Any]:
     return pixels.reshape(*pixels.shape[:2], -1)
 
 
+def image_shape(data: Buffer) -> tuple[int, int, int] | None:
+    """From a file's header, if it has one: 1 for depth or else 3, and then the height and the width."""
+    with suppress(CodecError), _opened(io.BytesIO(data)) as image:
+        return 1 if image.mode.startswith(("I", "F")) else 3, image.height, image.width
+    return None
+
+
 def deep_channels(data: Buffer) -> int:
     """How many channels of more than 8 bits a file's header declares. Of several, Pillow keeps the top 8."""
     head = bytes(data[:26])

@@ -12,6 +12,7 @@ import numpy as np
 from framefeed.arguments import IntArray, checked_indices, of_kind, whole_number
 from framefeed.counters import Counters
 from framefeed.dataset.epoch import MAX_EPOCH, Epoch
+from framefeed.dataset.from_episodes import describe_episodes
 from framefeed.dataset.options import ImageTransforms, Options
 from framefeed.dataset.subclasses import Item, SelectionDriver, SubclassDriver, marking_getitem, running
 from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
@@ -77,6 +78,31 @@ class Dataset:
             key: steps[key].tolist() if key in steps else each for key, each in options.delta_steps.items()
         }
         self.set_image_transforms(options.image_transforms)
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Iterable[Mapping[str, Any]], fps: float | None = None, **options: Any
+    ) -> Self:
+        """A dataset of any videos, image files and arrays. Row n of an episode has frame n of each camera.
+
+        Files are opened on first use, but for the first episode's. Arrays are not copied where that can be
+        avoided, so do not change them afterwards.
+
+        Args:
+            episodes: A dict for each episode, all with the same keys. A camera is a video (a path, a URL or
+                a `ByteSpan`), a list of image files (those, or bytes), or an array of shape (frames, height,
+                width, 3) of uint8. Depth in millimetres is 16-bit image files, or (frames, height, width, 1)
+                of uint16. A camera's storage may differ by episode. Any other array of numbers is a column,
+                and may be mapped from a file. "task" is a sentence. A column and the task have a value for
+                each row, or one for the whole episode.
+            fps: Rows a second. The default is the rate of the first episode's first video, if it has one.
+            **options: The options of every `Dataset`.
+
+        Raises:
+            ValueError: Lengths or sizes disagree. The error names the episode and the key. For a video or
+                image files it comes when they are first read.
+        """
+        return cls(describe_episodes(episodes, fps, given := Options.of(options)), given)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

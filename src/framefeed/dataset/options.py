@@ -110,6 +110,11 @@ class Options:
         chosen_cameras(list(names.values()), list(available), source)
         return dict(names)
 
+    def sets_size(self, camera: str) -> bool:
+        """Whether this camera's pictures all come out at one size, whatever their stored sizes are."""
+        size = self.image_size.get(camera) if isinstance(self.image_size, Mapping) else self.image_size
+        return bool(size or (camera in self.adjustments and self.adjustments[camera].crop))
+
     def arrays_on(self, engine: Engine) -> ArrayType:
         if self.array_type == "torch":
             import_torch('array_type="torch"', 'pass array_type="numpy"')

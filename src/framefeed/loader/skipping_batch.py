@@ -20,7 +20,10 @@ from framefeed.samples.samples import Samples
 
 def is_damage(error: Exception) -> TypeGuard[FramefeedError]:
     """Whether an error of reading is the data's own. A server that is down, or a changed file, is not."""
-    return isinstance(error, BadValueError | MissingFileError) and error.kind != "changed"
+    return isinstance(error, BadValueError | MissingFileError) and error.kind not in (
+        "changed",
+        "mixed_sizes",
+    )
 
 
 class _Nowhere(OutputBuffer):

@@ -75,6 +75,22 @@ class FileStream(TimedStream):
     def __len__(self) -> int:
         return len(self.times_ns)
 
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        """The height and width of its first pictures, as they are displayed."""
+        height, width = self.index.configs[0].height, self.index.configs[0].width
+        return (width, height) if self.orientation.transpose else (height, width)
+
+    @property
+    def mean_fps(self) -> float:
+        """It is 0 if there is no telling."""
+        steps, span_s = len(self) - 1, int(self.times_ns[-1] - self.times_ns[0]) / 1e9
+        if span_s <= 0:
+            return 0
+        whole = max(1, round(fps := steps / span_s))
+        # Some containers round their times to milliseconds.
+        return whole if abs(steps / whole - span_s) <= 0.001 else float(f"{fps:.4g}")
+
     def locate(self, frame_ids: IntArray) -> Places:
         packets = self.index.packet_of_frame[frame_ids]
         return packets, self.index.start_of_packet[packets]

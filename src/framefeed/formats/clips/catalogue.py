@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from framefeed.arguments import IntArray
 from framefeed.storage.stored import IndexFormat
 from framefeed.video.stream import FileStream
 
@@ -33,20 +32,10 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, stream: FileStream) -> Self:
-        index = stream.index
-        size = index.configs[0].height, index.configs[0].width
-        height, width = size[::-1] if index.orientation.transpose else size
-        signature = zlib.crc32(np.asarray(index.sizes, "<i4").tobytes(), stream.source.size & 0xFFFFFFFF)
-        return cls(len(stream), height, width, signature, _mean_fps(stream.times_ns))
-
-
-def _mean_fps(times_ns: IntArray) -> float:
-    steps, span_s = len(times_ns) - 1, int(times_ns[-1] - times_ns[0]) / 1e9
-    if span_s <= 0:
-        return 0
-    whole = max(1, round(fps := steps / span_s))
-    # Some containers round their times to milliseconds.
-    return whole if abs(steps / whole - span_s) <= 0.001 else float(f"{fps:.4g}")
+        signature = zlib.crc32(
+            np.asarray(stream.index.sizes, "<i4").tobytes(), stream.source.size & 0xFFFFFFFF
+        )
+        return cls(len(stream), *stream.upright_size, signature, stream.mean_fps)
 
 
 def stamp_of(identity: str) -> bytes:

@@ -2,29 +2,21 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray, seconds
+from framefeed.arguments import IntArray, checked_fps, seconds
 from framefeed.codecs.stream import nearest
 from framefeed.errors import BadValueError
 
-MAX_FPS = 1e6
 # A last frame that was logged this much before its tick still has one.
 _LAST_TICK_SLACK_NS = 1_000_000
 # Messages enough for a burst of late ones to catch up.
 _WINDOW = 8
 _BURST = 64
 _PERIOD_SAMPLES = 1024
-
-
-def checked_fps(fps: Any) -> float:
-    if isinstance(fps, bool) or not isinstance(fps, Real) or not 1 / MAX_FPS <= float(fps) <= MAX_FPS:
-        raise BadValueError(f"fps must be a number from {1 / MAX_FPS:f} to {MAX_FPS:.0f}, not {fps!r}.")
-    return float(fps)
 
 
 def _by_time(times_ns: IntArray) -> tuple[IntArray, Callable[[IntArray], IntArray]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from framefeed.arguments import one_of, seconds
+from framefeed.arguments import checked_fps, one_of, seconds
 from framefeed.cache.frames import Contents
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
@@ -15,7 +15,6 @@ from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
 from framefeed.executor import map_parallel
 from framefeed.formats.ros.align import Alignment, Gap, align
 from framefeed.formats.ros.bags import BagFiles, find_files
-from framefeed.formats.ros.clocks import checked_fps
 from framefeed.formats.ros.features import FieldPath, Latest, TextPath
 from framefeed.formats.ros.recording import Recording
 from framefeed.formats.ros.source import RecordingSource
