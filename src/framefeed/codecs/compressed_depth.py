@@ -5,8 +5,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.codecs.decoder import CodecError
-from framefeed.codecs.encodings import check_size
+from framefeed.codecs.decoder import CodecError, check_size
 from framefeed.codecs.images import MANY_PICTURES, read_samples
 from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer

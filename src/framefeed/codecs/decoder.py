@@ -18,6 +18,11 @@ class CodecError(Exception):
     """A decoder refused its input. The decode stage adds the source and the frame."""
 
 
+def check_size(width: int, height: int) -> None:
+    if min(width, height) < 1 or width * height > MAX_PIXELS:
+        raise CodecError(f"a {width}x{height} picture is empty or past the limit of {MAX_PIXELS} pixels")
+
+
 class Codec(ABC):
     """One decoder, used by one thread at a time."""
 

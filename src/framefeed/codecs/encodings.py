@@ -10,10 +10,10 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.codecs.decoder import CodecError
+from framefeed.codecs.decoder import CodecError, check_size
 from framefeed.codecs.stream import CodecConfig
 from framefeed.pixels.convert import reformat
-from framefeed.pixels.picture import MAX_PIXELS, Picture
+from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer
 
 RAW = "robot/raw"
@@ -73,11 +73,6 @@ def packed_size(encoding: str, width: int, height: int) -> tuple[int, int]:
 def raw_config(encoding: str, width: int, height: int, step: int, big_endian: bool) -> CodecConfig:
     layout = f"{'be' if big_endian else 'le'} {step} {encoding}"
     return CodecConfig(RAW, layout.encode(errors="replace"), width, height)
-
-
-def check_size(width: int, height: int) -> None:
-    if min(width, height) < 1 or width * height > MAX_PIXELS:
-        raise CodecError(f"a {width}x{height} picture is empty or past the limit of {MAX_PIXELS} pixels")
 
 
 def raw_picture(config: CodecConfig, data: Buffer) -> Picture:

@@ -1,8 +1,8 @@
-"""Whole image files. Pillow decodes them, as it does for lerobot: FFmpeg's JPEG pixels differ.
+"""Whole image files, as the pixels that Pillow gives, since lerobot uses it. FFmpeg's JPEG pixels differ.
 
-Pillow leaves the rest of a picture blank where a PNG's rows run out. So it does in any format, once some
-other library in the process has set `LOAD_TRUNCATED_IMAGES`. The corners of its output are therefore marked
-beforehand, and the decoder must paint over the marks.
+Faster libraries decode the usual kinds of JPEG and PNG. Pillow itself leaves the rest of a short picture
+blank once any library in the process has set its `LOAD_TRUNCATED_IMAGES`, so nothing here relies on its
+refusal. These libraries are imported when they are first used, since video needs none of them.
 """
 
 import io
@@ -15,21 +15,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.codecs import jpeg
-from framefeed.codecs.decoder import Codec, CodecError
+from framefeed.codecs import jpeg, png
+from framefeed.codecs.decoder import Codec, CodecError, check_size
 from framefeed.codecs.stream import CodecConfig
-from framefeed.pixels.picture import MAX_PIXELS, Picture
+from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer
 
 MANY_PICTURES = "the data holds more than one picture, and a frame is one message"
-_PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
-# By the bit depth and the colour type in the header.
-_PNG_DEEP_CHANNELS = {b"\x10\0": 1, b"\x10\4": 2, b"\x10\2": 3, b"\x10\6": 4}
 _TIFF_SAMPLE_BITS = 258
 # Pillow's modes whose channels are grey or RGB, and then perhaps alpha.
 _MODES = re.compile("1|LA?|RGB[AX]?|I(;16.*)?|F")
-_MARKS = (91, 166)
 _NOT_WHOLE = "it is not a whole PNG, JPEG, TIFF, WebP or BMP image"
+_STOPS_EARLY = f"{_NOT_WHOLE} (its data stops before its last rows)"
 
 
 class Still(NamedTuple):
@@ -58,14 +55,17 @@ class ImageCodec(Codec):
 def read_image(data: Buffer, *, roughly: bool = False) -> Still:
     """A file's first picture, or a `CodecError` if any of it is missing. `roughly` lets it be smaller."""
     data = bytes(data)
-    versions, end = jpeg.read_jpeg(data) if data.startswith(jpeg.MAGIC) else ([data], len(data))
-    roughly &= len(versions) == 1
-    still, is_marked = _decoded(versions[0], _MARKS[0], roughly)
-    # A corner may have the mark's colour by chance, but not that of both marks.
-    if is_marked or len(versions) > 1:
-        again, _ = _decoded(versions[-1], _MARKS[1], roughly)
-        if still.pixels.tobytes() != again.pixels.tobytes():
-            raise CodecError(f"{_NOT_WHOLE} (its data stops before its last rows)")
+    if data.startswith(jpeg.MAGIC):
+        pixels, versions, end = jpeg.read_jpeg(data, roughly)
+        if pixels is None:
+            pixels, mode = _jpeg_by_pillow(data, versions)
+        else:
+            mode = "RGB" if pixels.ndim == 3 else "L"
+    elif data.startswith(png.MAGIC):
+        pixels, mode, end = png.read_png(data)
+    else:
+        pixels, mode, end = None, "", 8 + _number(data, 4) if data.startswith(b"RIFF") else len(data)
+    still = _by_pillow(data) if pixels is None else Still(pixels, mode, False)
     return still._replace(has_more=True) if _has_another(data, end) else still
 
 
@@ -103,8 +103,8 @@ def image_shape(data: Buffer) -> tuple[int, int, int] | None:
 def deep_channels(data: Buffer) -> int:
     """How many channels of more than 8 bits a file's header declares. Of several, Pillow keeps the top 8."""
     head = bytes(data[:26])
-    if head.startswith(_PNG_MAGIC):
-        return _PNG_DEEP_CHANNELS.get(head[24:], 0)
+    if head.startswith(png.MAGIC):
+        return png.deep_channels(head)
     if head.startswith((b"II", b"MM")):
         with suppress(CodecError), _opened(io.BytesIO(data)) as image:
             return len(image.getbands()) if max(image.tag_v2.get(_TIFF_SAMPLE_BITS, [1])) > 8 else 0
@@ -113,12 +113,11 @@ def deep_channels(data: Buffer) -> int:
 
 @contextmanager
 def _opened(file: io.BytesIO) -> Iterator[Any]:
-    from PIL import Image, UnidentifiedImageError  # Late, since video needs no Pillow.
+    from PIL import Image, UnidentifiedImageError
 
     try:
         with Image.open(file, formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"]) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise CodecError(f"the image is larger than the limit of {MAX_PIXELS} pixels")
+            check_size(*image.size)
             yield image
     except UnidentifiedImageError:
         raise CodecError(_NOT_WHOLE) from None
@@ -129,38 +128,42 @@ def _opened(file: io.BytesIO) -> Iterator[Any]:
         raise CodecError(f"{_NOT_WHOLE} ({error})") from None
 
 
-def _decoded(data: bytes, mark: int, roughly: bool) -> tuple[Still, bool]:
-    """The picture, and whether a corner of it still looks like the mark."""
-    marked: list[tuple[Any, tuple[int, int], Any]] = []
+def _jpeg_by_pillow(data: bytes, versions: list[bytes]) -> tuple[NDArray[Any], str]:
+    """See Note [Short JPEGs]. Unlike `load`, `frombytes` always refuses data that runs out."""
+    from PIL import Image
+
+    with _opened(io.BytesIO(data)) as image:
+        first, *others = (
+            np.asarray(Image.frombytes(image.mode, image.size, each, "jpeg", image.tile[0][3]))
+            for each in versions
+        )
+        if not all(np.array_equal(first, other) for other in others):
+            raise CodecError(_STOPS_EARLY)
+        return first, image.mode
+
+
+def _by_pillow(data: bytes) -> Still:
     with _opened(file := io.BytesIO(data)) as image:
 
-        def prepare() -> None:
-            del image.load_prepare
-            image.load_prepare()
-            output, (width, height) = image.im, image.im.size
-            # BMP goes upwards, and the last pass of an interlaced PNG has every second row.
-            for place in {(width - 1, row) for row in (0, max(height - 2, 0), height - 1)}:
-                output.putpixel(place, mark)
-                marked.append((output, place, output.getpixel(place)))
+        def read(size: int) -> bytes:
+            if not (part := file.read(size)):
+                raise CodecError(_STOPS_EARLY)
+            return part
 
-        image.load_prepare = prepare
-        if roughly:
-            image.draft(None, (1, 1))
-        if data.startswith(jpeg.MAGIC):
-            image.load_read = file.read  # Pillow's own may add an end marker.
-        image.decodermaxblock = len(data)
+        # The other decoders refuse a short file by themselves.
+        if boxes := [tile[1] for tile in image.tile if tile[0] == "raw" and image.format != "WEBP"]:
+            if max(box[2:][::-1] for box in boxes) not in (image.size, image.size[::-1]):
+                raise CodecError(_STOPS_EARLY)
+            image.load_read = read
         image.load()
-        is_marked = any(output.getpixel(place) == colour for output, place, colour in marked)
-        end = {"PNG": file.tell(), "WEBP": 8 + _number(data, 4)}.get(image.format, len(data))
         follows = image.format == "BMP" and data.startswith(b"BM", _number(data, 2) or len(data))
-        has_more = follows or _has_another(data, end) or getattr(image, "is_animated", False)
         shown = image.convert("RGB") if image.mode == "P" else image
-        return Still(np.asarray(shown), shown.mode, has_more), is_marked
+        return Still(np.asarray(shown), shown.mode, follows or getattr(image, "is_animated", False))
 
 
 def _has_another(data: bytes, end: int) -> bool:
     """Whether a further file begins after the first one's end, and any padding."""
-    return end < len(data) and any(data.find(magic, end) >= 0 for magic in (jpeg.MAGIC, _PNG_MAGIC, b"WEBP"))
+    return end < len(data) and any(data.find(magic, end) >= 0 for magic in (jpeg.MAGIC, png.MAGIC, b"WEBP"))
 
 
 def _number(data: bytes, offset: int) -> int:

@@ -1,17 +1,23 @@
-"""Where a JPEG file's data ends, and what its markers show to be missing. The syntax is that of ITU-T T.81.
+"""JPEG files, whose syntax is that of ITU-T T.81.
 
 Note [Short JPEGs]
 libjpeg takes any marker for the end of a scan's data, and paints the blocks that are still due grey, with a
-warning that Pillow drops. USB cameras deliver such pictures, complete with an end marker. So the decoder gets
-a lone scan without that marker, and runs out of input if the scan is short. Several scans need the marker,
-so they are decoded twice, once with spare bytes before it: only a short scan reads those.
+warning. USB cameras deliver such pictures, complete with an end marker. simplejpeg's strict mode refuses
+them. It cannot see that whole scans are missing, or that zeros stand for lost bytes, so the markers are read
+for those. It also stops at harmless flaws, such as the spare bytes that many webcams write, and at unusual
+subsampling. Pillow decodes those files, to the same pixels, but it drops the warning. So Pillow gets a lone
+scan without its end marker, and runs out of input if the scan is short. Several scans need the marker, so
+they are decoded twice, once with spare bytes before it: only a short scan reads those.
 """
 
 import re
 import struct
 from typing import NamedTuple
 
-from framefeed.codecs.decoder import CodecError
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.codecs.decoder import CodecError, check_size
 
 MAGIC = b"\xff\xd8\xff"
 _END = b"\xff\xd9"
@@ -23,35 +29,60 @@ _READ_AHEAD = b"\xff\0" * 8
 _SPARE = bytes(range(1, 255, 3))
 _HOLE = bytes(64)
 _MAX_SEGMENTS = 4096
+_DAMAGE = re.compile("premature end|bad (Huffman|arithmetic) code|instead of RST", re.IGNORECASE)
+"""libjpeg's warnings that some blocks are wrong."""
+_COLOUR_SPACES = {"Gray": "gray", "YCbCr": "rgb", "RGB": "rgb"}
 
 
 class Jpeg(NamedTuple):
+    pixels: NDArray[np.uint8] | None
+    """None for a file that Pillow must decode."""
     versions: list[bytes]
-    """What to decode. The picture is whole if each of these is, and they agree. See Note [Short JPEGs]."""
+    """What Pillow decodes. The picture is whole if each of these is, and they agree."""
     end: int
+    """Where the file ends in the data."""
 
 
-def read_jpeg(data: bytes) -> Jpeg:
+def read_jpeg(data: bytes, roughly: bool) -> Jpeg:
+    """Raises `CodecError` if any of the picture is plainly missing. See Note [Short JPEGs]."""
     segments, end = _segments(data)
     kind, frame = next(((k, body) for k, body, _ in segments if k in (*_SEQUENTIAL, _PROGRESSIVE)), (0, b""))
     scans = [(body, stop) for k, body, stop in segments if k == _SCAN]
     if len(frame) < 9 or not scans or min(len(body) for body, _ in scans) < 6:
-        return Jpeg([data], end)  # Whether it can be used is for the decoder to say.
+        return Jpeg(_strictly(data, roughly), [data], end)  # Whether it can be used is for a decoder to say.
     if not _covers(frame, [body for body, _ in scans], kind == _PROGRESSIVE):
         raise CodecError("its JPEG data stops before the last scan")
+    scan = scans[-1][1]
     if kind == _PROGRESSIVE or len(scans) > 1:
-        head = data[: scans[-1][1].stop]
-        return Jpeg([data, head + _SPARE + _END], end)
-    scan = scans[0][1]
+        return Jpeg(_strictly(data, roughly), [data, data[: scan.stop] + _SPARE + _END], end)
+    # Where zeros stand for lost bytes, the data ends. A whole scan has ended before any such padding, though
+    # its own last bytes may be zeros too.
+    hole = data.find(_HOLE, scan.start, scan.stop)
+    is_cut = hole >= 0 and not _zeros_are_flat([body for k, body, _ in segments if k == _TABLES])
+    head = data[: hole + 2] if is_cut else data[: scan.stop].rstrip(b"\xff")
+    if (pixels := _strictly(head + _END, roughly)) is not None:
+        return Jpeg(pixels, [], end)
     interval = next((int.from_bytes(body) for k, body, _ in reversed(segments) if k == _INTERVAL), 0)
     if interval and len(_RESTART.findall(data, scan.start, scan.stop)) < (_units(frame) - 1) // interval:
         raise CodecError("its JPEG data lacks some of its restart intervals")
-    # Where zeros stand for lost bytes, the data ends. A whole scan has ended before any such padding.
-    hole = data.find(_HOLE, scan.start, scan.stop)
-    if hole < 0 or _zeros_are_flat([body for k, body, _ in segments if k == _TABLES]):
-        return Jpeg([data[: scan.stop].rstrip(b"\xff") + _READ_AHEAD], end)
-    # The scan's own last bytes may be zeros too.
-    return Jpeg([data[: hole + 2] + _READ_AHEAD], end)
+    return Jpeg(None, [head + _READ_AHEAD], end)
+
+
+def _strictly(data: bytes, roughly: bool) -> NDArray[np.uint8] | None:
+    """The pixels, or None if libjpeg-turbo stops at something else than damage."""
+    import simplejpeg
+
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+        check_size(width, height)
+        pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
+            data, _COLOUR_SPACES[space], min_height=int(roughly), min_width=int(roughly)
+        )
+    except (ValueError, KeyError) as error:
+        if _DAMAGE.search(str(error)):
+            raise CodecError(f"it is not a whole JPEG image ({error})") from None
+        return None
+    return pixels[..., 0] if space == "Gray" else pixels
 
 
 def _segments(data: bytes) -> tuple[list[tuple[int, bytes, range]], int]:
