@@ -78,7 +78,7 @@ def test_no_modules_import_each_other_in_a_circle():
         & modules.keys()
         for module, path in modules.items()
     }
-    assert "framefeed.engine.read" in imports["framefeed.engine.engine"]
+    assert "framefeed.engine.plan" in imports["framefeed.engine.engine"]
     graphlib.TopologicalSorter(imports).prepare()
 
 

@@ -18,8 +18,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
+from framefeed import cgroups
+from framefeed.arguments import number_in_environment
 from framefeed.process import ProcessLocal
 
 T = TypeVar("T")
@@ -30,13 +33,15 @@ URGENT = 0
 next_priority = itertools.count(1).__next__
 """That of work ahead of its caller: behind all that was asked for earlier."""
 
+MIN_BUDGET_BYTES = 1 << 30
+BUDGET_BYTES_A_THREAD = 1 << 26
 POLL_S = 0.05
 _RETRY_S = 0.0005
 _EXIT_PATIENCE_S = 0.4
 
 
 class ThreadPool(NamedTuple):
-    """At most `width` threads, shared by all jobs that name it. A job must not wait for its own lane."""
+    """At most `width` threads, shared by all jobs that name it. A job must not wait for its own pool."""
 
     purpose: str
     width: int
@@ -114,7 +119,7 @@ class Scope:
 
 
 class Job(Scope, Generic[R]):
-    """`function` of each item, on a lane's threads, until one call fails. Lower priorities go first.
+    """`function` of each item, on a pool's threads, until one call fails. Lower priorities go first.
 
     `future` gets a result once all are done, or the first error once none is running. With `after`, it
     begins only when that job has ended, however it did.
@@ -122,7 +127,7 @@ class Job(Scope, Generic[R]):
 
     def __init__(
         self,
-        lane: ThreadPool,
+        pool: ThreadPool,
         function: Callable[[T], R],
         items: Iterable[T],
         priority: int = URGENT,
@@ -137,10 +142,10 @@ class Job(Scope, Generic[R]):
         self._error: BaseException | None = None
         executor = self._executor
         if after is None:
-            executor.submit(lane, priority, self)
+            executor.submit(pool, priority, self)
         else:
             # Handed on one by one, a long chain of cancelled jobs needs no deep stack.
-            after.future.add_done_callback(lambda _: executor.enqueue(lane, priority, self))
+            after.future.add_done_callback(lambda _: executor.enqueue(pool, priority, self))
 
     def cancel(self) -> None:
         super().cancel()
@@ -188,7 +193,7 @@ class Job(Scope, Generic[R]):
 
 
 class _Threads:
-    """A lane's queue, and the threads that serve it. They start on demand."""
+    """A pool's queue, and the threads that serve it. They start on demand."""
 
     def __init__(self, lock: threading.Lock) -> None:
         self.queue: list[_Entry] = []
@@ -204,29 +209,29 @@ class _Executor:
         self.shares: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
         self.claims: set[int] = set()
         self.claims_descriptor: int | None = None
-        self._lanes: dict[ThreadPool, _Threads] = {}
+        self._pools: dict[ThreadPool, _Threads] = {}
         self._busy: list[Job[Any]] = []
         self._arrivals = itertools.count()
         self._is_exiting = False
 
-    def submit(self, lane: ThreadPool, priority: int, job: Job[Any]) -> None:
+    def submit(self, pool: ThreadPool, priority: int, job: Job[Any]) -> None:
         if job._items and not self._is_exiting:
-            self.enqueue(lane, priority, job)
+            self.enqueue(pool, priority, job)
         else:
             job._cancelled |= self._is_exiting
             job._finish()
 
-    def enqueue(self, lane: ThreadPool, priority: int, job: Job[Any]) -> None:
+    def enqueue(self, pool: ThreadPool, priority: int, job: Job[Any]) -> None:
         wanted = max(1, len(job._items))
         with self.lock:
-            threads = self._lanes.get(lane) or self._lanes.setdefault(lane, _Threads(self.lock))
+            threads = self._pools.get(pool) or self._pools.setdefault(pool, _Threads(self.lock))
             heapq.heappush(threads.queue, (priority, next(self._arrivals), job))
             woken = min(wanted, threads.idle)
             threads.idle -= woken
             threads.wake.notify(woken)
             # Daemons, since one that waits for a stalled server must not keep the process from exiting.
-            for _ in range(0 if self._is_exiting else min(wanted - woken, lane.width - threads.started)):
-                name = f"framefeed-{lane.purpose}"
+            for _ in range(0 if self._is_exiting else min(wanted - woken, pool.width - threads.started)):
+                name = f"framefeed-{pool.purpose}"
                 threading.Thread(target=self._serve, args=(threads,), name=name, daemon=True).start()
                 threads.started += 1
 
@@ -360,9 +365,9 @@ def run_here(steps: Iterable[Callable[[], None]]) -> None:
 
 
 def call(
-    lane: ThreadPool, function: Callable[[], R], priority: int = URGENT, after: Job[Any] | None = None
+    pool: ThreadPool, function: Callable[[], R], priority: int = URGENT, after: Job[Any] | None = None
 ) -> Job[R]:
-    return Job(lane, lambda _: function(), [None], priority, after)
+    return Job(pool, lambda _: function(), [None], priority, after)
 
 
 def map_parallel(purpose: str, width: int, function: Callable[[T], R], items: list[T]) -> list[R]:
@@ -401,3 +406,28 @@ def claimed(key: int) -> Iterator[None]:
         if descriptor is not None:
             fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, key)
         executor.claims.discard(key)
+
+
+@cache
+def _cgroup_cores() -> int:
+    return cgroups.cores() or sys.maxsize
+
+
+def torch_worker() -> Any:
+    """torch's account of the DataLoader worker that this process is, or None. It never imports torch."""
+    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return get_worker_info and get_worker_info()
+
+
+def default_parallelism() -> int:
+    """The cores this process may use, divided among local ranks and DataLoader workers."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    sharers = max(1, number_in_environment("LOCAL_WORLD_SIZE", 1))
+    if worker := torch_worker():
+        sharers *= worker.num_workers
+    return max(1, min(cores, _cgroup_cores()) // sharers)
+
+
+def budget_bytes(parallelism: int) -> int:
+    """For the pictures that a process and its helpers have decoded and not yet handed over."""
+    return max(MIN_BUDGET_BYTES, BUDGET_BYTES_A_THREAD * parallelism)

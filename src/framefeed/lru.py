@@ -52,8 +52,8 @@ class Lru(Generic[V]):
         if (value := self.peek(key)) is not None:
             return value
         with self._lock:
-            gate = self._loading.setdefault(key, CancellableLock())
-        with gate:
+            loading = self._loading.setdefault(key, CancellableLock())
+        with loading:
             try:
                 if (value := self.peek(key)) is None:
                     value = load()

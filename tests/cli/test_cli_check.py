@@ -113,7 +113,7 @@ def test_each_fault_is_found_without_decoding(run, root, name, monkeypatch):
     spoil, words, camera, safe = FAULTS[name]
     spoil(root)
     with monkeypatch.context() as patch:
-        patch.delattr("framefeed.engine.decode.Pass.pictures")
+        patch.delattr("framefeed.engine.decode.RunDecoder.pictures")
         done = run("check", root, "--json")
     assert (done.status, done.json["safe_episodes"]) == (1, safe)
     assert camera in [fault["camera"] for fault in done.json["faults"] if words in fault["message"]]

@@ -20,7 +20,7 @@ from framefeed.loader.helpers import pool as crew
 from framefeed.loader.helpers.description import Description
 from framefeed.storage import local, records
 from framefeed.storage.local import LocalFile
-from framefeed.video import shared_indexes
+from framefeed.video import indexes
 from support.datasets import code, edit_column, edit_json, make_dataset
 from support.loading import checked, eventually, read, run_script
 from support.media import painted_numbers, write_video
@@ -43,7 +43,7 @@ def root(painted, tmp_path):
 
 def forbid_parsing(monkeypatch):
     monkeypatch.setattr(ParquetFile, "read", None)
-    monkeypatch.setattr(shared_indexes, "open_claims", None)
+    monkeypatch.setattr(indexes, "open_index", None)
 
 
 def add_column(root, key, dtype, shape, values_of):
@@ -66,10 +66,10 @@ def test_what_helpers_have_read_serves_another_rank(tmp_path, monkeypatch, versi
     script = """
 from framefeed.storage import records
 from framefeed.formats.lerobot import files, table
-from framefeed.video import shared_indexes
+from framefeed.video import indexes
 records.MIN_SHARED_BYTES, table._FILE_BYTES, os.environ["FRAMEFEED_HELPERS"] = 0, 1 << 16, "0"
 dataset = read(root, delta_steps={"action": [0, 1]})
-files.ParquetFile.__init__ = shared_indexes.open_claims = None
+files.ParquetFile.__init__ = indexes.open_index = None
 (batch,) = dataset.to_dataloader(50)
 assert checked([batch]) == [list(range(50))] and (batch["action"][:, 0, 0] == -np.arange(50)).all()
 """

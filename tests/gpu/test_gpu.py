@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.pixels.buffers import BufferPool
 from framefeed.pixels.convert import PixelFormat, unit_floats
-from framefeed.pixels.output import ArrayOutput
+from framefeed.pixels.output import ArrayOutput, BufferPool
 from framefeed.pixels.picture import AV_MAJOR, UPRIGHT, Orientation
 from support.datasets import make_dataset
 from support.media import paint, painted_numbers, write_video

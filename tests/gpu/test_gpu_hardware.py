@@ -50,7 +50,7 @@ try:
 except ImportError:
     unavailable("torch is not installed")
 
-from framefeed.engine.read import Request  # noqa: E402
+from framefeed.engine.engine import Request  # noqa: E402
 from framefeed.gpu.backend import sessions_of  # noqa: E402
 from framefeed.gpu.nvdec import MAX_SESSIONS  # noqa: E402
 from framefeed.gpu.yuv import is_on_device, on_host  # noqa: E402

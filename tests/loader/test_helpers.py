@@ -35,7 +35,7 @@ def mapping_of(array):
 
 
 def test_the_trainer_decodes_nothing_and_copies_no_picture(large, monkeypatch):
-    monkeypatch.setattr("framefeed.engine.decode.Pass.pictures", None)
+    monkeypatch.setattr("framefeed.engine.decode.RunDecoder.pictures", None)
     monkeypatch.setattr("framefeed.samples.samples.Samples.gather", None)
     dataset = read(large)
     batches = list(dataset.to_dataloader(8))
@@ -265,8 +265,8 @@ def test_helpers_are_counted_by_picture_size_and_memory(data, painted, monkeypat
 
 def test_the_budget_bounds_how_far_a_pass_decodes_ahead(large, monkeypatch):
     gc.collect()
-    monkeypatch.setattr("framefeed.threads.MIN_BUDGET_BYTES", 7 * 192 * 256 * 3)
-    monkeypatch.setattr("framefeed.threads.BUDGET_BYTES_A_THREAD", 0)
+    monkeypatch.setattr("framefeed.executor.MIN_BUDGET_BYTES", 7 * 192 * 256 * 3)
+    monkeypatch.setattr("framefeed.executor.BUDGET_BYTES_A_THREAD", 0)
     dataset = read(large)
     with dataset.to_dataloader(2, prefetch_factor=15) as loader:
         batches = iter(loader)

@@ -14,9 +14,9 @@ import pytest
 
 import framefeed as ff
 from framefeed.engine import held
+from framefeed.executor import default_parallelism
 from framefeed.loader import reader as feed
 from framefeed.pixels.output import ArrayOutput
-from framefeed.threads import default_parallelism
 from support.datasets import code, make_dataset
 from support.loading import checked, halve, read
 from support.media import painted_numbers
@@ -169,7 +169,7 @@ def test_one_file_uses_all_threads_and_no_more(data, monkeypatch):
 
 def test_cores_are_divided_among_local_ranks(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
-    monkeypatch.setattr("framefeed.threads._cgroup_cores", lambda: 24)
+    monkeypatch.setattr("framefeed.executor._cgroup_cores", lambda: 24)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert default_parallelism() == 6
 

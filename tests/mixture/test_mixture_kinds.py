@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.codecs import pool as codec_pool
 from framefeed.codecs.stream import CodecConfig
+from framefeed.engine.decode import CodecPool
 from framefeed.errors import BadValueError
 from support.datasets import code, make_dataset
 from support.loading import read
@@ -107,7 +107,7 @@ def test_depth_is_mixed_in_one_unit_and_never_with_colour(painted, tmp_path, any
 def test_idle_decoders_of_many_kinds_are_kept_within_a_bound():
     def kept(side):
         pool, configs = (
-            codec_pool.CodecPool(1),
+            CodecPool(1),
             [CodecConfig("h264", b"", side, side + 2 * n) for n in range(20)],
         )
         codecs = [pool.take(config) for config in configs]

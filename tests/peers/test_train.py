@@ -107,7 +107,7 @@ def test_python_transforms_keep_lerobots_workers_and_their_draws(run, cameras, m
 def test_the_trainers_process_decodes_nothing_over_several_epochs(run, cameras, monkeypatch):
     arguments = ["--batch_size=16", "--steps=9", "--dataset.eval_split=0.3", "--eval_steps=4"]
     expected = run("lerobot", cameras, *arguments)
-    monkeypatch.setattr("framefeed.engine.decode.Pass.pictures", None)
+    monkeypatch.setattr("framefeed.engine.decode.RunDecoder.pictures", None)
     assert len(expected) > 9 and run("framefeed", cameras, *arguments, "--num_workers=2") == expected
 
 

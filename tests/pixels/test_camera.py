@@ -16,10 +16,9 @@ from framefeed.cache.frames import Contents, FrameCache
 from framefeed.codecs.encodings import raw_config
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Stream
 from framefeed.counters import Counters
-from framefeed.engine.engine import Engine
+from framefeed.engine.engine import Engine, Request, Stores
 from framefeed.engine.held import Held, Hold
-from framefeed.engine.read import Request, Stores
-from framefeed.engine.store import shelf_name
+from framefeed.engine.store import partition_key
 from framefeed.pixels.augmented import with_augment
 from framefeed.pixels.camera import with_camera
 from framefeed.pixels.convert import PixelFormat, unit_floats
@@ -157,6 +156,15 @@ def test_sizes_augments_and_stores_come_after_it(engine, kind, tmp_path):
             assert engine.counters.cache_hits == hits + 2
 
 
+def test_a_stored_frame_is_not_resized_again(engine):
+    """Rounding down leaves such a picture a pixel short of the frame, which a second fit would fill."""
+    stream = image_files(np.random.default_rng(0).integers(0, 256, (2, 108, 144, 3), np.uint8))
+    pixels = PixelFormat(size=(224, 224), letterbox="top_left")
+    plain = read(engine, stream, pixels)
+    assert plain[..., 222].any() and not plain[..., 223].any()
+    np.testing.assert_array_equal(read(engine, stream, pixels, held=True), plain)
+
+
 def test_alpha_and_grey_keep_their_places():
     pixels, _ = with_camera(PixelFormat(), CAMERAS[0], SIZE)
     rgba = np.random.default_rng(0).integers(0, 256, (2, *SIZE, 4), np.uint8)
@@ -167,11 +175,11 @@ def test_alpha_and_grey_keep_their_places():
 
 def test_only_a_change_counts_in_the_cache_key():
     stream, plain = source("png")
-    assert shelf_name(stream, plain) == f"{stream.identity}|rgb|None|False|True"
+    assert partition_key(stream, plain) == f"{stream.identity}|rgb|None|False|True"
     assert with_camera(plain, ff.Camera("top", channels="rgb"), SIZE) == (plain, SIZE)
     assert with_camera(plain, CAMERAS[0], SIZE, decoded_as="bgr") == (plain, SIZE)
     formats = [plain, *(with_camera(plain, each, SIZE)[0] for each in CAMERAS)]
-    assert len({shelf_name(stream, each) for each in formats}) == len(formats)
+    assert len({partition_key(stream, each) for each in formats}) == len(formats)
 
 
 @pytest.mark.parametrize("kind", ["video", "png"])

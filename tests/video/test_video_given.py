@@ -141,7 +141,7 @@ def test_a_file_object_is_touched_only_during_a_call(path):
         is_calling.set()
         assert painted_numbers(video.frames_at_indices([first, first + 1]).data) == [first, first + 1]
         is_calling.clear()
-        assert not video._forecast.get()._ahead
+        assert not video._reader.get()._ahead
     assert not strays and video.counters.packets_decoded <= FRAMES
 
 

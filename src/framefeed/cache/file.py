@@ -3,7 +3,7 @@
     header   64 bytes: magic "FFFRAMES", u64 version, u64 slots, u64 budget
     table    slots + 32 pairs of u64 key and u64 record offset. A key lies within 32 of key * slots / 2^64,
              before any empty slot. Key 0 is an empty slot, and key 1 one whose record was found damaged.
-    records  each a 16-byte shelf digest, u64 packet, six u32 of `Form`, 12 spare bytes and a u32 CRC-32;
+    records  a partition's 16-byte digest, u64 packet, six u32 of `FrameLayout`, 12 spare bytes, u32 CRC-32;
              the pixels; and 64 to 127 spare bytes, up to a multiple of 64
 
 A record whose packet is 2^62 is a note, with text for its pixels. See `notes.py`.
@@ -30,7 +30,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.cache.budget import Budget
 from framefeed.engine.store import Found
-from framefeed.pixels.compact import LAYOUTS, PADDING, Form, pack, unpack
+from framefeed.pixels.compact import KINDS, PADDING, FrameLayout, pack, unpack
 from framefeed.pixels.picture import Picture
 from framefeed.storage.mapping import map_file
 from framefeed.storage.shared_file import locked
@@ -91,8 +91,8 @@ def _slot(table: Any, slots: int, key: int) -> int | None:
     return free
 
 
-def _record_length(form: Form) -> int:
-    return _RECORD.size + form.nbytes + PADDING + -form.nbytes % 64
+def _record_length(layout: FrameLayout) -> int:
+    return _RECORD.size + layout.nbytes + PADDING + -layout.nbytes % 64
 
 
 class Record(NamedTuple):
@@ -150,29 +150,29 @@ class CacheFile:
         if self._durable and offset not in self._trusted and not self._check(offset):
             return None
         owner, number, *fields, _ = _RECORD.unpack_from(self._bytes.data, offset)
-        form, begin = Form(*fields), offset + _RECORD.size
-        end = begin + form.nbytes
+        layout, begin = FrameLayout(*fields), offset + _RECORD.size
+        end = begin + layout.nbytes
         if (owner, number) != (digest, packet):
             return None
-        return unpack(form, self._bytes[begin:end])
+        return unpack(layout, self._bytes[begin:end])
 
-    def _record_at(self, offset: int) -> tuple[Record, Form, bytes] | None:
-        """With its form and its header, if it lies within the file."""
+    def _record_at(self, offset: int) -> tuple[Record, FrameLayout, bytes] | None:
+        """With its layout and its header, if it lies within the file."""
         size = os.fstat(self._descriptor).st_size
         if not table_end(self.slots) <= offset < size - _RECORD.size:
             return None
         header = os.pread(self._descriptor, _RECORD.size, offset).ljust(_RECORD.size, b"\xff")
         digest, packet, *fields, _ = _RECORD.unpack(header)
-        form = Form(*fields)
-        if form.layout >= len(LAYOUTS) or offset + _record_length(form) > size:
+        layout = FrameLayout(*fields)
+        if layout.kind >= len(KINDS) or offset + _record_length(layout) > size:
             return None
-        return Record(offset, _record_length(form), digest, packet), form, header
+        return Record(offset, _record_length(layout), digest, packet), layout, header
 
     def _check(self, offset: int) -> bool:
         if (found := self._record_at(offset)) is None:
             return False
-        record, form, header = found
-        pixels = os.pread(self._descriptor, form.nbytes, offset + _RECORD.size)
+        record, layout, header = found
+        pixels = os.pread(self._descriptor, layout.nbytes, offset + _RECORD.size)
         if _checksum([header[:-4], pixels]) != _RECORD.unpack(header)[-1]:
             return False
         self._trust(offset, record.length)
@@ -187,10 +187,10 @@ class CacheFile:
 
     def append(self, digest: bytes, packet: int, picture: Picture) -> int | None:
         """Write a record and give its offset, or None if the budget is spent or the table has no slot."""
-        form, arrays = pack(picture)
-        header, length = _RECORD.pack(digest, packet, *form, 0), _record_length(form)
+        layout, arrays = pack(picture)
+        header, length = _RECORD.pack(digest, packet, *layout, 0), _record_length(layout)
         if self._durable:
-            header = _RECORD.pack(digest, packet, *form, _checksum([header[:-4], *arrays]))
+            header = _RECORD.pack(digest, packet, *layout, _checksum([header[:-4], *arrays]))
         with self._lock, locked(self._descriptor):
             size = os.fstat(self._descriptor).st_size
             offset = size + -size % 64
@@ -201,7 +201,7 @@ class CacheFile:
                 self.is_full, self.is_crowded_out = True, self._budget.is_crowded_out(size)
                 return None
             os.ftruncate(self._descriptor, offset + length)
-        _write(self._descriptor, [header, *arrays, bytes(length - len(header) - form.nbytes)], offset)
+        _write(self._descriptor, [header, *arrays, bytes(length - len(header) - layout.nbytes)], offset)
         if self._durable:
             self._trust(offset, length)
         return offset

@@ -28,7 +28,7 @@ from framefeed.cache.budget import SUFFIX, Budget, FolderBudget, MemoryBudget, s
 from framefeed.cache.file import CacheFile
 from framefeed.cache.folder import Files, Need, settle
 from framefeed.cache.notes import NOTES_FOR_EACH_FILE, Catalogue, Filing, Notes
-from framefeed.engine.store import Found, FrameStore, Shelf
+from framefeed.engine.store import Found, FrameStore, Partition
 from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.pixels.compact import shape_of
 from framefeed.pixels.picture import Picture
@@ -174,21 +174,21 @@ class FrameCache(FrameStore):
         self._opened = ProcessLocal(opener)
         self._opened.get()  # This process holds the memory, so that it outlasts each epoch's workers.
 
-    def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
+    def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
         if (opened := self._opened.get()) is None:
             return np.zeros(len(packets), bool), lambda _: None
-        filings = list(map(opened.catalogue.filing, shelves))
-        is_found, load = opened.file.find([each.digest for each in filings], shelf_of_packet, packets)
+        filings = list(map(opened.catalogue.filing, partitions))
+        is_found, load = opened.file.find([each.digest for each in filings], partition_of_packet, packets)
         if not all(map(_is_noted, filings)):
-            for number in np.unique(shelf_of_packet[is_found]).tolist():
+            for number in np.unique(partition_of_packet[is_found]).tolist():
                 if not filings[number].is_noted:  # An earlier release stored them.
                     opened.catalogue.note(filings[number])
                     opened.catalogue.count(filings[number], 0)
         return is_found, load
 
-    def shelf(self, name: str) -> Shelf | None:
+    def partition(self, name: str) -> Partition | None:
         opened = self._opened.get()
-        return None if opened is None or opened.file.is_full else _CacheShelf(opened, name)
+        return None if opened is None or opened.file.is_full else _CachePartition(opened, name)
 
 
 def _half_of_the_room(folder: Path | None) -> int:
@@ -213,7 +213,7 @@ def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
     return folder
 
 
-class _CacheShelf(Shelf):
+class _CachePartition(Partition):
     def __init__(self, opened: _Opened, name: str) -> None:
         self._opened, self._file = opened, opened.file
         self._filing: Filing = opened.catalogue.filing(name)

@@ -1,12 +1,12 @@
 """What a frame cache on disk knows of its frames' sources, so that it can tell a copy, and what is dead.
 
 Frames are filed under the identity that their file had when it was first seen. A later file with the very
-same bytes, which only a digest of them all shows, reads and adds to those shelves.
+same bytes, which only a digest of them all shows, reads and adds to those partitions.
 
 Notes are records among the frames. Version 1 has these, each a JSON list that begins with that identity:
 
     kind          by                        goes on with
-    shelf         a shelf's digest
+    shelf         a partition's digest
     filed under   a file's identity         the latter, since the note dies with it
     latest copy   the first identity        the identity of that copy
     hashed        the first identity
@@ -92,7 +92,7 @@ class _Origin:
 
 @dataclass(slots=True)
 class Filing:
-    """Where a shelf's frames lie."""
+    """Where a partition's frames lie."""
 
     digest: bytes
     origin: _Origin | None = None
@@ -100,10 +100,10 @@ class Filing:
 
 
 class Catalogue:
-    """Files shelves for one process. Thread-safe: threads may race, to the same end."""
+    """Files partitions for one process. Thread-safe: threads may race, to the same end."""
 
     def __init__(self, notes: Notes | None, digest: Callable[[str], bytes]) -> None:
-        """With no `notes`, a shelf is filed under its own name."""
+        """With no `notes`, a partition is filed under its own name."""
         self._notes, self._digest = notes, digest
         self._filings: dict[str, Filing] = {}
         self._origins: dict[str, _Origin] = {}
@@ -128,7 +128,7 @@ class Catalogue:
         return filing
 
     def may_add_to(self, filing: Filing) -> bool:
-        """A reader takes a new status for a chmod on samples alone. Shelves that copies share need proof."""
+        """A reader takes a new status for a chmod on samples alone. What copies share needs proof."""
         origin, notes = filing.origin, self._notes
         if not (notes and origin and origin.file) or origin.file.is_current:
             return True
@@ -138,11 +138,11 @@ class Catalogue:
         return bool(now and _first_identity(notes, origin.file._replace(version=now)) == origin.identity)
 
     def note(self, filing: Filing) -> None:
-        """Say whose frames the shelf has."""
+        """Say whose frames the partition has."""
         origin, notes = filing.origin, self._notes
         if filing.is_noted or not (notes and origin):
             return
-        # All of a file's shelves go together, since `Life` may take those that have no note for dead.
+        # All of a file's partitions go together, since `Life` may take those that have no note for dead.
         for each in origin.filings:
             notes.put("shelf", each.digest.hex(), origin.identity)
             each.is_noted = True
@@ -152,7 +152,7 @@ class Catalogue:
             notes.put("latest", remote[1], origin.identity)
 
     def count(self, filing: Filing, kept_bytes: int) -> None:
-        """The shelf has gained this much. Once that repays it, take the digest by which copies are known."""
+        """The partition has gained this much. Once that repays it, take the digest that finds copies."""
         origin, notes = filing.origin, self._notes
         if not (notes and origin):
             return

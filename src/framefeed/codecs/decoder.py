@@ -2,12 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import cast
+from collections.abc import Sequence
+from typing import Protocol, cast
 
 import av
 
 from framefeed.codecs.bitstream import NalInspector
-from framefeed.codecs.stream import CodecConfig
+from framefeed.codecs.stream import CodecConfig, Stream
 from framefeed.pixels.picture import MAX_PIXELS, Picture
 from framefeed.storage.source import Buffer
 
@@ -39,6 +40,18 @@ class Codec(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Forget all pictures, ready for a keyframe."""
+
+
+class CodecSource(Protocol):
+    """Where the decode stage gets its decoders. Thread-safe."""
+
+    def for_stream(self, stream: Stream) -> "CodecSource":
+        """The source to use for this stream's packets."""
+
+    def take(self, config: CodecConfig, packets: Sequence[Buffer] = ()) -> Codec:
+        """A decoder that is ready for `packets`, which start at a keyframe."""
+
+    def give_back(self, codec: Codec) -> None: ...
 
 
 class FfmpegCodec(Codec):

@@ -10,9 +10,9 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any
 
+from framefeed.executor import torch_worker
 from framefeed.process import ProcessLocal
 from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
-from framefeed.threads import torch_worker
 
 _SLOT_BYTES = 8
 MAX_EPOCH = (1 << 8 * _SLOT_BYTES) - 1

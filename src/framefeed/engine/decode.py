@@ -1,12 +1,14 @@
-"""Decode: packets to pictures, each matched to its packet by a tag. Knows nothing of files."""
+"""The decode stage: it turns packets into pictures, and matches each to its packet by a tag."""
 
+import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 
-from framefeed.codecs.decoder import Codec, CodecError, FfmpegCodec
-from framefeed.codecs.pool import CodecSource
-from framefeed.codecs.stream import CodecConfig, Packets
+from framefeed.codecs.decoder import Codec, CodecError, CodecSource, FfmpegCodec
+from framefeed.codecs.images import ImageCodec
+from framefeed.codecs.raw import robot_codec
+from framefeed.codecs.stream import CodecConfig, Packets, Stream
 from framefeed.counters import Counters
 from framefeed.executor import check_stop
 from framefeed.pixels.picture import Picture
@@ -14,6 +16,52 @@ from framefeed.storage.source import Buffer
 
 # H.264 and HEVC hold back at most 16 pictures, so this many more packets push any picture out.
 MAX_REORDER = 17
+
+
+# Bounds the memory of idle decoders, which keep their reference pictures' buffers.
+SPARE_IDLE_DECODERS = 4
+# A mixture goes round many kinds of stream, and a new decoder costs as much as a small keyframe. So more are
+# kept while their pictures have this many pixels in all. One of unknown or tiny size counts as these.
+IDLE_PIXELS = 1 << 24
+_UNKNOWN_PIXELS, _LEAST_PIXELS = 1 << 21, 1 << 16
+
+
+class CodecPool:
+    """Idle decoders. One in use is not in the pool, so it cannot be evicted. Thread-safe."""
+
+    def __init__(self, threads: int) -> None:
+        self._limit = 2 * threads + SPARE_IDLE_DECODERS
+        self._idle: list[Codec] = []
+        self._pixels = 0
+        self._lock = threading.Lock()
+
+    def for_stream(self, stream: Stream) -> "CodecPool":
+        return self
+
+    def take(self, config: CodecConfig, packets: Sequence[Buffer] = ()) -> Codec:
+        with self._lock:
+            for position in reversed(range(len(self._idle))):
+                if self._idle[position].config == config:
+                    self._pixels -= _pixels_of(config)
+                    return self._idle.pop(position)
+        return self._create(config)
+
+    def _create(self, config: CodecConfig) -> Codec:
+        if config.codec.startswith("robot/"):
+            return robot_codec(config)
+        return ImageCodec(config) if config.codec == "image" else FfmpegCodec(config)
+
+    def give_back(self, codec: Codec) -> None:
+        codec.reset()
+        with self._lock:
+            self._idle.append(codec)
+            self._pixels += _pixels_of(codec.config)
+            while len(self._idle) > self._limit and self._pixels > IDLE_PIXELS:
+                self._pixels -= _pixels_of(self._idle.pop(0).config)
+
+
+def _pixels_of(config: CodecConfig) -> int:
+    return max(_LEAST_PIXELS, config.width * config.height or _UNKNOWN_PIXELS)
 
 
 class DecodeError(Exception):
@@ -24,7 +72,7 @@ class DecodeError(Exception):
         self.packet, self.kind = packet, kind
 
 
-class Pass:
+class RunDecoder:
     """One decoder's way from a keyframe through the packets after it. Used by one thread at a time."""
 
     def __init__(self, pool: CodecSource, counters: Counters, first_packet: int) -> None:
@@ -177,18 +225,18 @@ class Cursor:
     """Where a reader of one stream stopped, so that reading on need not start again from the keyframe."""
 
     def __init__(self) -> None:
-        self._parked: deque[Pass] = deque(maxlen=1)
+        self._parked: deque[RunDecoder] = deque(maxlen=1)
 
-    def park(self, decode_pass: Pass) -> None:
+    def park(self, decoder: RunDecoder) -> None:
         self.clear()
-        self._parked.append(decode_pass)
+        self._parked.append(decoder)
 
     def clear(self) -> None:
         if parked := self.take():
             parked.close()
 
-    def take(self) -> Pass | None:
-        """The parked pass, for this thread alone."""
+    def take(self) -> RunDecoder | None:
+        """The parked decoder, for this thread alone."""
         try:
             return self._parked.pop()
         except IndexError:

@@ -1,29 +1,80 @@
-"""The engine as the fronts see it."""
+"""The engine, which takes requests for frames through the stages: plan, fetch, decode and convert.
+
+`Engine` is what readers call. It makes a `Read` of their requests, and the executor runs its steps.
+"""
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
-from framefeed.arguments import one_of, whole_number
-from framefeed.codecs.pool import CodecPool, CodecSource
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray, one_of, whole_number
+from framefeed.codecs.decoder import CodecSource
+from framefeed.codecs.stream import Packets, ReindexedError, Stream
 from framefeed.counters import Counters
-from framefeed.engine.read import NO_STORES, Read, Request, Step, Stores
-from framefeed.executor import URGENT, Job, ThreadPool
+from framefeed.engine.decode import MAX_REORDER, CodecPool, Cursor, DecodeError, RunDecoder
+from framefeed.engine.plan import Runs, group_edges, plan_runs, plan_targets
+from framefeed.engine.store import FrameStore, Load, Partition, partition_key
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.executor import URGENT, Job, ThreadPool, claimed, default_parallelism, giving_way, run_here
 from framefeed.gpu import open_backend
+from framefeed.pixels import kernel
 from framefeed.pixels.augmented import AugmentedOutput
-from framefeed.pixels.buffers import BufferPool, process_buffers
+from framefeed.pixels.compact import compact
 from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.draws import Draws
-from framefeed.pixels.output import ArrayOutput, OutputBuffer
+from framefeed.pixels.output import ArrayOutput, BufferPool, OutputBuffer, process_buffers
+from framefeed.pixels.picture import Picture
 from framefeed.process import ProcessLocal
-from framefeed.threads import default_parallelism
 
 if TYPE_CHECKING:
     from framefeed.gpu.device import Device
+    from framefeed.pixels._kernel import Job as KernelJob
 
 # Idle decoders belong to the process, so a thousand open videos hold no more than one.
 _codecs = ProcessLocal(lambda: CodecPool(default_parallelism()))
+KEPT_PER_STEP = 16
+# While a cache has room, a GOP this short is finished, since its keyframe is nearly all of its cost.
+SHORT_GOP = 4
+# An epoch will come back for the rest of any GOP, so it finishes all but the very longest.
+LONG_GOP = 1024
+
+Step = Callable[[], None]
+"""What one thread does in one go."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """These frames of one stream go to these slots of an output. Any order; duplicates are welcome."""
+
+    stream: Stream
+    frame_ids: IntArray
+    output: OutputBuffer
+    slots: IntArray
+    describe: Callable[[int], tuple[int, str]] | None = None
+    """A slot's episode and camera, for errors."""
+    cursor: Cursor | None = None
+    """Given when the caller reads in order: go on from it, and leave it where this read stops."""
+    cache: FrameStore | None = None
+
+
+@dataclass(frozen=True)
+class Stores:
+    """Where decoded frames may be found, besides a request's cache. A frame that is in neither is decoded."""
+
+    held: FrameStore | None = None
+    finish_gops: int = SHORT_GOP
+    """While the cache has room, GOPs of up to this many packets are decoded whole, and kept."""
+
+
+NO_STORES = Stores()
 
 
 class Engine:
@@ -71,10 +122,6 @@ class Engine:
     def codecs(self) -> CodecSource:
         return self._gpu.codecs(_codecs.get()) if self._gpu else _codecs.get()
 
-    def own_format(self, pixels: PixelFormat) -> PixelFormat:
-        """`pixels` as this engine makes them. Kept frames are filed under it."""
-        return self._gpu.own_format(pixels) if self._gpu else pixels
-
     def output(self, pixels: PixelFormat, block_len: int, draws: Draws | None = None) -> OutputBuffer:
         """Pictures can be put on it only if `draws` goes with any `augment` in `pixels`."""
         if self._gpu:
@@ -85,7 +132,7 @@ class Engine:
         return ArrayOutput(pixels, block_len, buffers)
 
     @property
-    def lane(self) -> ThreadPool:
+    def thread_pool(self) -> ThreadPool:
         return ThreadPool("decode", self.parallelism)
 
     def plan(
@@ -99,7 +146,239 @@ class Engine:
         return [step for read in reads for step in read.steps(with_kept=with_kept)]
 
     def start(self, steps: list[Step], priority: int = URGENT) -> Job[None]:
-        return Job(self.lane, operator.call, steps, priority)
+        return Job(self.thread_pool, operator.call, steps, priority)
 
     def read(self, requests: Sequence[Request], stores: Stores = NO_STORES) -> None:
         self.start(self.plan(requests, stores)).wait()
+
+
+class Read:
+    """The plan of some requests that have one cache or none, and the steps that carry it out."""
+
+    def __init__(
+        self, codecs: CodecSource, counters: Counters, requests: Sequence[Request], stores: Stores
+    ) -> None:
+        self._codecs, self._counters, self._requests, self._stores = codecs, counters, requests, stores
+        packets, starts = zip(*(request.stream.locate(request.frame_ids) for request in requests))
+        facts = starts, packets, [each.frame_ids for each in requests], [each.slots for each in requests]
+        self._targets = targets = plan_targets(
+            np.arange(len(requests)).repeat([len(each) for each in packets]),
+            *(np.concatenate(fact, dtype=np.int64) for fact in facts),
+        )
+        has_store = requests[0].cache or stores.held
+        self._keys = [partition_key(each.stream, each.output.pixels) for each in requests if has_store]
+        # Threads look at one value at a time, for which lists are quicker.
+        self._request_of, self._packet_of = targets.request.tolist(), targets.packet.tolist()
+        self._slot_edges, self._slots = targets.slot_edges.tolist(), targets.slots.tolist()
+
+    def steps(self, *, with_kept: bool = True) -> list[Step]:
+        """The longest first, so that threads finish together. This announces their reads to storage."""
+        targets, cache, kept = self._targets, self._requests[0].cache, list[Step]()
+        missing, self._with_kept = np.arange(len(targets.packet)), with_kept
+        for store in (self._stores.held, cache):
+            if store is not None and len(missing):
+                is_found, load = store.find(self._keys, targets.request[missing], targets.packet[missing])
+                for found in _in_steps(missing, is_found) if with_kept else ():
+                    kept.append(partial(self._deliver_kept, found, load, store is cache))
+                missing = missing[~is_found]
+        if cache is not None and len(missing):
+            missing = self._find_released(cache, missing, kept)
+        return self._decode_steps(missing, cache) + kept
+
+    def _find_released(self, cache: FrameStore, missing: IntArray, kept: list[Step]) -> IntArray:
+        """Add steps for the frames that an earlier release stored, and give the rest.
+
+        See Note [Verified indexes].
+        """
+        targets, requests = self._targets, self._requests
+        has_past = np.array([each.stream.released_identity is not None for each in requests])
+        asked = missing[has_past[targets.request[missing]]]
+        if not len(asked):
+            return missing
+        partitions = [partition_key(each.stream, each.output.pixels, released=True) for each in requests]
+        is_found, load = cache.find(partitions, targets.request[asked], targets.packet[asked])
+        if not is_found.any():
+            return missing
+        for found in _in_steps(asked, is_found) if self._with_kept else ():
+            vouchers: list[Callable[[], bool]] = []
+            for number, group in groupby((target for target, _ in found), self._request_of.__getitem__):
+                spans = [(int(targets.start[target]), self._packet_of[target] + 1) for target in group]
+                vouchers += requests[number].stream.vouch(spans)
+            kept.append(partial(self._deliver_released, found, load, vouchers))
+        return np.setdiff1d(missing, asked[is_found])
+
+    def _deliver_released(
+        self, found: list[tuple[int, int]], load: Load, vouchers: list[Callable[[], bool]]
+    ) -> None:
+        sound, again = [], []
+        for (target, place), vouch in zip(found, vouchers):
+            try:
+                sound.append((target, place if giving_way(vouch) else -1))
+            except ReindexedError:
+                again.append(target)
+            except FramefeedError as error:
+                raise self._named(error, target) from error.__cause__
+        self._deliver_kept(sound, lambda place: None if place < 0 else load(place), True)
+        self._read_again(again)
+
+    def _read_again(self, targets: list[int]) -> None:
+        """Here and now, from the streams that have taken the place of theirs."""
+        for number, group in groupby(targets, self._request_of.__getitem__):
+            places = [(t, place) for t in group for place in range(*self._slot_edges[t : t + 2])]
+            chosen, slots = np.array(places).T
+            request = replace(
+                self._requests[number],
+                stream=self._requests[number].stream.current(),
+                frame_ids=self._targets.frame_id[chosen],
+                slots=self._targets.slots[slots],
+                cursor=None,
+            )
+            read = Read(self._codecs, self._counters, [request], self._stores)
+            run_here(read.steps(with_kept=self._with_kept))
+
+    def _decode_steps(self, chosen: IntArray, cache: FrameStore | None) -> list[Step]:
+        if not len(chosen):
+            return []
+        runs = plan_runs(self._targets, chosen)
+        numbers, edges = chosen.tolist(), runs.edges.tolist()
+        steps: list[Step] = []
+        for begin, end in pairwise(group_edges(runs.request).tolist()):
+            number = int(runs.request[begin])
+            request = self._requests[number]
+            partition = cache.partition(self._keys[number]) if cache else None
+            firsts, stops = runs.first_packet[begin:end].tolist(), runs.stop_packet[begin:end].tolist()
+            wanted = [numbers[a:b] for a, b in pairwise(edges[begin : end + 1])]
+            if partition:
+                whole = self._stores.finish_gops
+                stops = [self._further(request, *run, whole=whole) for run in zip(wanted, stops)]
+            new_decoder = partial(RunDecoder, self._codecs.for_stream(request.stream), self._counters)
+            decoders, stays_open = list(map(new_decoder, firsts)), [False] * len(firsts)
+            if request.cursor:
+                parked = request.cursor.take()
+                if parked and parked.can_give(firsts[0], [self._packet_of[target] for target in wanted[0]]):
+                    decoders[0] = parked
+                elif parked:
+                    parked.close()
+                stops[-1] = self._further(request, wanted[-1], stops[-1], more=MAX_REORDER)
+                stays_open[-1] = True
+                # A decoder that was parked further on has those packets already.
+                stops[0] = max(stops[0], decoders[0].stop_packet)
+            fetches = request.stream.fetch([(one.stop_packet, stop) for one, stop in zip(decoders, stops)])
+            for run in zip(firsts, stops, wanted, decoders, fetches, stays_open):
+                steps.append(partial(self._decode, request, partition, *run))
+        return [steps[run] for run in _longest_first(runs)]
+
+    def _further(
+        self, request: Request, wanted: list[int], stop: int, *, whole: int = 0, more: int = 0
+    ) -> int:
+        """Where a run stops that finishes a GOP of up to `whole` packets, or else goes `more` into it."""
+        gop = request.stream.gop(int(self._targets.frame_id[wanted].max()))
+        is_short = gop.stop_packet - gop.first_packet <= whole
+        return max(stop, gop.stop_packet if is_short else min(gop.stop_packet, stop + more))
+
+    def _decode(
+        self,
+        request: Request,
+        partition: Partition | None,
+        first: int,
+        stop: int,
+        targets: list[int],
+        decoder: RunDecoder,
+        fetch: Callable[[], Packets],
+        stay_open: bool,
+    ) -> None:
+        wanted = {self._packet_of[target]: target for target in targets}
+        partition = partition if partition and partition.has_room() else None
+        # Batches in flight may need the same GOP. One decodes it, and the others then find it in the cache.
+        with claimed(partition.key(first)) if partition else nullcontext():
+            if partition:
+                is_known, load = partition.find(np.arange(first, stop))
+                known = set((first + is_known.nonzero()[0]).tolist())
+                if known.issuperset(wanted):
+                    return self._deliver_kept(
+                        [(t, packet - first) for packet, t in wanted.items()], load, True
+                    )
+            receipts, at_fault, is_stale = [], None, False
+            self._counters._count_decoding(1)
+            try:
+                decoder.add(giving_way(fetch), request.stream.leading_packets(first, stop))
+                for packet, picture in decoder.pictures(
+                    wanted, everything=bool(partition), stay_open=stay_open
+                ):
+                    at_fault = wanted.get(packet)
+                    if partition and packet not in known:
+                        picture = compact(picture, request.output.pixels, request.stream.orientation)
+                        receipts.append(partition.write(packet, picture))
+                    if at_fault is not None:
+                        kernel.render(self._begin_put(at_fault, picture))
+                    at_fault = None
+            except DecodeError as error:
+                target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))]
+                if error.kind == "cut_short" or not request.stream.blames_index(first):
+                    raise self._named(self._undecodable(target, error), target) from None
+                receipts, is_stale = [], True
+            except ReindexedError:
+                is_stale = True
+            except FramefeedError as error:
+                if at_fault is None:
+                    raise self._named(error, targets[0]) from error.__cause__
+                raise self._named(error.within(self._frame_name(at_fault)), at_fault) from None
+            finally:
+                self._counters._count_decoding(-1)
+            if partition:
+                partition.publish(receipts)
+        if is_stale:
+            self._read_again(targets)
+        elif stay_open and request.cursor:
+            request.cursor.park(decoder)
+
+    def _deliver_kept(self, found: Iterable[tuple[int, int]], load: Load, is_cache: bool) -> None:
+        """`found` has each target, and what to load for it."""
+        loaded = [(target, load(place)) for target, place in found]
+        damaged = [target for target, picture in loaded if picture is None]
+        self._counters._count_hits(is_cache * (len(loaded) - len(damaged)))
+        jobs = []
+        for target, picture in loaded:
+            try:
+                if picture is not None:
+                    jobs += self._begin_put(target, picture)
+            except FramefeedError as error:
+                raise self._named(error.within(self._frame_name(target)), target) from None
+        kernel.render(jobs)
+        if damaged:
+            run_here(self._decode_steps(np.array(damaged), None))
+
+    def _begin_put(self, target: int, picture: Picture) -> "list[KernelJob]":
+        request: Request = self._requests[self._request_of[target]]
+        slots = self._slots[self._slot_edges[target] : self._slot_edges[target + 1]]
+        return request.output.begin_put(picture, request.stream.orientation, slots)
+
+    def _undecodable(self, target: int, error: DecodeError) -> BadValueError:
+        mend = "Copy the file again" if error.kind == "cut_short" else "Replace the file with a sound one"
+        return BadValueError(
+            f"{self._frame_name(target)} cannot be decoded. At packet {error.packet}, {error}.",
+            kind=error.kind,
+            file=self._requests[self._request_of[target]].stream.file,
+            remedy=f"{mend}, or leave this part of it out.",
+        )
+
+    def _frame_name(self, target: int) -> str:
+        return (
+            f"{self._requests[self._request_of[target]].stream.name}, frame {self._targets.frame_id[target]}"
+        )
+
+    def _named(self, error: FramefeedError, target: int) -> FramefeedError:
+        describe = self._requests[self._request_of[target]].describe
+        return error.at(*describe(self._slots[self._slot_edges[target]])) if describe else error
+
+
+def _in_steps(targets: IntArray, is_found: NDArray[np.bool_]) -> list[list[tuple[int, int]]]:
+    """The targets that were found, each with its place among all, a step's worth at a time."""
+    places = is_found.nonzero()[0]
+    found = list(zip(targets[places].tolist(), places.tolist()))
+    return [found[begin : begin + KEPT_PER_STEP] for begin in range(0, len(found), KEPT_PER_STEP)]
+
+
+def _longest_first(runs: Runs) -> list[int]:
+    order: list[int] = (runs.first_packet - runs.stop_packet).argsort(kind="stable").tolist()
+    return order

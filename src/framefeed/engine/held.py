@@ -13,17 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import Request, Stores
-from framefeed.engine.store import Found, FrameStore, shelf_name
+from framefeed.engine.engine import Engine, Request, Stores
+from framefeed.engine.store import Found, FrameStore, partition_key
 from framefeed.errors import FramefeedError
-from framefeed.pixels.buffers import process_buffers
-from framefeed.pixels.compact import PADDING, Form, compact, pack, unpack
+from framefeed.pixels.compact import PADDING, FrameLayout, compact, pack, unpack
 from framefeed.pixels.convert import PixelFormat
-from framefeed.pixels.output import OutputBuffer
+from framefeed.pixels.output import OutputBuffer, process_buffers
 from framefeed.pixels.picture import Orientation, Picture
 
-Kept = dict[int, tuple[Form, NDArray[np.uint8]]]
+Kept = dict[int, tuple[FrameLayout, NDArray[np.uint8]]]
 """By packet index."""
 
 
@@ -35,9 +33,9 @@ class _KeepingOutput(OutputBuffer):
         self.kept: Kept = {}
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
-        form, arrays = pack(compact(picture, self.pixels, orientation))
-        memory = process_buffers.get().empty((form.nbytes + PADDING,), np.dtype(np.uint8))
-        self.kept[slots[0]] = form, np.concatenate(arrays, out=memory[:-PADDING])
+        layout, arrays = pack(compact(picture, self.pixels, orientation))
+        memory = process_buffers.get().empty((layout.nbytes + PADDING,), np.dtype(np.uint8))
+        self.kept[slots[0]] = layout, np.concatenate(arrays, out=memory[:-PADDING])
 
     def take(self, block: int) -> Any:
         return self.kept[block]
@@ -48,12 +46,12 @@ class Hold:
 
     def __init__(self, engine: Engine, requests: Sequence[Request], stores: Stores) -> None:
         self._engine = engine
-        self._canvases: dict[str, _KeepingOutput] = {}
+        self._outputs: dict[str, _KeepingOutput] = {}
         keeping = []
         for request in requests:
             pixels, packets = request.output.pixels, request.stream.locate(request.frame_ids)[0]
             output = _KeepingOutput(pixels)
-            output = self._canvases.setdefault(shelf_name(request.stream, pixels), output)
+            output = self._outputs.setdefault(partition_key(request.stream, pixels), output)
             keeping.append(replace(request, output=output, slots=packets.astype(np.int64)))
         self._steps = engine.plan([replace(each, describe=None) for each in keeping], stores, with_kept=False)
 
@@ -62,10 +60,10 @@ class Hold:
         return self
 
     def wait(self) -> dict[str, Kept]:
-        """By `shelf_name`. A run's pictures are sound only if all of it is, so a failure leaves none."""
+        """By `partition_key`. A run's pictures are sound only if all of it is, so a failure leaves none."""
         with suppress(FramefeedError):
             self._job.wait()
-            return {name: output.kept for name, output in self._canvases.items()}
+            return {name: output.kept for name, output in self._outputs.items()}
         return {}
 
 
@@ -75,10 +73,10 @@ class Held(FrameStore):
     def __init__(self, holds: Sequence[Hold]) -> None:
         self._holds = [hold.wait() for hold in holds]
 
-    def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
+    def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
         wanted, found = packets.tolist(), list[Any]()
-        edges = shelf_of_packet.searchsorted(np.arange(len(shelves) + 1)).tolist()
-        for name, begin, end in zip(shelves, edges, edges[1:]):
+        edges = partition_of_packet.searchsorted(np.arange(len(partitions) + 1)).tolist()
+        for name, begin, end in zip(partitions, edges, edges[1:]):
             mine, kept = set(wanted[begin:end]), Kept()
             for each in (hold[name] for hold in self._holds if name in hold):
                 kept.update(zip(common := mine.intersection(each), map(each.__getitem__, common)))

@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from framefeed.engine.decode import Cursor
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import Request
+from framefeed.engine.engine import Engine, Request
 from framefeed.executor import Job, Scope, call, run_here
 
 
@@ -58,7 +57,7 @@ class InOrder:
         )
         if self._last and not self._last.future.done():
             # Its plan depends on where that decoder stops.
-            self._last = call(engine.lane, partial(_read_here, engine, request), priority, self._last)
+            self._last = call(engine.thread_pool, partial(_read_here, engine, request), priority, self._last)
         else:
             self._last = engine.start(engine.plan([request]), priority)
         return self._last

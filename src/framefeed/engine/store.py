@@ -17,7 +17,7 @@ Load = Callable[[int], Picture | None]
 Found = tuple[NDArray[np.bool_], Load]
 
 
-class Shelf(ABC):
+class Partition(ABC):
     """Where a store takes the frames of one stream in one pixel format, by packet index. Thread-safe."""
 
     @abstractmethod
@@ -44,15 +44,15 @@ class FrameStore(ABC):
     """Thread-safe."""
 
     @abstractmethod
-    def find(self, shelves: Sequence[str], shelf_of_packet: IntArray, packets: IntArray) -> Found:
-        """Which of these packets' pictures are kept. They come shelf by shelf, each a `shelf_name`."""
+    def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
+        """Which of these packets' pictures are kept. They come in the order of their `partition_key`s."""
 
-    def shelf(self, name: str) -> Shelf | None:
+    def partition(self, name: str) -> Partition | None:
         """None if it takes no more frames."""
         return None
 
 
-def shelf_name(stream: Stream, wanted: PixelFormat, *, released: bool = False) -> str:
+def partition_key(stream: Stream, wanted: PixelFormat, *, released: bool = False) -> str:
     """All that the bytes of a compact picture depend on, besides its packet and the libraries."""
     identity = stream.released_identity if released else stream.identity
     rotate = wanted.rotate and (stream.released_rotate or not released)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from framefeed.codecs.decoder import Codec
-from framefeed.codecs.pool import CodecPool
+from framefeed.codecs.decoder import Codec, CodecSource
 from framefeed.codecs.stream import CodecConfig, Stream
 from framefeed.errors import BadValueError, UnavailableError
 from framefeed.gpu.colour import DeviceConverter
@@ -48,13 +47,11 @@ class Backend:
         """Threads beyond the sessions are of use only where they may decode on the CPU."""
         return min(cores, MAX_SESSIONS) if self.hardware_decode == "require" else cores
 
-    def own_format(self, pixels: PixelFormat) -> PixelFormat:
-        return replace(pixels, converter=DeviceConverter(self.device), shrink=None)
-
     def output(self, pixels: PixelFormat, block_len: int, draws: Draws | None = None) -> TensorOutput:
-        return TensorOutput(self.own_format(pixels), block_len, self.device, draws)
+        pixels = replace(pixels, converter=DeviceConverter(self.device), shrink=None)
+        return TensorOutput(pixels, block_len, self.device, draws)
 
-    def codecs(self, software: CodecPool) -> "Router":
+    def codecs(self, software: CodecSource) -> "Router":
         return Router(self, sessions_of(self.device), software)
 
 
@@ -64,7 +61,7 @@ class Router:
 
     backend: Backend
     sessions: Sessions
-    software: CodecPool
+    software: CodecSource
     stream_name: str = ""
 
     def for_stream(self, stream: Stream) -> "Router":

@@ -8,7 +8,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray, checked_indices
 from framefeed.dataset.dataset import Dataset
-from framefeed.engine.read import Request
+from framefeed.engine.engine import Request
 from framefeed.errors import BadValueError, counted, errors_at
 from framefeed.inspection.dataset_checks import check_camera, check_rows, check_stats
 from framefeed.inspection.inspector import CameraStreams, Inspector, ReadOptions, spread

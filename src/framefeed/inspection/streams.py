@@ -7,14 +7,13 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import Stream
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import Request
+from framefeed.engine.engine import Engine, Request
 from framefeed.errors import Advice, BadValueError, counted
 from framefeed.inspection.report import Checker, number_ranges
 from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.pixels.output import OutputBuffer
 from framefeed.pixels.picture import Orientation, Picture
-from framefeed.video.indexes import break_of
+from framefeed.video.indexes import cut_off_error
 from framefeed.video.stream import FileStream, TimedStream
 
 AnyStream = TypeVar("AnyStream", bound=Stream)
@@ -147,7 +146,7 @@ def wrong_tables(stream: Stream) -> BadValueError | None:
 def early_end(stream: Stream) -> BadValueError | None:
     """The fault of a video whose frames could not be listed to its end."""
     if isinstance(stream, FileStream) and stream.index.broken_at is not None:
-        return break_of(stream.name, stream.index)
+        return cut_off_error(stream.name, stream.index)
     return None
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from framefeed.errors import BadValueError, UnavailableError
-from framefeed.pixels.buffers import process_buffers
+from framefeed.pixels.output import process_buffers
 
 if TYPE_CHECKING:
     from framefeed.gpu.device import Device

@@ -11,9 +11,8 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import RENUMBERED
-from framefeed.engine.engine import Engine
+from framefeed.engine.engine import Engine, Request, Step, Stores
 from framefeed.engine.held import Held, Hold
-from framefeed.engine.read import Request, Step, Stores
 from framefeed.errors import BadValueError, FramefeedError, errors_at
 from framefeed.executor import URGENT, Job
 from framefeed.pixels.output import OutputBuffer

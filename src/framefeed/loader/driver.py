@@ -13,10 +13,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import NO_STORES
+from framefeed.engine.engine import NO_STORES, Engine
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.executor import URGENT, Scope
+from framefeed.executor import URGENT, Scope, budget_bytes
 from framefeed.loader.arrays import ArrayType, as_array_type, contiguous, empty_batch, split_rows
 from framefeed.loader.batch import Decoded, OutputSpec, Stage
 from framefeed.loader.skipping_batch import plan_batch
@@ -25,7 +24,6 @@ from framefeed.samples.population import Population
 from framefeed.samples.samples import Samples
 from framefeed.samples.source import Description
 from framefeed.storage.cloud_config import Credentials
-from framefeed.threads import budget_bytes
 
 Transform: TypeAlias = Callable[[Any], Any]
 

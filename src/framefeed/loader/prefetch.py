@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from framefeed.executor import Scope, call, result_of
+from framefeed.executor import Scope, budget_bytes, call, result_of
 from framefeed.loader.arrays import as_array_type, pinned
 from framefeed.loader.batch import Decoded, OutputSpec
 from framefeed.loader.blocks import Block, Pool
@@ -18,7 +18,6 @@ from framefeed.loader.helpers.helper import HelperEndedError
 from framefeed.loader.helpers.pool import crew, helpers_wanted
 from framefeed.loader.reader import WAITERS, BatchReader, Reader, Task
 from framefeed.samples.indices import BatchIndices
-from framefeed.threads import budget_bytes
 
 DEFAULT_PREFETCH = 2
 _REMOTE_BATCHES = 8

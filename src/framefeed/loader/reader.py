@@ -10,9 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from framefeed.arguments import IntArray
-from framefeed.engine.engine import Engine
+from framefeed.engine.engine import LONG_GOP, Engine, Stores
 from framefeed.engine.held import Held, Hold
-from framefeed.engine.read import LONG_GOP, Stores
 from framefeed.errors import FramefeedError
 from framefeed.executor import Job, Scope, ThreadPool, call, next_priority, result_of
 from framefeed.loader.batch import Batch, Decoded, OutputSpec, Stage

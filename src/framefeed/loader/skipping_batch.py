@@ -8,8 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from framefeed.codecs.stream import RENUMBERED
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import Request, Step, Stores
+from framefeed.engine.engine import Engine, Request, Step, Stores
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError
 from framefeed.loader.batch import Batch, Decoded, OutputSpec, Stage
 from framefeed.pixels.output import OutputBuffer

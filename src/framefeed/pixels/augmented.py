@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from framefeed.errors import BadValueError
 from framefeed.pixels import kernel
 from framefeed.pixels.augment import Augment, settings_of
-from framefeed.pixels.buffers import BufferPool
 from framefeed.pixels.compact import compact, shape_of
 from framefeed.pixels.convert import PixelFormat, Size, convert, fitted_size
 from framefeed.pixels.draws import Draws
-from framefeed.pixels.output import ArrayOutput, Rendering, upright
+from framefeed.pixels.output import ArrayOutput, BufferPool, Rendering, upright
 from framefeed.pixels.picture import UPRIGHT, Orientation, Picture
 
 if TYPE_CHECKING:

@@ -7,21 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.pixels import kernel
-from framefeed.pixels.convert import PixelFormat, convert, plane_view
+from framefeed.pixels.convert import ConvertedPlanes, PixelFormat, convert, plane_view
 from framefeed.pixels.picture import Orientation, Picture
 
 # FFmpeg converts these to RGB without regard to chroma siting, which a rebuilt frame would lose,
 # provided that the sides are even. PyAV 15 rebuilds a frame short unless its height is a multiple of 4.
-_YUV_LAYOUTS = ("yuv420p", "yuvj420p")
-LAYOUTS = (*_YUV_LAYOUTS, "uint8", "uint16", "int32", "float32")
+_YUV_KINDS = ("yuv420p", "yuvj420p")
+KINDS = (*_YUV_KINDS, "uint8", "uint16", "int32", "float32")
 # FFmpeg's vector code reads a little past the end of a plane.
 PADDING = 64
 
 
-class Form(NamedTuple):
-    """How a kept frame's bytes are laid out: as YUV planes, or as finished planes of one type."""
+class FrameLayout(NamedTuple):
+    """How a stored frame's bytes are laid out: as YUV planes, or as finished planes of one type."""
 
-    layout: int
+    kind: int
     channels: int
     height: int
     width: int
@@ -30,8 +30,8 @@ class Form(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        area, name = self.height * self.width, LAYOUTS[self.layout]
-        return area * 3 // 2 if name in _YUV_LAYOUTS else area * self.channels * np.dtype(name).itemsize
+        area, name = self.height * self.width, KINDS[self.kind]
+        return area * 3 // 2 if name in _YUV_KINDS else area * self.channels * np.dtype(name).itemsize
 
 
 def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> bool:
@@ -41,7 +41,7 @@ def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -
         and wanted.adjustment is None
         and wanted.size in (None, (picture.height, picture.width))
         and (wanted.size is None or not orientation.transpose)
-        and picture.format.name in _YUV_LAYOUTS
+        and picture.format.name in _YUV_KINDS
         and picture.height % 4 == picture.width % 2 == 0
         and not picture.interlaced_frame
     )
@@ -50,14 +50,14 @@ def keeps_yuv(picture: Picture, wanted: PixelFormat, orientation: Orientation) -
 def compact(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Picture:
     """The picture itself if its YUV is smaller than what `wanted` makes of it, or else the latter."""
     if wanted.converter:
-        return wanted.converter.compact(picture, wanted, orientation)
-    if not keeps_yuv(picture, wanted, orientation):
+        picture = wanted.converter.compact(picture, wanted, orientation)
+    elif not keeps_yuv(picture, wanted, orientation):
         planes = np.ascontiguousarray(convert(picture, wanted, orientation))
         picture = planes.astype(planes.dtype.newbyteorder("="), copy=False)
     is_due = wanted.shrink and not orientation.transpose and shape_of(picture) == (3, *wanted.shrink[0])
     if wanted.shrink and is_due and getattr(picture, "dtype", np.uint8) == np.uint8:
-        return kernel.shrunk(picture, wanted.shrink[1])
-    return picture
+        picture = kernel.shrunk(picture, wanted.shrink[1])
+    return picture.view(ConvertedPlanes) if isinstance(picture, np.ndarray) else picture
 
 
 def shape_of(picture: Picture) -> tuple[int, ...]:
@@ -65,21 +65,21 @@ def shape_of(picture: Picture) -> tuple[int, ...]:
     return picture.shape if isinstance(picture, np.ndarray) else (3, picture.height, picture.width)
 
 
-def pack(picture: Picture) -> tuple[Form, list[NDArray[Any]]]:
+def pack(picture: Picture) -> tuple[FrameLayout, list[NDArray[Any]]]:
     """A compact picture as flat arrays of bytes, which may share its memory."""
     if isinstance(picture, np.ndarray):
         planes = picture.astype(np.uint8) if picture.dtype == bool else picture
-        return Form(LAYOUTS.index(planes.dtype.name), *planes.shape), [planes.reshape(-1).view(np.uint8)]
-    layout = LAYOUTS.index(picture.format.name)
-    form = Form(layout, 3, picture.height, picture.width, picture.colorspace, picture.color_range)
-    return form, [plane_view(plane).ravel() for plane in picture.planes]
+        return FrameLayout(KINDS.index(planes.dtype.name), *planes.shape), [planes.reshape(-1).view(np.uint8)]
+    kind = KINDS.index(picture.format.name)
+    layout = FrameLayout(kind, 3, picture.height, picture.width, picture.colorspace, picture.color_range)
+    return layout, [plane_view(plane).ravel() for plane in picture.planes]
 
 
-def unpack(form: Form, data: NDArray[np.uint8]) -> Picture:
+def unpack(layout: FrameLayout, data: NDArray[np.uint8]) -> Picture:
     """A picture that borrows the packed bytes. `PADDING` more must be readable after them."""
-    name = LAYOUTS[form.layout]
-    if name not in _YUV_LAYOUTS:
-        return data.view(name).reshape(form.channels, form.height, form.width)
-    frame = av.VideoFrame.from_numpy_buffer(data.reshape(-1, form.width), name)
-    frame.colorspace, frame.color_range = form.colorspace, form.color_range
+    name = KINDS[layout.kind]
+    if name not in _YUV_KINDS:
+        return data.view(name, ConvertedPlanes).reshape(layout.channels, layout.height, layout.width)
+    frame = av.VideoFrame.from_numpy_buffer(data.reshape(-1, layout.width), name)
+    frame.colorspace, frame.color_range = layout.colorspace, layout.color_range
     return frame

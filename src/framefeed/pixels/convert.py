@@ -1,4 +1,8 @@
-"""Colour conversion and resizing of one picture, into planes."""
+"""Colour conversion and resizing of one picture, into planes.
+
+FFmpeg converts and resizes its own frames, and its packed RGB defines our pixels. Pillow resizes pictures
+that are arrays already, and depth takes the nearest sample.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -18,19 +22,24 @@ from framefeed.pixels.augment import Augment
 from framefeed.pixels.draws import whole_picture
 from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, UPRIGHT, Adjustment, Orientation, Picture
 from framefeed.pixels.picture import Size as Size
-from framefeed.pixels.swscale import ALIGNMENT, PlanarConverter
 
 Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
+_Shortcut: TypeAlias = Callable[[av.VideoFrame], Planes]
 
 TOP_LEFT = "top_left"
+_PLANAR_FORMATS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p", "gbrp")
 # Two conversions of a smaller picture could agree by luck.
 _FAIR_TRIAL_PIXELS = 4096
 # A large mixture has dozens.
 _KINDS_OF_PICTURE = 64
 
 
+class ConvertedPlanes(np.ndarray[Any, Any]):
+    """Planes that `convert` has made, kept for later. A second flip or resize would spoil them."""
+
+
 class Converter(Protocol):
-    """Converts in place of this module, to slightly other pixels, so kept frames must come from it too."""
+    """A GPU's conversion. Its pixels differ slightly, so its cached frames must come from it too."""
 
     @property
     def identity(self) -> str: ...
@@ -56,7 +65,7 @@ class PixelFormat:
     shrink: tuple[Size, Size] | None = None
     """Before they are augmented, pictures of the first size are brought down to the second."""
     adjustment: Adjustment | None = None
-    """A `Camera`'s changes. See Note [Adjusted once]."""
+    """A `Camera`'s channel order, flips and crop."""
 
     @property
     def before_augment(self) -> "PixelFormat":
@@ -118,41 +127,31 @@ def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> 
     return height, width
 
 
-def planar_converter(frame: av.VideoFrame) -> PlanarConverter | None:
-    """This thread's way from the frame to full-size 8-bit RGB in any contiguous array, if there is one."""
-    if frame.interlaced_frame:
-        return None
-    return _scalers.planar(frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range)
+def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
+    """A picture's planes in RGB order, adjusted and at `fitted_size`. They are not yet turned upright."""
+    if isinstance(picture, ConvertedPlanes):
+        return picture
+    if isinstance(picture, np.ndarray):
+        planes = _adjusted(picture, wanted, orientation)
+    else:
+        stored, adjustment = (picture.height, picture.width), wanted.adjustment
+        # FFmpeg is quickest if it resizes as it converts. A crop must come first, as must a flip of depth.
+        if adjustment is None or (wanted.content == "rgb" and not adjustment.crop):
+            planes = _frame_planes(picture, wanted, fitted_size(stored, wanted, orientation))
+            return _adjusted(planes, wanted, orientation)
+        planes = _adjusted(_frame_planes(picture, wanted, stored), wanted, orientation)
+    return _resize(planes, fitted_size(planes[0].shape, wanted, orientation), wanted)
 
 
-# Note [Adjusted once]
-# A cache gives planes back as they were stored, and a second flip or crop would spoil them. So planes are
-# adjusted as they come into being: by the read, if a decoder gives planes, and otherwise as an FFmpeg frame
-# is converted. They stay in the stored orientation until they are written to the output.
-def adjusted(planes: NDArray[Any], wanted: PixelFormat, orientation: Orientation) -> NDArray[Any]:
+def _adjusted(planes: Planes, wanted: PixelFormat, orientation: Orientation) -> Planes:
     """The planes with a `Camera`'s changes, if there are any."""
     if wanted.adjustment is None:
         return planes
-    spans, axes = wanted.adjustment.as_stored(planes.shape[1:], wanted.turn(orientation))
-    planes = np.flip(planes[:, *spans], axes)
-    if wanted.adjustment.swap_red_blue and len(planes) >= 3:
-        return planes[::-1] if len(planes) == 3 else planes[[2, 1, 0, 3]]
-    return planes
-
-
-def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
-    """A picture's planes at `fitted_size`, in RGB order. Finished planes pass through unchanged."""
-    if not isinstance(picture, np.ndarray):
-        stored = picture.height, picture.width
-        if wanted.adjustment is None:
-            return _frame_planes(picture, wanted, fitted_size(stored, wanted, orientation))
-        # Scaling as it converts is FFmpeg's quick way. A crop must come first, and so must a flip of depth.
-        may_scale = wanted.content == "rgb" and not wanted.adjustment.crop
-        size = fitted_size(stored, wanted, orientation) if may_scale else stored
-        picture = adjusted(np.asarray(_frame_planes(picture, wanted, size)), wanted, orientation)
-        if may_scale:
-            return picture
-    return _resize(picture, fitted_size(picture.shape[1:], wanted, orientation), wanted)
+    spans, axes = wanted.adjustment.as_stored(planes[0].shape, wanted.turn(orientation))
+    changed = [np.flip(plane[spans], axes) for plane in planes]
+    if wanted.adjustment.swap_red_blue and len(changed) >= 3:
+        changed[0], changed[2] = changed[2], changed[0]
+    return changed
 
 
 def _frame_planes(picture: av.VideoFrame, wanted: PixelFormat, size: Size) -> Planes:
@@ -167,13 +166,10 @@ def _frame_planes(picture: av.VideoFrame, wanted: PixelFormat, size: Size) -> Pl
     if wanted.content == "deep":
         # Not packed: FFmpeg's rgb48 is wrong at odd widths.
         return _planar_rgb(picture, "gbrp16le", size, np.uint16)
-    if size != stored:
+    # Planar output saves a transposition that costs three times the conversion.
+    if size != stored or (name in _PLANAR_FORMATS and _is_exact(_full_planar_rgb, picture)):
         return _planar_rgb(picture, "gbrp", size, np.uint8)
-    if (converter := planar_converter(picture)) is None:
-        return _packed_rgb(picture)
-    planes = np.empty(converter.shape, np.uint8)
-    converter.convert(picture, planes)
-    return planes
+    return _packed_rgb(picture)
 
 
 def plane_view(plane: av.video.plane.VideoPlane, dtype: type[np.generic] = np.uint8) -> NDArray[Any]:
@@ -190,48 +186,44 @@ def _packed_rgb(frame: av.VideoFrame) -> NDArray[Any]:
     return reformat(frame, "rgb24", (frame.height, frame.width)).to_ndarray().transpose(2, 0, 1)
 
 
-def _noise(name: str, size: Size, colorspace: int, color_range: int) -> av.VideoFrame:
-    noise = av.VideoFrame(size[1], size[0], name)
+def _full_planar_rgb(frame: av.VideoFrame) -> Planes:
+    return _planar_rgb(frame, "gbrp", (frame.height, frame.width), np.uint8)
+
+
+def _kernel_rgb(frame: av.VideoFrame) -> Planes:
+    size = frame.height, frame.width
+    planes, layout = np.zeros((3, *size), np.uint8), (*size, 0, 0, *size, False, False)
+    kernel.render([(kernel.planes_of(frame), whole_picture(size), 0, layout, planes, 0)])
+    return planes
+
+
+def kernel_is_exact(frame: av.VideoFrame) -> bool:
+    """Whether the kernel can make this frame's full-size RGB."""
+    fits = frame.format.name in kernel.YUV_FORMATS and max(frame.height, frame.width) <= kernel.MAX_SIDE
+    return fits and not kernel.why_missing and _is_exact(_kernel_rgb, frame)
+
+
+def _is_exact(shortcut: _Shortcut, frame: av.VideoFrame) -> bool:
+    """Whether a quicker conversion gives the very bytes of FFmpeg's packed RGB, for frames of this kind.
+
+    That depends on the format, the size, the processor and FFmpeg's version, so each kind is tried on noise.
+    """
+    kind = frame.format.name, frame.height, frame.width, frame.colorspace, frame.color_range
+    return not frame.interlaced_frame and _is_exact_on_noise(shortcut, *kind)
+
+
+@lru_cache(maxsize=512)
+def _is_exact_on_noise(
+    shortcut: _Shortcut, name: str, height: int, width: int, colorspace: int, color_range: int
+) -> bool:
+    if height * width < _FAIR_TRIAL_PIXELS:
+        return False
+    noise = av.VideoFrame(width, height, name)
     noise.colorspace, noise.color_range = colorspace, color_range
     random = np.random.default_rng(0)
     for plane in noise.planes:
         plane.update(random.bytes(plane.buffer_size))
-    return noise
-
-
-def kernel_is_exact(frame: av.VideoFrame) -> bool:
-    """Whether the kernel makes the very bytes of FFmpeg's full-size RGB, which defines our pixels."""
-    kind = frame.format.name, (frame.height, frame.width), frame.colorspace, frame.color_range
-    return not (kernel.why_missing or frame.interlaced_frame) and _kernel_is_exact(*kind)
-
-
-@lru_cache(maxsize=256)
-def _kernel_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
-    """It depends on the size, the processor and the version, so each kind of picture is tried on noise."""
-    if (
-        name not in kernel.YUV_FORMATS
-        or max(size) > kernel.MAX_SIDE
-        or size[0] * size[1] < _FAIR_TRIAL_PIXELS
-    ):
-        return False
-    noise, planes = _noise(name, size, colorspace, color_range), np.zeros((3, *size), np.uint8)
-    layout = (*size, 0, 0, *size, False, False)
-    kernel.render([(kernel.planes_of(noise), whole_picture(size), 0, layout, planes, 0)])
-    return np.array_equal(planes, _packed_rgb(noise))
-
-
-@lru_cache(maxsize=256)
-def _planar_is_exact(name: str, size: Size, colorspace: int, color_range: int) -> bool:
-    """Whether FFmpeg's planar RGB equals its packed RGB, which defines our pixels, for such pictures.
-
-    Planar output saves a transposition that costs three times the conversion. But FFmpeg takes another
-    route to it for some formats, sizes, processors and versions, so each kind is tried once, on noise.
-    """
-    if name.replace("yuvj", "yuv") not in ("yuv420p", "yuv422p", "yuv444p", "gbrp") or size[1] % ALIGNMENT:
-        return False
-    noise, planes = _noise(name, size, colorspace, color_range), np.zeros((3, *size), np.uint8)
-    PlanarConverter(name, size, colorspace, color_range).convert(noise, planes)
-    return np.array_equal(planes, _packed_rgb(noise))
+    return np.array_equal(shortcut(noise), _packed_rgb(noise))
 
 
 class _Scalers(threading.local):
@@ -239,14 +231,6 @@ class _Scalers(threading.local):
 
     def __init__(self) -> None:
         self.reformatter = lru_cache(maxsize=_KINDS_OF_PICTURE)(_new_reformatter)
-        self.planar = lru_cache(maxsize=_KINDS_OF_PICTURE)(_new_planar)
-
-
-def _new_planar(
-    name: str, height: int, width: int, colorspace: int, color_range: int
-) -> PlanarConverter | None:
-    kind = name, (height, width), colorspace, color_range
-    return PlanarConverter(*kind) if _planar_is_exact(*kind) else None
 
 
 def _new_reformatter(
@@ -281,13 +265,14 @@ def reformat(frame: av.VideoFrame, target: str, size: Size) -> av.VideoFrame:
     return reformatter.reformat(frame, **options)
 
 
-def _resize(planes: NDArray[Any], size: Size, wanted: PixelFormat) -> Planes:
-    if planes.shape[1:] == size:
+def _resize(planes: Planes, size: Size, wanted: PixelFormat) -> Planes:
+    stored = planes[0].shape
+    if stored == size:
         return planes
-    if planes.dtype == np.uint8 and wanted.content == "rgb":
+    if planes[0].dtype == np.uint8 and wanted.content == "rgb":
         from PIL import Image  # Late, since video needs no Pillow.
 
         return [np.asarray(Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR)) for p in planes]
     # Depth takes the nearest sample: a blend of near and far is a surface that does not exist.
-    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(planes.shape[1:], size))
-    return planes[:, rows[:, None], columns]
+    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(stored, size))
+    return [plane[rows[:, None], columns] for plane in planes]

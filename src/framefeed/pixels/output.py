@@ -1,7 +1,10 @@
-"""Deliver: convert each picture once, and write it to its places in the output."""
+"""The output of a read: its memory, and how each picture is converted once and written to its places."""
 
+import math
 import threading
+import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -12,23 +15,76 @@ from numpy.typing import NDArray
 
 from framefeed.errors import Advice, BadValueError
 from framefeed.pixels import kernel
-from framefeed.pixels.buffers import BufferPool
 from framefeed.pixels.convert import (
     PixelFormat,
     Planes,
     Size,
     convert,
     kernel_is_exact,
-    planar_converter,
     unit_floats,
 )
 from framefeed.pixels.draws import whole_picture
 from framefeed.pixels.picture import Orientation, Picture
+from framefeed.process import ProcessLocal
 
 if TYPE_CHECKING:
     from framefeed.pixels._kernel import Job, Layout
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+# The allocator recycles smaller blocks by itself.
+MIN_RECYCLED_BYTES = 1 << 17
+MAX_IDLE_BYTES = 1 << 28
+
+
+class BufferPool:
+    """Memory for outputs, which is used again once the caller has let go of it.
+
+    The first touch of fresh pages costs more than converting a frame into them. The pool keeps up to
+    `MAX_IDLE_BYTES` of released memory, or two blocks of each size if that is more. It is thread-safe
+    without a lock: a garbage collection may release a block in the middle of any call.
+    """
+
+    _MAX_SIZES = 8
+    _MIN_IDLE = 2
+
+    def __init__(self) -> None:
+        self._idle: dict[int, deque[NDArray[np.uint8]]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        size = math.prod(shape) * dtype.itemsize
+        if size < MIN_RECYCLED_BYTES:
+            return np.empty(shape, dtype)
+        idle = self._idle.get(size)
+        if idle is None:
+            if len(self._idle) >= self._MAX_SIZES:
+                self.clear()
+            idle = self._idle[size] = deque(maxlen=max(self._MIN_IDLE, MAX_IDLE_BYTES // size))
+        try:
+            block = idle.pop()
+        except IndexError:
+            block = self._allocate(size)
+        # The memoryview makes `lease`, not `block`, the base that every view and tensor keeps alive.
+        lease = np.frombuffer(block.data, dtype)
+        weakref.finalize(lease, self._release, block).atexit = False
+        return lease.reshape(shape)
+
+    def clear(self) -> None:
+        self._idle = {}
+
+    def _allocate(self, size: int) -> NDArray[np.uint8]:
+        return np.empty(size, np.uint8)
+
+    def _may_reuse(self, block: NDArray[np.uint8]) -> bool:
+        return True
+
+    def _release(self, block: NDArray[np.uint8]) -> None:
+        if (idle := self._idle.get(len(block))) is not None and self._may_reuse(block):
+            idle.append(block)
+
+
+process_buffers = ProcessLocal(BufferPool)
 
 
 class OutputBuffer(ABC):
@@ -116,18 +172,12 @@ class ArrayOutput(OutputBuffer):
     def begin_put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> "list[Job]":
         wanted = self.wanted
         turned = wanted.rotate and any(orientation)
-        first = None
-        if self._is_full_rgb and not turned and not isinstance(picture, np.ndarray):
-            if rendering := self._whole_rendering(picture):
-                # Converting again, from planes that are in the processor's cache, is quicker than a copy.
-                return self._jobs(picture, rendering, repeat(0), slots)
-            if not (wanted.size or wanted.to_float or wanted.channels_last) and (
-                direct := planar_converter(picture)
-            ):
-                direct.convert(picture, first := self._frame(slots[0], direct.shape, _UINT8))
-        if first is None:
-            planes = convert(picture, wanted, orientation)[:: -1 if wanted.bgr else 1]
-            first = self._write([upright(p, orientation) for p in planes] if turned else planes, slots[0])
+        is_plain = self._is_full_rgb and not turned
+        if is_plain and not isinstance(picture, np.ndarray) and (rendering := self._whole_rendering(picture)):
+            # Converting again, from planes that are in the processor's cache, is quicker than a copy.
+            return self._jobs(picture, rendering, repeat(0), slots)
+        planes = convert(picture, wanted, orientation)[:: -1 if wanted.bgr else 1]
+        first = self._write([upright(p, orientation) for p in planes] if turned else planes, slots[0])
         for slot in slots[1:]:
             self._frame(slot, first.shape, first.dtype)[...] = first
         return []

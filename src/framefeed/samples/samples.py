@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices
 from framefeed.cache.frames import FrameCache
-from framefeed.engine.read import Request
+from framefeed.engine.engine import Request
 from framefeed.engine.store import FrameStore
 from framefeed.pixels.draws import Draws
 from framefeed.pixels.output import OutputBuffer

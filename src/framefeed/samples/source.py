@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.cache.frames import Contents
 from framefeed.codecs.stream import Stream
-from framefeed.engine.engine import Engine
+from framefeed.engine.engine import Engine, Request
 from framefeed.engine.plan import group_edges
-from framefeed.engine.read import Request
 from framefeed.pixels.convert import PixelFormat
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata, Feature, column_feature

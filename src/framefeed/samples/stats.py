@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.counters import Counters
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import Request
+from framefeed.engine.engine import Engine, Request
 from framefeed.errors import BadValueError
 from framefeed.pixels.convert import unit_floats
 from framefeed.samples.camera import CameraSpec

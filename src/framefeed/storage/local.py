@@ -17,9 +17,9 @@ from typing import Any, TypeAlias
 
 from framefeed.counters import Counters
 from framefeed.errors import MissingFileError, StorageError
+from framefeed.executor import default_parallelism
 from framefeed.storage.source import Folder, Source, changed_error, removed_error
 from framefeed.storage.versions import USUAL_FOLDERS, FileVersion, Pin, Version, version_at, versions_under
-from framefeed.threads import default_parallelism
 
 # Opening takes no longer for a folder with more files than this. The others are judged by their times.
 MAX_LISTED = 1000

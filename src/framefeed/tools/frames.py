@@ -17,12 +17,11 @@ from PIL import Image
 
 from framefeed.arguments import checked_indices
 from framefeed.errors import BadValueError, FramefeedError, StorageError, counted, warn_of
-from framefeed.executor import map_parallel
+from framefeed.executor import default_parallelism, map_parallel
 from framefeed.formats.ros.clocks import sampled_frames
 from framefeed.inspection.inspector import Inspector
 from framefeed.inspection.report import Progress
 from framefeed.inspection.tracks import Pictures, Track, chunk_length
-from framefeed.threads import default_parallelism
 from framefeed.tools.output import encoded, refuse_existing, refuse_inside, write_file
 
 MANIFEST_VERSION = 1

@@ -12,8 +12,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.dataset.dataset import Dataset
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import Request
+from framefeed.engine.engine import Engine, Request
 from framefeed.errors import UnavailableError
 from framefeed.inspection.datasets import samples_of
 from framefeed.inspection.inspector import Inspector, StreamInspector

@@ -1,4 +1,4 @@
-"""From a file to an index: which container it is, and how far its tables are trusted."""
+"""Where a video file's index comes from: the cache folder, its container's tables, or all of its packets."""
 
 import re
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel, starts_with_box
 from framefeed.video.demux import index_demuxed
+from framefeed.video.index_file import UNCHECKED_FORMAT, load_index, save_index
 from framefeed.video.mp4 import read_mp4
 from framefeed.video.rebuild import rebuilt_index, scan_track
 from framefeed.video.track import COPY_AGAIN, ContainerError, build_index
 from framefeed.video.transport import find_cells
-from framefeed.video.verifier import HEAD_BYTES, is_plausible, starts_as_claimed
+from framefeed.video.verifier import HEAD_BYTES, IndexVerifier, is_plausible, odd_packets, starts_as_indexed
 
 _PROBE_BYTES = 1 << 20
 # What no stream of NAL units has, and so tells one from a container that holds one.
@@ -26,6 +27,52 @@ _PARAMETER_SETS = {
     "hevc": (b"\0\0\1\x42\x01", b"\0\0\1\x44\x01"),
     "h264": (b"\0\0\1[\x27\x47\x67]", b"\0\0\1[\x28\x48\x68]"),
 }
+
+
+# A smaller local file is read through again in less time than a helper takes to start.
+MIN_STORED_BYTES = 1 << 24
+
+
+def open_index(source: Source, stream_index: int | None) -> IndexVerifier:
+    """A remote file's index comes from the cache folder if it is there, and is put there if not."""
+    key = f"{source.identity}#{stream_index}"
+    is_stored, file = source.is_remote and source.is_versioned, ReadAhead(source)
+    if _keeps_rebuilt(source) and (index := load_index(key)):
+        return IndexVerifier(index)
+    if is_stored and (index := load_index(key, UNCHECKED_FORMAT)) and is_plausible(index):
+        if _starts_plainly(index) and not odd_packets(index):
+            return IndexVerifier(index, is_start_checked=False)
+        index = index if starts_right(TopLevel(source), index) else None
+    else:
+        index = index_from_tables(file if source.is_remote else source, stream_index)
+    if index is None:
+        return IndexVerifier(stored_verified_index(source, stream_index, file))
+    if is_stored:
+        save_index(key, index)
+    return IndexVerifier(index)
+
+
+def _keeps_rebuilt(source: Source) -> bool:
+    return source.is_versioned and (source.is_remote or source.size >= MIN_STORED_BYTES)
+
+
+def _starts_plainly(index: StreamIndex) -> bool:
+    """With a keyframe and then another picture, or in a codec that has nothing but keyframes."""
+    return index.configs[0].codec in ("mjpeg", "png") or not index.start_of_packet[:2].any()
+
+
+def stored_verified_index(
+    source: Source, stream_index: int | None, file: ReadAhead | None = None
+) -> StreamIndex:
+    """It takes a pass over the file, so other processes and later runs find it in the cache folder."""
+    key = f"{source.identity}#{stream_index}"
+    is_stored = _keeps_rebuilt(source)
+    index = load_index(key) if is_stored else None
+    if index is None or not index.is_verified:
+        index = verified_index(file or ReadAhead(source), stream_index)
+        if is_stored:
+            save_index(key, index)
+    return index
 
 
 @contextmanager
@@ -37,7 +84,7 @@ def _naming(source: Source) -> Iterator[None]:
         raise BadValueError(message, kind=error.kind, file=source.name, remedy=error.remedy) from None
 
 
-def claimed_index(source: Source, stream_index: int | None) -> StreamIndex | None:
+def index_from_tables(source: Source, stream_index: int | None) -> StreamIndex | None:
     """An MP4's index from its tables alone. None if it has no such tables, or they are plainly wrong."""
     file = TopLevel(source)
     # This takes in the head of the first packet too, where the media come first.
@@ -60,7 +107,7 @@ def starts_right(file: TopLevel, index: StreamIndex) -> bool:
     def read_head(packet: int, length: int) -> Buffer:
         return file.read(int(index.offsets[packet]), min(length, int(index.sizes[packet])))
 
-    return starts_as_claimed(index, read_head)
+    return starts_as_indexed(index, read_head)
 
 
 def verified_index(source: ReadAhead, stream_index: int | None) -> StreamIndex:

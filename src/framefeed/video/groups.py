@@ -10,11 +10,10 @@ import numpy as np
 
 from framefeed.arguments import checked_indices, whole_number
 from framefeed.counters import Counters
-from framefeed.engine.engine import Engine
-from framefeed.engine.read import Request
+from framefeed.engine.engine import Engine, Request
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.executor import map_parallel
-from framefeed.pixels.buffers import process_buffers
+from framefeed.pixels.output import process_buffers
 from framefeed.storage.formats import open_file
 from framefeed.storage.source import Access, Location
 from framefeed.video.bundle import BundleStream, pack_bundle

@@ -15,10 +15,9 @@ from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel
-from framefeed.video.containers import starts_right
-from framefeed.video.indexing import stored_verified_index
+from framefeed.video.containers import starts_right, stored_verified_index
 from framefeed.video.transport import stream_bytes
-from framefeed.video.verifier import HEAD_BYTES, FalseClaimError, IndexVerifier
+from framefeed.video.verifier import HEAD_BYTES, IndexMismatchError, IndexVerifier
 
 T = TypeVar("T")
 
@@ -45,10 +44,10 @@ class TimedStream(Stream):
 class FileStream(TimedStream):
     """Its index never changes, and it pickles with it. See Note [Verified indexes]."""
 
-    def __init__(self, source: Source, claims: IndexVerifier, stream_index: int | None = None) -> None:
+    def __init__(self, source: Source, verifier: IndexVerifier, stream_index: int | None = None) -> None:
         self.source = source
-        self.index = index = claims.index
-        self._claims = claims
+        self.index = index = verifier.index
+        self._verifier = verifier
         self._stream_index = stream_index
         self.name = source.name
         identity = f"{source.identity}#{stream_index}"
@@ -59,17 +58,17 @@ class FileStream(TimedStream):
         self.times_ns = index.times_ns
 
     def current(self) -> "FileStream":
-        successor = self._claims.successor
+        successor = self._verifier.successor
         return FileStream(self.source, successor, self._stream_index) if successor else self
 
     def verified(self) -> "FileStream":
         """The stream once all packets' headers have been read. Its index says what they corrected."""
-        claims = self._claims
-        with claims.rebuilding.get():
-            if not (self.index.is_verified or claims.successor):
-                claims.successor = IndexVerifier(stored_verified_index(self.source, self._stream_index))
-                if claims.on_rebuilt:
-                    claims.on_rebuilt(claims.successor.index)
+        verifier = self._verifier
+        with verifier.rebuilding.get():
+            if not (self.index.is_verified or verifier.successor):
+                verifier.successor = IndexVerifier(stored_verified_index(self.source, self._stream_index))
+                if verifier.on_rebuilt:
+                    verifier.on_rebuilt(verifier.successor.index)
         return self.current()
 
     def __len__(self) -> int:
@@ -108,12 +107,14 @@ class FileStream(TimedStream):
         return frozenset(packet for packet, start in enumerate(starts, first_packet) if start < first_packet)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
-        reads = self._reads([(first, stop, self._claims.fetch_stop(first, stop)) for first, stop in spans])
+        reads = self._reads([(first, stop, self._verifier.fetch_stop(first, stop)) for first, stop in spans])
         return [partial(self._packets, *span, read) for span, read in zip(spans, reads)]
 
     def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
-        claims = self._claims
-        unchecked = [span for span in spans if not (claims.is_start_checked and claims.are_checked(*span))]
+        verifier = self._verifier
+        unchecked = [
+            span for span in spans if not (verifier.is_start_checked and verifier.are_checked(*span))
+        ]
         fetches = dict(zip(unchecked, self.fetch(unchecked)))
         return [partial(_passes, fetches.get(span)) for span in spans]
 
@@ -137,35 +138,38 @@ class FileStream(TimedStream):
         return Packets(index.config_of(first), data[: stop - first])
 
     def _check(self, first: int, stop: int, data: list[Buffer]) -> None:
-        claims = self._claims
-        with suppress(FalseClaimError):
-            claims.is_start_checked = claims.is_start_checked or starts_right(
+        verifier = self._verifier
+        with suppress(IndexMismatchError):
+            verifier.is_start_checked = verifier.is_start_checked or starts_right(
                 TopLevel(self.source), self.index
             )
-            is_wrong = claims.successor and claims.successor.index.changes_frames
-            if claims.is_start_checked and not (is_wrong or self._rests_on_lost_sets(first, data)):
-                return claims.check(first, stop, data, lambda at, end: self._reads([(at, at, end)])[0]())
+            is_wrong = verifier.successor and verifier.successor.index.changes_frames
+            if verifier.is_start_checked and not (is_wrong or self._rests_on_lost_sets(first, data)):
+                return verifier.check(first, stop, data, self._read_heads)
         self._reindex()
         raise ReindexedError
 
+    def _read_heads(self, first: int, stop: int) -> list[Buffer]:
+        return self._reads([(first, first, stop)])[0]()
+
     def _rests_on_lost_sets(self, first: int, data: list[Buffer]) -> bool:
         """See Note [Sets that are sent once]."""
-        claims = self._claims
-        if first <= claims.sets_hold_until or not data or self.index.start_of_packet[first] != first:
+        verifier = self._verifier
+        if first <= verifier.sets_hold_until or not data or self.index.start_of_packet[first] != first:
             return False
-        if not (claims.has_met_sets or (len(claims.keys) <= FEW_KEYFRAMES and not self.source.is_remote)):
+        if not (verifier.has_met_sets or (len(verifier.keys) <= FEW_KEYFRAMES and not self.source.is_remote)):
             return False
         is_bare = len(sets_sent(self.index.config_of(first), data[0][:HEAD_BYTES])) < 2
         return is_bare and self._sets_change_before(first)
 
     def _sets_change_before(self, first: int) -> bool:
-        index, claims = self.index, self._claims
-        keys = claims.keys[slice(*claims.keys.searchsorted([claims.sets_hold_until, first]))]
+        index, verifier = self.index, self._verifier
+        keys = verifier.keys[slice(*verifier.keys.searchsorted([verifier.sets_hold_until, first]))]
         ranges = zip(index.offsets[keys].tolist(), np.minimum(index.sizes[keys], HEAD_BYTES).tolist())
         for key, read in zip(keys.tolist(), fetch_ranges(self.source, ([each] for each in ranges))):
             if any(sets_sent(index.config_of(key), b"".join(read()))):
                 return True
-        claims.sets_hold_until = max(claims.sets_hold_until, first)
+        verifier.sets_hold_until = max(verifier.sets_hold_until, first)
         return False
 
     def blames_index(self, first_packet: int) -> bool:

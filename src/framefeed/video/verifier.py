@@ -32,7 +32,7 @@ _KEY, _OPEN_KEY, _HIDDEN, _UNKNOWN = Role.KEY, Role.OPEN_KEY, Role.HIDDEN, Role.
 ReadPackets = Callable[[int, int], Sequence[Buffer]]
 
 
-class FalseClaimError(Exception):
+class IndexMismatchError(Exception):
     """The packets disagree with the index."""
 
 
@@ -161,18 +161,18 @@ class IndexVerifier:
                 data = [*data, *read(first + len(data), end)]
             headers += map(reader.read, data[stop - first : end - first])
         if not agree(headers, self._ranks_of(first, end)):
-            raise FalseClaimError
+            raise IndexMismatchError
         self._checked[first:stop] = b"\1" * (stop - first)
 
     def _follow(self, walk: _Walk, first: int, data: Sequence[Buffer]) -> list[Header]:
         headers, stop = list(map(walk.reader.read, data)), first + len(data)
         if walk.reader.has_met_sets:
             self.has_met_sets = True
-        claims = self.index.start_of_packet[first:stop].tolist(), self._ranks_of(first, stop)
-        for packet, ((role, position), start, rank) in enumerate(zip(headers, *claims), first):
+        listed = self.index.start_of_packet[first:stop].tolist(), self._ranks_of(first, stop)
+        for packet, ((role, position), start, rank) in enumerate(zip(headers, *listed), first):
             is_key = role <= _OPEN_KEY
             if role is not _UNKNOWN and (is_key != (start == packet) or (role is _HIDDEN and rank >= 0)):
-                raise FalseClaimError
+                raise IndexMismatchError
             if position == NO_POSITION or rank < 0:
                 walk.steps = ()
             elif role is _KEY:
@@ -217,7 +217,7 @@ def odd_packets(index: StreamIndex) -> list[int]:
     return odd
 
 
-def starts_as_claimed(index: StreamIndex, read_head: Callable[[int, int], Buffer]) -> bool:
+def starts_as_indexed(index: StreamIndex, read_head: Callable[[int, int], Buffer]) -> bool:
     """Whether the first keyframe is the first, and is one. So for the second packet, if it is flagged too.
 
     Also whether its `odd_packets` have pictures. `read_head` gives up to so many bytes of a packet.

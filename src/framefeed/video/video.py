@@ -18,9 +18,9 @@ from framefeed.process import ProcessLocal
 from framefeed.storage.formats import open_file
 from framefeed.storage.given import FileObject, Given, open_given
 from framefeed.storage.source import Access, ByteSpan, Location
-from framefeed.video.forecast import Forecast
 from framefeed.video.frames import Frames, no_frames, pixel_format
 from framefeed.video.indexes import open_stream
+from framefeed.video.sequential import SequentialReader
 from framefeed.video.stream import TimedStream, with_current
 
 
@@ -68,7 +68,7 @@ class Video:
         self._known = stream
         self._engine = engine
         self._rotate = rotate
-        self._forecast = ProcessLocal(partial(Forecast, engine, reads_ahead))
+        self._reader = ProcessLocal(partial(SequentialReader, engine, reads_ahead))
 
     @property
     def _stream(self) -> TimedStream:
@@ -123,7 +123,7 @@ class Video:
             (stream,) = streams
             if not len(frame_ids := choose(stream)):
                 return no_frames(pixels, self._engine)
-            data = self._forecast.get().read(stream, frame_ids, pixels)
+            data = self._reader.get().read(stream, frame_ids, pixels)
             return Frames(data, frame_ids, stream.times_ns[frame_ids])
 
         return with_current([self._stream], read)

@@ -29,8 +29,8 @@ from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.storage.formats import open_file
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Location
-from framefeed.video.forecast import Forecast
 from framefeed.video.indexes import open_stream
+from framefeed.video.sequential import SequentialReader
 from framefeed.video.stream import FileStream, TimedStream, with_current
 
 
@@ -39,7 +39,7 @@ def open_inspector(location: Location, options: ReadOptions, is_file: bool) -> I
 
 
 def _track(engine: Engine, stream: TimedStream) -> Track:
-    reader = Forecast(engine, reads_ahead=True)
+    reader = SequentialReader(engine, reads_ahead=True)
 
     def read(indices: list[int]) -> Any:
         return with_current([stream], lambda now: reader.read(now[0], np.array(indices), PixelFormat()))

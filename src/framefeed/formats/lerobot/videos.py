@@ -19,7 +19,7 @@ from framefeed.formats.lerobot.table import Table
 from framefeed.lru import Lru, dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import StreamShare, places_by_value
-from framefeed.video.shared_indexes import SharedIndexes
+from framefeed.video.indexes import SharedIndexes
 from framefeed.video.stream import FileStream
 
 _WITHOUT_EPISODE = Advice("To go without the episode, pass episodes=.")

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from framefeed.errors import BadValueError, MissingFileError, counted, warn_of
+from framefeed.executor import default_parallelism
 from framefeed.formats.lerobot.columns import integers_to_arrow
 from framefeed.formats.lerobot.episodes import EpisodeTable
 from framefeed.formats.lerobot.files import bad_metadata
@@ -20,7 +21,6 @@ from framefeed.formats.paimon.snapshot import Snapshot
 from framefeed.formats.paimon.warehouse import catalog_and_table, catalog_options
 from framefeed.storage.remote import WAITING_THREADS
 from framefeed.storage.source import Access, Source
-from framefeed.threads import default_parallelism
 
 _OPTION = "pypaimon.lerobot.{}-table"
 _NEEDED, _OPTIONAL = ("info", "episodes", "tasks"), ("stats", "subtasks")

@@ -11,9 +11,8 @@ import numpy as np
 
 from framefeed.arguments import IntArray, checked_indices
 from framefeed.counters import Counters
-from framefeed.engine.engine import Engine
+from framefeed.engine.engine import Engine, Request
 from framefeed.engine.in_order import InOrder
-from framefeed.engine.read import Request
 from framefeed.errors import BadTypeError, BadValueError, warn_of
 from framefeed.executor import Job, next_priority
 from framefeed.formats.ros.bags import find_files

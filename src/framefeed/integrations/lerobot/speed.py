@@ -9,6 +9,7 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
+from framefeed.executor import default_parallelism
 from framefeed.formats.lerobot.checks import LeRobotInspector
 from framefeed.inspection.datasets import windows
 from framefeed.inspection.inspector import Inspector
@@ -16,7 +17,6 @@ from framefeed.pixels.augment import Augment, Crop, Recipe, settings_of
 from framefeed.pixels.convert import PixelFormat, fitted_size
 from framefeed.pixels.picture import UPRIGHT
 from framefeed.pixels.presets import Preset
-from framefeed.threads import default_parallelism
 from framefeed.tools.workloads import Batches, Settings, samples_per_s
 
 _START_UP_S = 600

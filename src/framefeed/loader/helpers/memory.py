@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.pixels.buffers import MIN_RECYCLED_BYTES, BufferPool
+from framefeed.pixels.output import MIN_RECYCLED_BYTES, BufferPool
 from framefeed.storage.mapping import SharedMapping, create_memory_file
 
 # A process may have only so many mappings. A trainer that keeps more arrays than this gets copies.

@@ -17,7 +17,7 @@ from typing import Any
 from framefeed.arguments import number_in_environment
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, printable
-from framefeed.executor import check_stop, result_of
+from framefeed.executor import budget_bytes, check_stop, result_of
 from framefeed.loader.batch import Decoded, OutputSpec, Stage
 from framefeed.loader.helpers.description import Description
 from framefeed.loader.helpers.helper import EXIT_PATIENCE_S, Helper, HelperEndedError
@@ -27,7 +27,6 @@ from framefeed.lru import DATASETS_BYTES
 from framefeed.process import ProcessLocal
 from framefeed.samples.samples import Samples
 from framefeed.storage.mapping import HAS_MEMORY_FILES
-from framefeed.threads import budget_bytes
 
 START_PATIENCE_S = 60.0
 MAX_HELPERS = 32

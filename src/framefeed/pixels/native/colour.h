@@ -22,7 +22,7 @@ INLINE void store_rgb(Row row, int x, Rgb value) {
 
 /* Note [The same levels as FFmpeg]
  * On x86, libswscale converts 4:2:0 with products that are each rounded down to a whole level. Rounding in the
- * same places gives its very bytes. engine/pixels.py tries that before anything rests on it.
+ * same places gives its very bytes. convert.py tries that before anything rests on it.
  */
 INLINE Rgb chroma_part(Vector u, Vector v, Matrix matrix) {
     u -= 1024, v -= 1024;

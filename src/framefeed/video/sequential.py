@@ -8,14 +8,12 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import Stream
-from framefeed.engine.engine import Engine
+from framefeed.engine.engine import Engine, Request
 from framefeed.engine.in_order import InOrder
-from framefeed.engine.read import Request
 from framefeed.errors import FramefeedError
-from framefeed.executor import URGENT, Job, next_priority
+from framefeed.executor import URGENT, Job, budget_bytes, next_priority
 from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.output import OutputBuffer
-from framefeed.threads import budget_bytes
 
 # Calls decoded ahead for each one that has kept the pattern, which bounds the waste when it ends.
 _GROWTH = 16
@@ -29,7 +27,7 @@ class _Call(NamedTuple):
     jobs: list[Job[None]]
 
 
-class Forecast:
+class SequentialReader:
     """Thread-safe: a call that meets another is simply read by itself."""
 
     _stream: Stream
