@@ -161,7 +161,7 @@ def test_a_stored_frame_is_not_resized_again(engine):
     stream = image_files(np.random.default_rng(0).integers(0, 256, (2, 108, 144, 3), np.uint8))
     pixels = PixelFormat(size=(224, 224), letterbox="top_left")
     plain = read(engine, stream, pixels)
-    assert plain[..., 222].any() and not plain[..., 223].any()
+    assert plain[..., 1].any() and not plain[..., 0].any()
     np.testing.assert_array_equal(read(engine, stream, pixels, held=True), plain)
 
 
