@@ -204,7 +204,7 @@ def image_bytes(state, root):
     """With the bound on row groups in memory at a tenth of the dataset."""
     os.environ["FRAMEFEED_HELPERS"] = "0"
     import framefeed as ff
-    from framefeed.formats.lerobot import images
+    from framefeed.columns import images
 
     pictures = pq.read_table(root / "data/chunk-000/file-000.parquet")["picture"].to_pylist()
     stored = sum(len(each["bytes"]) for each in pictures)

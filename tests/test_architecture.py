@@ -10,6 +10,7 @@ SOURCE = Path(framefeed.__file__).parent
 LAYERS = [
     *("storage", "pixels", "codecs", "gpu", "engine", "cache", "video", "samples", "loader", "dataset"),
     *(
+        "columns",
         "inspection",
         "formats",
         "mixture",
@@ -79,6 +80,21 @@ def test_no_modules_import_each_other_in_a_circle():
         for module, path in modules.items()
     }
     assert "framefeed.engine.plan" in imports["framefeed.engine.engine"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_no_formats_import_each_other_in_a_circle():
+    imports = {
+        folder.name: {
+            name.split(".")[2]
+            for path in folder.glob("*.py")
+            for name in imported_names(path)
+            if name.startswith("framefeed.formats.")
+        }
+        - {folder.name}
+        for folder in (SOURCE / "formats").iterdir()
+    }
+    assert "lerobot_base" in imports["lance"]
     graphlib.TopologicalSorter(imports).prepare()
 
 

@@ -27,7 +27,7 @@ _LATE = {
 if TYPE_CHECKING:  # Type checkers cannot follow the registry.
     from framefeed.formats.clips.dataset import ClipDataset as ClipDataset
     from framefeed.formats.lerobot.dataset import LeRobotDataset as LeRobotDataset
-    from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
+    from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
     from framefeed.formats.paimon.dataset import PaimonDataset as PaimonDataset
     from framefeed.formats.ros.dataset import RecordingDataset as RecordingDataset
     from framefeed.opening import open_dataset as open_dataset

@@ -13,9 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import framefeed as ff
+from framefeed.columns import footers
+from framefeed.columns.parquet import ParquetFile
 from framefeed.counters import Counters
-from framefeed.formats.lerobot import footers, row_reader
-from framefeed.formats.lerobot.files import ParquetFile
+from framefeed.formats.lerobot_base import row_reader
 from framefeed.loader.helpers import pool as crew
 from framefeed.loader.helpers.description import Description
 from framefeed.storage import local, records
@@ -33,7 +34,7 @@ ROWS, VIDEO = "data/chunk-000/file-000.parquet", "videos/cam/chunk-000/file-000.
 @pytest.fixture(autouse=True)
 def _shared_however_small(monkeypatch):
     monkeypatch.setattr(records, "MIN_SHARED_BYTES", 0)
-    monkeypatch.setattr("framefeed.formats.lerobot.table._FILE_BYTES", 1 << 16)
+    monkeypatch.setattr("framefeed.formats.lerobot_base.source._FILE_BYTES", 1 << 16)
 
 
 @pytest.fixture
@@ -65,11 +66,12 @@ def test_what_helpers_have_read_serves_another_rank(tmp_path, monkeypatch, versi
     checked(dataset.to_dataloader(8, True))
     script = """
 from framefeed.storage import records
-from framefeed.formats.lerobot import files, table
+from framefeed.columns import parquet
+from framefeed.formats.lerobot_base import source
 from framefeed.video import indexes
-records.MIN_SHARED_BYTES, table._FILE_BYTES, os.environ["FRAMEFEED_HELPERS"] = 0, 1 << 16, "0"
+records.MIN_SHARED_BYTES, source._FILE_BYTES, os.environ["FRAMEFEED_HELPERS"] = 0, 1 << 16, "0"
 dataset = read(root, delta_steps={"action": [0, 1]})
-files.ParquetFile.__init__ = indexes.open_index = None
+parquet.ParquetFile.__init__ = indexes.open_index = None
 (batch,) = dataset.to_dataloader(50)
 assert checked([batch]) == [list(range(50))] and (batch["action"][:, 0, 0] == -np.arange(50)).all()
 """
@@ -102,7 +104,10 @@ def test_a_run_that_starts_after_a_change_gets_nothing_of_one_before_it(root):
     edit_column(root / ROWS, "action", lambda rows: [[9.0] * 3] * len(rows))
     write_video(root / VIDEO, range(500, 533), gop=5)
     after = read(root)
-    assert after._lerobot_source.table.records._name == before._lerobot_source.table.records._name
+    assert (
+        after.batch_driver().samples.source.rows.store.records._name
+        == before.batch_driver().samples.source.rows.store.records._name
+    )
     assert painted_numbers(after[23]["cam"]) == 523 and after[23]["action"].tolist() == [9] * 3
     assert painted_numbers(after[40]["cam"]) == code(2, 7)
     for stale in (before, pickle.loads(pickle.dumps(before))):
@@ -140,7 +145,7 @@ def test_a_rebuilt_index_takes_the_place_of_a_wrong_one(tmp_path, monkeypatch):
     assert painted_numbers(first[14]["cam"]) == 14
     second = read(root, tolerance_s=1, frames_by="position")
     forbid_parsing(monkeypatch)
-    assert second._lerobot_source.cameras["cam"].stream(0).index.is_verified
+    assert second.batch_driver().samples.source.cameras["cam"].stream(0).index.is_verified
     assert painted_numbers(second[14]["cam"]) == 14
 
 
@@ -149,7 +154,7 @@ def test_files_whose_indexes_begin_alike_and_then_differ(tmp_path):
     write_video(root / "videos/chunk-000/cam/episode_000003.mp4", [code(3, n) for n in range(45)], gop=9)
     dataset = read(root)
     assert len(checked(dataset.to_dataloader(5))) == 28
-    indexes = [dataset._lerobot_source.cameras["cam"].stream(slot).index for slot in range(4)]
+    indexes = [dataset.batch_driver().samples.source.cameras["cam"].stream(slot).index for slot in range(4)]
     assert [index.gop(19)[:2] for index in indexes] == [(12, 12), (12, 12), (12, 8), (18, 9)]
     assert np.shares_memory(indexes[1].times_ns, indexes[3].times_ns)
 
@@ -175,7 +180,7 @@ def test_it_all_goes_with_the_dataset(root):
     dataset = read(root)
     checked(dataset.to_dataloader(10))
     dataset[:]
-    name = dataset._lerobot_source.table.records._name
+    name = dataset.batch_driver().samples.source.rows.store.records._name
     processes = [os.getpid(), *(each.process.pid for each in crew.crew.get()._helpers if each.is_alive())]
 
     def holders():
@@ -220,7 +225,7 @@ def test_a_damaged_row_group_spares_its_neighbours_episodes(tmp_path):
     with open(root / ROWS, "r+b") as file:
         file.seek(chunk.dictionary_page_offset)
         file.write(b"\xff" * 16)
-    faults = read(root)._lerobot_source.table.try_to_load(np.arange(3))
+    faults = read(root).batch_driver().samples.source.rows.try_to_load(np.arange(3))
     assert [(fault.episode, fault.kind) for fault in faults] == [(1, "damaged")]
 
 
@@ -229,7 +234,7 @@ def test_files_past_the_pins_that_are_kept_whole_are_held_to_their_versions(root
     monkeypatch.setattr(local, "WITNESSES", 1)
     dataset = read(root)
     dataset[:]
-    assert VIDEO in dataset.meta._folder._packed
+    assert VIDEO in dataset.meta._storage.folder._packed
     (root / VIDEO).chmod(0o600)
     assert painted_numbers(dataset[3]["cam"]) == 3
     write_video(root / VIDEO, range(500, 533), gop=2)

@@ -17,7 +17,7 @@ from lerobot_lancedb.convert import _storage_type
 
 import framefeed as ff
 from framefeed.formats.lance.table import LanceTable
-from framefeed.formats.lerobot import libraries
+from framefeed.formats.lerobot_base import libraries
 from support.beside_lerobot import assert_same, assert_same_items, windows
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, read, run_script

@@ -16,7 +16,7 @@ from pypaimon.multimodal import PaimonLeRobotDataset, VideoFrameDescriptor
 from pypaimon.multimodal.lerobot import PaimonLeRobotWriter
 
 import framefeed as ff
-from framefeed.formats.lerobot import libraries
+from framefeed.formats.lerobot_base import libraries
 from support.beside_lerobot import assert_same, assert_same_items, windows
 from support.datasets import code, edit_json, make_dataset
 from support.loading import checked, run_script
@@ -187,7 +187,7 @@ def test_helpers_forks_and_pickles(imported, service, serve, monkeypatch):  # no
         given = f"'{served.base}/{SET}', storage_options={served.options!r}"
     script = f"""
 from pypaimon.multimodal import connect
-from framefeed.formats.lerobot import libraries
+from framefeed.formats.lerobot_base import libraries
 libraries.GROUP_ROWS = 16
 opened = lambda: ff.PaimonDataset({given}, array_type="numpy")"""
     run_script(script + EVERY_PROCESS, "")
@@ -229,7 +229,7 @@ def test_each_way_to_log_in_reaches_pypaimon(imported, serve, tmp_path, monkeypa
 
 def test_a_catalog_that_hides_its_credentials_is_read_through_pypaimon(imported, serve, monkeypatch):  # noqa: F811
     table = connect(**s3_catalog(serve("s3", imported))).get_table("set")
-    monkeypatch.setattr("framefeed.formats.paimon.folder.catalog_options", lambda _: None)
+    monkeypatch.setattr("framefeed.formats.paimon.storage.catalog_options", lambda _: None)
     monkeypatch.setattr("framefeed.formats.paimon.blobs.open_source", None)
     assert indexes(pickle.loads(pickle.dumps(read(table)))) == list(range(50))
 
@@ -326,9 +326,9 @@ def test_a_changed_column_is_read_anew(table):
 def test_nothing_is_kept_for_each_row(table):
     dataset = read(table)
     indexes(dataset)
-    source = dataset._lerobot_source
-    assert [len(camera._runs.first_rows) for camera in source._described.values()] == [3, 3]
-    assert len(dataset.meta._folder.rows()._row_ids) == 3
+    source = dataset.batch_driver().samples.source
+    assert [len(camera._runs.first_rows) for camera in source.cameras.values()] == [3, 3]
+    assert len(dataset.meta._storage._rows._row_ids) == 3
 
 
 def test_what_is_not_such_a_table_is_described(table, warehouse):
@@ -344,7 +344,7 @@ def test_what_is_not_such_a_table_is_described(table, warehouse):
         ff.LeRobotDataset(warehouse / SET)
     with pytest.raises(ValueError, match=r"set has no tag 'v2'\. Its tags are \['v1'\]"):
         read(table, tag_name="v2")
-    with pytest.raises(ValueError, match="set__info"):
+    with pytest.raises(ValueError, match="set: delta_steps names 'nothing'"):
         read(table, delta_steps={"nothing": [0]})
     connect(warehouse).catalog.delete_tag("default.set__stats", "v1")
     with pytest.raises(ValueError, match="set__stats has no tag 'v1'"):

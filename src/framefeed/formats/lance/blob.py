@@ -8,7 +8,7 @@ from framefeed.counters import Counters
 from framefeed.errors import FramefeedError
 from framefeed.executor import CancellableLock
 from framefeed.formats.lance.table import LanceTable
-from framefeed.formats.lerobot.libraries import LibrarySource
+from framefeed.formats.lerobot_base.libraries import LibrarySource
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Buffer
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from framefeed.errors import BadValueError
-from framefeed.formats.lerobot.libraries import import_extra, library_errors, plain_settings
+from framefeed.formats.lerobot_base.libraries import import_extra, library_errors, plain_settings
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.cloud_config import SERVICES

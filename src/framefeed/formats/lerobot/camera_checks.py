@@ -12,10 +12,9 @@ from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.executor import map_parallel
-from framefeed.formats.lerobot.images import ImageCamera
-from framefeed.formats.lerobot.metadata import Metadata
-from framefeed.formats.lerobot.table import Table
-from framefeed.formats.lerobot.videos import VideoCamera, mirror_fault
+from framefeed.formats.lerobot_base.layout import Layout
+from framefeed.formats.lerobot_base.source import EpisodeRows, ImageCamera
+from framefeed.formats.lerobot_base.videos import VideoCamera, mirror_fault
 from framefeed.inspection.report import Advance, Checker
 from framefeed.inspection.streams import (
     ONE_SIZE,
@@ -27,7 +26,7 @@ from framefeed.inspection.streams import (
     wrong_tables,
 )
 from framefeed.pixels.convert import Size
-from framefeed.samples.meta import camera_info
+from framefeed.samples.meta import DatasetMetadata, camera_info
 from framefeed.samples.source import places_by_value
 from framefeed.video.stream import FileStream
 
@@ -35,10 +34,10 @@ _CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "
 
 
 def by_file(
-    meta: Metadata, file_of_slot: IntArray, open_together: Callable[[list[IntArray]], object]
+    table: EpisodeRows, file_of_slot: IntArray, open_together: Callable[[list[IntArray]], object]
 ) -> Iterator[IntArray]:
     """Each file's episodes. Files are first opened many at a time, which hides remote storage's latency."""
-    files, width = places_by_value(file_of_slot), meta._folder.open_width()
+    files, width = places_by_value(file_of_slot), table.open_width()
     for first in range(0, len(files), width):
         with suppress(FramefeedError):  # The check of the file at fault meets it again.
             open_together(files[first : first + width])
@@ -52,25 +51,27 @@ class CameraCheck:
         self,
         checker: Checker,
         engine: Engine,
-        meta: Metadata,
-        table: Table,
+        meta: DatasetMetadata,
+        layout: Layout,
+        table: EpisodeRows,
         key: str,
         camera: VideoCamera | ImageCamera,
     ) -> None:
         self._checker, self._engine, self._decode = checker, engine, checker.decode
         self._meta, self._table, self._key, self._camera = meta, table, key, camera
+        self._info_name = layout.info_name
         self._slots_by_size: dict[Size, list[int]] = defaultdict(list)
 
     def run(self, advance: Advance) -> None:
         camera, table = self._camera, self._table
         lengths, counts = np.diff(table.selection.edges), {}
-        for slots in by_file(self._meta, camera.file_of_slot, self._index_videos):
+        for slots in by_file(table, camera.file_of_slot, self._index_videos):
             try:
                 if isinstance(camera, VideoCamera):
                     stream = self._checked_video(camera, slots)
                     counts[int(camera.file_of_slot[slots[0]])] = stream.name, len(stream)
                 else:
-                    table.file(int(slots[0])).parquet.read([self._key], [])
+                    table.file(int(slots[0])).read([self._key], [])
             except FramefeedError as error:
                 self._add(error, slots)
                 advance(int(lengths[slots].sum()))
@@ -105,7 +106,7 @@ class CameraCheck:
         self._checker.add(error, self._key, self._table.selection.numbers[slots].tolist(), **more)
 
     def _misdescribed(self, cause: str, slots: Any) -> None:
-        name = self._meta._info_name
+        name = self._info_name
         error = BadValueError(cause, kind="wrong_description", file=name, remedy="Correct it.")
         self._add(error, slots, stops_training=False)
 
@@ -113,7 +114,7 @@ class CameraCheck:
         return np.arange(*self._table.selection.edges[slot : slot + 2])
 
     def _check_description(self, stream: FileStream, slots: IntArray) -> None:
-        declared, name = camera_info(self._meta.features[self._key]), self._meta._info_name
+        declared, name = camera_info(self._meta.features[self._key]), self._info_name
         codec = str(declared.get("video.codec") or "")
         for config in stream.index.configs:
             size = config.height, config.width
@@ -169,12 +170,12 @@ class CameraCheck:
                     name = self._camera.stream(slot).name
                     self._add(BadValueError(cause, kind="mixed_sizes", file=name, remedy=ONE_SIZE), [slot])
             elif not declared:
-                cause = f"{pictures}, but {self._meta._info_name} declares the shape {list(shape)}"
+                cause = f"{pictures}, but {self._info_name} declares the shape {list(shape)}"
                 self._misdescribed(f"{cause}, from which policies are built.", slots)
 
 
 def _offset_faults(
-    camera: VideoCamera, table: Table, stream: FileStream, slots: IntArray
+    camera: VideoCamera, table: EpisodeRows, stream: FileStream, slots: IntArray
 ) -> Iterator[tuple[int, BadValueError, bool]]:
     """Find offsets that disagree with one video or its rows, beyond what reading the rows would meet.
 

@@ -12,20 +12,18 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, FramefeedError, counted
-from framefeed.formats.lerobot.alignment import BY_POSITION
 from framefeed.formats.lerobot.camera_checks import CameraCheck, by_file
 from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.doubts import Doubt
-from framefeed.formats.lerobot.files import bad_metadata
-from framefeed.formats.lerobot.locate import Address
-from framefeed.formats.lerobot.metadata import Metadata
-from framefeed.formats.lerobot.modality import chosen_names
-from framefeed.formats.lerobot.offsets import offset_columns
-from framefeed.formats.lerobot.row_checks import WRONG_FPS
-from framefeed.formats.lerobot.selection import Selection
-from framefeed.formats.lerobot.source import open_camera
-from framefeed.formats.lerobot.table import Table
-from framefeed.formats.lerobot.videos import Matching
+from framefeed.formats.lerobot.locate import Address, open_storage
+from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata, metadata_of, storage_of
+from framefeed.formats.lerobot_base.alignment import BY_POSITION
+from framefeed.formats.lerobot_base.files import Doubt, bad_metadata
+from framefeed.formats.lerobot_base.layout import Layout, Selection
+from framefeed.formats.lerobot_base.modality import choose_names
+from framefeed.formats.lerobot_base.row_checks import WRONG_FPS
+from framefeed.formats.lerobot_base.source import EpisodeRows
+from framefeed.formats.lerobot_base.storage import MetaFolderStorage
+from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.inspection.dataset_checks import check_stats, not_finite
 from framefeed.inspection.datasets import AS_STORED, PLAIN, DatasetInspector, Opener, samples_of
 from framefeed.inspection.inspector import CameraStreams, ReadOptions, spread
@@ -37,11 +35,11 @@ from framefeed.samples.samples import Samples
 class LeRobotInspector(DatasetInspector):
     """It needs only the metadata to open, so that a bad episode or camera does not hide the others."""
 
-    meta: Metadata
+    meta: LeRobotDatasetMetadata
 
     def __init__(
         self,
-        meta: Metadata,
+        meta: LeRobotDatasetMetadata,
         matching: Matching,
         chosen: Sequence[int] | None,
         opener: Opener,
@@ -49,16 +47,18 @@ class LeRobotInspector(DatasetInspector):
         options: ReadOptions,
     ) -> None:
         """`chosen` are the episodes to look at, or None for all."""
-        form = f"LeRobot {meta.info['codebase_version']}" + " in Lance" * (meta.storage_format == "lance")
-        super().__init__(meta._folder.name, form, meta, opener, cameras, options)
+        storage = storage_of(meta)
+        assert isinstance(storage, MetaFolderStorage)
+        self._storage, self._layout = storage, storage.layout
+        super().__init__(storage.layout.name, storage.title, meta, opener, cameras, options)
         self.matching, self._chosen = matching, chosen
 
     @classmethod
     def at(cls, location: str, options: ReadOptions, is_file: bool) -> Self:
-        folder = Address(location, revision=options.revision).folder(options.access)
-        meta = Metadata(folder.name, folder, options.revision, "mm")
-        cameras = chosen_names(folder, meta.features, options.cameras, None)[0]
-        meta._choose_cameras(cameras)
+        address = Address(location, revision=options.revision)
+        storage = open_storage(address.folder(options.access), options.access)
+        meta = metadata_of(storage, address, choose_names(storage, options.cameras), "mm")
+        cameras = {key: storage.layout.stored_key(key) for key in meta.camera_keys}
         given = options.common | options.given("revision", "frames_by", "tolerance_s")
         opener = partial(LeRobotDataset, location, cameras=cameras, **given)
         matching = Matching.of(options.frames_by, options.tolerance_s)
@@ -67,19 +67,23 @@ class LeRobotInspector(DatasetInspector):
     @classmethod
     def of(cls, dataset: LeRobotDataset, opener: Opener, cameras: list[str], options: ReadOptions) -> Self:
         meta = copy.copy(dataset.meta)
-        meta.features = {key: each for key, each in meta.features.items() if key not in meta._parts}
-        return cls(meta, dataset._matching, dataset.episodes, opener, cameras, options)
+        meta.features = {
+            key: each for key, each in meta.features.items() if key in storage_of(meta).layout.features
+        }
+        return cls(
+            meta, Matching(dataset.frames_by, dataset.tolerance_s), dataset.episodes, opener, cameras, options
+        )
 
     @cached_property
     def _selection(self) -> Selection:
         """The chosen episodes, but for those whose entries cannot be used."""
-        faulty, entries = self.meta.episodes._faults, self.meta.episodes
+        faulty, entries = self._layout.episodes.faults, self.meta.episodes
         usable = [each for each in entries["episode_index"] if each not in faulty] if faulty else []
-        return Selection(self.meta, self._chosen or usable or None, None)
+        return Selection(self._layout, self._chosen or usable or None)
 
     @cached_property
-    def _table(self) -> Table:
-        return Table(self.meta, self._selection)
+    def _table(self) -> EpisodeRows:
+        return self._storage.rows(self._selection)
 
     @property
     def episodes(self) -> tuple[IntArray, IntArray]:
@@ -91,7 +95,7 @@ class LeRobotInspector(DatasetInspector):
 
     def camera_streams(self, camera: str, limit: int | None) -> CameraStreams:
         """The metadata names the files, so no row is read."""
-        opened = open_camera(camera, self.meta, self._table, self.matching)
+        opened = self._storage.camera(camera, self._table, self.matching)
         _, slots = np.unique(opened.file_of_slot, return_index=True)
         streams = map(opened.stream, slots[spread(len(slots), limit)].tolist())
         return CameraStreams(int(self._selection.edges[-1]), self.meta.fps, len(slots), streams)
@@ -106,32 +110,35 @@ class LeRobotInspector(DatasetInspector):
         return list(map(str, tasks)) if isinstance(tasks, list) else [str(tasks)]
 
     def check(self, checker: Checker) -> list[int]:
-        meta = self.meta
-        faulty = meta.episodes._faults if self._chosen is None else {}  # Chosen episodes have been opened.
+        storage, layout = self._storage, self._layout
+        faulty = layout.episodes.faults if self._chosen is None else {}  # Chosen episodes have been opened.
         for error in faulty.values():
             checker.add(error)
-        _check_metadata(meta, checker)
-        if len(meta.episodes._faults) == len(meta.episodes):
-            return sorted(meta.episodes._faults)
-        table = Table(meta, self._selection, partial(_add_doubt, checker))
-        unreadable = _check_data_files(meta, table, checker)
+        check_stats(checker, self.meta)
+        _check_metadata(layout, checker)
+        if len(layout.episodes.faults) == len(layout.episodes):
+            return sorted(layout.episodes.faults)
+        table = storage.rows(self._selection, partial(_add_doubt, checker))
+        unreadable = _check_data_files(table, checker)
         for slot, episode in enumerate(table.selection.numbers.tolist()):
             for error in [] if episode in unreadable else _row_faults(table, slot):
                 is_unused = error.kind == "time_order" and self.matching.frames_by == "position"
                 checker.add(error, None, [episode], stops_training=not is_unused)
         # Frames are judged by fps, so a wrong one would pass for faults in them.
         unreadable |= {fault.episode for fault in checker.faults() if fault.kind == WRONG_FPS}
-        rest = _without(meta, table, unreadable)
+        rest = _without(storage, table, unreadable)
         for key in self.cameras:
             try:
-                found = _with_offsets(meta, rest or table, key, checker) if key in meta.video_keys else rest
-                camera = found and open_camera(key, meta, found, self.matching)
+                found = (
+                    _with_offsets(storage, rest or table, key, checker) if key in layout.video_keys else rest
+                )
+                camera = found and storage.camera(key, found, self.matching)
             except FramefeedError as error:
                 checker.add(error, key)
                 continue
             if rest and found and camera:
                 with checker.progress(key, int(found.selection.edges[-1])) as advance:
-                    CameraCheck(checker, self.engine, meta, found, key, camera).run(advance)
+                    CameraCheck(checker, self.engine, self.meta, layout, found, key, camera).run(advance)
         return sorted({*table.selection.numbers.tolist(), *faulty})
 
 
@@ -141,64 +148,67 @@ def _add_doubt(checker: Checker, doubt: Doubt) -> None:
     checker.add(doubt.fault, stops_training=doubt.is_unsafe, frames_by=frames_by)
 
 
-def _with_offsets(meta: Metadata, table: Table, camera: str, checker: Checker) -> Table | None:
+def _with_offsets(
+    storage: MetaFolderStorage, table: EpisodeRows, camera: str, checker: Checker
+) -> EpisodeRows | None:
     """The episodes whose entries say where they are in this camera's videos."""
-    errors = list(meta.episodes._refusals(offset_columns(meta, camera), table.selection.positions))
+    errors = list(storage.layout.offset_faults(camera, table.selection.positions))
     for error in errors:
         checker.add(error, camera)
-    return _without(meta, table, {error.episode for error in errors})
+    return _without(storage, table, {error.episode for error in errors})
 
 
-def _without(meta: Metadata, table: Table, episodes: set[int | None]) -> Table | None:
+def _without(storage: MetaFolderStorage, table: EpisodeRows, episodes: set[int | None]) -> EpisodeRows | None:
     """The other episodes, loaded, if there are any."""
     if not episodes:
         return table
     if not (rest := [number for number in table.selection.numbers.tolist() if number not in episodes]):
         return None
-    table = Table(meta, Selection(meta, rest, None), table.on_doubt)
+    table = storage.rows(Selection(storage.layout, rest), table.on_doubt)
     table.try_to_load(np.arange(len(rest)))
     return table
 
 
-def _check_metadata(meta: Metadata, checker: Checker) -> None:
-    check_stats(checker, meta)
-    for error in (*meta._wrong_totals("frames", "episodes", "tasks"), *meta.tasks._faults.values()):
+def _check_metadata(layout: Layout, checker: Checker) -> None:
+    for error in (*layout.wrong_totals("frames", "episodes", "tasks"), *layout.tasks.faults.values()):
         checker.add(error, stops_training=False)
-    numbers = meta.episodes._numbers("episode_index")
-    if meta._v3 and numbers[-1] != len(numbers) - 1:
+    numbers = layout.episodes.numbers("episode_index")
+    if layout.is_v3 and numbers[-1] != len(numbers) - 1:
         absent = int((numbers != np.arange(len(numbers))).argmax())
         cause = f" has no episode {absent}. framefeed goes by number, but lerobot by position"
-        error = bad_metadata(meta.episodes._name, cause, "Number them from 0, with no gaps.", "episode_order")
+        error = bad_metadata(
+            layout.episodes.name, cause, "Number them from 0, with no gaps.", "episode_order"
+        )
         checker.add(error, stops_training=False)
 
 
-def _check_data_files(meta: Metadata, table: Table, checker: Checker) -> set[int | None]:
+def _check_data_files(table: EpisodeRows, checker: Checker) -> set[int | None]:
     """Load every row, and give the episodes whose rows cannot be loaded."""
     unreadable = set[int | None]()
     with checker.progress("Rows", len(table.selection.numbers)) as advance:
-        files = table.places.file_of_slot.copy()
-        for slots in by_file(meta, files, lambda some: table.try_to_load(np.concatenate(some))):
+        files = table.locator.file_of_slot.copy()
+        for slots in by_file(table, files, lambda some: table.try_to_load(np.concatenate(some))):
             for error in table.try_to_load(slots):
                 checker.add(error)
                 unreadable.add(error.episode)
             advance(len(slots))
     is_whole = table.selection.asked is None
-    if is_whole and not (unreadable or table.places.joined):
+    if is_whole and not (unreadable or table.locator.joined):
         for error in _spare_rows(table):
             checker.add(error, stops_training=False)
     return unreadable
 
 
-def _spare_rows(table: Table) -> Iterator[FramefeedError]:
-    listed = np.bincount(table.places.file_of_slot, np.diff(table.selection.edges)).astype(np.int64)
+def _spare_rows(table: EpisodeRows) -> Iterator[FramefeedError]:
+    listed = np.bincount(table.locator.file_of_slot, np.diff(table.selection.edges)).astype(np.int64)
     for number in np.flatnonzero(listed).tolist():
-        file = table.places.file(number)
-        if spare := int(file.group_edges[-1] - listed[number]):
+        file = table.locator.file(number)
+        if spare := file.row_count - int(listed[number]):
             cause = f" has {counted(spare, 'row')} of no listed episode. They are not read"
-            yield bad_metadata(file.parquet.name, cause, "List them, or remove them.", "spare_rows")
+            yield bad_metadata(file.name, cause, "List them, or remove them.", "spare_rows")
 
 
-def _row_faults(table: Table, slot: int) -> Iterator[FramefeedError]:
+def _row_faults(table: EpisodeRows, slot: int) -> Iterator[FramefeedError]:
     rows = slice(*table.selection.edges[slot : slot + 2])
     for task in np.unique(table.numbers("task_index", rows)).tolist():
         try:
@@ -207,11 +217,9 @@ def _row_faults(table: Table, slot: int) -> Iterator[FramefeedError]:
             yield error
     if not (rising := np.diff(table.numbers("timestamp", rows)) > 0).all():
         cause = f"Its timestamps do not rise at row {rising.argmin() + 1}."
-        yield BadValueError(
-            cause, kind="time_order", file=table.file(slot).parquet.name, remedy="Correct them."
-        )
+        yield BadValueError(cause, kind="time_order", file=table.file(slot).name, remedy="Correct them.")
     for key in POLICY_INPUTS:
         if numbers := table.of_episode(key, slot):
             is_bad = ~np.isfinite(numbers.values).reshape(rows.stop - rows.start, -1).all(axis=1)
             is_bad |= numbers.is_null is not None and numbers.is_null
-            yield from not_finite(key, is_bad, table.file(slot).parquet.name)
+            yield from not_finite(key, is_bad, table.file(slot).name)

@@ -3,34 +3,30 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from framefeed.arguments import IntArray, of_kind
-from framefeed.cache.frames import Contents
+from framefeed.arguments import IntArray
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
-from framefeed.errors import errors_within
-from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata
-from framefeed.formats.lerobot.depth import DepthImageValues, DepthVideoValues, unit_change
-from framefeed.formats.lerobot.locate import Address
-from framefeed.formats.lerobot.modality import ModalityKeys, Part, WithParts, chosen_names
+from framefeed.formats.lerobot.description import Choice, choose, describe
+from framefeed.formats.lerobot.locate import Address, open_storage
+from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata
 from framefeed.formats.lerobot.raw_rows import RawRows
-from framefeed.formats.lerobot.selection import RowOfIndex, Selection
-from framefeed.formats.lerobot.source import LeRobotSource, declared_size
-from framefeed.formats.lerobot.videos import Matching
+from framefeed.formats.lerobot_base.depth import DepthImageValues
+from framefeed.formats.lerobot_base.info import declared_size
+from framefeed.formats.lerobot_base.layout import RowOfIndex, Selection
+from framefeed.formats.lerobot_base.modality import ModalityKeys
+from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.loader.arrays import split_rows
 from framefeed.pixels.convert import PixelFormat, unit_floats
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population
 from framefeed.samples.samples import Samples
-from framefeed.samples.source import Description, SampleSource
 from framefeed.samples.spans import Spans
-from framefeed.storage.source import Folder
-from framefeed.storage.versions import files_in
 
 _RAW_COLOUR = PixelFormat(rotate=False, to_float=unit_floats)
 _RAW_DEPTH = PixelFormat("depth", rotate=False, to_float=DepthImageValues(0))
@@ -102,87 +98,20 @@ class LeRobotDataset(Dataset):
     ) -> None:
         options = Options.among(locals())
         address = Address(repo_id, root, revision, force_cache_sync, repo_type, token, subfolder)
-        self._take_settings(tolerance_s, frames_by, options)
-        names, modality_keys, episodes = map(_reusable, (options.camera_names, modality_keys, episodes))
-        choose = partial(self._choose, address, names, modality_keys, episodes, episode_filter)
-        parts = choose(folder := address.folder(options.access))
-        lacking = address.is_download(folder) and self.meta._first_lacking_file(self._selection.positions)
-        if lacking and (hub := address.with_the_rest(lacking, options.access)):
-            parts = choose(hub)
-        super().__init__(self._describe(parts, return_uint8, video_backend), options)
+        matching, access = Matching.of(frames_by, tolerance_s), options.access
+        asked = _reusable(episodes), episode_filter, _reusable(modality_keys)
+        storage = open_storage(folder := address.folder(access), access)
+        choice = choose(storage, address, options, *asked)
+        lacking = address.is_download(folder) and storage.first_missing_file(choice.selection.positions)
+        if lacking and (hub := address.with_the_rest(lacking, access)):
+            choice = choose(open_storage(hub, access), address, options, *asked)
+        self._open(choice, options, matching, video_backend)
 
-    def _take_settings(self, tolerance_s: float, frames_by: str, options: Options) -> None:
-        self._matching = Matching.of(frames_by, tolerance_s)
-        self.tolerance_s, self.frames_by = tolerance_s, frames_by
-        self.depth_output_unit = options.depth_output_unit
-
-    def _choose(
-        self,
-        address: Address,
-        cameras: Sequence[str] | Mapping[str, str] | None,
-        modality_keys: ModalityKeys,
-        episodes: Iterable[int] | None,
-        episode_filter: Callable[[dict[str, Any]], bool] | None,
-        folder: Folder,
-    ) -> dict[str, Part]:
-        """Read the folder's metadata, and choose cameras and episodes. Gives the columns to add."""
-        of_kind("episode_filter", episode_filter, Callable, "a function of an episode's row")
-        self.meta = meta = LeRobotDatasetMetadata._in(folder, address)
-        meta.rescale_depth_stats(self.depth_output_unit)
-        self.repo_id, self.root, self.revision = meta.repo_id, meta.root, meta.revision
-        self._stored_cameras = meta.camera_keys
-        names, parts = chosen_names(folder, meta.features, cameras, modality_keys)
-        meta._choose_cameras(names)
-        self._selection = Selection(meta, episodes, episode_filter)
-        self.episodes = self._selection.asked
-        return parts
-
-    def _describe(
-        self, parts: Mapping[str, Part], return_uint8: bool, video_backend: str | None
-    ) -> Description:
-        meta, folder = self.meta, self.meta._folder
-        self._lerobot_source = self._new_source(meta, self._selection, self._matching)
-        source: SampleSource = self._lerobot_source
-        if parts:
-            source = WithParts(source, parts, meta.tasks._by_number)
-            meta._add_parts(parts)
-        cameras = {key: self._camera(key, return_uint8, video_backend) for key in meta.camera_keys}
-        count = max(len(self._stored_cameras), len(cameras))
-        holders = [] if folder.is_remote else ["videos", "data"] if meta.image_keys else ["videos"]
-        files = partial(files_in, *(f"{folder.name}/{each}" for each in holders))
-        contents = Contents(folder.name, meta.total_frames * count, meta.total_episodes * count, files)
-        new_names = {key: name for name, key in meta._renamed.items()}
-        unread = {key: new_names.get(key) for key in self._stored_cameras if key not in meta.features}
-        name = f"LeRobot {meta.info['codebase_version']}" + " in Lance" * (meta.storage_format == "lance")
-        name = "Paimon" if meta.storage_format == "paimon" else name
-        return Description(name, source, meta, cameras, contents, None, None, self.tolerance_s, unread)
-
-    def _new_source(
-        self, meta: LeRobotDatasetMetadata, selection: Selection, matching: Matching
-    ) -> LeRobotSource:
-        return LeRobotSource(meta, selection, matching)
-
-    def _camera(self, key: str, return_uint8: bool, video_backend: str | None) -> CameraSpec:
-        pixels = self._pixel_format(key, return_uint8, video_backend)
-        is_image, unit = (
-            key in self.meta.image_keys,
-            self.depth_output_unit if pixels.content == "depth" else None,
-        )
-        return CameraSpec(pixels, declared_size(self.meta.features[key]), is_image, not is_image, unit)
-
-    def _pixel_format(self, key: str, return_uint8: bool, video_backend: str | None) -> PixelFormat:
-        """lerobot heeds `return_uint8` only for colour video, and its rotation tag only with torchcodec."""
-        feature, unit = self.meta.features[key], self.depth_output_unit
-        is_video = feature["dtype"] == "video"
-        if key not in self.meta.depth_keys:
-            rotate = is_video and video_backend not in ("pyav", "video_reader")
-            return PixelFormat(rotate=rotate, to_float=None if is_video and return_uint8 else unit_floats)
-        if is_video:
-            name = self.meta._info_name
-            with errors_within(f"{name}, camera {key!r}", camera=key, file=name):
-                values = DepthVideoValues.of(feature, unit)
-            return PixelFormat("depth", rotate=False, to_float=values)
-        return PixelFormat("depth", rotate=False, to_float=DepthImageValues(unit_change(feature, unit)))
+    def _open(self, choice: Choice, options: Options, matching: Matching, video_backend: str | None) -> None:
+        self.repo_id, self.root, self.revision = choice.meta.repo_id, choice.meta.root, choice.meta.revision
+        self._selection, self.episodes = choice.selection, choice.selection.asked
+        self.frames_by, self.tolerance_s = matching
+        super().__init__(describe(choice, options, matching, video_backend), options)
 
     @property
     def num_episodes(self) -> int:

@@ -14,17 +14,18 @@ def _recognises(place: Place) -> bool:
         return True
     if not isinstance(place.location, str) or place.is_file:
         return False
-    from framefeed.formats.lerobot.locate import GIVE_THE_FOLDER, Address  # It needs PyArrow.
+    # These need PyArrow.
+    from framefeed.formats.lance.storage import has_meta_table
+    from framefeed.formats.lerobot.locate import Address
+    from framefeed.formats.lerobot_base.storage import no_info
 
     with warnings.catch_warnings(action="ignore"):  # The dataset gives them when it opens.
         folder = Address(place.location, revision=place.options.get("revision")).folder(place.access)
     try:
         folder.open("meta/info.json")
     except MissingFileError:
-        name = f"{folder.name}/meta/info.json"
-        raise MissingFileError(
-            f"{name} does not exist.", kind="missing_file", file=name, remedy=GIVE_THE_FOLDER
-        ) from None
+        if not has_meta_table(folder):
+            raise no_info(folder) from None
     return True
 
 
@@ -34,7 +35,7 @@ FORMAT = Format(
     _recognises,
     {
         "LeRobotDataset": "framefeed.formats.lerobot.dataset",
-        "LeRobotDatasetMetadata": "framefeed.formats.lerobot.dataset_metadata",
+        "LeRobotDatasetMetadata": "framefeed.formats.lerobot.metadata",
     },
     takes_hub_ids=True,
     revision_option="revision",

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from framefeed.arguments import of_kind, one_of
-from framefeed.errors import Advice, BadTypeError, FramefeedError, MissingFileError, StorageError, warn_of
-from framefeed.formats.lance.dataset import lance_or
+from framefeed.errors import BadTypeError, FramefeedError, MissingFileError, StorageError, warn_of
+from framefeed.formats.lance.storage import LanceStorage, MetaTable, has_meta_table, is_lance
+from framefeed.formats.lerobot.folder import FolderStorage
+from framefeed.formats.lerobot_base.storage import GIVE_THE_FOLDER, MetaFolderStorage, read_info
 from framefeed.storage.cache_home import hub_home
 from framefeed.storage.formats import wrong_file, wrong_folder
 from framefeed.storage.locations import open_folder, open_source
@@ -20,9 +22,6 @@ _DEFAULT_REVISIONS = ("v3.0", "main")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # The Hub's library leaves this in any folder that it downloads into.
 _DOWNLOAD_MARK = ".cache/huggingface/download"
-GIVE_THE_FOLDER = Advice(
-    "Pass the folder that holds meta/ and data/ as root=.", "Give the folder that holds meta/ and data/."
-)
 
 
 def _lerobot_home() -> Path:
@@ -173,11 +172,11 @@ class Address:
             if not self.root and location == self.hub_url:
                 self._doubt_the_id(error, access)
             raise
-        folder = lance_or(folder, access)
         try:
             folder.open("meta/info.json")
         except MissingFileError:  # If the format is unknown too, it is for the metadata to complain.
-            _refuse_by_format(location, folder, access, MissingFileError)
+            if not has_meta_table(folder):
+                _refuse_by_format(location, folder, access, MissingFileError)
         return folder
 
     def _doubt_the_id(self, error: StorageError, access: Access) -> None:
@@ -187,6 +186,18 @@ class Address:
         if os.path.isdir(os.path.dirname(path)):
             as_path = f"As a path, {os.path.abspath(self._below(path, 'meta'))} does not exist either."
             error.remedy = f"{error.remedy or ''} {as_path}".strip()
+
+
+def open_storage(folder: Folder, access: Access) -> MetaFolderStorage:
+    """The dataset in this folder, whether files or Lance tables hold its rows and videos."""
+    try:
+        info = read_info(folder)
+    except MissingFileError:
+        if not has_meta_table(folder):
+            raise
+        folder = MetaTable(folder, access)
+        return LanceStorage(folder, read_info(folder), access)
+    return LanceStorage(folder, info, access) if is_lance(folder, info) else FolderStorage(folder, info)
 
 
 def _warn_of_the_hub(cause: str, hub: Folder) -> None:

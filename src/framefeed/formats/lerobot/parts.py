@@ -7,8 +7,7 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.source import LeRobotSource
-from framefeed.formats.lerobot.videos import VideoCamera
+from framefeed.formats.lerobot_base.videos import VideoCamera
 from framefeed.video.parts import whole_gops
 
 
@@ -21,13 +20,13 @@ def dataset_part(dataset: LeRobotDataset, first: int, stop: int, block_rows: int
     driver.engine._parallelism = driver.engine._parallelism or 1
     first_slot, last_slot = dataset._selection.slots_of(np.array([first, stop - 1])).tolist()
     for slot in range(first_slot, last_slot + 1):
-        edges = _gop_edges(dataset._lerobot_source, slot)
+        edges = _gop_edges(getattr(driver.samples.source, "_whole", driver.samples.source), slot)
         begin, end = np.minimum(edges.searchsorted([first, stop]), len(edges) - 1)
         for rows in whole_gops(edges[begin:end], int(edges[end]), block_rows):
             yield driver.read(dataset._indices(rows), True).batch
 
 
-def _gop_edges(source: LeRobotSource, slot: int) -> IntArray:
+def _gop_edges(source: Any, slot: int) -> IntArray:
     """The rows of an episode at which a GOP begins, and then the row after its last."""
     first, stop = source.edges[slot : slot + 2].tolist()
     rows = np.arange(first, stop)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from framefeed.formats.lerobot.libraries import LibrarySource
+from framefeed.formats.lerobot_base.libraries import LibrarySource
 from framefeed.formats.paimon.snapshot import Snapshot
 from framefeed.formats.paimon.warehouse import S3_SCHEMES, local_path, s3_options
 from framefeed.lru import Lru

@@ -13,9 +13,11 @@ from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError, FramefeedError, counted, errors_at
 from framefeed.executor import CancellableLock, map_parallel
-from framefeed.formats.lerobot.libraries import import_extra
-from framefeed.formats.lerobot.selection import Selection
-from framefeed.formats.paimon.folder import PaimonFolder
+from framefeed.formats.lerobot_base.layout import Layout
+from framefeed.formats.lerobot_base.libraries import import_extra
+from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows
+from framefeed.formats.paimon.blobs import BlobFiles
+from framefeed.formats.paimon.rows import PaimonRows
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import StreamShare, places_by_value
 from framefeed.storage.source import Buffer, Source, SpanSource
@@ -49,17 +51,18 @@ class _Runs(NamedTuple):
     first_frames: IntArray
 
 
-class PaimonCamera:
+class PaimonCamera(CameraFrames):
     """Thread-safe. An episode's descriptors are read when a batch first needs them, and kept as runs."""
 
     def __init__(
-        self, key: str, column: str, is_video: bool, folder: PaimonFolder, selection: Selection
+        self, key: str, layout: Layout, table: PaimonRows, blobs: BlobFiles, rows: EpisodeRows
     ) -> None:
-        self._key, self._column, self._is_video = key, column, is_video
-        self._folder, self._selection = folder, selection
+        self._key, self._column, self._is_video = key, layout.stored_key(key), key in layout.video_keys
+        self._table, self._blobs = table, blobs
+        self._selection, self._open_width = rows.selection, rows.open_width
         with errors_at(camera=key):
-            folder.rows().require([column])
-        self._is_loaded = np.zeros(len(selection.numbers), bool)
+            table.require([self._column])
+        self._is_loaded = np.zeros(len(self._selection.numbers), bool)
         self._runs = _Runs(*np.empty((3, 0), np.int64))
         self._holders: list[_Video | _Images] = []
         self._numbers: dict[_Video | _Images, int] = {}
@@ -72,18 +75,17 @@ class PaimonCamera:
             return self.__dict__ | kept | {"_numbers": self._numbers.copy()}
 
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
-        """The frames of these rows, whose episodes are `slots`, stream by stream."""
         if not self._is_loaded[slots].all():
             self._load(slots)
         runs = self._runs
         at = runs.first_rows.searchsorted(rows, "right") - 1
         holders, frame_ids = runs.holders[at], runs.first_frames[at] + rows - runs.first_rows[at]
         if (holders < 0).any():
-            raise self._no_frame(rows, slots, int(holders.argmin()), f"has no picture in {self._folder.name}")
+            raise self._no_frame(rows, slots, int(holders.argmin()), f"has no picture in {self._table.name}")
         by_holder = places_by_value(holders)
         wanted = [(int(holders[places[0]]), int(slots[places[0]])) for places in by_holder]
         is_known = self._opened.issuperset(number for number, _ in wanted)
-        streams = map_parallel("open", 1 if is_known else self._folder.open_width(), self._stream, wanted)
+        streams = map_parallel("open", 1 if is_known else self._open_width(), self._stream, wanted)
         for stream, places in zip(streams, by_holder):
             if frame_ids[last := int(places[frame_ids[places].argmax()])] >= len(stream):
                 held = counted(len(stream), "frame")
@@ -94,14 +96,14 @@ class PaimonCamera:
     def _no_frame(self, rows: IntArray, slots: IntArray, place: int, cause: str) -> FramefeedError:
         slot = slots[place]
         cause = f"row {rows[place] - self._selection.edges[slot]} {cause}."
-        error = BadValueError(cause, kind="no_frame", file=self._folder.name, remedy=_REPLACE)
+        error = BadValueError(cause, kind="no_frame", file=self._table.name, remedy=_REPLACE)
         return error.at(self._selection.numbers[slot], self._key)
 
     def _stream(self, wanted: tuple[int, int]) -> Stream:
         number, slot = wanted
         holder = self._holders[number]
         with errors_at(self._selection.numbers[slot], self._key):
-            file = self._folder.blobs.open(holder.uri)
+            file = self._blobs.open(holder.uri)
             stream: Stream
             if isinstance(holder, _Images):
                 stream = _ImageStream(file, holder.spans)
@@ -121,7 +123,7 @@ class PaimonCamera:
         selection, begins = self._selection, lengths.cumsum() - lengths
         positions = np.repeat(selection.first_indexes[slots] - begins, lengths) + np.arange(lengths.sum())
         with errors_at(camera=self._key):
-            cells = self._folder.rows().take([self._column], positions)[self._column]
+            cells = self._table.take([self._column], positions)[self._column]
         found = [np.stack(self._runs)]
         for slot, begin, length in zip(slots.tolist(), begins.tolist(), lengths.tolist()):
             holders, frames = self._places(cells.slice(begin, length).to_pylist())
@@ -133,7 +135,7 @@ class PaimonCamera:
 
     def _places(self, cells: list[Any]) -> tuple[IntArray, IntArray]:
         """For each of an episode's rows, its holder and its frame there."""
-        blob = import_extra("pypaimon.table.row.blob", "paimon", f"{self._folder.name} is a Paimon table")
+        blob = import_extra("pypaimon.table.row.blob", "paimon", f"{self._table.name} is a Paimon table")
         parse = (blob.VideoFrameDescriptor if self._is_video else blob.BlobDescriptor).deserialize
         holders, frames = np.full(len(cells), -1), np.arange(len(cells))
         by_holder: dict[Any, list[tuple[int, ...]]] = {}

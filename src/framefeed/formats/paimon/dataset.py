@@ -2,20 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from framefeed.arguments import of_kind
-from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
 from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.dataset_metadata import LeRobotDatasetMetadata
+from framefeed.formats.lerobot.description import choose
 from framefeed.formats.lerobot.locate import Address
-from framefeed.formats.lerobot.selection import Selection
-from framefeed.formats.lerobot.videos import Matching
-from framefeed.formats.paimon.folder import PaimonFolder
-from framefeed.formats.paimon.source import PaimonSource
-from framefeed.samples.camera import CameraSpec
+from framefeed.formats.lerobot_base.videos import Matching
+from framefeed.formats.paimon.storage import PaimonStorage
 
 
 class PaimonDataset(LeRobotDataset):
@@ -27,10 +22,14 @@ class PaimonDataset(LeRobotDataset):
     Args:
         table: pypaimon's multimodal table, or the path or S3 URL of its folder: WAREHOUSE/default.db/NAME.
         tag_name: A tag that the table and its companions all have. The default is each one's latest snapshot.
-        blob_parallelism: pypaimon's. It has no effect.
+        episodes: The numbers of the episodes to read. The default is all.
+        episode_filter: A function that takes a row of `meta.episodes`, and says whether to read that episode.
+        tolerance_s: How far an offset in `delta_timestamps` may lie from a whole row.
+        blob_parallelism: pypaimon takes it. It has no effect.
+        video_backend: "pyav" leaves rotation tags unheeded. Any other has no effect.
         storage_options: For a URL. With pypaimon's table, they go before its catalog's settings for videos.
 
-    The others are `LeRobotDataset`'s.
+    The other arguments are those of every `Dataset`.
     """
 
     def __init__(
@@ -64,21 +63,8 @@ class PaimonDataset(LeRobotDataset):
         options = Options.among(locals())
         of_kind("tag_name", tag_name, str, "the name of a tag")
         of_kind("storage_options", storage_options, Mapping, "a dict")
-        self._take_settings(tolerance_s, "time", options)
-        folder = PaimonFolder(table, tag_name, options.access)
-        self.tag_name = tag_name
-        address = Address(folder.identifier, revision=tag_name)
-        parts = self._choose(address, options.camera_names, None, episodes, episode_filter, folder)
-        Dataset.__init__(self, self._describe(parts, return_uint8, video_backend), options)
-
-    def _new_source(
-        self, meta: LeRobotDatasetMetadata, selection: Selection, matching: Matching
-    ) -> PaimonSource:
-        return PaimonSource(meta, selection, matching)
-
-    def _camera(self, key: str, return_uint8: bool, video_backend: str | None) -> CameraSpec:
-        """Unlike lerobot, pypaimon heeds `return_uint8` for images, and gives any window a time axis."""
-        camera = replace(super()._camera(key, return_uint8, video_backend), keeps_single_step=True)
-        if return_uint8 and not camera.is_depth:
-            return replace(camera, pixels=replace(camera.pixels, to_float=None))
-        return camera
+        matching, storage = Matching.of("time", tolerance_s), PaimonStorage(table, tag_name, options.access)
+        address, self.tag_name = Address(storage.identifier, revision=tag_name), tag_name
+        self._open(
+            choose(storage, address, options, episodes, episode_filter), options, matching, video_backend
+        )

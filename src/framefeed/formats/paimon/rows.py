@@ -8,13 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from framefeed.arguments import IntArray
-from framefeed.formats.lerobot.columns import arrow_to_numpy
-from framefeed.formats.lerobot.episodes import EpisodeTable
-from framefeed.formats.lerobot.files import bad_metadata
-from framefeed.formats.lerobot.libraries import TableRows
+from framefeed.columns.kinds import arrow_to_numpy
+from framefeed.formats.lerobot_base.episodes import ROW_RANGE, EpisodeList
+from framefeed.formats.lerobot_base.files import bad_metadata
+from framefeed.formats.lerobot_base.libraries import TableRows
 from framefeed.formats.paimon.snapshot import ROW_ID, Snapshot
-
-_RANGE = ("dataset_from_index", "dataset_to_index")
 
 
 class PaimonRows(TableRows):
@@ -23,14 +21,14 @@ class PaimonRows(TableRows):
     It keeps one entry for each run of rows whose `index` and row id both count up.
     """
 
-    def __init__(self, snapshot: Snapshot, listed: EpisodeTable) -> None:
+    def __init__(self, snapshot: Snapshot, listed: EpisodeList) -> None:
         self.name, self.is_remote, self.schema = snapshot.name, snapshot.is_remote, snapshot.schema
         self._snapshot = snapshot
         self.require(["episode_index", "index"])
-        for refusal in listed._refusals(["episode_index", *_RANGE], np.arange(len(listed))):
+        for refusal in listed.number_faults(["episode_index", *ROW_RANGE], np.arange(len(listed))):
             raise refusal
-        numbers, entries, of_entry = np.unique(listed._numbers("episode_index"), True, True)
-        firsts, stops = (listed._numbers(column)[entries] for column in _RANGE)
+        numbers, entries, of_entry = np.unique(listed.numbers("episode_index"), True, True)
+        firsts, stops = (listed.numbers(column)[entries] for column in ROW_RANGE)
 
         episodes, indexes, row_ids, counts = _runs(snapshot)
         stored, at = int(counts.sum()), numbers.searchsorted(episodes).clip(None, len(numbers) - 1)
@@ -56,7 +54,7 @@ class PaimonRows(TableRows):
         starts, by_first = np.empty_like(lengths), firsts.argsort(kind="stable")
         starts[by_first] = lengths[by_first].cumsum() - lengths[by_first]
         self.is_renumbered = bool(self.deleted or (starts != firsts).any())
-        ranges = {"length": lengths, _RANGE[0]: starts, _RANGE[1]: starts + lengths}
+        ranges = {"length": lengths, ROW_RANGE[0]: starts, ROW_RANGE[1]: starts + lengths}
         self.ranges = {column: values[of_entry] for column, values in ranges.items()}
         """For each entry of the list of episodes, those columns in positions."""
 

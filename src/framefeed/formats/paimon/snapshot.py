@@ -11,9 +11,9 @@ from uuid import uuid4
 import numpy as np
 
 from framefeed.arguments import IntArray
+from framefeed.columns.kinds import arrow_to_numpy, integers_to_arrow
 from framefeed.errors import BadValueError
-from framefeed.formats.lerobot.columns import arrow_to_numpy, integers_to_arrow
-from framefeed.formats.lerobot.libraries import import_extra, library_errors
+from framefeed.formats.lerobot_base.libraries import import_extra, library_errors
 from framefeed.formats.paimon.warehouse import local_path
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal

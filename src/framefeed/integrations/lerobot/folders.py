@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from framefeed.errors import BadValueError, MissingFileError
 from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.metadata import is_channels_first
-from framefeed.formats.lerobot.selection import RowOfIndex
+from framefeed.formats.lerobot_base.info import is_channels_first
+from framefeed.formats.lerobot_base.layout import RowOfIndex
 from framefeed.integrations.lerobot.patching import lerobot_module, replaced
 from framefeed.integrations.lerobot.side_files import goes_by_position, local_root, rows_for_groot
 from framefeed.integrations.lerobot.statistics import complete_stats
@@ -32,10 +32,8 @@ class TrainerDataset(LeRobotDataset):
     @property
     def hf_dataset(self) -> Any:
         """The one column that the trainer takes from it. Without it, `max_eval_samples` would be ignored."""
-        self._lerobot_source.table.load(np.arange(len(self._selection.numbers)))
-        return SimpleNamespace(
-            data=pa.table({"task_index": self._lerobot_source.table.numbers("task_index", slice(None))})
-        )
+        numbers = self._driver.samples.source.column("task_index", np.arange(self._selection.edges[-1]))
+        return SimpleNamespace(data=pa.table({"task_index": numbers}))
 
     @property
     def absolute_to_relative_idx(self) -> Mapping[int, int] | None:
@@ -117,7 +115,7 @@ def _check_fit(config: Any, meta: Any) -> None:
         or source.eval_split
         or goes_by_position(config)
     ):
-        numbers = meta.episodes._numbers("episode_index")
+        numbers = meta.episodes["episode_index"]
         if numbers[-1] != len(numbers) - 1:
             raise BadValueError(
                 f"{meta.root} has gaps in its episode numbers, and the trainer picks episodes by position. "

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, errors_within
 from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.metadata import LANGUAGE_COLUMNS
+from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS
 from framefeed.inspection.datasets import samples_of
 from framefeed.inspection.inspector import ReadOptions
 from framefeed.integrations.lerobot.loader import Served

@@ -16,7 +16,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from framefeed.errors import BadValueError, MissingFileError
-from framefeed.formats.lerobot.metadata import Metadata
+from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata, storage_of
+from framefeed.formats.lerobot_base.storage import MetaFolderStorage
 from framefeed.integrations.lerobot.patching import lerobot_module, replaced
 from framefeed.storage.source import SourceFile
 
@@ -43,10 +44,14 @@ def refuse_without_folder(config: Any, name: str, noun: str) -> None:
 
 
 @contextmanager
-def local_root(config: Any, meta: Metadata) -> Iterator[Path | str]:
+def local_root(config: Any, meta: LeRobotDatasetMetadata) -> Iterator[Path | str]:
     """The folder in which lerobot finds the files that this run needs: the dataset's own, or a stand-in."""
-    folder = meta._folder
-    if _fits_tokenizer(config) and (folder.is_remote or not meta._v3 or meta.storage_format != "lerobot"):
+    storage = storage_of(meta)
+    assert isinstance(storage, MetaFolderStorage)
+    folder = storage.folder
+    if _fits_tokenizer(config) and (
+        folder.is_remote or not storage.layout.is_v3 or meta.storage_format != "lerobot"
+    ):
         raise BadValueError(
             f"{_FITTING} reads the Parquet files of a local v3.0 dataset, which {folder.name} is not.",
             remedy="Set it to false, and name a fitted tokenizer with --policy.action_tokenizer_name.",

@@ -1,6 +1,6 @@
 """Cameras stored as video: from rows to frames, through real timestamps or by position."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -11,14 +11,14 @@ from framefeed.arguments import IntArray, one_of, seconds
 from framefeed.codecs.stream import nearest
 from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError
 from framefeed.executor import Job, ThreadPool, map_parallel
-from framefeed.formats.lerobot.alignment import BY_POSITION, FileFit, Verdict, to_ns
-from framefeed.formats.lerobot.doubts import Doubt
-from framefeed.formats.lerobot.metadata import Metadata
-from framefeed.formats.lerobot.offsets import Offsets, offset_columns
-from framefeed.formats.lerobot.table import Table
+from framefeed.formats.lerobot_base.alignment import BY_POSITION, FileFit, Offsets, Verdict
+from framefeed.formats.lerobot_base.files import Doubt
+from framefeed.formats.lerobot_base.layout import Layout
+from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows, to_ns
 from framefeed.lru import Lru, dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import StreamShare, places_by_value
+from framefeed.storage.source import Source
 from framefeed.video.indexes import SharedIndexes
 from framefeed.video.stream import FileStream
 
@@ -51,30 +51,33 @@ def _cost(_: object) -> int:
     return 768
 
 
-class VideoCamera:
-    """Thread-safe: at worst, two threads judge the same episode."""
+class VideoFiles(NamedTuple):
+    """One camera's videos, numbered from 0."""
 
-    def __init__(self, key: str, meta: Metadata, table: Table, matching: Matching) -> None:
-        self._key, self._table, self._selection = key, table, table.selection
+    of_episode: IntArray
+    """By position in the list of episodes, the video's number."""
+    open: Callable[[int], Source]
+
+
+class VideoCamera(CameraFrames):
+    """Thread-safe: at worst, two threads align the same episode."""
+
+    def __init__(
+        self, key: str, layout: Layout, files: VideoFiles, rows: EpisodeRows, matching: Matching
+    ) -> None:
+        self._key, self._rows, self._selection, self._open = key, rows, rows.selection, files.open
         self._by_time, self._tolerance_s = matching.frames_by == "time", matching.tolerance_s
-        self._open_width = meta._folder.open_width
-        positions = table.selection.positions
-        try:
-            for refusal in meta.episodes._refusals(offset_columns(meta, key), positions):
-                raise refusal
-            self._files = meta._files(key)
-            self.offsets = Offsets(meta, key, self._files.of_episode)
-        except FramefeedError as error:
-            raise error.at(camera=key) from None
-        self.file_of_slot = self._files.of_episode[positions]
+        positions = rows.selection.positions
+        self.offsets = Offsets(layout, layout.stored_key(key), files.of_episode)
+        self.file_of_slot = files.of_episode[positions]
         self.place_of_slot = places = self.offsets.place_of_episode[positions]
         self._from_s, self._limit_s = self.offsets.from_s[places], self.offsets.limit_s[places]
-        self._row_to_frame = self.offsets.first_frames[places] - table.selection.edges[:-1]
+        self._row_to_frame = self.offsets.first_frames[places] - rows.selection.edges[:-1]
         is_plain = self.offsets.is_ordered[places] & (self.offsets.swapped_with[places] < 0)
         self._frame_count = np.where(is_plain, self.offsets.file_rows[self.file_of_slot], -1)
         """How many frames each slot's file has, if they can be told apart by counting."""
-        self._indexes = SharedIndexes(table.records)
-        self._was_opened, self._was_announced = np.zeros((2, len(self._files)), bool)
+        self._indexes = SharedIndexes(rows.store.records)
+        self._was_opened, self._was_announced = np.zeros((2, files.of_episode.max() + 1), bool)
         self._fits: ProcessLocal[Lru[Any]] = ProcessLocal(partial(dataset_lru, _cost))
         self._verdicts: ProcessLocal[Lru[Any]] = ProcessLocal(partial(dataset_lru, _cost))
 
@@ -82,7 +85,6 @@ class VideoCamera:
         return self.__dict__ | {"_was_announced": np.zeros_like(self._was_announced)}
 
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
-        """The frames of these rows, whose episodes are `slots`, file by file."""
         by_file = places_by_value(self.file_of_slot[slots])
         streams = self._streams([int(slots[places[0]]) for places in by_file])
         find = self._at_times if self._by_time else self._at_positions
@@ -92,7 +94,7 @@ class VideoCamera:
     def _at_times(
         self, rows: IntArray, slots: IntArray, streams: list[FileStream], by_file: list[IntArray]
     ) -> IntArray:
-        stored_s = self._table.numbers("timestamp", rows)
+        stored_s = self._rows.numbers("timestamp", rows)
         times_s = self._from_s[slots] + stored_s
         # Past 2,048 s, float32 itself cannot hold a time to within the default tolerance.
         tolerance_s = np.maximum(self._tolerance_s, np.spacing(stored_s) / 2, dtype=np.float64) + 1e-9
@@ -107,7 +109,7 @@ class VideoCamera:
         if not is_confirmed.all():
             for stream, places in zip(streams, by_file):
                 for slot in dict.fromkeys(slots[places[~is_confirmed[places]]].tolist()):
-                    self._heed(slot, stream)
+                    self._checked_alignment(slot, stream)
         found_s = found_ns / 1e9
         near = np.abs(found_s - times_s) <= tolerance_s
         good = near & (found_s < self._limit_s[slots])
@@ -123,7 +125,7 @@ class VideoCamera:
         for stream, in_file in zip(streams, by_file):
             for places in (in_file[each] for each in places_by_value(slots[in_file])):
                 slot, row = int(slots[places[0]]), int(frame_ids[places].max())
-                verdict = self._heed(slot, stream)
+                verdict = self._checked_alignment(slot, stream)
                 frame_ids[places] += verdict.first_frame
                 last = row + verdict.first_frame
                 if last >= len(stream) or not (
@@ -136,37 +138,36 @@ class VideoCamera:
         return frame_ids
 
     def verdict(self, slot: int, stream: FileStream) -> Verdict:
-        """On a loaded episode. Its doubts are reported when it is first asked for."""
+        """How a loaded episode fits its video. Its doubts are reported when it is first asked for."""
         verdict: Verdict | None = self._verdicts.get().peek((slot, len(stream)))
         if verdict is None:
             file, place = int(self.file_of_slot[slot]), int(self.place_of_slot[slot])
             new_fit = partial(FileFit, self.offsets, place, stream)
             fit: FileFit = self._fits.get().get((file, len(stream)), new_fit)
-            row_s = self._table.numbers("timestamp", slice(*self._selection.edges[slot : slot + 2]))
+            row_s = self._rows.numbers("timestamp", slice(*self._selection.edges[slot : slot + 2]))
             row_s = np.nan_to_num(row_s).astype(np.float64).clip(-4e9, 4e9)
             if self._by_time:
                 verdict = fit.judge(place, stream, row_s, self._tolerance_s)
             else:
                 verdict = fit.judge_by_position(place, stream, row_s)
             for fault, is_unsafe in verdict.doubts:
-                self._table.on_doubt(Doubt(fault.at(self._selection.numbers[slot], self._key), is_unsafe))
+                self._rows.on_doubt(Doubt(fault.at(self._selection.numbers[slot], self._key), is_unsafe))
             self._verdicts.get().add((slot, len(stream)), verdict._replace(doubts=[]))
         return verdict
 
-    def _heed(self, slot: int, stream: FileStream) -> Verdict:
+    def _checked_alignment(self, slot: int, stream: FileStream) -> Verdict:
         verdict = self.verdict(slot, stream)
         if verdict.refusal:
             raise verdict.refusal.at(self._selection.numbers[slot], self._key)
         return verdict
 
     def open_ahead(self, slots: IntArray) -> None:
-        """Begin to index these episodes' files."""
         files, firsts = np.unique(self.file_of_slot[slots], return_index=True)
         if (is_new := ~(self._was_opened[files] | self._was_announced[files])).any():
             self._was_announced[files] = True
             # A failure here is met again, and reported, by the thread that needs the file.
             Job(
-                ThreadPool("opening ahead", self._open_width()),
+                ThreadPool("opening ahead", self._rows.open_width()),
                 self._open_quietly,
                 slots[firsts[is_new]].tolist(),
             )
@@ -179,15 +180,15 @@ class VideoCamera:
         files = self.file_of_slot[slots]
         if self._was_opened[files].all():
             return [self.stream(slot) for slot in slots]
-        streams = map_parallel("open", self._open_width(), self.stream, slots)
+        streams = map_parallel("open", self._rows.open_width(), self.stream, slots)
         self._was_opened[files] = True
         for fault in filter(None, map(mirror_fault, streams)):
-            self._table.on_doubt(Doubt(fault.at(camera=self._key)))
+            self._rows.on_doubt(Doubt(fault.at(camera=self._key)))
         return streams
 
     def stream(self, slot: int) -> FileStream:
         try:
-            return self._indexes.stream(self._files.open(int(self.file_of_slot[slot])))
+            return self._indexes.stream(self._open(int(self.file_of_slot[slot])))
         except MissingFileError as error:
             error.remedy = Advice("To go without it, pass cameras=.", "Name the others with --camera.")
             raise error.at(self._selection.numbers[slot], self._key) from None
@@ -197,7 +198,7 @@ class VideoCamera:
     def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> FramefeedError:
         stream = self.stream(slot)
         verdict, step = self.verdict(slot, stream), row - self._selection.edges[slot]
-        first_s = self._table.numbers("timestamp", np.array([row - step]))[0]
+        first_s = self._rows.numbers("timestamp", np.array([row - step]))[0]
         if verdict.by_position and first_s * self.offsets.fps > 0.5:
             why = "There is a frame for each row, but the timestamps start late."
         elif near:

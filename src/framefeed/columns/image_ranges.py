@@ -3,7 +3,7 @@
 Parquet gives only whole row groups. But an encoded image does not compress, so it lies in the file nearly as
 it is: cut here and there by the compressor's marks, and without the odd stretch that was said before. The
 pieces are found by comparing bytes, so no codec or page layout is known here, and none can mislead. What is
-not found is kept beside the places.
+not found is kept beside the ranges.
 
 As a record, in i64: the number of rows; each row's first piece, and the number of pieces; and each piece's
 offset and length. Then the kept bytes. An offset below 0 is the complement of one among those.
@@ -73,7 +73,7 @@ class _Search:
         return pieces + self._keep(image[done:])
 
 
-def places_of(images: Any, stored: bytes, offset: int) -> list[Any]:
+def find_ranges(images: Any, stored: bytes, offset: int) -> list[Any]:
     """The record's parts, for an Arrow column of images. `stored` is its bytes, from `offset` on."""
     search, edges, pieces = _Search(stored, offset), [0], list[_Piece]()
     seen: dict[int, int] = {}
@@ -88,8 +88,8 @@ def places_of(images: Any, stored: bytes, offset: int) -> list[Any]:
     return [np.array([len(images), *edges], np.int64), np.array(pieces, np.int64).reshape(-1), search.kept]
 
 
-class ImagePlace:
-    """One row's, from its group's record. It has no pieces if the row has no bytes."""
+class ImageRanges:
+    """Where one row's image lies, from its group's record. It has no pieces if the row has no bytes."""
 
     def __init__(self, record: NDArray[np.uint8], row: int) -> None:
         words = record[: len(record) // 8 * 8].view(np.int64)

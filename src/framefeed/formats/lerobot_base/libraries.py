@@ -9,8 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
 import pyarrow as pa
 
+from framefeed.columns.parquet import RowFile
 from framefeed.counters import Counters
 from framefeed.errors import (
     AccessDeniedError,
@@ -20,12 +22,13 @@ from framefeed.errors import (
     StorageError,
     UnavailableError,
 )
-from framefeed.executor import Scope, ThreadPool, call
-from framefeed.formats.lerobot.files import bad_metadata
-from framefeed.formats.lerobot.row_file import RowFile
+from framefeed.executor import Scope, ThreadPool, call, default_parallelism
+from framefeed.formats.lerobot_base.layout import Layout
+from framefeed.formats.lerobot_base.row_locator import DataFiles
 from framefeed.storage.cloud_config import SERVICES, store_config
 from framefeed.storage.options import RemoteOptions
 from framefeed.storage.prefetch import announce
+from framefeed.storage.records import Records
 from framefeed.storage.remote import WAITING_THREADS, RemoteFile
 from framefeed.storage.source import Buffer, Source, changed_error
 from framefeed.storage.urls import scheme_of
@@ -107,17 +110,13 @@ def plain_settings(url: str, options: RemoteOptions) -> dict[str, str]:
 class TableRows(RowFile):
     """A table's rows, in groups of one size."""
 
+    if_no_column = "Restore the table, or take the feature out of its metadata."
+
     def __init__(self, length: int, group_rows: int | None = None) -> None:
         self.length, self.group_rows = length, group_rows or GROUP_ROWS
 
     def group_lengths(self) -> list[int]:
         return [min(self.group_rows, self.length - first) for first in range(0, self.length, self.group_rows)]
-
-    def require(self, columns: Sequence[str]) -> None:
-        for column in columns:
-            if column not in self.schema.names:
-                remedy = "Restore the table, or take the feature out of its metadata."
-                raise bad_metadata(self.name, f" has no column {column!r}", remedy, "missing_column")
 
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
         self.require(columns)
@@ -129,6 +128,21 @@ class TableRows(RowFile):
     @abstractmethod
     def _read(self, columns: Sequence[str], first: int, stop: int) -> Any:
         """An Arrow table of exactly these rows."""
+
+
+class TableAsDataFile(DataFiles):
+    """One table holds the rows of all episodes, with numbers in their own types."""
+
+    keeps_dtypes = True
+
+    def __init__(self, layout: Layout, table: TableRows) -> None:
+        self.of_episode, self._table = np.zeros(len(layout.episodes), np.int64), table
+
+    def rows(self, number: int, footers: Records | None = None) -> RowFile:
+        return self._table
+
+    def open_width(self) -> int:
+        return WAITING_THREADS if self._table.is_remote else default_parallelism()
 
 
 class LibrarySource(Source):

@@ -1,7 +1,7 @@
-"""GR00T's meta/modality.json: names for slices of the state and action, for cameras and for annotations."""
+"""`cameras=` and `modality_keys=`: new names for cameras, slices of columns and annotations."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import AccessDeniedError, BadTypeError, BadValueError, FramefeedError, MissingFileError
-from framefeed.formats.lerobot.files import as_json, bad_metadata, read_json
-from framefeed.formats.lerobot.renaming import Cameras, asked_cameras, refuse_taken_names
-from framefeed.formats.lerobot.stats import FeatureStats
+from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.formats.lerobot_base.files import as_json, bad_metadata
+from framefeed.formats.lerobot_base.stats import FeatureStats
+from framefeed.formats.lerobot_base.storage import Storage
 from framefeed.samples.source import SampleSource, StreamShare
-from framefeed.storage.source import Folder
 
 ModalityKeys: TypeAlias = Iterable[str] | bool | None
-_PATH = "meta/modality.json"
+Cameras: TypeAlias = Sequence[str] | Mapping[str, str] | None
+_IN_EVERY_ITEM = ("task", "task_index", "timestamp", "episode_index")
 # For each section, the feature that an entry with no `original_key` means.
 _ORIGINALS = {
     "state": "observation.state",
@@ -57,17 +57,14 @@ def _only(names: Any) -> Any:
 
 
 class Modality:
-    """The file's entries under GR00T's keys, such as "state.left_arm". Each is checked when asked for."""
+    """The entries of GR00T's modality.json, under keys such as "state.left_arm". Each is checked on use."""
 
-    def __init__(self, folder: Folder, features: Mapping[str, Any], *, must_exist: bool) -> None:
-        self.name, self._features = f"{folder.name}/{_PATH}", features
-        content: dict[str, Any] = {}
-        try:
-            content = read_json(folder.open(_PATH))
-        except (MissingFileError, AccessDeniedError) as error:  # A bucket may answer 403 for what it lacks.
-            if must_exist:
-                error.remedy = "modality_keys= is for datasets that have GR00T's modality.json."
-                raise
+    def __init__(self, storage: Storage, *, must_exist: bool) -> None:
+        self.name, self._features = (
+            f"{storage.layout.name}/meta/modality.json",
+            storage.layout.info["features"],
+        )
+        content = storage.read_modality(must_exist=must_exist)
         self.entries: dict[str, Any] = {}
         for section in _ORIGINALS:
             if not isinstance(entries := content.get(section) or {}, dict):
@@ -128,14 +125,40 @@ class Modality:
         return bad_metadata(self.name, f": {key!r} {cause}", kind="bad_modality")
 
 
-def chosen_names(
-    folder: Folder, features: Mapping[str, Any], cameras: Cameras, modality_keys: ModalityKeys
-) -> tuple[dict[str, str], dict[str, Part]]:
-    """From each camera's name in the items to its stored key; and the parts that `modality_keys` asks for."""
-    stored = [key for key, feature in features.items() if feature["dtype"] in ("video", "image")]
-    asked, keys = asked_cameras(cameras), list[str]()
+def _asked_cameras(cameras: Cameras) -> dict[str, str] | None:
+    """From each name in the items to the camera that the caller named."""
+    if cameras is None:
+        return None
+    pairs: list[tuple[Any, Any]]
+    if isinstance(cameras, Mapping):
+        pairs = list(cameras.items())
+    else:
+        is_one = isinstance(cameras, str) or not isinstance(cameras, Iterable)
+        pairs = [(name, name) for name in ([cameras] if is_one else cameras)]
+    if not all(isinstance(name, str) and name for pair in pairs for name in pair):
+        raise BadTypeError(
+            f"cameras must be a list of names, or a dict from new name to camera, not {cameras!r:.200}."
+        )
+    return dict(pairs)
+
+
+def _refuse_taken_names(names: Mapping[str, str], columns: Collection[str], source: str) -> None:
+    """`names` leads from new names to stored keys. An item has only one value for each name."""
+    taken = {*columns, *_IN_EVERY_ITEM, *(f"{key}_is_pad" for key in (*columns, *names))}
+    for name, stored in names.items():
+        if name != stored and name in taken:
+            raise BadValueError(
+                f"{source}: cameras= calls {stored!r} {name!r}, which items use for something else.",
+                remedy="Choose another name.",
+            )
+
+
+def choose_names(storage: Storage, cameras: Cameras, modality_keys: ModalityKeys = None) -> dict[str, Part]:
+    """Choose the cameras of the storage's layout. Gives the parts that `modality_keys` asks for."""
+    features, place, stored = storage.layout.features, storage.layout.name, storage.layout.stored_cameras
+    asked, keys = _asked_cameras(cameras), list[str]()
     is_asked_for = modality_keys is not None and modality_keys is not False
-    modality = cache(partial(Modality, folder, features, must_exist=is_asked_for))
+    modality = cache(partial(Modality, storage, must_exist=is_asked_for))
     if is_asked_for:
         keys = modality().chosen(modality_keys)
     videos = {key: key for key in keys if key.startswith("video.")}
@@ -149,7 +172,7 @@ def chosen_names(
                 return modality().camera(key)
         choices = [*stored, *modality().camera_keys]
         order = " A dict leads from the new name to the camera." * isinstance(cameras, Mapping)
-        raise BadValueError(f"{folder.name}: there is no camera {camera!r}. Choose from {choices}.{order}")
+        raise BadValueError(f"{place}: there is no camera {camera!r}. Choose from {choices}.{order}")
 
     if asked is None:
         asked = videos or {key: key for key in stored}
@@ -158,8 +181,9 @@ def chosen_names(
     names = {name: stored_key(camera) for name, camera in asked.items()}
     if not isinstance(cameras, Mapping) and names.keys() <= set(stored):  # A list does not reorder them.
         names = {key: key for key in stored if key in names}
-    refuse_taken_names(names, [*(key for key in features if key not in stored), *parts], folder.name)
-    return names, parts
+    _refuse_taken_names(names, [*(key for key in features if key not in stored), *parts], place)
+    storage.layout.choose_cameras(names)
+    return parts
 
 
 class WithParts(SampleSource):

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framefeed.formats.lerobot import images
-from framefeed.formats.lerobot.image_places import ImagePlace, places_of
+from framefeed.columns import images
+from framefeed.columns.image_ranges import ImageRanges, find_ranges
 from framefeed.process import ProcessLocal
 from support.datasets import edit_column, make_dataset
 from support.loading import read
@@ -23,8 +23,8 @@ ROWS = "data/chunk-000/file-000.parquet"
 
 
 def rebuilt(values, stored):
-    record = np.frombuffer(b"".join(places_of(pa.array(values, pa.binary()), stored, 100)), np.uint8)
-    places, file = [ImagePlace(record, row) for row in range(len(values))], bytes(100) + stored
+    record = np.frombuffer(b"".join(find_ranges(pa.array(values, pa.binary()), stored, 100)), np.uint8)
+    places, file = [ImageRanges(record, row) for row in range(len(values))], bytes(100) + stored
     return [bytes(each.image([file[at : at + n] for at, n in each.ranges])) for each in places], len(record)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError, MissingFileError, counted, errors_within, warn_of
-from framefeed.formats.lerobot.files import as_json, bad_metadata, read_json, read_json_lines
+from framefeed.formats.lerobot_base.files import as_json, bad_metadata, read_json, read_json_lines
 from framefeed.samples.stats import pooled
 from framefeed.storage.source import Folder, Source
 
@@ -30,10 +30,13 @@ def read_stats(
             return _by_episode(folder.open("meta/episodes_stats.jsonl"), episodes, features)
     with suppress(MissingFileError):
         source = folder.open("meta/stats.json")
-        content = read_json(source)
-        with errors_within(source.name, file=source.name):
-            return _features(content, features)
+        return parse_stats(read_json(source), source.name, features)
     return None
+
+
+def parse_stats(content: dict[str, Any], name: str, features: Container[str]) -> dict[str, FeatureStats]:
+    with errors_within(name, file=name):
+        return _features(content, features)
 
 
 def _bad(cause: str) -> BadValueError:

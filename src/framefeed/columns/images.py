@@ -1,6 +1,6 @@
-"""Cameras stored as image files inside Parquet, as streams in which every row is a keyframe."""
+"""A column of image files, as a stream in which every row is a keyframe."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,17 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.codecs.images import is_whole
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
+from framefeed.columns.image_ranges import ImageRanges, find_ranges
+from framefeed.columns.parquet import RowFile
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError
 from framefeed.executor import ThreadPool, call
-from framefeed.formats.lerobot.image_places import ImagePlace, places_of
-from framefeed.formats.lerobot.places import DataFile
-from framefeed.formats.lerobot.table import Table
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.samples.source import StreamShare, places_by_value
 from framefeed.storage.records import Records
 from framefeed.storage.source import Buffer
 
-# Whole row groups of encoded images are kept, up to this size, where they are remote or have no places.
+# Whole row groups of encoded images are kept, up to this size, where they are remote or have no ranges.
 MAX_GROUP_BYTES = 1 << 30
 # The others stay only for the threads that were waiting for them.
 _PASSING_GROUP_BYTES = 1 << 24
@@ -44,16 +42,17 @@ _vouched: ProcessLocal[Lru[NDArray[np.bool_]]] = ProcessLocal(
 )
 
 
-class _ImageStream(Stream):
-    def __init__(self, file: DataFile, key: str, places: Records) -> None:
-        self._file, self._places = file, places
-        self._key = key
-        self.name = file.parquet.name
-        self.released_identity = f"{file.parquet.identity}#{key}"
+class ImageColumn(Stream):
+    """`ranges` keeps where each image lies in the file, for all of the machine's processes."""
+
+    def __init__(self, file: RowFile, key: str, ranges: Records) -> None:
+        self._file, self._key, self._ranges = file, key, ranges
+        self.name = file.name
+        self.released_identity = f"{file.identity}#{key}"
         self.identity = f"{self.released_identity}|checked"
 
     def __len__(self) -> int:
-        return int(self._file.group_edges[-1])
+        return self._file.row_count
 
     def locate(self, frame_ids: IntArray) -> Places:
         return frame_ids, frame_ids
@@ -64,27 +63,27 @@ class _ImageStream(Stream):
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
         places = {row: place for row, _ in spans if (place := self._place(row))}
         fetches: dict[int, Callable[[], Packets]] = {}
-        if (source := self._file.parquet.source) and places:
+        if (source := self._file.source) and places:
             reads = fetch_ranges(source, (place.ranges for place in places.values()))
             fetches = {row: partial(_from_place, places[row], read) for row, read in zip(places, reads)}
-        if self._file.parquet.is_remote:
+        if self._file.is_remote:
             for group in {self._group_of(row) for row, _ in spans if row not in places}:
                 if _groups.get().peek((self.identity, group)) is None:
                     # A failure here is met again, and reported, by the thread that needs the image.
                     call(ThreadPool("images", _GROUPS_AT_ONCE), partial(self._fetch_group, group))
         return [fetches.get(row) or partial(self._image, row) for row, _ in spans]
 
-    def _place(self, row: int) -> ImagePlace | None:
+    def _place(self, row: int) -> ImageRanges | None:
         """None where the image must, or had better, come from its whole row group."""
         group = self._group_of(row)
-        if self._file.parquet.source is None or _groups.get().peek((self.identity, group)) is not None:
+        if self._file.source is None or _groups.get().peek((self.identity, group)) is not None:
             return None
-        record = self._places.get(f"{self.identity} {group}")
-        place = record and ImagePlace(record.data, row - self._file.group_edges.item(group))
+        record = self._ranges.get(f"{self.identity} {group}")
+        place = record and ImageRanges(record.data, row - self._file.group_edges.item(group))
         return place if place and place.pieces else None
 
     def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
-        """Those releases filled in an image that stops early."""
+        """Frames cached under `released_identity` may be of an image that stops early, and was filled in."""
         sound = _vouched.get().get(self.identity, lambda: np.zeros(len(self), bool))
         return [partial(self._vouch, sound, row) for row, _ in spans]
 
@@ -93,7 +92,7 @@ class _ImageStream(Stream):
         return bool(sound[row])
 
     def _fetch_group(self, group: int) -> None:
-        if not self._places.get(f"{self.identity} {group}"):  # It may have waited behind another such call.
+        if not self._ranges.get(f"{self.identity} {group}"):  # It may have waited behind another such call.
             self._images(group)
 
     def _group_of(self, row: int) -> int:
@@ -105,7 +104,7 @@ class _ImageStream(Stream):
         return _passing.get().get((self.identity, group), partial(self._read_group, group))
 
     def _image(self, row: int) -> Packets:
-        source, group = self._file.parquet.source, self._group_of(row)
+        source, group = self._file.source, self._group_of(row)
         if source and (place := self._place(row)):  # Its group has been read since the read was planned.
             return _from_place(place, fetch_ranges(source, [place.ranges])[0])
         image = self._images(group)[row - int(self._file.group_edges[group])]
@@ -115,37 +114,20 @@ class _ImageStream(Stream):
         return Packets(CodecConfig("image"), [memoryview(image.as_buffer())])
 
     def _read_group(self, group: int) -> Any:
-        table, stored = self._file.parquet.read_with_bytes(self._key, group)
+        table, stored = self._file.read_with_bytes(self._key, group)
         column, key = table[self._key], f"{self.identity} {group}"
         if pa.types.is_struct(column.type) and (field := column.type.get_field_index("bytes")) >= 0:
             column = column.flatten()[field]
         if not (pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)):
             cause = f"{self.name}: the column holds {column.type}, not images."
             raise BadValueError(cause, kind="bad_column", file=self.name, remedy="Correct its dtype.")
-        has_places = stored and (self._places.get(key) or self._places.offer(key, places_of(column, *stored)))
-        if self._file.parquet.is_remote or not has_places:
+        has_ranges = stored and (
+            self._ranges.get(key) or self._ranges.offer(key, find_ranges(column, *stored))
+        )
+        if self._file.is_remote or not has_ranges:
             _groups.get().add((self.identity, group), column)
         return column
 
 
-def _from_place(place: ImagePlace, read: Callable[[], list[Buffer]]) -> Packets:
+def _from_place(place: ImageRanges, read: Callable[[], list[Buffer]]) -> Packets:
     return Packets(CodecConfig("image"), [memoryview(place.image(read()))])
-
-
-class ImageCamera:
-    def __init__(self, key: str, table: Table) -> None:
-        self._key, self._table, self._selection = key, table, table.selection
-
-    @property
-    def file_of_slot(self) -> IntArray:
-        return self._table.places.file_of_slot
-
-    def stream(self, slot: int) -> Stream:
-        return _ImageStream(self._table.file(slot), self._key, self._table.image_records)
-
-    def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
-        """The frames of these rows, whose episodes are `slots`, file by file."""
-        stored = self._table.places
-        file_rows = rows - self._selection.edges[slots] + stored.start_of_slot[slots]
-        for places in places_by_value(stored.file_of_slot[slots]):
-            yield StreamShare(self.stream(int(slots[places[0]])), file_rows[places], places)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,19 +10,21 @@ import numpy as np
 import pyarrow as pa
 
 from framefeed.arguments import IntArray
+from framefeed.columns.kinds import NumberColumn, Numbers, Objects
+from framefeed.columns.parquet import RowFile
+from framefeed.columns.store import ColumnStore, Extras, StoredEpisode
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_within
 from framefeed.executor import check_stop, map_parallel
-from framefeed.formats.lerobot.columns import NumberColumn, Numbers, ObjectColumn, Objects
-from framefeed.formats.lerobot.metadata import LANGUAGE_COLUMNS
-from framefeed.formats.lerobot.places import DataFile, Places
-from framefeed.formats.lerobot.rows import Extras, Rows, row_bytes
-from framefeed.formats.lerobot.runs import episode_indexes
-from framefeed.formats.lerobot.selection import Selection
-from framefeed.formats.lerobot.tasks import EpisodeTasks
-from framefeed.storage.records import Record, Records
+from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS
+from framefeed.formats.lerobot_base.layout import Selection
+from framefeed.formats.lerobot_base.row_locator import RowLocator, episode_indexes
+from framefeed.formats.lerobot_base.tasks import EpisodeTasks
+from framefeed.samples.meta import POLICY_INPUTS
 from framefeed.storage.source import changed_error
 
 REQUIRED = {"timestamp": "float32", "episode_index": "int64", "task_index": "int64"}
+# Any other column that a file lacks is None in its items, as in lerobot.
+_NEEDED = ("timestamp", "episode_index", *POLICY_INPUTS)
 # Neighbouring row groups are read together, up to this many rows.
 _MAX_JOINED_ROWS = 1 << 16
 # For another process that is reading the same rows. It may have been stopped.
@@ -33,8 +35,8 @@ _READING_BYTES = 1 << 27
 
 
 class Found(NamedTuple):
-    record: Record
-    extras: Extras
+    stored: StoredEpisode
+    """Its note is what stands in for `task_index`, if the file has no such column."""
     file: str
 
 
@@ -51,21 +53,13 @@ class _Span(NamedTuple):
 
 
 class RowReader:
-    """The table calls it under its lock."""
+    """`EpisodeRows` calls it under its lock."""
 
     def __init__(
-        self,
-        columns: Mapping[str, NumberColumn | ObjectColumn],
-        needed: tuple[str, ...],
-        selection: Selection,
-        places: Places,
-        tasks: EpisodeTasks,
-        rows: Rows,
-        records: Records,
+        self, store: ColumnStore, selection: Selection, locator: RowLocator, tasks: EpisodeTasks
     ) -> None:
-        """A file may lack any of the `columns` but the `needed`."""
-        self._columns, self._needed, self._selection, self._places = columns, needed, selection, places
-        self._tasks, self._rows, self._records = tasks, rows, records
+        self._store, self._columns, self._selection = store, store.columns, selection
+        self._locator, self._tasks = locator, tasks
         self._misplaced: set[int] = set()
         """Slots at whose place another episode's rows were seen."""
         self._faults: dict[int, FramefeedError] = {}
@@ -77,45 +71,47 @@ class RowReader:
     def read(self, by_file: list[list[int]], width: int) -> Outcomes:
         # Processes that need the same files begin at different ones, and so find each other's footers.
         turn = os.getpid() * 0x9E3779B9 % (1 << 32) * len(by_file) >> 32
-        outcomes = _merged(map_parallel("open", width, self._look, by_file[turn:] + by_file[:turn]))
+        outcomes = _merged(map_parallel("open", width, self._already_read, by_file[turn:] + by_file[:turn]))
         rest = [slot for slots in by_file for slot in slots if slot not in outcomes]
         for _ in range(2):  # Again for those that turn out to be elsewhere, which are then found or refused.
             outcomes |= {slot: self._faults[slot] for slot in rest if slot in self._faults}
-            outcomes |= self._places.settle([slot for slot in rest if slot not in outcomes], self._misplaced)
+            outcomes |= self._locator.find_misplaced(
+                [slot for slot in rest if slot not in outcomes], self._misplaced
+            )
             rest = [slot for slot in rest if slot not in outcomes]
             self._misplaced.difference_update(rest)
             outcomes |= self._read_spans(list(self._spans(rest)), width)
             rest = [slot for slot in rest if slot not in outcomes]
         for slot in rest:
-            outcomes[slot] = changed_error(
-                self._places.file(self._places.file_of_slot.item(slot)).parquet.name
-            )
+            outcomes[slot] = changed_error(self._locator.file(self._locator.file_of_slot.item(slot)).name)
         return outcomes
 
     def _key(self, identity: str, file_rows: int, slot: int) -> str:
         """A record under it says that a file of so many rows has this episode alone at this place."""
-        episode, start = self._selection.numbers.item(slot), self._places.start_of_slot.item(slot)
+        episode, start = self._selection.numbers.item(slot), self._locator.start_of_slot.item(slot)
         length = self._selection.edges.item(slot + 1) - self._selection.edges.item(slot)
         return f"rows {identity} {file_rows} {episode} {start} {length}"
 
     def _kept(self, slots: list[int], name: str, identity: str, file_rows: int) -> Outcomes:
         found: Outcomes = {}
         for slot in slots:
-            if record := self._records.get(self._key(identity, file_rows, slot)):
-                extras = self._rows.extras_in(record, slot)
-                if "task_index" not in extras.lacking or extras.task == self._tasks.first_number(slot):
-                    found[slot] = Found(record, extras, name)
+            stored = self._store.find(self._key(identity, file_rows, slot), slot)
+            if stored and stored.extras.note == self._stand_in_task(slot, stored.extras.absent):
+                found[slot] = Found(stored, name)
         return found
 
-    def _look(self, slots: list[int]) -> Outcomes:
-        """For episodes of one file that are kept from just where the metadata puts them, it is not parsed."""
-        places, found = self._places, Outcomes()
-        number = int(places.file_of_slot[slots[0]])
+    def _stand_in_task(self, slot: int, absent: tuple[str, ...]) -> int | None:
+        return self._tasks.first_number(slot) if "task_index" in absent else None
+
+    def _already_read(self, slots: list[int]) -> Outcomes:
+        """Those episodes of one file that are kept from where the metadata puts them. It reads no footer."""
+        locator, found = self._locator, Outcomes()
+        number = int(locator.file_of_slot[slots[0]])
         try:
-            if listed := places.as_listed(number):
+            if listed := locator.as_listed(number):
                 found = self._kept(slots, *listed)
             if len(found) < len(slots):
-                places.file(number)  # While a remote file's first bytes are at hand.
+                locator.file(number)  # While a remote file's first bytes are at hand.
         except MissingFileError:
             pass  # They may be in another file.
         except FramefeedError as error:
@@ -123,11 +119,11 @@ class RowReader:
         return found
 
     def _spans(self, slots: list[int]) -> Iterator[_Span]:
-        places, span = self._places, None
-        for slot in sorted(slots, key=lambda slot: (places.file_of_slot[slot], places.start_of_slot[slot])):
-            number, groups = int(places.file_of_slot[slot]), places.groups(slot)
+        locator, span = self._locator, None
+        for slot in sorted(slots, key=lambda slot: (locator.file_of_slot[slot], locator.start_of_slot[slot])):
+            number, groups = int(locator.file_of_slot[slot]), locator.groups(slot)
             if span and span.file == number and groups.start <= span.groups.stop:
-                edges, stop = places.file(number).group_edges, max(groups.stop, span.groups.stop)
+                edges, stop = locator.file(number).group_edges, max(groups.stop, span.groups.stop)
                 if stop == span.groups.stop or edges[stop] - edges[span.groups.start] <= _MAX_JOINED_ROWS:
                     span.slots.append(slot)
                     span = span._replace(groups=range(span.groups.start, stop))
@@ -139,7 +135,7 @@ class RowReader:
             yield span
 
     def _read_spans(self, spans: list[_Span], width: int) -> Outcomes:
-        """Those that other processes are reading come last, by when their rows should be kept."""
+        """Spans that other processes are reading come last, by when their rows should be kept."""
         outcomes, deadline = Outcomes(), None
         largest = max((self._bytes_of(span) for span in spans), default=1)
         if largest * width > _READING_BYTES:
@@ -157,21 +153,21 @@ class RowReader:
         return outcomes
 
     def _bytes_of(self, span: _Span) -> int:
-        edges = self._places.file(span.file).group_edges
-        return int(edges[span.groups.stop] - edges[span.groups.start]) * row_bytes(self._columns)
+        edges = self._locator.file(span.file).group_edges
+        return int(edges[span.groups.stop] - edges[span.groups.start]) * self._store.row_bytes
 
     def _unless_claimed(self, is_patient: bool, span: _Span) -> Outcomes | None:
         try:
-            file = self._places.file(span.file)
-            with self._records.claim(f"{file.parquet.identity} {span.groups}") as is_ours:
-                found = self._kept(span.slots, file.parquet.name, file.parquet.identity, file.row_count)
+            file = self._locator.file(span.file)
+            with self._store.records.claim(f"{file.identity} {span.groups}") as is_ours:
+                found = self._kept(span.slots, file.name, file.identity, file.row_count)
                 if len(found) == len(span.slots):
                     return found
                 return self._read_span(file, span) if is_ours or not is_patient else None
         except FramefeedError as error:
             groups: dict[range, list[int]] = {}
             for slot in span.slots if isinstance(error, BadValueError) else ():
-                groups.setdefault(self._places.groups(slot), []).append(slot)
+                groups.setdefault(self._locator.groups(slot), []).append(slot)
             if len(groups) < 2:
                 return dict.fromkeys(span.slots, error)
         # A damaged row group spares the episodes in the others.
@@ -179,28 +175,28 @@ class RowReader:
             [self._unless_claimed(False, _Span(span.file, *each)) or {} for each in groups.items()]
         )
 
-    def _read_span(self, file: DataFile, span: _Span) -> Outcomes:
+    def _read_span(self, file: RowFile, span: _Span) -> Outcomes:
         """Keeps every chosen episode within it. An episode that is not in its place has no outcome."""
-        name, names = file.parquet.name, file.parquet.schema.names
+        name, names = file.name, file.schema.names
         for key in LANGUAGE_COLUMNS:
             if key in names and key not in self._columns:
                 cause, remedy = f"{name} has the column {key!r}.", "Declare it in meta/info.json."
                 raise BadValueError(cause, kind="bad_column", file=name, remedy=remedy)
-        lacking = tuple(key for key in self._columns if key not in names and key not in self._needed)
-        table = file.parquet.read([key for key in self._columns if key not in lacking], span.groups)
+        absent = tuple(key for key in self._columns if key not in names and key not in _NEEDED)
+        table = file.read([key for key in self._columns if key not in absent], span.groups)
         begin, end = file.group_edges[[span.groups.start, span.groups.stop]].tolist()
         if len(table) != end - begin:
             cause = f"{name} gives {len(table):,} rows where its footer lists {end - begin:,}."
             raise BadValueError(
                 cause, kind="damaged", file=name, remedy="Restore it from the dataset's source."
             )
-        slots, edges = self._places.slots_within(span.file, begin, end), self._selection.edges
-        firsts = self._places.start_of_slot[slots] - begin
+        slots, edges = self._locator.slots_within(span.file, begin, end), self._selection.edges
+        firsts = self._locator.start_of_slot[slots] - begin
         pieces = np.stack([slots, firsts, firsts + edges[slots + 1] - edges[slots]], axis=1)
         pieces = self._in_place(pieces, episode_indexes(table["episode_index"], name))
         outcomes = Outcomes()
         for stretch in np.split(pieces, np.flatnonzero(pieces[1:, 1] != pieces[:-1, 2]) + 1):
-            outcomes |= self._keep(file, table, stretch, lacking) if len(stretch) else {}
+            outcomes |= self._keep(file, table, stretch, absent) if len(stretch) else {}
         return {slot: outcomes[slot] for slot in span.slots if slot in outcomes}
 
     def _in_place(self, pieces: IntArray, episodes: IntArray) -> IntArray:
@@ -213,31 +209,29 @@ class RowReader:
         right: IntArray = pieces[is_right]
         return right
 
-    def _keep(self, file: DataFile, table: Any, pieces: IntArray, lacking: tuple[str, ...]) -> Outcomes:
-        """Pieces that follow one another. A fault is narrowed down by halves."""
-        name, identity = file.parquet.name, file.parquet.identity
+    def _keep(self, file: RowFile, table: Any, pieces: IntArray, absent: tuple[str, ...]) -> Outcomes:
+        """Keep pieces that follow one another. A fault is narrowed down by halves."""
+        name, identity = file.name, file.identity
         begin, end = int(pieces[0, 1]), int(pieces[-1, 2])
         if (numbers := self._numbers(name, table.slice(begin, end - begin), pieces)) is None:
             if len(pieces) == 1:
                 return {slot: self._faults[slot] for slot in pieces[:, 0].tolist()}
-            return _merged([self._keep(file, table, half, lacking) for half in np.array_split(pieces, 2)])
-        others = {key: table[key] for key in self._columns if key not in numbers and key not in lacking}
+            return _merged([self._keep(file, table, half, absent) for half in np.array_split(pieces, 2)])
+        others = {key: table[key] for key in self._columns if key not in numbers and key not in absent}
         outcomes = self._kept(pieces[:, 0].tolist(), name, identity, file.row_count)
         for slot, first, stop in pieces.tolist():
             if slot in outcomes:
                 continue
             objects = {key: Objects(column.slice(first, stop - first)) for key, column in others.items()}
-            extras = Extras(objects, {}, lacking)
-            if "task_index" in lacking:
-                extras = extras._replace(task=self._tasks.first_number(slot))
-                numbers["task_index"].values[first - begin : stop - begin] = extras.task or 0
-            parts = self._rows.packed(numbers, first - begin, stop - begin, extras)
-            record = self._records.put(self._key(identity, file.row_count, slot), parts)
-            outcomes[slot] = Found(record, self._rows.extras_in(record, slot), name)
+            task = self._stand_in_task(slot, absent)
+            if "task_index" in absent:
+                numbers["task_index"].values[first - begin : stop - begin] = task or 0
+            key, extras = self._key(identity, file.row_count, slot), Extras(objects, {}, absent, task)
+            outcomes[slot] = Found(self._store.put(key, slot, numbers, extras, first - begin), name)
         return outcomes
 
     def _numbers(self, name: str, table: Any, pieces: IntArray) -> dict[str, Numbers] | None:
-        """None for a fault, which is noted if it is one episode's."""
+        """The columns of numbers, or None after a fault, which is noted if it is one episode's."""
         numbers, present = {}, set(table.column_names)
         for key, column in self._columns.items():
             if not isinstance(column, NumberColumn):

@@ -2,9 +2,8 @@
 
 import json
 import math
-import re
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -37,21 +36,22 @@ def integers_to_arrow(values: IntArray) -> Any:
 class Numbers(NamedTuple):
     values: NDArray[Any]
     is_null: NDArray[np.bool_] | None
-    """None if no row is."""
+    """None if no row is null."""
 
 
 class NumberColumn:
-    """As lerobot gives them: floats as float32, integers as int64, and a shape of [1] as a scalar."""
+    """Numbers of one type and shape, with a shape of [1] as a scalar. Errors name `declared_in`."""
 
-    def __init__(self, dtype: type[np.generic], shape: tuple[int, ...]) -> None:
+    def __init__(self, dtype: type[np.generic], shape: tuple[int, ...], declared_in: str) -> None:
         if math.prod(shape) > MAX_ROW_VALUES:
             cause = f"its shape {shape} is past the limit of {MAX_ROW_VALUES} values a row."
             raise BadValueError(cause, kind="too_large")
         self.dtype, self.shape = np.dtype(dtype), () if shape == (1,) else shape
         self.row_bytes = self.dtype.itemsize * math.prod(shape)
+        self._declared_in = declared_in
 
     def converted(self, column: Any) -> Numbers:
-        """Of an Arrow table's column. A null row is zeros."""
+        """The values of an Arrow table's column. A null row is zeros."""
         parts = [self._values(chunk.drop_null() if chunk.null_count else chunk) for chunk in column.chunks]
         values = parts[0] if len(parts) == 1 else np.concatenate([self.absent(0).values, *parts])
         if not column.null_count:
@@ -82,18 +82,18 @@ class NumberColumn:
         kind = array.type
         if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
             raise BadValueError(
-                f"it holds {kind}, not numbers.", remedy="Correct its dtype in meta/info.json."
+                f"it holds {kind}, not numbers.", remedy=f"Correct its dtype in {self._declared_in}."
             )
         if array.null_count or len(array) != count * math.prod(self.shape):
             raise BadValueError(
-                f"its rows hold {(len(array) - array.null_count) / count:g} values, but meta/info.json "
+                f"its rows hold {(len(array) - array.null_count) / count:g} values, but {self._declared_in} "
                 f"declares the shape {list(self.shape or [1])}.",
                 remedy="Correct one of them.",
             )
         values = arrow_to_numpy(array).reshape(count, *self.shape)
         if values.dtype.kind == "f" and self.dtype.kind != "f" and (values % 1 != 0).any():
             raise BadValueError(
-                "it holds fractions, but meta/info.json declares integers.", remedy="Correct its dtype."
+                f"it holds fractions, but {self._declared_in} declares integers.", remedy="Correct its dtype."
             )
         numbers = values.astype(self.dtype, copy=False)
         if self.dtype.kind in "iu" and self.dtype != np.int64 and (numbers != values).any():
@@ -111,7 +111,7 @@ class NumberColumn:
 def _flattened(lists: Any) -> Any:
     if lists.null_count or isinstance(lists, pa.FixedSizeListArray):
         return lists.flatten()
-    # That would import Arrow's compute functions, which takes longer than a helper's first batch.
+    # `flatten` would import Arrow's compute functions, which takes longer than a helper's first batch.
     first, stop = arrow_to_numpy(lists.offsets)[[0, -1]].tolist()
     return lists.values.slice(first, stop - first)
 
@@ -146,10 +146,10 @@ class Objects:
 
 
 class ObjectColumn:
-    """Strings, language rows and the like. They stay in Arrow until a sample asks for one."""
+    """Strings, structures and the like. They stay in Arrow until a sample asks for one."""
 
     def shaped(self, values: list[Any], shape: tuple[int, ...]) -> Any:
-        """From the values of rows, or of windows of rows, one after another."""
+        """The values of rows, grouped into windows if `shape` has two axes."""
         return (
             values if len(shape) < 2 else [values[n * shape[1] : (n + 1) * shape[1]] for n in range(shape[0])]
         )
@@ -158,8 +158,8 @@ class ObjectColumn:
 class RaggedColumn(ObjectColumn):
     """Numbers whose shape may differ from row to row. Samples of one shape are stacked, and others listed."""
 
-    def __init__(self, dtype: type[np.generic]) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: type[np.generic], declared_in: str) -> None:
+        self._dtype, self._declared_in = dtype, declared_in
 
     def shaped(self, values: list[Any], shape: tuple[int, ...]) -> Any:
         values = list(map(self._array, values))
@@ -174,7 +174,10 @@ class RaggedColumn(ObjectColumn):
             return None if value is None else np.array(value, self._dtype)
         except (ValueError, TypeError, OverflowError):
             cause = f"it holds {value!r:.80}, which is no array of numbers."
-            raise BadValueError(cause, remedy="Correct its dtype in meta/info.json.") from None
+            raise BadValueError(cause, remedy=f"Correct its dtype in {self._declared_in}.") from None
+
+
+Column: TypeAlias = NumberColumn | ObjectColumn
 
 
 def _stacked(values: list[Any]) -> Any:
@@ -183,7 +186,7 @@ def _stacked(values: list[Any]) -> Any:
 
 
 def _to_python(scalar: Any) -> Any:
-    """Like `as_py`, but JSON values, such as a language row's tool calls, are parsed."""
+    """Like `as_py`, but values that Arrow marks as JSON are parsed."""
     if not scalar.is_valid:
         return None
     if isinstance(scalar, pa.StructScalar):
@@ -198,17 +201,3 @@ def _to_python(scalar: Any) -> Any:
                 f"it holds a value that is not JSON ({error}).", remedy="Correct it."
             ) from None
     return scalar.as_py()
-
-
-def new_column(feature: dict[str, Any], keeps_dtype: bool = False) -> NumberColumn | ObjectColumn:
-    is_ragged = None in feature["shape"] or -1 in feature["shape"]
-    if keeps_dtype and not is_ragged and re.fullmatch(r"u?int(8|16|32)|float(16|64)", feature["dtype"]):
-        return NumberColumn(np.dtype(feature["dtype"]).type, feature["shape"])
-    for prefixes, dtype in (
-        (("float", "double"), np.float32),
-        (("int", "uint"), np.int64),
-        ("bool", np.bool_),
-    ):
-        if feature["dtype"].startswith(prefixes):
-            return RaggedColumn(dtype) if is_ragged else NumberColumn(dtype, feature["shape"])
-    return ObjectColumn()

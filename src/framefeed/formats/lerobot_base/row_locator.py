@@ -1,58 +1,128 @@
 """Where each episode's rows lie: where the metadata puts them, unless the data files say otherwise."""
 
-from bisect import bisect_left
-from collections.abc import Container
+from abc import ABC, abstractmethod
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.columns.kinds import NumberColumn
+from framefeed.columns.parquet import JoinedFiles, RowFile
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, or_fault
-from framefeed.formats.lerobot.doubts import Doubt, OnDoubt
-from framefeed.formats.lerobot.files import JoinedFiles, ParquetFile, chunk_files
-from framefeed.formats.lerobot.layout import TableFolder
-from framefeed.formats.lerobot.metadata import Metadata
-from framefeed.formats.lerobot.row_file import RowFile
-from framefeed.formats.lerobot.runs import Runs, episode_runs
-from framefeed.formats.lerobot.selection import Selection
+from framefeed.formats.lerobot_base.files import Doubt, OnDoubt
+from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.records import Records
 
 
-class DataFile(NamedTuple):
-    parquet: RowFile
-    group_edges: IntArray
-    """Each row group's first row in the file, and then the number of rows."""
+class DataFiles(ABC):
+    """The files that hold a dataset's rows, numbered from 0. A table is one file. Pickles."""
 
-    @property
-    def row_count(self) -> int:
-        return int(self.group_edges[-1])
+    of_episode: IntArray
+    """By position in the list of episodes, the number of the file that the entry names."""
+    keeps_dtypes = False
+    """Whether numbers come in their declared types, and not as float32 and int64."""
+    dtypes: Mapping[str, str] = {}
+    """By feature, a type that counts over the declared one."""
+    has_holes = False
+    """Whether rows were deleted, so that `index` and `frame_index` no longer count those that are left."""
+
+    @abstractmethod
+    def rows(self, number: int, footers: Records | None = None) -> RowFile: ...
+
+    @abstractmethod
+    def open_width(self) -> int:
+        """How many of the dataset's files are worth opening at once."""
+
+    def identify(self, number: int) -> tuple[str, str]:
+        """A file's name and identity, at the least cost."""
+        file = self.rows(number)
+        return file.name, file.identity
+
+    def in_stored_order(self) -> list[int]:
+        """The files in which to look for misplaced rows. Those that no entry names get the next numbers."""
+        return []
+
+    def nearest_first(self, number: int) -> list[int]:
+        """The same files, beginning with those next to this one."""
+        return []
 
 
-def _footer_cost(file: DataFile) -> int:
+class Runs(NamedTuple):
+    """Stretches of rows with one `episode_index`, sorted by it."""
+
+    episodes: IntArray
+    starts: IntArray
+    counts: IntArray
+
+    def spans(self, episodes: IntArray) -> tuple[IntArray, IntArray]:
+        """Each episode's first run, and the one after its last."""
+        return self.episodes.searchsorted(episodes), self.episodes.searchsorted(episodes, "right")
+
+    def of(self, episode: int) -> tuple[IntArray, IntArray]:
+        first, stop = self.episodes.searchsorted([episode, episode + 1])
+        return self.starts[first:stop], self.counts[first:stop]
+
+    def other_episode(self, episode: int, start: int, stop: int) -> int | None:
+        """Another episode that has one of these rows."""
+        others = (self.episodes != episode) & (self.starts < stop) & (self.starts + self.counts > start)
+        return int(self.episodes[others.argmax()]) if others.any() else None
+
+
+def episode_indexes(values: Any, name: str) -> NDArray[np.int64]:
+    """A data file's column, with -1 for a null."""
+    try:
+        numbers, is_null = NumberColumn(np.int64, (1,), "meta/info.json").converted(values)
+    except BadValueError as error:
+        raise error.within(f"{name}, column 'episode_index'", kind="bad_column", file=name) from None
+    return numbers if is_null is None else np.where(is_null, -1, numbers)
+
+
+def episode_runs(file: RowFile) -> Runs:
+    episodes = episode_indexes(file.read(["episode_index"])["episode_index"], file.name)
+    starts = np.flatnonzero(np.diff(episodes, prepend=episodes[:1] - 1))
+    order = episodes[starts].argsort(kind="stable")
+    return Runs(episodes[starts][order], starts[order], np.diff(starts, append=len(episodes))[order])
+
+
+def count_rows(files: DataFiles, episodes: IntArray, positions: IntArray) -> IntArray:
+    """How many rows the named data files have of the entries at these positions, or -1."""
+    counts, numbers = np.full(len(positions), -1), files.of_episode[positions]
+    for number in np.unique(numbers).tolist():
+        with suppress(BadValueError, MissingFileError):  # Reading those episodes reports it.
+            runs, here = episode_runs(files.rows(number)), numbers == number
+            before, (first, stop) = np.append(0, runs.counts.cumsum()), runs.spans(episodes[positions[here]])
+            counts[here] = np.where(stop > first, before[stop] - before[first], -1)
+    return counts
+
+
+def _footer_cost(file: RowFile) -> int:
     # A parsed footer takes several times its stored size.
-    return 32768 + 8 * file.parquet.footer_bytes + file.group_edges.nbytes
+    return 32768 + 8 * file.footer_bytes + file.group_edges.nbytes
 
 
-class Places:
-    """`file` is thread-safe. The table calls the rest under its lock."""
+class RowLocator:
+    """`file` is thread-safe. `EpisodeRows` calls the rest under its lock."""
 
-    def __init__(self, meta: Metadata, selection: Selection, on_doubt: OnDoubt, records: Records) -> None:
-        self._folder, self._v3, self._episodes_name = meta._folder, meta._v3, meta.episodes._name
+    def __init__(
+        self, layout: Layout, files: DataFiles, selection: Selection, on_doubt: OnDoubt, records: Records
+    ) -> None:
+        self._files, self._v3, self._episodes_name = files, layout.is_v3, layout.episodes.name
         self._selection, self._on_doubt, self._records = selection, on_doubt, records
-        self._files = meta._files(None)
         # Episodes lie in their files in order, so their lengths say where each begins.
-        lengths, files = meta.episodes._numbers("length"), self._files.of_episode
-        self._file_lengths = np.bincount(files, lengths).astype(np.int64)
-        order = np.lexsort((meta.episodes._numbers("dataset_from_index"), files))
+        lengths, numbers = layout.episodes.numbers("length"), files.of_episode
+        self._file_lengths = np.bincount(numbers, lengths).astype(np.int64)
+        order = np.lexsort((layout.episodes.numbers("dataset_from_index"), numbers))
         starts = np.empty_like(lengths)
         starts[order] = lengths[order].cumsum() - lengths[order]
-        starts -= (self._file_lengths.cumsum() - self._file_lengths)[files]
-        self.file_of_slot: IntArray = files[selection.positions]
+        starts -= (self._file_lengths.cumsum() - self._file_lengths)[numbers]
+        self.file_of_slot: IntArray = numbers[selection.positions]
         self.start_of_slot: IntArray = starts[selection.positions]
         self._lengths = np.diff(selection.edges)
         self._is_found = np.zeros(len(self._lengths), bool)
@@ -60,32 +130,23 @@ class Places:
         self._order: tuple[IntArray, IntArray, IntArray] | None = None
         """The slots by file and start, with those two."""
         self._runs: dict[int, Runs] = {}
-        self._stored: list[tuple[str, int]] | None = None
-        self._unnamed: list[str] = []
-        """Data files that no episode names. Their numbers follow the others'."""
         self.joined: dict[int, list[int]] = {}
-        """The files that hold the parts of one episode, under a number that follows all those."""
+        """The files that hold the parts of one episode, under a number that follows all other files'."""
         self._footers = ProcessLocal(partial(dataset_lru, _footer_cost))
 
-    def file(self, number: int) -> DataFile:
+    def file(self, number: int) -> RowFile:
         return self._footers.get().get(number, partial(self._open, number))
 
-    def _open(self, number: int) -> DataFile:
-        if number < len(self._files):
-            parquet = self._files.rows(number, self._records)
-        elif number in self.joined:
-            parquet = JoinedFiles([self._open(part).parquet for part in self.joined[number]])
-        else:
-            parquet = ParquetFile(self._folder.open(self._unnamed[number - len(self._files)]))
-        return DataFile(parquet, np.cumsum([0, *parquet.group_lengths()]))
+    def _open(self, number: int) -> RowFile:
+        if number in self.joined:
+            return JoinedFiles(list(map(self._open, self.joined[number])))
+        return self._files.rows(number, self._records)
 
     def as_listed(self, number: int) -> tuple[str, str, int] | None:
         """The name and identity of a file that the metadata names, and the rows that it gives that file."""
-        if number >= len(self._files):
+        if number >= len(self._file_lengths):
             return None
-        is_table = isinstance(self._folder, TableFolder)
-        file = self.file(number).parquet if is_table else self._files.open(number)
-        return file.name, file.identity, int(self._file_lengths[number])
+        return *self._files.identify(number), int(self._file_lengths[number])
 
     def groups(self, slot: int) -> range:
         """The row groups that hold an episode."""
@@ -104,7 +165,7 @@ class Places:
         within: IntArray = slots[self.start_of_slot[slots] + self._lengths[slots] <= end]
         return within
 
-    def settle(self, slots: list[int], misplaced: Container[int]) -> dict[int, FramefeedError]:
+    def find_misplaced(self, slots: list[int], misplaced: Container[int]) -> dict[int, FramefeedError]:
         """Look for those of these episodes that are not where they should be.
 
         Gives the faults of those that cannot be found.
@@ -115,7 +176,7 @@ class Places:
         for slot, file, number in zip(slots, map(files.__getitem__, numbers), numbers):
             if isinstance(file, FramefeedError) and not isinstance(file, MissingFileError):
                 failed[slot] = file
-            elif isinstance(file, DataFile) and (
+            elif isinstance(file, RowFile) and (
                 self._is_found[slot]
                 or (slot not in misplaced and file.row_count == self._file_lengths[number])
             ):
@@ -130,7 +191,7 @@ class Places:
         number = named = int(self.file_of_slot[slot])
         starts, counts = self._runs_of(episode, named)
         if self._v3 and not len(starts):
-            for number in self._others(named):
+            for number in self._files.nearest_first(named):
                 with suppress(BadValueError):  # That file's own episodes report it.
                     starts, counts = self._runs_of(episode, number)
                     if len(starts):
@@ -140,7 +201,7 @@ class Places:
         if self._v3 and len(counts) == 1 and counts[0] < length:
             number = self._with_neighbours(episode, number)
             starts, counts = self._runs_of(episode, number)
-        name = self.file(number).parquet.name
+        name = self.file(number).name
         if counts.tolist() != [length]:
             raise self._refusal(name, slot, number, counts)
         if number != named:
@@ -163,13 +224,13 @@ class Places:
                 return len(self._runs_of(episode, other)[0]) > 0
             return False
 
-        order = [each for _, each in self._listing()]
+        order = self._files.in_stored_order()
         if number not in order:
             return number
         at = order.index(number)
         parts = [*reversed([*takewhile(holds_it, order[at::-1])]), *takewhile(holds_it, order[at + 1 :])]
         if len(parts) > 1:
-            number = len(self._files) + len(self._unnamed) + len(self.joined)
+            number = max(len(self._file_lengths) - 1, *order, *self.joined) + 1
             self.joined[number] = parts
         return number
 
@@ -177,10 +238,10 @@ class Places:
         self.file_of_slot[slots], self.start_of_slot[slots], self._is_found[slots] = number, starts, True
         self._order = None
 
-    def _survey(self, number: int) -> Runs | None:
-        """Also puts in place all the episodes that rightly name this file."""
+    def _scan(self, number: int) -> Runs | None:
+        """Read a file's runs, and put in place all the episodes that rightly name that file."""
         try:
-            runs = episode_runs(self.file(number).parquet)
+            runs = episode_runs(self.file(number))
         except MissingFileError:
             return None
         slots = np.flatnonzero(self.file_of_slot == number)
@@ -191,33 +252,14 @@ class Places:
         return runs
 
     def _runs_of(self, episode: int, number: int) -> tuple[IntArray, IntArray]:
-        if (runs := self._runs.get(number) or self._survey(number)) is not None:
+        if (runs := self._runs.get(number) or self._scan(number)) is not None:
             self._runs[number] = runs
         return runs.of(episode) if runs else (self._lengths[:0], self._lengths[:0])
 
-    def _listing(self) -> list[tuple[str, int]]:
-        """The paths and numbers of the data files that lerobot would read, in its order."""
-        if self._stored is None:
-            numbers = {self._files.path(number): number for number in range(len(self._files))}
-            try:
-                paths = chunk_files(self._folder, "data")
-            except FramefeedError:  # A server that cannot list them, and lacks the first.
-                paths = sorted(numbers)
-            self._unnamed = [path for path in paths if path not in numbers]
-            numbers |= {path: number for number, path in enumerate(self._unnamed, len(self._files))}
-            self._stored = [(path, numbers[path]) for path in paths]
-        return self._stored
-
-    def _others(self, named: int) -> list[int]:
-        """Those files, nearest to this one first."""
-        stored = self._listing()
-        here = bisect_left(stored, (self._files.path(named),))
-        return [stored[at][1] for at in np.abs(np.arange(len(stored)) - here).argsort(kind="stable").tolist()]
-
     def _refusal(self, name: str, slot: int, number: int, counts: IntArray) -> BadValueError:
-        runs = self._runs.get(number) or episode_runs(self.file(number).parquet)
+        runs = self._runs.get(number) or episode_runs(self.file(number))
         start, length = self.start_of_slot[slot], self._lengths[slot]
-        other = runs.stranger(int(self._selection.numbers[slot]), int(start), int(start + length))
+        other = runs.other_episode(int(self._selection.numbers[slot]), int(start), int(start + length))
         if len(counts) != 1 and other is not None:
             cause = f"{name} has a row of episode {other} where {self._episodes_name} puts this one."
         else:

@@ -1,44 +1,29 @@
-"""A dataset's JSON and Parquet files, with errors that name them."""
+"""Rows that are stored in groups, and Parquet files as such, with errors that name the file."""
 
-import json
-import re
-import string
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from framefeed.arguments import IntArray
+from framefeed.columns.footers import KeptFooter, footer_record, group_lengths, read_footer
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.errors import (
-    AccessDeniedError,
-    BadValueError,
-    CannotListError,
-    FramefeedError,
-    MissingFileError,
-)
-from framefeed.formats.lerobot.footers import KeptFooter, footer_record, group_lengths, read_footer
-from framefeed.formats.lerobot.row_file import RowFile
+from framefeed.errors import BadValueError, FramefeedError
 from framefeed.storage.read_ahead import Announced
 from framefeed.storage.records import Records
-from framefeed.storage.source import Folder, Source, SourceFile
+from framefeed.storage.source import Source, SourceFile
 
-MAX_JSON_BYTES = 1 << 30
-MAX_UNLISTED_FILES = 1000
 WHOLE_BYTES = 1 << 18
 
 
-def bad_metadata(
-    file: str, cause: str, remedy: str = "Correct it.", kind: str = "bad_metadata"
-) -> BadValueError:
-    """`cause` follows the file's name directly."""
-    return BadValueError(f"{file}{cause}.", kind=kind, file=file, remedy=remedy)
-
-
 @contextmanager
-def _parsing(name: str, kind: str, where: str = "") -> Iterator[None]:
+def parse_errors(name: str, kind: str, where: str = "") -> Iterator[None]:
+    """Report whatever a parser raises as damage to the file."""
     try:
         yield
     except FramefeedError:
@@ -52,46 +37,56 @@ def _parsing(name: str, kind: str, where: str = "") -> Iterator[None]:
         ) from None
 
 
-def _text(source: Source) -> str:
-    if source.size > MAX_JSON_BYTES:
-        cause = f" is past the limit of {MAX_JSON_BYTES} bytes for metadata"
-        raise bad_metadata(source.name, cause, "Split the dataset.", "too_large")
-    with _parsing(source.name, "UTF-8"):
-        return SourceFile(source).read().decode("utf-8-sig")
+class RowFile(ABC):
+    """Rows in groups: a Parquet file, or a table that a library reads. Thread-safe."""
 
+    name: str
+    identity: str
+    """Differs whenever the rows may differ."""
+    is_remote: bool
+    schema: Any
+    """The Arrow schema."""
+    source: Source | None = None
+    """Its bytes, if it is one file."""
+    footer_bytes = 0
+    """The stored size of what it keeps in memory for as long as it lives."""
+    if_no_column = "Restore the file."
+    """The remedy for a column that it lacks."""
+    _group_edges: IntArray | None = None
 
-def _object(text: str, name: str, where: str = "") -> dict[str, Any]:
-    with _parsing(name, "JSON", where):
-        try:
-            value = json.loads(text)
-        except json.JSONDecodeError as error:
-            line = f"line {error.lineno}, " if "\n" in text else ""
-            raise ValueError(f"{error.msg.removesuffix(' at')} at {line}column {error.colno}") from None
-        if not isinstance(value, dict):
-            raise ValueError("it must hold an object")
-    return value
+    @abstractmethod
+    def group_lengths(self) -> list[int]: ...
 
+    @property
+    def group_edges(self) -> IntArray:
+        """Each row group's first row, and then the number of rows."""
+        # On Python 3.11, `cached_property` takes a lock, which a forked child may inherit held.
+        if self._group_edges is None:
+            self._group_edges = np.cumsum([0, *self.group_lengths()])
+        return self._group_edges
 
-def read_json(source: Source) -> dict[str, Any]:
-    return _object(_text(source), source.name)
+    @property
+    def row_count(self) -> int:
+        return int(self.group_edges[-1])
 
+    @abstractmethod
+    def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
+        """An Arrow table of these columns, from these row groups, which are in order, or from all."""
 
-def read_json_lines(source: Source) -> dict[int, dict[str, Any]]:
-    """By line number."""
-    texts = _text(source).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    lines = {at: line for at, line in enumerate(texts, 1) if line.strip()}
-    with suppress(ValueError, RecursionError):
-        values = list(map(json.JSONDecoder().decode, lines.values()))
-        if set(map(type, values)) <= {dict}:
-            return dict(zip(lines, values))
-    return {
-        at: _object(line, source.name, f", line {at},") for at, line in lines.items()
-    }  # It names the line.
+    def read_with_bytes(self, column: str, group: int) -> tuple[Any, tuple[bytes, int] | None]:
+        """Also gives the bytes of `source` that hold most of the column, and their offset."""
+        return self.read([column], [group]), None
 
-
-def as_json(value: Any) -> str:
-    """A value as its file spells it, for a message."""
-    return f"{json.dumps(value, default=str):.80}"
+    def require(self, columns: Sequence[str]) -> None:
+        """Raise an error unless it has each of these columns once."""
+        counts, name = Counter(self.schema.names), self.name
+        for column in columns:
+            if not counts[column]:
+                cause = f"{name} has no column {column!r}."
+                raise BadValueError(cause, kind="missing_column", file=name, remedy=self.if_no_column)
+            if counts[column] > 1:
+                cause = f"{name} has two columns {column!r}."
+                raise BadValueError(cause, kind="bad_column", file=name, remedy="Remove one.")
 
 
 class ParquetFile(RowFile):
@@ -107,7 +102,7 @@ class ParquetFile(RowFile):
         self.name, self.identity, self.is_remote = source.name, source.identity, source.is_remote
         self._whole = bytes(source.read(0, source.size)) if source.size <= whole_bytes else None
         key, records = f"footer {self.identity}", records if self._whole is None else None
-        with _parsing(self.name, "Parquet"):
+        with parse_errors(self.name, "Parquet"):
             record = records and records.get(key)
             tail = KeptFooter(record.data).of_groups([]) if record else self._whole or read_footer(source)
             file = _opened(tail)
@@ -131,7 +126,6 @@ class ParquetFile(RowFile):
         return _opened(self._split.of_groups(groups)).metadata, range(len(groups))
 
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
-        """An Arrow table of these columns, from these row groups, which are in order, or from all."""
         return self._read(columns, groups, with_bytes=False)[0]
 
     def read_with_bytes(self, column: str, group: int) -> tuple[Any, tuple[bytes, int] | None]:
@@ -140,16 +134,11 @@ class ParquetFile(RowFile):
     def _read(
         self, columns: Sequence[str], groups: Sequence[int] | None, *, with_bytes: bool
     ) -> tuple[Any, tuple[bytes, int] | None]:
-        counts, stored = Counter(self.schema.names), None
-        for column in columns:
-            if not counts[column]:
-                remedy = "Restore the file, or take the feature out of meta/info.json."
-                raise bad_metadata(self.name, f" has no column {column!r}", remedy, "missing_column")
-            if counts[column] > 1:
-                raise bad_metadata(self.name, f" has two columns {column!r}", "Remove one.", "bad_column")
+        self.require(columns)
+        stored = None
         if groups is not None and not groups:  # Older releases of Arrow cannot read no row group.
             return pa.Table.from_batches([], self.schema).select(columns), None
-        with _parsing(self.name, "Parquet"):
+        with parse_errors(self.name, "Parquet"):
             metadata, groups = self._metadata_of(groups)
             data = SourceFile(self.source) if self._whole is None else pa.BufferReader(self._whole)
             if self._whole is None and (self.is_remote or with_bytes):
@@ -200,52 +189,5 @@ class JoinedFiles(RowFile):
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
         chosen = self._groups if groups is None else [self._groups[group] for group in groups]
         tables = [part.read(columns, [group]) for part, group in chosen] or [self._first.read(columns, [])]
-        with _parsing(self.name, "Parquet"):
+        with parse_errors(self.name, "Parquet"):
             return pa.concat_tables(tables, promote_options="permissive")
-
-
-def chunk_files(folder: Folder, relative: str) -> list[str]:
-    """The Parquet files one folder down, which are all that lerobot reads. With none there, any others."""
-    # Names that start with a dot are what archivers and file managers leave behind.
-    paths = [
-        path for path in _numbered_files(folder, relative) if path.endswith(".parquet") and "/." not in path
-    ]
-    return [path for path in paths if path.count("/") == relative.count("/") + 2] or paths
-
-
-def _numbered_files(folder: Folder, relative: str) -> list[str]:
-    """The files under a v3.0 folder. Where listing is impossible, its usual names are tried in order."""
-    with suppress(CannotListError):
-        return folder.files_under(relative)
-    found: list[str] = []
-    chunk = file = 0
-    while len(found) < MAX_UNLISTED_FILES:
-        path = f"{relative}/chunk-{chunk:03d}/file-{file:03d}.parquet"
-        try:
-            folder.open(path)
-        except (MissingFileError, AccessDeniedError):
-            # A bucket that forbids listing answers 403 for what it lacks.
-            if not found:
-                raise
-            if not file:
-                return found
-            chunk, file = chunk + 1, 0
-        else:
-            found.append(path)
-            file += 1
-    cause = f" is past the limit of {MAX_UNLISTED_FILES} files for a server that cannot list them"
-    raise bad_metadata(f"{folder.name}/{relative}", cause, "Read it from a bucket.", "too_large")
-
-
-def check_template(template: Any, names: Sequence[str], file: str, key: str) -> str:
-    """A path template that is safe to fill: only these names, and only plain number formats."""
-    try:
-        fields = [part[1:] for part in string.Formatter().parse(template) if part[1] is not None]
-    except (ValueError, TypeError):
-        raise bad_metadata(file, f": {key} must be a path template, not {template!r}") from None
-    for name, spec, conversion in fields:
-        spec_pattern = "s?" if name == "video_key" else r"\d{0,2}d?"
-        if name not in names or conversion or not re.fullmatch(spec_pattern, spec or ""):
-            cause = f": {key} is {template!r}, whose field {name!r} cannot be filled"
-            raise bad_metadata(file, cause, f"Use only {list(names)}, with formats such as :03d.")
-    return str(template)

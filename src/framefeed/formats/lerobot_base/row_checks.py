@@ -8,33 +8,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.columns.kinds import Numbers
+from framefeed.columns.store import ColumnStore
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.formats.lerobot.columns import Numbers
-from framefeed.formats.lerobot.doubts import Doubt, OnDoubt
-from framefeed.formats.lerobot.layout import row_rules
-from framefeed.formats.lerobot.metadata import Metadata
-from framefeed.formats.lerobot.rows import Rows
-from framefeed.formats.lerobot.selection import Selection
-from framefeed.formats.lerobot.tasks import EpisodeTasks
+from framefeed.formats.lerobot_base.files import Doubt, OnDoubt
+from framefeed.formats.lerobot_base.layout import Layout, Selection
+from framefeed.formats.lerobot_base.row_reader import Found
+from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 
 WRONG_FPS = "wrong_fps"
 _RATE_SLACK = 0.02
 
 
 class RowChecks:
-    def __init__(self, meta: Metadata, selection: Selection, tasks: EpisodeTasks, on_doubt: OnDoubt) -> None:
-        self._fps, self._info_name, self._episodes_name = meta.fps, meta._info_name, meta.episodes._name
+    def __init__(
+        self, layout: Layout, selection: Selection, tasks: EpisodeTasks, on_doubt: OnDoubt, has_holes: bool
+    ) -> None:
+        self._fps, self._info_name, self._episodes_name = layout.fps, layout.info_name, layout.episodes.name
         self._selection, self._tasks, self._on_doubt = selection, tasks, on_doubt
-        self._has_holes = row_rules(meta._folder).has_holes
+        self._has_holes, self._declares_tasks = has_holes, "task_index" in layout.features
 
-    def run(self, slot: int, rows: Rows, name: str) -> FramefeedError | None:
-        """Gives the reason why the episode cannot be used. `name` is its data file's."""
-        doubts = []
-        for key, base in (
-            ()
-            if self._has_holes
-            else (("index", self._selection.first_indexes.item(slot)), ("frame_index", 0))
-        ):
+    def run(self, slot: int, rows: ColumnStore, found: Found) -> FramefeedError | None:
+        """Reports the doubts about an episode, or gives the reason why it cannot be used."""
+        name, extras = found.file, found.stored.extras
+        if "task_index" in extras.absent and extras.note is None:
+            cause = f"{name} has no column 'task_index', and {self._episodes_name} gives it no task."
+            return BadValueError(cause, kind="unknown_task", file=name, remedy="Add one to its tasks.")
+        doubts = list(self._absent_columns(slot, extras.absent, name))
+        firsts = {"index": self._selection.first_indexes.item(slot), "frame_index": 0}
+        for key, base in () if self._has_holes else firsts.items():
             values = _scalars(rows.of_episode(key, slot))
             if values is None or not (wrong := values != np.arange(base, base + len(values))).any():
                 continue
@@ -48,6 +50,15 @@ class RowChecks:
         for doubt in (*doubts, *self._unlisted_tasks(slot, tasks.values), *self._wrong_rate(times.values)):
             self._on_doubt(doubt._replace(fault=doubt.fault.at(self._selection.numbers[slot])))
         return None
+
+    def _absent_columns(self, slot: int, keys: tuple[str, ...], name: str) -> Iterator[Doubt]:
+        for key in keys:
+            is_task = key == "task_index"
+            if not is_task or self._declares_tasks or len(self._tasks.listed(slot)) > 1:
+                instead = "its rows get the first of its tasks" if is_task else "it is None in the items"
+                cause = f"{name} has no column {key!r}, so {instead}."
+                remedy = "Add the column." if is_task else "Take the feature out of meta/info.json."
+                yield Doubt(BadValueError(cause, kind="missing_column", file=name, remedy=remedy))
 
     def _unlisted_tasks(self, slot: int, numbers: IntArray) -> Iterator[Doubt]:
         listed = self._tasks.listed(slot)

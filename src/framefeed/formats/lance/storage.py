@@ -3,22 +3,27 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from framefeed.arguments import IntArray
+from framefeed.columns.kinds import arrow_to_numpy
 from framefeed.counters import Counters
-from framefeed.errors import BadValueError, FramefeedError, MissingFileError
+from framefeed.errors import FramefeedError, MissingFileError
 from framefeed.formats.lance.blob import BLOB_COLUMN, LanceBlob
 from framefeed.formats.lance.table import LanceTable
-from framefeed.formats.lerobot.columns import arrow_to_numpy
-from framefeed.formats.lerobot.files import bad_metadata, read_json
-from framefeed.formats.lerobot.layout import RowRules, TableFolder
-from framefeed.formats.lerobot.libraries import TableRows
-from framefeed.formats.lerobot.metadata_files import HeldFiles
+from framefeed.formats.lerobot_base.files import bad_metadata
+from framefeed.formats.lerobot_base.info import Info
+from framefeed.formats.lerobot_base.layout import numbered_files
+from framefeed.formats.lerobot_base.libraries import TableAsDataFile, TableRows
+from framefeed.formats.lerobot_base.row_locator import DataFiles
+from framefeed.formats.lerobot_base.storage import MetaFolderStorage
+from framefeed.formats.lerobot_base.videos import VideoFiles
 from framefeed.storage.byte_cache import CachedSource
+from framefeed.storage.given import MemorySource
 from framefeed.storage.options import remote_options
 from framefeed.storage.source import Access, Folder, Source, changed_error
 from framefeed.storage.urls import scheme_of
@@ -28,40 +33,48 @@ _IMAGE_GROUP_ROWS = 64
 _CONVERT_AGAIN = "Convert the dataset again."
 
 
-def lance_or(folder: Folder, access: Access) -> Folder:
-    """The dataset in Lance tables, if that is what the folder holds, or else the folder."""
-    try:
-        info = read_json(folder.open("meta/info.json"))
-    except MissingFileError:
-        return folder if scheme_of(folder.name) == "hf" else _without_meta_folder(folder, access)
-    except BadValueError:  # It is for the metadata to complain.
-        return folder
-    said = info.get("storage_format")
+def is_lance(folder: Folder, info: Info) -> bool:
+    def has(name: str) -> bool:
+        return not folder.is_remote and os.path.isdir(f"{folder.name}/{name}")
+
     # The first converters did not say so.
-    is_unmarked = said is None and _has(folder, "frames.lance") and not _has(folder, "data")
-    return LanceFolder(folder, folder, info, access) if said == "lance" or is_unmarked else folder
+    said = info.get("storage_format")
+    return said == "lance" or (said is None and has("frames.lance") and not has("data"))
 
 
-def _has(folder: Folder, name: str) -> bool:
-    return not folder.is_remote and os.path.isdir(f"{folder.name}/{name}")
-
-
-def _without_meta_folder(folder: Folder, access: Access) -> Folder:
+def has_meta_table(folder: Folder) -> bool:
     """lerobot needs no meta/ in a bucket, since it reads the copy in meta.lance."""
-    versions = []
     with suppress(FramefeedError):
-        versions = folder.files_under("meta.lance/_versions")
-    if not any(name.endswith(".manifest") for name in versions):
-        return folder
-    table = LanceTable(
-        folder.name, "meta", remote_options(access.storage_options) if folder.is_remote else None
-    )
-    _require_columns(table, "path", "data")
-    rows = table.use(lambda t: t.search().select(["path", "data"]).to_list())
-    meta = HeldFiles(folder.name)
-    for row in rows:
-        meta.add(f"meta/{row['path']}", row["data"] or b"", f"{table.name}, row {row['path']!r}")
-    return LanceFolder(folder, meta, read_json(meta.open("meta/info.json")), access)
+        versions = [] if scheme_of(folder.name) == "hf" else folder.files_under("meta.lance/_versions")
+        return any(name.endswith(".manifest") for name in versions)
+    return False
+
+
+class MetaTable(Folder):
+    """The files of meta/, each of which is a row of meta.lance."""
+
+    def __init__(self, root: Folder, access: Access) -> None:
+        self.name, self.is_remote = root.name, root.is_remote
+        table = LanceTable(
+            root.name, "meta", remote_options(access.storage_options) if root.is_remote else None
+        )
+        _require_columns(table, "path", "data")
+        self._files: dict[str, Source] = {}
+        for row in table.use(lambda t: t.search().select(["path", "data"]).to_list()):
+            name = f"{table.name}, row {row['path']!r}"
+            self._files[f"meta/{row['path']}"] = MemorySource(row["data"] or b"", name, name, Counters())
+
+    def _open(self, relative: str) -> Source:
+        if relative not in self._files:
+            cause = f"{self.name} has nothing that stands for {relative}."
+            raise MissingFileError(cause, kind="missing_file", file=self.name, remedy="Restore its tables.")
+        return self._files[relative]
+
+    def files_under(self, relative: str) -> list[str]:
+        return sorted(name for name in self._files if name.startswith(f"{relative}/".lstrip("/")))
+
+    def open_width(self) -> int:
+        return 1
 
 
 def _require_columns(table: LanceTable, *columns: str) -> None:
@@ -71,50 +84,47 @@ def _require_columns(table: LanceTable, *columns: str) -> None:
         raise bad_metadata(table.name, cause, _CONVERT_AGAIN, "wrong_format")
 
 
-class LanceFolder(TableFolder):
-    storage_format = "lance"
+class LanceStorage(MetaFolderStorage):
+    """Each table is opened when it is first needed, so the metadata alone needs no lancedb."""
 
-    def __init__(self, folder: Folder, meta: Folder, info: Mapping[str, Any], access: Access) -> None:
-        self.name, self.is_remote, self.why_partial = folder.name, folder.is_remote, folder.why_partial
-        self._meta, self._width, self._counters = meta, folder.open_width, access.counters
+    format = "lance"
+
+    def __init__(self, folder: Folder, info: Info, access: Access) -> None:
+        self._counters = access.counters
         self._remote = remote_options(access.storage_options) if folder.is_remote else None
-        self._features = info.get("features")
-        self._rows: _Frames | None = None
+        self._frames: _Frames | None = None
         self._videos: _Videos | None = None
+        super().__init__(folder, info)
 
-    def pin(self, camera: str | None) -> None:
-        if camera:
-            self._videos = self._videos or _Videos(LanceTable(self.name, "videos", self._remote))
-        else:
-            # lerobot's Lance reader gives numbers as they are stored, whatever is declared.
-            self.rules = RowRules(keeps_dtypes=True, dtypes=_number_types(self.rows().schema))
+    @property
+    def title(self) -> str:
+        return f"{super().title} in Lance"
 
-    def rows(self) -> "_Frames":
-        assert isinstance(self._features, dict)
-        self._rows = self._rows or _Frames(LanceTable(self.name, "frames", self._remote), self._features)
-        return self._rows
-
-    def video(self, camera: str, chunk: int, file: int) -> Source:
-        assert self._videos
-        blob = self._videos.blob(camera, chunk, file, self._counters)
-        return (
-            CachedSource(blob, self._remote.disk_cache)
-            if self._remote and self._remote.disk_cache != 0
-            else blob
+    def data_files(self) -> DataFiles:
+        layout = self.layout
+        self._frames = self._frames or _Frames(
+            LanceTable(layout.name, "frames", self._remote), layout.info["features"]
         )
+        files = TableAsDataFile(layout, self._frames)
+        # lerobot's Lance reader gives numbers as they are stored, whatever is declared.
+        files.dtypes = _number_types(self._frames.schema)
+        return files
 
-    def _open(self, relative: str) -> Source:
-        return self._meta.open(relative)
+    def video_files(self, stored_key: str) -> VideoFiles:
+        self._videos = self._videos or _Videos(
+            LanceTable(self.layout.name, "videos", self._remote), self._counters
+        )
+        pairs, of_episode = numbered_files(self.layout, stored_key)
+        return VideoFiles(of_episode, partial(self._videos.open, stored_key, pairs))
 
-    def files_under(self, relative: str) -> list[str]:
-        return self._meta.files_under(relative) if relative.startswith("meta") else []
-
-    def open_width(self) -> int:
-        return self._width()
+    def first_missing_file(self, positions: IntArray) -> str | None:
+        names = ["frames", "videos"] if self.layout.video_keys else ["frames"]
+        tables = (f"{self.layout.name}/{name}.lance" for name in names)
+        return next((path for path in tables if not os.path.isdir(path)), None)
 
 
 class _Frames(TableRows):
-    """Under the features' own names, where the table has an underscore for each dot."""
+    """The rows, under the features' own names, where the table has an underscore for each dot."""
 
     def __init__(self, table: LanceTable, features: Mapping[str, Any]) -> None:
         _require_columns(table, "episode_index")
@@ -163,18 +173,20 @@ def _with_json_calls(field: Any) -> Any:
 class _Videos:
     """Which row holds each MP4."""
 
-    def __init__(self, table: LanceTable) -> None:
+    def __init__(self, table: LanceTable, counters: Counters) -> None:
         columns = ["video_key", "chunk_index", "file_index", BLOB_COLUMN]
         _require_columns(table, *columns)
         if BLOB_COLUMN not in table.use(lambda t: t.blob_columns()):
             cause = f": {BLOB_COLUMN!r} is not a blob column, so no part of a video can be read by itself"
             raise bad_metadata(table.name, cause, _CONVERT_AGAIN, "wrong_format")
-        self._table = table
+        self._table, self._counters = table, counters
         self._by_camera: dict[str, IntArray] = table.use(
             lambda t: _by_camera(t.search().select(columns).with_row_id(True).to_arrow())
         )
 
-    def blob(self, camera: str, chunk: int, file: int, counters: Counters) -> Source:
+    def open(self, camera: str, pairs: IntArray, number: int) -> Source:
+        """`pairs` has the chunk and file of each of the camera's videos."""
+        chunk, file = pairs[number].tolist()
         name = f"{self._table.name}[{camera}/chunk-{chunk:03d}/file-{file:03d}]"
         places, row_ids, sizes = self._by_camera.get(camera, np.empty((3, 0), np.int64))
         first, stop = places.searchsorted([chunk << 32 | file, (chunk << 32 | file) + 1]).tolist()
@@ -183,7 +195,9 @@ class _Videos:
             raise MissingFileError(cause, kind="missing_file", file=name, remedy=_CONVERT_AGAIN)
         if stop - first > 1:
             raise bad_metadata(name, f": the table has {stop - first} such videos", "Keep one.", "damaged")
-        return LanceBlob(self._table, name, int(row_ids[first]), int(sizes[first]), counters)
+        blob = LanceBlob(self._table, name, int(row_ids[first]), int(sizes[first]), self._counters)
+        remote = self._table.remote
+        return CachedSource(blob, remote.disk_cache) if remote and remote.disk_cache != 0 else blob
 
 
 def _by_camera(listed: Any) -> dict[str, IntArray]:

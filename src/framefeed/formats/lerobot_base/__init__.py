@@ -1,0 +1,1 @@
+"""LeRobot's data model, whatever stores it. Folders, Lance and Paimon each implement its `Storage`."""
