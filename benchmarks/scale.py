@@ -4,8 +4,7 @@ import json
 
 import numpy as np
 
-from framefeed.loader.order import Order
-from framefeed.loader.sharding import ShardOptions
+from framefeed.loader.order import Order, ShardOptions
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population
 from harness import save
@@ -15,7 +14,7 @@ def mixing(shuffle, block_size, pool_blocks):
     """Over 1,000 episodes of 400 frames, in batches of 32."""
     edges = np.arange(1001) * 400
     order = Order(Population.whole(edges), 400_000, shuffle, 0, block_size, pool_blocks)
-    rows = order.share(0, [], ShardOptions(1, 400_000, False), 0).picks(0, BatchIndices(None)).rows
+    rows = order.shard(0, [], ShardOptions(1, 400_000, False), 0).indices(0, BatchIndices(None)).rows
     batches = np.sort(rows.reshape(-1, 32))
     return {
         "episodes_in_a_batch": round(np.mean([len(set(batch)) for batch in batches // 400]), 1),

@@ -102,4 +102,4 @@ def test_only_the_executor_runs_work_on_threads():
     """The other three each wait on a descriptor or a clock."""
     starting = re.compile(r"Thread\(|PoolExecutor")
     names = sorted(path.name for path in SOURCE.rglob("*.py") if starting.search(path.read_text()))
-    assert names == ["curl.py", "executor.py", "helper.py", "server.py"]
+    assert names == ["curl.py", "executor.py", "process.py", "server.py"]

@@ -17,8 +17,8 @@ from framefeed.columns import footers
 from framefeed.columns.parquet import ParquetFile
 from framefeed.counters import Counters
 from framefeed.formats.lerobot_base import row_reader
-from framefeed.loader.helpers import pool as crew
-from framefeed.loader.helpers.description import Description
+from framefeed.loader.helpers import pool
+from framefeed.loader.helpers.transport import SharedPickle
 from framefeed.storage import local, records
 from framefeed.storage.local import LocalFile
 from framefeed.video import indexes
@@ -181,7 +181,10 @@ def test_it_all_goes_with_the_dataset(root):
     checked(dataset.to_dataloader(10))
     dataset[:]
     name = dataset.batch_driver().samples.source.rows.store.records._name
-    processes = [os.getpid(), *(each.process.pid for each in crew.crew.get()._helpers if each.is_alive())]
+    processes = [
+        os.getpid(),
+        *(each.process.pid for each in pool.helper_pool.get()._helpers if each.is_alive()),
+    ]
 
     def holders():
         gc.collect()
@@ -244,7 +247,7 @@ def test_files_past_the_pins_that_are_kept_whole_are_held_to_their_versions(root
 
 
 def test_helpers_map_a_sources_large_arrays():
-    description = Description(
+    description = SharedPickle(
         {"large": np.arange(1 << 20), "arrow": pa.array(range(50_000)), "small": np.ones(3)}
     )
     assert len(description.pickled.stream) < 2000
@@ -275,7 +278,7 @@ def test_a_video_with_its_index_in_front_takes_two_requests_with_its_frame(tmp_p
 
 def test_a_remote_pass_beside_a_local_one_has_all_the_threads(painted, serve):
     remote = read(serve("http", painted).url(), decode_parallelism=5)
-    assert crew.helpers_wanted(remote.batch_driver().samples, 5) == 1
+    assert pool.helpers_wanted(remote.batch_driver().samples, 5) == 1
     with (
         read(painted, decode_parallelism=5).to_dataloader(2) as local_loader,
         remote.to_dataloader(2) as loader,
@@ -283,6 +286,8 @@ def test_a_remote_pass_beside_a_local_one_has_all_the_threads(painted, serve):
         passes = [iter(local_loader), iter(loader)]
         checked(map(next, passes))
         assert [
-            len(each._turns) for each in crew.crew.get()._feeds if each.is_open and each.threads == 5
+            len(each._by_thread)
+            for each in pool.helper_pool.get()._readers
+            if each.is_open and each.threads == 5
         ] == [5, 5]
         assert len(checked(passes[1])) == 24

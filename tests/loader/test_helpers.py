@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 import framefeed as ff
-from framefeed.loader.helpers import pool as crew
-from framefeed.loader.helpers.memory import MAX_BUFFERS
+from framefeed.loader.helpers import pool
+from framefeed.loader.helpers.transport import MAX_BUFFERS
 from support.datasets import edit_json, make_dataset
 from support.loading import checked, eventually, halve, helpers, is_gone, read, run_script, start_script
 from support.object_server import Fault, ObjectServer
@@ -257,10 +257,10 @@ def test_parallelism_bounds_all_helpers_together(painted, threads):
 
 def test_helpers_are_counted_by_picture_size_and_memory(data, painted, monkeypatch):
     small, usual = read(painted).batch_driver().samples, read(data / "lerobot/g1_v30").batch_driver().samples
-    assert [crew.helpers_wanted(usual, threads) for threads in (1, 8, 9, 64)] == [1, 1, 2, 8]
-    assert [crew.helpers_wanted(small, threads) for threads in (1, 8, 64)] == [1, 8, 32]
+    assert [pool.helpers_wanted(usual, threads) for threads in (1, 8, 9, 64)] == [1, 1, 2, 8]
+    assert [pool.helpers_wanted(small, threads) for threads in (1, 8, 64)] == [1, 8, 32]
     monkeypatch.setattr(small.source, "resident_bytes", 1 << 30)
-    assert [crew.helpers_wanted(small, threads) for threads in (8, 64)] == [1, 4]
+    assert [pool.helpers_wanted(small, threads) for threads in (8, 64)] == [1, 4]
 
 
 def test_the_budget_bounds_how_far_a_pass_decodes_ahead(large, monkeypatch):

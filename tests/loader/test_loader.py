@@ -15,7 +15,7 @@ import pytest
 import framefeed as ff
 from framefeed.engine import held
 from framefeed.executor import default_parallelism
-from framefeed.loader import reader as feed
+from framefeed.loader import reader
 from framefeed.pixels.output import ArrayOutput
 from support.datasets import code, make_dataset
 from support.loading import checked, halve, read
@@ -349,6 +349,6 @@ def test_a_datasets_first_batch_is_decoded_before_the_next_is_planned(painted, m
     events = []
     monkeypatch.setenv("FRAMEFEED_HELPERS", "0")
     for name in ("_plan", "_decode"):
-        monkeypatch.setattr(feed.BatchReader, name, noted(name, getattr(feed.BatchReader, name)))
+        monkeypatch.setattr(reader.BatchReader, name, noted(name, getattr(reader.BatchReader, name)))
     assert len(list(ff.LeRobotDataset(painted, array_type="numpy").to_dataloader(25))) == 2
     assert events[:5] == ["_plan", "_plan done", "_decode", "_decode done", "_plan"]

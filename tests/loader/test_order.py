@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framefeed.loader import blocks
-from framefeed.loader.order import Order, running_weights
-from framefeed.loader.sharding import EpochSegment, ShardOptions
+from framefeed.loader.order import EpochSegment, Order, ShardOptions, running_weights
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population, apportioned
 from framefeed.samples.spans import Spans
@@ -24,7 +23,7 @@ shuffles = st.sampled_from([False, True, "blocks"])
 
 @pytest.fixture(scope="module", autouse=True)
 def short_stretches():
-    with mock.patch.multiple(blocks, _TAPE_MARK=16, _STRETCH_SAMPLES=8):
+    with mock.patch.multiple(blocks, _NUMBERS_PER_STATE=16, _STRETCH_SAMPLES=8):
         yield
 
 
@@ -39,17 +38,17 @@ def whole(lengths):
     return Population.whole(np.cumsum([0, *lengths]))
 
 
-def rounds(order, epoch, deal, earlier=()):
+def rounds(order, epoch, sharding, earlier=()):
     """By batch and rank, each sample's row with the count that its draw depends on."""
     layout, like = order.population.layout(order.draw(epoch)), BatchIndices(None)
-    shares = [order.share(epoch, earlier, deal, rank) for rank in range(deal.world_size)]
+    shares = [order.shard(epoch, earlier, sharding, rank) for rank in range(sharding.world_size)]
 
     def samples(picks):
         repeats = np.zeros_like(picks.rows) if picks.repeats is None else picks.repeats
         return list(zip(picks.rows.tolist(), repeats.tolist()))
 
     return [
-        [samples(share.picks(batch, like).through(layout)) for share in shares]
+        [samples(share.indices(batch, like).through(layout)) for share in shares]
         for batch in range(shares[0].batch_count)
     ]
 
@@ -64,16 +63,16 @@ def rows(order, epoch):
 
 @settings(max_examples=300)
 @given(lengths, deals, shuffles, st.integers(1, 12), st.integers(1, 50), st.integers(0, 3))
-def test_orders_are_the_released_ones(released_order, lengths, deal, shuffle, block_size, pool, more):
+def test_orders_are_the_released_ones(released_order, lengths, sharding, shuffle, block_size, pool, more):
     """`more` is the samples that a subclass counts beyond its rows."""
     population, samples = whole(lengths), sum(lengths) + more
     old = released_order(
-        samples, deal.batch_size, deal.drop_last, shuffle, 7, deal.world_size, block_size, pool
+        samples, sharding.batch_size, sharding.drop_last, shuffle, 7, sharding.world_size, block_size, pool
     )
     new = Order(population, samples, shuffle, 7, block_size, pool)
-    for rank in range(deal.world_size):
-        expected, share = old.of_rank(rank, 2, population.episode_edges)[0], new.share(2, [], deal, rank)
-        found = [share.picks(batch, BatchIndices(None)).rows.tolist() for batch in range(share.batch_count)]
+    for rank in range(sharding.world_size):
+        expected, share = old.of_rank(rank, 2, population.episode_edges)[0], new.shard(2, [], sharding, rank)
+        found = [share.indices(batch, BatchIndices(None)).rows.tolist() for batch in range(share.batch_count)]
         assert found == [expected[place].tolist() for place in old.batches(len(expected))]
 
 
@@ -103,24 +102,26 @@ def test_an_epoch_is_covered_once_through_any_changes_of_size(order, stops, last
     epoch = flat(rounds(order, 1, ShardOptions(1, 7, False)))
     assert len(set(epoch)) == len(epoch) == order.samples
     earlier, seen, spare = [], [], 0
-    for deal, share in [*stops, (last._replace(drop_last=False), 1)]:
-        dealt = rounds(order, 1, deal, earlier)
+    for sharding, share in [*stops, (last._replace(drop_last=False), 1)]:
+        dealt = rounds(order, 1, sharding, earlier)
         left = len(set(epoch) - set(seen))
-        assert len(dealt) == deal.batch_count(left)
-        assert all(1 <= len(batch) <= deal.batch_size for each in dealt for batch in each)
+        assert len(dealt) == sharding.batch_count(left)
+        assert all(1 <= len(batch) <= sharding.batch_size for each in dealt for batch in each)
         if batches := round(share * len(dealt)):
-            earlier.append(EpochSegment(deal, batches))
+            earlier.append(EpochSegment(sharding, batches))
             seen += flat(dealt[:batches])
-            spare += -left % deal.world_size if deal.batch_size == 1 or left < deal.world_size else 0
+            spare += (
+                -left % sharding.world_size if sharding.batch_size == 1 or left < sharding.world_size else 0
+            )
     assert set(epoch) <= set(seen) and len(seen) <= len(epoch) + spare
 
 
 @settings(max_examples=200)
 @given(deals, st.integers(0, 200))
-def test_a_stream_of_unknown_length_is_dealt_in_the_same_rounds(deal, count):
-    edges = [deal.dealt(batches, count) for batches in range(deal.batch_count(count) + 1)]
+def test_a_stream_of_unknown_length_is_dealt_in_the_same_rounds(sharding, count):
+    edges = [sharding.samples_given(batches, count) for batches in range(sharding.batch_count(count) + 1)]
     expected = [list(range(a, b)) for a, b in pairwise(edges)]
-    found = list(deal.rounds(iter(range(count))))
+    found = list(sharding.rounds(iter(range(count))))
     assert found[: len(expected)] == expected and sum(map(len, found)) == count
 
 
@@ -175,13 +176,13 @@ def test_shares_add_up():
 
 @settings(max_examples=150)
 @given(orders(), deals, st.floats(0, 0.99))
-def test_the_pool_has_each_block_for_all_the_batches_that_need_it(order, deal, share):
+def test_the_pool_has_each_block_for_all_the_batches_that_need_it(order, sharding, share):
     order = Order(order.population, order.samples, "blocks", 0, order.block_size, order.pool_blocks)
-    own = order.share(0, [], deal, deal.world_size - 1)
+    own = order.shard(0, [], sharding, sharding.world_size - 1)
     pool = blocks.Pool(own.order, own.place, own.batch_count, own.batch_at, lambda positions: positions)
     first, held = int(share * own.batch_count), []
     for batch, arriving in zip(range(first, own.batch_count), pool.arrivals(first)):
         held = [block for block in held + arriving if block.last_batch >= batch]
         ready = np.concatenate([block.rows for block in held if block.first_batch <= batch])
         assert set(own.order.at(own.place(batch))) <= set(ready)
-        assert len(ready) <= 2 * order.pool_blocks * order.block_size + deal.batch_size * order.block_size
+        assert len(ready) <= 2 * order.pool_blocks * order.block_size + sharding.batch_size * order.block_size

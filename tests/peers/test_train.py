@@ -100,7 +100,7 @@ def test_python_transforms_keep_lerobots_workers_and_their_draws(run, cameras, m
     with monkeypatch.context() as patch:
         patch.setattr(trainer, "take_over", lambda prepared, seed: None)
         in_torchs_loader = run("framefeed", cameras, *arguments)
-    monkeypatch.setattr("framefeed.loader.loader.PrefetchIterator", None)
+    monkeypatch.setattr("framefeed.loader.epoch.PrefetchIterator", None)
     assert len(in_torchs_loader) == 3 and run("framefeed", cameras, *arguments) == in_torchs_loader
 
 

@@ -1,11 +1,11 @@
-"""One batch in the process that decodes it: from rows to plain arrays."""
+"""One batch in the process that decodes it: from rows to plain arrays, with or without damaged samples."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from framefeed.arguments import IntArray
 from framefeed.codecs.stream import RENUMBERED
 from framefeed.engine.engine import Engine, Request, Step, Stores
 from framefeed.engine.held import Held, Hold
-from framefeed.errors import BadValueError, FramefeedError, errors_at
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_at
 from framefeed.executor import URGENT, Job
 from framefeed.pixels.output import OutputBuffer
-from framefeed.pixels.picture import UPRIGHT
+from framefeed.pixels.picture import UPRIGHT, Orientation, Picture
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.samples import Blank, CameraWindows, Samples
 
@@ -48,21 +48,21 @@ _Window = tuple[int, int]
 
 
 class Batch:
-    """Planned when it is made. Call `decode`, then `next_stage` for each stage, one call at a time.
+    """Making a batch plans it. Call `decode`, then `next_stage` for each stage, one call at a time.
 
     The order of staged windows depends on the samples alone, not on threads, caches or memory.
     """
 
     def __init__(
-        self, samples: Samples, engine: Engine, picks: BatchIndices, form: OutputSpec, stores: Stores
+        self, samples: Samples, engine: Engine, indices: BatchIndices, spec: OutputSpec, stores: Stores
     ) -> None:
-        self._samples, self._picks, self._count = samples, picks, len(picks.rows)
-        self._engine, self._form, self._stores = engine, form, stores
+        self._samples, self._indices, self._count = samples, indices, len(indices.rows)
+        self._engine, self._spec, self._stores = engine, spec, stores
         self._renumbered: set[str | None] = set()
-        self._columns, cameras = samples.gather(picks.rows)
+        self._columns, cameras = samples.gather(indices.rows)
         self._plan_direct(cameras)
         self._take_staged(cameras)
-        self._draws = [each.draws(picks) for each in self._staged]
+        self._draws = [each.draws(indices) for each in self._staged]
         # Windows that share frames become neighbours.
         order = [
             (number, sample) for number, each in enumerate(self._staged) for sample in _by_first_frame(each)
@@ -76,13 +76,13 @@ class Batch:
         self._hold = self._plan_hold(0) if self._stages else None
 
     def _plan_direct(self, cameras: list[CameraWindows]) -> None:
-        engine, windows = self._engine, self._count if self._form.collated else 1
+        engine, windows = self._engine, self._count if self._spec.collated else 1
         self._direct: dict[str, tuple[CameraWindows, OutputBuffer]] = {}
         requests, blanks = list[Request](), list[Step]()
         for each in cameras:
-            if each.key in self._form.staged:
+            if each.key in self._spec.staged:
                 continue
-            output = engine.output(each.camera.pixels, each.window_len * windows, each.draws(self._picks))
+            output = engine.output(each.camera.pixels, each.window_len * windows, each.draws(self._indices))
             if (first := self._direct.setdefault(each.key, (each, output))[1]) is not output:
                 output.join(first)
             requests += each.requests(output)
@@ -91,7 +91,7 @@ class Batch:
         self._steps = engine.plan(requests, self._stores) + blanks
 
     def _take_staged(self, cameras: list[CameraWindows]) -> None:
-        self._staged = [each for each in cameras if each.key in self._form.staged and each.shares]
+        self._staged = [each for each in cameras if each.key in self._spec.staged and each.shares]
         self._share_of = [_share_of_slot(each, self._count) for each in self._staged]
 
     def _wait(self, job: Job[None]) -> list[CameraWindows] | None:
@@ -102,7 +102,7 @@ class Batch:
             if error.kind != RENUMBERED or error.file in self._renumbered:
                 raise
             self._renumbered.add(error.file)
-            return self._samples.gather(self._picks.rows, with_columns=False)[1]
+            return self._samples.gather(self._indices.rows, with_columns=False)[1]
         return None
 
     def decode(self, priority: int) -> Decoded:
@@ -114,7 +114,7 @@ class Batch:
             job, self._steps = self._engine.start(self._steps, priority), []
         pictures = {}
         for each, output in self._direct.values():
-            if self._form.collated:
+            if self._spec.collated:
                 pictures[each.key] = _shaped(output.take(0), self._count, *each.window_shape)
             else:
                 pictures[each.key] = [_shaped(output.take(n), *each.window_shape) for n in range(self._count)]
@@ -163,7 +163,7 @@ class Batch:
                 output: self._staged[n].camera.frame_bytes(is_held=True) for n, output in outputs.items()
             }
             needed = sum(len(np.unique(each.frame_ids)) * frame_bytes[each.output] for each in requests)
-            if needed <= self._form.hold_bytes or self._held_until == stage + 1:
+            if needed <= self._spec.hold_bytes or self._held_until == stage + 1:
                 return Hold(self._engine, requests, self._stores)
             self._held_until = (stage + self._held_until) // 2
 
@@ -206,3 +206,107 @@ def _share_of_slot(windows: CameraWindows, samples: int) -> IntArray:
     slots, shares = [share.slots for share in windows.shares], np.full(samples * windows.window_len, -1)
     shares[np.concatenate(slots)] = np.arange(len(slots)).repeat(list(map(len, slots)))
     return shares.reshape(samples, -1)
+
+
+def is_damage(error: Exception) -> TypeGuard[FramefeedError]:
+    """Whether an error of reading is the data's own. A server that is down, or a changed file, is not."""
+    return isinstance(error, BadValueError | MissingFileError) and error.kind not in (
+        "changed",
+        "mixed_sizes",
+    )
+
+
+class _DiscardingOutput(OutputBuffer):
+    def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        """Only the success of the decode matters."""
+
+    def take(self, block: int) -> Any:
+        raise KeyError(block)
+
+
+class SkippingBatch:
+    """A `Batch` for `on_error="skip"`. It costs the same until it fails, and then tries each sample.
+
+    All faults are found before the first stage, so no transform runs for a sample that is left out.
+    """
+
+    def __init__(
+        self, samples: Samples, engine: Engine, indices: BatchIndices, spec: OutputSpec, stores: Stores
+    ) -> None:
+        self._samples, self._engine, self._indices, self._stores = samples, engine, indices, stores
+        self._plan = partial(Batch, samples, engine, spec=spec, stores=stores)
+        self._batch: Batch | None = None
+        self._renumbered: set[str | None] = set()
+        """The files whose indexes have been rebuilt meanwhile. That calls for a new plan, and no skip."""
+        try:
+            self._batch = self._plan(indices)
+        except FramefeedError as error:
+            if not is_damage(error):
+                raise
+
+    def decode(self, priority: int) -> Decoded:
+        faults: dict[int, FramefeedError] = {}
+        places = list(range(len(self._indices.rows)))
+        while places:
+            try:
+                self._batch = self._batch or self._plan(self._indices.part(np.array(places)))
+                decoded = self._batch.decode(priority)
+                self._engine.start(self._trial(*self._batch.staged_reads()), priority).wait()
+                return decoded._replace(faults=faults)
+            except FramefeedError as error:
+                if not is_damage(error):
+                    raise
+                # What fails in planning, such as a missing file, is found again with no decode.
+                was_planned, self._batch, rebuilt = self._batch is not None, None, len(self._renumbered)
+                found = {} if self._is_renumbering(error) else self._faults(places, was_planned, priority)
+                if not found and len(self._renumbered) == rebuilt:
+                    raise
+                faults |= found
+                places = [place for place in places if place not in found]
+        return Decoded({}, {}, 0, faults)
+
+    def next_stage(self) -> Stage:
+        assert self._batch
+        return self._batch.next_stage()
+
+    def _trial(self, requests: Sequence[Request], stores: Stores) -> list[Step]:
+        """Steps that decode whichever of these frames are not kept already."""
+        requests = [replace(each, output=_DiscardingOutput(each.output.pixels, 1)) for each in requests]
+        return self._engine.plan(requests, stores, with_kept=False)
+
+    def _faults(self, places: list[int], with_frames: bool, priority: int) -> dict[int, FramefeedError]:
+        found, jobs = {}, {}
+        for place in places:
+            try:
+                cameras = self._samples.gather(self._indices.rows[place : place + 1])[1]
+                if with_frames:
+                    requests = [
+                        r for each in cameras for r in each.requests(_DiscardingOutput(each.camera.pixels, 1))
+                    ]
+                    jobs[place] = self._engine.start(self._trial(requests, self._stores), priority)
+            except FramefeedError as error:
+                found[place] = self._fault(error, place)
+        for place, job in jobs.items():
+            try:
+                job.wait()
+            except FramefeedError as error:
+                if not self._is_renumbering(error):
+                    found[place] = self._fault(error, place)
+        return found
+
+    def _is_renumbering(self, error: FramefeedError) -> bool:
+        if error.kind == RENUMBERED:
+            self._renumbered.add(error.file)
+        return error.kind == RENUMBERED
+
+    def _fault(self, error: FramefeedError, place: int) -> FramefeedError:
+        """A copy with its episode, and with no traceback to keep the batch alive."""
+        if not is_damage(error):
+            raise error
+        return error.at(self._samples.describe("", self._indices.rows, 1, place)[0])
+
+
+def plan_batch(
+    samples: Samples, engine: Engine, indices: BatchIndices, spec: OutputSpec, stores: Stores
+) -> Batch | SkippingBatch:
+    return (SkippingBatch if indices.skips else Batch)(samples, engine, indices, spec, stores)

@@ -13,24 +13,24 @@ from framefeed.engine.plan import group_edges
 from framefeed.samples.population import Blocks
 from framefeed.samples.spans import counting
 
-_TAPE_MARK = 1 << 15
+_NUMBERS_PER_STATE = 1 << 15
 _STRETCH_SAMPLES = 1 << 16
 
 
-class _Tape:
+class _RandomNumbers:
     """`random.random_sample(length)`, kept as the generator's state at every so many numbers."""
 
     def __init__(self, random: np.random.RandomState, length: int) -> None:
         self._random, self._states = random, [random.get_state()]
-        for _ in range(_TAPE_MARK, length, _TAPE_MARK):
-            random.random_sample(_TAPE_MARK)
+        for _ in range(_NUMBERS_PER_STATE, length, _NUMBERS_PER_STATE):
+            random.random_sample(_NUMBERS_PER_STATE)
             self._states.append(random.get_state())
 
     def at(self, rising: IntArray) -> NDArray[np.float64]:
-        marks, offsets = np.divmod(rising, _TAPE_MARK)
+        states, offsets = np.divmod(rising, _NUMBERS_PER_STATE)
         parts = []
-        for first, part in zip(edges := group_edges(marks), np.split(offsets, edges[1:-1])):
-            self._random.set_state(self._states[marks[first]])
+        for first, part in zip(edges := group_edges(states), np.split(offsets, edges[1:-1])):
+            self._random.set_state(self._states[states[first]])
             parts.append(self._random.random_sample(part[-1] + 1)[part])
         return np.concatenate(parts)
 
@@ -38,8 +38,8 @@ class _Tape:
 class ShuffleBuffer:
     """One rank's share of shuffled blocks. Saved loader states rest on its order never changing.
 
-    The blocks lie end to end, and are cut into one lane for each place in the pool. Each round takes one
-    random sample from the current block of every lane. A block that is cut in two becomes two blocks.
+    The blocks lie end to end, and are cut into one list for each slot of the buffer. Each round takes one
+    random sample from the current block of every slot. A block that is cut in two becomes two blocks.
     """
 
     def __init__(
@@ -49,13 +49,13 @@ class ShuffleBuffer:
         self._begin = begin = rank * total // world_size
         self.size = size = max(1, (rank + 1) * total // world_size - begin)
         self._width = width = min(pool_blocks, size)
-        self._lane_edges = -(-np.arange(width + 1) * size // width)
+        self._slot_edges = -(-np.arange(width + 1) * size // width)
         own = blocks.edges[slice(*blocks.edges.searchsorted([begin, begin + size]))] - begin
-        self._edges = np.union1d(own, self._lane_edges)
+        self._edges = np.union1d(own, self._slot_edges)
         self.block_count = len(self._edges) - 1
         self._longest = int(np.diff(self._edges).max())
         self._rounds = max(self._longest, _STRETCH_SAMPLES // width)
-        self._tape = _Tape(random, 2 * size)
+        self._random_numbers = _RandomNumbers(random, 2 * size)
         self._stretches: dict[int, IntArray] = {}
 
     def at(self, place: slice) -> IntArray:
@@ -68,17 +68,17 @@ class ShuffleBuffer:
     def block(self, number: int) -> tuple[IntArray, int]:
         """Its samples, and how far into the order the last of them can come."""
         first, stop = self._edges[number : number + 2].tolist()
-        lane_first = self._lane_edges[self._lane_edges.searchsorted(first, "right") - 1]
-        last = min(int(stop - lane_first) * self._width, self.size) - 1
+        slot_first = self._slot_edges[self._slot_edges.searchsorted(first, "right") - 1]
+        last = min(int(stop - slot_first) * self._width, self.size) - 1
         return self._positions.at(self._begin + np.arange(first, stop))[0], last
 
     def mark_left(self, taken: int, is_left: NDArray[np.bool_]) -> None:
-        """Mark, among the blocks' positions, this rank's samples after the first so many."""
+        """SamplerState, among the blocks' positions, this rank's samples after the first so many."""
         own = is_left[self._begin : self._begin + self.size]
         # No sample comes further from its own round than a block is long.
         sure = taken // self._width + self._longest
         own[self._places(taken, min((sure + self._longest) * self._width, self.size))] = True
-        for first, stop in zip(self._lane_edges.tolist(), self._lane_edges[1:].tolist()):
+        for first, stop in zip(self._slot_edges.tolist(), self._slot_edges[1:].tolist()):
             own[first + sure : stop] = True
 
     def _places(self, begin: int, end: int) -> IntArray:
@@ -96,17 +96,19 @@ class ShuffleBuffer:
         return stretch
 
     def _draw(self, first_round: int, stop_round: int) -> IntArray:
-        edges, lanes = self._edges, self._lane_edges
-        is_long_enough = lanes[:-1] + first_round < lanes[1:]
-        lane_firsts, lane_stops = lanes[:-1][is_long_enough], lanes[1:][is_long_enough]
-        firsts = edges[edges.searchsorted(lane_firsts + first_round, "right") - 1]
-        stops = edges[edges.searchsorted(np.minimum(lane_firsts + stop_round, lane_stops))]
+        edges, slots = self._edges, self._slot_edges
+        is_long_enough = slots[:-1] + first_round < slots[1:]
+        slot_firsts, slot_stops = slots[:-1][is_long_enough], slots[1:][is_long_enough]
+        firsts = edges[edges.searchsorted(slot_firsts + first_round, "right") - 1]
+        stops = edges[edges.searchsorted(np.minimum(slot_firsts + stop_round, slot_stops))]
         places = counting(firsts, stops - firsts)
-        rounds = places - lane_firsts.repeat(stops - firsts)
-        within = np.argsort(edges.searchsorted(places, "right") + self._tape.at(places) / 2, kind="stable")
+        rounds = places - slot_firsts.repeat(stops - firsts)
+        within = np.argsort(
+            edges.searchsorted(places, "right") + self._random_numbers.at(places) / 2, kind="stable"
+        )
         is_due = (first_round <= rounds) & (rounds < stop_round)
-        turns = rounds[is_due] + self._tape.at(self.size + places[is_due]) / 2
-        return places[within][is_due][np.argsort(turns, kind="stable")]
+        keys = rounds[is_due] + self._random_numbers.at(self.size + places[is_due]) / 2
+        return places[within][is_due][np.argsort(keys, kind="stable")]
 
 
 class Block(NamedTuple):
@@ -118,9 +120,9 @@ class Block(NamedTuple):
 class Pool(NamedTuple):
     """When each block of a pass is decoded and let go. Batches count from the first of the pass."""
 
-    lanes: ShuffleBuffer
+    buffer: ShuffleBuffer
     place: Callable[[int], slice]
-    """Where a batch lies in the lanes' order."""
+    """Where a batch lies in the buffer's order."""
     batches: int
     batch_at: Callable[[int], int]
     """The last batch that can have the sample so far into the order."""
@@ -128,16 +130,16 @@ class Pool(NamedTuple):
 
     def arrivals(self, first: int) -> Iterator[list[Block]]:
         """For each batch from `first` on, the blocks to begin with it: a batch before their first samples."""
-        begun = np.zeros(self.lanes.block_count, bool)
+        begun = np.zeros(self.buffer.block_count, bool)
         new_in = partial(self._new_in, begun)
         yield new_in(first) + new_in(first + 1)
         yield from map(new_in, count(first + 2))
 
     def _new_in(self, begun: NDArray[np.bool_], batch: int) -> list[Block]:
         blocks = []
-        for number in self.lanes.blocks_at(self.place(batch)) if batch < self.batches else ():
+        for number in self.buffer.blocks_at(self.place(batch)) if batch < self.batches else ():
             if not begun[number]:
                 begun[number] = True
-                samples, last = self.lanes.block(number)
+                samples, last = self.buffer.block(number)
                 blocks.append(Block(self.rows(samples), batch, self.batch_at(last)))
         return blocks

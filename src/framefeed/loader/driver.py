@@ -17,8 +17,7 @@ from framefeed.engine.engine import NO_STORES, Engine
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import URGENT, Scope, budget_bytes
 from framefeed.loader.arrays import ArrayType, as_array_type, contiguous, empty_batch, split_rows
-from framefeed.loader.batch import Decoded, OutputSpec, Stage
-from framefeed.loader.skipping_batch import plan_batch
+from framefeed.loader.batch import Decoded, OutputSpec, Stage, plan_batch
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population
 from framefeed.samples.samples import Samples

@@ -1,9 +1,13 @@
-"""A loader's own order: a pure function of the seed, the epoch, and how the epoch has been dealt."""
+"""A loader's own order, and how an order is divided among ranks.
+
+The order is a pure function of the seed, the epoch, and how the epoch has been sharded so far.
+"""
 
 import zlib
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +16,68 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError
 from framefeed.loader.blocks import ShuffleBuffer
-from framefeed.loader.sharding import EpochSegment, ShardOptions
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Blocks, Draw, Population, random_of, shuffled
 from framefeed.samples.spans import Spans, counting
 
 
-class Share(NamedTuple):
-    """One rank's batches in one leg of an epoch."""
+class ShardOptions(NamedTuple):
+    """How samples are divided among ranks. Each round gives every rank one batch.
 
-    deal: ShardOptions
+    Saved loader states rest on this never changing. A rank that is one sample short of a last batch takes it
+    from the round before. A sample is repeated only where that round has none to spare.
+    """
+
+    world_size: int
+    batch_size: int
+    drop_last: bool
+
+    @property
+    def round_size(self) -> int:
+        return self.world_size * self.batch_size
+
+    @property
+    def _kept_for_last(self) -> int:
+        return self.world_size if min(self.world_size, self.batch_size) > 1 and not self.drop_last else 0
+
+    def batch_count(self, samples: int) -> int:
+        return samples // self.round_size if self.drop_last else -(-samples // self.round_size)
+
+    def samples_given(self, batches: int, samples: int) -> int:
+        """How many of the samples this many rounds give."""
+        kept = self._kept_for_last if batches < self.batch_count(samples) else 0
+        return max(0, min(batches * self.round_size, samples - kept))
+
+    def place(self, batch: int, samples: int, own: int) -> slice:
+        """Where a batch lies in a rank's `own` share of the samples."""
+        last = self.batch_count(samples) - 1
+        begin, end = (min(n * self.batch_size, own - (n == last)) for n in (batch, batch + 1))
+        return slice(begin, max(end, begin + 1))
+
+    def rounds(self, items: Iterator[Any]) -> Iterator[list[Any]]:
+        """The rounds of samples whose number is unknown. A short last round comes even with `drop_last`."""
+        size, kept = self.round_size, self._kept_for_last
+        waiting: list[Any] = []
+        while waiting := waiting + list(islice(items, size + kept - len(waiting))):
+            count = len(waiting) - kept if len(waiting) > size else len(waiting)
+            yield waiting[:count]
+            waiting = waiting[count:]
+
+
+class EpochSegment(NamedTuple):
+    """A part of an epoch that was sharded in one way. The next segment shards the samples that are left."""
+
+    sharding: ShardOptions
+    batches: int
+
+
+class RankShard(NamedTuple):
+    """One rank's batches in one segment of an epoch."""
+
+    sharding: ShardOptions
     rank: int
     samples: int
-    """Of all ranks."""
+    """The samples of all ranks together."""
     order: "IntArray | ShuffleBuffer"
     """Positions in `numbers`."""
     numbers: Spans
@@ -33,26 +86,26 @@ class Share(NamedTuple):
 
     @property
     def batch_count(self) -> int:
-        return self.deal.batch_count(self.samples)
+        return self.sharding.batch_count(self.samples)
 
     def place(self, batch: int) -> slice:
-        return self.deal.place(batch, self.samples, self.order.size)
+        return self.sharding.place(batch, self.samples, self.order.size)
 
     def batch_at(self, index: int) -> int:
-        return self.batch_count - 1 if index == self.order.size - 1 else index // self.deal.batch_size
+        return self.batch_count - 1 if index == self.order.size - 1 else index // self.sharding.batch_size
 
-    def picks(self, batch: int, like: BatchIndices) -> BatchIndices:
+    def indices(self, batch: int, template: BatchIndices) -> BatchIndices:
         place = self.place(batch)
         positions = self.order.at(place) if isinstance(self.order, ShuffleBuffer) else self.order[place]
         # A sample that only evens out the ranks' batch counts gets a draw of its own.
         is_again = self.is_spare or (batch and self.place(batch - 1).stop > place.start)
         repeats = np.full(len(positions), self.rank + batch) if is_again else None
-        return like._replace(rows=positions, repeats=repeats).through(self.numbers)
+        return template._replace(rows=positions, repeats=repeats).through(self.numbers)
 
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """Saved loader states rest on it never changing."""
+    """The order of every epoch. Saved loader states rest on it never changing."""
 
     population: Population
     samples: int
@@ -62,11 +115,11 @@ class Order:
     block_size: int = 64
     pool_blocks: int = 32
     weights: NDArray[np.float64] | None = None
-    """Their running total, which ends at `samples`."""
+    """The running total of the weights, which ends at `samples`."""
 
     @cached_property
     def checksum(self) -> int | None:
-        """Of whatever chooses among the dataset's rows, if anything does."""
+        """A checksum of the selection, mixture or weights, if there are any."""
         if self.weights is not None:
             return zlib.crc32(self.weights.data, self.population.checksum)
         return None if self.population.is_whole else self.population.checksum
@@ -78,22 +131,29 @@ class Order:
     def draw(self, epoch: int) -> Draw:
         return Draw(self.seed, epoch, self.block_size if self.shuffle == "blocks" else 1)
 
-    def share(self, epoch: int, earlier: Sequence[EpochSegment], deal: ShardOptions, rank: int) -> Share:
+    def shard(
+        self, epoch: int, earlier: Sequence[EpochSegment], sharding: ShardOptions, rank: int
+    ) -> RankShard:
         numbers, left = self._numbers(epoch), self.samples
-        for leg in earlier:
-            left -= leg.deal.dealt(leg.batches, left)
+        for segment in earlier:
+            left -= segment.sharding.samples_given(segment.batches, left)
         if self.shuffle == "blocks" and left:
-            is_spare = rank * left // deal.world_size == (rank - 1) * left // deal.world_size
-            return Share(
-                deal, rank, left, self._lanes(epoch, numbers, earlier, deal, rank), numbers, is_spare
+            is_spare = rank * left // sharding.world_size == (rank - 1) * left // sharding.world_size
+            return RankShard(
+                sharding,
+                rank,
+                left,
+                self._shuffle_buffer(epoch, numbers, earlier, sharding, rank),
+                numbers,
+                is_spare,
             )
         first = self.samples - left + rank % max(1, left)
         if self.shuffle or self.weights is not None:
-            order = self._shuffled(epoch)[first :: deal.world_size]
+            order = self._shuffled(epoch)[first :: sharding.world_size]
             order = np.ascontiguousarray(order)  # Lets go of the other ranks' shares.
         else:
-            order = np.arange(first, self.samples, deal.world_size)
-        return Share(deal, rank, left, order, numbers, rank >= left)
+            order = np.arange(first, self.samples, sharding.world_size)
+        return RankShard(sharding, rank, left, order, numbers, rank >= left)
 
     def _numbers(self, epoch: int) -> Spans:
         """The epoch's samples. With weights, each comes as often as its share says, to within one."""
@@ -107,39 +167,41 @@ class Order:
         return Spans.joined([Spans.where(counts > 0), Spans.of(numbers[by_copy], copies[by_copy])])
 
     def _shuffled(self, epoch: int) -> Any:
-        """A mixture's sources take turns at random, and each uses up a permutation before it repeats."""
+        """A mixture's sources alternate at random, and each uses up a permutation before it repeats."""
         random = random_of(self.seed, epoch, 0)
         if self.weights is not None or self.samples != len(self.population):
             return shuffled(random, self.samples)
-        turns = list(self.population.turns(epoch))
-        stream = shuffled(random, *np.concatenate(turns).tolist())
-        if len(turns) == 1:
+        permutations = list(self.population.turns(epoch))
+        stream = shuffled(random, *np.concatenate(permutations).tolist())
+        if len(permutations) == 1:
             return stream
-        parts = np.arange(len(turns), dtype=np.min_scalar_type(len(turns))).repeat(self.population.counts)
+        parts = np.arange(len(permutations), dtype=np.min_scalar_type(len(permutations))).repeat(
+            self.population.counts
+        )
         random.shuffle(parts)
         order = np.empty_like(stream)
         order[parts.argsort(kind="stable")] = stream
         return order
 
-    def _lanes(
-        self, epoch: int, numbers: Spans, earlier: Sequence[EpochSegment], deal: ShardOptions, rank: int
+    def _shuffle_buffer(
+        self, epoch: int, numbers: Spans, earlier: Sequence[EpochSegment], sharding: ShardOptions, rank: int
     ) -> ShuffleBuffer:
         population = self.population
         is_counted_alike = self.samples == len(population)
         rows = population.layout(self.draw(epoch)).take(numbers) if is_counted_alike else numbers
         blocks = Blocks.of(rows, population.grid(self.block_size)).shuffled(random_of(self.seed, epoch, 0))
 
-        def lanes(leg: int, rank: int, world_size: int) -> ShuffleBuffer:
-            random = random_of(self.seed, epoch, 1 + rank, *([leg] if leg else []))
+        def buffer_of(segment: int, rank: int, world_size: int) -> ShuffleBuffer:
+            random = random_of(self.seed, epoch, 1 + rank, *([segment] if segment else []))
             return ShuffleBuffer(blocks, rank, world_size, self.pool_blocks, random)
 
         for number, (old, batches) in enumerate(earlier):
             is_left = np.zeros(blocks.positions.size, bool)
             for each in range(old.world_size):
-                theirs = lanes(number, each, old.world_size)
+                theirs = buffer_of(number, each, old.world_size)
                 theirs.mark_left(old.place(batches - 1, len(is_left), theirs.size).stop, is_left)
             blocks = blocks.where(is_left)
-        return lanes(len(earlier), rank, deal.world_size)
+        return buffer_of(len(earlier), rank, sharding.world_size)
 
 
 def running_weights(weights: Any, population: Population, samples: int, source: str) -> NDArray[np.float64]:

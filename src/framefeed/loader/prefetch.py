@@ -14,20 +14,17 @@ from framefeed.loader.arrays import as_array_type, pinned
 from framefeed.loader.batch import Decoded, OutputSpec
 from framefeed.loader.blocks import Block, Pool
 from framefeed.loader.driver import BatchDriver, Decoding, Delivered, Loadable
-from framefeed.loader.helpers.helper import HelperEndedError
-from framefeed.loader.helpers.pool import crew, helpers_wanted
+from framefeed.loader.helpers.pool import helper_pool, helpers_wanted
+from framefeed.loader.helpers.process import HelperEndedError
 from framefeed.loader.reader import WAITERS, BatchReader, Reader, Task
-from framefeed.samples.indices import BatchIndices
+from framefeed.samples.indices import IndicesOrError
 
 DEFAULT_PREFETCH = 2
 _REMOTE_BATCHES = 8
 _REMOTE_SAMPLES = 64
 
-Picked = BatchIndices | Exception
-"""A batch's samples, or why the sampler could not give them."""
 
-
-class Settings(NamedTuple):
+class PrefetchOptions(NamedTuple):
     batch_size: int
     prefetch: int | None
     collate: bool
@@ -37,11 +34,11 @@ class Settings(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Turn:
+class _PendingBatch:
     number: int
-    picks: Picked
+    indices: IndicesOrError
     task: Task | None = None
-    """Once the feed has it."""
+    """Once the reader has it."""
     decoded: Future[Decoded] | None = None
 
 
@@ -49,115 +46,135 @@ class PrefetchIterator:
     """Gives each batch, or raises its error, and then goes on to the next. Used by one thread."""
 
     def __init__(
-        self, dataset: Loadable, picked: Iterator[Picked], settings: Settings, feeds: list[Reader]
+        self,
+        dataset: Loadable,
+        upcoming: Iterator[IndicesOrError],
+        options: PrefetchOptions,
+        readers: list[Reader],
     ) -> None:
-        """Each feed that it opens is put in `feeds`, for the loader to wait for."""
-        self._dataset, self._settings, self._feeds = dataset, settings, feeds
+        """Each reader that it opens is put in `readers`, for the loader to wait for."""
+        self._dataset, self._options, self._readers = dataset, options, readers
         self.taken = 0
         """The batches that have been given, or have failed."""
-        self._picked = enumerate(picked)
-        self._turns: deque[_Turn] = deque()
-        self._feed: Reader | None = None
+        self._upcoming = enumerate(upcoming)
+        self._pending: deque[_PendingBatch] = deque()
+        self._reader: Reader | None = None
         self._scope = Scope(detached=True)
         self._opened_for: tuple[int, OutputSpec] | None = None
         driver = dataset.batch_driver()
         samples, engine = driver.samples, driver.engine
         stays_here = engine.device or not all(each.can_travel() for each in driver.credentials)
         self._helpers = 0 if stays_here else helpers_wanted(samples, engine.parallelism)
-        if settings.blocks:
+        if options.blocks:
             self._helpers = min(self._helpers, 1)  # The pool is in one process.
-        self._fetches_ahead = samples.source.is_remote and not settings.blocks
-        further = max(_REMOTE_BATCHES, _REMOTE_SAMPLES // settings.batch_size) if self._fetches_ahead else 1
-        self._prefetch = settings.prefetch or DEFAULT_PREFETCH * max(1, self._helpers)
+        self._fetches_ahead = samples.source.is_remote and not options.blocks
+        further = max(_REMOTE_BATCHES, _REMOTE_SAMPLES // options.batch_size) if self._fetches_ahead else 1
+        self._prefetch = options.prefetch or DEFAULT_PREFETCH * max(1, self._helpers)
         # A sampler may share its random numbers with the trainer, so how far it is read ahead never varies.
-        ahead = (settings.prefetch or DEFAULT_PREFETCH) if settings.has_users_sampler else self._prefetch
-        self._picked_ahead = ahead + further
+        ahead = (options.prefetch or DEFAULT_PREFETCH) if options.has_users_sampler else self._prefetch
+        self._indices_ahead = ahead + further
 
     def next_batch(self) -> Delivered | None:
         """None after the last."""
-        self._pick()
-        if not self._turns:
+        self._read_indices()
+        if not self._pending:
             return None
         try:
             driver = self._dataset.batch_driver()
-            self._feed_turns(driver)
-            batch = self._batch(driver, self._turns[0])
+            self._submit(driver)
+            batch = self._batch(driver, self._pending[0])
         except Exception as error:
             if isinstance(error, HelperEndedError):
                 self.cancel()
-            self._end_turn()
+            self._drop_first()
             raise
         except BaseException:
             self.cancel()  # Such as Ctrl-C. Should the pass go on, it begins this batch again.
             raise
-        self._end_turn()
-        self._pick()
-        self._feed_turns(driver)
+        self._drop_first()
+        self._read_indices()
+        self._submit(driver)
         return batch
 
-    def _end_turn(self) -> None:
-        turn = self._turns.popleft()
-        del turn.picks, turn.decoded  # Else an error and its traceback would keep each other, and this pass.
+    def _drop_first(self) -> None:
+        pending = self._pending.popleft()
+        del (
+            pending.indices,
+            pending.decoded,
+        )  # Else an error and its traceback would keep each other, and this pass.
         self.taken += 1
 
-    def _pick(self) -> None:
-        self._turns += (_Turn(*each) for each in islice(self._picked, self._picked_ahead - len(self._turns)))
+    def _read_indices(self) -> None:
+        self._pending += (
+            _PendingBatch(*each) for each in islice(self._upcoming, self._indices_ahead - len(self._pending))
+        )
 
-    def _batch(self, driver: BatchDriver, turn: _Turn) -> Delivered:
-        if isinstance(turn.picks, Exception):
-            raise turn.picks
-        feed = self._feed
-        assert feed and self._opened_for
+    def _batch(self, driver: BatchDriver, pending: _PendingBatch) -> Delivered:
+        if isinstance(pending.indices, Exception):
+            raise pending.indices
+        reader = self._reader
+        assert reader and self._opened_for
         begun = Decoding(
             self._opened_for[1],
-            lambda: feed.wait(turn.decoded),  # type: ignore[arg-type]
-            lambda is_last: feed.wait(feed.next_stage(turn.number, is_last)),
+            lambda: reader.wait(pending.decoded),  # type: ignore[arg-type]
+            lambda is_last: reader.wait(reader.next_stage(pending.number, is_last)),
         )
-        return driver.read(turn.picks, self._settings.collate, begun)
+        return driver.read(pending.indices, self._options.collate, begun)
 
-    def _feed_turns(self, driver: BatchDriver) -> None:
-        """Have the feed decode the first batches, and slow storage fetch the others."""
-        if not self._turns:
+    def _submit(self, driver: BatchDriver) -> None:
+        """Have the reader decode the first batches, and slow storage fetch the others."""
+        if not self._pending:
             return
-        form = driver.output_spec(self._settings.collate)
-        if self._opened_for != (os.getpid(), form):
-            self._open(driver, form)
-        assert self._feed is not None
-        for position, turn in enumerate(self._turns):
+        spec = driver.output_spec(self._options.collate)
+        if self._opened_for != (os.getpid(), spec):
+            self._open(driver, spec)
+        assert self._reader is not None
+        for position, pending in enumerate(self._pending):
             is_due = position < self._depth
-            if isinstance(turn.picks, Exception) or turn.decoded or not (is_due or self._fetches_ahead):
+            if (
+                isinstance(pending.indices, Exception)
+                or pending.decoded
+                or not (is_due or self._fetches_ahead)
+            ):
                 continue
-            if turn.task is None:
-                turn.task = Task(turn.number, driver.rows(turn.picks), next(self._arrivals, ()))
+            if pending.task is None:
+                pending.task = Task(pending.number, driver.rows(pending.indices), next(self._arrivals, ()))
                 if not is_due:
-                    self._feed.plan(turn.task)
+                    self._reader.plan(pending.task)
             if is_due:
-                turn.decoded = self._pinning(driver, self._feed.decode(turn.task), form)
+                pending.decoded = self._pinning(driver, self._reader.decode(pending.task), spec)
 
-    def _open(self, driver: BatchDriver, form: OutputSpec) -> None:
+    def _open(self, driver: BatchDriver, spec: OutputSpec) -> None:
         """At first, and again after a helper's end, a fork or a change of transforms."""
         self.cancel()
         self._scope = Scope(detached=True)
-        samples, engine, blocks = driver.samples, driver.engine, self._settings.blocks
+        samples, engine, blocks = driver.samples, driver.engine, self._options.blocks
         threads = engine.parallelism
         size = max(
-            (len(turn.picks.rows) for turn in self._turns if not isinstance(turn.picks, Exception)), default=1
+            (
+                len(pending.indices.rows)
+                for pending in self._pending
+                if not isinstance(pending.indices, Exception)
+            ),
+            default=1,
         )
-        batch_bytes = min(size * samples.sample_bytes(form.staged), form.hold_bytes)
-        depth = min(self._prefetch, self._picked_ahead)
+        batch_bytes = min(size * samples.sample_bytes(spec.staged), spec.hold_bytes)
+        depth = min(self._prefetch, self._indices_ahead)
         self._depth = max(1, self._scope.reserve(depth * batch_bytes, budget_bytes(threads)) // batch_bytes)
         count = min(self._helpers, self._depth)
-        feed = crew.get().open(samples, engine.counters, threads, count, form) if count else None
-        self._feed = feed or BatchReader(samples, engine, form)
-        self._feeds.append(self._feed)
-        self._arrivals: Iterator[list[Block]] = blocks.arrivals(self._turns[0].number) if blocks else iter(())
-        self._opened_for = os.getpid(), form
-        for turn in self._turns:
-            turn.task = turn.decoded = None
+        reader = helper_pool.get().open(samples, engine.counters, threads, count, spec) if count else None
+        self._reader = reader or BatchReader(samples, engine, spec)
+        self._readers.append(self._reader)
+        self._arrivals: Iterator[list[Block]] = (
+            blocks.arrivals(self._pending[0].number) if blocks else iter(())
+        )
+        self._opened_for = os.getpid(), spec
+        for pending in self._pending:
+            pending.task = pending.decoded = None
 
-    def _pinning(self, driver: BatchDriver, decoded: Future[Decoded], form: OutputSpec) -> Future[Decoded]:
+    def _pinning(self, driver: BatchDriver, decoded: Future[Decoded], spec: OutputSpec) -> Future[Decoded]:
         """The copy into pinned memory, made ahead. What a transform or `collate_fn` makes is pinned later."""
-        if not (self._settings.pin and form.collated and driver.array_type == "torch"):
+        if not (self._options.pin and spec.collated and driver.array_type == "torch"):
             return decoded
         cuda = sys.modules["torch"].cuda
         device = cuda.current_device() if cuda.is_initialized() else -1
@@ -177,5 +194,5 @@ class PrefetchIterator:
         """See Note [Finalisers only signal]."""
         self._scope.cancel()
         self._opened_for = None
-        if self._feed:
-            self._feed.cancel()
+        if self._reader:
+            self._reader.cancel()

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from framefeed.arguments import number_in_environment, whole_number
 from framefeed.errors import BadValueError, warn_of
 
-_EPOCHS_TOLD = 16
+_EPOCHS_KEPT = 16
 _loaders = Counter[str]()
 _inherited_groups: list[Any] = []
 
 
 def _distributed() -> Any:
-    """torch's module, if this process is in a group."""
+    """`torch.distributed`, if this process is in a group."""
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
@@ -31,7 +31,7 @@ os.register_at_fork(after_in_child=_note_inherited_group)
 
 
 def rank_and_world_size(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
-    """Those given, or else from the process group, or else from the variables that torchrun sets."""
+    """The values given, or else the process group's, or else those of torchrun's variables."""
     found_rank, found_size = 0, 1
     if distributed := _distributed():
         found_rank, found_size = distributed.get_rank(), distributed.get_world_size()
@@ -44,7 +44,7 @@ def rank_and_world_size(rank: int | None = None, world_size: int | None = None) 
     return rank, world_size
 
 
-class _Progress(NamedTuple):
+class _RankProgress(NamedTuple):
     rank: int
     epoch: int
     order: str | None
@@ -52,17 +52,17 @@ class _Progress(NamedTuple):
     taken: dict[str, int]
     """By recent epoch, the most batches that a pass over it gave."""
 
-    def has_left(self, other: "_Progress") -> bool:
-        """Whether it has moved on from an epoch that the other is going through, and not just been faster.
+    def has_skipped_past(self, other: "_RankProgress") -> bool:
+        """Whether this rank has left an epoch that the other is going through, and is not just faster.
 
         A single batch is a look at the data, which any rank may take.
         """
-        epoch, may_have_forgotten = str(other.epoch), len(self.taken) == _EPOCHS_TOLD
+        epoch, may_have_forgotten = str(other.epoch), len(self.taken) == _EPOCHS_KEPT
         own = self.taken.get(epoch, sys.maxsize if may_have_forgotten else 0)
         return self.epoch > other.epoch and other.taken[epoch] > max(1, own)
 
 
-class Agreement:
+class RankCheck:
     """Compares a loader's progress with the next rank's, through the group's store, with no waiting."""
 
     def __init__(self, name: str, kind: str) -> None:
@@ -72,9 +72,9 @@ class Agreement:
         self._taken: dict[str, int] = {}
         self._is_over = False
 
-    def note(self, epoch: int, taken: int) -> None:
+    def record(self, epoch: int, taken: int) -> None:
         self._taken[str(epoch)] = max(taken, self._taken.pop(str(epoch), 0))
-        if len(self._taken) > _EPOCHS_TOLD:
+        if len(self._taken) > _EPOCHS_KEPT:
             del self._taken[next(iter(self._taken))]
 
     def compare(self, epoch: int, order: str | None) -> None:
@@ -87,16 +87,16 @@ class Agreement:
             _loaders[self._kind] += 1
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
             self._key = f"framefeed/1/{attempt}/{self._kind}/{_loaders[self._kind]}"
-        mine = _Progress(distributed.get_rank(), epoch, order, self._taken)
+        mine = _RankProgress(distributed.get_rank(), epoch, order, self._taken)
         store = distributed.distributed_c10d._get_default_store()
         next_key = f"{self._key}/{(mine.rank + 1) % distributed.get_world_size()}"
         try:
             store.set(f"{self._key}/{mine.rank}", json.dumps(mine))
-            theirs = _Progress(*json.loads(store.get(next_key))) if store.check([next_key]) else mine
+            theirs = _RankProgress(*json.loads(store.get(next_key))) if store.check([next_key]) else mine
         except RuntimeError:  # The rank that kept the store has ended.
             self._is_over = True
             return
-        if mine.has_left(theirs) or theirs.has_left(mine):
+        if mine.has_skipped_past(theirs) or theirs.has_skipped_past(mine):
             cause = f"rank {mine.rank} is in epoch {epoch} and rank {theirs.rank} in epoch {theirs.epoch}"
             remedy = (
                 "Each pass is the next epoch, even one that takes a single batch. "

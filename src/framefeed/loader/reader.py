@@ -14,9 +14,8 @@ from framefeed.engine.engine import LONG_GOP, Engine, Stores
 from framefeed.engine.held import Held, Hold
 from framefeed.errors import FramefeedError
 from framefeed.executor import Job, Scope, ThreadPool, call, next_priority, result_of
-from framefeed.loader.batch import Batch, Decoded, OutputSpec, Stage
+from framefeed.loader.batch import Batch, Decoded, OutputSpec, SkippingBatch, Stage, plan_batch
 from framefeed.loader.blocks import Block
-from framefeed.loader.skipping_batch import SkippingBatch, plan_batch
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.samples import Samples
 
@@ -24,14 +23,14 @@ from framefeed.samples.samples import Samples
 _LOCAL_PLANNERS = ThreadPool("planning", 1)
 _REMOTE_PLANNERS = ThreadPool("planning", 4)
 WAITERS = ThreadPool("waiting", 256)
-"""Its threads only wait for other lanes, and hand the results on."""
-_fed: weakref.WeakSet[Samples] = weakref.WeakSet()
-"""Those that have had a pass in this process."""
+"""Its threads only wait for other thread pools, and hand the results on."""
+_read_before: weakref.WeakSet[Samples] = weakref.WeakSet()
+"""The datasets that have had a pass in this process."""
 
 
 class Task(NamedTuple):
     number: int
-    picks: BatchIndices
+    indices: BatchIndices
     blocks: Sequence[Block] = ()
     """Those to begin with this batch."""
 
@@ -63,8 +62,8 @@ class Reader(Protocol):
 class BatchReader:
     """Called by one thread at a time."""
 
-    def __init__(self, samples: Samples, engine: Engine, form: OutputSpec) -> None:
-        self._samples, self._engine, self._form = samples, engine, form
+    def __init__(self, samples: Samples, engine: Engine, spec: OutputSpec) -> None:
+        self._samples, self._engine, self._spec = samples, engine, spec
         self._stores = Stores(finish_gops=LONG_GOP)
         self._planners = _REMOTE_PLANNERS if samples.source.is_remote else _LOCAL_PLANNERS
         self.scope = Scope(detached=True)
@@ -87,7 +86,7 @@ class BatchReader:
                 hold = partial(self._hold, block.rows, self._priorities[block.first_batch])
                 self._blocks.append((block, call(self._planners, hold, priority)))
             holds = [job for block, job in self._blocks if block.first_batch <= task.number]
-            plan = partial(self._plan, task.picks, holds)
+            plan = partial(self._plan, task.indices, holds)
             self._planned[task.number] = job = call(self._planners, plan, priority, self._first)
             # Later batches would open their files at the cost of the one that the trainer waits for.
             self._first = self._first or call(self._planners, lambda: None, priority, job)
@@ -101,16 +100,16 @@ class BatchReader:
             return [Hold(self._engine, requests, self._stores).start(priority)]
         return []
 
-    def _plan(self, picks: BatchIndices, holds: list[Job[list[Hold]]]) -> Batch | SkippingBatch:
+    def _plan(self, indices: BatchIndices, holds: list[Job[list[Hold]]]) -> Batch | SkippingBatch:
         held = Held([hold for job in holds for hold in job.wait()]) if holds else None
-        return plan_batch(self._samples, self._engine, picks, self._form, replace(self._stores, held=held))
+        return plan_batch(self._samples, self._engine, indices, self._spec, replace(self._stores, held=held))
 
     def decode(self, task: Task) -> Future[Decoded]:
-        is_cold = self._first is None and self._samples not in _fed
+        is_cold = self._first is None and self._samples not in _read_before
         if task.number not in self._planned:
             self.plan(task)
         planned, priority = self._planned.pop(task.number), self._priorities.pop(task.number)
-        if self._form.staged:
+        if self._spec.staged:
             self._staging[task.number] = planned
         with self.scope.entered():
             job = call(WAITERS, partial(self._decode, task.number, planned, priority), priority, planned)
@@ -118,7 +117,7 @@ class BatchReader:
                 # The next batches have files to open. That is all Python, and would keep the interpreter from
                 # this one's decoding. In later passes they are better planned at once, for their bytes' sake.
                 self._first = call(self._planners, lambda: None, priority, job)
-                _fed.add(self._samples)
+                _read_before.add(self._samples)
             return job.future
 
     def _decode(self, number: int, planned: Job[Batch | SkippingBatch], priority: int) -> Decoded:

@@ -13,42 +13,43 @@ import numpy as np
 from framefeed.arguments import checked_indices
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError
 from framefeed.loader.driver import Loadable
-from framefeed.loader.prefetch import Picked
-from framefeed.loader.sharding import EpochSegment, ShardOptions
-from framefeed.samples.indices import BatchIndices, Repeats
+from framefeed.loader.order import EpochSegment, ShardOptions
+from framefeed.samples.indices import BatchIndices, IndicesOrError, Repeats
 from framefeed.samples.spans import edges_of
 
 
-class Mark(NamedTuple):
+class SamplerState(NamedTuple):
     """What a sampler's order in a pass depends on, as far as that can be seen."""
 
     epoch: int | None = None
     random: str | None = None
-    """Its generator's state, in hexadecimal."""
+    """The state of the sampler's generator, in hexadecimal."""
     checksum: int | None = None
-    """Of a shared sampler's first round, once that has been read."""
+    """A checksum of a sharded sampler's first round, once that has been read."""
 
 
 class Sampler(NamedTuple):
+    """A user's `sampler` or `batch_sampler`."""
+
     given: Iterable[Any]
     gives_batches: bool
     is_sharded: bool
 
-    def own_deal(self, deal: ShardOptions) -> ShardOptions:
-        """How what it gives is dealt."""
-        world_size = deal.world_size if self.is_sharded else 1
+    def own_sharding(self, sharding: ShardOptions) -> ShardOptions:
+        """How the sampler's items are divided among ranks."""
+        world_size = sharding.world_size if self.is_sharded else 1
         if self.gives_batches:
             return ShardOptions(world_size, 1, bool(getattr(self.given, "drop_last", False)))
-        return deal._replace(world_size=world_size)
+        return sharding._replace(world_size=world_size)
 
-    def batch_count(self, deal: ShardOptions) -> int:
+    def batch_count(self, sharding: ShardOptions) -> int:
         if not isinstance(self.given, Sized):
             raise BadTypeError("The loader has no length, because its sampler has none.")
-        return self.own_deal(deal).batch_count(len(self.given))
+        return self.own_sharding(sharding).batch_count(len(self.given))
 
     @property
     def _inner(self) -> Any:
-        """The one that gives single samples."""
+        """The sampler that gives single samples."""
         return getattr(self.given, "sampler", None) if self.gives_batches else self.given
 
     def _with_epochs(self) -> list[Any]:
@@ -57,26 +58,26 @@ class Sampler(NamedTuple):
         ]
 
     def _generator(self) -> Any:
-        """The torch generator that a shared sampler was given, if any."""
+        """The torch generator that a sharded sampler was given, if any."""
         generator = getattr(self._inner, "generator", None) if self.is_sharded else None
         return (
             generator if isinstance(generator, getattr(sys.modules.get("torch"), "Generator", ())) else None
         )
 
-    def mark(self, last_epoch_set: int | None) -> Mark:
-        """Its epoch is its own, where it shows that as torch's samplers do."""
+    def state(self, last_epoch_set: int | None) -> SamplerState:
+        """The sampler's state now. Its `epoch` attribute, which torch's samplers have, takes precedence."""
         shown = [getattr(each, "epoch", None) for each in self._with_epochs()]
         epoch = next(
             (int(each) for each in shown if isinstance(each, Integral)), last_epoch_set if shown else None
         )
         generator = self._generator()
-        return Mark(epoch, None if generator is None else bytes(generator.get_state().tolist()).hex())
+        return SamplerState(epoch, None if generator is None else bytes(generator.get_state().tolist()).hex())
 
-    def restore(self, mark: Mark) -> None:
-        if mark.random is not None and (generator := self._generator()) is not None:
-            generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(mark.random))))
-        if mark.epoch is not None:
-            self.set_epoch(mark.epoch)
+    def restore(self, state: SamplerState) -> None:
+        if state.random is not None and (generator := self._generator()) is not None:
+            generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(state.random))))
+        if state.epoch is not None:
+            self.set_epoch(state.epoch)
 
     def check(self) -> None:
         if self.is_sharded and getattr(self._inner, "num_replicas", 1) > 1:
@@ -89,36 +90,38 @@ class Sampler(NamedTuple):
             each.set_epoch(epoch)
 
 
-class Sampled:
-    """A rank's picks from the start of a leg. A sampler is read ahead, so its errors wait for their turn."""
+class SamplerReader:
+    """Reads a rank's batches from a sampler, ahead of time. An error is yielded in its batch's place."""
 
-    def __init__(self, sampler: Sampler, dataset: Loadable, like: BatchIndices) -> None:
-        self._sampler, self._dataset, self._like = sampler, dataset, like
+    def __init__(self, sampler: Sampler, dataset: Loadable, template: BatchIndices) -> None:
+        self._sampler, self._dataset, self._template = sampler, dataset, template
         driver = dataset.batch_driver()
         self._name = driver.name
         self._repeats = Repeats(len(driver.population)) if driver.samples.is_augmented else None
         self.checksum: int | None = None
-        """Of the first round, once that has been read."""
+        """A checksum of the first round, once that has been read."""
 
-    def picks(self, earlier: Sequence[EpochSegment], deal: ShardOptions, rank: int) -> Iterator[Picked]:
-        sampler, like = self._sampler, self._like
+    def batches(
+        self, earlier: Sequence[EpochSegment], sharding: ShardOptions, rank: int
+    ) -> Iterator[IndicesOrError]:
+        sampler, template = self._sampler, self._template
         try:
             items = iter(
-                _seeded(sampler.given, like.seed, like.epoch) if sampler.is_sharded else sampler.given
+                _seeded(sampler.given, template.seed, template.epoch) if sampler.is_sharded else sampler.given
             )
-            for leg in earlier:
-                rounds = sampler.own_deal(leg.deal).rounds(items)
-                for each in islice(rounds, leg.batches):
-                    self._picked(each, leg.deal._replace(world_size=1), 0)
+            for segment in earlier:
+                rounds = sampler.own_sharding(segment.sharding).rounds(items)
+                for each in islice(rounds, segment.batches):
+                    self._rank_indices(each, segment.sharding._replace(world_size=1), 0)
                 items = chain.from_iterable(rounds)
-            deal = sampler.own_deal(deal)
-            for each in deal.rounds(items):
-                if len(each) == deal.round_size or not deal.drop_last:
-                    yield self._picked(each, deal, rank if sampler.is_sharded else 0)
+            sharding = sampler.own_sharding(sharding)
+            for each in sharding.rounds(items):
+                if len(each) == sharding.round_size or not sharding.drop_last:
+                    yield self._rank_indices(each, sharding, rank if sampler.is_sharded else 0)
         except Exception as error:
             yield error
 
-    def _picked(self, items: list[Any], deal: ShardOptions, rank: int) -> Picked:
+    def _rank_indices(self, items: list[Any], sharding: ShardOptions, rank: int) -> IndicesOrError:
         """Repeats are counted over all ranks' samples, so that draws do not depend on the world size."""
         try:
             batches = items if self._sampler.gives_batches else [items]
@@ -132,12 +135,14 @@ class Sampled:
             self.checksum = zlib.crc32(numbers.data)
         repeats = self._repeats.count(numbers) if self._repeats else np.zeros_like(numbers)
         if self._sampler.gives_batches:
-            places = _for_each_rank([len(each) for each in parts], deal.world_size)
+            places = _for_each_rank([len(each) for each in parts], sharding.world_size)
         else:
-            places = [slice(n, None, deal.world_size) for n in range(min(len(numbers), deal.world_size))]
+            places = [
+                slice(n, None, sharding.world_size) for n in range(min(len(numbers), sharding.world_size))
+            ]
         again, mine = divmod(rank, len(places))
-        picks = self._like._replace(rows=numbers, repeats=repeats + again * len(numbers))
-        return picks.part(places[mine])
+        indices = self._template._replace(rows=numbers, repeats=repeats + again * len(numbers))
+        return indices.part(places[mine])
 
 
 def _for_each_rank(lengths: list[int], world_size: int) -> list[slice]:

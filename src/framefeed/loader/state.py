@@ -1,8 +1,8 @@
 """How far a loader has come, and the plain data that says so.
 
-Version 1 has `epoch`, `batches` and `order`. Version 2 adds any of `earlier`, the legs of the epoch before
-the one that `order` and `batches` describe; `sampler`, a `Mark`; `shard_sampler`; and `choice`, a
-checksum of the selection, mixture or weights. A state that needs none of those is written as version 1.
+Version 1 has `epoch`, `batches` and `order`. Version 2 adds any of `earlier`, the epoch's segments before
+the one that `order` and `batches` describe; `sampler`, a `SamplerState`; `shard_sampler`; and `choice`,
+a checksum of the selection, mixture or weights. A state that needs none of those is written as version 1.
 """
 
 from collections.abc import Mapping
@@ -10,48 +10,70 @@ from typing import Any, NamedTuple, Self
 
 from framefeed.arguments import whole_number
 from framefeed.errors import BadValueError
-from framefeed.loader.order import Order
-from framefeed.loader.samplers import Mark, Sampler
-from framefeed.loader.sharding import EpochSegment, ShardOptions
+from framefeed.loader.order import EpochSegment, Order, ShardOptions
+from framefeed.loader.samplers import Sampler, SamplerState
 
-_MAX_LEGS = 10_000
+_MAX_SEGMENTS = 10_000
 
 
-class Place(NamedTuple):
+class EpochPosition(NamedTuple):
+    """An epoch, and the batches of it that have been handed over."""
+
     epoch: int = 0
-    legs: tuple[EpochSegment, ...] = ()
+    segments: tuple[EpochSegment, ...] = ()
     """The last is the current one."""
-    mark: Mark = Mark()
+    sampler_state: SamplerState = SamplerState()
 
-    def dealt(self, deal: ShardOptions) -> Self:
-        """With a current leg that deals in this way."""
-        legs = tuple(leg for leg in self.legs if leg.batches)
-        return self._replace(legs=legs if legs and legs[-1].deal == deal else (*legs, EpochSegment(deal, 0)))
+    def sharded_by(self, sharding: ShardOptions) -> Self:
+        """The same position, with a current segment that is sharded in this way."""
+        segments = tuple(segment for segment in self.segments if segment.batches)
+        return self._replace(
+            segments=segments
+            if segments and segments[-1].sharding == sharding
+            else (*segments, EpochSegment(sharding, 0))
+        )
 
     def after(self, batches: int) -> Self:
-        return self._replace(legs=(*self.legs[:-1], EpochSegment(self.legs[-1].deal, batches)))
+        return self._replace(
+            segments=(*self.segments[:-1], EpochSegment(self.segments[-1].sharding, batches))
+        )
 
 
-def _settings(order: Order, deal: ShardOptions) -> dict[str, Any]:
-    sizes = {"samples": order.samples, "batch_size": deal.batch_size, "drop_last": deal.drop_last}
-    shuffling = {"shuffle": order.shuffle, "seed": order.seed, "world_size": deal.world_size}
+class Progress:
+    """A loader's position. The loader shares it with its passes, and only the current pass moves it."""
+
+    def __init__(self) -> None:
+        self.position = EpochPosition()
+        self.current_pass: object | None = None
+        """A token for the pass over the position's epoch, once one has been made."""
+
+    def go_to(self, epoch: int) -> None:
+        """Go to the start of an epoch. A loaded state of that epoch keeps its position until it is used."""
+        if whole_number("epoch", epoch, 0) != self.position.epoch or self.current_pass is not None:
+            self.position, self.current_pass = EpochPosition(int(epoch)), None
+
+
+def _settings(order: Order, sharding: ShardOptions) -> dict[str, Any]:
+    sizes = {"samples": order.samples, "batch_size": sharding.batch_size, "drop_last": sharding.drop_last}
+    shuffling = {"shuffle": order.shuffle, "seed": order.seed, "world_size": sharding.world_size}
     return sizes | shuffling | {"block_size": order.block_size, "pool_blocks": order.pool_blocks}
 
 
-def to_state(place: Place, order: Order, sampler: Sampler | None) -> dict[str, Any]:
-    *earlier, (deal, batches) = place.legs
+def to_state(position: EpochPosition, order: Order, sampler: Sampler | None) -> dict[str, Any]:
+    *earlier, (sharding, batches) = position.segments
     added = {
-        "earlier": [leg.deal._asdict() | {"batches": leg.batches} for leg in earlier] or None,
-        "sampler": {key: each for key, each in place.mark._asdict().items() if each is not None} or None,
+        "earlier": [segment.sharding._asdict() | {"batches": segment.batches} for segment in earlier] or None,
+        "sampler": {key: each for key, each in position.sampler_state._asdict().items() if each is not None}
+        or None,
         "shard_sampler": (sampler and sampler.is_sharded) or None,
         "choice": order.checksum,
     }
     added = {key: value for key, value in added.items() if value is not None}
-    first = {"epoch": place.epoch, "batches": batches, "order": _settings(order, deal)}
+    first = {"epoch": position.epoch, "batches": batches, "order": _settings(order, sharding)}
     return {"version": 2 if added else 1, **first, **added}
 
 
-def from_state(state: Any, order: Order, sampler: Sampler | None, deal: ShardOptions) -> Place:
+def from_state(state: Any, order: Order, sampler: Sampler | None, sharding: ShardOptions) -> EpochPosition:
     is_state = isinstance(state, Mapping) and isinstance(state.get("order"), Mapping)
     if not is_state or state.get("version") not in (1, 2):
         raise BadValueError(
@@ -62,7 +84,7 @@ def from_state(state: Any, order: Order, sampler: Sampler | None, deal: ShardOpt
     saved = {**state["order"], "shard_sampler": state.get("shard_sampler", False)}
     # Ranks that each have a sampler of their own cannot take over each other's samples.
     is_elastic = not sampler or is_sharded or not (state.get("batches") or state.get("earlier"))
-    for name, value in (_settings(order, deal) | {"shard_sampler": is_sharded}).items():
+    for name, value in (_settings(order, sharding) | {"shard_sampler": is_sharded}).items():
         if saved.get(name) != value and (
             name not in ShardOptions._fields or (name == "world_size" and not is_elastic)
         ):
@@ -76,25 +98,32 @@ def from_state(state: Any, order: Order, sampler: Sampler | None, deal: ShardOpt
             "would differ. Match them, or use set_epoch()."
         )
     earlier = state.get("earlier", [])
-    if not isinstance(earlier, list | tuple) or len(earlier) > _MAX_LEGS:
-        raise BadValueError(f"The state is damaged: `earlier` is not a list of at most {_MAX_LEGS} entries.")
-    legs, left = tuple(map(_leg, [*earlier, saved | {"batches": state.get("batches")}])), order.samples
-    for old, batches in () if sampler else legs:
+    if not isinstance(earlier, list | tuple) or len(earlier) > _MAX_SEGMENTS:
+        raise BadValueError(
+            f"The state is damaged: `earlier` is not a list of at most {_MAX_SEGMENTS} entries."
+        )
+    segments, left = (
+        tuple(map(_segment, [*earlier, saved | {"batches": state.get("batches")}])),
+        order.samples,
+    )
+    for old, batches in () if sampler else segments:
         if batches > old.batch_count(left):
             raise BadValueError(
                 f"The state is at batch {batches} of {old.batch_count(left)}, so it is damaged."
             )
-        left -= old.dealt(batches, left)
-    mark, kinds = state.get("sampler", {}), {"epoch": int, "random": str, "checksum": int}
-    if not isinstance(mark, Mapping) or not all(
-        isinstance(each, kinds.get(key, ())) for key, each in mark.items()
+        left -= old.samples_given(batches, left)
+    sampler_state, kinds = state.get("sampler", {}), {"epoch": int, "random": str, "checksum": int}
+    if not isinstance(sampler_state, Mapping) or not all(
+        isinstance(each, kinds.get(key, ())) for key, each in sampler_state.items()
     ):
         raise BadValueError("The state is damaged: `sampler` is not what state_dict() wrote.")
-    return Place(whole_number("epoch", state.get("epoch"), 0), legs, Mark(**mark))
+    return EpochPosition(
+        whole_number("epoch", state.get("epoch"), 0), segments, SamplerState(**sampler_state)
+    )
 
 
-def _leg(entry: Any) -> EpochSegment:
+def _segment(entry: Any) -> EpochSegment:
     entry = entry if isinstance(entry, Mapping) else {}
     world_size, batch_size = (whole_number(name, entry.get(name), 1) for name in ("world_size", "batch_size"))
-    deal = ShardOptions(world_size, batch_size, bool(entry.get("drop_last")))
-    return EpochSegment(deal, whole_number("batches", entry.get("batches"), 0))
+    sharding = ShardOptions(world_size, batch_size, bool(entry.get("drop_last")))
+    return EpochSegment(sharding, whole_number("batches", entry.get("batches"), 0))

@@ -15,18 +15,18 @@ _SPREAD = 0x2545_F491_4F6C_DD1D
 
 class BatchIndices(NamedTuple):
     rows: IntArray
-    """A dataset's sample numbers, until `ItemDataset._readable` has made them rows."""
+    """A dataset's sample numbers, until `BatchDriver.rows` has replaced them with rows of the source."""
     seed: int = 0
     epoch: int = 0
     repeats: IntArray | None = None
-    """Differs each time that one comes again in the epoch. None is 0, the first time."""
+    """For each sample, a number that differs each time it comes again in the epoch. None means zeros."""
     skips: bool = False
-    """Whether those that are damaged are left out, or fail the batch."""
+    """Whether damaged samples are left out. Otherwise they fail the batch."""
     draw: Draw = FIRST_DRAW
     """Which of a mixture's epochs the sample numbers belong to."""
 
     def part(self, places: Any) -> Self:
-        """Those at these positions, or under this mask. They keep their draws."""
+        """The samples at these positions, or under this mask. They keep their draws."""
         return self._replace(
             rows=self.rows[places], repeats=None if self.repeats is None else self.repeats[places]
         )
@@ -43,6 +43,10 @@ class BatchIndices(NamedTuple):
         return sample_keys(self.seed, self.epoch, self.rows, repeats)
 
 
+IndicesOrError = BatchIndices | Exception
+"""A batch's samples, or the error that kept the sampler from giving them."""
+
+
 class Repeats:
     """Counts how often each sample has come in a pass."""
 
@@ -50,7 +54,7 @@ class Repeats:
         self._counts = np.zeros(sample_count, np.uint32)
 
     def count(self, numbers: IntArray) -> IntArray:
-        """Note these, and give how often each came before, earlier in `numbers` too."""
+        """Count these samples, and return how often each came before, in `numbers` too."""
         numbers = numbers % len(self._counts)
         before: IntArray = self._counts[numbers] + times_before(numbers)
         np.add.at(self._counts, numbers, np.uint32(1))

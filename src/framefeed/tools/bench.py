@@ -9,7 +9,7 @@ from typing import Any
 
 from framefeed.inspection.inspector import Inspector, StreamInspector
 from framefeed.inspection.report import Progress
-from framefeed.loader.helpers.pool import crew
+from framefeed.loader.helpers.pool import helper_pool
 from framefeed.tools.stages import profile_stages
 from framefeed.tools.workloads import Settings, samples_per_s, workload_of
 
@@ -40,7 +40,7 @@ def measure_speed(
     with progress("Measuring", 2) as advance:
         rate = samples_per_s(workload.batches(), seconds)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        peak += crew.get().peak_bytes()
+        peak += helper_pool.get().peak_bytes()
         advance(1)
         stages_ms, packets = profile_stages(workload, seconds / 2)
     report |= {"samples_per_s": round(rate, 1), "first_batch_s": round(first_batch_s, 3)}

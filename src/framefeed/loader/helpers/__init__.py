@@ -1,5 +1,4 @@
 """Helper processes, which run a pass's `BatchReader` outside the trainer's interpreter.
 
-`crew.py` is the trainer's end and `server.py` a helper's. Calls go over `wire.py`, and pictures through
-`memory.py`.
+`pool.py` and `process.py` are the trainer's end, `server.py` is a helper's, and `transport.py` joins them.
 """

@@ -19,9 +19,8 @@ from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, printable
 from framefeed.executor import budget_bytes, check_stop, result_of
 from framefeed.loader.batch import Decoded, OutputSpec, Stage
-from framefeed.loader.helpers.description import Description
-from framefeed.loader.helpers.helper import EXIT_PATIENCE_S, Helper, HelperEndedError
-from framefeed.loader.helpers.memory import memory_file
+from framefeed.loader.helpers.process import EXIT_PATIENCE_S, Helper, HelperEndedError
+from framefeed.loader.helpers.transport import SharedPickle, memory_file
 from framefeed.loader.reader import Task
 from framefeed.lru import DATASETS_BYTES
 from framefeed.process import ProcessLocal
@@ -57,15 +56,15 @@ def helpers_wanted(samples: Samples, threads: int) -> int:
     fitting = 1 + budget_bytes(threads) // (source.resident_bytes + at_hand + _INTERPRETER_BYTES)
     limit = number_in_environment("FRAMEFEED_HELPERS", MAX_HELPERS)
     needed = 1 if source.is_all_remote else math.ceil(threads / threads_a_helper(samples))
-    return min(crew.get().split_of(threads) or needed, fitting, limit)
+    return min(helper_pool.get().split_of(threads) or needed, fitting, limit)
 
 
-class _Source:
+class _DatasetRecord:
     """What the helpers have said about one dataset."""
 
     def __init__(self, samples: Samples, counters: Counters) -> None:
         self.counters = counters
-        self.description = Description((samples, counters))
+        self.shared = SharedPickle((samples, counters))
         self.peaks: dict[Helper, int] = defaultdict(int)
         self.topics: dict[str, object] = {}
         """Not the warnings: one that a filter raises has a traceback, which would keep the dataset."""
@@ -81,27 +80,27 @@ class HelperPool:
         self._helpers: list[Helper] = []
         self._abandoned: list[Helper] = []
         self._claims: int | None = None
-        self._sources: dict[int, _Source] = {}
-        self._feeds: weakref.WeakSet[HelperReader] = weakref.WeakSet()
+        self._sources: dict[int, _DatasetRecord] = {}
+        self._readers: weakref.WeakSet[HelperReader] = weakref.WeakSet()
         self._can_start: bool | None = None
         self._has_warned = False
-        atexit.register(self._dismiss)
-        os.register_at_fork(after_in_child=self._disown)
+        atexit.register(self._shut_down)
+        os.register_at_fork(after_in_child=self._after_fork)
 
     @property
     def is_ours(self) -> bool:
         """False in a forked child, which must not signal its parent's helpers."""
         return self._pid == os.getpid()
 
-    def _disown(self) -> None:
+    def _after_fork(self) -> None:
         for helper in self._helpers:
-            helper.wire.channel.close()
+            helper.channel.socket.close()
         # See Note [Inherited state is abandoned].
         self._abandoned, self._helpers = [*self._abandoned, *self._helpers], []
 
-    def _dismiss(self) -> None:
+    def _shut_down(self) -> None:
         for helper in self._helpers:
-            helper.wire.end()
+            helper.channel.end()
         for helper in self._helpers:
             helper.receiver.join(EXIT_PATIENCE_S)
 
@@ -109,13 +108,13 @@ class HelperPool:
         """Passes that run at once share their threads, by splitting them among as many helpers."""
         with self._lock:
             return next(
-                (each.split for each in self._feeds if each.is_open and each.threads == threads), None
+                (each.split for each in self._readers if each.is_open and each.threads == threads), None
             )
 
     def open(
-        self, samples: Samples, counters: Counters, threads: int, count: int, form: OutputSpec
+        self, samples: Samples, counters: Counters, threads: int, count: int, spec: OutputSpec
     ) -> "HelperReader | None":
-        """A feed on up to `count` helpers with `threads` in all, or None if they cannot be used."""
+        """A reader on up to `count` helpers with `threads` in all, or None if they cannot be used."""
         with self._lock:
             if self._can_start is False:
                 return None
@@ -132,9 +131,9 @@ class HelperPool:
             self._can_start = True
             source = self._sources[samples.token]
             source.peaks.clear()
-            feed = HelperReader(self, helpers, samples.token, source.warnings, threads, split, form)
-            self._feeds.add(feed)
-            return feed
+            reader = HelperReader(self, helpers, samples.token, source.warnings, threads, split, spec)
+            self._readers.add(reader)
+            return reader
 
     def _ready(self, samples: Samples, counters: Counters, count: int) -> list[Helper]:
         if not HAS_MEMORY_FILES:
@@ -145,13 +144,13 @@ class HelperPool:
             if position == len(self._helpers) or not self._helpers[position].is_alive():
                 self._helpers[position : position + 1] = [Helper(self._claims, self)]
         if (token := samples.token) not in self._sources:
-            self._sources[token] = _Source(samples, counters)
+            self._sources[token] = _DatasetRecord(samples, counters)
             weakref.finalize(samples, self._forget, token).atexit = False
-        description = self._sources[token].description
+        shared = self._sources[token].shared
         for helper in self._helpers[:count]:
             if token not in helper.sources:
                 helper.sources[token] = helper.ask(
-                    "learn", token, description.pickled, environment(), descriptor=description.descriptor()
+                    "learn", token, shared.pickled, environment(), descriptor=shared.descriptor()
                 )
         for helper in self._helpers[:count]:
             helper.sources[token].result(None if self._can_start else START_PATIENCE_S)
@@ -160,7 +159,7 @@ class HelperPool:
     def _warn_of_fallback(self, error: Exception) -> None:
         if self._can_start is False:
             for helper in self._helpers:
-                helper.wire.end()
+                helper.channel.end()
         if not self._has_warned:
             self._has_warned = True
             cause = f"one {error.ending}" if isinstance(error, HelperEndedError) else repr(error)
@@ -197,7 +196,7 @@ class HelperPool:
                 source.warnings.append(warning)
 
 
-crew = ProcessLocal(HelperPool)
+helper_pool = ProcessLocal(HelperPool)
 
 
 def environment() -> dict[bytes, bytes]:
@@ -214,21 +213,21 @@ class HelperReader:
 
     def __init__(
         self,
-        crew: HelperPool,
+        pool: HelperPool,
         helpers: list[Helper],
         token: int,
         warned: deque[Warning],
         threads: int,
         split: int,
-        form: OutputSpec,
+        spec: OutputSpec,
     ) -> None:
         self.threads, self.split = threads, split
-        self._crew, self._helpers, self._warned = crew, helpers, warned
+        self._pool, self._helpers, self._warned = pool, helpers, warned
         self._number = next(self._numbers)
         self._closing: list[Future[None]] | None = None
-        self._turns = [helpers[n % split] for n in range(threads) if n % split < len(helpers)]
+        self._by_thread = [helpers[n % split] for n in range(threads) if n % split < len(helpers)]
         for helper in helpers:
-            helper.tell("open", self._number, token, self._turns.count(helper), form, environment())
+            helper.tell("open", self._number, token, self._by_thread.count(helper), spec, environment())
 
     @property
     def is_open(self) -> bool:
@@ -239,7 +238,7 @@ class HelperReader:
         return self._closing is not None and all(future.done() for future in self._closing)
 
     def _helper(self, number: int) -> Helper:
-        return self._turns[number % len(self._turns)]
+        return self._by_thread[number % len(self._by_thread)]
 
     def plan(self, task: Task) -> None:
         self._helper(task.number).tell("ask", self._number, "plan", task)
@@ -268,12 +267,12 @@ class HelperReader:
                 warnings.warn(self._warned.popleft(), stacklevel=3)
 
     def cancel(self) -> None:
-        if self._closing is None and self._crew.is_ours:
+        if self._closing is None and self._pool.is_ours:
             self._closing = [helper.ask("close", self._number) for helper in self._helpers]
 
     def close(self) -> None:
         self.cancel()
-        if self._closing and self._crew.is_ours:
+        if self._closing and self._pool.is_ours:
             for future in self._closing:
                 with suppress(HelperEndedError):
                     self.wait(future)

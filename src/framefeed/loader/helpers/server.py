@@ -1,4 +1,4 @@
-"""A helper's main program: it runs feeds for its parent, and ends with it."""
+"""A helper's main program: it runs readers for its parent, and ends with it."""
 
 import os
 import signal
@@ -17,9 +17,7 @@ from framefeed.engine.engine import Engine
 from framefeed.errors import portable
 from framefeed.executor import call, outermost_scope, share_claims
 from framefeed.loader.batch import OutputSpec
-from framefeed.loader.helpers.description import Pickled
-from framefeed.loader.helpers.memory import Lender
-from framefeed.loader.helpers.wire import Wire
+from framefeed.loader.helpers.transport import BufferLender, Channel, Pickled
 from framefeed.loader.reader import WAITERS, BatchReader
 from framefeed.samples.samples import Samples
 
@@ -30,15 +28,15 @@ _NOTHING = Counters()
 class _Server:
     """Its public methods are the calls. One that gives a future is answered when that is settled."""
 
-    def __init__(self, wire: Wire, ledger: int) -> None:
-        self._wire = wire
-        self._lender = Lender(
-            ledger, lambda number, size, file: wire.send("buffer", number, size, descriptor=file)
+    def __init__(self, channel: Channel, ledger: int) -> None:
+        self._channel = channel
+        self._lender = BufferLender(
+            ledger, lambda number, size, file: channel.send("buffer", number, size, descriptor=file)
         )
         self._sources: dict[int, tuple[Samples, Counters]] = {}
-        self._feeds: dict[int, BatchReader] = {}
+        self._readers: dict[int, BatchReader] = {}
         self._tokens: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The source of each feed's scope."""
+        """The source of each reader's scope."""
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=UserWarning)
         warnings.filterwarnings("always", category=RuntimeWarning)
@@ -46,11 +44,11 @@ class _Server:
 
     def _warn(self, message: Warning | str, *_: Any, **__: Any) -> None:
         scope = outermost_scope()
-        self._wire.send("warning", scope and self._tokens.get(scope), message)
+        self._channel.send("warning", scope and self._tokens.get(scope), message)
 
     def _serve(self) -> None:
         while True:
-            self._handle(*self._wire.receive())
+            self._handle(*self._channel.receive())
 
     def _handle(self, ticket: int | None, method: str, *arguments: Any) -> None:
         try:
@@ -69,15 +67,15 @@ class _Server:
 
     def _send(self, ticket: int, value: Any, error: BaseException | None) -> None:
         try:
-            parcel = self._lender.pack((value, error and portable(error)))
+            packed = self._lender.pack((value, error and portable(error)))
         except Exception as failure:
-            parcel = self._lender.pack((None, portable(failure)))
+            packed = self._lender.pack((None, portable(failure)))
         busy = [(token, each) for token, (_, each) in self._sources.copy().items() if each != _NOTHING]
         counts = {token: counters._take() for token, counters in busy}
-        self._wire.send("answer", ticket, parcel, counts)
+        self._channel.send("answer", ticket, packed, counts)
 
     def _watch(self, parent: int) -> None:
-        """The wire ends with the parent too, unless a child that it forked in C still holds its end."""
+        """The channel ends with the parent too, unless a child that it forked in C still holds its end."""
         while os.getppid() == parent:
             time.sleep(_TICK_S)
             self._lender.collect()
@@ -86,7 +84,7 @@ class _Server:
         os._exit(0)
 
     def learn(self, token: int, description: Pickled, environment: dict[bytes, bytes]) -> None:
-        descriptor = self._wire.descriptors.popleft() if description.places else None
+        descriptor = self._channel.descriptors.popleft() if description.places else None
         _adopt(environment)
         samples, counters = description.load(descriptor)
         counters._take()  # These are the parent's.
@@ -96,18 +94,18 @@ class _Server:
         self._sources.pop(token, None)
 
     def open(
-        self, feed: int, token: int, threads: int, form: OutputSpec, environment: dict[bytes, bytes]
+        self, reader: int, token: int, threads: int, spec: OutputSpec, environment: dict[bytes, bytes]
     ) -> None:
         _adopt(environment)
         samples, counters = self._sources[token]
-        self._feeds[feed] = BatchReader(samples, Engine(threads, counters, outputs=self._lender), form)
-        self._tokens[self._feeds[feed].scope] = token
+        self._readers[reader] = BatchReader(samples, Engine(threads, counters, outputs=self._lender), spec)
+        self._tokens[self._readers[reader].scope] = token
 
-    def ask(self, feed: int, method: str, *arguments: Any) -> Any:
-        return getattr(self._feeds[feed], method)(*arguments)
+    def ask(self, reader: int, method: str, *arguments: Any) -> Any:
+        return getattr(self._readers[reader], method)(*arguments)
 
-    def close(self, feed: int) -> Future[None]:
-        (closing := self._feeds.pop(feed)).cancel()
+    def close(self, reader: int) -> Future[None]:
+        (closing := self._readers.pop(reader)).cancel()
         return call(WAITERS, closing.close).future
 
 
@@ -120,10 +118,10 @@ def _adopt(environment: dict[bytes, bytes]) -> None:
     os.environb.update(item for item in environment.items() if os.environb.get(item[0]) != item[1])
 
 
-def main(parent: int, channel: int, ledger: int, claims: int) -> None:
+def main(parent: int, connection: int, ledger: int, claims: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     share_claims(claims)
-    server = _Server(Wire(socket.socket(fileno=channel)), ledger)
+    server = _Server(Channel(socket.socket(fileno=connection)), ledger)
     threading.Thread(target=server._watch, args=(parent,), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         server._serve()

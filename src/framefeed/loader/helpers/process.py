@@ -12,8 +12,7 @@ from typing import Any, Protocol
 
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError
-from framefeed.loader.helpers.memory import MAX_BUFFERS, Borrower, Parcel, memory_file
-from framefeed.loader.helpers.wire import Wire
+from framefeed.loader.helpers.transport import MAX_BUFFERS, BufferBorrower, Channel, PackedValue, memory_file
 
 EXIT_PATIENCE_S = 0.3
 # It runs none of the user's script, so that needs no guard. The path makes it import this same framefeed.
@@ -43,10 +42,10 @@ class Helper:
     def __init__(self, claims: int, listener: Listener) -> None:
         with ExitStack() as stack:
             ours, theirs = socket.socketpair()
-            self.wire = Wire(ours)
+            self.channel = Channel(ours)
             stack.enter_context(theirs)
             stack.callback(os.close, ledger := memory_file("ledger", MAX_BUFFERS))
-            self._borrower = Borrower(ledger)
+            self._borrower = BufferBorrower(ledger)
             passed = theirs.fileno(), ledger, claims
             paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
             self.process = subprocess.Popen(
@@ -70,22 +69,22 @@ class Helper:
         return not self.ending and self.process.poll() is None
 
     def tell(self, *message: Any) -> None:
-        self.wire.send(None, *message)
+        self.channel.send(None, *message)
 
     def ask(self, *message: Any, descriptor: int | None = None) -> Future[Any]:
         """Like `tell`, it waits for nothing, so a finaliser may call it."""
         ticket = next(self._tickets)
         self._waiting[ticket] = future = Future[Any]()
-        self.wire.send(ticket, *message, descriptor=descriptor)
+        self.channel.send(ticket, *message, descriptor=descriptor)
         self._fail_if_ended()
         return future
 
     def _receive(self) -> None:
         try:
             while True:
-                self._handle(*self.wire.receive())
+                self._handle(*self.channel.receive())
         except Exception as error:
-            self.wire.end()
+            self.channel.end()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(EXIT_PATIENCE_S)
             self.process.kill()
@@ -96,20 +95,20 @@ class Helper:
                 self.ending = (
                     f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                 )
-        self.wire.channel.close()
+        self.channel.socket.close()
         del self._borrower
         self._fail_if_ended()
 
     def _handle(self, kind: str, *message: Any) -> None:
         if kind == "buffer":
-            self._borrower.add(self.wire.descriptors.popleft(), *message)
+            self._borrower.add(self.channel.descriptors.popleft(), *message)
         elif kind == "warning":
             self._listener.warned(*message)
         else:
             self._answered(*message)
 
-    def _answered(self, ticket: int, parcel: Parcel, counts: dict[int, Counters]) -> None:
-        value, error = self._borrower.unpack(parcel)
+    def _answered(self, ticket: int, packed: PackedValue, counts: dict[int, Counters]) -> None:
+        value, error = self._borrower.unpack(packed)
         for token, values in counts.items():
             self._listener.counted(self, token, values)
         if error is None:

@@ -1,28 +1,96 @@
-"""Arrays that a helper writes and the trainer keeps, with no copy.
+"""How data passes between the trainer's process and a helper.
 
-Each large array lies in a memory file of its own, which both have mapped and neither keeps open. The trainer
-gives one back by setting its byte in a ledger that both have mapped too, which a finaliser can safely do.
+- Calls and their answers are pickles on a socket (`Channel`).
+- A dataset's large arrays lie in one memory file that every helper maps (`SharedPickle`).
+- Each large array of a batch lies in a memory file of its own, which both processes have mapped and neither
+  keeps open (`BufferLender` and `BufferBorrower`). The trainer gives one back by setting its byte in a shared
+  ledger, which a finaliser can safely do.
 """
 
 import os
 import pickle
+import socket
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.pixels.output import MIN_RECYCLED_BYTES, BufferPool
-from framefeed.storage.mapping import SharedMapping, create_memory_file
+from framefeed.storage.mapping import SharedMapping, create_memory_file, map_file
+
+_LENGTH_BYTES = 8
+_RECEIVE_BYTES = 1 << 16
+
+
+class Channel:
+    """Pickled messages and descriptors over a socket. Any thread may send, and one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)
+        self.socket = connection
+        self.descriptors: deque[int] = deque()
+        """The descriptors received so far. Each arrives no later than its message."""
+        self._outbox: deque[tuple[bytes, list[int]]] = deque()
+        self._sending = threading.Lock()
+        self._received = bytearray()
+
+    def send(self, *message: Any, descriptor: int | None = None) -> None:
+        """Takes over `descriptor`. It never waits for a lock, so a finaliser may call it.
+
+        A failure shows at the receiving end, as the end of the channel.
+        """
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._outbox.append(
+            (len(data).to_bytes(_LENGTH_BYTES) + data, [] if descriptor is None else [descriptor])
+        )
+        while self._outbox and self._sending.acquire(blocking=False):
+            try:
+                if self._outbox:
+                    self._write(*self._outbox.popleft())
+            finally:
+                self._sending.release()
+
+    def _write(self, data: bytes, descriptors: list[int]) -> None:
+        try:
+            sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
+            if sent < len(data):
+                self.socket.sendall(memoryview(data)[sent:], socket.MSG_NOSIGNAL)
+        except BaseException as error:
+            self.end()  # Half a message may have gone.
+            if not isinstance(error, OSError):
+                raise
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def end(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def receive(self) -> tuple[Any, ...]:
+        """Raises `EOFError` or `OSError` once the other end has gone."""
+        received = self._received
+        while len(received) < (end := _LENGTH_BYTES + int.from_bytes(received[:_LENGTH_BYTES])):
+            data, descriptors, _, _ = socket.recv_fds(self.socket, _RECEIVE_BYTES, 1)
+            if not data:
+                raise EOFError
+            received += data
+            self.descriptors += descriptors
+        message: tuple[Any, ...] = pickle.loads(received[_LENGTH_BYTES:end])
+        del received[:end]
+        return message
+
 
 # A process may have only so many mappings. A trainer that keeps more arrays than this gets copies.
 MAX_BUFFERS = 1024
 _RETURNED, _FORKED = 1, 2
 
-Parcel = tuple[bytes, list[tuple[int, int]]]
+PackedValue = tuple[bytes, list[tuple[int, int]]]
 """A pickle, and the number and used length of each buffer that it refers to."""
 
 
@@ -36,7 +104,7 @@ def memory_file(name: str, size: int) -> int:
     return descriptor
 
 
-class Lender(BufferPool):
+class BufferLender(BufferPool):
     """A helper's end. `announce` takes a new buffer's number, size and descriptor to the trainer."""
 
     # Enough for a pass to end, and the next to begin, without touching fresh pages.
@@ -89,7 +157,7 @@ class Lender(BufferPool):
                 self._ledger[number] = 0
                 del self._lent[number]
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any) -> PackedValue:
         lent: dict[int, NDArray[np.uint8]] = {}
 
         def goes_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -111,7 +179,7 @@ class Lender(BufferPool):
 # Note [Buffers at a fork]
 # Parent and child must each keep a batch as it was, whatever the other writes or drops. So just before a
 # fork, every buffer in use becomes a private mapping of its file, and its helper never writes to that again.
-_in_use: dict[int, tuple["Borrower", int]] = {}
+_in_use: dict[int, tuple["BufferBorrower", int]] = {}
 _forking = threading.RLock()
 
 
@@ -133,7 +201,7 @@ def _give_back(key: int, in_use: dict[int, Any] = _in_use) -> None:
         borrower.ledger[number] = _RETURNED
 
 
-class Borrower:
+class BufferBorrower:
     """The trainer's end. Used by the one thread that receives from that helper."""
 
     def __init__(self, ledger: int) -> None:
@@ -146,8 +214,8 @@ class Borrower:
         finally:
             os.close(descriptor)
 
-    def unpack(self, parcel: Parcel) -> Any:
-        data, buffers = parcel
+    def unpack(self, packed: PackedValue) -> Any:
+        data, buffers = packed
         with _forking:
             leases = [self._lease(number)[:length] for number, length in buffers]
         return pickle.loads(data, buffers=leases)
@@ -157,3 +225,49 @@ class Borrower:
         _in_use[mapping.address] = self, number
         weakref.finalize(lease := mapping.array(), _give_back, mapping.address).atexit = False
         return lease
+
+
+MIN_MAPPED_BYTES = 1 << 16
+_ALIGNMENT = 64
+
+
+class Pickled(NamedTuple):
+    stream: bytes
+    places: list[tuple[int, int]]
+    """Where each array's bytes begin and end in the file, if there is one."""
+
+    def load(self, descriptor: int | None) -> Any:
+        """Takes over `descriptor`. Each process's changes to the arrays are its own."""
+        if descriptor is None:
+            return pickle.loads(self.stream)
+        try:
+            memory = map_file(descriptor, self.places[-1][1], as_copy=True)
+        finally:
+            os.close(descriptor)
+        return pickle.loads(self.stream, buffers=[memory[begin:end].data for begin, end in self.places])
+
+
+class SharedPickle:
+    """A pickle of a value whose large arrays lie in one memory file, for every helper to map."""
+
+    def __init__(self, value: object) -> None:
+        self._descriptor: int | None = None
+        self._places: list[tuple[int, int]] = []
+        stream = pickle.dumps(value, pickle.HIGHEST_PROTOCOL, buffer_callback=self._stays_in_stream)
+        self.pickled = Pickled(stream, self._places)
+
+    def _stays_in_stream(self, buffer: pickle.PickleBuffer) -> bool:
+        if (data := buffer.raw()).nbytes < MIN_MAPPED_BYTES:
+            return True
+        if self._descriptor is None:
+            self._descriptor = memory_file("description", 0)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+        end = self._places[-1][1] if self._places else 0
+        with open(self._descriptor, "wb", closefd=False) as file:
+            begin = file.seek(end + -end % _ALIGNMENT)
+            self._places.append((begin, begin + file.write(data)))
+        return False
+
+    def descriptor(self) -> int | None:
+        """A new descriptor of the memory file, if there is one."""
+        return None if self._descriptor is None else os.dup(self._descriptor)
