@@ -154,9 +154,9 @@ def test_sources_that_cannot_be_stacked_are_a_fault_until_they_are_resized(run, 
     assert not [fault for fault in report.faults if fault.stops_training]
 
 
-def test_statistics_that_cannot_be_merged_are_a_fault_and_absent_ones_are_not(folder):
+def test_statistics_that_a_mixture_computes_do_not_stop_training(folder):
     edit_json(folder / "second/meta/stats.json", lambda stats: stats["action"].update(mean=[0.0, 1.0]))
-    assert [(f.dataset_index, f.kind) for f in ff.check(folder / "mix.toml").faults] == [(None, "bad_stats")]
+    assert not ff.check(folder / "mix.toml").faults
     (folder / "second/meta/stats.json").unlink()
     report = ff.check(folder / "mix.toml")
     assert [(f.dataset_index, f.kind, f.stops_training) for f in report.faults] == [(1, "no_stats", False)]

@@ -420,6 +420,25 @@ def test_adding_datasets_joins_them_in_order(painted, other):
     assert (total.select([80]) + second)[0]["index"] == 7
 
 
+def test_a_long_sum_is_put_together_once(painted, other, monkeypatch):
+    terms = [read(painted), read(other, cameras={"cam": "top"})] * 20
+    sizes, make = [], ff.Mixture.__init__
+    monkeypatch.setattr(
+        ff.Mixture, "__init__", lambda self, given: (sizes.append(len(given)), make(self, given))[1]
+    )
+    total = sum(terms)
+    assert max(sizes) <= 3
+    assert (len(total), total.datasets, total[-1]["dataset_index"]) == (20 * 80, terms, 39)
+    assert sizes[-1] == 40 and len(sizes) == 40
+
+
+def test_a_sum_is_refused_for_a_key_that_only_an_earlier_term_has(painted, other, torch):
+    wide = read(other, cameras={"cam": "top"}, delta_steps={"action": [0, 1]})
+    rows = ff.Dataset.from_episodes([{"z": np.zeros(3)}], array_type="numpy")
+    with pytest.warns(UserWarning, match=r"no window in source 0 .*window of 2 in source 3"):
+        read(painted) + rows + rows + wide
+
+
 def test_what_a_mixture_refuses_is_added_as_torch_would(painted, larger, torch):
     first = read(painted)
     for second in (
@@ -427,7 +446,8 @@ def test_what_a_mixture_refuses_is_added_as_torch_would(painted, larger, torch):
         read(painted, Weighed),
         torch.utils.data.Subset(first, [3]),
     ):
-        total = first + second
+        with pytest.warns(UserWarning, match="ConcatDataset.*: (The sources cannot|Source 1)"):
+            total = first + second
         assert type(total) is torch.utils.data.ConcatDataset and total[50].keys() == second[0].keys()
 
 

@@ -102,13 +102,75 @@ def test_computed_statistics_are_those_of_an_epoch(painted, other, in_process):
     assert_describes_its_epoch(nested.meta.stats_by_source[0], nested.datasets[0])
 
 
-def test_statistics_that_a_source_lacks_are_computed_and_bad_ones_named(painted, other, tmp_path):
+def test_statistics_that_a_source_lacks_are_computed(painted, other, tmp_path):
     bare = shutil.copytree(other, tmp_path / "bare")
     edit_json(bare / "meta/stats.json", lambda stats: stats.pop("action"))
     assert mixed(painted, bare).meta.stats["action"]["mean"][4] == 1018.5
     edit_json(bare / "meta/stats.json", lambda stats: stats.update(action={"mean": [1, 2]}))
-    with pytest.raises(BadValueError, match=r"source 1 .*bare.*: the mean of 'action' has the shape \(2,\)"):
-        _ = mixed(painted, bare).meta.stats
+    assert mixed(painted, bare).meta.stats["action"]["mean"][4] == 1018.5
     (bare / "meta/stats.json").unlink()
     with pytest.warns(UserWarning, match="no statistics"):
         assert mixed(painted, bare).meta.stats_by_source[1]["action"]["max"][0] == 1029
+
+
+def posed(names, shown=list):
+    """Joint jK stands at 100 K + the row, and the second time that it is listed, at 1000 more."""
+    places = [100 * int(name[1]) + 1000 * (name in names[:at]) for at, name in enumerate(names)]
+    rows = np.arange(4.0)[:, None] + places
+    dataset = ff.Dataset.from_episodes([{"action": rows}], array_type="numpy")
+    dataset.meta.features["action"]["names"] = shown(names)
+    return dataset
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        list,
+        lambda names: [names],
+        lambda names: {"motors": names},
+        lambda names: {n: names.index(n) for n in sorted(names)},
+    ],
+    ids=["list", "nested", "grouped", "placed"],
+)
+def test_joints_are_aligned_by_name(shown, anywhere):
+    first, turned, others = posed(["j0", "j1", "j2"]), posed(["j2", "j0", "j1"], shown), posed(["j3", "j1"])
+    mixture = ff.Mixture([first, ff.Mixture([turned, first]), others], delta_steps={"action": [0, 1]})
+    (batch,) = mixture.to_dataloader(len(mixture))
+    assert batch["action"][::4, 1].tolist() == [[1, 101, 201]] * 3 + [[301, 101, 0]]
+    pair = ff.Mixture([first, turned], [1, 3])
+    assert pair.meta.names["action"] == ["j0", "j1", "j2"]
+    for stats in pair.meta.stats, pair.meta.stats_by_source[1], pair.compute_stats():
+        assert stats["action"]["mean"].tolist() == [1.5, 101.5, 201.5]
+        assert (
+            (stats["action"]["q01"] // 100).tolist() == (stats["action"]["max"] // 100).tolist() == [0, 1, 2]
+        )
+
+
+def test_a_joint_that_is_listed_twice_keeps_its_turn():
+    mixture = ff.Mixture([posed(["j0", "j1", "j0", "j1"]), posed(["j1", "j0", "j1", "j0"])])
+    assert mixture[0]["action"].tolist() == mixture[4]["action"].tolist() == [0, 100, 1000, 1100]
+
+
+def test_names_in_another_order_that_are_not_one_a_number_are_refused():
+    sources = [
+        posed(["j0", "j1", "j2"], lambda _, names=names: names)
+        for names in (["arm", "hand"], ["hand", "arm"])
+    ]
+    with pytest.raises(BadValueError, match=r"'action' has the names \['arm', 'hand'\]"):
+        ff.Mixture(sources)
+
+
+@pytest.mark.parametrize("bad", [[0, np.nan], [np.inf, 1], [0], [0, 1, 2]], ids=str)
+def test_stored_statistics_that_cannot_be_right_are_computed(bad):
+    first, second = posed(["j0", "j1"]), posed(["j0", "j1"])
+    second.meta.stats["action"]["std"] = np.array(bad)
+    meta = ff.Mixture([first, second], [7, 1]).meta
+    for stats in meta.stats, meta.stats_by_source[1]:
+        np.testing.assert_allclose(stats["action"]["std"], [1.25**0.5] * 2)
+
+
+def test_a_cameras_statistics_with_nan_count_for_nothing(painted):
+    first, second = read(painted), read(painted)
+    first.meta.stats["cam"] = {"mean": np.full((3, 1, 1), 0.25)}
+    second.meta.stats["cam"] = {"mean": np.full((3, 1, 1), np.nan)}
+    assert ff.Mixture([first, second]).meta.stats["cam"]["mean"].ravel().tolist() == [0.25] * 3

@@ -1,5 +1,6 @@
 """Statistics over rows, against NumPy's on the whole column."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -102,3 +103,19 @@ def test_a_subclass_is_told_that_its_changes_are_not_counted(painted):
         with pytest.warns(UserWarning, match="does not see what your subclass changes"):
             stats = dataset.compute_stats()
         assert np.array_equal(stats["action"]["max"], read(painted).compute_stats()["action"]["max"])
+
+
+def test_the_medians_of_episodes_pool_to_their_weighted_mean(tmp_path):
+    root = make_dataset(tmp_path, "v2.1", lengths=(2, 6), videos=())
+    lines = [
+        {
+            "episode_index": n,
+            "stats": {
+                "z": {name: [at] for name in ("min", "max", "mean", "std", *QUANTILES)} | {"count": [count]}
+            },
+        }
+        for n, (at, count) in enumerate([(1, 2), (9, 6)])
+    ]
+    (root / "meta/episodes_stats.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    stats = read(root).meta.stats["z"]
+    assert [stats[name].item() for name in QUANTILES] == [1, 1, 7, 9, 9]

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
+from itertools import islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -25,6 +26,8 @@ from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
 from framefeed.samples.stats import column_stats, source_stats
 from framefeed.storage.cloud_config import Credentials
+
+_LISTED_AT_ONCE = 1 << 16
 
 
 class Dataset:
@@ -150,6 +153,10 @@ class Dataset:
     def __add__(self, other: Any) -> Any:
         """A `Mixture` with the samples of this dataset, and then the other's."""
         return Dataset._concatenate(self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        """This dataset after the 0 with which `sum` begins."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
 
     @property
     def num_frames(self) -> int:
@@ -352,7 +359,11 @@ def _chosen(indices: Any, count: int, source: str) -> Spans:
         if isinstance(indices, slice):
             given = np.arange(*indices.indices(count))
         elif not hasattr(indices, "shape") and not isinstance(indices, Mapping):
-            given = list(indices)
+            given, rest = [], iter(indices)
+            while chunk := list(islice(rest, _LISTED_AT_ONCE)):
+                given += chunk
+                if len(chunk) == _LISTED_AT_ONCE and not isinstance(chunk[0], bool | np.bool_):
+                    checked_indices(chunk, count, source, "sample")  # It may be far too long to list.
         given = np.asarray(given)
     except (TypeError, ValueError):
         given = np.empty((), object)

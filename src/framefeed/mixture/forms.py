@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError
 from framefeed.mixture.parts import Part
 from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.samples.camera import CameraSpec
+from framefeed.samples.meta import element_names
 
 Shape = tuple[int, ...]
 T = TypeVar("T", bound=Hashable)
@@ -26,6 +28,11 @@ class Column(NamedTuple):
     """None for values that stay in lists."""
     own_shapes: Mapping[int, Shape]
     """By part, for those that have it. Each has as many axes as `shape`."""
+    orders: Mapping[int, IntArray] = {}
+    """For the parts that list their joints in another order, where each of the mixture's lies in theirs."""
+
+    def aligned(self, part: int, values: Any, axis: int = -1) -> Any:
+        return values.take(self.orders[part], axis) if part in self.orders else values
 
 
 class Frame(NamedTuple):
@@ -116,7 +123,7 @@ def forms_of(
             agreed(parts, kinds, f"{key!r} differs in kind", "Give them different keys, with rename.")
             == "a column"
         ):
-            columns[key] = _column(parts, key, owns)
+            columns[key] = _column(parts, key, owns, {n: features[n].get(own, {}) for n, own in owns.items()})
             continue
         units = {n: parts[n].samples.cameras[own].unit for n, own in owns.items()}
         agreed(
@@ -137,7 +144,7 @@ def _kind(camera: CameraSpec | None) -> str:
     return "a column" if camera is None else "a depth camera" if camera.is_depth else "a colour camera"
 
 
-def _column(parts: Sequence[Part], key: str, owns: Mapping[int, str]) -> Column:
+def _column(parts: Sequence[Part], key: str, owns: Mapping[int, str], features: Mapping[int, Any]) -> Column:
     windows = {n: parts[n].samples.window_shape(own) for n, own in owns.items()}
     window = agreed(parts, windows, f"{key!r} differs in its window", _WINDOW_REMEDY, _show_window)
     empties = {n: parts[n].samples.source.column(own, np.empty(0, np.int64)) for n, own in owns.items()}
@@ -152,7 +159,31 @@ def _column(parts: Sequence[Part], key: str, owns: Mapping[int, str]) -> Column:
     )
     dtypes = {each.dtype for each in empties.values()}
     dtype = np.result_type(*([each for each in dtypes if each.kind == "f"] or dtypes))
-    return Column(window, tuple(map(max, zip(*shapes.values()))), dtype, shapes)
+    return Column(
+        window, tuple(map(max, zip(*shapes.values()))), dtype, shapes, _orders(parts, key, features, shapes)
+    )
+
+
+def _orders(
+    parts: Sequence[Part], key: str, features: Mapping[int, Any], shapes: Mapping[int, Shape]
+) -> dict[int, IntArray]:
+    """Parts that have the same names follow the first of them. A name that comes twice keeps its turn."""
+    firsts: dict[tuple[str, ...], tuple[int, list[str]]] = {}
+    orders = {}
+    for part, feature in features.items():
+        names = element_names(feature)
+        first, wanted = firsts.setdefault(tuple(sorted(names)), (part, names))
+        if names == wanted:
+            continue
+        if not shapes[part] == shapes[first] == (len(names),):
+            raise BadValueError(
+                f"The sources cannot be mixed, since {key!r} has the names {wanted} in {parts[first].label}, "
+                f"and the order {names} in {parts[part].label}, but not one name for each number.",
+                remedy="Give them different keys with rename, or correct their meta.features.",
+            )
+        orders[part] = order = np.empty(len(names), np.int64)
+        order[np.argsort(wanted, kind="stable")] = np.argsort(names, kind="stable")
+    return orders
 
 
 def check_frames(parts: Sequence[Part], key: str, frames: Mapping[int, Frame]) -> None:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from operator import lt
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from framefeed.errors import BadValueError
-from framefeed.mixture.forms import Shape, corner
+from framefeed.mixture.forms import corner
 from framefeed.mixture.samples import MixedSource
 from framefeed.samples.meta import Stats
 from framefeed.samples.population import Population
@@ -57,7 +55,7 @@ def computed_stats(source: MixedSource, population: Population, weights: Sequenc
     )
     for key, by_name in stats.items():
         kept = [
-            (tallies[part][own].kept, weights[part] * len(population))
+            (source.columns[key].aligned(part, tallies[part][own].kept, 0), weights[part] * len(population))
             for part in tallies
             if (own := source.parts[part].keys.get(key)) in tallies[part]
         ]
@@ -91,28 +89,16 @@ def merged_stats(source: MixedSource, weighted: Sequence[Weighted]) -> Stats:
             place = corner(number, own_shape)
             weights[place] = each.weight
             for name, stacked in values.items():
-                stacked[place] = _fitted(
-                    stats[name], own_shape, f"{source.parts[each.part].label}: the {name} of {key!r}"
-                )
+                own_values = np.asarray(stats[name], np.float64)
+                if column:
+                    stacked[place] = column.aligned(each.part, own_values.reshape(own_shape))
+                else:
+                    stacked[place] = own_values.reshape(-1, 1, 1)
         total = weights.sum(0)
         merged[key] = pooled(values, weights / np.where(total > 0, total, 1))
         if "count" in names:
             merged[key]["count"] = np.array([sum(np.max(stats["count"]) for _, stats in holders)])
     return merged
-
-
-def _fitted(values: Any, shape: Shape, what: str) -> NDArray[Any]:
-    array = np.asarray(values, np.float64)
-    if array.size == np.prod(shape):
-        return array.reshape(shape)
-    try:
-        return np.broadcast_to(array, shape)
-    except ValueError:
-        raise BadValueError(
-            f"{what} has the shape {array.shape}, where {shape} is needed.",
-            kind="bad_stats",
-            remedy="Correct its meta.stats, or use the mixture's compute_stats().",
-        ) from None
 
 
 def with_neutral(stats: Stats, whole: Stats) -> Stats:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +51,7 @@ class MixtureMetadata(DatasetMetadata):
         column = self._source.columns[key]
         if column.dtype is None:
             return dict(next(iter(declared.values())))
+        declared = {number: each for number, each in declared.items() if number not in column.orders}
         widest = declared[max(declared, key=column.own_shapes.__getitem__)].get("names")
         is_agreed = all(
             (names := each.get("names")) == widest
@@ -75,20 +78,42 @@ class MixtureMetadata(DatasetMetadata):
 
     @cached_property
     def _own_stats(self) -> list[Stats]:
-        """Those that a source lacks, and another has, are computed, or the merge would be skewed."""
-        parts, stored = self._source.parts, [meta.stats for meta in self._metas]
-        numbers = [key for key, column in self._source.columns.items() if column.dtype is not None]
+        """Each part's. Those that it lacks, or that cannot be right, are computed from its rows."""
+        parts, columns = self._source.parts, self._source.columns
+        stored = [meta.stats for meta in self._metas]
         known = {
-            key for key in numbers for part, each in zip(parts, stored) if part.keys.get(key) in (each or ())
+            key
+            for part, stats in zip(parts, stored)
+            for key, own in part.keys.items()
+            if own in (stats or ()) and key in columns and columns[key].dtype is not None
         }
         own_stats = []
-        for part, stats in zip(parts, stored):
-            if stats is None or any(part.keys[key] not in stats for key in known if key in part.keys):
+        for number, (part, stats) in enumerate(zip(parts, stored)):
+            sizes = {
+                own: {prod(columns[key].own_shapes[number])}
+                if key in columns
+                else {1, 3, self._source.views[key].frame.channels}
+                for key, own in part.keys.items()
+            }
+            sound = {
+                own: each
+                for own, each in (stats or {}).items()
+                if own in sizes and _is_sound(each, sizes[own])
+            }
+            if stats is None or any(part.keys[key] not in sound for key in known if key in part.keys):
                 rows = Spans.range(0, int(part.samples.source.edges[-1]))
-                stats = column_stats(part.samples.source, rows) | (stats or {})
-            own_stats.append(stats)
+                sound = column_stats(part.samples.source, rows) | sound
+            own_stats.append(sound)
         return own_stats
 
     def __repr__(self) -> str:
         counts = f"{counted(self.total_episodes, 'episode')}, {counted(self.total_frames, 'frame')}"
         return f"MixtureMetadata({counted(len(self._shares), 'source')}, {counts})"
+
+
+def _is_sound(stats: Mapping[str, Any], sizes: set[int]) -> bool:
+    """Whether stored statistics are finite, and each has one of these numbers of values."""
+    arrays = {name: np.asarray(values, np.float64) for name, values in stats.items()}
+    return all(
+        np.isfinite(each).all() and (name == "count" or each.size in sizes) for name, each in arrays.items()
+    )

@@ -11,6 +11,7 @@ from typing import Any, Self
 from framefeed.arguments import whole_number
 from framefeed.cache.frames import Contents, FrameCache
 from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.epoch import Epoch
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options, mean_frame_bytes
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadTypeError, BadValueError, UnavailableError, counted, errors_within, warn_of
@@ -115,7 +116,6 @@ class Mixture(Dataset):
         driver = BatchDriver(description, mixed, self._as_made, engine, drivers[0].array_type, credentials)
         super().__init__(description, options, driver)
         MixedTransforms(self._transforms().chains, source=source).check_pictures(driver.array_type)
-        self._is_sum = False
         if unheard := [label for label, share, count in zip(labels, shares, counts) if share and not count]:
             cause = f"{unheard[0]} is never read, since its share of {samples:,} samples comes to none."
             warn_of(BadValueError(cause, kind="no_share", remedy="Raise its weight, or samples=."))
@@ -155,20 +155,51 @@ class Mixture(Dataset):
         return f"Mixture({counted(len(self._sources), 'source')}, {counted(len(self), 'sample')})"
 
 
+class _Sum(Mixture):
+    """`a + b`. It is put together on first use, so that adding up n datasets does not make n mixtures."""
+
+    def __init__(self, terms: list[Any], witnesses: list[Any]) -> None:
+        """`witnesses` are a few terms that have every key. What mixes with those mixes with all."""
+        self._terms, self._witnesses, self._epoch = terms, witnesses, Epoch()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_terms" not in vars(self) or "_sources" in vars(self):
+            raise AttributeError(f"'Mixture' object has no attribute {name!r}")
+        self.__dict__ = vars(Mixture(self._terms)) | vars(self)
+        return getattr(self, name)
+
+    @property
+    def is_just_its_terms(self) -> bool:
+        is_selected = "_driver" in vars(self) and self._driver.population is not self._as_made
+        return not is_selected and vars(self).get("image_transforms") is None
+
+
 def _concatenated(first: Dataset, second: Any) -> Any:
     """`first + second`: a mixture with the samples of both in order, or else torch's `ConcatDataset`."""
-    sources, operands = list[Any](), list[Any]((first, second))
-    for each in operands:
-        is_sum = isinstance(each, Mixture) and each._is_sum and each._driver.population is each._as_made
-        sources += each._sources if is_sum and each.image_transforms is None else [each]
+    terms, witnesses = list[Any](), list[Any]()
+    for each in first, second:
+        if isinstance(each, _Sum) and each.is_just_its_terms:
+            terms, witnesses = terms + each._terms, witnesses + each._witnesses
+        else:
+            terms, witnesses = [*terms, each], [*witnesses, each]
     try:
-        mixture = Mixture(sources)
-    except (BadValueError, BadTypeError):
+        try:
+            trial = Mixture(witnesses)
+        except (BadValueError, BadTypeError):
+            trial = Mixture(terms)  # Its refusal numbers the sources as the user does.
+    except (BadValueError, BadTypeError) as refusal:
         with suppress(UnavailableError):
-            return import_torch("", "").utils.data.ConcatDataset(operands)
+            joined = import_torch("", "").utils.data.ConcatDataset([first, second])
+            warn_of(
+                refusal.within(
+                    "`+` gives torch's ConcatDataset, which has no to_dataloader, set_epoch or meta"
+                ),
+                stacklevel=3,
+            )
+            return joined
         raise
-    mixture._is_sum = True
-    return mixture
+    holders = {key: part.number for part in reversed(trial._source.parts) for key in part.keys}
+    return _Sum(terms, [trial.datasets[number] for number in sorted({*holders.values()})])
 
 
 Dataset._concatenate = _concatenated

@@ -124,6 +124,7 @@ def merged(column: Column, window: Shape, count: int, pieces: Sequence[tuple[Gro
             is_null = np.array([each is None for each in values])
             nulls.update(places[is_null].tolist())
             places, values = places[~is_null], np.array([each for each in values if each is not None])
+        values = column.aligned(part, values) if len(values) else values
         if values.shape[1:] == padded.shape[1:]:
             padded[places] = values
         else:

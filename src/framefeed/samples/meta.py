@@ -23,6 +23,16 @@ def camera_info(feature: Feature) -> dict[str, Any]:
     return {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
 
 
+def element_names(feature: Feature) -> list[str]:
+    """A feature's `names` as one list. Writers also nest them, group them, or map them to places."""
+    names = feature.get("names")
+    if isinstance(names, dict):
+        is_placed = all(type(each) is int for each in names.values())
+        names = sorted(names, key=names.__getitem__) if is_placed else list(names.values())
+    groups = [each if isinstance(each, list) else [each] for each in names] if isinstance(names, list) else []
+    return [str(name) for group in groups for name in group]
+
+
 def column_feature(dtype: str, shape: tuple[int, ...] = (), names: Any = None) -> Feature:
     return {"dtype": dtype, "shape": shape or (1,), "names": names}
 
