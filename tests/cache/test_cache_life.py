@@ -12,7 +12,7 @@ import pytest
 import framefeed as ff
 from framefeed import cgroups
 from framefeed.cache import notes as cache_notes
-from framefeed.storage import shared_file, versions
+from framefeed.storage import local, shared_file
 from support.datasets import make_dataset
 from support.loading import checked, read, run_script
 from support.media import painted_numbers, write_video
@@ -103,7 +103,7 @@ def flip_a_late_byte(path):
 
 
 def test_samples_alone_never_make_a_copy(root, folder, monkeypatch):
-    monkeypatch.setattr(versions.FileVersion, "fingerprint", lambda file: str(file.version.size))
+    monkeypatch.setattr(local.FileVersion, "fingerprint", lambda file: str(file.version.size))
     hits(read(root, cache_dir=folder))
     flip_a_late_byte(root / LATE)
     assert hits(read(root, cache_dir=folder)) == 33
@@ -111,7 +111,7 @@ def test_samples_alone_never_make_a_copy(root, folder, monkeypatch):
 
 @pytest.mark.parametrize("is_rewritten", [False, True])
 def test_only_the_same_bytes_add_to_a_shelf(master, root, folder, monkeypatch, is_rewritten):
-    monkeypatch.setattr(versions.FileVersion, "fingerprint", lambda file: str(file.version.size))
+    monkeypatch.setattr(local.FileVersion, "fingerprint", lambda file: str(file.version.size))
     dataset, status = read(root, cache_dir=folder), (root / LATE).stat()
     dataset[33]
     while (root / LATE).stat().st_ctime_ns == status.st_ctime_ns:
@@ -156,7 +156,8 @@ def test_a_copy_with_one_new_video_hits_while_its_original_remains(tmp_path, fol
 
 def test_opening_lists_no_dataset_that_is_unchanged_or_changed_in_place(root, folder, monkeypatch):
     hits(read(root, cache_dir=folder))
-    monkeypatch.setattr(versions, "versions_under", None)
+    usual = local.versions_under  # The dataset's own bounded look at its root is none of the cache's doing.
+    monkeypatch.setattr(local, "versions_under", lambda at: usual(at) if at == str(root) else pytest.fail(at))
     assert hits(read(root, cache_dir=folder)) == 50
     for path in root.rglob("*.mp4"):
         os.utime(path, (1, 1))

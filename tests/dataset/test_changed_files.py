@@ -11,7 +11,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.counters import Counters
-from framefeed.storage import local, versions
+from framefeed.storage import local
 from support import object_server
 from support.datasets import code, edit_column, make_dataset
 from support.loading import checked, read
@@ -174,7 +174,7 @@ def test_a_file_that_arrives_late_is_read(root, tmp_path):
 
 def test_a_folder_that_links_to_itself_is_listed_once(root):
     (root / "videos/again").symlink_to(root)
-    assert len(dict(versions.versions_under(str(root)))) == 8
+    assert len(dict(local.versions_under(str(root)))) == 8
 
 
 @pytest.mark.parametrize("touch", ["chmod", "same mode", "link", "link and unlink", "touch"])
@@ -199,7 +199,7 @@ def test_a_chmod_a_new_link_or_a_touch_is_no_change(root, tmp_path, touch, in_pr
 
 
 def test_a_large_file_bears_a_chmod_but_not_a_touch(root, monkeypatch):
-    monkeypatch.setattr(versions, "_SAMPLE_BYTES", 8)
+    monkeypatch.setattr(local, "_SAMPLE_BYTES", 8)
     dataset = read(root)
     (root / LATE_VIDEO).chmod(0o400)
     assert painted_numbers(dataset[40]["cam"]) == code(2, 7)

@@ -241,6 +241,16 @@ def test_the_hub_cache_is_used_and_completed(serve, local, expected, monkeypatch
     assert {each.path.partition(f"{COMMIT}/")[2] for each in served.hub.resolves} == {*lacking}
 
 
+@pytest.mark.parametrize("offline", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+@pytest.mark.parametrize("cache", ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME"])
+def test_the_hubs_settings_are_its_librarys(serve, local, monkeypatch, offline, cache):
+    served = serve("hf", local)
+    monkeypatch.setenv("PLACE", str(download(local, "v3.0", "other/hub").parents[3]))
+    monkeypatch.setenv(cache, "$PLACE" if cache == "HF_HOME" else "$PLACE/hub")
+    monkeypatch.setenv(offline, "1")
+    assert len(dataset(served.hub.repo)) == 140 and not served.hub.seen
+
+
 def test_a_download_stands_in_only_while_the_hub_cannot_be_asked(serve, local):
     served = serve("hf", local)
     download(local, "v3.0")

@@ -80,10 +80,7 @@ def test_all_of_them_share_one_budget_of_memory(subject, monkeypatch):
 def test_a_write_that_was_cut_short_harms_nobody(subject):
     records = Records(subject, LARGE, 1, "label")
     records.put("before", [b"1"])
-    script = (
-        OPEN
-        + "records.hold(); os.write(records._space._appender.get().descriptor, b'\\xff' * 43); os.abort()"
-    )
+    script = OPEN + "records.hold(); os.write(records._region._appender.get(), b'\\xff' * 43); os.abort()"
     with start_script(
         "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n" + script, subject
     ) as other:

@@ -47,7 +47,9 @@ def isolated(tmp_path, monkeypatch):
     Gives the URL of a port that is ours and refuses connections. Every default address is pointed at it.
     """
     for name in list(os.environ):
-        is_clouds = name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "HF_"))
+        is_clouds = name.startswith(
+            ("AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "HF_", "HUGGINGFACE_", "TRANSFORMERS_")
+        )
         if is_clouds or name.lower().endswith("_proxy") or name in network.CERTIFICATE_VARIABLES:
             monkeypatch.delenv(name)
     closed = socket.socket()

@@ -16,7 +16,7 @@ from framefeed.cache.budget import SUFFIX, Budget, stored_sizes
 from framefeed.cache.file import CacheFile, Record
 from framefeed.cache.notes import ABOUT_DIGEST, REMOTE_IDENTITY, About, Notes
 from framefeed.storage import shared_file
-from framefeed.storage.versions import FileVersion, version_at
+from framefeed.storage.local import FileVersion, version_at
 
 Files: TypeAlias = Callable[[], Iterable[FileVersion]]
 """Lists the local files that hold a dataset's pictures."""

@@ -34,8 +34,8 @@ from framefeed.pixels.compact import shape_of
 from framefeed.pixels.picture import Picture
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
-from framefeed.storage.read_only import lies_in
-from framefeed.storage.versions import FileVersion
+from framefeed.storage.local import FileVersion
+from framefeed.storage.stored import lies_in
 
 MIN_BYTES = 4096
 # A run that fails leaves its frames unpublished, and a damaged one fails in every epoch.

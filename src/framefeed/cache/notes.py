@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from framefeed.cache.file import CacheFile
-from framefeed.storage.versions import FileVersion, version_at
+from framefeed.storage.local import FileVersion, version_at
 
 VERSION = 1
 REMOTE_IDENTITY = re.compile(r"(\w+://.*?/.*?):\d+:[^#\[]*", re.DOTALL)

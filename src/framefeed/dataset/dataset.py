@@ -25,7 +25,7 @@ from framefeed.samples.population import Draw, Population
 from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
 from framefeed.samples.stats import column_stats, source_stats
-from framefeed.storage.cloud_config import Credentials
+from framefeed.storage.options import Credentials
 
 _LISTED_AT_ONCE = 1 << 16
 

@@ -22,7 +22,7 @@ from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population
 from framefeed.samples.samples import Samples
 from framefeed.samples.source import Description
-from framefeed.storage.cloud_config import Credentials
+from framefeed.storage.options import Credentials
 
 Transform: TypeAlias = Callable[[Any], Any]
 

@@ -22,7 +22,7 @@ from framefeed.formats.ros.features import Latest
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
 from framefeed.storage.locations import open_source
-from framefeed.storage.source import Access, SourceFile
+from framefeed.storage.source import Access, SourceFile, check_descriptors
 from framefeed.storage.urls import WEB_SCHEMES, is_hub_id, scheme_of, shown, suffix_of
 
 VERSION = 1
@@ -161,6 +161,7 @@ class _Home:
             with open(self._location, "rb") as file:
                 return file.read(MAX_FILE_BYTES + 1)
         except (OSError, ValueError) as error:
+            check_descriptors(shown(self.name), error)
             is_missing = isinstance(error, FileNotFoundError)
             raise (MissingFileError if is_missing else StorageError)(
                 f"{shown(self.name)} cannot be read: {getattr(error, 'strerror', error)}.",

@@ -12,12 +12,13 @@ from typing import Any
 import botocore
 from botocore import exceptions
 
-from framefeed.errors import AccessDeniedError, BadValueError
+from framefeed.errors import AccessDeniedError, BadValueError, FramefeedError
 from framefeed.executor import CancellableLock
-from framefeed.storage.cloud_config import PUBLIC_REMEDY, REMEDIES, cloud_variables, is_true
+from framefeed.storage.local import version_at
 from framefeed.storage.network import Connection, NetworkOptions, bundle, first_variable
+from framefeed.storage.options import PUBLIC_REMEDY, REMEDIES, cloud_variables, is_true
 from framefeed.storage.retry import Response, refusal
-from framefeed.storage.versions import version_at
+from framefeed.storage.source import check_descriptors
 
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
@@ -35,6 +36,7 @@ def _new_session(profile: str | None) -> tuple[Any, bool]:
     """botocore's session, and whether its profile exists. Only a search for credentials needs it to."""
     import botocore.session  # This takes 0.1 s, which a reader that is given an endpoint and keys is spared.
 
+    check_descriptors("~/.aws")  # botocore takes a file that it cannot open for an empty one.
     session = botocore.session.Session(profile=profile)
     try:
         profiles = session.full_config["profiles"]
@@ -200,11 +202,11 @@ class AwsCredentials:
                     self._found = self._find()
                 elif self._files not in (None, _files_now()):
                     # Other programs write new keys into a profile, which leaves its file empty for a moment.
-                    with suppress(exceptions.BotoCoreError, AccessDeniedError, BadValueError):
+                    with suppress(exceptions.BotoCoreError, FramefeedError):
                         self._found = self._find()
                 keys = self._found.get_frozen_credentials()
                 return self._express_session(keys).get_frozen_credentials() if of_express_session else keys
-            except (AccessDeniedError, BadValueError):
+            except FramefeedError:
                 raise
             except Exception as error:
                 self._found = None  # The next request then sees a new login.

@@ -1,14 +1,20 @@
 """What s3://, gs:// and az:// have in common: a bucket, its identity, and a prefix of it as a folder."""
 
-import hashlib
 import re
 from abc import ABC, abstractmethod
 
 from framefeed.counters import Counters
 from framefeed.errors import CannotListError, StorageError
-from framefeed.storage.cloud_config import PUBLIC_REMEDY, REMEDIES, SERVICES, cloud_variables, store_config
 from framefeed.storage.network import network_variables
-from framefeed.storage.options import RemoteOptions
+from framefeed.storage.options import (
+    PUBLIC_REMEDY,
+    REMEDIES,
+    SERVICES,
+    RemoteOptions,
+    cloud_variables,
+    digest_of,
+    store_config,
+)
 from framefeed.storage.remote import RemoteFolder, RemoteObject
 from framefeed.storage.retry import Response, refusal
 from framefeed.storage.source import Source
@@ -27,8 +33,7 @@ class Bucket(ABC):
         self._config = store_config(self._service, options.service)
         self.remedy = f"{REMEDIES[self._service]} {PUBLIC_REMEDY}"
         settings = self.name, self._config, options.timeout_s, cloud_variables(), network_variables()
-        # Only a digest is kept, so that the environment's secrets stay out of pickles.
-        self._client_key = hashlib.sha256(ascii(settings).encode()).digest()
+        self._client_key = digest_of(settings)
         self.address = self._address()
 
     def _address(self, *more: str) -> str:

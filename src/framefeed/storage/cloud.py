@@ -21,10 +21,10 @@ from framefeed.executor import BusyError
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.buckets import MAX_CLIENTS, Bucket
-from framefeed.storage.cloud_config import PUBLIC_REMEDY, REMEDIES
 from framefeed.storage.gcs import GoogleCredentials, with_google_credentials
 from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 from framefeed.storage.network import Connection, bundle, first_variable, obstore_options
+from framefeed.storage.options import PUBLIC_REMEDY, REMEDIES
 from framefeed.storage.remote import RemoteObject
 from framefeed.storage.retry import UNUSABLE, Response, retried
 

@@ -21,6 +21,7 @@ from framefeed.executor import result_of
 from framefeed.process import ProcessLocal
 from framefeed.storage.network import Connection
 from framefeed.storage.retry import BROKEN, UNUSABLE, Response
+from framefeed.storage.source import check_descriptors
 
 MAX_BACKGROUND_REQUESTS = 64
 _TICK_S = 0.1
@@ -92,8 +93,12 @@ class _Client:
         self._active: dict[Any, _Transfer] = {}
         self._idle: dict[Connection, list[Any]] = defaultdict(list)
         self._is_woken = False
-        self._wake_read, self._wake_write = os.pipe()
-        self._selector = selectors.DefaultSelector()
+        try:
+            self._selector = selectors.DefaultSelector()
+            self._wake_read, self._wake_write = os.pipe()
+        except OSError as error:
+            check_descriptors("The HTTP client", error)
+            raise
         self._selector.register(self._wake_read, selectors.EVENT_READ)
         self._multi: Any = pycurl.CurlMulti()
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)

@@ -13,9 +13,10 @@ from typing import Any
 
 from framefeed.errors import AccessDeniedError, UnavailableError
 from framefeed.executor import BusyError, CancellableLock
-from framefeed.storage.cloud_config import REMEDIES, is_true
 from framefeed.storage.network import Connection, bundle
+from framefeed.storage.options import REMEDIES, is_true
 from framefeed.storage.retry import BROKEN, Response
+from framefeed.storage.source import check_descriptors
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _BEFORE_FILES = ("credential_provider", "bearer_token", "service_account_key")
@@ -39,6 +40,7 @@ def _content(name: str, path: str) -> dict[str, Any]:
             content = json.loads(file.read(_MAX_FILE_BYTES))
         cause = "it holds no JSON object"
     except (OSError, ValueError, RecursionError) as error:
+        check_descriptors(path, error)
         content, cause = None, getattr(error, "strerror", "it is not JSON")
     if not isinstance(content, dict):
         raise AccessDeniedError(

@@ -15,7 +15,7 @@ from framefeed.counters import Counters
 from framefeed.errors import BadTypeError, BadValueError, StorageError
 from framefeed.executor import BusyError, CancellableLock
 from framefeed.process import ProcessLocal
-from framefeed.storage.source import Buffer, Source, changed_error
+from framefeed.storage.source import Buffer, Source, changed_error, check_descriptors
 from framefeed.storage.urls import shown
 
 MAX_PICKLED_BYTES = 1 << 30
@@ -107,6 +107,7 @@ class _OpenFile(Source):
         except Exception as error:
             if getattr(self._file, "closed", False):
                 raise _closed_error(self.name) from None
+            check_descriptors(self.name, error)
             cause = f"{self.name}: reading the file raised {type(error).__name__}."
             remedy = f"Check that it is still open and sound, {_OTHERWISE}"
             raise StorageError(cause, kind="unreadable", file=self.name, remedy=remedy) from error

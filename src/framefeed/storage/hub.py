@@ -1,7 +1,6 @@
 """hf://: datasets and buckets on the Hugging Face Hub, read in place or from its cache on disk."""
 
 import json
-import os
 import re
 import secrets
 from collections.abc import Sequence
@@ -13,12 +12,11 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from framefeed.errors import AccessDeniedError, BadValueError, MissingFileError, StorageError, warn_of
-from framefeed.storage.cache_home import hub_home
 from framefeed.storage.local import LocalFolder
-from framefeed.storage.options import RemoteOptions, remote_options
+from framefeed.storage.options import RemoteOptions, hub_constants, remote_options
 from framefeed.storage.remote import ObjectInfo, RemoteFolder, RemoteObject
 from framefeed.storage.retry import Response, refusal, retried
-from framefeed.storage.source import Access, Folder, Source
+from framefeed.storage.source import Access, Folder, Source, ignoring_os_errors
 from framefeed.storage.stored import PrivateFormat
 from framefeed.storage.urls import shown
 from framefeed.storage.web import MAX_PAGE_BYTES, Link, LinkedObject, follow, header_line, resolved
@@ -67,13 +65,15 @@ class _Hub:
         options.only(name, "token", "endpoint")
         self.options = options
         self._name = name
-        endpoint = options.service.get("endpoint") or os.environ.get("HF_ENDPOINT")
+        constants = hub_constants()
+        endpoint = options.service.get("endpoint") or constants.ENDPOINT
         self.endpoint = str(endpoint or "https://huggingface.co").rstrip("/")
+        self._sends_stored_token = not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
 
     def link(self, path: str) -> Link:
         """The stored token is looked up each time, since the Hub's library renews it."""
         token = self.options.service.get("token")
-        if token is True or (token is None and not _is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")):
+        if token is True or (token is None and self._sends_stored_token):
             from huggingface_hub import get_token
 
             is_required, token = token, get_token()
@@ -222,16 +222,12 @@ class _OfflineFolder(LocalFolder):
             raise MissingFileError(cause, kind=error.kind, file=error.file) from None
 
 
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").upper() in ("1", "ON", "YES", "TRUE")
-
-
 def _cached_snapshot(repo: str, revisions: Sequence[str], caches: Sequence[Path]) -> Path | None:
-    usual = Path(os.environ.get("HF_HUB_CACHE") or hub_home() / "hub").expanduser()
+    usual = Path(hub_constants().HF_HUB_CACHE)
     for revision in revisions:
         for cache in (*caches, usual):
             folder = cache / f"datasets--{repo.replace('/', '--')}"
-            with suppress(OSError, ValueError):
+            with suppress(ValueError), ignoring_os_errors(repo):
                 is_commit = _COMMIT.fullmatch(revision)
                 commit = revision if is_commit else (folder / "refs" / revision).read_text().strip()
                 if _COMMIT.fullmatch(commit) and (folder / "snapshots" / commit).is_dir():
@@ -259,15 +255,15 @@ def open_hub_folder(
     """
     name = f"hf://{place.kind}/{place.repo}"
     hub = _Hub(name, remote_options(access.storage_options))
-    is_versioned, is_offline = place.kind == "datasets", _is_on("HF_HUB_OFFLINE")
+    is_versioned, is_offline = place.kind == "datasets", hub_constants().HF_HUB_OFFLINE
     if place.revision and not is_versioned:
         raise BadValueError(f"{name} is a bucket, which has no revisions. Leave the revision out.")
     revisions = [place.revision] if place.revision else defaults
     if is_offline:
         if not (cached := _cached_snapshot(place.repo, revisions, caches) if is_versioned else None):
             raise MissingFileError(
-                f"{name} is not in the Hub's cache at revision {revisions[0]!r}, and HF_HUB_OFFLINE is set. "
-                "Unset it, or give the path of a local copy."
+                f"{name} is not in the Hub's cache at revision {revisions[0]!r}, and HF_HUB_OFFLINE or "
+                "TRANSFORMERS_OFFLINE is set. Unset it, or give the path of a local copy."
             )
         return _OfflineFolder(cached / place.path, access, "unset HF_HUB_OFFLINE")
     if not is_versioned:

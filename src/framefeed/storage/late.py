@@ -9,10 +9,10 @@ from typing import cast
 
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
+from framefeed.storage.local import FileVersion, version_at
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access, ByteSpan, Location, Source, changed_error
 from framefeed.storage.urls import scheme_of
-from framefeed.storage.versions import FileVersion, version_at
 
 _KEPT_OPEN = 1 << 16
 

@@ -1,25 +1,36 @@
 """Files on disk, each pinned to the version that was first seen.
 
+A version is told from another by the file's status, by samples of its bytes, or by all of them.
+
 A descriptor lives for one read. That costs a few microseconds, and in return there are never more
 descriptors than threads, nothing to inherit across a fork, and every read sees a replaced file.
 """
 
+import hashlib
 import os
+import re
 import stat
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import copy
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from framefeed.counters import Counters
 from framefeed.errors import MissingFileError, StorageError
-from framefeed.executor import default_parallelism
-from framefeed.storage.source import Folder, Source, changed_error, removed_error
-from framefeed.storage.versions import USUAL_FOLDERS, FileVersion, Pin, Version, version_at, versions_under
+from framefeed.executor import check_stop, default_parallelism
+from framefeed.storage.source import (
+    Folder,
+    Source,
+    changed_error,
+    check_descriptors,
+    ignoring_os_errors,
+    removed_error,
+)
 
 # Opening takes no longer for a folder with more files than this. The others are judged by their times.
 MAX_LISTED = 1000
@@ -27,8 +38,166 @@ MAX_LISTED = 1000
 WITNESSES = 24
 MAX_PINS = 4096
 _PACKED = struct.Struct("=qqQq32s")
+_IDENTITY = re.compile(r"(/.*?):\((\d+), (-?\d+), (\d+)\):(-?\d+)", re.DOTALL)
+_PIECE_BYTES = 1 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 1 << 14
+USUAL_FOLDERS = ("data", "videos", "meta")
 
 _Rights: TypeAlias = tuple[int, ...]
+
+
+class Version(NamedTuple):
+    size: int
+    modified_ns: int
+    inode: int
+    changed_ns: int
+    """It moves with a rewrite that restores the modification time, but also with a chmod or a new link."""
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Version":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+
+def version_at(path: str, *, follow_links: bool = True) -> Version | None:
+    with suppress(OSError):
+        return Version.of(os.stat(path, follow_symlinks=follow_links))
+    return None
+
+
+def versions_under(root: str) -> Iterator[tuple[str, Version]]:
+    """Each file that is not hidden, by relative path, the usual folders first. Links are followed."""
+    waiting, seen = ["", *(f"{name}/" for name in USUAL_FOLDERS)], set[tuple[int, int]]()
+    while waiting:
+        prefix = waiting.pop()
+        with ignoring_os_errors(root), os.scandir(f"{root}/{prefix}") as entries:
+            folder = os.stat(f"{root}/{prefix}")
+            if (folder.st_dev, folder.st_ino) in seen:
+                continue
+            seen.add((folder.st_dev, folder.st_ino))
+            for entry in entries:
+                with suppress(OSError):
+                    if entry.name.startswith("."):
+                        continue
+                    if entry.is_dir():
+                        waiting.append(f"{prefix}{entry.name}/")
+                    else:
+                        yield prefix + entry.name, Version.of(entry.stat())
+
+
+class FileVersion(NamedTuple):
+    path: str
+    version: Version
+
+    @property
+    def identity(self) -> str:
+        """It is part of the keys of stored files, so its form is fixed."""
+        return f"{self.path}:{self.version[:3]}:{self.version.changed_ns}"
+
+    @classmethod
+    def at_start_of(cls, text: str) -> "FileVersion | None":
+        """That whose identity `text` begins with, as the identity of each stream in a local file does."""
+        found = _IDENTITY.match(text)
+        return cls(found[1], Version(*map(int, found.groups()[1:]))) if found else None
+
+    @property
+    def is_current(self) -> bool:
+        return version_at(self.path) == self.version
+
+    def fingerprint(self, samples: int = 2) -> str | None:
+        """A digest of evenly spread samples, or of all of a small file. None if this version is gone.
+
+        The two ends cost no seek, since a container has its tables there.
+        """
+        if self.version.size <= _SAMPLES * _SAMPLE_BYTES:
+            return self.content()
+        last = self.version.size - _SAMPLE_BYTES
+        return self._digest([last * n // (samples - 1) for n in range(samples)], _SAMPLE_BYTES)
+
+    def content(self) -> str | None:
+        """A digest of every byte. None if this version is gone."""
+        return self._digest(range(0, self.version.size, _PIECE_BYTES), _PIECE_BYTES)
+
+    def _digest(self, offsets: Iterable[int], length: int) -> str | None:
+        digest = hashlib.sha256(b"%d" % self.version.size)
+        with ignoring_os_errors(self.path):
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                for offset in offsets:
+                    check_stop()
+                    digest.update(os.pread(descriptor, length, offset))
+                if Version.of(os.fstat(descriptor)) == self.version:
+                    return digest.hexdigest()
+            finally:
+                os.close(descriptor)
+        return None
+
+
+def files_in(*folders: str) -> Iterator[FileVersion]:
+    for folder in folders:
+        yield from (FileVersion(f"{folder}/{name}", version) for name, version in versions_under(folder))
+
+
+def files_of(identities: Iterable[str]) -> list[FileVersion]:
+    """The local files that hold the streams with these identities."""
+    return list(dict.fromkeys(filter(None, map(FileVersion.at_start_of, identities))))
+
+
+@dataclass(slots=True)
+class Pin:
+    """The version of a file that a reader keeps to. Threads may race on it, to the same end."""
+
+    path: str
+    version: Version
+    """As last seen."""
+    identity: str
+    fingerprint: str | None = None
+    samples: str | None = None
+    """A closer fingerprint, by which a copy is known."""
+
+    @classmethod
+    def to(cls, path: str, version: Version) -> "Pin":
+        return cls(path, version, FileVersion(path, version).identity)
+
+    def matches(self, now: Version) -> bool:
+        """Only the bytes can tell a chmod from a rewrite that restores the time, or a touch from any rewrite.
+
+        The first is so rare that samples settle it. The second needs every byte.
+        """
+        before = self.version
+        if now == before and self.fingerprint:
+            return True
+        if (now.size, now.inode) != (before.size, before.inode):
+            return False
+        is_touched = now.modified_ns != before.modified_ns
+        if is_touched and not (self.fingerprint and now.size <= _SAMPLES * _SAMPLE_BYTES):
+            return False
+        if (fingerprint := FileVersion(self.path, now).fingerprint()) is None:
+            # The status has moved again, or it cannot be read. The next look settles it.
+            return not is_touched
+        if self.fingerprint not in (None, fingerprint):
+            return False
+        self.version, self.fingerprint = now, fingerprint
+        return True
+
+    def for_pickle(self) -> "Pin":
+        """Without its fingerprints if the file has changed here: what replaced it must not pass as a copy."""
+        now = version_at(self.path)
+        if now and not self.matches(now):
+            return replace(self, version=self.version._replace(inode=-1), fingerprint=None, samples=None)
+        self.samples = self.samples or FileVersion(self.path, self.version).fingerprint(_SAMPLES)
+        return self
+
+    def accept_copy(self) -> bool:
+        """Keep to the file that is at the path now, if it is the same or has the same samples."""
+        if (now := version_at(self.path)) is None:
+            return False
+        if self.matches(now):
+            return True
+        copy = FileVersion(self.path, now)
+        if not self.samples or self.samples != copy.fingerprint(_SAMPLES):
+            return False
+        self.version, self.identity = now, copy.identity
+        return True
 
 
 def _rights(path: str) -> _Rights:
@@ -55,6 +224,7 @@ def _unpacked(path: str, packed: bytes) -> Pin:
 
 
 def _storage_error(name: str, error: OSError, *, was_there: bool) -> StorageError:
+    check_descriptors(name, error)
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         remedy = "Check the file's permissions and its disk."
         return StorageError(f"{name}: {error.strerror}.", kind="unreadable", file=name, remedy=remedy)
@@ -62,6 +232,12 @@ def _storage_error(name: str, error: OSError, *, was_there: bool) -> StorageErro
         return removed_error(name)
     remedy = "Check the path, or restore the file."
     return MissingFileError(f"{name}: no such file.", kind="missing_file", file=name, remedy=remedy)
+
+
+def _unless_absent(error: OSError) -> None:
+    """A folder that cannot be listed must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise _storage_error(error.filename, error, was_there=False) from None
 
 
 def _file_version(path: str, *, was_there: bool = False) -> Version:
@@ -76,7 +252,7 @@ def _file_version(path: str, *, was_there: bool = False) -> Version:
 
 
 class LocalFile(Source):
-    """A pickle also takes a copy of the file at the same path, as each node of a cluster may hold."""
+    """A pickle also accepts a copy of the file at the same path, as each node of a cluster may hold."""
 
     def __init__(self, path: str, counters: Counters, pin: Pin | None = None) -> None:
         """The default is to keep to the version that is there now."""
@@ -85,15 +261,15 @@ class LocalFile(Source):
         now = _file_version(path, was_there=pin is not None)
         self._pin = pin or Pin.to(os.path.abspath(path), now)
         self.size, self.identity = now.size, self._pin.identity
-        if not self._pin.holds(now):
+        if not self._pin.matches(now):
             raise changed_error(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pin": self._pin.for_travel()}
+        return self.__dict__ | {"_pin": self._pin.for_pickle()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._pin.take_copy()
+        self._pin.accept_copy()
 
     def read(self, offset: int, length: int) -> bytes:
         try:
@@ -109,7 +285,7 @@ class LocalFile(Source):
                 os.close(descriptor)
         except OSError as error:
             raise _storage_error(self.name, error, was_there=True) from None
-        if len(data) != length or not self._pin.holds(now):
+        if len(data) != length or not self._pin.matches(now):
             raise changed_error(self.name)
         self._counters._count_read(length)
         return data
@@ -119,7 +295,7 @@ class LocalFolder(Folder):
     """A dataset's folder as it was when its first file was opened.
 
     Most of its files are opened long after its metadata was read, and again by each helper and worker. So
-    their versions are listed at the start, and the list travels. A pickle also takes a copy of the whole
+    their versions are listed at the start, and the list travels. A pickle also accepts a copy of the whole
     folder at the same path, as each node of a cluster may hold.
     """
 
@@ -220,7 +396,7 @@ class LocalFolder(Folder):
         A copy over the folder that restores the times also moves every status, but changes no rights.
         """
         return self._with_rights(self._witnesses) != self._witnesses and all(
-            (now := version_at(pin.path)) and self._is_late(now.changed_ns) and pin.holds(now)
+            (now := version_at(pin.path)) and self._is_late(now.changed_ns) and pin.matches(now)
             for pin in map(self._pin, self._witnesses)
         )
 
@@ -233,24 +409,24 @@ class LocalFolder(Folder):
         spread = islice(self._listed, 0, None, len(self._listed) // WITNESSES + 1)
         self._witnesses = self._with_rights([first, *spread])
         for pin in map(self._pin, self._witnesses):
-            pin.holds(pin.version)
+            pin.matches(pin.version)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {
-            "_pins": self._pins | {name: self._pin(name).for_travel() for name in self._witnesses},
+            "_pins": self._pins | {name: self._pin(name).for_pickle() for name in self._witnesses},
             "_packed": self._packed.copy(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         first = self._pins.get(self._first)
-        if first and (now := version_at(first.path)) and not first.holds(now):
-            self._take_copy()
+        if first and (now := version_at(first.path)) and not first.matches(now):
+            self._accept_copy()
 
-    def _take_copy(self) -> None:
+    def _accept_copy(self) -> None:
         """If all the witnesses agree, keep to the files that are here, but for those of another size."""
         here = {name: copy(pin) for name in self._witnesses if version_at((pin := self._pins[name]).path)}
-        if all(pin.take_copy() for pin in here.values()):
+        if all(pin.accept_copy() for pin in here.values()):
             before = self._listed | {name: self._pin(name).version for name in (*self._pins, *self._packed)}
             self._list()
             self._listed |= {
@@ -263,14 +439,16 @@ class LocalFolder(Folder):
     def files_under(self, relative: str) -> list[str]:
         return sorted(
             Path(folder, name).relative_to(self.name).as_posix()
-            for folder, _, names in os.walk(os.path.join(self.name, relative), followlinks=True)
+            for folder, _, names in os.walk(
+                os.path.join(self.name, relative), onerror=_unless_absent, followlinks=True
+            )
             for name in names
         )
 
     def first_files(self) -> list[str]:
         found, folders, left = list[str](), [""], 2 * MAX_LISTED
         for folder in folders:
-            with suppress(OSError), os.scandir(os.path.join(self.name, folder)) as entries:
+            with ignoring_os_errors(self.name), os.scandir(os.path.join(self.name, folder)) as entries:
                 for entry in islice(entries, left):
                     left -= 1
                     if not entry.is_dir():
@@ -280,7 +458,7 @@ class LocalFolder(Folder):
         return found
 
     def files_at_top(self) -> list[str]:
-        return sorted(next(os.walk(self.name), ("", [], list[str]()))[2])
+        return sorted(next(os.walk(self.name, onerror=_unless_absent), ("", [], list[str]()))[2])
 
     def open_width(self) -> int:
         return default_parallelism()

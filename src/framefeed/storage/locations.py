@@ -10,9 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 from framefeed.arguments import of_kind
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.storage.cloud_config import SERVICES
 from framefeed.storage.local import LocalFile, LocalFolder
-from framefeed.storage.options import remote_options
+from framefeed.storage.options import SERVICES, remote_options
 from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SpanSource
 from framefeed.storage.urls import WEB_SCHEMES, has_query, scheme_of, shown
 

@@ -23,6 +23,11 @@ HAS_MEMORY_FILES = hasattr(_libc, "memfd_create")
 _CLOSE_ON_EXEC = 1
 _MOVE_TO_FIXED = 3
 _REMOVE_PAGES = 9
+# statfs's numbers for ext4, XFS, Btrfs, ZFS, F2FS and bcachefs, and for tmpfs, ramfs and overlayfs.
+_LOCAL_FILE_SYSTEMS = (
+    *(0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E),
+    *(0x01021994, 0x858458F6, 0x794C7630),
+)
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
@@ -34,6 +39,12 @@ def _checked(result: int) -> int:
 
 def create_memory_file(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _CLOSE_ON_EXEC))
+
+
+def is_local(descriptor: int) -> bool:
+    """Whether the file is known to lie on a file system that no other machine writes to."""
+    status = (ctypes.c_ulong * 512)()  # Linux's `struct statfs` begins with the type.
+    return _libc.fstatfs(descriptor, status) == 0 and status[0] in _LOCAL_FILE_SYSTEMS
 
 
 def map_file(descriptor: int, length: int, *, as_copy: bool = False) -> NDArray[np.uint8]:

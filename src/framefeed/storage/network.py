@@ -19,6 +19,7 @@ from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 from framefeed.storage.retry import BROKEN, UNUSABLE, Response
+from framefeed.storage.source import ignoring_os_errors
 
 CERTIFICATE_VARIABLES = (
     "SSL_CERT_FILE",
@@ -79,7 +80,7 @@ def _read(path: str) -> set[bytes]:
     found, place = set[bytes](), Path(os.path.expanduser(path))
     # OpenSSL finds a folder's certificates under their hashes, which end in a number.
     for file in place.glob("*.[0-9]") if os.path.isdir(place) else [place]:
-        with suppress(OSError):
+        with ignoring_os_errors(path):
             found |= _certificates_in(file.read_bytes())
     return found
 

@@ -35,6 +35,7 @@ from framefeed.errors import StorageError, printable
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
 from framefeed.storage.mapping import HAS_MEMORY_FILES, SharedMapping, create_memory_file, map_file
+from framefeed.storage.source import check_descriptors
 
 # Raise this too when what any record holds changes. Records hold pickles, which name their classes' modules,
 # so that includes moving such a class. Processes of two versions then keep a copy each.
@@ -56,7 +57,7 @@ class Record(NamedTuple):
     data: NDArray[np.uint8]
 
 
-class _Space(ABC):
+class _Region(ABC):
     memory: NDArray[np.uint8]
     buckets: memoryview
 
@@ -76,7 +77,7 @@ class _Space(ABC):
         """As `lockf`, on one byte."""
 
 
-class _PrivateSpace(_Space):
+class _PrivateRegion(_Region):
     def __init__(self, buckets: int, expected_bytes: int) -> None:
         self._size = 8 * buckets
         self.memory = np.empty(self._size + min(expected_bytes, MIN_SHARED_BYTES), np.uint8)
@@ -98,15 +99,15 @@ class _PrivateSpace(_Space):
             self.memory = larger
 
 
-class _Appender:
-    """A descriptor with a position of its own, which one that a forked child inherits is not."""
+def _reopened_to_append(descriptor: int) -> int:
+    """Give the descriptor a position of its own, which one that a forked child inherits does not have."""
+    new = os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR | os.O_APPEND)
+    os.dup2(new, descriptor, inheritable=False)
+    os.close(new)
+    return descriptor
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_APPEND)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
 
-
-class _SharedSpace(_Space):
+class _SharedRegion(_Region):
     """Records are written by system call, so a full disk is an error, and no crash."""
 
     def __init__(self, name: str, buckets: int, expected_bytes: int, on_disk: bool) -> None:
@@ -120,7 +121,8 @@ class _SharedSpace(_Space):
         create, self._limit = partial(_new_file, expected_bytes, on_disk), 8 * buckets + 2 * expected_bytes
         self._descriptor = shared_file.open_memory_file(name, is_sound, prepare, create)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._appender = ProcessLocal(partial(_Appender, self._descriptor))
+        self._appender = ProcessLocal(partial(_reopened_to_append, self._descriptor))
+        """The same descriptor. Reopening it would drop this process's locks, so it comes before any."""
         self.buckets = SharedMapping(self._descriptor, 8 * buckets).array().view(np.uint64).data
         self.memory = map_file(self._descriptor, 8 * buckets + min(2 * expected_bytes, _FIRST_MAPPED_BYTES))
 
@@ -130,7 +132,7 @@ class _SharedSpace(_Space):
         return size < self._limit and not (disk.f_blocks and disk.f_bavail * disk.f_frsize < size)
 
     def append(self, parts: Sequence[Any], length: int) -> int:
-        descriptor = self._appender.get().descriptor
+        descriptor = self._appender.get()
         while True:
             if os.writev(descriptor, parts if len(parts) <= _MAX_PARTS else [b"".join(parts)]) != length:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -144,7 +146,7 @@ class _SharedSpace(_Space):
             self.memory = map_file(self._descriptor, 2 * end)
 
     def lock(self, place: int, operation: int) -> None:
-        fcntl.lockf(self._descriptor, operation, 1, place)
+        fcntl.lockf(self._appender.get(), operation, 1, place)
 
 
 def memory_budget() -> int:
@@ -184,7 +186,7 @@ class Records:
         self.is_shared = HAS_MEMORY_FILES and self.expected_bytes >= MIN_SHARED_BYTES
         digest = _digest(f"{subject} {self._buckets}").hex()
         self._name = f"{_PREFIX}v{VERSION}-{digest}-{self.expected_bytes}"
-        self._space: _Space | None = None
+        self._region: _Region | None = None
         self._lock = ProcessLocal(threading.Lock)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -194,21 +196,23 @@ class Records:
         """Keep them from now on, so that they outlast the helpers and workers that fill them."""
         self._opened()
 
-    def _opened(self) -> _Space:
-        if self._space is None:
+    def _opened(self) -> _Region:
+        if self._region is None:
             with self._lock.get():
-                self._space = self._space or self._open()
-        return self._space
+                self._region = self._region or self._open()
+        return self._region
 
-    def _open(self) -> _Space:
+    def _open(self) -> _Region:
         try:
             if self.is_shared:
-                return _SharedSpace(self._name, self._buckets, self.expected_bytes, self._on_disk)
+                return _SharedRegion(self._name, self._buckets, self.expected_bytes, self._on_disk)
         except OSError as error:
             self.is_shared = False
-            message = f"{self._label}: each process keeps its own rows and indexes, since none can be shared"
+            # One warning then stands for all of the datasets that follow.
+            label = "Further datasets" if error.errno == errno.EMFILE else self._label
+            message = f"{label}: each process keeps its own rows and indexes, since none can be shared"
             warnings.warn(printable(f"{message} ({error})."), RuntimeWarning, stacklevel=2)
-        return _PrivateSpace(self._buckets, self.expected_bytes)
+        return _PrivateRegion(self._buckets, self.expected_bytes)
 
     @property
     def memory(self) -> NDArray[np.uint8]:
@@ -218,37 +222,38 @@ class Records:
     def _bucket(self, digest: bytes) -> int:
         return int.from_bytes(digest[:8]) % self._buckets
 
-    def _part(self, space: _Space, begin: int, end: int) -> NDArray[np.uint8]:
-        if end > len(space.memory):
+    def _part(self, region: _Region, begin: int, end: int) -> NDArray[np.uint8]:
+        if end > len(region.memory):
             with self._lock.get():
-                space.reach(end)
-        part = space.memory[begin:end]
+                region.reach(end)
+        part = region.memory[begin:end]
         part.flags.writeable = False
         return part
 
     def get(self, key: str) -> Record | None:
         """The latest under this key."""
-        space, digest = self._opened(), _digest(key)
-        offset = space.buckets[self._bucket(digest)]
+        region, digest = self._opened(), _digest(key)
+        offset = region.buckets[self._bucket(digest)]
         while offset:
             begin = offset + _HEADER.size
-            owner, offset, length = _HEADER.unpack(self._part(space, offset, begin).data)
+            owner, offset, length = _HEADER.unpack(self._part(region, offset, begin).data)
             if owner == digest:
-                return Record(begin, self._part(space, begin, begin + length))
+                return Record(begin, self._part(region, begin, begin + length))
         return None
 
     def put(self, key: str | None, parts: Sequence[Any]) -> Record:
         """`parts` are contiguous buffers. With no key, it is for another record to point to."""
-        space, digest = self._opened(), bytes(16) if key is None else _digest(key)
+        region, digest = self._opened(), bytes(16) if key is None else _digest(key)
         bucket, length = self._bucket(digest), sum(memoryview(part).nbytes for part in parts)
         padding = bytes(-length % 8)
         try:
             with self._lock.get():
-                whole = [_HEADER.pack(digest, space.buckets[bucket], length), *parts, padding]
-                offset = space.append(whole, _HEADER.size + length + len(padding))
+                whole = [_HEADER.pack(digest, region.buckets[bucket], length), *parts, padding]
+                offset = region.append(whole, _HEADER.size + length + len(padding))
                 if key is not None:
-                    space.buckets[bucket] = offset
+                    region.buckets[bucket] = offset
         except OSError as error:
+            check_descriptors(self._label, error)
             raise StorageError(
                 f"{self._label}: its rows and indexes cannot be kept: {error.strerror}.",
                 kind="no_room",
@@ -257,7 +262,7 @@ class Records:
                 f"them memory with {BUDGET_VARIABLE}.",
             ) from None
         begin = offset + _HEADER.size
-        return Record(begin, self._part(space, begin, begin + length))
+        return Record(begin, self._part(region, begin, begin + length))
 
     def offer(self, key: str | None, parts: Sequence[Any]) -> Record | None:
         """As `put`, for what its maker can do without: None if there is no room, or they have outgrown it."""
@@ -269,14 +274,14 @@ class Records:
     @contextmanager
     def claim(self, key: str) -> Iterator[bool]:
         """Whether no other process is making what this key stands for. A claim dies with its holder."""
-        space, place = self._opened(), int.from_bytes(_digest(key)[:7])
+        region, place = self._opened(), int.from_bytes(_digest(key)[:7])
         is_ours = True
         try:
-            space.lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            region.lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             is_ours = error.errno not in (errno.EAGAIN, errno.EACCES)
         try:
             yield is_ours
         finally:
             with suppress(OSError):
-                space.lock(place, fcntl.LOCK_UN)
+                region.lock(place, fcntl.LOCK_UN)

@@ -14,7 +14,7 @@ from framefeed.errors import AccessDeniedError, MissingFileError, StorageError, 
 from framefeed.executor import POLL_S, check_stop
 from framefeed.process import ProcessLocal
 from framefeed.storage.options import RemoteOptions
-from framefeed.storage.source import Buffer
+from framefeed.storage.source import Buffer, check_descriptors
 
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 10.0
@@ -83,6 +83,7 @@ def retried(
         wait_s = asked_s + backoff_s * random.SystemRandom().uniform(0.5, 1)
         is_quota = response.status == 429 and asked_s > 0
         if tries > options.retries or wait_s + (0 if is_quota else waited_s) > MAX_TOTAL_WAIT_S:
+            check_descriptors(name)
             raise _given_up(name, response, tries, asked_s)
         if is_quota or asked_s > _SILENT_WAIT_S:
             _warn_of_wait(name, response, asked_s)
@@ -147,6 +148,8 @@ def _asked_wait_s(response: Response) -> float:
 
 def refusal(name: str, response: Response, remedy: str) -> StorageError:
     """The error for a final response that is not good. `remedy` is that for denied access."""
+    if response.cause:  # No connection can be made and no certificate be read without a descriptor.
+        check_descriptors(name)
     if response.status in (401, 403):
         cause = f"{name}: {response.cause or f'access is denied ({response.status})'}."
         return AccessDeniedError(cause, kind="access_denied", file=name, remedy=response.remedy or remedy)

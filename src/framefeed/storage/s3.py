@@ -19,9 +19,8 @@ from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.aws import AwsSettings
 from framefeed.storage.buckets import MAX_CLIENTS, Bucket
-from framefeed.storage.cloud_config import PUBLIC_REMEDY
 from framefeed.storage.network import NetworkOptions
-from framefeed.storage.options import RemoteOptions
+from framefeed.storage.options import PUBLIC_REMEDY, RemoteOptions
 from framefeed.storage.remote import RemoteObject
 from framefeed.storage.retry import UNUSABLE, Response, retried
 from framefeed.storage.web import MAX_PAGE_BYTES, Link, LinkedObject, follow, header_line

@@ -1,10 +1,13 @@
 """Files that the processes of one machine share: in memory, or in a cache folder."""
 
+import errno
 import fcntl
 import os
 import re
+import resource
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +18,8 @@ from framefeed.executor import check_stop
 from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 
 _LOCK_PATIENCE_S = 10.0
+# Shared files stay open as long as their datasets. They leave the rest to reads, sockets and the program.
+_DESCRIPTOR_SHARE = 0.75
 _UNITS = {"": 1} | {
     prefix + infix: base ** (power + 1)
     for power, prefix in enumerate("kmgt")
@@ -85,6 +90,13 @@ def require_memory_files() -> None:
         raise UnavailableError("A frame cache in memory needs Linux. Pass cache_dir= to keep it on disk.")
 
 
+def _check_spare_descriptors() -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit != resource.RLIM_INFINITY and len(os.listdir("/dev/fd")) > _DESCRIPTOR_SHARE * limit:
+        cause = f"most of the {limit:,} file descriptors that `ulimit -n` allows are in use"
+        raise OSError(errno.EMFILE, cause)
+
+
 def open_memory_file(
     name: str,
     is_sound: Callable[[int], bool],
@@ -97,6 +109,7 @@ def open_memory_file(
     of /dev/shm does not limit it. Other processes find it among the holders' descriptors. `create` may
     make it on a disk instead, as the name, a dot and any word, and remove it at once.
     """
+    _check_spare_descriptors()
     is_named = re.compile(rf"(/memfd:{re.escape(name)}|.*/{re.escape(name)}\.\w+) \(deleted\)").fullmatch
     with opened("/proc", os.O_RDONLY) as folder, locked(folder):
         for link in _descriptor_links():
@@ -133,7 +146,10 @@ def _descriptor_links() -> Iterator[str]:
 
 
 def open_if_sound(path: Path, is_sound: Callable[[int], bool]) -> int | None:
-    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        return None
     with _closed_on_error(descriptor):
         if is_sound(descriptor):
             return descriptor
@@ -142,13 +158,23 @@ def open_if_sound(path: Path, is_sound: Callable[[int], bool]) -> int | None:
 
 
 def open_disk_file(path: Path, is_sound: Callable[[int], bool], prepare: Callable[[int], None]) -> int:
-    """A descriptor of `path`. An unsound file is replaced, never cut short under another reader."""
+    """A descriptor of `path`. An unsound file is replaced, never cut short under another reader.
+
+    A new file takes its place once it is prepared, since the folder's lock does not reach other machines.
+    """
+    _check_spare_descriptors()
     with opened(path.parent, os.O_RDONLY) as folder, locked(folder):
-        with suppress(FileNotFoundError):
-            if (descriptor := open_if_sound(path, is_sound)) is not None:
-                return descriptor
-            path.unlink()
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        with _closed_on_error(descriptor):
-            prepare(descriptor)
-        return descriptor
+        if (descriptor := open_if_sound(path, is_sound)) is not None:
+            return descriptor
+        new = path.with_suffix(f".new-{zlib.crc32(os.fsencode(os.uname().nodename)):x}{path.suffix}")
+        descriptor = os.open(new, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+        try:
+            with _closed_on_error(descriptor):
+                prepare(descriptor)
+                if (other := open_if_sound(path, is_sound)) is None:
+                    os.replace(new, path)
+                    return descriptor
+            os.close(descriptor)
+            return other
+        finally:
+            new.unlink(missing_ok=True)

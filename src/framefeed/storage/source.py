@@ -1,10 +1,13 @@
 """What the layers above may ask of a file and of a folder."""
 
+import errno
 import io
 import math
 import os
+import resource
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -55,6 +58,31 @@ def removed_error(name: str, cause: str = "no such file") -> MissingFileError:
         "Restore it, and open it again.",
     )
     return MissingFileError(message, kind="changed", file=name, remedy=remedy)
+
+
+def check_descriptors(name: str, error: BaseException | None = None) -> None:
+    """Raise if `error` came of running out of file descriptors, or with no error, if none is left now."""
+    try:
+        if error is None:
+            return os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as failure:
+        error = failure
+    number = getattr(error, "errno", None)
+    # Libraries that are not written in Python keep only the system's words.
+    if number in (errno.EMFILE, errno.ENFILE) or (number is None and "Too many open files" in str(error)):
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        cause = f"{name}: Too many open files. This process may have {limit:,} file descriptors."
+        remedy = "Raise the limit with `ulimit -n`, or keep fewer files and loaders open."
+        raise StorageError(cause, kind="too_many_files", file=name, remedy=remedy) from None
+
+
+@contextmanager
+def ignoring_os_errors(name: str) -> Iterator[None]:
+    """For a look whose failure tells something of a file. Running out of descriptors does not, and raises."""
+    try:
+        yield
+    except OSError as error:
+        check_descriptors(name, error)
 
 
 class Source(ABC):

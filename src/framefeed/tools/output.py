@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framefeed.errors import BadValueError, StorageError
-from framefeed.storage.read_only import lies_in
+from framefeed.storage.stored import lies_in
 
 
 def refuse_inside(path: Path, sources: list[str]) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.formats.ros import container, messages, scan_cache
-from framefeed.storage import versions
+from framefeed.storage import local
 from support.media import painted_numbers
 from support.pictures import SLICED, unit_messages
 from support.recordings import (
@@ -134,7 +134,7 @@ def test_joints_follow_whichever_recording_comes_first(tmp_path):
 @pytest.mark.parametrize("has_coarse_times", [False, True])
 def test_a_file_that_is_rewritten_in_place_is_scanned_again(tmp_path, monkeypatch, has_coarse_times):
     if has_coarse_times:
-        monkeypatch.setattr(versions.Version, "of", lambda s: versions.Version(s.st_size, 0, s.st_ino, 0))
+        monkeypatch.setattr(local.Version, "of", lambda s: local.Version(s.st_size, 0, s.st_ino, 0))
     for value in (1.0, 2.0):
         joints = [m._replace(fields=m.fields | {"position": [value] * 3}) for m in joint_messages(3)]
         path = write_recording(tmp_path / "a.mcap", joints, compression="none")

@@ -26,8 +26,8 @@ from framefeed.samples.population import Population
 from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans, counting
 from framefeed.samples.windows import window_steps
+from framefeed.storage.local import files_of
 from framefeed.storage.source import Location
-from framefeed.storage.versions import files_of
 
 DEFAULT_CLIP_LEN = 16
 # What a stream that has no times is taken to run at.

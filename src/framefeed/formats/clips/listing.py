@@ -18,7 +18,7 @@ from framefeed.errors import (
 from framefeed.lru import Lru
 from framefeed.storage.formats import wrong_folder
 from framefeed.storage.locations import open_folder, open_source
-from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SpanSource
+from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SpanSource, check_descriptors
 from framefeed.storage.urls import scheme_of, shown
 
 _CONTAINERS = (".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts")
@@ -121,6 +121,7 @@ def _walk(path: str, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator
         cause, remedy = f"{path}: no such file or folder.", "Check the path."
         raise MissingFileError(cause, kind="missing_file", file=path, remedy=remedy) from None
     except OSError as error:
+        check_descriptors(path, error)
         cause, remedy = f"{path}: {error.strerror}.", "Check its permissions, or list the videos yourself."
         raise StorageError(cause, kind="unreadable", file=path, remedy=remedy) from None
     for name, is_folder in found:

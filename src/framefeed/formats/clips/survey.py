@@ -8,9 +8,9 @@ from framefeed.executor import default_parallelism, map_parallel
 from framefeed.formats.clips.catalogue import Facts, catalogue_key, load_catalogue, save_catalogue, stamp_of
 from framefeed.formats.clips.listing import Listing, name_of
 from framefeed.loader.batch import is_damage
+from framefeed.storage.local import FileVersion, version_at
 from framefeed.storage.source import Location, Source
 from framefeed.storage.urls import scheme_of
-from framefeed.storage.versions import FileVersion, version_at
 from framefeed.video.indexes import open_stream
 
 _REMOTE_WIDTH = 64

@@ -10,8 +10,7 @@ from framefeed.errors import BadValueError
 from framefeed.formats.lerobot_base.libraries import import_extra, library_errors, plain_settings
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.storage.cloud_config import SERVICES
-from framefeed.storage.options import RemoteOptions
+from framefeed.storage.options import SERVICES, RemoteOptions
 from framefeed.storage.source import changed_error
 from framefeed.storage.urls import scheme_of
 

@@ -19,7 +19,7 @@ from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.pixels.convert import PixelFormat, unit_floats
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.source import Description, SampleSource
-from framefeed.storage.versions import files_in
+from framefeed.storage.local import files_in
 
 
 class Choice(NamedTuple):

@@ -11,9 +11,9 @@ from framefeed.errors import BadTypeError, FramefeedError, MissingFileError, Sto
 from framefeed.formats.lance.storage import LanceStorage, MetaTable, has_meta_table, is_lance
 from framefeed.formats.lerobot.folder import FolderStorage
 from framefeed.formats.lerobot_base.storage import GIVE_THE_FOLDER, MetaFolderStorage, read_info
-from framefeed.storage.cache_home import hub_home
 from framefeed.storage.formats import wrong_file, wrong_folder
 from framefeed.storage.locations import open_folder, open_source
+from framefeed.storage.options import hub_constants
 from framefeed.storage.source import Access, Folder
 from framefeed.storage.urls import scheme_of, shown
 
@@ -25,7 +25,7 @@ _DOWNLOAD_MARK = ".cache/huggingface/download"
 
 
 def _lerobot_home() -> Path:
-    return Path(os.environ.get("HF_LEROBOT_HOME") or hub_home() / "lerobot").expanduser()
+    return Path(os.environ.get("HF_LEROBOT_HOME") or Path(hub_constants().HF_HOME, "lerobot")).expanduser()
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,7 @@ from framefeed.errors import (
 from framefeed.executor import Scope, ThreadPool, call, default_parallelism
 from framefeed.formats.lerobot_base.layout import Layout
 from framefeed.formats.lerobot_base.row_locator import DataFiles
-from framefeed.storage.cloud_config import SERVICES, store_config
-from framefeed.storage.options import RemoteOptions
+from framefeed.storage.options import SERVICES, RemoteOptions, store_config
 from framefeed.storage.prefetch import announce
 from framefeed.storage.records import Records
 from framefeed.storage.remote import WAITING_THREADS, RemoteFile

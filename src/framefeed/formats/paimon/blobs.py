@@ -10,9 +10,8 @@ from framefeed.formats.paimon.snapshot import Snapshot
 from framefeed.formats.paimon.warehouse import S3_SCHEMES, local_path, s3_options
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.storage.cloud_config import store_config
 from framefeed.storage.locations import open_source
-from framefeed.storage.options import remote_options
+from framefeed.storage.options import remote_options, store_config
 from framefeed.storage.source import Access, Source
 from framefeed.storage.urls import scheme_of, shown
 

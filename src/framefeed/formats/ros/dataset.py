@@ -23,10 +23,10 @@ from framefeed.formats.ros.ticks import TickOptions
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata, column_feature
 from framefeed.samples.source import INDEX_COLUMNS, Description
-from framefeed.storage.read_only import lies_in
+from framefeed.storage.local import files_of
 from framefeed.storage.source import Access, ByteSpan, Location
+from framefeed.storage.stored import lies_in
 from framefeed.storage.urls import scheme_of
-from framefeed.storage.versions import files_of
 
 Field: TypeAlias = str | Latest
 

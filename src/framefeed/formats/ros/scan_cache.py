@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.storage.read_only import lies_in
+from framefeed.storage.local import FileVersion
 from framefeed.storage.source import Source
-from framefeed.storage.stored import IndexFormat
-from framefeed.storage.versions import FileVersion
+from framefeed.storage.stored import IndexFormat, lies_in
 
 # Raise this when a record's layout changes, and when scanning or aligning the same files would give another
 # result.
