@@ -58,8 +58,13 @@ def foreign_private_members(path):
 
 
 def test_the_commands_and_ray_use_no_private_member_of_another_package():
-    assert "_stream" in foreign_private_members(SOURCE / "formats/ros/checks.py")
-    paths = [*SOURCE.glob("cli/*.py"), SOURCE / "ray.py"]
+    assert "_driver" in foreign_private_members(SOURCE / "mixture/mixture.py")
+    paths = [
+        *SOURCE.glob("cli/*.py"),
+        *SOURCE.glob("tools/*.py"),
+        *SOURCE.glob("inspection/*.py"),
+        SOURCE / "ray.py",
+    ]
     assert {path.name: names for path in paths if (names := foreign_private_members(path))} == {}
 
 

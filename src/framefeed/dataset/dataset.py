@@ -334,7 +334,9 @@ class _SubclassSelection(Dataset):
 
     def batch_driver(self) -> BatchDriver:
         whole = self._whole.batch_driver()
-        return SelectionDriver.around(whole, population=self._driver.population, numbers=self._numbers)
+        return SelectionDriver.around(
+            whole, population=self._driver.population, dataset=self._whole, numbers=self._numbers
+        )
 
     _stored_driver = batch_driver
 

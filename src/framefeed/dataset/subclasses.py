@@ -156,6 +156,7 @@ class SubclassDriver(_WrappingDriver):
 class SelectionDriver(_WrappingDriver):
     """Some samples of a subclass, whose methods must go on getting its own sample numbers."""
 
+    dataset: Any = field(kw_only=True)
     numbers: Spans = field(kw_only=True)
 
     def _in_whole(self, indices: BatchIndices) -> BatchIndices:

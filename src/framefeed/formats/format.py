@@ -42,9 +42,11 @@ class Format:
     revision_option: str | None = None
     """The argument, if any, that a command's `--revision` stands for."""
     inspector: str | None = None
-    """For a format with checks of its own, the "module:function" that gives the `Inspector` of a location.
+    """For a format with checks of its own, the "module:name" that gives the `Inspector` of a location.
     It takes the location, the `ReadOptions`, and whether the location is one file. Without it, the commands
     open the dataset and use the general checks."""
+    dataset_inspector: str | None = None
+    """The "module:name" that gives the `Inspector` of an open dataset, from it and the `ReadOptions`."""
 
     @property
     def dataset_class(self) -> Callable[..., Dataset]:

@@ -61,6 +61,13 @@ def recognise(location: Any, options: Mapping[str, Any]) -> Found:
     raise reasons[0]
 
 
+def format_of(dataset: object) -> Format | None:
+    """The format of an open dataset, by the nearest of its classes that a format names."""
+    by_class = {next(iter(each.public_names.items())): each for each in FORMATS.values()}
+    classes = ((each.__name__, each.__module__) for each in type(dataset).__mro__)
+    return next((by_class[each] for each in classes if each in by_class), None)
+
+
 def name_of(location: Any) -> str:
     """What messages call a location or a list of them, without a URL's secrets."""
     if isinstance(location, list | tuple):

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.inspection.report import Checker
 from framefeed.inspection.streams import (
     cut_frames,
     cut_off,
-    decoded_sizes,
+    decoded_sizes_of,
     early_end,
     odd_sizes,
     verified,
@@ -118,6 +119,7 @@ def check_camera(
             stream = verified(stream, checker.decode)
             for error in filter(None, (early_end(stream), wrong_tables(stream))):
                 checker.add(error, key, [episode], stops_training=False)
+        wanted: list[tuple[Stream, IntArray]] = []
         # The frames are asked for again, since a video's tables may have been corrected.
         for stream, frame_ids, _ in list(source.frames(key, *_rows(source, slot))):
             if len(cut_frames(stream, frame_ids := np.unique(frame_ids))):
@@ -125,8 +127,11 @@ def check_camera(
             stream.locate(frame_ids)
             if isinstance(stream, FileStream):
                 ranges[stream.identity].append((int(frame_ids[0]), int(frame_ids[-1]), episode, stream.name))
+            if checker.decode or not wanted or len(stream) > 1:  # Of single images, the first stands for all.
+                wanted.append((stream, frame_ids if checker.decode else frame_ids[:1]))
+        for (stream, _), sizes in zip(wanted, decoded_sizes_of(engine, wanted)):
             is_turned = stream.orientation.transpose and camera.pixels.rotate
-            for size in decoded_sizes(engine, stream, frame_ids if checker.decode else frame_ids[:1]):
+            for size in sizes:
                 files_by_size[size[::-1] if is_turned else size].append((episode, stream.name))
 
     with checker.progress(key, len(slots)) as advance:

@@ -5,7 +5,7 @@ own, or if its files can be looked at before they are a dataset, as a lone video
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,10 +72,14 @@ class Inspector(ABC):
     """What messages call it."""
     cameras: list[str]
     """The cameras that the user chose, or else all."""
+    resized: Collection[str] = ()
+    """The cameras whose pictures are brought to one size as they are read, so that mixed sizes do no harm."""
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options
         self.engine = Engine(options.decode_parallelism, Counters())
+        self.locations = [name]
+        """The files and folders that it is read from, which a command must not write into."""
 
     def headline(self) -> str:
         """The first line of `info`."""
@@ -111,11 +115,6 @@ class Inspector(ABC):
     @property
     def colour_cameras(self) -> list[str]:
         return self.cameras
-
-    @property
-    def locations(self) -> list[str]:
-        """The files and folders that it is read from."""
-        return [self.name]
 
     def require_cameras(self) -> None:
         if not self.cameras:

@@ -1,6 +1,6 @@
 """The checks that suit any camera's stream: a video, a recording's topic, or one file of a dataset."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -42,11 +42,21 @@ class _SizesOutput(OutputBuffer):
 
 def decoded_sizes(engine: Engine, stream: Stream, frame_ids: IntArray) -> set[Size]:
     """Decode these frames, and give their stored (height, width). A damaged one raises the usual error."""
-    output = _SizesOutput()
-    for first in range(0, len(frame_ids), 2 * FRAMES_AT_ONCE):
-        part = frame_ids[first : first + 2 * FRAMES_AT_ONCE]
-        engine.read([Request(stream, part, output, np.arange(len(part)))])
-    return output.seen
+    return decoded_sizes_of(engine, [(stream, frame_ids)])[0]
+
+
+def decoded_sizes_of(engine: Engine, wanted: Sequence[tuple[Stream, IntArray]]) -> list[set[Size]]:
+    """The same for several streams. They decode together, since each may be a single image file."""
+    outputs, requests, frames = [_SizesOutput() for _ in wanted], [], 0
+    for (stream, frame_ids), output in zip(wanted, outputs):
+        for first in range(0, len(frame_ids), FRAMES_AT_ONCE):
+            part = frame_ids[first : first + FRAMES_AT_ONCE]
+            requests.append(Request(stream, part, output, np.arange(len(part))))
+            if (frames := frames + len(part)) > FRAMES_AT_ONCE:
+                engine.read(requests)
+                requests, frames = [], 0
+    engine.read(requests)
+    return [output.seen for output in outputs]
 
 
 def check_stream(

@@ -35,6 +35,8 @@ class EpisodeTracks(NamedTuple):
     title: str = ""
     start_ns: int = 0
     """The time from which captions count."""
+    has_times: bool = True
+    """False for a dataset with no fps and no timestamps, whose `times_ns` only put the frames in order."""
 
 
 def chunk_length(picture: NDArray[Any]) -> int:
@@ -63,11 +65,11 @@ def _in_chunks(read: Callable[[list[int]], Sequence[Any]], is_depth: bool, indic
     done, size = 0, 1
     while chunk := indices[done : done + size]:
         try:
-            pictures = [as_picture(frame, is_depth) for frame in read(chunk)]
+            frames = read(chunk)
         except BadValueError:
             if len(chunk) == 1:
                 raise
             size = len(chunk) // 2  # This closes in on a bad frame, or on a change of size.
             continue
-        yield from zip(chunk, pictures)
-        done, size = done + size, chunk_length(pictures[0])
+        yield from zip(chunk, (as_picture(frame, is_depth) for frame in frames))
+        done, size = done + size, chunk_length(frames[0])

@@ -92,8 +92,8 @@ class Mixture(Dataset):
 
         own_parts = list(map(_parts_of, sources))
         keys = [dict.fromkeys(key for part in each for key in part.keys) for each in own_parts]
-        self._renames = renames_of(rename, keys, labels)
-        parts = [renamed(part, self._renames[n], n) for n, each in enumerate(own_parts) for part in each]
+        renames = renames_of(rename, keys, labels)
+        parts = [renamed(part, renames[n], n) for n, each in enumerate(own_parts) for part in each]
         parts = with_windows(parts, delta_timestamps, delta_steps)
         self._leaves = leaves = [leaf for each in sources for leaf in _leaves_of(each)]
         """The description of each part."""
@@ -106,7 +106,7 @@ class Mixture(Dataset):
         parts = _with_cache(parts, contents, options)
 
         name = f"the mixture of {drivers[0].name}" + f" and {len(sources) - 1} more" * (len(sources) > 1)
-        self._source = source = MixedSource(name, parts, columns, views, engine.counters)
+        self._source = source = MixedSource(name, parts, columns, views, renames, engine.counters)
         self._as_made = Population.mixed([each.population for each in drivers], shares, samples)
         within = [share for each in sources for share in _shares_of_parts(each)]
         meta = MixtureMetadata(source, [leaf.meta for leaf in leaves], self.weights, within)
@@ -138,7 +138,7 @@ class Mixture(Dataset):
             return NO_TRANSFORMS
         renamed_chains = [
             {rename.get(key, key): chain for key, chain in by_camera.items()}
-            for source, rename, own in zip(self._sources, self._renames, inner)
+            for source, rename, own in zip(self._sources, self._source.renames, inner)
             for by_camera in own.chains or [{}] * len(_leaves_of(source))
         ]
         chains = [

@@ -37,8 +37,11 @@ class MixedSource(SampleSource):
         parts: Sequence[Part],
         columns: Mapping[str, Column],
         views: Mapping[str, View],
+        renames: Sequence[Mapping[str, str | None]],
         counters: Counters,
     ) -> None:
+        self.renames = renames
+        """By `dataset_index`, the mixture's `rename`."""
         self.name, self.parts, self.columns, self.views = name, parts, columns, views
         self.labels = labels_of(parts, columns, views)
         self.column_keys = list(columns)

@@ -55,6 +55,11 @@ class CameraSpec:
         return self.pixels.content == "depth"
 
     @property
+    def has_one_size(self) -> bool:
+        """Whether its pictures are resized or cropped to one size, whatever sizes are stored."""
+        return bool(self.pixels.size or (self.pixels.adjustment and self.pixels.adjustment.crop))
+
+    @property
     def frame_shape(self) -> tuple[int, ...]:
         return self.pixels.frame_shape(1 if self.is_depth else 3, self.stored_size)
 

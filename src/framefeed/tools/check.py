@@ -38,7 +38,9 @@ def check(
 
     Args:
         source: The path, URL or Hub id of a dataset in any format, a recording, a video, a folder of videos
-            or a mixture's TOML file.
+            or a mixture's TOML file. It may also be an open `Dataset`, which is checked with the options
+            that it was opened with, so only `decode`, `cameras` and `progress` may be given. Of a selection,
+            the episodes that have a sample are checked. Of a mixture, each source is checked whole.
         decode: Whether to decode every frame too, which finds damaged packets and images.
         cameras: The cameras to check. The default is all.
         tolerance_s: How far a frame may be from its row's time, as for `LeRobotDataset`.
@@ -61,9 +63,12 @@ def check(
         return _report(inspector, Checker(inspector.name, bool(decode), progress, warned))
 
 
-def _report(
-    inspector: Inspector, checker: Checker, is_harmless: Callable[[Fault], bool] = lambda _: False
-) -> Report:
+def _report(inspector: Inspector, checker: Checker, is_mixed: bool = False) -> Report:
+    def is_harmless(fault: Fault) -> bool:
+        """A mixture computes the statistics that a source lacks."""
+        is_resized = fault.kind == "mixed_sizes" and fault.camera in inspector.resized
+        return is_resized or (fault.kind == "no_stats" and is_mixed)
+
     if isinstance(inspector, MixtureInspector):
         return _mixture_report(inspector, checker)
     episodes = inspector.check(checker)
@@ -81,30 +86,26 @@ def _finish(checker: Checker) -> list[Fault]:
 
 
 def _mixture_report(mixture: MixtureInspector, checker: Checker) -> Report:
-    sources = [_source_report(each, checker.decode, checker.progress) for each in mixture.parts]
+    sources = [_source_report(each, checker.decode, checker.progress) for each in mixture.sources]
     faults = [replace(fault, dataset_index=n) for n, each in enumerate(sources) for fault in each.faults]
     cameras = []
     if all(each.kind != _UNOPENED for each in sources):
         cameras = mixture.cameras
-        mixture.check(checker)
-        if not any(fault.stops_training for fault in faults):  # Such a fault would explain bad statistics.
-            with _held_warnings():  # Each source's report has them already.
-                mixture.check_stats(checker)
+        is_mixable = not isinstance(mixture.mixture, FramefeedError)
+        # A source's own fault would explain statistics that cannot be merged.
+        if not (is_mixable and any(fault.stops_training for fault in faults)):
+            with _held_warnings():  # The sources' reports already have any warnings about their statistics.
+                mixture.check(checker)
     return Report(
         mixture.name, mixture.kind, checker.decode, cameras, _finish(checker) + faults, [], [], sources
     )
 
 
 def _source_report(source: MixtureSource, decode: bool, progress: Progress) -> Report:
-    def is_harmless(fault: Fault) -> bool:
-        """A mixture computes the statistics that a source lacks, and may resize its pictures."""
-        is_resized = fault.kind == "mixed_sizes" and source.is_resized(fault.camera or "")
-        return is_resized or fault.kind == "no_stats"
-
     with _held_warnings() as warned:
         try:
-            inspector = source.inspector
-            return _report(inspector, Checker(inspector.name, decode, progress, warned), is_harmless)
+            inspector = source.inspector()
+            return _report(inspector, Checker(inspector.name, decode, progress, warned), is_mixed=True)
         except FramefeedError as error:
             (checker := Checker(source.name)).add(error)
             return Report(source.name, _UNOPENED, decode, [], checker.faults(), [], [])

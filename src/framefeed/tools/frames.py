@@ -47,7 +47,11 @@ def export_frames(
 ) -> tuple[Path, int]:
     """Write the frames at `fps`, or else those `asked` for. Gives the manifest's path and their number."""
     inspector.require_cameras()
-    tracks, episode, *_ = inspector.episode(episode)
+    tracks, episode, _, _, has_times = inspector.episode(episode)
+    if fps is not None and not has_times:
+        raise BadValueError(
+            f"{inspector.name} does not say when its frames were taken.", remedy="Pass --indices."
+        )
     manifest = output / "manifest.json"
     refuse_existing(manifest, overwrite)
     suffixes = ("png", "jpg") if image_format == "jpeg" else ("png",)
@@ -78,7 +82,12 @@ def export_frames(
                     ]
                     map_parallel("encode", width, save, list(zip(names, chunk.values())))
                     entries += [
-                        {"file": name, "camera": track.camera, "index": i, "time_ns": int(track.times_ns[i])}
+                        {
+                            "file": name,
+                            "camera": track.camera,
+                            "index": i,
+                            "time_ns": int(track.times_ns[i]) if has_times else None,
+                        }
                         for name, i in zip(names, chunk)
                     ]
                     advance(len(chunk))

@@ -54,18 +54,22 @@ def _with_sources(
 ) -> tuple[dict[str, Any], dict[str, FramefeedError]]:
     sources: list[dict[str, Any]] = []
     errors: dict[str, FramefeedError] = {}
-    for number, part in enumerate(inspector.parts):
+    for number, source in enumerate(inspector.sources):
         try:
-            found, failed = summarise(part.inspector, all_files, progress)
+            found, failed = summarise(source.inspector(), all_files, progress)
         except FramefeedError as error:
-            found, failed = {"source": part.name, "headline": "cannot be opened", "cameras": {}}, {"": error}
-        sources.append({"dataset_index": number, "share": None, "rename": dict(part.rename)} | found)
+            found, failed = (
+                {"source": source.name, "headline": "cannot be opened", "cameras": {}},
+                {"": error},
+            )
+        rename = {old: new for old, new in source.rename.items() if new is not None}
+        sources.append({"dataset_index": number, "share": None, "rename": rename} | found)
         errors |= {
             f"{number}: {key}".strip(": "): each.within(f"Source {number}") for key, each in failed.items()
         }
     try:
-        for source, share in zip(sources, inspector.shares()):
-            source["share"] = share
+        for entry, share in zip(sources, inspector.opened().weights):
+            entry["share"] = share
     except FramefeedError as error:
         errors = errors or {"mixture": error}
     cost = None if errors else round(sum(each["share"] * each["pictures_per_sample"] for each in sources), 2)

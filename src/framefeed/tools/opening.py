@@ -1,20 +1,20 @@
 """From what the user gave to its inspector, through the registry of formats."""
 
 import os
-from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+from framefeed.dataset.dataset import Dataset
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.formats.registry import name_of, recognise
-from framefeed.inspection.datasets import DatasetInspector
+from framefeed.inspection.datasets import PLAIN
 from framefeed.inspection.inspector import Inspector, ReadOptions
 from framefeed.mixture.file import is_mixture_file
-from framefeed.tools.mixtures import MixtureInspector
+from framefeed.tools.mixtures import MixtureFileInspector, MixtureInspector, inspector_of
 
 
 def open_inspector(source: Any, options: ReadOptions, dataset_index: int | None = None) -> Inspector:
-    """The inspector of a location, or with `dataset_index` that of one source of a mixture."""
+    """The inspector of a location or an open dataset, or with `dataset_index` that of a mixture's source."""
     inspector = _inspector(source, options)
     if isinstance(inspector, MixtureInspector) and dataset_index is not None:
         return inspector.source(dataset_index)
@@ -23,8 +23,14 @@ def open_inspector(source: Any, options: ReadOptions, dataset_index: int | None 
 
 
 def _inspector(source: Any, options: ReadOptions) -> Inspector:
+    if isinstance(source, Dataset):
+        for name in options.given("revision", "storage_options", "frames_by", "tolerance_s"):
+            raise BadValueError(
+                f"{name} cannot be changed in an open dataset.", remedy="Pass it when you open it."
+            )
+        return inspector_of(source, options)
     if is_mixture_file(source):
-        return MixtureInspector(os.fspath(source), options)
+        return MixtureFileInspector(os.fspath(source), options)
     if isinstance(source, list | tuple):
         raise BadTypeError(f"The source must be a path, a URL or a Hub id, not {type(source).__name__}.")
     found, location, is_file = recognise(source, options.given("storage_options", "revision"))
@@ -33,9 +39,12 @@ def _inspector(source: Any, options: ReadOptions) -> Inspector:
     if found.inspector:
         inspector: Inspector = resolve_name(found.inspector)(location, options, is_file)
         return inspector
-    arguments = options.given("cameras", "tolerance_s") | options.common | {"tag_name": options.revision}
-    opener = partial(found.dataset_class, location, **arguments)
-    meta: Any = opener(array_type="numpy").meta
-    inspector = DatasetInspector(str(meta.root), "Paimon", meta, opener, meta.camera_keys, options)
-    inspector.refuse("frames_by", options.given("frames_by") or None, "LeRobot datasets")
+    arguments = PLAIN | options.common | options.given("cameras", "frames_by")
+    if "tolerance_s" in found.parameters:
+        arguments |= options.given("tolerance_s")
+    if options.revision is not None:
+        arguments[found.revision_option or "revision"] = options.revision
+    found.check_options(arguments, f"{name_of(location)} is {found.noun}, which")
+    inspector = inspector_of(found.dataset_class(location, **arguments), options)
+    inspector.locations.append(name_of(location))
     return inspector

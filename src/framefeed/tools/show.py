@@ -57,7 +57,8 @@ def write_sheet(
             indices, is_padding = _columns(track, each.tracks[0], count, frame, [0] if preset else steps)
             tiles[track.camera] = []
             for column, index in enumerate(indices):
-                caption = f"frame {index}  {(int(track.times_ns[index]) - each.start_ns) / 1e9:.3f} s"
+                time_s = (int(track.times_ns[index]) - each.start_ns) / 1e9
+                caption = f"frame {index}" + f"  {time_s:.3f} s" * each.has_times
                 caption = f"[{steps[column]:+}]  {caption}" if steps else caption
                 picture = dict(track.read([index]))[index] if track.is_decodable(index) else None
                 tiles[track.camera].append(tile(picture, width, caption, is_padding[column]))
@@ -80,11 +81,11 @@ def _chosen_episodes(
     inspector: Inspector, episode: int | None, sample: int | None
 ) -> tuple[list[EpisodeTracks], int | None]:
     """The episodes to show, and the sample's frame in them. With an episode, `sample` counts within it."""
-    sources = inspector.parts if isinstance(inspector, MixtureInspector) else []
+    sources = inspector.sources if isinstance(inspector, MixtureInspector) else []
     if sample is not None and episode is None:
         if isinstance(inspector, MixtureInspector):
             source, sample = inspector.source_of_sample(sample)
-            sources, inspector = [source], source.inspector
+            sources, inspector = [source], source.inspector()
             inspector.require_cameras()
         episode, sample = inspector.locate_sample(sample)
     return [_labelled(each, episode) for each in sources if each.cameras] or [
@@ -94,12 +95,12 @@ def _chosen_episodes(
 
 def _labelled(source: MixtureSource, number: int | None) -> EpisodeTracks:
     """An episode of a mixture's source, with the source's number before its title and its cameras."""
-    episode = source.inspector.episode(number)
+    episode = source.inspector().episode(number)
     tracks = [
         replace(each, camera=f"{source.number}: {source.cameras[each.camera]}") for each in episode.tracks
     ]
     title = f"{source.number}: {source.name.rpartition('/')[2]}, {episode.title}"
-    return episode._replace(tracks=tracks, title=title)
+    return EpisodeTracks(tracks, episode.number, title, episode.start_ns, episode.has_times)
 
 
 def _chosen_frame(inspector: Inspector, track: Track, asked: int | None, needs_one: bool) -> int | None:

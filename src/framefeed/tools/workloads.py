@@ -1,5 +1,6 @@
 """What `framefeed bench` reads: shuffled batches of a dataset, or random frames of a video or recording."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -14,12 +15,10 @@ from framefeed.arguments import IntArray
 from framefeed.dataset.dataset import Dataset
 from framefeed.engine.engine import Engine, Request
 from framefeed.errors import UnavailableError
-from framefeed.inspection.datasets import samples_of
 from framefeed.inspection.inspector import Inspector, StreamInspector
 from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.pixels.presets import Preset, preset_of
 from framefeed.samples.indices import BatchIndices
-from framefeed.samples.spans import Spans
 from framefeed.storage.shared_file import available_memory, require_memory_files
 
 SMALL = (224, 224)
@@ -106,7 +105,7 @@ class DatasetWorkload(Workload):
     def _read(self, dataset: Dataset, **order: Any) -> Batches:
         order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
         loader = dataset.to_dataloader(self._settings.batch_size, **order)
-        camera = next(iter(samples_of(dataset).cameras))
+        camera = next(iter(dataset.batch_driver().samples.cameras))
         while True:
             yield from map(len, map(itemgetter(camera), loader))  # No name holds a batch's memory.
 
@@ -117,7 +116,7 @@ class DatasetWorkload(Workload):
         rows = self._dataset.batch_driver().population.rows(self._some_samples(self._settings.batch_size))
         return [
             request
-            for each in samples_of(self._dataset).gather(rows)[1]
+            for each in self._dataset.batch_driver().samples.gather(rows)[1]
             for request in each.requests(
                 engine.output(each.camera.pixels, each.window_len * len(rows), each.draws(BatchIndices(rows)))
             )
@@ -127,7 +126,7 @@ class DatasetWorkload(Workload):
         return self._random.choice(len(self._dataset), min(count, len(self._dataset)), replace=False)
 
     def trials(self) -> list[Callable[[], Trial]]:
-        cameras = samples_of(self._dataset).cameras.values()
+        cameras = self._dataset.batch_driver().samples.cameras.values()
         shapes = [(3, *(camera.pixels.size or camera.stored_size)) for camera in cameras]
         trials: list[Callable[[], Trial]] = [self._blocks]
         trials += [self._small] if self._shrinks(shapes) else []
@@ -156,12 +155,14 @@ class DatasetWorkload(Workload):
         # Frames on the way to a target are kept too, so most of the budget is left for them.
         count = max(1, min(8 * settings.batch_size, int(budget / sample_bytes / 4)))
         # Any samples will do here, so a weighted mixture's warning about `select` does not apply.
-        dataset = self._open(cache=budget)._selected(Spans.of(np.array(self._some_samples(count))))
+        dataset = self._open(cache=budget)
+        with warnings.catch_warnings(action="ignore"):
+            dataset = dataset.select(self._some_samples(count))
         sampler = np.resize(np.arange(len(dataset)), max(len(dataset), 64 * settings.batch_size)).tolist()
         for _ in dataset.to_dataloader(settings.batch_size):
             pass
         warm = samples_per_s(self._read(dataset, sampler=sampler), settings.seconds)
-        needed = int(samples_of(dataset).source.edges[-1]) * self._cached_bytes()
+        needed = int(dataset.batch_driver().samples.source.edges[-1]) * self._cached_bytes()
         if needed <= room:
             return Trial('cache="auto"', warm, f"{byte_size(needed)} of memory; after the first epoch")
         share, cold = room / needed, samples_per_s(self.batches(), settings.seconds / 2)
@@ -172,7 +173,7 @@ class DatasetWorkload(Workload):
 
     def _cached_bytes(self) -> float:
         """About what one frame of each camera takes."""
-        cameras = samples_of(self._dataset).cameras.values()
+        cameras = self._dataset.batch_driver().samples.cameras.values()
         return max(1, sum(camera.frame_bytes(is_held=True) for camera in cameras))
 
 

@@ -26,7 +26,7 @@ from framefeed.inspection.streams import (
     wrong_tables,
 )
 from framefeed.pixels.convert import Size
-from framefeed.samples.meta import DatasetMetadata, camera_info
+from framefeed.samples.meta import camera_info
 from framefeed.samples.source import places_by_value
 from framefeed.video.stream import FileStream
 
@@ -51,15 +51,16 @@ class CameraCheck:
         self,
         checker: Checker,
         engine: Engine,
-        meta: DatasetMetadata,
+        is_depth: bool,
         layout: Layout,
         table: EpisodeRows,
         key: str,
         camera: VideoCamera | ImageCamera,
     ) -> None:
         self._checker, self._engine, self._decode = checker, engine, checker.decode
-        self._meta, self._table, self._key, self._camera = meta, table, key, camera
-        self._info_name = layout.info_name
+        self._is_depth, self._table, self._key, self._camera = is_depth, table, key, camera
+        # The stored feature, since `meta` has the shape that `image_size` gives.
+        self._info_name, self._feature = layout.info_name, layout.features[key]
         self._slots_by_size: dict[Size, list[int]] = defaultdict(list)
 
     def run(self, advance: Advance) -> None:
@@ -114,7 +115,7 @@ class CameraCheck:
         return np.arange(*self._table.selection.edges[slot : slot + 2])
 
     def _check_description(self, stream: FileStream, slots: IntArray) -> None:
-        declared, name = camera_info(self._meta.features[self._key]), self._info_name
+        declared, name = camera_info(self._feature), self._info_name
         codec = str(declared.get("video.codec") or "")
         for config in stream.index.configs:
             size = config.height, config.width
@@ -154,12 +155,12 @@ class CameraCheck:
                     self._slots_by_size[self._shown(size, stream)].append(slot)
 
     def _shown(self, size: Size, stream: Stream) -> Size:
-        is_turned = stream.orientation.transpose and self._key not in self._meta.depth_keys
+        is_turned = stream.orientation.transpose and not self._is_depth
         return size[::-1] if is_turned else size
 
     def _check_sizes(self) -> None:
         """Pictures of the declared size are right. If there are none, the commonest are."""
-        found, shape = self._slots_by_size, self._meta.shapes[self._key]
+        found, shape = self._slots_by_size, self._feature["shape"]
         declared = [size for size in found if size in (shape[:2], shape[1:])]
         usual = max(declared or found, key=lambda size: len(found[size]), default=None)
         for (height, width), slots in found.items():

@@ -3,10 +3,9 @@
 The reader's own code finds the faults, so the check and the reader agree.
 """
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -25,54 +24,25 @@ from framefeed.formats.lerobot_base.source import EpisodeRows
 from framefeed.formats.lerobot_base.storage import MetaFolderStorage
 from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.inspection.dataset_checks import check_stats, not_finite
-from framefeed.inspection.datasets import AS_STORED, PLAIN, DatasetInspector, Opener, samples_of
-from framefeed.inspection.inspector import CameraStreams, ReadOptions, spread
+from framefeed.inspection.datasets import PLAIN, DatasetInspector
+from framefeed.inspection.inspector import CameraStreams, Inspector, ReadOptions, spread
 from framefeed.inspection.report import Checker
+from framefeed.loader.driver import BatchDriver
 from framefeed.samples.meta import POLICY_INPUTS
-from framefeed.samples.samples import Samples
+from framefeed.samples.source import SampleSource
 
 
 class LeRobotInspector(DatasetInspector):
-    """It needs only the metadata to open, so that a bad episode or camera does not hide the others."""
+    """Its checks go by the metadata and the files, and not by the dataset's source."""
 
     meta: LeRobotDatasetMetadata
 
-    def __init__(
-        self,
-        meta: LeRobotDatasetMetadata,
-        matching: Matching,
-        chosen: Sequence[int] | None,
-        opener: Opener,
-        cameras: list[str],
-        options: ReadOptions,
-    ) -> None:
-        """`chosen` are the episodes to look at, or None for all."""
-        storage = storage_of(meta)
+    def __init__(self, dataset: LeRobotDataset, options: ReadOptions) -> None:
+        super().__init__(dataset, options)
+        self.matching, self._chosen = Matching(dataset.frames_by, dataset.tolerance_s), dataset.episodes
+        storage = storage_of(self.meta)
         assert isinstance(storage, MetaFolderStorage)
         self._storage, self._layout = storage, storage.layout
-        super().__init__(storage.layout.name, storage.title, meta, opener, cameras, options)
-        self.matching, self._chosen = matching, chosen
-
-    @classmethod
-    def at(cls, location: str, options: ReadOptions, is_file: bool) -> Self:
-        address = Address(location, revision=options.revision)
-        storage = open_storage(address.folder(options.access), options.access)
-        meta = metadata_of(storage, address, choose_names(storage, options.cameras), "mm")
-        cameras = {key: storage.layout.stored_key(key) for key in meta.camera_keys}
-        given = options.common | options.given("revision", "frames_by", "tolerance_s")
-        opener = partial(LeRobotDataset, location, cameras=cameras, **given)
-        matching = Matching.of(options.frames_by, options.tolerance_s)
-        return cls(meta, matching, None, opener, meta.camera_keys, options)
-
-    @classmethod
-    def of(cls, dataset: LeRobotDataset, opener: Opener, cameras: list[str], options: ReadOptions) -> Self:
-        meta = copy.copy(dataset.meta)
-        meta.features = {
-            key: each for key, each in meta.features.items() if key in storage_of(meta).layout.features
-        }
-        return cls(
-            meta, Matching(dataset.frames_by, dataset.tolerance_s), dataset.episodes, opener, cameras, options
-        )
 
     @cached_property
     def _selection(self) -> Selection:
@@ -85,8 +55,7 @@ class LeRobotInspector(DatasetInspector):
     def _table(self) -> EpisodeRows:
         return self._storage.rows(self._selection)
 
-    @property
-    def episodes(self) -> tuple[IntArray, IntArray]:
+    def episode_rows(self) -> tuple[IntArray, IntArray]:
         return self._selection.numbers, self._selection.edges
 
     def facts(self) -> dict[str, Any]:
@@ -100,10 +69,7 @@ class LeRobotInspector(DatasetInspector):
         streams = map(opened.stream, slots[spread(len(slots), limit)].tolist())
         return CameraStreams(int(self._selection.edges[-1]), self.meta.fps, len(slots), streams)
 
-    def _samples_with(self, episode: int) -> Samples:
-        return samples_of(self._open(**PLAIN, **AS_STORED, episodes=[episode]))
-
-    def _tasks(self, samples: Samples, episode: int, rows: IntArray) -> list[str]:
+    def tasks(self, source: SampleSource, episode: int, rows: IntArray) -> list[str]:
         """The episode's entry lists them, even where its rows name no known task."""
         entries = self.meta.episodes
         tasks = entries[entries["episode_index"].index(episode)].get("tasks") or []
@@ -138,8 +104,27 @@ class LeRobotInspector(DatasetInspector):
                 continue
             if rest and found and camera:
                 with checker.progress(key, int(found.selection.edges[-1])) as advance:
-                    CameraCheck(checker, self.engine, self.meta, layout, found, key, camera).run(advance)
+                    is_depth = key in self.meta.depth_keys
+                    CameraCheck(checker, self.engine, is_depth, layout, found, key, camera).run(advance)
         return sorted({*table.selection.numbers.tolist(), *faulty})
+
+
+class LeRobotFolderInspector(LeRobotInspector):
+    """It opens only the metadata at first, so that a bad episode or camera does not hide the others."""
+
+    def __init__(self, location: str, options: ReadOptions, is_file: bool) -> None:
+        address = Address(location, revision=options.revision)
+        self._storage = storage = open_storage(address.folder(options.access), options.access)
+        self.meta = metadata_of(storage, address, choose_names(storage, options.cameras), "mm")
+        self._layout, self.format, self.cameras = storage.layout, storage.title, self.meta.camera_keys
+        Inspector.__init__(self, storage.layout.name, options)
+        self.matching, self._chosen = Matching.of(options.frames_by, options.tolerance_s), None
+        given = PLAIN | options.common | options.given("revision", "frames_by", "tolerance_s")
+        cameras = {key: storage.layout.stored_key(key) for key in self.cameras}
+        self._open = partial(LeRobotDataset, location, cameras=cameras, **given)
+
+    def driver(self, episode: int | None = None) -> BatchDriver:
+        return self._open(episodes=None if episode is None else [episode]).batch_driver()
 
 
 def _add_doubt(checker: Checker, doubt: Doubt) -> None:

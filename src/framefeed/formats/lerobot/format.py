@@ -39,5 +39,6 @@ FORMAT = Format(
     },
     takes_hub_ids=True,
     revision_option="revision",
-    inspector="framefeed.formats.lerobot.checks:LeRobotInspector.at",
+    inspector="framefeed.formats.lerobot.checks:LeRobotFolderInspector",
+    dataset_inspector="framefeed.formats.lerobot.checks:LeRobotInspector",
 )

@@ -24,7 +24,6 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, errors_within
 from framefeed.formats.lerobot.dataset import LeRobotDataset
 from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS
-from framefeed.inspection.datasets import samples_of
 from framefeed.inspection.inspector import ReadOptions
 from framefeed.integrations.lerobot.loader import Served
 from framefeed.integrations.lerobot.patching import lerobot_module
@@ -51,7 +50,10 @@ class Episodes(NamedTuple):
 
     @classmethod
     def of(cls, dataset: Any) -> "Episodes":
-        source, numbers = samples_of(dataset).source, samples_of(dataset).source.episode_numbers
+        source, numbers = (
+            dataset.batch_driver().samples.source,
+            dataset.batch_driver().samples.source.episode_numbers,
+        )
         if isinstance(dataset, LeRobotDataset):  # Its list of episodes spares a read of every file.
             listed = dataset.meta.episodes
             tasks = listed["tasks"] if "tasks" in listed.column_names else []
@@ -200,7 +202,7 @@ def _check_flags(config: Any, file: MixtureFile) -> None:
 def _check_actions(config: Any, file: MixtureFile, mixture: Mixture) -> None:
     """lerobot's policies heed no mask, and would learn to give zeros."""
     for number, (entry, dataset) in enumerate(zip(file.sources, mixture.datasets)):
-        keys = {entry.rename.get(key, key) for key in samples_of(dataset).source.column_keys}
+        keys = {entry.rename.get(key, key) for key in dataset.batch_driver().samples.source.column_keys}
         has_actions = "action" in {config.rename_map.get(key, key) for key in keys}
         if entry.kind == "clips" or not (has_actions or config.is_reward_model_training):
             raise BadValueError(
