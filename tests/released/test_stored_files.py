@@ -18,11 +18,13 @@ from support.media import painted_numbers, write_video
 from support.probes import digest
 from support.recordings import (
     GRIPPER,
+    Message,
     by_time,
     joint_messages,
     make_recording,
     on_change,
     painted_packets,
+    tick_ns,
     video_messages,
     write_recording,
 )
@@ -152,11 +154,15 @@ def test_shared_rows_and_indexes_do_not_disturb_a_running_release(holder, tmp_pa
     assert our_next["read_requests"] == their_next["read_requests"] < theirs["read_requests"]
 
 
-def _hits_and_is_the_same(release, home, probe, places, cost="bytes_read"):
-    """`places` are two copies of one input, since a process also remembers what it has opened."""
+def _hits_and_is_the_same(release, home, probe, places, cost="bytes_read", replaced=0):
+    """`places` are two copies of one input, since a process also remembers what it has opened.
+
+    So many stored files are `replaced` by a later version, because the results in them may be wrong.
+    """
     ours, cold = home("ours"), probe(places[0])
     theirs, _ = home("theirs"), release(probe, places[0])
-    assert files_in(ours) == files_in(theirs)
+    new, old = files_in(ours).items(), files_in(theirs).items()
+    assert len(new - old) == len(old - new) == replaced
     release(probe, places[1])
     warm = probe(places[1])
     assert warm["content"] == cold["content"] and warm[cost] < cold[cost]
@@ -205,7 +211,9 @@ def test_the_index_of_a_large_local_video(latest_release, home, tmp_path):
 
 
 def test_the_scans_of_a_bag(latest_release, home, sources, tmp_path):
-    _hits_and_is_the_same(latest_release, home, use.open_recording, _copies(sources / "bag", tmp_path))
+    _hits_and_is_the_same(
+        latest_release, home, use.open_recording, _copies(sources / "bag", tmp_path), replaced=1
+    )
 
 
 def test_the_scans_of_a_remote_recording(latest_release, home, tmp_path, serve):  # noqa: F811
@@ -213,7 +221,9 @@ def test_the_scans_of_a_remote_recording(latest_release, home, tmp_path, serve):
     topics = video_messages(painted_packets(60) * 20), joint_messages(1200), on_change(GRIPPER, {0: 1.0})
     _copies(write_recording(tmp_path / "r.mcap", by_time(*topics), compression="none"), tmp_path / "both")
     served = serve("http", tmp_path / "both")
-    _hits_and_is_the_same(latest_release, home, use.open_recording, [served.url(f"{n}/r.mcap") for n in "ab"])
+    _hits_and_is_the_same(
+        latest_release, home, use.open_recording, [served.url(f"{n}/r.mcap") for n in "ab"], replaced=1
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*cut off")
@@ -221,6 +231,26 @@ def test_the_scan_of_a_recording_that_is_cut_off(latest_release, home, tmp_path)
     path = make_recording(tmp_path / "cut.mcap")
     os.truncate(path, path.stat().st_size * 2 // 3)
     _hits_and_is_the_same(latest_release, home, use.open_episode, _copies(path, tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("case", ["sequence", "frames", "video", "hole"])
+def test_a_stored_scan_brings_back_no_corrected_result(latest_release, home, tmp_path, case):
+    values = [Message("/v", "V", "json", tick_ns(n), {"v": n}, sequence=n) for n in range(240)]
+    if case == "sequence":
+        del values[100:110]
+    if case == "frames":
+        values = [m._replace(fields=m.fields | {"frame_id": "ab"[m.sequence % 2]}) for m in values]
+    video = video_messages(painted_packets(60, "vp9") * 4, "vp9") if case == "video" else []
+    path = write_recording(tmp_path / "a.mcap", by_time(video[:17], video[18:], joint_messages(240), values))
+    if case == "hole":
+        data = path.read_bytes()
+        path.write_bytes(data[:3000] + bytes(3000) + data[6000 : len(data) * 8 // 10])
+    arguments = path, "/v.v", case == "sequence"
+    home("ours")
+    right = use.count_samples(*arguments)
+    home("theirs")
+    assert latest_release(use.count_samples, *arguments) != right == use.count_samples(*arguments)
 
 
 def test_the_catalogue_of_a_folder_of_clips(latest_release, home, sources, tmp_path):

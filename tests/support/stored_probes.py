@@ -63,6 +63,16 @@ def open_recording(place):
     return _result(dataset, [dataset.meta.episodes, dataset.compute_stats()])
 
 
+def count_samples(place, path, is_latest):
+    """How many samples a path gives beside the first joint, or the kind of the error that refuses it."""
+    features = {"x": ["/joint_states.position[0]", ff.Latest(path) if is_latest else path]}
+    try:
+        dataset = ff.RecordingDataset(place, 30, features=features, array_type="numpy")
+    except ff.FramefeedError as error:
+        return error.kind
+    return len(dataset)
+
+
 def open_episode(place):
     episode = ff.Episode(place)
     return _result(episode, episode.timestamps("/joint_states"))

@@ -17,6 +17,20 @@ def is_inverse(form: str) -> bool:
     return form.startswith(("32f", "64f"))
 
 
+def encoding_in_header(data: Buffer) -> str:
+    """What a message's own header says that it holds: "32fc1", "16uc1", or "" if it does not tell.
+
+    Only floats are quantised. Their header has Z * (Z + 1) and 1 less that over the greatest depth in metres.
+    For integers it has zeros, or whatever was in the writer's memory.
+    """
+    if bytes(data[:4]) == b"\x89PNG" or len(data) < _DEPTH_HEADER.size:
+        return "16uc1"
+    _, scale, offset = _DEPTH_HEADER.unpack_from(data)
+    if not scale and not offset:
+        return "16uc1"
+    return "32fc1" if 2 <= scale < 1e9 and offset < 1 and 0.1 <= scale / (1 - offset) <= 1000 else ""
+
+
 def compressed_depth(form: str, data: Buffer) -> Picture:
     """A header, and then 16-bit codes as PNG or RVL.
 

@@ -491,6 +491,19 @@ def follows(codec: str, sets: ParameterSets, head: bytes, previous_head: bytes) 
     return True
 
 
+def least_hidden_loss(codec: str, sets: ParameterSets, head: bytes) -> int:
+    """How many pictures must be lost just before a slice for `follows` to miss it. 0 if any loss may pass.
+
+    The numbers must come round to the one that is due: by wrapping, or by starting again at a lost keyframe.
+    """
+    with suppress(HeaderError):
+        if codec == "h264" and not (this := _h264_head(sets, head)).sps.allows_gaps:
+            return this.frame_num or 1 << this.sps.frame_num_bits
+        if codec == "hevc":  # Order counts may rise by two, and run ahead of the pictures decoded so far.
+            return max(_hevc_head(sets, head)[0] // 2 - 8 * int(_only_sps(sets).reorders), 0)
+    return 0
+
+
 def shows_before(codec: str, sets: ParameterSets, head: bytes, previous_head: bytes) -> bool:
     """Whether a picture is shown before the one that is decoded just before it. Neither is an IDR picture."""
     try:

@@ -17,10 +17,14 @@ class DepthValues:
     """Depth in `unit`, by the usual convention: stored whole numbers are millimetres, and floats metres."""
 
     unit: str
+    scale: float | None = None
+    """The metres that a stored value of 1 stands for, in place of the convention."""
 
     def __call__(self, plane: NDArray[Any], out: NDArray[np.float32]) -> None:
         out[...] = plane
-        if plane.dtype.kind == "f" and self.unit == "mm":
+        if self.scale:
+            out *= self.scale * (1000 if self.unit == "mm" else 1)
+        elif plane.dtype.kind == "f" and self.unit == "mm":
             out *= 1000
         elif plane.dtype.kind != "f" and self.unit == "m":
             out /= 1000

@@ -12,10 +12,14 @@ from mcap.writer import IndexType
 import framefeed as ff
 from support.recordings import (
     CAMERA,
+    GRIPPER,
     JOINTS,
     Message,
+    by_time,
+    joint_messages,
     make_recording,
     numbers,
+    on_change,
     painted_packets,
     tick_ns,
     video_messages,
@@ -161,6 +165,35 @@ def test_messages_in_the_unfinished_chunk_are_saved(tmp_path, compression, sizes
     count = len(episode.timestamps())
     assert 1200 < count < 1800
     assert numbers(episode.frames_at_indices(CAMERA, [-1])) == [(count - 1) % 60]
+
+
+@pytest.mark.parametrize(
+    ("layout", "fill"),
+    [(layout, 0) for layout in ("zstd", "lz4", "plain", "no checksums", "no message indexes", "no chunks")]
+    + [("zstd", 0xAB), ("plain", 0xAB)],
+)
+def test_reading_goes_on_after_a_hole_in_an_unfinished_file(tmp_path, layout, fill):
+    options = LAYOUTS[layout] | ({"compression": "none"} if layout == "no checksums" else {})
+    messages = by_time(joint_messages(600), on_change(GRIPPER, {n: float(n) for n in range(0, 600, 50)}))
+    data = write_recording(tmp_path / "whole.mcap", messages, chunk_size=1024, **options).read_bytes()
+    features = {"x": [f"{JOINTS}.position", f"{JOINTS}.velocity", ff.Latest(f"{GRIPPER}.data")]}
+    for begin in range(len(data) // 5, len(data) // 5 + 1200, 171):
+        spoilt = data[:begin] + bytes([fill]) * 4096 + data[begin + 4096 : len(data) * 8 // 10]
+        (path := tmp_path / f"{begin}.mcap").write_bytes(spoilt)
+        with pytest.warns(UserWarning, match=r"1 hole, at bytes|gap") as caught:
+            dataset = ff.RecordingDataset(path, 30, features=features, array_type="numpy")
+        rows = [item["x"].tolist() for item in dataset[:]]
+        assert "1 hole" in str(caught[0].message) and len(rows) > 300 and rows[-1][0] > 450
+        for n, *others, grip in rows:
+            assert others == [n + 0.25, n + 0.5, -n, -n - 0.25, -n - 0.5] and grip == n // 50 * 50
+
+
+def test_a_hole_with_nothing_whole_after_it_is_named(tmp_path):
+    path = make_recording(tmp_path / "a.mcap")
+    begin = chunks_of(path)[2].chunk_start_offset
+    path.write_bytes(path.read_bytes()[:begin] + bytes(500) + b"rest")
+    with pytest.warns(UserWarning, match=f"1 hole, at bytes {begin} to {begin + 504}"):
+        ff.Episode(path)
 
 
 @pytest.mark.parametrize("layout", ["zstd", "lz4", "plain", "no chunk indexes"])

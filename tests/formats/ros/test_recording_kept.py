@@ -50,7 +50,7 @@ def outcome(paths, **options):
 
 
 def records(tmp_path):
-    return sorted((tmp_path / "cache/indexes" / scan_cache.FOLDER).iterdir())
+    return sorted((tmp_path / "cache/indexes/recordings-v1").iterdir())
 
 
 def lossy():

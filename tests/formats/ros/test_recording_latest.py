@@ -78,6 +78,54 @@ def test_a_value_holds_across_gaps_and_splits_but_not_across_recordings(record, 
     assert rows(dataset) == [(4, 3), (5, 3), (9, 4), (10, 4), (11, 4), *((n, n >= 30) for n in range(60))]
 
 
+def counted(messages, sequences):
+    return [m._replace(sequence=n) for m, n in zip(messages, sequences, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("sequences", "lost"),
+    [([1, 2, 4, 5], range(11, 20)), ([0, 2, 3, 4], range(1, 10)), ([1, 3, 6, 6], range(1, 20))],
+)
+def test_a_skip_in_sequence_is_a_gap_until_the_next_message(record, sequences, lost):
+    gripper = counted(on_change(GRIPPER, {0: 0.0, 10: 1.0, 20: 2.0, 30: 3.0}), sequences)
+    path = record(joint_messages(40), gripper)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="gripper_cmd.*sequence numbers skip"):
+            found = rows(load(path))
+        assert found == [(n, n // 10) for n in range(40) if n not in lost or not n % 10]
+
+
+@pytest.mark.parametrize("kind", ["shared", "shared and filtered", "by twos", "two publishers"])
+def test_sequence_numbers_that_show_no_loss_make_no_gap(tmp_path, kind):
+    gripper = on_change(GRIPPER, {0: 0.0, 10: 1.0, 20: 2.0, 30: 3.0})
+    if kind == "two publishers":
+        gripper = [m._replace(publisher=n % 2) for n, m in enumerate(gripper)]
+    gripper = counted(gripper, [2, 4, 6, 8] if kind == "by twos" else [1, 70, 2, 3])
+    messages = by_time(joint_messages(40), gripper)
+    if kind.startswith("shared"):
+        messages = counted(messages, range(0, 88, 2) if "filtered" in kind else range(44))
+    assert rows(load(write_recording(tmp_path / "a.mcap", messages))) == [(n, n // 10) for n in range(40)]
+
+
+def test_a_pause_of_the_recorder_is_a_gap_until_the_next_message(record):
+    joints = [m for n, m in enumerate(joint_messages(120)) if not 20 <= n < 100]
+    gripper, said = on_change(GRIPPER, {0: 0.0, 110: 1.0}), on_change(INSTRUCTION, {0: "lift", 115: "drop"})
+    with pytest.warns(UserWarning, match="2 gap"):
+        dataset = load(record(joints, gripper, said), task=TASK)
+    assert rows(dataset) == [(n, n >= 110) for n in [*range(20), *range(110, 120)]]
+    assert dataset.gaps[1][1:4] == (GRIPPER, tick_ns(100), tick_ns(109)) and dataset[20]["task"] == "lift"
+    others = joint_messages(120, topic="/other")
+    for name, topics in {"published once": [gripper[:1]], "one topic paused": [gripper, others]}.items():
+        with pytest.warns(UserWarning, match="1 gap"):
+            assert len(load(record(joints, said, *topics, name=name), task=TASK)) == 40
+
+
+def test_a_real_robots_jitter_makes_no_gap(data):
+    features = {"x": ["/joint_state.position", ff.Latest("/joint_state.velocity")]}
+    path = data / "mcap/rerun_rosbag2_2025_09_10-13_03_56_0.mcap"
+    assert len(load(path, 10, cameras=[], features=features, on_gap="raise")) == 15
+
+
 def test_one_topic_taken_both_ways(record):
     path = record(video_messages(painted_packets()[:6]), late(joint_messages(6), 1000))
     dataset = load(path, features={"x": [STATE, ff.Latest(STATE)]})

@@ -1,10 +1,10 @@
 """Video topics that lose messages, or that two publishers share."""
 
-import warnings
-
+import numpy as np
 import pytest
 
 import framefeed as ff
+from support.media import painted_numbers
 from support.recordings import (
     CAMERA,
     by_time,
@@ -62,14 +62,12 @@ def test_no_dropout_gives_a_wrong_picture_in_silence(record, codec):
     messages = camera(codec)
     for stop in range(18, 45):
         episode = ff.Episode(record(messages[:17] + messages[stop:]))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            assert numbers(episode.frames_at_indices(CAMERA, [16, -1])) == [16, 59]
-            assert not caught
-            try:
+        assert numbers(episode.frames_at_indices(CAMERA, [16, -1])) == [16, 59]
+        if stop % 12:
+            with pytest.raises(ff.FramefeedError, match=r"never recorded|log time jumps"):
                 list(episode.frames_at_indices(CAMERA, [17]))
-            except ff.FramefeedError:
-                continue
-        assert [("may be wrong" in str(each.message)) for each in caught] == [True] * bool(stop % 12), stop
+        else:
+            assert numbers(episode.frames_at_indices(CAMERA, [17])) == [stop]
 
 
 @pytest.mark.parametrize("codec", ["h264", "hevc"])
@@ -81,10 +79,96 @@ def test_the_headers_show_any_dropout_but_whole_gops(record, codec):
             list(episode.frames_at_indices(CAMERA, [17]))
 
 
-def test_a_dataset_warns_of_a_jump_on_opening(record):
-    messages = camera()
-    with pytest.warns(UserWarning, match="may be wrong"):
-        ff.RecordingDataset(record(messages[:17] + messages[29:]), 2, array_type="numpy")
+def shown(dataset):
+    return [painted_numbers(item[CAMERA]) for item in dataset[:]]
+
+
+def load(path, **options):
+    return ff.RecordingDataset(path, 30, array_type="numpy", **options)
+
+
+@pytest.mark.parametrize(("codec", "stop"), [("h264", 29), ("hevc", 29), ("vp9", 18), ("av1", 18)])
+@pytest.mark.parametrize("numbered", [list, counted], ids=["uncounted", "counted by the recorder"])
+def test_a_loss_that_only_the_log_times_show_is_a_gap(record, codec, stop, numbered):
+    messages = camera(codec)
+    path = record(numbered(messages[:17] + messages[stop:]))
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="2 gap"):
+            dataset = load(path)
+        assert shown(dataset) == [*range(17), *range(stop // 12 * 12 + 12, 60)]
+        assert "log time jumps" in dataset.gaps[1].cause
+    with pytest.raises(ff.FramefeedError, match="on_gap"):
+        load(path, on_gap="raise", tolerance_s=1)
+    assert [(fault.kind, fault.stops_training) for fault in ff.check(path).faults] == [("lost_frames", True)]
+
+
+def delayed(messages, first, ticks):
+    """As when a camera skips frames before it encodes them."""
+    by_ns = tick_ns(ticks) - tick_ns(0)
+    later = [m._replace(time_ns=m.time_ns + by_ns, stamp_ns=m.stamp_ns + by_ns) for m in messages[first:]]
+    return messages[:first] + later
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("first", [1, 17, 50])
+def test_a_camera_that_skips_frames_in_a_full_gop_loses_no_picture(record, codec, first):
+    assert numbers(ff.Episode(record(delayed(camera(codec), first, 3))).frames(fps=None)) == list(range(60))
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_slice_headers_rule_out_a_short_loss(record, codec):
+    messages = delayed(camera(codec)[:12], 8, 1)
+    assert numbers(ff.Episode(record(messages)).frames(fps=None)) == list(range(12))
+
+
+def test_the_loss_of_one_keyframe_where_frame_num_wraps(record):
+    messages = camera(gop=17)
+    with pytest.warns(UserWarning, match="log time jumps"):
+        found = numbers(ff.Episode(record(messages[:17] + messages[18:])).frames(fps=None))
+    assert found == [*range(17), *range(34, 60)]
+
+
+def test_steady_capture_times_rule_out_a_loss(record):
+    messages = camera("vp9")
+    slower = [late._replace(stamp_ns=m.stamp_ns) for m, late in zip(messages, delayed(messages, 17, 20))]
+    assert numbers(ff.Episode(record(slower)).frames(fps=None)) == list(range(60))
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_jitter_costs_no_samples(record, codec):
+    for seed in range(5):
+        offsets = np.random.default_rng(seed).uniform(-0.35, 0.35, 60)
+        messages = [
+            m._replace(time_ns=tick_ns(n + offsets[n]), stamp_ns=None) for n, m in enumerate(camera(codec))
+        ]
+        dataset = load(record(messages), on_gap="raise")
+        assert shown(dataset)[0] == 0 and len(dataset) >= 59
+
+
+@pytest.mark.parametrize(
+    ("name", "fps", "samples"),
+    [("driveline_video_h264.mcap", 10, 20), ("lichtblick_custom-camera-model.mcap", 10, 10)],
+)
+def test_real_cameras_lose_no_samples(data, name, fps, samples):
+    assert len(ff.RecordingDataset(data / "mcap" / name, fps, on_gap="raise", array_type="numpy")) == samples
+
+
+def in_frame(messages, name):
+    return [m._replace(fields=m.fields | {"frame_id": name(n)}) for n, m in enumerate(messages)]
+
+
+def test_two_cameras_on_one_channel_give_no_mixed_picture(record):
+    other = [m._replace(publisher=0) for m in second_camera("vp9", 0)]
+    path = record(by_time(in_frame(camera("vp9")[:36], lambda _: "left"), in_frame(other, lambda _: "right")))
+    for n in range(2, 24):
+        with pytest.raises(ff.FramefeedError, match="two cameras"):
+            list(ff.Episode(path).frames_at_indices(CAMERA, [n]))
+    with pytest.raises(ff.FramefeedError, match="jumps between"):
+        load(path)
+
+
+def test_a_frame_id_that_counts_the_pictures_names_no_camera(record):
+    assert shown(load(record(in_frame(camera("vp9"), str)))) == list(range(60))
 
 
 def test_messages_that_are_late_and_catch_up_are_no_jump(record):

@@ -49,7 +49,12 @@ def deep_png(pixels):
 
 UYVY = np.dstack([np.tile(np.uint8([90, 240]), (64, 48)), GREY])
 TWO_ZEROS_RVL = struct.pack("<iff3I", 0, 0, 0, 2, 1, 0x20000000)
+UNSET_HEADER = struct.pack("<iff", 0, 1e-40, 3e20)
 SAME_AS_RAW = {
+    "depth with no encoding": (
+        (DEPTH, "16UC1"),
+        lambda: still(bytes(12) + image_file(DEPTH), "compressedDepth"),
+    ),
     "colour": ((RGB, "rgb8"), lambda: still(RGB, "rgb8; png compressed bgr8")),
     "bgr": ((RGB[..., ::-1], "bgr8"), lambda: still(RGB, "bgr8; png compressed bgr8")),
     "rgb tiff": ((RGB, "rgb8"), lambda: still(RGB[..., ::-1], "rgb8; tiff compressed ", "TIFF")),
@@ -119,7 +124,7 @@ def test_a_bayer_cameras_colour_video_is_a_mosaic_only_if_it_is_grey(record):
         (lambda: still(RGB[..., ::-1], "rgb8; png compressed rgb8"), RGB, "ambiguous_format"),
         (lambda: still(RGB, "rgb8; png compressed"), RGB, "ambiguous_format"),
         (
-            lambda: still(bytes(12) + image_file(DEPTH), "compressedDepth"),
+            lambda: still(UNSET_HEADER + image_file(DEPTH), "compressedDepth"),
             DEPTH[..., None],
             "ambiguous_format",
         ),
@@ -179,8 +184,14 @@ def test_vp9_keyframes_say_their_bits(head, bits):
         (lambda: still((bytes(12) + image_file(DEPTH)) * 2, "16UC1; compressedDepth"), "more than one"),
         (lambda: still(TWO_ZEROS_RVL * 2, "16UC1; compressedDepth rvl"), "more than one picture"),
         (lambda: raw(np.vstack([RGB, RGB]), "rgb8"), "but holds"),
+        (lambda: raw(DEPTH / np.float32(9), "16UC1"), "holds 4 bytes a pixel"),
+        (lambda: raw(np.dstack([RGB, GREY]), "rgb8"), "holds 4 bytes a pixel"),
+        (lambda: raw(DEPTH, "mono8"), "holds 2 bytes a pixel"),
+        (lambda: raw(DEPTH, "16SC1"), "is none of"),
+        (lambda: raw(DEPTH / 9, "64FC1"), "is none of"),
+        (lambda: still(bytes(12) + image_file(DEPTH), "32SC1; compressedDepth"), "neither 16UC1 nor 32FC1"),
     ],
-    ids=range(18),
+    ids=range(24),
 )
 def test_a_picture_that_has_lost_its_meaning_is_refused(record, make, cause):
     warnings.simplefilter("ignore")
@@ -231,3 +242,70 @@ def test_loaders_give_the_same_pictures_warnings_and_errors(record, anywhere, ca
     source = dataset(record(still(DEPTH, "16UC1; png"), still(GREY, "16UC1; jpeg", "JPEG")), cache=cache)
     with pytest.raises(ff.FramefeedError, match="values are lost"):
         list(source.to_dataloader(1))
+
+
+def test_compressed_depth_with_no_encoding_is_float_if_its_header_quantises(record):
+    data = struct.pack("<iff", 0, 10100, 1 - 10100 / 10) + image_file(np.full((64, 96), 4041, np.uint16))
+    assert dataset(record(still(data, "compressedDepth")))[0]["cam"] == pytest.approx(2000)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: video(DEPTH % 4096, "16UC1; h265", "hevc", "gray12le"),
+        lambda: still(UNSET_HEADER + image_file(DEPTH % 4096), "compressedDepth"),
+    ],
+    ids=range(2),
+)
+def test_depth_of_unknown_scale_is_refused_until_the_scale_is_given(record, make):
+    path = record(make())
+    with pytest.raises(ff.FramefeedError, match="depth_scale="):
+        dataset(path)
+    assert (dataset(path, depth_scale=0.016)[0]["cam"] == DEPTH % 4096 * 16).all()
+
+
+def test_depth_scale_gives_each_source_of_a_mixture_its_unit(record):
+    sources = [
+        dataset(record(raw(np.full((64, 96), value), encoding)), depth_scale=scale, depth_output_unit="m")
+        for value, encoding, scale in [
+            (np.uint16(1500), "16UC1", None),
+            (np.uint16(6000), "16UC1", {"cam": 0.00025}),
+            (np.float32(1500), "32FC1", 0.001),
+        ]
+    ]
+    assert np.stack([item["cam"] for item in ff.Mixture(sources)[:]]) == pytest.approx(1.5)
+    for scale in (0, "mm", {"other": 1}, True):
+        with pytest.raises(ff.FramefeedError, match="depth_scale"):
+            dataset(record(raw(DEPTH, "16UC1")), depth_scale=scale)
+
+
+def in_order(paths, channels):
+    cameras = {"cam": ff.Camera(CAMERA, channels=channels)}
+    source = ff.RecordingDataset(paths, 30, cameras, array_type="numpy", return_uint8=True)
+    return source[0]["cam"].transpose(1, 2, 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: raw(RGB, "rgb8"),
+        lambda: raw(RGB, "bgr8"),
+        lambda: raw(RGB, "8UC3"),
+        lambda: still(RGB, "png"),
+        lambda: still(RGB, "rgb8; png compressed rgb8"),
+        lambda: still(RGB, "rgb8; png compressed"),
+    ],
+    ids=range(6),
+)
+def test_channels_states_the_stored_order_whatever_the_label(record, make):
+    path = record(make())
+    assert np.array_equal(in_order(path, "rgb"), RGB) and np.array_equal(
+        in_order(path, "bgr"), RGB[..., ::-1]
+    )
+
+
+def test_an_order_of_colours_that_is_not_settled_is_refused(record):
+    with pytest.raises(ff.FramefeedError, match="channels="):
+        dataset(record(still(RGB, "rgb8; png compressed")))
+    with pytest.raises(ff.FramefeedError, match="cannot suit both"):
+        in_order([record(raw(RGB, "rgb8")), record(raw(RGB, "bgr8"))], "bgr")

@@ -80,12 +80,12 @@ def test_a_picture_that_lacks_a_slice_is_never_given(tmp_path, codec):
             assert np.array_equal(frame.data, whole[painted_numbers(frame.data)]), (lost, index)
 
 
-def test_a_lost_hevc_slice_earns_a_warning_where_messages_are_not_counted(tmp_path):
+@pytest.mark.parametrize(("lost", "shown"), [(-5, [0, 1, 2]), (-1, [0, 1, 2, 3, 4])])
+def test_a_lost_hevc_slice_is_a_gap_where_messages_are_not_counted(tmp_path, lost, shown):
     messages = unit_messages("hevc", encode(6, "hevc", options=SLICED["hevc"]))
-    del messages[-5]
-    with pytest.warns(UserWarning, match="slices were lost") as caught:
-        dataset(write_recording(tmp_path / "a.mcap", messages))
-    assert [each.message.fault.kind for each in caught] == ["uneven_slices"]
+    del messages[lost]
+    with pytest.warns(UserWarning, match="1 gap.*a slice may be lost"):
+        assert painted_numbers(pixels(dataset(write_recording(tmp_path / "a.mcap", messages)))) == shown
 
 
 @pytest.mark.parametrize("codec", ["h264", "hevc", "av1"])

@@ -1,7 +1,9 @@
-"""One recording's cameras and numbers, on one options of ticks."""
+"""One recording's cameras and numbers, on one grid of ticks."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -15,16 +17,25 @@ from framefeed.arguments import IntArray
 from framefeed.engine.decode import MAX_REORDER
 from framefeed.errors import BadValueError
 from framefeed.formats.ros.clocks import clock_resets, latest_at, latest_by_pass, nearest_first, passed_twice
-from framefeed.formats.ros.features import FieldPath, TextPath
+from framefeed.formats.ros.features import CameraPath, FieldPath, TextPath
 from framefeed.formats.ros.gops import Fault
+from framefeed.formats.ros.messages import MessageError
 from framefeed.formats.ros.recording import Recording
 from framefeed.formats.ros.scan_cache import Record, load_record, save_record
 from framefeed.formats.ros.stream import TopicStream
-from framefeed.formats.ros.ticks import STAGGER_NS, TickOptions, clock_times, ticks_over
+from framefeed.formats.ros.ticks import STAGGER_NS, Series, TickOptions, read_series, ticks_over
 
 # So many messages in a row may come late without the clock having been reset. B-frames make it more.
 _LATE_MESSAGES = 2
-_CORRECT_PATH = "Correct the path in features= or task=, or leave the recording out."
+# So many of a camera's first messages are read for their frame ids, even if nothing else needs their chunks.
+_FIRST_MESSAGES = 8
+_CORRECT_PATH = (
+    "Correct the path in features= or task=, or leave the recording out. A name in brackets chooses one "
+    'thing, as in "/joint_states.position[elbow]".'
+)
+# Raise this version when aligning the same files would give another result. The first had no number, and
+# lacks what would tell whether its samples are sound: the names in messages, and the losses of `Latest`.
+_STORED_AS = "alignment-v2"
 
 
 class Gap(NamedTuple):
@@ -56,20 +67,20 @@ class Alignment:
 def align(
     recording: Recording, streams: Mapping[str, TopicStream], paths: list[FieldPath], options: TickOptions
 ) -> Alignment:
-    """`streams` is by topic, and none has been used yet.
+    """`streams` is by the cameras' paths, and none has been used yet.
 
     The result is stored between runs, with all that the streams and paths found out on the way. Its key holds
-    all that it follows from, so a stored one is the same as a fresh one, down to the warnings.
+    all that it follows from, so a stored one is the same as a fresh one.
     """
     asked = [(type(path).__name__, path.topic, path.text, path.is_latest, path.state()) for path in paths]
     key = (files := recording.key) and json.dumps([files, options, list(streams), asked])
-    if record := load_record("alignment", key):
+    if record := load_record(_STORED_AS, key):
         alignment = _restored(record, recording, streams, paths)
     else:
         alignment = _fresh_alignment(recording, streams, paths, options)
         # What made a message unreadable may be this machine's memory or libraries, and may pass.
         if not any(stream.has_unreadable for stream in streams.values()):
-            save_record("alignment", key, *_record(alignment, streams, paths), recording.name)
+            save_record(_STORED_AS, key, *_record(alignment, streams, paths), recording.name)
     for file in recording.files:
         file.store_index()
     return alignment
@@ -82,7 +93,7 @@ def _record(alignment: Alignment, streams: Mapping[str, TopicStream], paths: lis
         "paths": [path.state() for path in paths],
         "gaps": [gap[1:] for gap in alignment.gaps],
         "sentences": alignment.sentences,
-        "awaited": alignment.silent_topic,
+        "silent_topic": alignment.silent_topic,
     }
     arrays = [alignment.times_ns, alignment.starts, *(array for each in state for array in each.arrays)]
     if len(alignment.times_ns):
@@ -104,111 +115,229 @@ def _restored(
         path.restore(state)
     gaps = [Gap(recording.name, *gap) for gap in header["gaps"]]
     frame_ids, values = dict(zip(streams, arrays)), dict(zip(paths, arrays))
-    return Alignment(times_ns, starts, frame_ids, values, header["sentences"], gaps, header["awaited"])
+    return Alignment(times_ns, starts, frame_ids, values, header["sentences"], gaps, header["silent_topic"])
 
 
 def _fresh_alignment(
     recording: Recording, streams: Mapping[str, TopicStream], paths: list[FieldPath], options: TickOptions
 ) -> Alignment:
-    """The ticks fall in step with the first topic that is not taken as `Latest`."""
-    periodic = dict.fromkeys([*streams, *(path.topic for path in paths if not path.is_latest)])
-    held = dict.fromkeys(path.topic for path in paths if path.is_latest)
-    times = clock_times(recording, periodic, [topic for topic in held if topic in recording.topics], options)
-    periodic_times = {topic: times[topic] for topic in periodic}
-    held_times = {topic: times.get(topic, np.empty(0, np.int64)) for topic in held}
-    videos = {topic: stream for topic, stream in streams.items() if stream.is_video(range(len(stream)))}
+    cameras = {CameraPath(text, recording.topics, recording.name): stream for text, stream in streams.items()}
+    series = read_series(recording, [*cameras, *paths], options)
+    videos = {path.series: stream for path, stream in cameras.items() if stream.is_video(range(len(stream)))}
     for stream in videos.values():
         stream.starts(np.zeros(1, np.int64))
     # Most topics have a picture in each message. Where one turns out not to, ticks take only those that do.
-    alignment = None
-    while alignment is None:
-        frames = {topic: _frames(stream) for topic, stream in videos.items() if stream.has_non_frames}
-        alignment = _align(recording, streams, videos, paths, options, periodic_times, held_times, frames)
-    return alignment
+    while True:
+        split = {name for name, stream in videos.items() if stream.has_non_frames}
+        pictures = {name: _pictures(series[name], videos[name]) for name in split}
+        alignment = _Aligner(recording, cameras, videos, paths, options, series | pictures).run(split)
+        if alignment:
+            return alignment
 
 
-def _frames(stream: TopicStream) -> IntArray:
+def _pictures(series: Series, stream: TopicStream) -> Series:
     """The messages in which a picture begins, or else all."""
-    numbers = np.arange(len(stream))
-    frames: IntArray = numbers[np.array(stream.starts(numbers)) != Fault.NO_PICTURE]
-    return frames if len(frames) else numbers
+    has_picture = np.array(stream.starts(series.numbers)) != Fault.NO_PICTURE
+    return series.only(has_picture) if has_picture.any() else series
 
 
-def _align(
-    recording: Recording,
-    streams: Mapping[str, TopicStream],
-    videos: Mapping[str, TopicStream],
-    paths: list[FieldPath],
-    options: TickOptions,
-    all_times: dict[str, IntArray],
-    held_times: dict[str, IntArray],
-    frames: dict[str, IntArray],
-) -> Alignment | None:
-    """`frames` has the messages to choose from, where not all. None if it proves to lack a topic."""
-    times = {topic: each[frames[topic]] if topic in frames else each for topic, each in all_times.items()}
-    ticks = ticks_over(recording.name, times, options)
-    for topic, times_ns in held_times.items():
-        if not len(times_ns) or not len(ticks := ticks[ticks >= times_ns.min()]):
-            return _without_samples(topic)
-    gaps = _end_gaps(recording.name, times)
-    picked, latest, usable = {}, {}, np.ones(len(ticks), bool)
+class _Aligner:
+    """One attempt at an alignment. The ticks fall in step with the first path that is no `Latest`."""
 
-    def leave_out(topic: str, bad: NDArray[np.bool_], cause: Callable[[int], str]) -> None:
-        usable[bad] = False
+    def __init__(
+        self,
+        recording: Recording,
+        cameras: Mapping[CameraPath, TopicStream],
+        videos: Mapping[str, TopicStream],
+        paths: list[FieldPath],
+        options: TickOptions,
+        series: dict[str, Series],
+    ) -> None:
+        self._recording, self._cameras, self._videos = recording, cameras, videos
+        self._paths, self._options, self._series = paths, options, series
+        self._periodic = {
+            path.series: series[path.series] for path in [*cameras, *paths] if not path.is_latest
+        }
+        self._reference = next(iter(self._periodic))
+        times = {name: each.times_ns for name, each in self._periodic.items()}
+        self._ticks = ticks_over(recording.name, times, options)
+        self._usable = np.ones(len(self._ticks), bool)
+        self._gaps = _end_gaps(recording.name, list(self._periodic.values()))
+
+    def run(self, split: set[str]) -> Alignment | None:
+        """None if a video other than those that are `split` proves to have messages with no picture."""
+        held = [path for path in self._paths if path.is_latest]
+        for path in held:
+            times_ns = self._series[path.series].times_ns
+            if not len(times_ns) or not (is_after := self._ticks >= times_ns.min()).any():
+                return _without_samples(path.series)
+            self._ticks, self._usable = self._ticks[is_after], self._usable[is_after]
+        nearest = {name: self._nearest(name) for name in self._periodic}
+        picks = {path: nearest[path.series] for path in [*self._cameras, *self._paths] if not path.is_latest}
+        for path in held:
+            picks[path] = self._latest(path, nearest[self._reference])
+            if picks[path].max() < 0:
+                return _without_samples(path.series)
+        numbers = {path: self._series[path.series].numbers[each] for path, each in picks.items()}
+
+        # One pass over the chunks gives the values, and finds the keyframes for all epochs to come.
+        wanted = {path: np.unique(each[self._usable]) for path, each in numbers.items()}
+        followers = {path: self._followers(path, wanted[path]) for path in held}
+        rows, sentences, losses = self._read(wanted, followers)
+        for path in numbers:
+            path.check_names(self._recording.name)
+        if any(stream.has_non_frames and name not in split for name, stream in self._videos.items()):
+            return None
+        for path in held:
+            self._leave_out_losses(path, picks[path], losses[path])
+        for name, stream in self._videos.items():
+            _check_display_order(stream, self._series[name], self._options)
+        near = self._usable.copy()
+        for path, stream in self._cameras.items():
+            starts = np.zeros(len(near), np.int64)
+            starts[near] = stream.starts(numbers[path][near])
+            self._leave_out(path.series, starts < 0, partial(_undecodable, stream, numbers[path], starts))
+        ticks = np.flatnonzero(self._usable)
+        return Alignment(
+            self._ticks[ticks],
+            np.flatnonzero(np.diff(ticks, prepend=-2) > 1),
+            {path.text: numbers[path][ticks] for path in self._cameras},
+            {path: values[wanted[path].searchsorted(numbers[path][ticks])] for path, values in rows.items()},
+            sentences,
+            sorted(self._gaps, key=attrgetter("start_ns")),
+        )
+
+    def _leave_out(self, name: str, bad: NDArray[np.bool_], cause: str | Callable[[int], str]) -> None:
+        """Make a gap of each run of `bad` ticks. `cause` may be a function of its first tick."""
+        self._usable[bad] = False
         for first, stop in np.flatnonzero(np.diff(bad, prepend=False, append=False)).reshape(-1, 2).tolist():
-            gaps.append(Gap(recording.name, topic, int(ticks[first]), int(ticks[stop - 1]), cause(first)))
+            begin_ns, end_ns = self._ticks[[first, stop - 1]].tolist()
+            why = cause if isinstance(cause, str) else cause(first)
+            self._gaps.append(Gap(self._recording.name, self._series[name].topic, begin_ns, end_ns, why))
 
-    def resets(topic: str, times_ns: IntArray) -> IntArray:
-        return clock_resets(times_ns, MAX_REORDER if topic in videos else _LATE_MESSAGES)
+    def _resets(self, name: str) -> IntArray:
+        return clock_resets(
+            self._series[name].times_ns, MAX_REORDER if name in self._videos else _LATE_MESSAGES
+        )
 
-    reset = (
-        f"the {options.clock} clock goes back and passes these times twice (try {options.other_clock}, or "
-        "split the recording where it goes back)"
-    )
-    for topic, times_ns in times.items():
-        nearest = nearest_first(times_ns, ticks)
-        picked[topic] = frames[topic][nearest] if topic in frames else nearest
-        far = np.abs(times_ns[nearest] - ticks) > round(options.tolerance_s * 1e9)
-        leave_out(topic, far, lambda _: f"no message lies within tolerance_s={options.tolerance_s:g}")
-        leave_out(topic, passed_twice(times_ns, ticks, resets(topic, times_ns)), lambda _: reset)
-    first = next(iter(times))
-    reference = _Reference(first, all_times[first], resets(first, all_times[first]), picked[first])
-    for topic, times_ns in held_times.items():
-        latest[topic] = numbers = _latest(recording, topic, times_ns, ticks, reference)
-        if numbers.max() < 0:
-            return _without_samples(topic)
-        usable &= numbers >= 0
-        is_stale = recording.losses_before(topic)[numbers] < recording.losses_before(first)[reference.picked]
-        leave_out(topic, is_stale & usable, lambda _: "its last message may be lost with the end of a file")
+    def _nearest(self, name: str) -> IntArray:
+        """For each tick, the position in a series of its nearest message."""
+        times_ns, ticks, options = self._series[name].times_ns, self._ticks, self._options
+        picks = nearest_first(times_ns, ticks)
+        is_far = np.abs(times_ns[picks] - ticks) > round(options.tolerance_s * 1e9)
+        self._leave_out(name, is_far, f"no message lies within tolerance_s={options.tolerance_s:g}")
+        cause = (
+            f"the {options.clock} clock goes back and passes these times twice (try {options.other_clock}, "
+            "or split the recording where it goes back)"
+        )
+        self._leave_out(name, passed_twice(times_ns, ticks, self._resets(name)), cause)
+        return picks
 
-    # One pass over the chunks gives the numbers, and finds the keyframes for all epochs to come.
-    picks = {path: (latest if path.is_latest else picked)[path.topic] for path in paths}
-    wanted = {}
-    for topic, stream in videos.items():
-        # Only the next message tells that a picture is decoded ahead of its turn.
-        numbers = picked[topic][usable]
-        wanted[topic] = np.union1d(numbers, (numbers + 1).clip(max=len(stream) - 1))
-    for path, numbers in picks.items():
-        wanted[path.topic] = np.union1d(wanted.get(path.topic, numbers[:0]), numbers[usable])
-    rows, sentences = _read(recording, streams, paths, wanted)
-    if any(stream.has_non_frames and topic not in frames for topic, stream in videos.items()):
-        return None
-    for topic, stream in videos.items():
-        _check_display_order(stream, all_times[topic], options)
-    near = usable.copy()
-    for topic, stream in streams.items():
-        starts = np.zeros(len(ticks), np.int64)
-        starts[near] = stream.starts(picked[topic][near])
-        leave_out(topic, starts < 0, partial(_undecodable, stream, picked[topic], starts))
+    def _latest(self, path: FieldPath, nearest: IntArray) -> IntArray:
+        """For each tick, the position of the last message at or before it, or -1."""
+        recording, both = self._recording, (self._series[path.series], self._series[self._reference])
+        own, reference = both
+        if len(resets := self._resets(self._reference)):
+            # A topic that seldom speaks cannot show a reset of the clock. Its neighbours in the file do.
+            ours, theirs = (recording.messages(each.topic).positions[each.numbers] for each in both)
+            around = (theirs.searchsorted(ours) + np.array([[-1], [0]])).clip(0, len(theirs) - 1)
+            before_ns, after_ns = np.abs(reference.times_ns[around] - own.times_ns)
+            passes = resets.searchsorted(np.where(before_ns < after_ns, *around), "right")
+            picks = latest_by_pass(own.times_ns, passes, self._ticks, resets.searchsorted(nearest, "right"))
+        else:
+            picks = latest_at(own.times_ns, self._ticks)
+        self._usable &= picks >= 0
+        ours, theirs = (recording.losses_before(each.topic)[each.numbers] for each in both)
+        cause = "its last message may be lost with the end of a file, or in a hole"
+        self._leave_out(path.series, self._usable & (ours[picks] < theirs[nearest]), cause)
+        # Nobody repeats a task or a constant when recording goes on, and it is still true.
+        if not isinstance(path, TextPath) and len(own.numbers) > 1:
+            positions, ends_ns = recording.pauses(reference.log_ns)
+            is_stale = own.log_ns[picks] < np.append(0, ends_ns)[positions.searchsorted(nearest, "right")]
+            cause = "the whole recorder paused after its last message, so a later one may be lost"
+            self._leave_out(path.series, self._usable & is_stale, cause)
+        return picks
 
-    kept = np.flatnonzero(usable)
-    return Alignment(
-        ticks[kept],
-        np.flatnonzero(np.diff(kept, prepend=-2) > 1),
-        {topic: picked[topic][kept] for topic in streams},
-        {path: values[wanted[path.topic].searchsorted(picks[path][kept])] for path, values in rows.items()},
-        sentences,
-        sorted(gaps, key=attrgetter("start_ns")),
+    def _followers(self, path: FieldPath, taken: IntArray) -> IntArray:
+        """The topic's messages after each of these, up to and with the next one of the path's series."""
+        numbers = self._series[path.series].numbers
+        later = np.arange(numbers[0] + 1, len(self._recording.messages(path.topic).times_ns))
+        followers: IntArray = later[np.isin(numbers[numbers.searchsorted(later) - 1], taken)]
+        return followers
+
+    def _leave_out_losses(self, path: FieldPath, picks: IntArray, after_losses: list[int]) -> None:
+        """A lost message came at some time after the one before it, so the ticks from then on are unsure."""
+        own, log_ns = self._series[path.series], self._recording.messages(path.topic).times_ns
+        sure_until_ns = np.full(len(own.numbers), np.iinfo(np.int64).max)
+        for number in reversed(after_losses):
+            at = own.numbers.searchsorted(number) - 1
+            sure_until_ns[at] = own.times_ns[at] + log_ns[number - 1] - own.log_ns[at]
+        cause = "its sequence numbers skip, so a message was lost"
+        self._leave_out(path.series, self._usable & (self._ticks > sure_until_ns[picks]), cause)
+
+    def _read(
+        self, wanted: dict[FieldPath, IntArray], followers: dict[FieldPath, IntArray]
+    ) -> tuple[dict[FieldPath, NDArray[Any]], list[str], dict[FieldPath, list[int]]]:
+        """Each path's values in its `wanted` messages, the sentences, and the `followers` of losses."""
+        recording, wanted = self._recording, wanted | self._camera_messages(wanted)
+        by_topic: dict[str, IntArray] = {}
+        for path, numbers in [*wanted.items(), *followers.items()]:
+            by_topic[path.topic] = np.union1d(by_topic.get(path.topic, numbers), numbers)
+        rows: dict[FieldPath, list[NDArray[Any]]] = {path: [] for path in self._paths}
+        losses: dict[FieldPath, list[int]] = {path: [] for path in followers}
+        sentences: dict[str, int] = {}
+        groups = defaultdict(list)
+        for path in self._paths:
+            groups[path.topic, path.series, path.is_latest].append(path)
+        for topic, numbers in recording.scan(by_topic):
+            for camera, stream in self._cameras.items():
+                if camera.topic == topic:
+                    if camera.series in self._videos:
+                        stream.starts(numbers)
+                    for number in _among(wanted[camera], numbers).tolist():
+                        with suppress(MessageError):  # Damage is for whoever decodes the picture.
+                            camera.values(recording.message(topic, number)[1])
+            for paths in (paths for key, paths in groups.items() if key[0] == topic):
+                mine = _among(wanted[paths[0]], numbers)
+                found = recording.extract(topic, mine, partial(_values, paths), _CORRECT_PATH)
+                for path, values in zip(paths, zip(*found)):
+                    if isinstance(path, TextPath):
+                        rows[path].append(np.array([sentences.setdefault(s, len(sentences)) for s in values]))
+                    else:
+                        with np.errstate(over="ignore"):
+                            rows[path].append(np.array(values, np.float32))
+            for path in (path for path in followers if path.topic == topic):
+                losses[path] += filter(
+                    partial(_follows_loss, recording, topic), _among(followers[path], numbers).tolist()
+                )
+        return {path: np.concatenate(parts) for path, parts in rows.items() if parts}, list(sentences), losses
+
+    def _camera_messages(self, wanted: dict[FieldPath, IntArray]) -> dict[FieldPath, IntArray]:
+        """Those to look at. Whole images need no index, so few chunks are read for their frame ids alone."""
+        messages, found = self._recording.messages, dict[FieldPath, IntArray]()
+        needed = (path for path in wanted if path not in self._cameras or path.series in self._videos)
+        chunks = np.concatenate([[-1], *(messages(path.topic).chunks[wanted[path]] for path in needed)])
+        for path, stream in self._cameras.items():
+            numbers, every = wanted[path], self._series[path.series].numbers
+            if path.series in self._videos:  # Only the next message tells that a picture is decoded early.
+                numbers = np.union1d(numbers, (numbers + 1).clip(max=len(stream) - 1))
+            else:
+                numbers = np.union1d(
+                    numbers[np.isin(messages(path.topic).chunks[numbers], chunks)], every[-1:]
+                )
+            found[path] = np.union1d(numbers, every[:_FIRST_MESSAGES])
+        return found
+
+
+def _among(numbers: IntArray, in_chunk: IntArray) -> IntArray:
+    """Those of the sorted `numbers` that lie in a chunk."""
+    return numbers[numbers.searchsorted(in_chunk[0]) : numbers.searchsorted(in_chunk[-1], "right")]
+
+
+def _follows_loss(recording: Recording, topic: str, number: int) -> bool:
+    """Publishers that take turns have a counter each, and these say nothing of one another."""
+    return not recording.channels_overlap(topic, number) and recording.lost_before(
+        topic, number, is_sparse=True
     )
 
 
@@ -216,61 +345,15 @@ def _without_samples(topic: str) -> Alignment:
     return Alignment(np.empty(0, np.int64), np.empty(0, np.int64), {}, {}, [], [], topic)
 
 
-class _Reference(NamedTuple):
-    """The topic that the ticks are in step with."""
-
-    topic: str
-    times_ns: IntArray
-    resets: IntArray
-    picked: IntArray
-
-
-def _latest(
-    recording: Recording, topic: str, times_ns: IntArray, ticks: IntArray, reference: _Reference
-) -> IntArray:
-    """A topic that seldom speaks cannot show a reset of the clock. Its neighbours in the file do."""
-    if not len(reference.resets):
-        return latest_at(times_ns, ticks)
-    own, theirs = (recording.messages(each).positions for each in (topic, reference.topic))
-    before, after = (theirs.searchsorted(own) + np.array([[-1], [0]])).clip(0, len(theirs) - 1)
-    is_before = np.abs(reference.times_ns[before] - times_ns) < np.abs(reference.times_ns[after] - times_ns)
-    passes = reference.resets.searchsorted(np.where(is_before, before, after), "right")
-    return latest_by_pass(times_ns, passes, ticks, reference.resets.searchsorted(reference.picked, "right"))
-
-
-def _read(
-    recording: Recording,
-    streams: Mapping[str, TopicStream],
-    paths: list[FieldPath],
-    wanted: dict[str, IntArray],
-) -> tuple[dict[FieldPath, NDArray[Any]], list[str]]:
-    """Each path's values in its topic's `wanted` messages, and the sentences that the task's stand for."""
-    rows: dict[FieldPath, list[NDArray[Any]]] = {path: [] for path in paths}
-    sentences: dict[str, int] = {}
-    for topic, numbers in recording.scan(wanted):
-        if topic in streams:
-            streams[topic].starts(numbers)
-        if mine := [path for path in paths if path.topic == topic]:
-            found = recording.extract(topic, numbers, partial(_values, mine), _CORRECT_PATH)
-            for path, values in zip(mine, zip(*found)):
-                if isinstance(path, TextPath):
-                    rows[path].append(
-                        np.array([sentences.setdefault(each, len(sentences)) for each in values])
-                    )
-                else:
-                    with np.errstate(over="ignore"):
-                        rows[path].append(np.array(values, np.float32))
-
-    return {path: np.concatenate(parts) for path, parts in rows.items() if parts}, list(sentences)
-
-
 def _values(paths: list[FieldPath], message: Any) -> list[Any]:
     return [path.values(message) for path in paths]
 
 
-def _check_display_order(stream: TopicStream, times_ns: IntArray, options: TickOptions) -> None:
+def _check_display_order(stream: TopicStream, series: Series, options: TickOptions) -> None:
+    times_ns = np.full(len(stream), -1)
+    times_ns[series.numbers] = series.times_ns
     for before, number in stream.shown_early():
-        if times_ns[number] >= times_ns[before]:
+        if times_ns[number] >= times_ns[before] >= 0:
             raise BadValueError(
                 f"{stream.name} has B-frames, and its {options.clock} times are in decode order: frame "
                 f"{number} is shown before frame {before}, but its time is no earlier. Pictures would be "
@@ -285,11 +368,11 @@ def _undecodable(stream: TopicStream, frame_ids: IntArray, faults: IntArray, tic
     return f"frame {frame_ids[tick]} cannot be decoded: {stream.why(int(frame_ids[tick]), int(faults[tick]))}"
 
 
-def _end_gaps(name: str, times: dict[str, IntArray]) -> list[Gap]:
-    spans = {topic: (int(times_ns.min()), int(times_ns.max())) for topic, times_ns in times.items()}
-    begin, end = min(span[0] for span in spans.values()), max(span[1] for span in spans.values())
+def _end_gaps(name: str, series: list[Series]) -> list[Gap]:
+    spans = [(each.topic, int(each.times_ns.min()), int(each.times_ns.max())) for each in series]
+    begin, end = min(span[1] for span in spans), max(span[2] for span in spans)
     gaps = []
-    for topic, (first, last) in spans.items():
+    for topic, first, last in spans:
         if first - begin > STAGGER_NS:
             gaps.append(Gap(name, topic, begin, first, "it starts after the other topics"))
         if end - last > STAGGER_NS:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from framefeed.codecs.compressed_depth import encoding_in_header
 from framefeed.codecs.encodings import RAW, is_deep_colour, is_encoding, is_measure, packed_size, raw_config
 from framefeed.codecs.images import deep_channels
 from framefeed.codecs.raw import COMPRESSED_DEPTH, LUMA, MOSAIC, STILL, recast_config
@@ -50,13 +51,22 @@ _GREY = ("mono8", "8uc1")
 
 
 class Caveat(NamedTuple):
-    """Why frames that are given may not be all that the camera saw. It earns a warning."""
+    """Why frames that are given may not be all that the camera saw. `Episode` gives them with a warning."""
 
     kind: str
     cause: str
     remedy: str
+    settled_by: str = ""
+    """The key in `SETTLING_ARGUMENTS` of the argument with which a dataset's user says what is right."""
+    is_unsafe: bool = False
+    """Whether the values may be wrong, so that a dataset refuses them without that argument."""
 
 
+SETTLING_ARGUMENTS = {
+    "channels": 'Look at a frame of ff.Episode. Give ff.Camera(topic, channels="rgb") if its colours are '
+    'right, and "bgr" if not.',
+    "depth_scale": "Give depth_scale=, the metres that a stored 1 stands for: 0.001 for millimetres.",
+}
 _DEEP_COLOUR = Caveat(
     "narrowed",
     "its colour has more than 8 bits, and frames keep the top 8",
@@ -88,7 +98,10 @@ def parse_format(text: str, may_be_still: bool) -> ImageFormat:
     name = text.lower()
     original = _first_encoding(name)
     if "compresseddepth" in name:
-        caveat = None if is_measure(original) else _ambiguous(text, "names no unit, so it counts as 16UC1")
+        if is_measure(original) and original not in ("mono16", "16uc1", "32fc1", "64fc1"):
+            raise UnsupportedError(f"its format, {text!r}, is neither 16UC1 nor 32FC1", _RECORD_DEPTH)
+        cause = "names no unit, so it counts as 16UC1"
+        caveat = None if is_measure(original) else _ambiguous(text, cause, "depth_scale", True)
         return ImageFormat(COMPRESSED_DEPTH, f"{original} {name}", caveat=caveat)
     if codec := next((codec for codec, mark in _CODEC_MARKS.items() if re.search(mark, name)), None):
         return _video_format(text, codec)
@@ -98,11 +111,11 @@ def parse_format(text: str, may_be_still: bool) -> ImageFormat:
     stored, caveat = _stored(text, original, said)
     if said.startswith("rgb"):
         cause = "says that red and blue are exchanged, so they are put back, as in ROS. Some writers err here"
-        caveat = _ambiguous(text, cause)
+        caveat = _ambiguous(text, cause, "channels", False)
     elif stored.startswith("rgb") and "tiff compressed" not in name:
         # ROS compresses TIFF unconverted. Other writers may mean by "rgb8" only that it is in colour.
         cause = "lacks the order of its channels. They are given as stored; ROS would exchange red and blue"
-        stored, caveat = "", _ambiguous(text, cause) if "compressed" in name else caveat
+        stored, caveat = "", _ambiguous(text, cause, "channels", True) if "compressed" in name else caveat
     return ImageFormat(STILL, stored, caveat=caveat)
 
 
@@ -121,8 +134,8 @@ def _first_encoding(name: str) -> str:
     return next(filter(is_encoding, re.findall(r"\w+", name, re.ASCII)), "")
 
 
-def _ambiguous(text: str, cause: str) -> Caveat:
-    return Caveat("ambiguous_format", f"its format, {text!r}, {cause}", _LOOK)
+def _ambiguous(text: str, cause: str, settled_by: str, is_unsafe: bool) -> Caveat:
+    return Caveat("ambiguous_format", f"its format, {text!r}, {cause}", _LOOK, settled_by, is_unsafe)
 
 
 def _stored(text: str, original: str, converted: str) -> tuple[str, Caveat | None]:
@@ -150,8 +163,9 @@ def video_config(
     if is_in_luma and stored in _GREY and bits == 8:
         return recast_config(LUMA, config, stored), caveat
     if is_grey and bits > 8 and stored in ("", "mono16", "16uc1"):
-        cause = f"its format says {stored}, but its video has {bits} bits, which are given as they are"
-        fewer = Caveat("narrowed", cause, f"If the encoder scaled them, multiply by {1 << 16 - bits}.")
+        cause = f"its format says {stored}, but its video has {bits} bits, so they may be scaled"
+        remedy = f"They are given as they are. If the encoder scaled them, multiply by {1 << 16 - bits}."
+        fewer = Caveat("narrowed", cause, remedy, "depth_scale", True)
         return recast_config(LUMA, config, "mono16"), fewer if stored and bits < 16 else None
     if is_measure(stored):
         held = f"{bits}-bit {'grey' if is_grey else 'colour'}"
@@ -183,6 +197,8 @@ def packet_of(schema_name: str, message: Any) -> Packet:
         width, height, step = (whole_field(message, name) for name in ("width", "height", "step"))
         encoding, big_endian = _text(message, "encoding"), bool(optional_field(message, "is_bigendian"))
         caveat = _raw_caveat(encoding.lower(), width, height, step, len(data))
+        if caveat and caveat is not _DEEP_COLOUR:
+            _check_padding(encoding.lower(), width, height, step, data)
         return Packet(
             raw_config(encoding, width, height, step, big_endian), data, ImageFormat(RAW, caveat=caveat)
         )
@@ -191,6 +207,8 @@ def packet_of(schema_name: str, message: Any) -> Packet:
     if form.codec in VIDEO_CODECS:
         # A GOP's packets wait together, and views would keep all of their chunks in memory.
         return Packet(CodecConfig(form.codec), bytes(data), form)
+    if form.codec == COMPRESSED_DEPTH and form.caveat and (encoding := encoding_in_header(data)):
+        form = ImageFormat(COMPRESSED_DEPTH, f"{encoding} {text.lower()}")
     if form.codec == STILL and not form.caveat and deep_channels(data) > 1:
         form = form._replace(caveat=_DEEP_COLOUR)
     return Packet(CodecConfig(form.codec, form.stored.encode(errors="replace")), data, form)
@@ -207,6 +225,29 @@ def _raw_caveat(encoding: str, width: int, height: int, step: int, size: int) ->
         )
         return Caveat("ambiguous_format", cause, "Look at a frame. If it is wrong, correct the publisher.")
     return _DEEP_COLOUR if is_deep_colour(encoding) else None
+
+
+def _check_padding(encoding: str, width: int, height: int, step: int, data: Buffer) -> None:
+    """Refuse a picture whose bytes would just fill a wider encoding, unless the unread ones are blank."""
+    rows, row_bytes = packed_size(encoding, width, height)
+    step, values = max(step, row_bytes), np.frombuffer(data, np.uint8)
+    if rows < 1 or len(data) < step * rows or len(data) % (width * rows):
+        return
+    unread = np.append(values[: step * rows].reshape(rows, step)[:, row_bytes:], values[step * rows :])
+    if np.ptp(unread):
+        raise UnsupportedError(
+            f"it declares {width}x{height} {encoding}, but holds {len(data) // (width * rows)} bytes a "
+            "pixel, and the unread ones are no padding",
+            "Rewrite the recording with the right encoding.",
+        )
+
+
+def stored_order(config: CodecConfig) -> str:
+    """The order of a whole image's stored colours. It is "bgr" if the decoder exchanges red and blue."""
+    form = config.extradata.decode(errors="replace").lower()
+    if config.codec == RAW:
+        return "bgr" if re.fullmatch(r"bgra?\d+|\d+uc[34]", form.split(" ", 2)[2]) else "rgb"
+    return "bgr" if config.codec == STILL and form.startswith("rgb") else "rgb"
 
 
 def _text(message: Any, name: str) -> str:

@@ -80,7 +80,7 @@ def latest_by_pass(times_ns: IntArray, passes: IntArray, ticks: IntArray, tick_p
     return found
 
 
-def _period_ns(times_ns: IntArray, stride: int) -> float:
+def usual_interval_ns(times_ns: IntArray, stride: int = _WINDOW) -> float:
     """The usual time from one message to the next, taken over `stride` of them. 0 if they are too few."""
     stride, every = min(stride, len(times_ns) // 4), max(1, len(times_ns) // _PERIOD_SAMPLES)
     return float(np.median(times_ns[stride::every] - times_ns[:-stride:every])) / stride if stride else 0
@@ -88,14 +88,13 @@ def _period_ns(times_ns: IntArray, stride: int) -> float:
 
 def burst_ns(times_ns: IntArray) -> float:
     """Messages that lie no further apart than this were sent together, as the parts of one picture are."""
-    return _period_ns(times_ns, _BURST) / 2
+    return usual_interval_ns(times_ns, _BURST) / 2
 
 
-def jumps(times_ns: IntArray) -> IntArray:
-    """The messages before which there is time for another, which the ones after do not make up."""
-    if len(times_ns) < 4:
-        return np.empty(0, np.int64)
-    usual_ns = _period_ns(times_ns, _WINDOW)
+def jumps(times_ns: IntArray) -> dict[int, int]:
+    """The messages before which there is time for more, which later ones do not make up, and for how many."""
+    if (usual_ns := usual_interval_ns(times_ns)) <= 0:
+        return {}
     late = np.flatnonzero(np.diff(times_ns) > 1.5 * usual_ns) + 1
 
     around = (late[:, None] + np.arange(-_WINDOW, _WINDOW)).clip(0, len(times_ns) - 1)
@@ -104,8 +103,8 @@ def jumps(times_ns: IntArray) -> IntArray:
     # A late message is followed by ones that catch up. After a loss, even the promptest stays behind.
     lag_before_ns, lag_after_ns = np.hsplit(since_ns - (around - late[:, None]) * usual_ns, 2)
     is_lasting = lag_after_ns.min(1) - lag_before_ns.min(1) > usual_ns / 2
-    found: IntArray = late[is_lasting & (after_ns.min(1) - before_ns.max(1) > 1.5 * usual_ns)]
-    return found
+    found = late[is_lasting & (after_ns.min(1) - before_ns.max(1) > 1.5 * usual_ns)]
+    return {n: round((times_ns[n] - times_ns[n - 1]) / usual_ns) - 1 for n in found.tolist()}
 
 
 def clock_resets(times_ns: IntArray, late_messages: int) -> IntArray:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import MAX_PACKETS
-from framefeed.errors import BadValueError, warn_of
+from framefeed.errors import BadValueError, counted, warn_of
 from framefeed.formats.ros.messages import Decode, MessageError, Schema, decoder_for
 from framefeed.formats.ros.scan_cache import Record, save_record
 from framefeed.lru import Lru
@@ -111,6 +111,15 @@ class FileIndex:
     """What is wrong with the file's own index, if that is why."""
     unfinished_tail: tuple[int, int] | None = None
     """If the writer never finished: the end of what it wrote, and where the last whole record ends."""
+    holes: list[tuple[int, int]] = field(default_factory=list)
+    """Where an unfinished file has bytes that cannot be read, each from its start to its end."""
+
+    @property
+    def chunks_after_losses(self) -> list[int]:
+        """The chunks before which messages may be missing. One may be the next file's first."""
+        ends = [end for _, end in self.holes] + list(self.unfinished_tail or ())[:1]
+        chunks: list[int] = self.chunk_ranges[:, 0].searchsorted(ends).tolist()
+        return chunks
 
     def record(self) -> Record:
         header = {
@@ -121,7 +130,7 @@ class FileIndex:
             "is_scanned": self.is_scanned,
             "cut": self.unfinished_tail,
             "fault": self.fault,
-        }
+        } | ({"holes": self.holes} if self.holes else {})
         texts = [np.frombuffer(each.data, np.uint8) for each in self.schemas.values()]
         columns: list[NDArray[Any]] = [column for each in self.messages.values() for column in each]
         return Record(header, [self.chunk_ranges, *texts, *columns])
@@ -138,6 +147,7 @@ class FileIndex:
             header["is_scanned"],
             header["fault"],
             header["cut"] and tuple(header["cut"]),
+            [tuple(each) for each in header.get("holes", ())],
         )
 
 
@@ -169,7 +179,8 @@ class Container(ABC):
         self._decoders: ProcessLocal[dict[int, Decode]] = ProcessLocal(dict)
         self._token = uuid.uuid4().int
         with self._refusing():
-            self._set_index(stored or self._read_index(), is_stored=stored is not None)
+            index = stored if stored and not self._is_outdated(stored) else self._read_index()
+            self._set_index(index, is_stored=index is stored)
         self.topics: dict[str, list[int]] = {}
         """Each topic's channels. A publisher that starts again may get a new one."""
         for channel_id, channel in self.index.channels.items():
@@ -186,6 +197,10 @@ class Container(ABC):
     @abstractmethod
     def _stored_message(self, topic: str, number: int) -> tuple[int, int, Buffer]:
         """A message's channel, sequence number (0 where the format has none) and payload."""
+
+    def _is_outdated(self, stored: FileIndex) -> bool:
+        """Whether an earlier release stored less than the file holds."""
+        return False
 
     def _unpacked(self, stored: Buffer) -> Buffer:
         """A chunk's content from its bytes in the file."""
@@ -207,9 +222,11 @@ class Container(ABC):
         if index.unfinished_tail:
             written = index.unfinished_tail[0]
             zeros = f" of {self.source.size}" if written < self.source.size else ""
+            holes = ", ".join(f"{begin} to {end}" for begin, end in index.holes[:8])
+            holes = holes and f"It also has {counted(len(index.holes), 'hole')}, at bytes {holes}. "
             cause = (
                 f"{self.name} was cut off at byte {written}{zeros}, with no footer. "
-                "The messages that can be recovered are read."
+                f"{holes}The messages that can be recovered are read."
             )
             warn_of(BadValueError(cause, kind="cut_short", file=self.name, remedy=remedy), stacklevel=5)
 

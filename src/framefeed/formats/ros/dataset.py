@@ -1,8 +1,10 @@
-"""`RecordingDataset`: training samples straight from MCAP recordings."""
+"""`RecordingDataset`: training samples straight from recordings."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,7 +22,7 @@ from framefeed.formats.ros.recording import Recording
 from framefeed.formats.ros.source import RecordingSource
 from framefeed.formats.ros.stream import TopicStream, camera_topics
 from framefeed.formats.ros.ticks import TickOptions
-from framefeed.samples.camera import CameraSpec
+from framefeed.samples.camera import CameraSpec, DepthValues
 from framefeed.samples.meta import DatasetMetadata, column_feature
 from framefeed.samples.source import INDEX_COLUMNS, Description
 from framefeed.storage.local import files_of
@@ -43,24 +45,41 @@ class Span(NamedTuple):
 
 
 class RecordingDataset(Dataset):
-    """Cameras and numeric fields of MCAP recordings, aligned at `fps`, as items like `LeRobotDataset`'s.
+    """Cameras and numeric fields of recordings, aligned at `fps`, as items like `LeRobotDataset`'s.
 
     Each tick takes each topic's nearest message. Nothing is interpolated.
+
+    A path is a topic and then fields, such as "/tcp.pose.position". Brackets choose by position or by name:
+    "/joint_states.position[6]", "/joint_states.position[elbow]", "/tf.transforms[gripper].transform". After a
+    topic, they choose the messages with that frame id or joint: "/poses[left].pose".
 
     Args:
         paths: One recording, or several. Each is an MCAP file or a rosbag2 folder.
         fps: The ticks a second. Each tick is a row.
-        cameras: Topics, or a dict from item key to topic. The default is all of the first recording's.
-        features: From item key to a path such as "/joint_states.position", or a list of paths to join.
-            `Latest(path)` takes the last message at or before each tick.
+        cameras: Topics, or a dict from item key to topic. The default is all of the first recording's. Where
+            two cameras share a topic, "/images[left]" chooses one by its frame id.
+        features: From item key to a path, or to a list of paths whose numbers are joined. `Latest(path)`
+            takes the last message at or before each tick.
         clock: "log" for when a message was recorded, or "capture" for the time that it carries.
         tolerance_s: How far from its tick a message may lie. The default is 0.75 / fps.
         on_gap: Where a topic has no usable message, "split" ends the episode, warns, and lists the place
             in `gaps`. "raise" refuses the recording.
         task: The items' `task`: a sentence, or a `Latest` with the path to one. Or a list with one of those
             for each recording.
+        depth_scale: The metres that a recorded depth of 1 stands for, or a dict of that by item key. By
+            default, as in ROS, integers are millimetres and floats are metres.
 
     The other arguments are those of every `Dataset`.
+
+    Attributes:
+        gaps: The stretches that give no samples, each with its recording, topic, times and cause.
+        spans: Each episode's recording, first time and length, in the order of `episode_index`.
+        tasks: The distinct tasks, in the order of `task_index`.
+        features: The cameras and features that were asked for, as `meta.features` describes them.
+
+    Raises:
+        ValueError: An argument is wrong, a recording cannot be read or gives no samples, or a path jumps
+            between things that the messages name.
     """
 
     def __init__(
@@ -79,6 +98,7 @@ class RecordingDataset(Dataset):
         image_transforms: ImageTransforms = None,
         return_uint8: bool = False,
         depth_output_unit: str = "mm",
+        depth_scale: float | Mapping[str, float] | None = None,
         image_size: ImageSize = None,
         letterbox: bool | str = False,
         augment: Augments = None,
@@ -99,83 +119,125 @@ class RecordingDataset(Dataset):
         self.tolerance_s = seconds(
             "tolerance_s", DEFAULT_TOLERANCE_TICKS / fps if tolerance_s is None else tolerance_s
         )
-        locations = _listed(paths)
-        tasks = _listed_tasks(task, len(locations))
-        recordings = list(map(Recording, _found(locations, options.access)))
-        first = recordings[0]
-        name = first.name if len(locations) == 1 else f"{first.name} and {len(locations) - 1} more"
-        topics = _camera_topics(options.camera_names, first)
-        # A topic that is published only on a change may be absent from the first recording.
-        all_topics = sorted({topic for recording in recordings for topic in recording.topics})
-        fields = _field_paths(features, first, all_topics)
-        keys = [*topics, *fields, *INDEX_COLUMNS]
-        if len({*keys, "task"}) <= len(keys) or not (topics or fields):
-            raise BadValueError(f"{name}: cameras and features must give one or more distinct keys: {keys}.")
-        every_path = [path for each in fields.values() for path in each]
-        if not topics and all(path.is_latest for path in every_path):
-            raise BadValueError(
-                f"{name}: every feature is a Latest, so nothing says when the ticks begin and end.",
-                remedy="Add a camera, or a feature whose topic is published steadily.",
-            )
-        task_paths = [each if isinstance(each, str) else TextPath(each, all_topics, name) for each in tasks]
-        _check_cache_dir(cache_dir, recordings)
-
-        grid = TickOptions(float(fps), clock, self.tolerance_s)
-        streams: list[dict[str, TopicStream]] = []
-        self.gaps: list[Gap] = []
-        self.spans: list[Span] = []
-        """One for each episode, in the order of `episode_index`."""
-        parts: list[Alignment] = []
-        for recording, its_task in zip(recordings, task_paths):
-            streams.append({topic: TopicStream(recording, topic) for topic in topics.values()})
-            its_paths = every_path if isinstance(its_task, str) else [*every_path, its_task]
-            parts.append(part := align(recording, streams[-1], its_paths, grid))
-            self.gaps += part.gaps
-            if part.gaps and on_gap == "raise":
-                raise _gap_error("", part.gaps[0], 'Pass on_gap="split" to go round it.')
-            lengths = np.diff(part.starts, append=len(part.times_ns)).tolist()
-            self.spans += map(partial(Span, recording.name), part.times_ns[part.starts].tolist(), lengths)
-        silent = [
-            (recording.name, part.silent_topic)
-            for recording, part in zip(recordings, parts)
-            if part.silent_topic
-        ]
-        if not self.spans:
-            lead = f"{name} gives no samples. "
-            raise _gap_error(lead, self.gaps[0]) if self.gaps else _silence_error(lead, *silent[0])
-        if self.gaps:
-            lead = "gap(s) give no samples, and episodes end at them; `gaps` lists them all. "
-            warn_of(_gap_error(f"{len(self.gaps)} {lead}", self.gaps[0]))
-        if silent:
-            lead = f"No samples come from {counted(len(silent), 'recording')}, which `spans` leaves out. "
-            warn_of(_silence_error(lead, *silent[0]))
-
-        is_remote = any(recording.is_remote for recording in recordings)
-        source = RecordingSource(name, fps, streams, parts, topics, fields, task_paths, is_remote)
-        self.tasks = list(source.sentences)
-        """The distinct tasks, in the order of `task_index`."""
-
-        shapes = {key: source.first_shape(key, options.engine) for key in topics}
-        for by_topic in streams:
-            for key, topic in topics.items():
-                by_topic[topic].must_be_depth = shapes[key][0] == 1
-        views = {
-            key: CameraSpec.of_shape(shape, return_uint8, depth_output_unit) for key, shape in shapes.items()
-        }
-        columns = {}
-        for key, each in fields.items():
-            names, width = [name for path in each for name in path.names or []], source.values[key].shape[1]
-            columns[key] = column_feature("float32", (width,), names if len(names) == width else None)
-        meta = DatasetMetadata(columns | source.index_features, fps, source.edges, source.sentences)
-        frames = sum(len(stream) for each in streams for stream in each.values())
-        files = partial(files_of, [file.source.identity for each in recordings for file in each.files])
-        contents = Contents(name, frames, len(streams) * len(topics), files)
-        super().__init__(Description("recordings", source, meta, views, contents), options)
+        ticks = TickOptions(float(fps), clock, self.tolerance_s)
+        description, self.gaps, self.spans = _describe(
+            paths, fps, features, task, ticks, on_gap, depth_scale, options
+        )
+        super().__init__(description, options)
+        meta = description.meta
+        self.tasks = list(meta.task_sentences)
         self.features = {
             key: {part: meta.features[key][part] for part in ("dtype", "shape", "names")}
-            for key in (*topics, *fields)
+            for key in (*description.cameras, *(features or ()))
         }
-        """The cameras and features that were asked for, as `meta.features` describes them."""
+
+
+def _describe(
+    paths: Any,
+    fps: float,
+    features: Any,
+    task: Any,
+    ticks: TickOptions,
+    on_gap: str,
+    depth_scale: Any,
+    options: Options,
+) -> tuple[Description, list[Gap], list[Span]]:
+    locations = _listed(paths)
+    tasks = _listed_tasks(task, len(locations))
+    recordings = list(map(Recording, _found(locations, options.access)))
+    first = recordings[0]
+    name = first.name if len(locations) == 1 else f"{first.name} and {len(locations) - 1} more"
+    topics = _camera_topics(options.camera_names, first)
+    # A topic that is published only on a change may be absent from the first recording.
+    all_topics = sorted({topic for recording in recordings for topic in recording.topics})
+    fields = _field_paths(features, first, all_topics)
+    keys = [*topics, *fields, *INDEX_COLUMNS]
+    if len({*keys, "task"}) <= len(keys) or not (topics or fields):
+        raise BadValueError(f"{name}: cameras and features must give one or more distinct keys: {keys}.")
+    every_path = [path for each in fields.values() for path in each]
+    if not topics and all(path.is_latest for path in every_path):
+        raise BadValueError(
+            f"{name}: every feature is a Latest, so nothing says when the ticks begin and end.",
+            remedy="Add a camera, or a feature whose topic is published steadily.",
+        )
+    task_paths = [each if isinstance(each, str) else TextPath(each, all_topics, name) for each in tasks]
+    _check_cache_dir(options.cache_dir, recordings)
+
+    streams: list[dict[str, TopicStream]] = []
+    parts: list[Alignment] = []
+    spans: list[Span] = []
+    for recording, its_task in zip(recordings, task_paths):
+        streams.append({text: TopicStream(recording, _topic_of(text, recording)) for text in topics.values()})
+        its_paths = every_path if isinstance(its_task, str) else [*every_path, its_task]
+        parts.append(part := align(recording, streams[-1], its_paths, ticks))
+        if part.gaps and on_gap == "raise":
+            raise _gap_error("", part.gaps[0], 'Pass on_gap="split" to go round it.')
+        lengths = np.diff(part.starts, append=len(part.times_ns)).tolist()
+        spans += map(partial(Span, recording.name), part.times_ns[part.starts].tolist(), lengths)
+    gaps = [gap for part in parts for gap in part.gaps]
+    silent = [(each.name, part.silent_topic) for each, part in zip(recordings, parts) if part.silent_topic]
+    if not spans:
+        lead = f"{name} gives no samples. "
+        raise _gap_error(lead, gaps[0]) if gaps else _silence_error(lead, *silent[0])
+    if gaps:
+        lead = f"{len(gaps)} gap(s) give no samples, and episodes end at them; `gaps` lists them all. "
+        warn_of(_gap_error(lead, gaps[0]), stacklevel=3)
+    if silent:
+        lead = f"No samples come from {counted(len(silent), 'recording')}, which `spans` leaves out. "
+        warn_of(_silence_error(lead, *silent[0]), stacklevel=3)
+
+    is_remote = any(recording.is_remote for recording in recordings)
+    source = RecordingSource(name, fps, streams, parts, topics, fields, task_paths, is_remote)
+    cameras = _camera_specs(source, _depth_scales(depth_scale, topics), options)
+    columns = {}
+    for key, each in fields.items():
+        names, width = [name for path in each for name in path.names or []], source.values[key].shape[1]
+        columns[key] = column_feature("float32", (width,), names if len(names) == width else None)
+    meta = DatasetMetadata(columns | source.index_features, fps, source.edges, source.sentences)
+    frames = sum(len(stream) for each in streams for stream in each.values())
+    files = partial(files_of, [file.source.identity for each in recordings for file in each.files])
+    contents = Contents(name, frames, len(streams) * len(topics), files)
+    return Description("recordings", source, meta, cameras, contents), gaps, spans
+
+
+def _topic_of(camera: str, recording: Recording) -> str:
+    return camera if camera in recording.topics else camera.partition("[")[0]
+
+
+def _depth_scales(given: Any, topics: Mapping[str, str]) -> dict[str, float]:
+    scales = (
+        dict(given) if isinstance(given, Mapping) else {} if given is None else dict.fromkeys(topics, given)
+    )
+    for key, scale in scales.items():
+        if key not in topics:
+            raise BadValueError(f"depth_scale names {key!r:.200}, but the cameras are {list(topics)}.")
+        if isinstance(scale, bool) or not isinstance(scale, Real) or not 0 < float(scale) < np.inf:
+            raise BadValueError(f"depth_scale must be a positive number of metres, not {scale!r:.200}.")
+    return scales
+
+
+def _camera_specs(
+    source: RecordingSource, scales: Mapping[str, float], options: Options
+) -> dict[str, CameraSpec]:
+    """Each camera as its first picture shows it. Its streams are told what all later ones must be."""
+    orders = {key: camera.channels for key, camera in options.adjustments.items()}
+    for key, streams in source.streams.items():
+        given = {"channels": orders.get(key), "depth_scale": scales.get(key)}
+        for stream in streams:  # One that two keys share is settled only if both say so.
+            settled = frozenset(filter(given.get, given))
+            stream.settled = settled if stream.settled is None else settled & stream.settled
+    specs = {}
+    for key, streams in source.streams.items():
+        spec = CameraSpec.of_shape(
+            source.first_shape(key, options.engine), options.return_uint8, options.depth_output_unit
+        )
+        for stream in streams:
+            stream.must_be_depth = spec.is_depth
+        if spec.is_depth and key in scales:
+            values = DepthValues(options.depth_output_unit, float(scales[key]))
+            spec = replace(spec, pixels=replace(spec.pixels, to_float=values))
+        specs[key] = replace(spec, decoded_as=source.stored_order(key)) if orders.get(key) else spec
+    return specs
 
 
 def _listed(paths: Any) -> list[Location]:

@@ -31,7 +31,7 @@ MAX_AHEAD_BYTES = 64 << 20
 MAX_AHEAD_FRAMES = 256
 _PIECES_A_THREAD = 4
 _LOCATED_AT_ONCE = 8
-_SKIPPED = (Fault.NO_KEYFRAME, Fault.LOST_MESSAGE, Fault.NO_PICTURE, Fault.NO_PARAMETERS, Fault.CUT)
+_SKIPPED = frozenset(Fault) - {Fault.UNREADABLE, Fault.MANY_PICTURES, Fault.MIXED_CAMERAS}
 # How many messages from one that is no frame its picture may lie.
 _MAX_EXTRAS = 256
 

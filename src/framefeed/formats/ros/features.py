@@ -1,17 +1,37 @@
-"""Numbers from messages, picked by paths such as "/joint_states.position"."""
+"""Numbers from messages, picked by paths such as "/joint_states.position".
+
+Note [Names]
+Many messages say by a string what they describe, and not by its place: /tf has a transform for each frame, in
+any order and from several publishers. A name in brackets chooses by that string, as in
+"/tf.transforms[gripper].transform", "/joint_states.position[elbow]" and "/poses[left].pose". Ticks then take
+only the messages that have it. A path that meets several names in one place jumps between things, and is
+refused, unless "[*]" follows that place to say that any will do.
+"""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.formats.ros.messages import MessageError, field, field_names, optional_field
+from framefeed.formats.ros.messages import MessageError, field, field_names, frame_id, optional_field
 
 MAX_FEATURE_VALUES = 1 << 16
-_STEP = re.compile(r"\.(\w+)|\[(\d{1,9})\]")
+_BARE_NAME = r"[A-Za-z_/][\w/.-]*"
+_NAME = rf'{_BARE_NAME}|"[^"]*"'
+_STEP = re.compile(rf"\.(\w+)|\[(\d{{1,9}})\]|\[(\*|(?:{_NAME})(?:, ?(?:{_NAME}))*)\]")
+_ANY: tuple[str, ...] = ()
+# The fields whose text names a thing, those whose text does not, and those that list the names of things.
+_NAMING = re.compile(r"(.*_)?(id|name|frame|ns|link|joint|side|arm|hand|robot|sensor|camera|device|serial)")
+_DESCRIBING = re.compile(r"(.*_)?(status|state|mode|message|text|description|value|units?)")
+_LISTING = re.compile(r"(.*_)?(names?|ids|keys|labels|joints|links|frames)")
+_CHILD = "child_frame_id"
+# So many names with none repeated are serial numbers of the messages.
+_LEAST_SERIALS = 5
 _MAX_DEPTH = 32
 
 
@@ -20,7 +40,14 @@ class Latest:
     """A path whose value at a tick is that of its last message at or before the tick. Immutable; pickles.
 
     It is for commands and instructions that are published only when they change. Ticks before the topic's
-    first message give no sample. It never ends an episode, and `tolerance_s` does not apply to it.
+    first message give no sample. Its silence makes no gap, and `tolerance_s` does not apply to it. But where
+    the recording shows that one of its messages may be lost, the ticks up to the next one are a gap.
+
+    Args:
+        path: A topic and fields, such as "/gripper_cmd.data".
+
+    Raises:
+        TypeError: `path` is not a string.
     """
 
     path: str
@@ -31,6 +58,14 @@ class Latest:
                 f'Latest takes one path, such as "/gripper_cmd.data", not {self.path!r:.200}.',
                 remedy="To join several, give a list with a Latest for each.",
             )
+
+
+class AbsentError(MessageError):
+    """A message lacks the name that a path chooses. `names` are those that it has."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(f"it has only the names {names!r:.200}")
+        self.names = names
 
 
 class FieldPath:
@@ -54,7 +89,19 @@ class FieldPath:
             )
         self.topic = max(fitting, key=len)
         self.text: str = text
-        self._steps = [name or int(index) for name, index in _STEP.findall(text[len(self.topic) :])]
+        found = list(_STEP.finditer(text, len(self.topic)))
+        self._steps = list(map(_step, found))
+        self._offsets = [*(each.start() for each in found), len(text)]
+        """Where each step begins in the text."""
+        self._choosing_steps = max(
+            (n + 1 for n, s in enumerate(self._steps) if isinstance(s, tuple) and s), default=0
+        )
+        self.series: str = text[: self._offsets[self._choosing_steps]]
+        """The part of the text that says which messages count: the topic, and steps up to the last name."""
+        self._met: dict[tuple[int, str, bool], Counter[str]] = defaultdict(Counter)
+        """The names met in this recording, by step, by field, and by whether all recordings must agree."""
+        self._fixed: dict[str, str] = {}
+        """The names that earlier recordings had."""
         self.names: list[str] | None = None
         """A joint for each number, where the messages name them so."""
         self.width: int | None = None
@@ -65,24 +112,107 @@ class FieldPath:
 
     def state(self) -> Any:
         """What messages have fixed so far, as JSON holds it."""
-        return self.names, self.width, list(self._orders.items()), self._keys
+        return self.names, self.width, list(self._orders.items()), self._keys, self._fixed
 
     def restore(self, state: Any) -> None:
-        self.names, self.width, orders, self._keys = state
+        self.names, self.width, orders, self._keys, self._fixed = state
         self._orders = dict(orders)
 
-    def _follow(self, message: Any) -> tuple[Any, "_Joints | None"]:
-        value, joints = message, None
-        for position, step in enumerate(self._steps):
+    def chosen(self, message: Any) -> list[Any]:
+        """The message and its parts on the way to the last name, or an `AbsentError`."""
+        return [value for value, _, _ in self._walk(message, self._steps[: self._choosing_steps])]
+
+    def _walk(self, message: Any, steps: list[Any]) -> Iterator[tuple[Any, "_Joints | None", bool]]:
+        """Before each step and after the last: the value, its joints, and whether it is a list's element."""
+        value, joints, is_element = message, None, False
+        for position, step in enumerate(steps):
+            yield value, joints, is_element
+            following = steps[position + 1] if position + 1 < len(steps) else None
             if isinstance(step, str):
-                if (names := _joint_names(value)) is not None:
+                if not self._takes_any(position) and (names := _listed_names(value, step)) is not None:
                     joints = _Joints(names, self._orders.setdefault(position, names))
-                value, joints = _child(value, step, joints)
-            elif _is_list(value) and step < len(value):
-                value, joints = _in_order(value[step], joints)
-            else:
-                raise MessageError(f"{self.text!r} asks for element {step} of something that has none such")
-        return value, joints
+                is_chosen_from = following and isinstance(following, tuple)
+                value, joints = (
+                    (field(value, step), joints) if is_chosen_from else _child(value, step, joints)
+                )
+                is_element = False
+            elif isinstance(step, int):
+                if not (_is_list(value) and step < len(value)):
+                    raise MessageError(
+                        f"{self.text!r} asks for element {step} of something that has none such"
+                    )
+                (value, joints), is_element = _in_order(value[step], joints), True
+            elif step and _is_list(value):
+                value, joints, is_element = *_element_named(step, value, joints), True
+            elif isinstance(value, dict) and len(step) == 1 and step[0] in value:
+                value = value[step[0]]
+            elif step:
+                own, listed = _names_in(value, is_element), _listed_names(value, "") or []
+                if not (_is_named(step, own) or {*step} <= {*listed}):
+                    raise AbsentError([*own.values(), *listed])
+        yield value, joints, is_element
+
+    def _takes_any(self, position: int) -> bool:
+        return position > 0 and self._steps[position - 1] == _ANY
+
+    def _follow(self, message: Any) -> tuple[Any, "_Joints | None"]:
+        walked = list(self._walk(message, self._steps))
+        for position, (value, _, is_element) in enumerate(walked):
+            step = self._steps[position] if position < len(self._steps) else ""
+            if (
+                isinstance(step, str)
+                and not self._takes_any(position)
+                and "header" not in self._steps[:position]
+            ):
+                for key, name in _names_in(value, is_element).items():
+                    if key != step and (is_element or self._heeds(key)):
+                        is_lasting = is_element or ("frame" in key and self._compares_frames(value))
+                        self._met[position, key, is_lasting][name] += 1
+        return walked[-1][:2]
+
+    def _heeds(self, key: str) -> bool:
+        """Whether this field of a message, which is no list's element, says what the path reads of."""
+        return True
+
+    def _compares_frames(self, message: Any) -> bool:
+        """Whether numbers mean the same only in the same frame. Those of joints have names of their own."""
+        return _listed_names(message, "") is None
+
+    def check_names(self, recording: str) -> None:
+        """Refuse a path that has jumped between things, once a recording is read. See Note [Names]."""
+        met, self._met = self._met, defaultdict(Counter)
+        for (position, key, is_lasting), counts in met.items():
+            is_id = key.endswith("id") and "frame" not in key
+            is_serial = counts.total() == len(counts) >= (2 if is_id else _LEAST_SERIALS)
+            if is_serial and not (position and isinstance(self._steps[position - 1], int)):
+                continue
+            names = list(counts)
+            if is_lasting:
+                names = list(dict.fromkeys([self._fixed.setdefault(f"{position} {key}", names[0]), *names]))
+            if len(names) > 1:
+                children = [each for (at, name, _), each in met.items() if (at, name) == (position, _CHILD)]
+                raise self._jump_error(
+                    recording, position, key, names, [next(iter(each)) for each in children]
+                )
+
+    def _jump_error(
+        self, recording: str, position: int, key: str, names: list[str], child: list[str]
+    ) -> BadValueError:
+        at = self._offsets[position]
+        # A name takes the place of a position in a list, or of the names that proved too few.
+        begin = (
+            self._offsets[position - 1] if position and not isinstance(self._steps[position - 1], str) else at
+        )
+        step = self._steps[position - 1] if begin < at else ()
+        chosen = dict.fromkeys([*(step if isinstance(step, tuple) else ()), *child, names[0]])
+        listed = ", ".join(name if re.fullmatch(_BARE_NAME, name) else f'"{name}"' for name in chosen)
+        return BadValueError(
+            f"{recording}: {self.text!r} jumps between things: their {key} is one of {names!r:.200}.",
+            kind="ambiguous_path",
+            file=recording,
+            remedy=f"Choose one by its name, as in '{self.text[:begin]}[{listed}]{self.text[at:]}'. "
+            f"If any of them will do, give '{self.text[:at]}[*]{self.text[at:]}'.",
+        )
 
     def values(self, message: Any) -> Any:
         value, joints = self._follow(message)
@@ -96,6 +226,8 @@ class FieldPath:
             self.width, self._keys = len(numbers), keys
             if isinstance(value, _ByJoint) and len(value) == len(numbers):
                 self.names = list(self._orders.values())[-1]
+            elif len(numbers) == 1 and self._steps and isinstance(last := self._steps[-1], tuple) and last:
+                self.names = [last[0]]
         if len(numbers) != self.width:
             raise MessageError(f"{self.text!r} holds {len(numbers)} numbers, and held {self.width} before")
         if keys != self._keys:
@@ -108,11 +240,87 @@ class FieldPath:
 class TextPath(FieldPath):
     """A topic and the way to a sentence in its messages."""
 
+    def _heeds(self, key: str) -> bool:
+        """The name or id of a sentence changes with it."""
+        return key.rpartition("_")[2] not in ("id", "name") or "frame" in key
+
     def values(self, message: Any) -> str:
         if not isinstance(value := self._follow(message)[0], str):
             held = f"the fields {names}" if (names := field_names(value)) else f"{value!r:.60}"
             raise MessageError(f"{self.text!r} holds {held} where text should be")
         return value
+
+
+class CameraPath(FieldPath):
+    """A camera's topic, and perhaps a frame id that chooses among its messages."""
+
+    def __init__(self, given: str, topics: Collection[str], source: str) -> None:
+        super().__init__(given, topics, source)
+        if not all(isinstance(step, tuple) for step in self._steps):
+            raise BadValueError(f"{source}: a camera is a topic, and perhaps a [frame id], not {given!r}.")
+
+    def _heeds(self, key: str) -> bool:
+        return key == "frame_id"
+
+    def _compares_frames(self, message: Any) -> bool:
+        return False
+
+    def values(self, message: Any) -> None:
+        self._follow(message)
+
+
+def _step(found: re.Match[str]) -> str | int | tuple[str, ...]:
+    """A field, a position, or names."""
+    if found[3]:
+        return tuple(name.strip('"') for name in re.findall(_NAME, found[3]))
+    return found[1] or int(found[2])
+
+
+@lru_cache(maxsize=1024)
+def _matching(pattern: re.Pattern[str], keys: tuple[Any, ...]) -> list[str]:
+    """The fields whose names fit, in snake case or in camel case."""
+    texts = (key for key in keys if isinstance(key, str))
+    return [key for key in texts if pattern.fullmatch(re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower())]
+
+
+def _names_in(message: Any, is_element: bool) -> dict[str, str]:
+    """The names by which a message says what it describes, by field. See Note [Names]."""
+    if not (keys := tuple(field_names(message))):
+        return {}
+    found = {key: optional_field(message, key) for key in _matching(_NAMING, keys)}
+    if "header" in keys:
+        found["frame_id"] = frame_id(message)
+    if not is_element:
+        return {key: name for key, name in found.items() if isinstance(name, str) and name}
+    if not any(isinstance(name, str) for key, name in found.items() if key != "frame_id"):
+        # In a list, any other text tells the elements apart.
+        others = {
+            key: optional_field(message, key) for key in keys if key not in _matching(_DESCRIBING, keys)
+        }
+        found |= {key: name for key, name in others.items() if isinstance(name, str)}
+    return {key: str(name) for key, name in found.items() if type(name) in (str, int) and name != ""}
+
+
+def _is_named(wanted: tuple[str, ...], names: dict[str, str]) -> bool:
+    """A transform goes by its child frame. Its parent only narrows the choice."""
+    return {*wanted} <= {*names.values()} and names.get(_CHILD, wanted[0]) in wanted
+
+
+def _element_named(
+    wanted: tuple[str, ...], elements: Any, joints: "_Joints | None"
+) -> tuple[Any, "_Joints | None"]:
+    if joints and len(joints.listed) == len(elements):
+        every, joints = [{"name": name} for name in joints.listed], None
+    else:
+        every = [_names_in(each, True) for each in elements]
+    matches = [at for at, names in enumerate(every) if _is_named(wanted, names)]
+    if len(matches) > 1:
+        raise MessageError(
+            f"it has several elements named {', '.join(wanted)}: {[every[at] for at in matches]!r:.200}"
+        )
+    if not matches:
+        raise AbsentError([name for names in every for name in names.values()])
+    return elements[matches[0]], joints
 
 
 class _Joints(NamedTuple):
@@ -130,9 +338,13 @@ def _is_list(value: Any) -> bool:
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not isinstance(value, str | dict)
 
 
-def _joint_names(message: Any) -> list[str] | None:
-    for key in ("name", "joint_names"):
-        if _is_list(names := optional_field(message, key)) and len(names):
+def _listed_names(message: Any, step: str) -> list[str] | None:
+    """The names of the elements in a message's lists. Of several, "link_names" goes with "link_x"."""
+    keys = _matching(_LISTING, tuple(field_names(message)))
+    stem = f"{step.partition('_')[0]}_"
+    for key in sorted(keys, key=lambda key: (not key.startswith(stem), key != "name", key != "joint_names")):
+        names = optional_field(message, key)
+        if _is_list(names) and len(names) and (key in ("name", "joint_names") or isinstance(names[0], str)):
             return [str(name) for name in names]
     return None
 

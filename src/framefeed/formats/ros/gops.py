@@ -14,12 +14,18 @@ has, often with no error. The numbers in H.264's and HEVC's slice headers show m
 
 Those numbers wrap, and start again at each keyframe, so a loss can end on just the number that is due. VP9
 has none. Then the messages' sequence numbers tell, where the writer counts them (`Recording.lost_before`).
-What is left is a jump in log time. A camera that pauses makes one too, so it only earns a warning.
+What is left is a jump in log time. A camera that skips frames before it encodes them makes one too, and its
+pictures are sound. So a jump counts as a loss unless the stream rules one out (`GopIndex._may_hide_loss`).
+Sequence numbers that go on by one do not, since a recorder may number the messages that it receives.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from enum import IntEnum
+from functools import cached_property
+from itertools import islice, pairwise
 from typing import Any, Generic, TypeVar
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,13 +40,16 @@ from framefeed.codecs.headers import (
     Role,
     follows,
     is_field,
+    least_hidden_loss,
     packet_headers,
     sample_depth,
     shows_before,
 )
 from framefeed.codecs.stream import CodecConfig, Packets
-from framefeed.formats.ros.cameras import VIDEO_CODECS, Caveat, ImageFormat, Packet, video_config
-from framefeed.formats.ros.messages import MessageError
+from framefeed.formats.ros.cameras import VIDEO_CODECS, Caveat, ImageFormat, packet_of, video_config
+from framefeed.formats.ros.clocks import burst_ns, jumps, usual_interval_ns
+from framefeed.formats.ros.messages import MessageError, UnsupportedError, capture_time_ns, frame_id
+from framefeed.formats.ros.recording import Recording
 from framefeed.formats.ros.scan_cache import Record
 from framefeed.storage.source import Buffer
 
@@ -52,11 +61,13 @@ _NOT_SHOWN = frozenset([Role.LEADING.value, Role.NO_PICTURE.value, Role.CONTINUA
 _UNREADABLE = (Role.UNKNOWN, Role.FRAGMENT)
 _MAX_LOOK_BACK = 64
 _WHOLE = 1
+# The usual length of a GOP is taken from so many of them, within so many messages of the start.
+_SAMPLED_GOPS, _SAMPLED_MESSAGES = 3, 4096
 # FFmpeg's decoders for these seldom notice that a picture stops early.
 _MISS_SHORT_PICTURES = ("hevc", "vp9")
 _DELIMITERS = {"h264": b"\0\0\1\x09\xf0", "hevc": b"\0\0\1\x46\1\x50", "av1": b"\x12\0"}
 """A packet that does nothing, to stand in for a message whose bytes are joined to an earlier one."""
-_COLUMNS = ("_headers_id", "_heads", "_sequence", "_sets_id", "_keyframe", "_roles", "_ending")
+_COLUMNS = ("_headers_id", "_heads", "_sequence", "_frames", "_sets_id", "_keyframe", "_roles", "_ending")
 
 
 class Fault(IntEnum):
@@ -69,6 +80,9 @@ class Fault(IntEnum):
     UNREADABLE = -5
     MANY_PICTURES = -6
     CUT = -7
+    TIME_JUMP = -8
+    LOST_SLICE = -9
+    MIXED_CAMERAS = -10
 
 
 class _Numbering(Generic[T]):
@@ -91,40 +105,24 @@ class _Numbering(Generic[T]):
 class GopIndex:
     """The GOPs of one video topic.
 
-    It keeps 38 bytes for each message that it has seen. Not thread-safe; pickles if its callables do.
-
-    Args:
-        count: The number of messages.
-        read: Gives a message's packet and sequence number.
-        lost_before: Says whether a skip in those numbers just before a message is a loss.
-        is_in_burst: Says whether a message was logged right after the one before it.
-        shares_chunk: Says whether a message is read along with the one before it.
-        after_losses: The messages that are known to follow a loss.
+    It keeps 42 bytes for each message that it has seen. Not thread-safe; pickles.
     """
 
-    def __init__(
-        self,
-        count: int,
-        read: Callable[[int], tuple[Packet, int]],
-        lost_before: Callable[[int], bool],
-        is_in_burst: Callable[[int], bool],
-        shares_chunk: Callable[[int], bool],
-        after_losses: frozenset[int],
-    ) -> None:
-        self._read = read
-        self._lost_before = lost_before
-        self._is_in_burst = is_in_burst
-        self._shares_chunk = shares_chunk
-        self._after_losses = after_losses
+    def __init__(self, recording: Recording, topic: str) -> None:
+        self._recording, self._topic = recording, topic
+        self._times_ns, self._chunks, _ = recording.messages(topic)
+        self._after_losses = recording.after_losses(topic)
+        self._burst_ns, count = burst_ns(self._times_ns), len(self._times_ns)
+        self._jumps_by_burst: dict[bool, dict[int, int]] = {}
         self.has_non_frames = False
         """Whether any message seen so far is no frame."""
-        self.uneven_at: int | None = None
-        """A picture in more or fewer messages than the one before, where a decoder would miss a loss."""
         self._has_whole_key = False
         # In all of these 0 means "not known yet", so untouched pages take no memory.
         self._headers_id = np.zeros(count, np.int32)
         self._heads = np.zeros((count, SLICE_HEAD_BYTES), np.uint8)
         self._sequence = np.zeros(count, np.uint32)
+        self._frames = np.zeros(count, np.uint32)
+        """A checksum of the frame id, which names the camera. It is 0 where there is none."""
         self._sets_id = np.zeros(count, np.int32)
         """For a keyframe, the parameter sets in force."""
         self._keyframe = np.zeros(count, np.int32)
@@ -142,7 +140,7 @@ class GopIndex:
     def state(self) -> Record:
         """What has been worked out so far, for `restore` in another run."""
         header = {
-            "facts": (self.has_non_frames, self.uneven_at, self._has_whole_key),
+            "facts": (self.has_non_frames, self._has_whole_key),
             "headers": [
                 (form, *each[1:3], _as_hex(each.sets_before), _as_hex(each.sets_after), each.pictures)
                 for each, form in self._headers.values
@@ -153,7 +151,7 @@ class GopIndex:
 
     def restore(self, state: Record) -> None:
         header = state.header
-        self.has_non_frames, self.uneven_at, self._has_whole_key = header["facts"]
+        self.has_non_frames, self._has_whole_key = header["facts"]
         self._headers = _Numbering(
             (
                 PacketHeaders(form[0], Role(role), is_reference, _from_hex(before), _from_hex(after), count),
@@ -171,13 +169,7 @@ class GopIndex:
     def headers(self, number: int) -> PacketHeaders:
         if not (known := self._headers_id.item(number)):
             try:
-                (_, data, form), sequence = self._read(number)
-                if form.codec in VIDEO_CODECS:
-                    headers, head = packet_headers(form.codec, data)
-                    self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
-                else:
-                    headers, form = PacketHeaders(form.codec, Role.KEY), ImageFormat(form.codec)
-                self._sequence[number] = sequence
+                headers, form = self.read_message(number)
             except (MessageError, HeaderError) as error:
                 headers, form = (
                     PacketHeaders("", _UNREADABLE[isinstance(error, FragmentError)]),
@@ -186,6 +178,22 @@ class GopIndex:
             self.has_non_frames |= headers.role in _NO_FRAME
             self._headers_id[number] = known = self._headers.id_of((headers, form))
         return self._headers[known][0]
+
+    def read_message(self, number: int) -> tuple[PacketHeaders, ImageFormat]:
+        """Fill in a message's row, or raise what is wrong with it."""
+        if self._recording.channels_overlap(self._topic, number):
+            raise UnsupportedError("two channels take turns on its topic, so their video streams are mixed")
+        type_name, message, sequence = self._recording.message(self._topic, number)
+        _, data, form = packet_of(type_name, message)
+        headers, head = PacketHeaders(form.codec, Role.KEY), b""
+        if form.codec in VIDEO_CODECS:
+            headers, head = packet_headers(form.codec, data)
+        self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
+        self._sequence[number], self._frames[number] = (
+            sequence,
+            crc32(str(frame_id(message) or "").encode(errors="replace")),
+        )
+        return headers, form if form.codec in VIDEO_CODECS else ImageFormat(form.codec)
 
     def start(self, number: int) -> int:
         """The message at which decoding must start for this one's picture, or a `Fault`."""
@@ -205,7 +213,7 @@ class GopIndex:
         if not key or self._roles[key] == Role.KEY.value:
             return Fault.NO_KEYFRAME
         earlier = self._resolve(key - 1)
-        return earlier if earlier < 0 or self._follows(key, earlier) else Fault.LOST_MESSAGE
+        return earlier if earlier < 0 else self._link_fault(key, earlier) or earlier
 
     def is_key(self, number: int) -> bool:
         return self.headers(number).role in _KEYS
@@ -223,7 +231,11 @@ class GopIndex:
         misses_cuts = (headers := self.headers(number)).codec in _MISS_SHORT_PICTURES
         # Otherwise a stream that sends its keyframes whole is not worth a chunk's read for each look ahead.
         is_plain = self._has_whole_key and not (self.has_non_frames or misses_cuts)
-        if stop < count and is_plain and not (self._shares_chunk(stop) or self._is_in_burst(stop)):
+        if (
+            stop < count
+            and is_plain
+            and not (self._chunks[stop] == self._chunks[number] or self._is_in_burst(stop))
+        ):
             return _WHOLE
         while stop < count and self.headers(stop).role is Role.CONTINUATION:
             if (fault := self._resolve(stop)) < 0:
@@ -236,8 +248,6 @@ class GopIndex:
             return Fault.LOST_MESSAGE
         if stop == count and more < (self._continuations_before(number) or 0):
             return Fault.CUT
-        if misses_cuts and self.has_non_frames and self._continuations_before(number) not in (None, more):
-            self.uneven_at = number
         self._has_whole_key |= headers.role in _KEYS
         return _WHOLE
 
@@ -316,7 +326,113 @@ class GopIndex:
             key = self._key_of(number - 1) if number else Fault.NO_KEYFRAME
         if key >= 0 and headers.pictures > 1 and not self._is_field_pair(number, key):
             return Fault.MANY_PICTURES
-        return key if key < 0 or role in _KEYS or self._follows(number, key) else Fault.LOST_MESSAGE
+        if key >= 0 and role not in _KEYS and (fault := self._link_fault(number, key)):
+            return fault
+        return Fault.LOST_SLICE if key >= 0 and self._may_lack_slices(number) else key
+
+    def _link_fault(self, number: int, key: int) -> Fault | None:
+        """Why a message may not go on from the one before it. See Note [Lost messages]."""
+        if 0 != self._frames.item(number) != self._frames.item(key) != 0 and self._names_cameras(number):
+            return Fault.MIXED_CAMERAS
+        if not self._follows(number, key):
+            return Fault.LOST_MESSAGE
+        return Fault.TIME_JUMP if number in self._jumps() and self._may_hide_loss(number, key) else None
+
+    def _pictures(self, first: int, stop: int) -> Iterator[int]:
+        """The messages of this stretch in which a picture begins, or might."""
+        numbers = range(max(first, 0), min(stop, len(self._times_ns)))
+        return (n for n in numbers if self.headers(n).role not in (Role.NO_PICTURE, Role.CONTINUATION))
+
+    def _names_cameras(self, number: int) -> bool:
+        """Whether the frame ids around a message repeat. Some drivers count their pictures in that field."""
+        frames = [frame for n in self._pictures(number - 8, number + 8) if (frame := self._frames.item(n))]
+        return len(set(frames)) < len(frames)
+
+    def _is_in_burst(self, number: int) -> bool:
+        return bool(abs(self._times_ns[number] - self._times_ns[number - 1]) <= self._burst_ns)
+
+    def _jumps(self) -> dict[int, int]:
+        """The messages before which the log time jumps, each with how many pictures would fit there."""
+        if (in_bursts := self.has_non_frames) not in self._jumps_by_burst:
+            # Where a picture comes in several messages, only the first of them keeps time.
+            is_late = np.abs(np.diff(self._times_ns)) > (self._burst_ns if in_bursts else -1)
+            numbers = np.flatnonzero(np.append(True, is_late))
+            found = jumps(self._times_ns[numbers])
+            self._jumps_by_burst[in_bursts] = {int(numbers[at]): count for at, count in found.items()}
+        return self._jumps_by_burst[in_bursts]
+
+    def _may_hide_loss(self, number: int, key: int) -> bool:
+        """Whether pictures may be lost in the jump before a message, for all that the stream shows."""
+        missing, picture = (
+            self._jumps()[number],
+            next(self._pictures(number, number + _MAX_LOOK_BACK), number),
+        )
+        if (role := self.headers(picture).role) is Role.KEY:
+            return False
+        head = self._heads[picture].tobytes()
+        if (
+            role not in _UNREADABLE
+            and missing < least_hidden_loss(self.headers(key).codec, self.sets(key), head) - 1
+        ):
+            return False
+        return not (self._has_steady_stamps(number, missing) or self._is_full_gop(key))
+
+    def _has_steady_stamps(self, number: int, missing: int) -> bool:
+        """Whether the capture times go on evenly through a delay, and the burst that may follow it."""
+        numbers = range(number - 1, min(number + 8 + min(missing, _MAX_LOOK_BACK), len(self._times_ns)))
+        with suppress(MessageError):
+            stamps = [capture_time_ns(self._recording.message(self._topic, n)[1]) for n in numbers]
+            steps = np.diff(stamps) / (usual_interval_ns(self._times_ns) or 1)
+            return bool((np.abs(steps - 1) < 0.5).all())
+        return False
+
+    def _is_full_gop(self, key: int) -> bool:
+        """Whether a GOP has as many pictures as those without a jump, and no room for a whole one more."""
+        if not (usual := self._usual_gop_length):
+            return False
+        pictures = list(islice(self._pictures(key + 1, len(self._times_ns)), usual))
+        stop = next(filter(self.is_key, pictures), len(self._times_ns) if len(pictures) < usual else None)
+        if stop is None or sum(n < stop for n in pictures) != usual - 1:
+            return False
+        return sum(self._jumps().get(n, 0) for n in range(key + 1, stop + 1)) < usual - 1
+
+    @cached_property
+    def _usual_gop_length(self) -> int:
+        """The pictures in each of the first GOPs that have no jump. It is 0 if they differ, or are none."""
+        keys = ((at, n) for at, n in enumerate(self._pictures(0, _SAMPLED_MESSAGES)) if self.is_key(n))
+        lengths = (
+            stop_at - at
+            for (at, key), (stop_at, stop) in pairwise(keys)
+            if self._jumps().keys().isdisjoint(range(key + 1, stop + 1))
+        )
+        distinct = set(islice(lengths, _SAMPLED_GOPS))
+        return distinct.pop() if len(distinct) == 1 else 0
+
+    def _may_lack_slices(self, number: int) -> bool:
+        """Whether an HEVC picture came in fewer messages than its neighbours, which a decoder would miss.
+
+        Where the messages are counted, the encoder may vary its slices, so both neighbours must agree.
+        """
+        headers = self.headers(number)
+        if (
+            headers.codec != "hevc"
+            or headers.role in _NO_FRAME
+            or not (self.has_non_frames or headers.role in _KEYS)
+        ):
+            return False
+        following = next(self._pictures(number + 1, number + _MAX_LOOK_BACK), None)
+        own, before = self._continuations_after(number), self._continuations_before(number)
+        after = None if following is None else self._continuations_after(following)
+        if any(self._sequence[max(number - 1, 0) : number + 2]):
+            return own < (before or 0) and before == after
+        return own < max(before or 0, after or 0)
+
+    def _continuations_after(self, number: int) -> int:
+        stop = next(
+            self._pictures(number + 1, number + _MAX_LOOK_BACK),
+            min(number + _MAX_LOOK_BACK, len(self._times_ns)),
+        )
+        return sum(self.headers(n).role is Role.CONTINUATION for n in range(number + 1, stop))
 
     def _is_field_pair(self, number: int, key: int) -> bool:
         headers, head = self.headers(number), self._heads[number].tobytes()
@@ -326,10 +442,12 @@ class GopIndex:
         """Whether the files or the sequence numbers show a loss just before this message."""
         if number in self._after_losses:
             return True
-        return self._sequence.item(number) - self._sequence.item(number - 1) > 1 and self._lost_before(number)
+        return self._sequence.item(number) - self._sequence.item(
+            number - 1
+        ) > 1 and self._recording.lost_before(self._topic, number)
 
     def _follows(self, number: int, key: int) -> bool:
-        """Whether nothing is missing just before this message. See Note [Lost messages]."""
+        """Whether the files, sequence numbers and slice headers show nothing missing before a message."""
         if self._loss_before(number):
             return False
         headers, codec = self.headers(number), self.headers(key).codec

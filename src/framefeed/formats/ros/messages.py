@@ -5,6 +5,7 @@ import json
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -71,9 +72,14 @@ def _build(schema: Schema, encoding: str) -> Decode:
         return lambda payload: json.loads(bytes(payload))
     if encoding == "protobuf":
         return _protobuf(schema)
-    if encoding in ("cdr", "ros1") and schema.encoding in ("ros1msg", "ros2msg", "ros2idl"):
+    # Where rosbag2 finds no definition, it writes an empty one, in the language "" or "unknown".
+    is_ros = schema.encoding in ("ros1msg", "ros2msg", "ros2idl", "", "unknown") or not schema.data.strip()
+    if encoding in ("cdr", "ros1") and is_ros and schema.name:
         # Some converters call every channel "cdr". A ROS 1 definition can only describe ROS 1 bytes.
-        return _ros_decoder(schema, encoding == "ros1" or schema.encoding == "ros1msg")
+        if encoding == "ros1" or schema.encoding == "ros1msg":
+            return _ros_decoder(schema, "ROS1_NOETIC")
+        newest = _ros_decoder(schema, "LATEST")
+        return newest if schema.data.strip() else partial(_by_any_distribution, schema, newest)
     raise ValueError(
         f"{encoding!r} with a {schema.encoding!r} schema is none of protobuf, JSON, ROS 1 and ROS 2's CDR"
     )
@@ -96,8 +102,20 @@ def _protobuf(schema: Schema) -> Decode:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(schema.name)).FromString  # type: ignore[return-value]
 
 
-def _ros_decoder(schema: Schema, is_ros1: bool) -> Decode:
-    """From definitions as recorders and people's editors save them."""
+def _by_any_distribution(schema: Schema, newest: Decode, payload: Buffer) -> Any:
+    """A few standard types have gained fields, such as sensor_msgs/Range. Only the right one fits."""
+    try:
+        return newest(payload)
+    except Exception:
+        for distribution in ("ROS2_JAZZY", "ROS2_HUMBLE", "ROS2_FOXY"):
+            with suppress(Exception):
+                return _ros_decoder(schema, distribution)(payload)
+        raise
+
+
+@lru_cache(maxsize=256)
+def _ros_decoder(schema: Schema, distribution: str) -> Decode:
+    """From definitions as recorders and people's editors save them. `distribution` gives the rest."""
     from rosbags.typesys import Stores, get_types_from_idl, get_types_from_msg, get_typestore
 
     if len(schema.data) > MAX_ROS_SCHEMA_BYTES:
@@ -116,7 +134,7 @@ def _ros_decoder(schema: Schema, is_ros1: bool) -> Decode:
     due = [name, *(used for each in types.values() for used in _types_used(each))]
     for each in due:
         if each not in types:
-            standard = get_typestore(Stores.ROS1_NOETIC if is_ros1 else Stores.LATEST).fielddefs
+            standard = get_typestore(Stores[distribution]).fielddefs
             if each not in standard:
                 raise ValueError(f"it lacks the definition of {each}")
             types[each] = standard[each]
@@ -125,7 +143,9 @@ def _ros_decoder(schema: Schema, is_ros1: bool) -> Decode:
     store = get_typestore(Stores.EMPTY)
     store.register({key: value for key, value in types.items() if key not in store.fielddefs})
     store.get_msgdef(name)
-    return partial(store.deserialize_ros1 if is_ros1 else store.deserialize_cdr, typename=name)
+    return partial(
+        store.deserialize_ros1 if distribution == "ROS1_NOETIC" else store.deserialize_cdr, typename=name
+    )
 
 
 def _full_name(name: str) -> str:
@@ -187,12 +207,14 @@ def _check_ros_types(types: dict[str, Any]) -> None:
 
 def field_names(message: Any) -> list[str]:
     """In the order of the definition. Empty for anything that is not a message."""
-    if isinstance(message, dict):
-        return list(message)
-    if dataclasses.is_dataclass(message):
-        constant = getattr(type(message), "__dict__", {})
-        return [field.name for field in dataclasses.fields(message) if field.name not in constant]
-    return [field.name for field in message.DESCRIPTOR.fields] if hasattr(message, "DESCRIPTOR") else []
+    return list(message if isinstance(message, dict) else _fields_of_type(type(message)))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=1024)
+def _fields_of_type(kind: Any) -> tuple[str, ...]:
+    if dataclasses.is_dataclass(kind):  # Constants are attributes of the class.
+        return tuple(field.name for field in dataclasses.fields(kind) if field.name not in vars(kind))
+    return tuple(field.name for field in kind.DESCRIPTOR.fields) if hasattr(kind, "DESCRIPTOR") else ()
 
 
 def optional_field(message: Any, name: str) -> Any:
@@ -223,6 +245,12 @@ def whole_field(message: Any, name: str) -> int:
         return operator.index(field(message, name))
     except TypeError:
         raise MessageError(f"its field {name!r} is not a whole number") from None
+
+
+def frame_id(message: Any) -> Any:
+    """The frame in a ROS header or in a Foxglove message, or None."""
+    header = optional_field(message, "header")
+    return optional_field(message if header is None else header, "frame_id")
 
 
 def capture_time_ns(message: Any) -> int:

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +27,7 @@ T = TypeVar("T")
 _AHEAD_BYTES = CACHED_CHUNK_BYTES // 4
 _AHEAD_CHUNKS = 16
 _LEAST_FILE_BYTES = 8
+_LEAST_PAUSE_NS = 5 * 10**8
 # One split begins where the one before it ends, give or take this much.
 _JOIN_NS = 10**9
 
@@ -40,20 +41,20 @@ class Recording:
             warn_of(warning, stacklevel=3)
         self.files: list[Container] = []
         self._first_chunks = [0]
-        breaks = []
+        after_losses = []
         has_data = any(source.size >= _LEAST_FILE_BYTES for source in found.sources)
         for source in found.sources:
-            if is_cut := has_data and source.size < _LEAST_FILE_BYTES:
+            if has_data and source.size < _LEAST_FILE_BYTES:
                 cause = f"{source.name} is empty, as when a recorder is killed just after a split."
                 remedy = "Copy it again if it should hold messages."
                 warn_of(BadValueError(cause, kind="cut_short", file=source.name, remedy=remedy), stacklevel=3)
+                after_losses.append(self._first_chunks[-1])
             else:
                 self.files.append(file := open_container(source, self.name))
+                after_losses += [self._first_chunks[-1] + chunk for chunk in file.index.chunks_after_losses]
                 self._first_chunks.append(self._first_chunks[-1] + len(file.index.chunk_ranges))
-                is_cut = file.index.unfinished_tail is not None
-            breaks += [self._first_chunks[-1]] * is_cut
-        self._chunks_after_losses = np.array(breaks, np.int64)
-        """The chunks that follow the lost end of a file."""
+        self._chunks_after_losses = np.array(after_losses, np.int64)
+        """The chunks that follow a hole, or the lost end of a file."""
         if found.is_guess and len(self.files) > 1:
             self._check_joins()
         self.topics = sorted({topic for file in self.files for topic in file.topics})
@@ -115,11 +116,11 @@ class Recording:
         return self._by_topic[topic]
 
     def losses_before(self, topic: str) -> IntArray:
-        """For each message, how many files before it have lost their ends."""
+        """For each message, how many holes and lost ends of files lie before it."""
         return self._chunks_after_losses.searchsorted(self.messages(topic).chunks, "right")
 
     def after_losses(self, topic: str) -> frozenset[int]:
-        """The messages that follow the lost end of a file."""
+        """The messages that follow a hole, or the lost end of a file."""
         if not len(self._chunks_after_losses):
             return frozenset()
         return frozenset((np.flatnonzero(np.diff(self.losses_before(topic))) + 1).tolist())
@@ -149,26 +150,56 @@ class Recording:
                 error.args = (f"{error}, in {file.name.rpartition('/')[2]}",)
             raise
 
-    def lost_before(self, topic: str, number: int) -> bool:
+    def sequence(self, topic: str, number: int) -> int:
+        """The number that the writer gave a message. It is 0 if there is none, or it cannot be read."""
+        file, within = self._message_at(topic, number)
+        with suppress(MessageError):
+            return file.sequence(topic, within)
+        return 0
+
+    def lost_before(self, topic: str, number: int, *, is_sparse: bool = False) -> bool:
         """Whether sequence numbers that skip just before a message stand for lost messages of its topic.
 
         Some writers count all topics together, and other topics may have been filtered out since. So the
         topic must count by ones beside the skip, and the messages in between must not hold those numbers.
+        A topic that `is_sparse` may have too few messages for that. It then suffices that the next message
+        in the file has a counter of its own, and that the skip is not the topic's usual step.
         """
+        if (last := self.sequence(topic, number)) < 2 or last - (
+            first := self.sequence(topic, number - 1)
+        ) < 2:
+            return False
         index = self.messages(topic)
-        around = {}
-        for each in range(max(number - 2, 0), min(number + 2, len(index.times_ns))):
-            file, within = self._message_at(topic, each)
-            with suppress(MessageError):
-                around[each] = file.sequence(topic, within)
-        if not any(around.get(n) == around.get(n - 1, -2) + 1 for n in (number - 1, number + 1)):
+        beside = [n for n in (number - 1, number + 1) if 0 < n < len(index.times_ns)]
+        steps = {self.sequence(topic, n) - self.sequence(topic, n - 1) for n in beside}
+        if 1 not in steps and (not is_sparse or steps == {last - first}):
             return False
         with suppress(MessageError, ContainerError):
             begin, end = (tuple(int(column[n]) for column in index[1:]) for n in (number - 1, number))
-            return any(
-                found != due for due, found in enumerate(self._sequences(begin, end), around[number - 1])
-            )
+            between = islice(self._sequences(begin, end), 1, None)
+            if 1 not in steps:
+                return not first < next(between, 0) <= last
+            return any(found != due for due, found in enumerate(between, first + 1))
         return True
+
+    def pauses(self, log_ns: IntArray) -> tuple[IntArray, IntArray]:
+        """Where the whole recorder fell silent, given the log times of a periodic topic.
+
+        Returns:
+            For each pause, the position in `log_ns` that follows it, and the log time at which it ended.
+        """
+        steps_ns = np.diff(log_ns)
+        least_ns = max(_LEAST_PAUSE_NS, 4 * np.median(steps_ns) if len(steps_ns) else 0)
+        found = []
+        if silences := np.flatnonzero(steps_ns > least_ns).tolist():
+            every = np.sort(np.concatenate([self.messages(topic).times_ns for topic in self.topics]))
+            for at in silences:
+                heard = every[every.searchsorted(log_ns[at]) : every.searchsorted(log_ns[at + 1], "right")]
+                # Topics that are heard all through the silence show that only this one paused.
+                if len(long := np.flatnonzero(np.diff(heard) > max(least_ns, steps_ns[at] / 3))):
+                    found.append((at + 1, heard[long[-1] + 1]))
+        positions, ends_ns = np.array(found, np.int64).reshape(-1, 2).T
+        return positions, ends_ns
 
     def _sequences(self, begin: tuple[int, ...], end: tuple[int, ...]) -> Iterator[int]:
         """Of all topics' messages from one (chunk, offset) to another, with both."""

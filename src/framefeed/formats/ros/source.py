@@ -1,4 +1,4 @@
-"""Alignment recordings as a source of samples."""
+"""Aligned recordings as a source of samples."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
+from framefeed.errors import BadValueError
 from framefeed.formats.ros.align import Alignment
 from framefeed.formats.ros.features import FieldPath, TextPath
 from framefeed.formats.ros.stream import TopicStream
 from framefeed.samples.source import NumberedSource, StreamShare, places_by_value
 
-# A message's place and time, what its chain knows of it, and the sample that takes it.
-_MESSAGE_BYTES = 64
+# A message's place and time, what its GOP index knows of it, and the sample that takes it.
+_MESSAGE_BYTES = 68
 
 
 class RecordingSource(NumberedSource):
@@ -30,7 +31,7 @@ class RecordingSource(NumberedSource):
         is_remote: bool,
     ) -> None:
         self.name, self.is_remote, self.fps = name, is_remote, fps
-        self._streams = {key: [each[topic] for each in streams] for key, topic in topics.items()}
+        self.streams = {key: [each[topic] for each in streams] for key, topic in topics.items()}
         self._recording_of_episode = np.arange(len(parts)).repeat([len(part.starts) for part in parts])
         numbers: dict[str, int] = {}
         by_row = []
@@ -55,7 +56,7 @@ class RecordingSource(NumberedSource):
             for key, each in fields.items()
         }
         self.column_keys = [*fields, *self.index_features]
-        messages = sum(len(stream) for each in self._streams.values() for stream in each)
+        messages = sum(len(stream) for each in self.streams.values() for stream in each)
         self.resident_bytes = sum(each.nbytes for each in self.values.values()) + _MESSAGE_BYTES * messages
 
     def column(self, key: str, rows: IntArray) -> Any:
@@ -64,4 +65,19 @@ class RecordingSource(NumberedSource):
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
         recordings, frame_ids = self._recording_of_episode[episodes], self._frame_ids[camera][rows]
         for slots in places_by_value(recordings):
-            yield StreamShare(self._streams[camera][recordings[slots[0]]], frame_ids[slots], slots)
+            yield StreamShare(self.streams[camera][recordings[slots[0]]], frame_ids[slots], slots)
+
+    def stored_order(self, camera: str) -> str:
+        """The order in which the camera's decoder takes colours to be stored, which all recordings share."""
+        recordings, episodes = np.unique(self._recording_of_episode, return_index=True)
+        streams = [self.streams[camera][each] for each in recordings]
+        firsts = self._frame_ids[camera][self.edges[episodes]].tolist()
+        found: dict[str, str] = {
+            stream.stored_order(first): stream.name for stream, first in zip(streams, firsts)
+        }
+        if len(found) > 1:
+            raise BadValueError(
+                f"channels= cannot suit both {found['rgb']}, in RGB, and {found['bgr']}, in BGR.",
+                remedy="Make a dataset of each kind, and mix them.",
+            )
+        return next(iter(found))

@@ -10,14 +10,21 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.bitstream import HeaderError
-from framefeed.codecs.headers import packet_headers
 from framefeed.codecs.images import MANY_PICTURES
 from framefeed.codecs.raw import gives_depth, is_recast, is_sound
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places
 from framefeed.errors import BadValueError, warn_of
 from framefeed.executor import CancellableLock
-from framefeed.formats.ros.cameras import CAMERA_TYPES, VIDEO_CODECS, Caveat, Packet, camera_type, packet_of
-from framefeed.formats.ros.clocks import burst_ns, jumps
+from framefeed.formats.ros.cameras import (
+    CAMERA_TYPES,
+    SETTLING_ARGUMENTS,
+    VIDEO_CODECS,
+    Caveat,
+    Packet,
+    camera_type,
+    packet_of,
+    stored_order,
+)
 from framefeed.formats.ros.gops import Fault, GopIndex
 from framefeed.formats.ros.messages import MessageError, UnsupportedError
 from framefeed.formats.ros.recording import Recording
@@ -33,6 +40,9 @@ _CAUSES: dict[int, str] = {
     Fault.NO_PICTURE: "its message holds no picture of its own",
     Fault.LOST_MESSAGE: "a picture that it rests on was never recorded, as when a recorder drops messages",
     Fault.CUT: "the end of its picture is missing, or is in a later message that cannot be read",
+    Fault.TIME_JUMP: "the log time jumps after its keyframe, so a picture that it rests on may be lost",
+    Fault.LOST_SLICE: "it rests on a picture that came in fewer messages than others, so a slice may be lost",
+    Fault.MIXED_CAMERAS: "its frame id differs from its keyframe's, so two cameras' streams are mixed",
 }
 
 
@@ -44,23 +54,8 @@ def _packet(recording: Recording, topic: str, number: int) -> Packet:
     return packet_of(*recording.message(topic, number)[:2])
 
 
-def _video_packet(recording: Recording, topic: str, number: int) -> tuple[Packet, int]:
-    if recording.channels_overlap(topic, number):
-        raise UnsupportedError("two channels take turns on its topic, so their video streams are mixed")
-    type_name, message, sequence = recording.message(topic, number)
-    return packet_of(type_name, message), sequence
-
-
-def _is_in_burst(times_ns: IntArray, limit_ns: float, number: int) -> bool:
-    return bool(abs(times_ns[number] - times_ns[number - 1]) <= limit_ns)
-
-
-def _shares_chunk(chunks: NDArray[np.int32], number: int) -> bool:
-    return bool(chunks[number] == chunks[number - 1])
-
-
 class TopicStream(TimedStream):
-    """Thread-safe, fork-safe, and pickles with what it has state."""
+    """Thread-safe, fork-safe, and pickles with what it has found out."""
 
     def __init__(self, recording: Recording, topic: str) -> None:
         names = recording.type_names(topic)
@@ -82,20 +77,12 @@ class TopicStream(TimedStream):
         self._topic = topic
         self._index = recording.messages(topic)
         self.times_ns = self._index.times_ns
-        self._burst_ns = burst_ns(self.times_ns)
-        self._gops = GopIndex(
-            len(self),
-            partial(_video_packet, recording, topic),
-            partial(recording.lost_before, topic),
-            partial(_is_in_burst, self.times_ns, self._burst_ns),
-            partial(_shares_chunk, self._index.chunks),
-            recording.after_losses(topic),
-        )
+        self._gops = GopIndex(recording, topic)
         self.must_be_depth: bool | None = None
         """Set by a reader that takes all pictures for depth, or all for colour. Others then raise."""
-        self._warned: dict[str, Caveat] = {}
-        """The warnings that it has given, by kind."""
-        self._jumps: dict[bool, IntArray] = {}
+        self.settled: frozenset[str] | None = None
+        """Set by a reader that has arguments to settle a `Caveat`: those given. Others then raise."""
+        self._warned: set[str] = set()
         self._verified = np.zeros(len(self), bool)
         self._lock = ProcessLocal(CancellableLock)
         self._last_gop = Gop(0, 0, 0, 0)
@@ -120,14 +107,12 @@ class TopicStream(TimedStream):
     def state(self) -> Record:
         """What its messages have shown so far, for `restore` in another run."""
         header, arrays = self._gops.state()
-        return Record(header | {"is_video": self._is_video, "doubts": list(self._warned.values())}, arrays)
+        return Record(header | {"is_video": self._is_video}, arrays)
 
     def restore(self, state: Record) -> None:
-        """Before any other use. It gives the same warnings again."""
+        """Before any other use."""
         self._gops.restore(state)
         self._is_video = state.header["is_video"]
-        for caveat in state.header["doubts"]:
-            self._warn(Caveat(*caveat))
 
     def is_video(self, numbers: Iterable[int]) -> bool:
         """Whether pictures rest on one another. Unless the type says, the first readable of these does."""
@@ -149,15 +134,7 @@ class TopicStream(TimedStream):
         with self._lock.get():
             if len(unseen := self._gops.unseen(frame_ids)):
                 self._look_at(sorted(set(unseen.tolist())))
-            starts = [self._gops.start(number) for number in wanted]
-        self._warn_of_jumps(wanted, starts)
-        if (uneven := self._gops.uneven_at) is not None:
-            cause = (
-                f"frame {uneven} is split over another number of messages than the one before it. If slices "
-                "were lost, the pictures up to the next keyframe may be wrong. This is the only warning"
-            )
-            self._warn(Caveat("uneven_slices", cause, "Look at those frames, or leave them out."))
-        return starts
+            return [self._gops.start(number) for number in wanted]
 
     def _look_at(self, numbers: list[int]) -> None:
         """Chunk by chunk, while slow storage fetches the next few."""
@@ -171,33 +148,17 @@ class TopicStream(TimedStream):
         """Whether any message seen so far is no frame, but parameter sets or the rest of a picture."""
         return self._gops.has_non_frames
 
-    def _warn(self, caveat: Caveat) -> None:
+    def _heed(self, caveat: Caveat | None) -> None:
+        """Warn once of each kind, or raise where the reader has an argument that would settle it."""
+        if caveat is None or caveat.settled_by in (self.settled or ()):
+            return
+        if caveat.settled_by and caveat.is_unsafe and self.settled is not None:
+            raise UnsupportedError(caveat.cause, SETTLING_ARGUMENTS[caveat.settled_by])
         if caveat.kind not in self._warned:
-            self._warned[caveat.kind] = caveat
+            self._warned.add(caveat.kind)
             message = f"{self.name}: {caveat.cause}."
             fault = BadValueError(message, kind=caveat.kind, file=self.file, remedy=caveat.remedy)
             warn_of(fault, f"{self.name}: {caveat.kind}", 4)
-
-    def _warn_of_jumps(self, frame_ids: list[int], starts: list[int]) -> None:
-        """Once, when a frame is to be decoded across a jump in log time. See Note [Lost messages]."""
-        if (in_bursts := self.has_non_frames) not in self._jumps:
-            if in_bursts:  # Only the first message of each picture keeps time.
-                leading = np.flatnonzero(np.append(True, np.abs(np.diff(self.times_ns)) > self._burst_ns))
-                self._jumps[True] = leading[jumps(self.times_ns[leading])]
-            else:
-                self._jumps[False] = jumps(self.times_ns)
-        if "time_jump" in self._warned or not len(found := self._jumps[in_bursts]):
-            return
-        firsts, stops = found.searchsorted([starts, frame_ids], "right")
-        if len(across := firsts[(firsts < stops) & (np.array(starts) >= 0)]):
-            number = int(found[across[0]])
-            jump_s = (self.times_ns[number] - self.times_ns[number - 1]) / 1e9
-            cause = (
-                f"the log time jumps by {jump_s:.3f} s before frame {number}, which is not a keyframe. If "
-                "messages were lost there, the pictures up to the next keyframe may be wrong. The topic has "
-                f"{len(found)} such jump(s), and this is its only warning"
-            )
-            self._warn(Caveat("time_jump", cause, "Look at those frames, or leave them out."))
 
     def shown_early(self) -> list[tuple[int, int]]:
         """Neighbours, among the frames located so far, of which the second is shown first."""
@@ -216,8 +177,7 @@ class TopicStream(TimedStream):
                     f"the recording has no {missing} at or before its keyframe, message {first}"
                 )
         try:
-            packet, _ = _video_packet(self._recording, self._topic, first)
-            packet_headers(packet.form.codec, packet.data)
+            self._gops.read_message(first)
         except HeaderError as error:
             why = MessageError(str(error))
         except MessageError as error:
@@ -286,14 +246,14 @@ class TopicStream(TimedStream):
         for number in range(first, end):
             try:
                 config, part, form = _packet(self._recording, self._topic, number)
+                if form.caveat and config.codec not in VIDEO_CODECS:
+                    self._heed(form.caveat)
             except MessageError as error:
                 raise self._error(number, error) from None
             data.append(part)
             if (size := size + len(part)) > MAX_RUN_BYTES:
                 why = UnsupportedError(f"its keyframe is more than the limit of {MAX_RUN_BYTES} bytes back")
                 raise self._error(stop - 1, why)
-            if form.caveat and config.codec not in VIDEO_CODECS:
-                self._warn(form.caveat)
         try:
             if config.codec not in VIDEO_CODECS:
                 packets, caveat = Packets(config, data), None
@@ -303,10 +263,9 @@ class TopicStream(TimedStream):
                 raise UnsupportedError("its topic changes from whole images to video")
             if data and (not self._is_video or self._gops.is_key(first)):
                 self._check_kind(packets.config, data[0])
+            self._heed(caveat)
         except MessageError as error:
             raise self._error(first, error) from None
-        if caveat:
-            self._warn(caveat)
         return packets
 
     def _check_kind(self, config: CodecConfig, data: Buffer) -> None:
@@ -322,6 +281,15 @@ class TopicStream(TimedStream):
         (start,) = self.starts(np.array([frame_id]))
         config, data = self._packets(start, start + 1, None)
         return gives_depth(config, data[0])
+
+    def stored_order(self, frame_id: int) -> str:
+        """The order in which a frame's colours are taken to be stored: "rgb" or "bgr"."""
+        if self._is_video:
+            return "rgb"
+        try:
+            return stored_order(_packet(self._recording, self._topic, frame_id).config)
+        except MessageError as error:
+            raise self._error(frame_id, error) from None
 
     def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
         """Those releases joined no messages, heeded no encoding in a `format`, and missed short images."""
@@ -340,13 +308,12 @@ class TopicStream(TimedStream):
                 config, data, form = _packet(self._recording, self._topic, number)
                 caveat = form.caveat
             self._check_kind(config, data)
+            self._heed(caveat)
         except MessageError:
             return False
         if is_split or is_recast(config):
             self.released_identity = None  # So that its frames are stored afresh from here on.
             return False
-        if caveat:
-            self._warn(caveat)
         is_video = config.codec in VIDEO_CODECS
         self._verified[number] = is_video if self._is_video else not is_video and is_sound(config, data)
         return bool(self._verified[number])

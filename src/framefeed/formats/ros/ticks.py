@@ -1,19 +1,22 @@
 """The times of a recording's messages on a dataset's clock, and the ticks over them."""
 
-from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import MAX_PACKETS
 from framefeed.errors import BadValueError
+from framefeed.formats.ros.features import AbsentError, FieldPath
 from framefeed.formats.ros.messages import MessageError, capture_time_ns
 from framefeed.formats.ros.recording import Recording
 
 # Topics never start and stop together. One that is later or earlier than this has a gap there.
 STAGGER_NS = 10**9
+_MOST_LISTED_NAMES = 40
 
 
 class TickOptions(NamedTuple):
@@ -30,68 +33,109 @@ class TickOptions(NamedTuple):
         return BadValueError(f"{name}: {cause}.", kind="bad_times", file=name, remedy=remedy)
 
 
-def clock_times(
-    recording: Recording, periodic: Collection[str], held: Collection[str], options: TickOptions
-) -> dict[str, IntArray]:
-    """By topic. Ticks take the nearest message of the `periodic` ones, and the latest of the `held` ones."""
-    name = recording.name
-    times = {topic: recording.messages(topic).times_ns for topic in [*periodic, *held]}
-    for topic in periodic:
-        if not len(times[topic]):
-            message, remedy = f"{name}: {topic!r} has no messages.", "Leave the recording out."
-            raise BadValueError(message, kind="missing_topic", file=name, remedy=remedy)
-    if options.clock == "capture":
-        logged, times = times, _capture_times(recording, times, periodic)
-        reference = next(iter(periodic))
-        for topic in held:
-            if topic not in periodic:
-                clocks = _Clocks(logged[topic], times[topic]), _Clocks(logged[reference], times[reference])
-                times[topic] = _held_times(name, topic, *clocks, options)
-    for topic in periodic:
-        if len(times_ns := times[topic]) > 1 and times_ns.min() == times_ns.max():
-            cause = f"all {len(times_ns)} messages of {topic!r} have the same {options.clock} time"
-            raise options.error(name, f"{cause}, {times_ns[0]} ns")
-    return times
+class Series(NamedTuple):
+    """The messages of a topic that a path takes its values from, in file order."""
+
+    topic: str
+    numbers: IntArray
+    log_ns: IntArray
+    times_ns: IntArray
+    """On the dataset's clock."""
+
+    def only(self, keep: NDArray[np.bool_]) -> "Series":
+        return Series(self.topic, self.numbers[keep], self.log_ns[keep], self.times_ns[keep])
 
 
-def _capture_times(
-    recording: Recording, times: dict[str, IntArray], periodic: Collection[str]
-) -> dict[str, IntArray]:
-    stamps = {topic: np.empty_like(times_ns) for topic, times_ns in times.items()}
-    for topic, numbers in recording.scan({topic: np.arange(len(each)) for topic, each in times.items()}):
-        pick = capture_time_ns if topic in periodic else _stamp_or_zero
-        stamps[topic][numbers] = recording.extract(topic, numbers, pick, 'Try clock="log".')
+def read_series(recording: Recording, paths: list[FieldPath], options: TickOptions) -> dict[str, Series]:
+    """By each path's `series`. Messages are read only for their capture times, and to choose them by name."""
+    periodic = {path.series: path for path in paths if not path.is_latest}
+    every = periodic | {path.series: path for path in paths if path.series not in periodic}
+    found = {}
+    for name, path in every.items():
+        log_ns = (
+            recording.messages(path.topic).times_ns
+            if path.topic in recording.topics
+            else np.empty(0, np.int64)
+        )
+        found[name] = Series(path.topic, np.arange(len(log_ns)), log_ns, log_ns)
+    is_capture = options.clock == "capture"
+    unread = [
+        path
+        for name, path in every.items()
+        if (is_capture or name != path.topic) and len(found[name].numbers)
+    ]
+    stamps = {path: np.empty_like(found[path.series].log_ns) for path in unread}
+    other_names: dict[str, None] = {}
+    remedy = 'Try clock="log".' if is_capture else "Correct the path, or leave the recording out."
+    for topic, numbers in recording.scan({path.topic: found[path.series].numbers for path in unread}):
+        mine = [path for path in unread if path.topic == topic]
+        rows = recording.extract(topic, numbers, partial(_stamps, mine, is_capture, other_names), remedy)
+        for path, column in zip(mine, zip(*rows)):
+            stamps[path][numbers] = column
+    for path, stamps_ns in stamps.items():
+        whole = found[path.series]
+        found[path.series] = (whole._replace(times_ns=stamps_ns) if is_capture else whole).only(
+            stamps_ns >= 0
+        )
+    for name in periodic:
+        if not len(times_ns := found[name].times_ns):
+            message = f"{recording.name}: {name!r} has no messages."
+            remedy = (
+                f"Choose from the names {list(other_names)}." if other_names else "Leave the recording out."
+            )
+            raise BadValueError(message, kind="missing_topic", file=recording.name, remedy=remedy)
+        if len(times_ns) > 1 and times_ns.min() == times_ns.max():
+            cause = f"all {len(times_ns)} messages of {name!r} have the same {options.clock} time"
+            raise options.error(recording.name, f"{cause}, {times_ns[0]} ns")
+    for name in list(every)[len(periodic) :] if is_capture else ():
+        times_ns = _held_times(recording.name, name, found[name], next(iter(found.values())), options)
+        found[name] = found[name]._replace(times_ns=times_ns)
+    return found
+
+
+def _stamps(
+    paths: list[FieldPath], is_capture: bool, other_names: dict[str, None], message: Any
+) -> list[int]:
+    """For each path, -1 if the message lacks its name. Otherwise its capture time if that is wanted, or 0."""
+    stamps = []
+    for path in paths:
+        try:
+            parts = path.chosen(message)
+        except AbsentError as absent:
+            other_names.update(dict.fromkeys(absent.names[: max(_MOST_LISTED_NAMES - len(other_names), 0)]))
+            stamps.append(-1)
+        else:
+            stamps.append(_innermost_stamp(parts, path.is_latest) if is_capture else 0)
     return stamps
 
 
-def _stamp_or_zero(message: Any) -> int:
-    with suppress(MessageError):
-        return capture_time_ns(message)
+def _innermost_stamp(parts: list[Any], may_lack: bool) -> int:
+    """In /tf, only the elements of a message have stamps."""
+    for part in parts[:0:-1]:
+        with suppress(MessageError):
+            return capture_time_ns(part)
+    with suppress(*[MessageError] * may_lack):
+        return capture_time_ns(parts[0])
     return 0
 
 
-class _Clocks(NamedTuple):
-    log_ns: IntArray
-    capture_ns: IntArray
-
-
-def _held_times(name: str, topic: str, held: _Clocks, reference: _Clocks, options: TickOptions) -> IntArray:
+def _held_times(name: str, topic: str, held: Series, reference: Series, options: TickOptions) -> IntArray:
     """Commands often have no header, or leave its stamp at 0. Then the time of their logging stands in.
 
     Such a topic has no gaps to betray a clock of its own, on which its labels could all come early.
     """
-    lead_ns = int(np.median(reference.capture_ns - reference.log_ns))
-    is_stamped = held.capture_ns != 0
+    lead_ns = int(np.median(reference.times_ns - reference.log_ns))
+    is_stamped = held.times_ns != 0
     if not is_stamped.all() and abs(lead_ns) > STAGGER_NS:
         cause = (
             f"messages of {topic!r} carry no capture time, and their log times cannot stand in, since "
             f"the two clocks are {abs(lead_ns) / 1e9:.3f} s apart"
         )
         raise options.error(name, cause)
-    times = np.where(is_stamped, held.capture_ns, held.log_ns + max(lead_ns, 0))
+    times = np.where(is_stamped, held.times_ns, held.log_ns + max(lead_ns, 0))
     # A latched message is older than the recording, but is logged at its start, and repeated only as it is.
     stamps, firsts = (each[1:] for each in np.unique(times, return_index=True))
-    is_old = stamps < reference.capture_ns.min() - STAGGER_NS
+    is_old = stamps < reference.times_ns.min() - STAGGER_NS
     if (is_old & (held.log_ns[firsts] > reference.log_ns.min() + STAGGER_NS)).any():
         cause = f"messages of {topic!r} are logged during the recording, but stamped before it began"
         raise options.error(name, f"{cause}, so they are on another clock")

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.formats.ros.container import Container, ContainerError, FileIndex, MessageIndex
 from framefeed.formats.ros.mcap import records
-from framefeed.formats.ros.mcap.records import MESSAGE_HEAD, PREFIX, unpacked
-from framefeed.formats.ros.mcap.scan import scanned_index
+from framefeed.formats.ros.mcap.records import MESSAGE_HEAD, PREFIX, BufferedReader, unpacked
+from framefeed.formats.ros.mcap.scan import is_cut_at, scanned_index
 from framefeed.formats.ros.mcap.summary import NotIndexedError, Summary
 from framefeed.formats.ros.messages import MessageError
-from framefeed.storage.source import Buffer
+from framefeed.storage.source import Buffer, SpanSource
 
 _HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
 """A message record's opcode, length, channel, sequence number, log time and publish time."""
@@ -39,6 +39,13 @@ class McapFile(Container):
             return scanned_index(self.source, "")
         except ContainerError as error:
             return scanned_index(self.source, str(error))
+
+    def _is_outdated(self, stored: FileIndex) -> bool:
+        """The scans of an earlier release stopped at a hole, as if the file ended there."""
+        if not stored.unfinished_tail or stored.holes:
+            return False
+        written, stop = stored.unfinished_tail
+        return not is_cut_at(BufferedReader(SpanSource(self.source, 0, written), PREFIX.size), stop)
 
     def _read_channel(self, channel_id: int) -> MessageIndex:
         try:

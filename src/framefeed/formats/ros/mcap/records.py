@@ -114,7 +114,8 @@ def unpacked(stored: Buffer) -> Buffer:
     fields.take(16)
     size, checksum, compression, length = fields.number(8), fields.number(4), fields.text(), fields.number(8)
     if compression not in ("", "zstd", "lz4"):
-        raise LimitError(f"its compression, {compression[:40]!r}, is neither zstd nor lz4")
+        kind = LimitError if compression.isprintable() else ContainerError
+        raise kind(f"its compression, {compression[:40]!r}, is neither zstd nor lz4")
     if is_cut(stored):
         # Some writers fill the sizes in last, so these may be placeholders.
         data = memoryview(stored)[PREFIX.size + fields.position :][: length or None]
@@ -166,14 +167,14 @@ class BufferedReader:
     """Forward reads of a file through one buffer."""
 
     def __init__(self, source: Source, block_bytes: int) -> None:
-        self._source = source
+        self._source, self.size = source, source.size
         self._block_bytes = block_bytes
         self._begin = 0
         self._data = memoryview(b"")
 
     def read(self, offset: int, length: int) -> memoryview:
         """These bytes, or fewer at the end of the file."""
-        size = self._source.size
+        size = self.size
         end, held_end = min(offset + length, size), self._begin + len(self._data)
         if end > held_end or offset < self._begin:
             kept = self._data[offset - self._begin :] if self._begin <= offset < held_end else b""
@@ -184,7 +185,7 @@ class BufferedReader:
 
     def prefix(self, offset: int) -> tuple[int, int]:
         """The opcode and the end of the record here. The opcode is 0 where there is no record."""
-        if offset + PREFIX.size > self._source.size:
+        if offset + PREFIX.size > self.size:
             return 0, offset
         opcode, length = PREFIX.unpack(self.read(offset, PREFIX.size))
         return opcode, offset + PREFIX.size + length

@@ -1,5 +1,6 @@
 """An MCAP file's index from one pass over its bytes, for a file that has no usable one of its own."""
 
+import re
 from array import array
 from collections import defaultdict
 
@@ -28,6 +29,11 @@ from framefeed.storage.source import Buffer, Source, SpanSource
 
 _BLOCK_BYTES = 1 << 22
 _LOOSE_CHUNK_BYTES = 1 << 18
+# A chunk's length, times, size, checksum and compression. The group is the length of its records.
+_CHUNK_START = re.compile(
+    rb"\x06(?=.{4}\0{4}.{20}\0{4}.{4}(?:\0{4}|\x04\0\0\0zstd|\x03\0\0\0lz4)(.{8}))", re.DOTALL
+)
+_CHUNK_OR_MESSAGE_START = re.compile(_CHUNK_START.pattern + rb"|\x05(?=.{4}\0{4})", re.DOTALL)
 
 
 def scanned_index(source: Source, fault: str) -> FileIndex:
@@ -43,6 +49,8 @@ class _Scanner:
         """Messages outside chunks form chunks of their own."""
         self._damage: ContainerError | None = None
         """What is wrong with the last chunk, until its message indexes stand in for it."""
+        self._last_channel: int | None = None
+        """That of the message with which the last record ends, if it does."""
 
     def run(self, source: Source) -> FileIndex:
         index = self._index
@@ -52,6 +60,8 @@ class _Scanner:
             written = SpanSource(source, 0, _written_size(source))
             index.unfinished_tail = written.size, self._scan(written, is_finished=False)
         index.chunk_ranges = np.array(self._ranges, np.int64).reshape(-1, 2)
+        if index.holes:  # The definition of a channel may be lost in one.
+            self._columns = {n: each for n, each in self._columns.items() if n in index.channels and each[0]}
         index.used_channels = set(self._columns)
         if unknown := index.used_channels - index.channels.keys():
             raise ContainerError(f"it has messages on channel {min(unknown)}, which it never defines")
@@ -68,12 +78,18 @@ class _Scanner:
         loose_begin, needs_index = None, False
         while True:
             opcode, end = reader.prefix(position)
-            if not opcode or end > source.size:
-                if is_finished:
-                    raise ContainerError(f"the record at byte {position} is damaged")
-                if opcode == records.CHUNK and not self._damage:
-                    self._add_chunk(reader, position, source.size)
-                return self._ranges[-2] if self._damage else position
+            is_broken = not opcode or end > source.size
+            if is_broken and is_finished:
+                raise ContainerError(f"the record at byte {position} is damaged")
+            if not is_finished and (is_broken or (self._damage and opcode != records.MESSAGE_INDEX)):
+                stop = self._ranges[-2] if self._damage else position
+                if (resumed := self._cross_hole(reader, stop)) is None:
+                    if opcode == records.CHUNK and not self._damage:
+                        self._add_chunk(reader, position, source.size)
+                    return stop
+                position, loose_begin, needs_index = resumed, None, False
+                continue
+            self._last_channel = None
             if opcode == records.MESSAGE_INDEX:
                 if needs_index:
                     self._add_index(self._body(reader, position, end))
@@ -97,6 +113,34 @@ class _Scanner:
                 return end
             position = end
 
+    def _cross_hole(self, reader: BufferedReader, begin: int) -> int | None:
+        """Note a hole if records break off at `begin` before the file does, and give where they go on."""
+        is_chunked = bool(self._ranges) and reader.prefix(self._ranges[-2])[0] == records.CHUNK
+        resumed = self._next_record(reader, begin, is_chunked or reader.prefix(begin)[0] == records.CHUNK)
+        if resumed is not None or not is_cut_at(reader, begin):
+            self._index.holes.append((begin, reader.size if resumed is None else resumed))
+            if self._last_channel is not None and not reader.read(begin - 1, 1)[0]:
+                for column in self._columns[self._last_channel]:  # The hole may begin in this message.
+                    column.pop()
+        if resumed is not None:
+            self._damage = self._last_channel = None
+        return resumed
+
+    def _next_record(self, reader: BufferedReader, begin: int, is_chunked: bool) -> int | None:
+        """The first chunk after `begin` whose lengths agree, or a message that more records follow."""
+        for block in range(begin + 1, reader.size, _BLOCK_BYTES):
+            data = reader.read(block, _BLOCK_BYTES + 64)
+            for found in (_CHUNK_START if is_chunked else _CHUNK_OR_MESSAGE_START).finditer(data):
+                opcode, end = reader.prefix(position := block + found.start())
+                if opcode == records.CHUNK:
+                    is_sound = end == block + found.end(1) + int.from_bytes(found[1], "little")
+                else:
+                    channel_id = int.from_bytes(reader.read(position + PREFIX.size, 2), "little")
+                    is_sound = channel_id in self._index.channels and _records_follow(reader, end)
+                if is_sound and end - position >= PREFIX.size + MESSAGE_HEAD.size:
+                    return position
+        return None
+
     @staticmethod
     def _body(reader: BufferedReader, position: int, end: int) -> Buffer:
         check_size(f"the record at byte {position}", end - position)
@@ -107,7 +151,7 @@ class _Scanner:
         try:
             check_size("it", end - position)
             stored = reader.read(position, end - position)
-            inside = records.walk(unpacked(stored), may_be_cut=is_cut(stored))
+            inside = list(records.walk(unpacked(stored), may_be_cut=is_cut(stored)))
         except ContainerError as error:
             self._damage = type(error)(f"the chunk at byte {position} cannot be read: {error}")
             if isinstance(error, LimitError):
@@ -124,6 +168,7 @@ class _Scanner:
             raise ContainerError("a message is shorter than its fields")
         channel_id, _, time_ns, _ = MESSAGE_HEAD.unpack_from(body)
         self._add_entry(channel_id, time_ns, offset)
+        self._last_channel = channel_id
 
     def _add_index(self, body: Buffer) -> None:
         """A damaged chunk's messages keep their numbers, and fail when they are read."""
@@ -138,6 +183,24 @@ class _Scanner:
         times.append(time_ns)
         chunks.append(len(self._ranges) // 2 - 1)
         offsets.append(offset)
+
+
+def is_cut_at(reader: BufferedReader, position: int) -> bool:
+    """Whether what lies here is the ordinary end of an unfinished file: part of a record, or the summary."""
+    opcode, end = reader.prefix(position)
+    if opcode == records.CHUNK:  # Some writers fill in its length last.
+        return end > reader.size
+    return position + PREFIX.size > reader.size or (0 < opcode <= records.DATA_END and end < position + 2**32)
+
+
+def _records_follow(reader: BufferedReader, position: int) -> bool:
+    for _ in range(3):
+        if position == reader.size:
+            break
+        opcode, position = reader.prefix(position)
+        if not 0 < opcode <= records.DATA_END or position > reader.size:
+            return False
+    return True
 
 
 def _written_size(source: Source) -> int:
