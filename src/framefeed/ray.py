@@ -3,6 +3,7 @@
 A read task depends on nothing but its arguments, so Ray can run it again when its worker dies.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import whole_number
+from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.parts import dataset_part
 from framefeed.errors import BadTypeError, BadValueError, UnavailableError
 from framefeed.executor import map_parallel
-from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.parts import dataset_part
+from framefeed.opening import open_dataset
 from framefeed.pixels.convert import checked_size
 from framefeed.storage.formats import open_file
 from framefeed.storage.source import Access, Location, Source
@@ -67,8 +69,17 @@ def read_videos(
     """A `ray.data.Dataset` with a row for each frame of each video.
 
     The columns are `source_index`, `source`, `frame_index`, `timestamp_ns` and `frame`, which is uint8
-    (3, H, W). A block holds whole GOPs: at most `block_rows` frames, or one longer GOP. `read_options`,
-    such as `override_num_blocks`, go to `ray.data.read_datasource`.
+    (3, H, W).
+
+    Args:
+        sources: The videos' paths, URLs or `ByteSpan`s.
+        image_size: (height, width) to resize the frames to.
+        block_rows: The most frames in a block, unless one GOP is longer. A block holds whole GOPs.
+        storage_options: Settings and credentials for remote storage.
+        **read_options: The arguments of `ray.data.read_datasource`, such as `override_num_blocks`.
+
+    Raises:
+        StorageError: A video cannot be opened. All are opened before any task runs.
     """
     if isinstance(sources, str) or not isinstance(sources, Iterable):
         raise BadTypeError("read_videos takes a list of paths or URLs.")
@@ -105,13 +116,28 @@ def _video_part(
         }
 
 
-def read_dataset(dataset: LeRobotDataset, *, block_rows: int = 64, **read_options: Any) -> Any:
-    """A `ray.data.Dataset` with a row for each item of `dataset`, under the item's keys.
+def read_dataset(dataset: Any, *, block_rows: int = 64, **options: Any) -> Any:
+    """A `ray.data.Dataset` with a row for each item of a dataset, under the item's keys.
 
-    Blocks are cut as in `read_videos`, at the keyframes of the first video camera.
+    Args:
+        dataset: Any `Dataset`, also a selection or a mixture, or anything that `open_dataset` takes. Its
+            draws are those of its `set_epoch`.
+        block_rows: The most rows in a block, unless one GOP is longer. A block holds whole GOPs of the first
+            video camera, and keeps to one episode.
+        **options: The arguments of `ray.data.read_datasource`, such as `override_num_blocks`. Unless
+            `dataset` is a `Dataset`, all others go to `open_dataset`, such as `fps` and `image_size`.
+
+    Raises:
+        BadTypeError: `dataset` is open already, and an option is not one of Ray's.
     """
-    if not isinstance(dataset, LeRobotDataset):
-        raise BadTypeError(f"read_dataset takes a framefeed.LeRobotDataset, not {type(dataset).__name__}.")
+    names = inspect.signature(ray.data.read_datasource).parameters
+    read_options = {key: options.pop(key) for key in list(options) if key in names}
+    if not isinstance(dataset, Dataset):
+        dataset = open_dataset(dataset, **{"array_type": "numpy", **options})
+    elif options:
+        raise BadTypeError(
+            f"Ray takes no {next(iter(options))!r}. Give it to the dataset when you open that."
+        )
     block_rows = whole_number("block_rows", block_rows, 1)
 
     def split(parallelism: int) -> list[_Read]:

@@ -11,7 +11,9 @@ import pytest
 import framefeed as ff
 from support.datasets import code, make_dataset
 from support.media import painted_numbers, write_video
+from support.mixtures import other  # noqa: F401
 from support.object_server import ObjectServer
+from support.recordings import painted_packets, video_messages, write_recording
 
 # Ray reads these when it is imported. The first keeps it on loopback.
 os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -90,13 +92,57 @@ def test_videos_from_disk_and_from_a_server(cluster, tmp_path):
     assert {row["source"] for row in rows} == {f"{server.url}/a.mp4", str(tmp_path / "b.mp4")}
 
 
-@pytest.mark.parametrize("parts", [1, 3, 40])
-def test_blocks_begin_at_keyframes_and_no_packet_is_decoded_twice(tmp_path, monkeypatch, parts):
+@pytest.fixture(params=[1, 3, 40])
+def in_parts(request, monkeypatch):
+    """The read tasks run in this process, and a read gives the list of their blocks."""
     for name in ("put", "get", "cloudpickle.dumps", "cloudpickle.loads"):
         monkeypatch.setattr(f"ray.{name}", lambda value: value)
     monkeypatch.setattr(
-        ray.data, "read_datasource", lambda source: [b for r in source._split(parts) for b in r()]
+        ray.data, "read_datasource", lambda source: [b for r in source._split(request.param) for b in r()]
     )
+
+
+def assert_same_rows(blocks, dataset):
+    items = dataset[:]
+    for key in items[0]:
+        values = [value for block in blocks for value in block[key]]
+        assert len(values) == len(items) and all(map(np.array_equal, values, (item[key] for item in items)))
+
+
+def test_selections_and_mixtures_give_their_items_in_order(painted, other, in_parts):  # noqa: F811
+    first, second = (ff.LeRobotDataset(each, array_type="numpy") for each in (painted, other))
+    mixture = ff.Mixture([first.select([7, 3, 3, 4, 40, 41]), second], [1, 2], augment=ff.Augment(hue=0.2))
+    mixture.set_epoch(3)
+
+    class Twice(ff.LeRobotDataset):
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            return {"number": index, "cam": super().__getitem__(index % 50)["cam"]}
+
+    for dataset in (first.select(slice(None, None, -3)), mixture):
+        assert_same_rows(ffray.read_dataset(dataset, block_rows=5), dataset)
+    blocks = ffray.read_dataset(Twice(painted, array_type="numpy"), block_rows=8)
+    assert np.concatenate([block["number"] for block in blocks]).tolist() == list(range(100))
+
+
+def test_any_format_is_opened_and_cut_at_its_keyframes(tmp_path, in_parts):
+    write_video(tmp_path / "a.mp4", 300, gop=280, size=(32, 96))
+    write_video(tmp_path / "b.mp4", 25, gop=10)
+    blocks = ffray.read_dataset(tmp_path, clip_len=1, return_uint8=True, block_rows=12)
+    found = [(block["video_index"][0], block["frame_indices"][0, 0], len(block["video"])) for block in blocks]
+    assert found == [(0, 0, 280), (0, 280, 20), (1, 0, 10), (1, 10, 10), (1, 20, 5)]
+    run = write_recording(tmp_path / "run.mcap", video_messages(painted_packets(40)))
+    dataset = ff.RecordingDataset(run, 30, array_type="numpy")
+    before = dataset.counters.packets_decoded
+    blocks = ffray.read_dataset(dataset, block_rows=4)
+    assert dataset.counters.packets_decoded - before == 40
+    assert_same_rows(blocks, dataset)
+    assert_same_rows(ffray.read_dataset(run, fps=30), dataset)
+
+
+def test_blocks_begin_at_keyframes_and_no_packet_is_decoded_twice(tmp_path, in_parts):
     root = make_dataset(tmp_path, lengths=(48, 33, 47), gop=12)
     dataset = ff.LeRobotDataset(root, array_type="numpy")
     blocks = ffray.read_dataset(dataset, block_rows=3)
@@ -107,12 +153,13 @@ def test_blocks_begin_at_keyframes_and_no_packet_is_decoded_twice(tmp_path, monk
     assert all(block["frame_index"][0] % 12 == 0 and len(block["frame"]) <= 30 for block in blocks)
 
 
-def test_bad_arguments(tmp_path):
+def test_bad_arguments(tmp_path, painted):
     for call in (
         lambda: ffray.read_videos("a.mp4"),
         lambda: ffray.read_videos([]),
         lambda: ffray.read_videos([tmp_path / "missing.mp4"]),
-        lambda: ffray.read_dataset("a/b"),
+        lambda: ffray.read_dataset(tmp_path / "missing"),
+        lambda: ffray.read_dataset(ff.LeRobotDataset(painted), image_size=(8, 8)),
     ):
         with pytest.raises(ff.FramefeedError):
             call()

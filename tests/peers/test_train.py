@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from lerobot.policies.act.configuration_act import ACTConfig
 from lerobot.scripts import lerobot_train
 
 import framefeed as ff
@@ -22,6 +23,14 @@ def test_same_losses_and_capped_evaluation(run, cameras, monkeypatch):
     assert len({step["loss"] for step in expected}) == 5
     monkeypatch.delattr(lerobot_train.LeRobotDataset, "__init__")  # Its reader must play no part.
     assert run("framefeed", cameras, *arguments) == expected
+
+
+def test_same_losses_with_dropped_frames_and_episodes_out_of_order(run, cameras, monkeypatch):
+    monkeypatch.setattr(ACTConfig, "drop_n_first_frames", 1, raising=False)
+    monkeypatch.setattr(ACTConfig, "drop_n_last_frames", 2, raising=False)
+    arguments = ["--dataset.episodes=[3,2,0,1]", "--dataset.eval_split=0.3", "--eval_steps=2", "--steps=2"]
+    expected = run("lerobot", cameras, *arguments, "--max_eval_samples=4")
+    assert len(expected) == 3 and run("framefeed", cameras, *arguments, "--max_eval_samples=4") == expected
 
 
 def test_same_losses_with_a_worker_and_a_cache(run, cameras, tmp_path):
@@ -196,5 +205,9 @@ def test_gaps_in_episode_numbers(run, tmp_path, capsys):
     steps = run("framefeed", root, "--batch_size=37", "--steps=1")
     assert sorted(steps[0]["index"]) == [*range(20), *range(33, 50)]
     assert torch.tensor(steps[0]["loss"]).isfinite()
+    (step,) = run("framefeed", root, "--dataset.episodes=[2]", "--batch_size=17", "--steps=1")
+    assert sorted(step["index"]) == list(range(33, 50))
     assert (run("framefeed", root, "--dataset.episodes=[1]"), run.status) == ([], 2)
+    assert "has no episode 1" in capsys.readouterr().err
+    assert (run("framefeed", root, "--sample_weighting.type=rabc"), run.status) == ([], 2)
     assert "gaps in its episode numbers" in capsys.readouterr().err

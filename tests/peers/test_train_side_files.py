@@ -133,11 +133,15 @@ def test_a_tokenizer_is_not_fitted_on_files_that_it_cannot_read(run, served, tmp
         assert run.status == 2 and "auto_fit_fast_tokenizer" in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_what_an_older_dataset_leaves_unsaid(run, tmp_path, capsys):
+def test_what_an_older_dataset_leaves_unsaid(run, tmp_path):
     root = make_dataset(tmp_path / "set", "v2.0", videos=[TOP])
     edit_json(root / "meta/info.json", lambda info: info["features"][TOP].update(names=None))
     entries = [{"episode_index": number, "length": length} for number, length in enumerate((20, 13, 17))]
     (root / "meta/episodes.jsonl").write_text("\n".join(map(json.dumps, entries)))
     assert run("framefeed", root, "--steps=1")[0]["shapes"] == {TOP: (3, 64, 96)}
-    assert (run("framefeed", root, "--dataset.eval_split=0.5"), run.status) == ([], 2)
-    assert "episodes' tasks" in capsys.readouterr().err.splitlines()[-1]
+    # The rows say which task each episode has. Episode 2 is the last of its task, and episode 1 the only one.
+    flags = ["--dataset.eval_split=0.5", "--eval_steps=1", "--steps=1", "--batch_size=30"]
+    assert [sorted(step["index"]) for step in run("framefeed", root, *flags)] == [
+        [*range(20)],
+        [*range(20, 50)],
+    ]

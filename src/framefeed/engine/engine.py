@@ -103,6 +103,10 @@ class Engine:
         engine._gpu = self._gpu and type(self._gpu)(self._gpu.device, self.hardware_decode)
         return engine
 
+    def default_to_one_core(self) -> None:
+        """Decode on one core from now on, unless the user chose a parallelism."""
+        self._parallelism = self._parallelism or 1
+
     @property
     def device(self) -> "Device | None":
         """None on the CPU."""

@@ -316,3 +316,9 @@ class Loader:
             timeout_s=self._timeout_s,
             workers=self._workers,
         )
+
+
+def seed_workers_from(loader: Loader, generator: Any) -> None:
+    """Have a torch generator decide the random numbers of the loader's workers, as in torch's own loader."""
+    if loader._workers:
+        loader._workers.seeds_from = generator

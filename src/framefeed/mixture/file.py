@@ -6,8 +6,8 @@ import os
 import posixpath
 import re
 import tomllib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -83,6 +83,27 @@ class MixtureFile:
     options: Mapping[str, Any]
     """The mixture's own. Those for all sources are in each source's."""
     sources: list[SourceEntry]
+
+    def with_options(self, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> "MixtureFile":
+        """The same file, with `change` applied to the mixture's options and to each source's."""
+        sources = [replace(each, options=change(each.options)) for each in self.sources]
+        return replace(self, options=change(self.options), sources=sources)
+
+    def adjusted(self, without: Collection[str], frames_by: str, tolerance_s: float) -> "MixtureFile":
+        """With these options left out everywhere, and a command's two flags put in, unless they are defaults.
+
+        The flags go only to formats that take both, since `tolerance_s` means something else in the others.
+        """
+        file = self.with_options(lambda options: {k: v for k, v in options.items() if k not in without})
+        usual, flags = FORMATS["lerobot"].parameters, {"frames_by": frames_by, "tolerance_s": tolerance_s}
+        changed = {key: value for key, value in flags.items() if value != usual[key].default}
+        sources = [
+            replace(each, options={**each.options, **changed})
+            if "frames_by" in FORMATS[each.kind].parameters
+            else each
+            for each in file.sources
+        ]
+        return replace(file, sources=sources)
 
     def arguments(self, **options: Any) -> dict[str, Any]:
         """Open the sources, and give `Mixture`'s arguments. `options` that are not None beat the file."""

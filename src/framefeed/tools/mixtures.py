@@ -12,12 +12,12 @@ from framefeed.arguments import checked_indices
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Options, chosen_cameras
 from framefeed.errors import BadValueError, FramefeedError, counted, errors_within, or_fault
-from framefeed.formats.registry import FORMATS, format_of
+from framefeed.formats.registry import format_of
 from framefeed.inspection.datasets import DatasetInspector, windows
 from framefeed.inspection.inspector import CameraStreams, Inspector, ReadOptions
 from framefeed.inspection.report import Checker
 from framefeed.inspection.tracks import EpisodeTracks
-from framefeed.mixture.file import MixtureFile, SourceEntry, read_mixture_file
+from framefeed.mixture.file import read_mixture_file
 from framefeed.mixture.mixture import Mixture
 from framefeed.mixture.samples import MixedSource
 
@@ -35,23 +35,6 @@ def inspector_of(dataset: Dataset, options: ReadOptions) -> Inspector:
         return OpenMixtureInspector(dataset, options)
     own = (found := format_of(dataset)) and found.dataset_inspector
     return (resolve_name(own) if own else DatasetInspector)(dataset, options)
-
-
-def adjusted(file: MixtureFile, without: Collection[str], options: ReadOptions) -> MixtureFile:
-    """The file with some options left out everywhere, and with the user's `frames_by` and `tolerance_s`.
-
-    Those go only to formats that take both, since `tolerance_s` means something else in the others.
-    """
-
-    def kept(options: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in options.items() if key not in without}
-
-    def adjusted_source(entry: SourceEntry) -> SourceEntry:
-        takes_both = "frames_by" in FORMATS[entry.kind].parameters
-        changed = options.given("frames_by", "tolerance_s") if takes_both else {}
-        return replace(entry, options=kept(entry.options) | changed)
-
-    return replace(file, options=kept(file.options), sources=list(map(adjusted_source, file.sources)))
 
 
 @dataclass(frozen=True)
@@ -176,7 +159,7 @@ class MixtureFileInspector(MixtureInspector):
 
     def __init__(self, path: str, options: ReadOptions) -> None:
         file = read_mixture_file(path, options.storage_options)
-        self._file = file = adjusted(file, _NOT_FOR_COMMANDS, options)
+        self._file = file = file.adjusted(_NOT_FOR_COMMANDS, options.frames_by, options.tolerance_s)
         self._chosen = file.options.get("cameras") if options.cameras is None else options.cameras
         names = Options(
             cameras=[self._chosen] if isinstance(self._chosen, str) else self._chosen

@@ -14,7 +14,7 @@ from framefeed.video.indexes import cached_stream
 from framefeed.video.video import Video
 
 
-def whole_gops(starts: IntArray, stop: int, block_rows: int) -> Iterator[IntArray]:
+def _whole_gops(starts: IntArray, stop: int, block_rows: int) -> Iterator[IntArray]:
     """The rows from the first of `starts` to `stop`, in blocks that are cut at those starts alone."""
     edges, at = np.append(starts, stop), 0
     while at < len(starts):
@@ -28,5 +28,5 @@ def video_part(file: Source, part: int, parts: int, size: Size | None, block_row
     video = Video._of_stream(cached_stream(file), Engine(1, Counters()))
     edges = np.append(video.keyframes, len(video))
     first, stop = edges.searchsorted([len(video) * part // parts, len(video) * (part + 1) // parts])
-    for frame_ids in whole_gops(edges[first:stop], int(edges[stop]), block_rows):
+    for frame_ids in _whole_gops(edges[first:stop], int(edges[stop]), block_rows):
         yield video.frames_at_indices(frame_ids, size)

@@ -40,7 +40,7 @@ def augment_of(config: Any) -> Augment:
                 step = Step(Op.WARP)
             else:
                 step = _colour(transform.type, given)
-            steps.append(step._replace(weight=float(transform.weight)))
+            steps.append(Step(step.op, step.amount, float(transform.weight)))
             if len(warps) > 1 or len(steps) > MAX_STEPS or not math.isfinite(transform.weight):
                 raise BadValueError(f"it takes {MAX_STEPS} transforms of finite weight, and one that turns.")
         except FramefeedError as error:

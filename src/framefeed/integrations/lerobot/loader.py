@@ -7,23 +7,8 @@ sampler holds the order, the resumed position and the sharding, so only the read
 from collections.abc import Iterator
 from typing import Any
 
-from framefeed.dataset.dataset import Dataset
-from framefeed.errors import UnavailableError
-from framefeed.loader.loader import Loader
-
-
-class Served:
-    """A dataset of ours, behind the attributes that the trainer asks for."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        """torch wants it. A mixture's epoch is only known to our loader, so nothing else may read."""
-        raise UnavailableError("This lerobot reads the dataset past its DataLoader, which is not supported.")
+from framefeed.integrations.lerobot.datasets import Served
+from framefeed.loader.loader import Loader, seed_workers_from
 
 
 class _Rows:
@@ -66,8 +51,7 @@ def take_over(prepared: Any, seed: int) -> Loader | None:
     while isinstance(dataset, torch.utils.data.Subset):
         subsets.append(dataset)
         dataset = dataset.dataset
-    dataset = dataset.dataset if isinstance(dataset, Served) else dataset
-    if not isinstance(dataset, Dataset):
+    if not isinstance(dataset, Served):
         return None
     options: dict[str, Any] = {
         "prefetch_factor": original.num_workers * (original.prefetch_factor or 0) or None
@@ -76,14 +60,13 @@ def take_over(prepared: Any, seed: int) -> Loader | None:
         # Python transforms need processes of their own.
         names = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context")
         options = {name: getattr(original, name) for name in names}
-    loader = dataset.to_dataloader(
+    loader = dataset.dataset.to_dataloader(
         batch_sampler=_Rows(original.batch_sampler, subsets),
         collate_fn=None if original.collate_fn is torch.utils.data.default_collate else original.collate_fn,
         pin_memory=original.pin_memory,
         seed=seed,
         **options,
     )
-    if loader._workers:
-        loader._workers.seeds_from = original.generator or torch.default_generator
+    seed_workers_from(loader, original.generator or torch.default_generator)
     prepared.base_dataloader = _Replacement(prepared, loader)
     return loader

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from framefeed.errors import BadValueError, MissingFileError
-from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata, storage_of
+from framefeed.formats.lerobot.metadata import storage_of
 from framefeed.formats.lerobot_base.storage import MetaFolderStorage
 from framefeed.integrations.lerobot.patching import lerobot_module, replaced
 from framefeed.storage.source import SourceFile
@@ -27,7 +27,7 @@ _SARM = "--reward_model.type=sarm"
 _FITTING = "--policy.auto_fit_fast_tokenizer=true"
 
 
-def goes_by_position(config: Any) -> str | None:
+def _goes_by_position(config: Any) -> str | None:
     """The flag, if any, that has lerobot look each sample up in one LeRobot dataset's list of episodes."""
     if config.sample_weighting is not None and config.sample_weighting.type == "rabc":
         return _RABC
@@ -36,7 +36,7 @@ def goes_by_position(config: Any) -> str | None:
 
 def refuse_without_folder(config: Any, name: str, noun: str) -> None:
     """For a source that is not a LeRobot dataset."""
-    if flag := goes_by_position(config) or (_FITTING if _fits_tokenizer(config) else None):
+    if flag := _goes_by_position(config) or (_FITTING if _fits_tokenizer(config) else None):
         raise BadValueError(
             f"{flag} reads the files of one LeRobot dataset, and {name} is {noun}.",
             remedy="Leave it out, or train on one such dataset with --dataset.root.",
@@ -44,8 +44,13 @@ def refuse_without_folder(config: Any, name: str, noun: str) -> None:
 
 
 @contextmanager
-def local_root(config: Any, meta: LeRobotDatasetMetadata) -> Iterator[Path | str]:
+def local_root(config: Any, meta: Any) -> Iterator[Path | str]:
     """The folder in which lerobot finds the files that this run needs: the dataset's own, or a stand-in."""
+    if (flag := _goes_by_position(config)) and meta.episodes["episode_index"][-1] != len(meta.episodes) - 1:
+        raise BadValueError(
+            f"{meta.root} has gaps in its episode numbers, and {flag} looks episodes up by position.",
+            remedy="Renumber them, or leave the flag out.",
+        )
     storage = storage_of(meta)
     assert isinstance(storage, MetaFolderStorage)
     folder = storage.folder

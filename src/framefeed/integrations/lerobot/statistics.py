@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from framefeed.dataset.dataset import Dataset
 from framefeed.errors import printable
 from framefeed.integrations.lerobot.patching import lerobot_module
 from framefeed.mixture.mixture import Mixture
+from framefeed.mixture.samples import MixedSource
 
 _NEEDED = {
     "MEAN_STD": ("mean", "std"),
@@ -18,7 +20,19 @@ _NEEDED = {
 }
 
 
-def complete_stats(config: Any, dataset: Any) -> None:
+def prepare_stats(config: Any, dataset: Dataset) -> None:
+    """Change the training set's `meta.stats` into those that the policy is to normalise with."""
+    import torch
+
+    _complete_stats(config, dataset)
+    count_padding_in(dataset)
+    if config.dataset.use_imagenet_stats:  # As in lerobot's factory.
+        for key in set(dataset.meta.camera_keys).difference(dataset.meta.depth_keys):
+            for name, values in lerobot_module("utils.constants").IMAGENET_STATS.items():
+                dataset.meta.stats.setdefault(key, {})[name] = torch.tensor(values, dtype=torch.float32)
+
+
+def _complete_stats(config: Any, dataset: Dataset) -> None:
     """Compute those that the policy would fail without. Older datasets have no quantiles."""
     meta, modes = dataset.meta, getattr(config.trainable_config, "normalization_mapping", None) or {}
     columns = {key: each for key, each in meta.features.items() if key not in meta.camera_keys}
@@ -39,12 +53,14 @@ def complete_stats(config: Any, dataset: Any) -> None:
             meta.stats[key][name] = computed[key][name]
 
 
-def count_padding_in(mixture: Mixture) -> None:
+def count_padding_in(mixture: Dataset) -> None:
     """A mixture's own leave out the zeros that pad its vectors, but lerobot normalises those too.
 
     Where the widest robot holds a joint still at 3, each such zero would become -300 million.
     """
-    source = mixture._source
+    source = mixture.batch_driver().samples.source
+    if not (isinstance(mixture, Mixture) and isinstance(source, MixedSource)):
+        return
     for key, column in source.columns.items():
         if not (stats := mixture.meta.stats.get(key)):
             continue
@@ -67,12 +83,3 @@ def _with_zeros(name: str, stats: dict[str, Any], share: Any) -> Any:
     if name == "std":
         return np.sqrt((1 - share).clip(0) * (values**2 + share * stats.get("mean", 0) ** 2))
     return values * (1 - share)
-
-
-def set_imagenet_stats(meta: Any) -> None:
-    """As lerobot's factory does."""
-    import torch
-
-    for key in set(meta.camera_keys).difference(meta.depth_keys):
-        for name, values in lerobot_module("utils.constants").IMAGENET_STATS.items():
-            meta.stats.setdefault(key, {})[name] = torch.tensor(values, dtype=torch.float32)

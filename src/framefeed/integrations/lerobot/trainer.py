@@ -1,6 +1,6 @@
 """lerobot's own trainer, on our reader.
 
-Its datasets come from `folders.py` or `mixtures.py`, and its accelerator is made to hand each prepared
+Its datasets come from `datasets.py`, and its accelerator is made to hand each prepared
 DataLoader to `loader.py`.
 """
 
@@ -9,20 +9,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from framefeed.errors import BadValueError, FramefeedError, printable
-from framefeed.formats.registry import recognise
 from framefeed.integrations.lerobot.augment import augment_of
-from framefeed.integrations.lerobot.folders import folder_datasets
+from framefeed.integrations.lerobot.datasets import make_datasets, whole_dataset_sampler
 from framefeed.integrations.lerobot.loader import take_over
-from framefeed.integrations.lerobot.mixtures import mixture_datasets
 from framefeed.integrations.lerobot.patching import lerobot_module, replaced
 from framefeed.loader.ranks import rank_and_world_size
-from framefeed.mixture.file import MixtureFile, SourceEntry, is_mixture_file, read_mixture_file
 from framefeed.pixels.presets import Preset
-from framefeed.storage.urls import shown
 
 
 def train(
@@ -38,17 +33,14 @@ def train(
     script = lerobot_module("scripts.lerobot_train")
     make_accelerator = script.make_accelerator
 
-    def make_datasets(config: Any) -> tuple[Any, Any]:
+    def make_our_datasets(config: Any) -> tuple[Any, Any]:
         if config.dataset.streaming:
             raise BadValueError(
                 "--dataset.streaming=true would bypass framefeed, which reads remote data where it lies "
                 "with a full shuffle. Leave the flag out."
             )
         chosen = _chosen_preset(config.dataset.image_transforms, preset, takes_settings)
-        if file := _as_mixture(config.dataset):
-            training, evaluation = mixture_datasets(config, file, reader_options, chosen, run)
-        else:
-            training, evaluation = folder_datasets(config, reader_options, chosen, run)
+        training, evaluation = make_datasets(config, reader_options, chosen, run)
         _warn_of_other_sizes(config, training.meta)
         return training, evaluation
 
@@ -66,37 +58,13 @@ def train(
         accelerator.prepare_data_loader = prepare_ours
         return accelerator
 
-    ours = {"make_train_eval_datasets": make_datasets, "make_accelerator": make_our_accelerator}
+    ours = {"make_train_eval_datasets": make_our_datasets, "make_accelerator": make_our_accelerator}
     with (
         ExitStack() as run,
-        replaced(script, submit_to_hf=_refuse_remote_job, **ours),
+        replaced(script, submit_to_hf=_refuse_remote_job, EpisodeAwareSampler=whole_dataset_sampler, **ours),
         replaced(sys, argv=["framefeed train", *arguments]),
     ):
         script.main()
-
-
-def _as_mixture(source: Any) -> MixtureFile | None:
-    """None if the trainer's --dataset flags are for a LeRobot dataset."""
-    if not (root := source.root) or (source.subfolder and not is_mixture_file(root)):
-        return None
-    if is_mixture_file(root):
-        return read_mixture_file(root)
-    kind = "lerobot"
-    with suppress(FramefeedError):  # A root that holds nothing yet stands for the Hub's dataset.
-        place = {"storage_options": source.storage_options, "revision": source.revision}
-        kind = recognise(root if ":/" in root else Path(root), place).format.name
-    if kind == "paimon":
-        return MixtureFile(
-            shown(root), {}, [SourceEntry(kind, root, {"tag_name": source.revision}, {}, None)]
-        )
-    if kind == "recordings" or shown(root).lower().endswith(".mcap"):
-        raise BadValueError(
-            f"{shown(root)} is a recording, which does not say which of its topics are the actions.",
-            remedy="Describe it as a [[source]] in a TOML file, and pass that as --mixture.",
-        )
-    if kind == "clips":
-        raise BadValueError(f"{shown(root)} is a folder of videos, and has no actions to learn from.")
-    return None
 
 
 def _chosen_preset(transforms: Any, preset: Preset | None, takes_settings: bool) -> Preset | None:
