@@ -31,6 +31,10 @@ def imported_names(path):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, path
             names = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Constant):  # A module that is named in a string is imported late.
+            names = (
+                re.findall(r"\Aframefeed(?:\.\w+)+", str(node.value)) if " " not in str(node.value) else []
+            )
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         yield from (name for name in names if name.startswith("framefeed."))
@@ -63,6 +67,7 @@ def test_the_commands_and_ray_use_no_private_member_of_another_package():
         *SOURCE.glob("cli/*.py"),
         *SOURCE.glob("tools/*.py"),
         *SOURCE.glob("inspection/*.py"),
+        *SOURCE.glob("integrations/*/*.py"),
         SOURCE / "ray.py",
     ]
     assert {path.name: names for path in paths if (names := foreign_private_members(path))} == {}
@@ -85,6 +90,7 @@ def test_no_modules_import_each_other_in_a_circle():
         for module, path in modules.items()
     }
     assert "framefeed.engine.plan" in imports["framefeed.engine.engine"]
+    assert "framefeed.formats.clips.format" in imports["framefeed.formats.registry"]
     graphlib.TopologicalSorter(imports).prepare()
 
 
