@@ -33,7 +33,7 @@ def image_files(folder, frames):
     return sorted(folder.iterdir())
 
 
-def of_episodes(cameras, **options):
+def of_episodes(cameras, /, **options):
     episodes = [{"cam": each, "action": np.ones((LENGTH, 2))} for each in cameras]
     return ff.Dataset.from_episodes(episodes, array_type="numpy", **options)
 
@@ -70,6 +70,8 @@ def test_mixed_sizes_stop_nothing_once_they_are_resized(tmp_path):
     cameras = [pictures(0), write_video(tmp_path / "small.mp4", LENGTH, size=(32, 48))]
     assert stopping(ff.check(of_episodes(cameras))) == [(1, "cam", "mixed_sizes")]
     assert ff.check(of_episodes(cameras, image_size=(16, 16))).safe_episodes == [0, 1]
+    cropped = of_episodes(cameras, image_size=(16, 16), cameras=[ff.Camera("cam", crop=(0, 0, 40, 40))])
+    assert ff.check(cropped).safe_episodes == [0]
 
 
 def test_an_open_dataset_gets_its_formats_own_checks(broken):

@@ -1,5 +1,7 @@
 import pytest
 
+from support.media import write_video
+
 
 def bench(run, source, *flags):
     done = run("bench", source, "--seconds=0.02", "--batch-size=4", "--no-compare", "--json", *flags)
@@ -39,3 +41,10 @@ def test_augmentation_is_measured_and_blamed_when_it_is_slowest(run, painted):
     assert not bench(run, painted)["transforms_are_slowest"]
     report = bench(run, painted, "--augment", "--image-size=1500x1500", "--camera=cam")
     assert (report["augment"], report["transforms_are_slowest"]) == ("lerobot", True)
+
+
+def test_smaller_pictures_are_tried_only_where_they_are_large(run, clip, tmp_path):
+    large = write_video(tmp_path / "videos/large.mp4", 4, size=(240, 320))
+    for source, is_tried in ((large, True), (large.parent, True), (clip, False)):
+        trials = run("bench", source, "--seconds=0.01", "--batch-size=2", "--json").json["trials"]
+        assert ("image_size=(224, 224)" in [each["setting"] for each in trials]) is is_tried

@@ -14,13 +14,13 @@ from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.inspection.report import Checker
 from framefeed.inspection.streams import (
+    container_faults,
     cut_frames,
     cut_off,
     decoded_sizes_of,
-    early_end,
     odd_sizes,
+    upright,
     verified,
-    wrong_tables,
 )
 from framefeed.pixels.convert import Size
 from framefeed.samples.camera import CameraSpec
@@ -116,8 +116,7 @@ def check_camera(
 
     def check_episode(slot: int, episode: int) -> None:
         for stream, _, _ in list(source.frames(key, *_rows(source, slot))):
-            stream = verified(stream, checker.decode)
-            for error in filter(None, (early_end(stream), wrong_tables(stream))):
+            for error in container_faults(verified(stream, checker.decode)):
                 checker.add(error, key, [episode], stops_training=False)
         wanted: list[tuple[Stream, IntArray]] = []
         # The frames are asked for again, since a video's tables may have been corrected.
@@ -130,9 +129,8 @@ def check_camera(
             if checker.decode or not wanted or len(stream) > 1:  # Of single images, the first stands for all.
                 wanted.append((stream, frame_ids if checker.decode else frame_ids[:1]))
         for (stream, _), sizes in zip(wanted, decoded_sizes_of(engine, wanted)):
-            is_turned = stream.orientation.transpose and camera.pixels.rotate
             for size in sizes:
-                files_by_size[size[::-1] if is_turned else size].append((episode, stream.name))
+                files_by_size[upright(size, stream, camera.pixels.rotate)].append((episode, stream.name))
 
     with checker.progress(key, len(slots)) as advance:
         for slot, episode in zip(slots, source.episode_numbers[slots].tolist()):

@@ -37,7 +37,7 @@ class DatasetInspector(Inspector):
         super().__init__(driver.name, options)
         self.format, self.meta = driver.description.format, driver.description.meta
         self.cameras = chosen_cameras(options.cameras, list(driver.samples.cameras), self.name)
-        self.resized = {key for key, camera in driver.samples.cameras.items() if camera.has_one_size}
+        self.resized = {key for key, camera in driver.samples.cameras.items() if camera.takes_any_size}
 
     def driver(self, episode: int | None = None) -> BatchDriver:
         """The driver of a dataset that has at least this episode, or else all."""

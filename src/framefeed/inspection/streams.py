@@ -71,14 +71,14 @@ def check_stream(
     `find_lost_frames` is a format's own check. It gives the frames that are not worth decoding.
     """
     stream = verified(stream, checker.decode)
-    if wrong := wrong_tables(stream):
+    if wrong := _wrong_tables(stream):
         checker.add(wrong, camera, stops_training=False)
     if (backwards := np.diff(stream.times_ns) < 0).any():
         times = counted(int(backwards.sum()), "time")
         cause = f"Time runs backwards {times}, first at frame {backwards.argmax() + 1}."
         error = BadValueError(cause, kind="time_order", remedy="Read it by frame number, not by time.")
         checker.add(error, camera, stops_training=False)
-    if broken := early_end(stream):
+    if broken := _early_end(stream):
         checker.add(broken, camera)
     frame_ids = np.arange(len(stream))
     if len(cut := cut_frames(stream, frame_ids)):
@@ -140,7 +140,7 @@ def verified(stream: AnyStream, decode: bool) -> AnyStream:
     return stream
 
 
-def wrong_tables(stream: Stream) -> BadValueError | None:
+def _wrong_tables(stream: Stream) -> BadValueError | None:
     """The fault of a video whose container disagrees with its bitstream."""
     if not (isinstance(stream, FileStream) and stream.index.correction):
         return None
@@ -153,11 +153,21 @@ def wrong_tables(stream: Stream) -> BadValueError | None:
     )
 
 
-def early_end(stream: Stream) -> BadValueError | None:
+def _early_end(stream: Stream) -> BadValueError | None:
     """The fault of a video whose frames could not be listed to its end."""
     if isinstance(stream, FileStream) and stream.index.broken_at is not None:
         return cut_off_error(stream.name, stream.index)
     return None
+
+
+def container_faults(stream: Stream) -> list[BadValueError]:
+    """Those of a dataset's video that stop no run. Rows that lose their frames get faults of their own."""
+    return list(filter(None, (_early_end(stream), _wrong_tables(stream))))
+
+
+def upright(size: Size, stream: Stream, rotate: bool = True) -> Size:
+    """A stored size after the stream's rotation, if that is applied."""
+    return size[::-1] if rotate and stream.orientation.transpose else size
 
 
 def cut_off(stream: Stream, how: str = "is cut off before these frames") -> BadValueError:

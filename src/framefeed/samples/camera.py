@@ -59,9 +59,9 @@ class CameraSpec:
         return self.pixels.content == "depth"
 
     @property
-    def has_one_size(self) -> bool:
-        """Whether its pictures are resized or cropped to one size, whatever sizes are stored."""
-        return bool(self.pixels.size or (self.pixels.adjustment and self.pixels.adjustment.crop))
+    def takes_any_size(self) -> bool:
+        """Whether pictures of every size are resized to one. A crop may reach outside a small picture."""
+        return bool(self.pixels.size) and not (self.pixels.adjustment and self.pixels.adjustment.crop)
 
     @property
     def frame_shape(self) -> tuple[int, ...]:

@@ -109,7 +109,7 @@ def _name(folder: str, index: int, suffix: str) -> str:
 
 
 def _folder_names(cameras: list[str]) -> list[str]:
-    """Plain names, distinct even where the file system ignores case."""
+    """Plain names for the cameras' folders, which differ even where the file system ignores case."""
     names = [re.sub(r"[^A-Za-z0-9.-]+", "_", camera).strip("._-")[:100] or "camera" for camera in cameras]
     if len({name.lower() for name in [*names, "manifest.json"]}) > len(names):
         return names
@@ -117,7 +117,7 @@ def _folder_names(cameras: list[str]) -> list[str]:
 
 
 def _at_indices(track: Track, asked: list[int | slice], source: str) -> list[int]:
-    """Unlike Python, this refuses a range that is empty or runs past the end."""
+    """The frames asked for. Unlike Python, this refuses a range that is empty or runs past the end."""
     count, name = len(track.times_ns), f"{source}, {track.camera}"
     is_chosen = np.zeros(count, bool)
     for part in asked:
@@ -144,7 +144,7 @@ def _at_rate(track: Track, fps: float) -> list[int]:
 
 
 def _chunks(pictures: Pictures) -> Iterator[dict[int, NDArray[Any]]]:
-    """As many at a time as fit in a fixed amount of memory. Those before a fault are still given."""
+    """Group the pictures to fit in a fixed amount of memory. Those before a fault are still given."""
     chunk: dict[int, NDArray[Any]] = {}
     try:
         for index, picture in pictures:

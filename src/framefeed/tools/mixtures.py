@@ -139,7 +139,7 @@ class OpenMixtureInspector(MixtureInspector):
 
         def is_resized(number: int, key: str) -> bool:
             cameras = (part.cameras.get(key) for part in mixed.parts if part.number == number)
-            return key in self.resized or all(each.has_one_size for each in cameras if each)
+            return key in self.resized or all(each.takes_any_size for each in cameras if each)
 
         self.sources = [
             MixtureSource(

@@ -110,7 +110,7 @@ def _chosen_frame(inspector: Inspector, track: Track, asked: int | None, needs_o
 
 
 def _under_draws(inspector: Inspector, camera: str, picture: NDArray[Any], preset: Preset, count: int) -> Any:
-    """The picture, which has its channels last, as `count` samples would show it."""
+    """The picture, which has its channels last, augmented as `count` samples would show it."""
     pixels, draws = PixelFormat(size=preset.image_size, letterbox=preset.letterbox, channels_last=True), None
     if augment := preset.of_camera(camera):
         pixels = with_augment(pixels, augment, (picture.shape[0], picture.shape[1]))
@@ -121,10 +121,10 @@ def _under_draws(inspector: Inspector, camera: str, picture: NDArray[Any], prese
 
 
 def _columns(
-    track: Track, leader: Track, count: int, sample: int | None, steps: list[int] | None
+    track: Track, first_track: Track, count: int, sample: int | None, steps: list[int] | None
 ) -> tuple[list[int], list[bool]]:
     """The frames to show, and which are padding. A recording's cameras follow the first one's times."""
-    last = len(leader.times_ns) - 1
+    last = len(first_track.times_ns) - 1
     indices: IntArray
     if sample is None:
         indices = np.unique(np.linspace(0, last, count).round().astype(np.int64))
@@ -132,7 +132,7 @@ def _columns(
     else:
         held, clamped = window_rows(np.array([sample]), np.array(steps), np.array([0]), np.array([last + 1]))
         indices, is_padding = held[0], clamped[0]
-    if not np.array_equal(track.times_ns, leader.times_ns):
+    if not np.array_equal(track.times_ns, first_track.times_ns):
         order = track.times_ns.argsort(kind="stable")
-        indices = order[nearest(track.times_ns[order], leader.times_ns[indices])]
+        indices = order[nearest(track.times_ns[order], first_track.times_ns[indices])]
     return indices.tolist(), is_padding.tolist()

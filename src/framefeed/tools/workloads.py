@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from time import perf_counter
 from typing import Any
@@ -66,35 +67,39 @@ def _rate(batches: Batches, seconds: float) -> float:
 
 
 class Workload(ABC):
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._random = np.random.default_rng(0)
+    def __init__(self, inspector: Inspector, settings: Settings) -> None:
+        self._inspector, self._settings, self._random = inspector, settings, np.random.default_rng(0)
 
     @abstractmethod
-    def batches(self) -> Batches: ...
+    def batches(self, image_size: Size | None = None) -> Batches:
+        """Read random batches, at `image_size` if that is given."""
 
     @abstractmethod
     def requests(self, engine: Engine) -> list[Request]:
-        """Those of one random batch, on `engine`'s outputs."""
+        """The requests of one random batch, on `engine`'s outputs."""
 
     @abstractmethod
     def trials(self) -> list[Callable[[], Trial]]:
-        """Other settings, each measured when it is called."""
+        """Other settings, each of which is measured when it is called."""
 
-    def _shrinks(self, shapes: Sequence[tuple[int, ...]]) -> bool:
-        return self._settings.preset.image_size is None and any(
-            np.prod(s) > 3 * np.prod(SMALL) for s in shapes
-        )
+    def _trial(self, setting: str, batches: Batches, price: str) -> Trial:
+        return Trial(setting, samples_per_s(batches, self._settings.seconds), price)
+
+    def _resize_trials(self, shapes: Sequence[tuple[int, ...]]) -> list[Callable[[], Trial]]:
+        """A trial of smaller pictures, if any of these shapes is large and the user has not set a size."""
+        if self._settings.preset.image_size or all(np.prod(each) <= 3 * np.prod(SMALL) for each in shapes):
+            return []
+        return [lambda: self._trial(f"image_size={SMALL}", self.batches(SMALL), "smaller pictures")]
 
 
 class DatasetWorkload(Workload):
     def __init__(self, inspector: Inspector, settings: Settings) -> None:
-        super().__init__(settings)
-        self._inspector = inspector
+        super().__init__(inspector, settings)
         self._dataset = self._open()
+        self._driver = self._dataset.batch_driver()
 
     def _open(self, **changes: Any) -> Dataset:
-        """What the settings leave open stays as a mixture's file has it."""
+        """An option that the settings do not give stays as a mixture's file has it."""
         settings = self._settings
         shaping = settings.preset.options(self._inspector.colour_cameras)
         options = {name: value for name, value in shaping.items() if value}
@@ -105,18 +110,18 @@ class DatasetWorkload(Workload):
     def _read(self, dataset: Dataset, **order: Any) -> Batches:
         order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
         loader = dataset.to_dataloader(self._settings.batch_size, **order)
-        camera = next(iter(dataset.batch_driver().samples.cameras))
+        camera = next(iter(self._driver.samples.cameras))
         while True:
             yield from map(len, map(itemgetter(camera), loader))  # No name holds a batch's memory.
 
-    def batches(self) -> Batches:
-        return self._read(self._dataset)
+    def batches(self, image_size: Size | None = None) -> Batches:
+        return self._read(self._open(image_size=image_size) if image_size else self._dataset)
 
     def requests(self, engine: Engine) -> list[Request]:
-        rows = self._dataset.batch_driver().population.rows(self._some_samples(self._settings.batch_size))
+        rows = self._driver.population.rows(self._some_samples(self._settings.batch_size))
         return [
             request
-            for each in self._dataset.batch_driver().samples.gather(rows)[1]
+            for each in self._driver.samples.gather(rows)[1]
             for request in each.requests(
                 engine.output(each.camera.pixels, each.window_len * len(rows), each.draws(BatchIndices(rows)))
             )
@@ -126,10 +131,9 @@ class DatasetWorkload(Workload):
         return self._random.choice(len(self._dataset), min(count, len(self._dataset)), replace=False)
 
     def trials(self) -> list[Callable[[], Trial]]:
-        cameras = self._dataset.batch_driver().samples.cameras.values()
+        cameras = self._driver.samples.cameras.values()
         shapes = [(3, *(camera.pixels.size or camera.stored_size)) for camera in cameras]
-        trials: list[Callable[[], Trial]] = [self._blocks]
-        trials += [self._small] if self._shrinks(shapes) else []
+        trials: list[Callable[[], Trial]] = [self._blocks, *self._resize_trials(shapes)]
         try:
             require_memory_files()
         except UnavailableError:
@@ -139,15 +143,10 @@ class DatasetWorkload(Workload):
     def _blocks(self) -> Trial:
         # The pool's size sets the mixing and the first wait, not the decoding, and a small one fills quickly.
         batches = self._read(self._dataset, shuffle="blocks", pool_blocks=4)
-        rate = samples_per_s(batches, self._settings.seconds)
-        return Trial('shuffle="blocks"', rate, "batches mix fewer episodes")
-
-    def _small(self) -> Trial:
-        rate = samples_per_s(self._read(self._open(image_size=SMALL)), self._settings.seconds)
-        return Trial(f"image_size={SMALL}", rate, "smaller pictures")
+        return self._trial('shuffle="blocks"', batches, "batches mix fewer episodes")
 
     def _cached(self) -> Trial:
-        """Times a few cached batches, and scales that to the share of the data that `cache="auto"` holds."""
+        """Time a few cached batches, and scale that to the share of the data that `cache="auto"` holds."""
         settings = self._settings
         sample_bytes = self._cached_bytes() * (settings.window + 1)
         room = available_memory() // 2
@@ -162,7 +161,7 @@ class DatasetWorkload(Workload):
         for _ in dataset.to_dataloader(settings.batch_size):
             pass
         warm = samples_per_s(self._read(dataset, sampler=sampler), settings.seconds)
-        needed = int(dataset.batch_driver().samples.source.edges[-1]) * self._cached_bytes()
+        needed = int(self._driver.samples.source.edges[-1]) * self._cached_bytes()
         if needed <= room:
             return Trial('cache="auto"', warm, f"{byte_size(needed)} of memory; after the first epoch")
         share, cold = room / needed, samples_per_s(self.batches(), settings.seconds / 2)
@@ -173,7 +172,7 @@ class DatasetWorkload(Workload):
 
     def _cached_bytes(self) -> float:
         """About what one frame of each camera takes."""
-        cameras = self._dataset.batch_driver().samples.cameras.values()
+        cameras = self._driver.samples.cameras.values()
         return max(1, sum(camera.frame_bytes(is_held=True) for camera in cameras))
 
 
@@ -181,8 +180,7 @@ class StreamWorkload(Workload):
     """A sample is a window of consecutive frames from each camera."""
 
     def __init__(self, inspector: StreamInspector, settings: Settings) -> None:
-        super().__init__(settings)
-        self._inspector = inspector
+        super().__init__(inspector, settings)
         inspector.refuse("--augment", settings.augment)
         self._streams = [inspector.stream(camera) for camera in inspector.cameras]
         self._pixels = PixelFormat(size=settings.image_size)
@@ -213,22 +211,18 @@ class StreamWorkload(Workload):
             engine.read(self._requests(engine, pixels, places))
             yield count
 
-    def batches(self) -> Batches:
-        return self._read(self._pixels)
+    def batches(self, image_size: Size | None = None) -> Batches:
+        return self._read(PixelFormat(size=image_size) if image_size else self._pixels)
 
     def trials(self) -> list[Callable[[], Trial]]:
         engine = self._inspector.engine
         engine.read(requests := self.requests(engine))
         shapes = [request.output.take(0).shape[1:] for request in requests]
-        return [self._neighbours, self._small] if self._shrinks(shapes) else [self._neighbours]
-
-    def _neighbours(self) -> Trial:
-        rate = samples_per_s(self._read(self._pixels, together=True), self._settings.seconds)
-        return Trial("neighbouring frames in each call", rate, "no shuffle within a batch")
-
-    def _small(self) -> Trial:
-        rate = samples_per_s(self._read(PixelFormat(size=SMALL)), self._settings.seconds)
-        return Trial(f"image_size={SMALL}", rate, "smaller pictures")
+        batches, price = self._read(self._pixels, together=True), "no shuffle within a batch"
+        return [
+            partial(self._trial, "neighbouring frames in each call", batches, price),
+            *self._resize_trials(shapes),
+        ]
 
 
 def workload_of(inspector: Inspector, settings: Settings) -> Workload:

@@ -23,7 +23,7 @@ from framefeed.inspection.inspector import (
     spread,
 )
 from framefeed.inspection.report import Checker
-from framefeed.inspection.streams import check_stream, odd_sizes
+from framefeed.inspection.streams import check_stream, odd_sizes, upright
 from framefeed.inspection.tracks import EpisodeTracks, Track, batched_track
 from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.storage.formats import open_file
@@ -112,7 +112,7 @@ class VideoFolderInspector(Inspector):
                 try:
                     stream = self._stream(number)
                     for size in check_stream(of_video, self.engine, CAMERA, stream):
-                        by_size[size[::-1] if stream.orientation.transpose else size].append((number, name))
+                        by_size[upright(size, stream)].append((number, name))
                 except FramefeedError as error:
                     of_video.add(error, CAMERA)
                 advance(1)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.executor import map_parallel
@@ -18,12 +17,12 @@ from framefeed.formats.lerobot_base.videos import VideoCamera, mirror_fault
 from framefeed.inspection.report import Advance, Checker
 from framefeed.inspection.streams import (
     ONE_SIZE,
+    container_faults,
     cut_frames,
     cut_off,
     decoded_sizes,
-    early_end,
+    upright,
     verified,
-    wrong_tables,
 )
 from framefeed.pixels.convert import Size
 from framefeed.samples.meta import camera_info
@@ -93,8 +92,7 @@ class CameraCheck:
 
     def _checked_video(self, camera: VideoCamera, slots: IntArray) -> FileStream:
         stream = verified(camera.stream(int(slots[0])), self._decode)
-        # Rows that lose their frames are faults of their own.
-        for error in filter(None, (early_end(stream), wrong_tables(stream))):
+        for error in container_faults(stream):
             self._add(error, slots, stops_training=False)
         self._check_description(stream, slots)
         return stream
@@ -111,18 +109,16 @@ class CameraCheck:
         error = BadValueError(cause, kind="wrong_description", file=name, remedy="Correct it.")
         self._add(error, slots, stops_training=False)
 
-    def _rows(self, slot: int) -> IntArray:
-        return np.arange(*self._table.selection.edges[slot : slot + 2])
-
     def _check_description(self, stream: FileStream, slots: IntArray) -> None:
         declared, name = camera_info(self._feature), self._info_name
         codec = str(declared.get("video.codec") or "")
         for config in stream.index.configs:
             size = config.height, config.width
+            shown = upright(size, stream, not self._is_depth)
             if all(size) and not self._decode:
-                self._slots_by_size[self._shown(size, stream)] += slots.tolist()
+                self._slots_by_size[shown] += slots.tolist()
             said = declared.get("video.height", size[0]), declared.get("video.width", size[1])
-            if all(size) and said not in (size, self._shown(size, stream)):
+            if all(size) and said not in (size, shown):
                 cause = f"The video is {size[0]}x{size[1]}, but {name} says {said[0]!r:.20}x{said[1]!r:.20}."
                 self._misdescribed(cause, slots)
             if codec and _CODEC_OF_ENCODER.get(codec, codec) != config.codec:
@@ -146,17 +142,13 @@ class CameraCheck:
         return {"frames_by": "position"} if verdict.by_position else {}
 
     def _check_frames(self, slot: int) -> None:
-        rows = self._rows(slot)
+        rows = np.arange(*self._table.selection.edges[slot : slot + 2])
         for stream, frame_ids, _ in self._camera.shares(rows, np.full(len(rows), slot)):
             if len(cut_frames(stream, frame_ids)):
                 self._add(cut_off(stream), [slot])
             elif self._decode:
                 for size in decoded_sizes(self._engine, stream, frame_ids):
-                    self._slots_by_size[self._shown(size, stream)].append(slot)
-
-    def _shown(self, size: Size, stream: Stream) -> Size:
-        is_turned = stream.orientation.transpose and not self._is_depth
-        return size[::-1] if is_turned else size
+                    self._slots_by_size[upright(size, stream, not self._is_depth)].append(slot)
 
     def _check_sizes(self) -> None:
         """Pictures of the declared size are right. If there are none, the commonest are."""
