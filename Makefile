@@ -45,9 +45,23 @@ test-peers: $(PEERS)/.installed $(VENV)/.installed
 plain-tables: $(PEERS)/.installed $(VENV)/.installed
 	$(IN_PEERS) tests/peers/plain_tables.py write "$(TABLES)"
 
+ifdef BASELINE
+# Compares with that commit instead of the peers, and stores nothing. ONLY chooses workloads by their names.
+BASELINE_COMMIT := $(or $(shell git rev-parse -q --verify "$(BASELINE)^{commit}"),$(error $(BASELINE) is no commit))
+BASELINE_SITE := .bench/framefeed-$(BASELINE_COMMIT)
+
+bench: $(PEERS)/.installed $(VENV)/.installed $(BASELINE_SITE)
+	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(BENCHMARKS) --only "$(ONLY)"
+
+# The same Python builds both kernels, so they have the same compiler and flags.
+$(BASELINE_SITE): | $(VENV)/.installed
+	FRAMEFEED_REQUIRE_KERNEL=1 $(VENV)/bin/python -m pip install -q --no-deps --target $@ \
+		"git+file://$(CURDIR)@$(BASELINE_COMMIT)"
+else
 bench: $(PEERS)/.installed $(VENV)/.installed
 	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done
 	$(IN_PEERS) benchmarks/report.py
+endif
 
 # These two run on the Python given, which needs only a CUDA build of torch, NumPy, PyArrow and av.
 test-gpu:

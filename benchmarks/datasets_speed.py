@@ -19,7 +19,7 @@ import av
 import numpy as np
 
 import inputs
-from harness import Contender, cpu_s, in_rotation, save, shown, spread, timed, versions_of_ours
+from harness import Contender, cpu_s, in_rotation, save, shown, spread, timed
 from transforms import TRANSFORMS
 
 BATCH, SAMPLES = 32, 2868
@@ -231,8 +231,7 @@ def reopened(who, state, *arguments):
 
 def run(name, workload, peers):
     with ExitStack() as stack:
-        needs_augment = workload.transforms and not workload.in_python
-        ours = {"framefeed": stack.enter_context(Contender())} if needs_augment else versions_of_ours(stack)
+        ours = {"framefeed": stack.enter_context(Contender())}
         cold, floor = ours | peers, stack.enter_context(Contender())
         expected, workers, cores = None, {}, multiprocessing.cpu_count()
         for who, contender in cold.items():

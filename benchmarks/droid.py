@@ -179,7 +179,7 @@ def beside_lerobot(layout):
     return {}
 
 
-def _image_dataset(root):
+def image_dataset(root):
     """G1's footage as 4,800 PNG files of 72×96, in a row group for each episode of 48."""
     from PIL import Image
 
@@ -218,7 +218,7 @@ def image_bytes(state, root):
 
 def images(_):
     with Contender() as contender:
-        return {"bytes of an image": contender(image_bytes, inputs.built("images", _image_dataset))}
+        return {"bytes of an image": contender(image_bytes, inputs.built("images", image_dataset))}
 
 
 def _cells(row, *keys):

@@ -8,7 +8,6 @@ import os
 import platform
 import re
 import statistics
-import subprocess
 import sys
 import threading
 import time
@@ -19,8 +18,6 @@ import psutil
 
 RESULTS = Path(__file__).parent / "results"
 ROUNDS = 5
-BASELINE = os.environ.get("BASELINE")
-"""A commit of framefeed to measure as one more contender."""
 os.environ |= {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -37,31 +34,16 @@ def _serve(pipe):
             pipe.send((False, traceback.format_exc()))
 
 
-def _source_at(commit):
-    repository = RESULTS.parents[1]
-    folder = repository / ".bench" / f"source-{commit}"
-    folder.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.check_output(["git", "-C", repository, "archive", commit, "src"])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return str(folder / "src")
-
-
-def versions_of_ours(stack):
-    """A contender for this checkout, and one for `BASELINE` if that is set."""
-    commits = {"framefeed": None} | ({"baseline": BASELINE} if BASELINE else {})
-    return {who: stack.enter_context(Contender(commit)) for who, commit in commits.items()}
-
-
 class Contender:
     """A process that runs `function(state, *arguments)` on request, and keeps `state` in between."""
 
-    def __init__(self, commit=None):
-        """With `commit`, it imports that version of framefeed."""
+    def __init__(self, source=None):
+        """With `source`, it imports the framefeed that is in that folder."""
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs,))
         path = sys.path.copy()
-        sys.path[:0] = [_source_at(commit)] if commit else []
+        sys.path[:0] = [str(source)] if source else []
         self._process.start()
         sys.path[:] = path
         theirs.close()
@@ -96,7 +78,8 @@ class Contender:
         return self
 
     def __exit__(self, *_):
-        self._pipe.send(None)
+        with contextlib.suppress(BrokenPipeError):  # It has died, which its caller has been told.
+            self._pipe.send(None)
         self._process.join()
 
 
@@ -136,9 +119,6 @@ def shown(figure):
 def save(name, rows, packages):
     """Replace these rows in results/<name>.json, and return all of its rows."""
     path = RESULTS / f"{name}.json"
-    for row, figures in rows.items():
-        if isinstance(figures, dict) and "baseline" in figures:  # Printed, and not kept.
-            print(f"{row}: {BASELINE} gives {figures.pop('baseline')}, and this {figures['framefeed']}")
     rows = (json.loads(path.read_text())["rows"] if path.exists() else {}) | rows
     versions = {package: importlib.metadata.version(package) for package in packages}
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

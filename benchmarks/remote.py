@@ -280,10 +280,7 @@ def main():
     parts |= {"first-batch": first_batch, "large": large}
     if unknown := set(names) - set(parts):
         sys.exit(f"There is no part called {unknown.pop()!r}. The parts are {', '.join(parts)}.")
-    # Another endpoint, profile or token in the user's environment must not take a reader off loopback.
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        del os.environ[name]
-    os.environ |= servers.CREDENTIALS
+    servers.keep_to_loopback()
     # As an installation does. Where Python writes no bytecode, each helper would compile the source again.
     compileall.compile_dir(inputs.REPOSITORY / "src", quiet=1)
     for name in names or parts:

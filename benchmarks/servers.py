@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import os
 import socket
 import subprocess
 import sys
@@ -24,6 +25,13 @@ CREDENTIALS = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 """The environment of both the servers and their readers."""
+
+
+def keep_to_loopback():
+    """Another endpoint, profile or token in the user's environment must not take a reader off loopback."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ |= CREDENTIALS
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from datasets_speed import (
     our_dataset,
     summary,
 )
-from harness import Contender, cpu_s, family, in_rotation, save, shown, spread, timed, versions_of_ours
+from harness import Contender, cpu_s, family, in_rotation, save, shown, spread, timed
 from tables import markdown
 
 ACT, CORES = WORKLOADS["act"], len(os.sched_getaffinity(0))
@@ -44,12 +44,12 @@ def open_on_one_thread(state):
     state["loader"] = our_dataset(ACT, decode_parallelism=1).to_dataloader(batch_sampler=state["batches"])
 
 
-def share_of_steps(state, kind, seed):
+def share_of_steps(state, kind, seed, steps=STEPS):
     """The steps' CPU time over the loop's wall time, in percent, from an empty prefetch queue."""
     import torch
 
     torch.set_num_threads(1)
-    state["batches"][:] = [batch[:24] for batch in batches_of(ACT, seed, STEPS)]
+    state["batches"][:] = [batch[:24] for batch in batches_of(ACT, seed, steps)]
     small, stepping_s, begin = torch.ones(8, 8), 0, time.perf_counter()
     work = {"Python": lambda n: n * n % 7, "torch": lambda _: small @ small + 1}[kind]
     for _ in state["loader"]:
@@ -63,10 +63,8 @@ def share_of_steps(state, kind, seed):
 
 def trainer():
     with ExitStack() as stack:
-        readers = versions_of_ours(stack)
-        for each in readers.values():
-            each(open_on_one_thread)
-        readers["lerobot"] = stack.enter_context(Contender())
+        readers = {who: stack.enter_context(Contender()) for who in ("framefeed", "lerobot")}
+        readers["framefeed"](open_on_one_thread)
         readers["lerobot"](open_peer, "lerobot", ACT, 1)
         batches = [each(first_batch, batches_of(ACT, 100)) for each in readers.values()]
         check_agreement(ACT, batches[0], batches[-1])
@@ -144,10 +142,9 @@ def trainers(common, variants):
         if TRANSFORMED in common:  # The draws differ. datasets_speed.py compares the pictures for one draw.
             del expected[inputs.CAMERA]
         for name, ours in variants.items():
-            for who, each in versions_of_ours(stack).items():
-                each(build_trainer, who, *flags, *ours)
-                check_agreement(ACT, each(train_batch), expected)
-                readers[who, name] = each
+            readers["framefeed", name] = each = stack.enter_context(Contender())
+            each(build_trainer, "framefeed", *flags, *ours)
+            check_agreement(ACT, each(train_batch), expected)
         for each in readers.values():
             each(train_epoch, 102)
         passes = in_rotation({name: partial(each, train_epoch) for name, each in readers.items()})
@@ -155,8 +152,7 @@ def trainers(common, variants):
             each(dict.clear)
     lerobot = summary(passes.pop(("lerobot", ""))) | {"workers": workers}
     return {
-        f"train, {name}": {who: summary(passes[who, of]) for who, of in passes if of == name}
-        | {"lerobot": lerobot}
+        f"train, {name}": {"framefeed": summary(passes["framefeed", name]), "lerobot": lerobot}
         for name in variants
     }
 
@@ -194,10 +190,9 @@ def wait_after_a_step(state, workload, seed):
 
 def transforms():
     rows = {}
-    with ExitStack() as stack:
-        readers = versions_of_ours(stack)
+    with Contender() as reader:
         for name in ("act", "diffusion", "window"):
-            runs = {who: partial(each, wait_after_a_step, WORKLOADS[name]) for who, each in readers.items()}
+            runs = {"framefeed": partial(reader, wait_after_a_step, WORKLOADS[name])}
             in_rotation(runs, 1)
             rows[f"transforms, {name}"] = {who: spread(values) for who, values in in_rotation(runs).items()}
     return rows
@@ -212,12 +207,11 @@ def wait_for_first_batch(state):
 
 
 def first_batches():
-    waits = {}
+    waits = []
     for _ in range(5):
-        with ExitStack() as stack:
-            for who, each in versions_of_ours(stack).items():
-                waits.setdefault(who, []).append(each(wait_for_first_batch))
-    return {"first batch": {who: spread(values, 2) for who, values in waits.items()}}
+        with Contender() as reader:
+            waits.append(reader(wait_for_first_batch))
+    return {"first batch": {"framefeed": spread(waits, 2)}}
 
 
 def serial_costs(state, workload):

@@ -22,10 +22,12 @@ class Vla:
 
     @staticmethod
     def augment(fixed=False):
-        from framefeed.pixels.augment import Augment, following, settings_of
+        from framefeed import Augment
 
         if not fixed:
             return Augment(0.9, **JITTER)
+        from framefeed.pixels.augment import following, settings_of
+
         augment = Augment(0.9, **{name: (x, x) for name, x in DRAW.items()})
         recipe = settings_of(augment)[0]
         return following(augment, recipe._replace(crop=recipe.crop._replace(is_centred=True)), "fixed")
@@ -53,9 +55,12 @@ class Lerobot:
     @classmethod
     def augment(cls, fixed=False):
         from framefeed import Augment
+
+        if not fixed:
+            return Augment.lerobot()
         from framefeed.integrations.lerobot.augment import augment_of
 
-        return augment_of(cls._config(fixed)) if fixed else Augment.lerobot()
+        return augment_of(cls._config(fixed))
 
 
 TRANSFORMS = {"vla": Vla, "lerobot": Lerobot}

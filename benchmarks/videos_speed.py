@@ -11,10 +11,17 @@ import numpy as np
 
 import framefeed as ff
 import inputs
-from harness import Contender, in_rotation, save, shown, spread, timed, versions_of_ours
+from harness import Contender, in_rotation, save, shown, spread, timed
 
 CORES = len(os.sched_getaffinity(0))
 FRAMES = 500
+WORKLOADS = (
+    "random frames, one a call",
+    "random frames, 8 files a call",
+    "4-frame clips from 8 files",
+    "in order, 4 a call",
+    "in order, one call",
+)
 
 
 def calls_of(workload, gop, seed):
@@ -80,10 +87,9 @@ def race(ours, theirs, paths, calls):
         rates[threads] = theirs(rate, calls(101))
     best = max(rates, key=rates.get)
     theirs(open_torchcodec, paths, best)
-    for each in ours.values():
-        each(open_ours, paths)
-        assert each(checksums, calls(100)) == theirs(checksums, calls(100)) == expected
-    contenders = ours | {"torchcodec": theirs}
+    ours(open_ours, paths)
+    assert ours(checksums, calls(100)) == theirs(checksums, calls(100)) == expected
+    contenders = {"framefeed": ours, "torchcodec": theirs}
     runs = {who: partial(lambda each, n: each(rate, calls(n)), each) for who, each in contenders.items()}
     return {who: spread(values) for who, values in in_rotation(runs).items()} | {"torchcodec_threads": best}
 
@@ -115,14 +121,8 @@ def table(rows):
 def main():
     rows = {}
     with ExitStack() as stack:
-        ours, theirs = versions_of_ours(stack), stack.enter_context(Contender())
-        for workload in (
-            "random frames, one a call",
-            "random frames, 8 files a call",
-            "4-frame clips from 8 files",
-            "in order, 4 a call",
-            "in order, one call",
-        ):
+        ours, theirs = (stack.enter_context(Contender()) for _ in range(2))
+        for workload in WORKLOADS:
             for codec in ("h264", "hevc"):
                 for gop in (30, 250):
                     calls = partial(calls_of, workload, gop)
