@@ -1,9 +1,11 @@
 """This code gives what the latest release gives, on the same files and with the same libraries.
 
-A result that is corrected on purpose does not belong here: the probes keep to sound, ordinary inputs.
+The probes keep to sound, ordinary inputs. A result of theirs that is corrected on purpose goes in
+`CORRECTED`, and in the changelog.
 """
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,10 @@ from support import probes
 from support.probes import differences, observe
 
 RECORD = Path(__file__).parents[1] / "stored/results_0cc1f62.json"
+CORRECTED = {
+    # The release declared the stored size of clips that were resized.
+    (probes.pixels, "clips"): r"/(smaller|larger uint8|letterbox|top left)/features/\[video\]/\[shape\]",
+}
 PATHS = [
     *("v3.0", "v2.1", "images", "depth", "bag", "bag/bag_0.mcap", "clips", "clips/a.mp4", "mix.toml"),
     *("clips.toml", "bad/missing video", "bad/missing rows", "bad/short video", "bad/narrow column"),
@@ -26,7 +32,8 @@ ORDERED = [source for source in probes.SOURCES if source not in SAME_ORDER]
 @pytest.mark.parametrize("source", probes.SOURCES)
 @pytest.mark.parametrize("probe", [each for each in probes.SOURCE_PROBES if each is not probes.orders])
 def test_a_source_is_unchanged(changes, sources, probe, source):
-    assert changes(probe, sources, source) == []
+    found, corrected = changes(probe, sources, source), CORRECTED.get((probe, source))
+    assert [each for each in found if not (corrected and re.match(corrected, each))] == []
 
 
 def test_batches_from_helpers_are_unchanged(changes, sources):

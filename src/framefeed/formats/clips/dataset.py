@@ -108,6 +108,8 @@ class ClipDataset(Dataset):
         )
         views = dict.fromkeys(keys, camera)
         super().__init__(Description("clips", source, meta, views, contents, population, steps), options)
+        for key, each in self._driver.samples.cameras.items():  # Policies are built from these shapes.
+            self.features[key]["shape"] = (*(each.pixels.size or each.stored_size), 3)
 
     def _sort_out(
         self, surveyed: list[Found | FramefeedError], span: int, on_error: str, name: str
