@@ -303,7 +303,7 @@ def of_videos():
 def of_clips():
     paths = sorted(clips.linked("clips-30", inputs.clips("h264", 30), clips.VIDEOS).iterdir())
     yield "full shuffle", _passes(partial(clips.open_ours, paths=paths), partial(clips.batches_of, count=4))
-    one = partial(_dataset, "ClipDataset", paths[:1], clips.CLIP_LEN, clips.STRIDE, return_uint8=True)
+    one = partial(_dataset, "ClipDataset", paths[:1], clips.CLIP_LEN, clips.STRIDE, 4, return_uint8=True)
     yield "blocks", _epochs(one, partial(_shuffled, "blocks", clips.BATCH, None))
     for name, count in (("opening", 500), ("opening again", clips.OPENED_VIDEOS)):
         folder = clips.linked(f"clips-of-{count}", inputs.clips("h264", 30), count)
@@ -313,8 +313,8 @@ def of_clips():
 def of_scale():
     """Orders over 2.5 million samples. With no camera, the order and the rows are all the work."""
     rows = partial(_dataset, "LeRobotDataset", droid.droid("v3.0", 7500), cameras=[], **droid.OPTIONS)
-    yield "rows alone, full shuffle", _epochs(rows, partial(_shuffled, True, 256, 300))
-    yield "rows alone, blocks", _epochs(rows, partial(_shuffled, "blocks", 256, 300))
+    yield "rows alone, full shuffle", _epochs(rows, partial(_shuffled, True, 256, 200))
+    yield "rows alone, blocks", _epochs(rows, partial(_shuffled, "blocks", 256, 100))
 
 
 def _served(url, endpoint, workload, **options):
