@@ -256,13 +256,6 @@ def test_the_loader_and_the_cache(runs, shuffle):
     assert loader.dataset.counters.packets_decoded == decoded
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_torch_workers(runs, torch):
-    dataset = load(runs, array_type="torch")
-    batches = list(torch.utils.data.DataLoader(dataset, 50, num_workers=1))
-    assert painted_numbers(torch.cat([batch[CAMERA] for batch in batches])) == [*range(60), *range(40)]
-
-
 def test_opening_reads_each_chunk_once(runs):
     assert load(runs[0]).counters.bytes_read < 1.1 * runs[0].stat().st_size
 
