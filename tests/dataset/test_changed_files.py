@@ -233,7 +233,7 @@ def test_a_rewrite_that_keeps_the_size_and_the_time(root, tmp_path):
 
 
 def test_a_pickled_dataset_takes_a_copy_of_its_folder(root, tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "WITNESSES", 1)
+    monkeypatch.setattr(local, "SAMPLED_FILES", 1)
     dataset = read(root)
     pickled = pickle.dumps(dataset)
     swap(root, shutil.copytree(root, tmp_path / "copy", copy_function=shutil.copyfile))

@@ -234,7 +234,7 @@ def test_a_damaged_row_group_spares_its_neighbours_episodes(tmp_path):
 
 def test_files_past_the_pins_that_are_kept_whole_are_held_to_their_versions(root, monkeypatch):
     monkeypatch.setattr(local, "MAX_PINS", 0)
-    monkeypatch.setattr(local, "WITNESSES", 1)
+    monkeypatch.setattr(local, "SAMPLED_FILES", 1)
     dataset = read(root)
     dataset[:]
     assert VIDEO in dataset.meta._storage.folder._packed

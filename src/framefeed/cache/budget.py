@@ -9,7 +9,7 @@ from pathlib import Path
 from framefeed.storage import shared_file
 
 SUFFIX = ".ffcache"
-_TALLY = struct.Struct("<QQ")
+_COUNTER = struct.Struct("<QQ")
 
 
 def stored_sizes(folder: Path) -> dict[Path, int]:
@@ -27,7 +27,7 @@ class Budget:
         self.limit = limit
         # Frames leave a little for the notes on them, which are never refused.
         self._for_frames = limit - min(limit // 16, 4096 + limit // 256)
-        self._sharers: list[int] = []
+        self._sizes: list[int] = []
         """The sizes of the files that share it, as last counted."""
 
     def take(self, size: int, more: int) -> bool:
@@ -36,7 +36,7 @@ class Budget:
 
     def is_crowded_out(self, size: int) -> bool:
         """Whether a file that was refused at this size has under half of an even share."""
-        return len(self._sharers) > 1 and 2 * size * len(self._sharers) < self.limit
+        return len(self._sizes) > 1 and 2 * size * len(self._sizes) < self.limit
 
 
 class FolderBudget(Budget):
@@ -49,34 +49,34 @@ class FolderBudget(Budget):
 
     def take(self, size: int, more: int) -> bool:
         if size + more > self._granted:
-            self._sharers = list(stored_sizes(self._folder).values())
-            self._granted = size + min(self._for_frames - sum(self._sharers), max(more, self.limit // 256))
+            self._sizes = list(stored_sizes(self._folder).values())
+            self._granted = size + min(self._for_frames - sum(self._sizes), max(more, self.limit // 256))
         return size + more <= self._granted
 
 
 class MemoryBudget(Budget):
     """For all the memory files whose names begin with `group`, in any of this user's processes.
 
-    They keep a tally in a memory file of its own, whose maker sets the limit. Files vanish without a word, so
-    they are counted again before anything is refused.
+    They keep a counter in a memory file of its own, whose maker sets the limit. Files vanish without a word,
+    so they are counted again before anything is refused.
     """
 
     def __init__(self, limit: int, group: str) -> None:
         self._group = group
-        self._tally = shared_file.open_memory_file(
+        self._counter = shared_file.open_memory_file(
             f"tally-{group}",
-            lambda tally: os.fstat(tally).st_size == _TALLY.size,
-            lambda tally: os.pwrite(tally, _TALLY.pack(limit, 0), 0),
+            lambda counter: os.fstat(counter).st_size == _COUNTER.size,
+            lambda counter: os.pwrite(counter, _COUNTER.pack(limit, 0), 0),
         )
-        weakref.finalize(self, os.close, self._tally).atexit = False
-        super().__init__(_TALLY.unpack(os.pread(self._tally, _TALLY.size, 0))[0])
+        weakref.finalize(self, os.close, self._counter).atexit = False
+        super().__init__(_COUNTER.unpack(os.pread(self._counter, _COUNTER.size, 0))[0])
 
     def take(self, size: int, more: int) -> bool:
-        with shared_file.locked(self._tally):
-            used = _TALLY.unpack(os.pread(self._tally, _TALLY.size, 0))[1]
-            if used + more > self.limit or not self._sharers:
-                self._sharers = [size for _, size in shared_file.memory_files(self._group)]
-                used = sum(self._sharers)
+        with shared_file.locked(self._counter):
+            used = _COUNTER.unpack(os.pread(self._counter, _COUNTER.size, 0))[1]
+            if used + more > self.limit or not self._sizes:
+                self._sizes = [size for _, size in shared_file.memory_files(self._group)]
+                used = sum(self._sizes)
             fits = bool(used + more <= self.limit)
-            os.pwrite(self._tally, _TALLY.pack(self.limit, used + more * fits), 0)
+            os.pwrite(self._counter, _COUNTER.pack(self.limit, used + more * fits), 0)
         return fits

@@ -13,6 +13,9 @@ whole, which is enough against `kill -9`. After a power loss the table may point
 names its own frame, and on disk each process reads it and checks its CRC before it first trusts it.
 Only trusted bytes are touched through the mapping, and all writing is by system call: a full or failing
 disk is then an error, where through a mapping it would be a crash.
+
+On a network file system, another machine may write over any bytes, whatever the locks say, or remove the
+file. So nothing there is mapped or trusted: each use of a record reads it anew, and checks the bytes it read.
 """
 
 import os
@@ -26,13 +29,14 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.cache.budget import Budget
 from framefeed.engine.store import Found
 from framefeed.pixels.compact import KINDS, PADDING, FrameLayout, pack, unpack
 from framefeed.pixels.picture import Picture
-from framefeed.storage.mapping import map_file
+from framefeed.storage.mapping import is_local, map_file
 from framefeed.storage.shared_file import locked
 
 VERSION = 1
@@ -115,7 +119,13 @@ class CacheFile:
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.slots: int = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))[2]
         self._budget = budget
-        self._bytes = map_file(descriptor, max(budget.limit, os.fstat(descriptor).st_size))
+        self._is_mapped = not durable or is_local(descriptor)
+        self._bytes = (
+            map_file(descriptor, max(budget.limit, os.fstat(descriptor).st_size))
+            if self._is_mapped
+            else np.zeros(table_end(self.slots), np.uint8)
+        )
+        """The whole file if it is mapped, and otherwise the parts of its table that were last read."""
         self._table = self._bytes[_HEADER.size : table_end(self.slots)].data.cast("Q")
         self._reaches = np.ndarray((self.slots, _REACH), np.uint64, self._table, 0, (_ENTRY.size,) * 2)
         """By home slot, the keys within reach."""
@@ -126,11 +136,30 @@ class CacheFile:
         self.is_crowded_out = False
         """Whether it is full because other files have taken the budget."""
 
+    def _read_table(self, first: int, count: int) -> None:
+        """Bring these slots up to date. If that fails, their records are checked like any others."""
+        if not self._is_mapped:
+            begin = _HEADER.size + _ENTRY.size * first
+            with suppress(OSError):
+                os.preadv(self._descriptor, [self._bytes[begin : begin + _ENTRY.size * count].data], begin)
+
+    def _slot(self, key: int) -> int | None:
+        self._read_table(key * self.slots >> 64, _REACH)
+        return _slot(self._table, self.slots, key)
+
+    def _entries(self) -> NDArray[np.uint64]:
+        self._read_table(0, self.slots + _REACH)
+        entries = np.asarray(self._table).reshape(-1, 2)
+        return entries[entries[:, 0] > _DAMAGED]
+
     def find(self, digests: Sequence[bytes], digest_of_packet: IntArray, packets: IntArray) -> Found:
         bases = np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
         keys = bases[digest_of_packet] + packets.astype(np.uint64) * np.uint64(_GOLDEN) | np.uint64(2)
         # The slots are a power of two, so a key's home is its top bits.
         homes = (keys >> np.uint64(1) >> np.uint64(64 - self.slots.bit_length())).astype(np.int64)
+        if not self._is_mapped:
+            for home in homes.tolist():
+                self._read_table(home, _REACH)
         matches = self._reaches[homes] == keys[:, None]
         places = list(zip(digest_of_packet.tolist(), packets.tolist(), (homes + matches.argmax(1)).tolist()))
 
@@ -146,18 +175,22 @@ class CacheFile:
 
     def _load(self, digest: bytes, packet: int, slot: int) -> Picture | None:
         """The picture, or None if its record is damaged."""
-        offset = self._table[2 * slot + 1]
-        if self._durable and offset not in self._trusted and not self._check(offset):
-            return None
-        owner, number, *fields, _ = _RECORD.unpack_from(self._bytes.data, offset)
+        offset, data = self._table[2 * slot + 1], None
+        if self._durable and offset not in self._trusted:
+            if (data := self._checked_record(offset)) is None:
+                return None
+            if self._is_mapped:
+                self._trust(offset, len(data))
+        data, offset = (self._bytes, offset) if data is None else (data, 0)
+        owner, number, *fields, _ = _RECORD.unpack_from(data.data, offset)
         layout, begin = FrameLayout(*fields), offset + _RECORD.size
         end = begin + layout.nbytes
         if (owner, number) != (digest, packet):
             return None
-        return unpack(layout, self._bytes[begin:end])
+        return unpack(layout, data[begin:end])
 
-    def _record_at(self, offset: int) -> tuple[Record, FrameLayout, bytes] | None:
-        """With its layout and its header, if it lies within the file."""
+    def _record_at(self, offset: int) -> tuple[Record, FrameLayout] | None:
+        """The record and its layout, if it lies within the file."""
         size = os.fstat(self._descriptor).st_size
         if not table_end(self.slots) <= offset < size - _RECORD.size:
             return None
@@ -166,17 +199,21 @@ class CacheFile:
         layout = FrameLayout(*fields)
         if layout.kind >= len(KINDS) or offset + _record_length(layout) > size:
             return None
-        return Record(offset, _record_length(layout), digest, packet), layout, header
+        return Record(offset, _record_length(layout), digest, packet), layout
 
-    def _check(self, offset: int) -> bool:
+    def _checked_record(self, offset: int) -> NDArray[np.uint8] | None:
+        """A copy of the record, aligned as in the file, if its checksum holds."""
         if (found := self._record_at(offset)) is None:
-            return False
-        record, layout, header = found
-        pixels = os.pread(self._descriptor, layout.nbytes, offset + _RECORD.size)
-        if _checksum([header[:-4], pixels]) != _RECORD.unpack(header)[-1]:
-            return False
-        self._trust(offset, record.length)
-        return True
+            return None
+        record, layout = found
+        room = np.empty(record.length + 64, np.uint8)
+        data = room[-room.ctypes.data % 64 :][: record.length]
+        if os.preadv(self._descriptor, [data.data], offset) != record.length:
+            return None
+        data.flags.writeable = False
+        *fields, checksum = _RECORD.unpack_from(data.data)[2:]
+        parts = [data[: _RECORD.size - 4], data[_RECORD.size :][: layout.nbytes]]
+        return data if (FrameLayout(*fields), checksum) == (layout, _checksum(parts)) else None
 
     def _trust(self, offset: int, length: int) -> None:
         # Notes, and other runs with a larger budget, take the file past the end of this one's mapping.
@@ -194,7 +231,7 @@ class CacheFile:
         with self._lock, locked(self._descriptor):
             size = os.fstat(self._descriptor).st_size
             offset = size + -size % 64
-            if _slot(self._table, self.slots, key_of(digest, packet)) is None:
+            if self._slot(key_of(digest, packet)) is None:
                 self.is_full = True
                 return None
             if packet != _NOTE and not self._budget.take(size, offset + length - size):
@@ -202,7 +239,7 @@ class CacheFile:
                 return None
             os.ftruncate(self._descriptor, offset + length)
         _write(self._descriptor, [header, *arrays, bytes(length - len(header) - layout.nbytes)], offset)
-        if self._durable:
+        if self._durable and self._is_mapped:
             self._trust(offset, length)
         return offset
 
@@ -211,7 +248,7 @@ class CacheFile:
         with self._lock, locked(self._descriptor):
             for packet, offset in records:
                 key = key_of(digest, packet)
-                slot = _slot(self._table, self.slots, key)
+                slot = self._slot(key)
                 if slot is not None and (self._table[2 * slot] != key or packet == _NOTE):
                     # Readers take no lock, so the offset must be there before the key is.
                     self._set(2 * slot + 1, offset)
@@ -219,7 +256,7 @@ class CacheFile:
 
     def read_note(self, digest: bytes) -> bytes | None:
         key = key_of(digest, _NOTE)
-        slot = _slot(self._table, self.slots, key)
+        slot = self._slot(key)
         if slot is not None and self._table[2 * slot] == key:
             with suppress(OSError):
                 text = self._load(digest, _NOTE, slot)
@@ -231,12 +268,11 @@ class CacheFile:
             self.enter(digest, [(_NOTE, offset)])
 
     def entry_count(self) -> int:
-        return int(np.count_nonzero(np.asarray(self._table)[::2] > _DAMAGED))
+        return len(self._entries())
 
     def records(self, at_most: int | None = None) -> list[Record | None]:
         """What all entries point to, or a fair sample of them. None where that is not their record."""
-        entries = np.asarray(self._table).reshape(-1, 2)
-        entries = entries[entries[:, 0] > _DAMAGED]
+        entries = self._entries()
         records: list[Record | None] = []
         for key, offset in entries[:: len(entries) // at_most + 1 if at_most else 1].tolist():
             found = self._record_at(offset)

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from framefeed.cache import file as cache_file
 from framefeed.cache.budget import SUFFIX, Budget, stored_sizes
 from framefeed.cache.file import CacheFile, Record
-from framefeed.cache.notes import ABOUT_DIGEST, REMOTE_IDENTITY, About, Notes
+from framefeed.cache.notes import INFO_DIGEST, REMOTE_IDENTITY, CacheInfo, Notes
 from framefeed.storage import shared_file
 from framefeed.storage.local import FileVersion, version_at
 
@@ -29,7 +29,7 @@ _REWRITE_PATIENCE_S = 600.0
 
 
 @dataclass(frozen=True)
-class Need:
+class CacheSpec:
     """What a view of a dataset asks of the folder."""
 
     dataset: str
@@ -42,7 +42,7 @@ class Need:
     """Whether `limit` is for the whole folder, or for the one file."""
 
 
-class _Present:
+class _DatasetFiles:
     """The dataset's files, which are listed and sampled only if a question needs it."""
 
     def __init__(self, files: Files) -> None:
@@ -64,19 +64,19 @@ class _Present:
         return self._fingerprints[size]
 
 
-class Life:
+class Liveness:
     """Which records of one file can still be asked for. A mistake costs space or speed, and never a frame."""
 
-    def __init__(self, descriptor: int, present: _Present) -> None:
+    def __init__(self, descriptor: int, current: _DatasetFiles) -> None:
         """Takes over `descriptor`."""
         self.status = os.fstat(descriptor)
         self.file = CacheFile(descriptor, Budget(0), durable=True)
         self.notes = Notes(self.file)
-        self.about = self.notes.about()
-        self.noted_since_ns = self.about.noted_since_ns if self.about else self.status.st_mtime_ns
-        self._present = present
+        self.info = self.notes.info()
+        self.noted_since_ns = self.info.noted_since_ns if self.info else self.status.st_mtime_ns
+        self._current = current
         self._owners: dict[bytes, str | None] = {}
-        self._verdicts: dict[str, bool] = {}
+        self._existing: dict[str, bool] = {}
 
     def owner(self, frame: Record) -> str | None:
         if frame.digest not in self._owners:
@@ -91,11 +91,11 @@ class Life:
         file = FileVersion.at_start_of(identity)
         is_known = file and self.notes.get("hashed", identity)
         return self._is_among(
-            identity, self._present.fingerprints(file.version.size) if file and is_known else []
+            identity, self._current.fingerprints(file.version.size) if file and is_known else []
         )
 
     def _is_copied_in_place(self, identity: str) -> bool:
-        """As after a chmod. This needs no listing."""
+        """Whether the path still has the same bytes, as after a chmod. This needs no listing."""
         file = FileVersion.at_start_of(identity)
         now = version_at(file.path) if file else None
         return bool(file and now and self._is_among(identity, [file._replace(version=now).fingerprint()]))
@@ -104,23 +104,23 @@ class Life:
         return any(each and self.notes.owner("fingerprint", each) == identity for each in fingerprints)
 
     def exists(self, identity: str) -> bool:
-        if identity not in self._verdicts:
+        if identity not in self._existing:
             if remote := REMOTE_IDENTITY.match(identity):
-                self._verdicts[identity] = self.notes.owner("latest", remote[1]) in (None, identity)
+                self._existing[identity] = self.notes.owner("latest", remote[1]) in (None, identity)
             else:
                 known = [identity, *self.notes.get("latest copy", identity)[1:]]
-                self._verdicts[identity] = (
+                self._existing[identity] = (
                     any(map(_is_current, known))
                     or self._is_copied_in_place(identity)
                     or self.is_copied_here(identity)
                 )
-        return self._verdicts[identity]
+        return self._existing[identity]
 
     @cached_property
     def _unnoted_may_live(self) -> bool:
         """Frames from before the notes can only be those of a file as old, that has not claimed its own."""
         is_remote = True
-        for file in self._present.files():
+        for file in self._current.files():
             if file.version.changed_ns <= self.noted_since_ns and not self.notes.get(
                 "filed under", file.identity
             ):
@@ -132,7 +132,7 @@ class Life:
         if not record.is_note:
             owner = self.owner(record)
             return self.exists(owner) if owner else self._unnoted_may_live
-        if record.digest == ABOUT_DIGEST:
+        if record.digest == INFO_DIGEST:
             return True
         identities = json.loads(self.file.read_note(record.digest) or "[]")
         return bool(identities) and self.exists(identities[0]) and all(map(_is_current, identities[1:]))
@@ -140,15 +140,15 @@ class Life:
     def live(self) -> list[Record]:
         return [each for each in self.file.records() if each and self.is_live(each)]
 
-    def dead_share(self, need: Need, at_most: int | None = None) -> float:
-        """Of the bytes or of the entries, by all the records or by a sample."""
+    def dead_share(self, spec: CacheSpec, at_most: int | None = None) -> float:
+        """The dead share of the bytes or of the entries, judged by all the records or by a sample."""
         if not (records := self.file.records(at_most)):
             return 0.0
         live = [each for each in records if each and self.is_live(each)]
         size, scale = self.status.st_size, self.file.entry_count() / len(records)
         stored = scale * sum(each.length for each in records if each)
         # Bytes that no entry points to are waste, unless a run is filling the file and has yet to enter them.
-        if time.time() - self.status.st_mtime > _IDLE_S or size > min(0.9 * need.limit, 2 * need.nbytes):
+        if time.time() - self.status.st_mtime > _IDLE_S or size > min(0.9 * spec.limit, 2 * spec.nbytes):
             stored = size - cache_file.table_end(self.file.slots)
         live_bytes = scale * sum(each.length for each in live)
         return max(1 - live_bytes / max(1, stored), 1 - len(live) / len(records))
@@ -159,66 +159,74 @@ def _is_current(identity: str) -> bool:
     return bool(file and file.is_current)
 
 
-def settle(home: Path, need: Need, files: Files) -> Path:
+def choose_file(home: Path, spec: CacheSpec, files: Files) -> Path:
     """The file to use, made if there is none, and with its dead space reclaimed. Raises `OSError`."""
-    present = _Present(files)
-    path = home if home.exists() else _earlier_file(home.parent, need, present) or home
-    _remove_orphans(path, need, present)
-    prepare = partial(cache_file.prepare, need.slots, need.limit)
-    life = Life(shared_file.open_disk_file(path, cache_file.is_sound, prepare), present)
-    life.notes.put("about", "", *About(need.dataset, need.view, life.noted_since_ns))
+    current = _DatasetFiles(files)
+    path = home if home.exists() else _earlier_file(home.parent, spec, current) or home
+    _remove_orphans(path, spec, current)
+    prepare = partial(cache_file.prepare, spec.slots, spec.limit)
+    liveness = Liveness(shared_file.open_disk_file(path, cache_file.is_sound, prepare), current)
+    liveness.notes.put("about", "", *CacheInfo(spec.dataset, spec.view, liveness.noted_since_ns))
     with suppress(OSError):  # It stays as it is.
-        _reclaim(path, life, need)
+        _reclaim(path, liveness, spec)
     return path
 
 
-def _life_of(path: Path, present: _Present) -> Life | None:
-    """None unless it is a sound file with notes."""
+def _liveness_of(path: Path, current: _DatasetFiles) -> Liveness | None:
+    """None unless the path has a sound file with notes."""
     with suppress(OSError):
         if (descriptor := shared_file.open_if_sound(path, cache_file.is_sound)) is not None:
-            life = Life(descriptor, present)
-            return life if life.about else None
+            liveness = Liveness(descriptor, current)
+            return liveness if liveness.info else None
     return None
 
 
-def _earlier_file(folder: Path, need: Need, present: _Present) -> Path | None:
-    """That of the same view, from when the dataset had another length or lay in another place."""
+def _earlier_file(folder: Path, spec: CacheSpec, current: _DatasetFiles) -> Path | None:
+    """The file of the same view, from when the dataset had another length or lay in another place."""
     sizes = stored_sizes(folder)
     for path in sorted(sizes, key=lambda each: (-sizes[each], each)):
-        life = _life_of(path, present)
-        if life and life.about and life.about.view == need.view:
-            known = [each for each in life.sampled_owners() if each and life.notes.get("hashed", each)]
-            if life.about.dataset == need.dataset or 2 * sum(map(life.is_copied_here, known)) > len(known):
+        liveness = _liveness_of(path, current)
+        if liveness and liveness.info and liveness.info.view == spec.view:
+            known = [
+                each for each in liveness.sampled_owners() if each and liveness.notes.get("hashed", each)
+            ]
+            if liveness.info.dataset == spec.dataset or 2 * sum(map(liveness.is_copied_here, known)) > len(
+                known
+            ):
                 return path
     return None
 
 
-def _remove_orphans(own: Path, need: Need, present: _Present) -> None:
-    """Other files whose sources are all gone. A later job may copy those again, so they go only for room."""
+def _remove_orphans(own: Path, spec: CacheSpec, current: _DatasetFiles) -> None:
+    """Make room by removing other files whose sources are all gone. Until then, a copy may need them."""
     sizes = stored_sizes(own.parent)
-    room = need.limit - sum(sizes.values()) if need.is_shared else shared_file.available_disk(own.parent)
-    lack = min(need.nbytes, need.limit) - sizes.pop(own, 0) - room
-    if lack <= 0 and sum(sizes.values()) <= need.limit:
+    room = spec.limit - sum(sizes.values()) if spec.is_shared else shared_file.available_disk(own.parent)
+    lack = min(spec.nbytes, spec.limit) - sizes.pop(own, 0) - room
+    if lack <= 0 and sum(sizes.values()) <= spec.limit:
         return
     orphans = []
     for path in sizes:
-        life = _life_of(path, present)
-        if life and (owners := life.sampled_owners()) and all(x and not life.exists(x) for x in owners):
-            orphans.append((life.status.st_mtime_ns, path))
-    lack = max(lack, sum(sizes[path] for _, path in orphans) - need.limit)
+        liveness = _liveness_of(path, current)
+        if (
+            liveness
+            and (owners := liveness.sampled_owners())
+            and all(x and not liveness.exists(x) for x in owners)
+        ):
+            orphans.append((liveness.status.st_mtime_ns, path))
+    lack = max(lack, sum(sizes[path] for _, path in orphans) - spec.limit)
     for _, path in sorted(orphans):
         if lack > 0:
             path.unlink(missing_ok=True)
             lack -= sizes[path]
 
 
-def _reclaim(path: Path, life: Life, need: Need) -> None:
+def _reclaim(path: Path, liveness: Liveness, spec: CacheSpec) -> None:
     """A new file takes the old one's place, so that runs which have that open keep what they have."""
-    is_cramped = life.file.slots < need.slots
-    excess = life.status.st_size - need.limit
-    enough = min(_DEAD_SHARE, excess / life.status.st_size) if excess > 0 else _DEAD_SHARE
+    is_cramped = liveness.file.slots < spec.slots
+    excess = liveness.status.st_size - spec.limit
+    enough = min(_DEAD_SHARE, excess / liveness.status.st_size) if excess > 0 else _DEAD_SHARE
     if not is_cramped and (
-        life.dead_share(need, _SAMPLED_RECORDS) < enough / 2 or life.dead_share(need) < enough
+        liveness.dead_share(spec, _SAMPLED_RECORDS) < enough / 2 or liveness.dead_share(spec) < enough
     ):
         return
     part = path.with_suffix(f".part{SUFFIX}")
@@ -229,8 +237,8 @@ def _reclaim(path: Path, life: Life, need: Need) -> None:
             if not os.path.samestat(os.fstat(descriptor), part.stat()):
                 return
             try:
-                if os.path.samestat(life.status, path.stat()):
-                    life.file.copy_to(descriptor, life.live(), max(need.slots, life.file.slots))
+                if os.path.samestat(liveness.status, path.stat()):
+                    liveness.file.copy_to(descriptor, liveness.live(), max(spec.slots, liveness.file.slots))
                     part.replace(path)
                     return
             except BaseException:

@@ -20,14 +20,15 @@ from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
+import PIL
 
 from framefeed import cgroups
 from framefeed.arguments import IntArray
 from framefeed.cache import file as cache_file
 from framefeed.cache.budget import SUFFIX, Budget, FolderBudget, MemoryBudget, stored_sizes
 from framefeed.cache.file import CacheFile
-from framefeed.cache.folder import Files, Need, settle
-from framefeed.cache.notes import NOTES_FOR_EACH_FILE, Catalogue, Filing, Notes
+from framefeed.cache.folder import CacheSpec, Files, choose_file
+from framefeed.cache.notes import NOTES_FOR_EACH_FILE, Notes, PartitionIndex, StoredPartition
 from framefeed.engine.store import Found, FrameStore, Partition
 from framefeed.errors import BadValueError, StorageError, printable
 from framefeed.pixels.compact import shape_of
@@ -48,12 +49,8 @@ _is_noted = attrgetter("is_noted")
 
 @cache
 def _libraries() -> str:
-    """The versions that kept pixels depend on. Video needs no Pillow."""
-    try:
-        from PIL import __version__ as pillow
-    except ImportError:
-        pillow = ""
-    return f"{cache_file.VERSION}|{av.__version__}|{av.library_versions['libswscale']}|{pillow}"
+    """The versions that stored pixels depend on."""
+    return f"{cache_file.VERSION}|{av.__version__}|{av.library_versions['libswscale']}|{PIL.__version__}"
 
 
 def _digest(text: str) -> bytes:
@@ -66,11 +63,11 @@ def _warn(where: object, cause: object) -> None:
 
 
 @dataclass
-class _Opened:
+class _OpenCache:
     """The cache as one process has it."""
 
     file: CacheFile
-    catalogue: Catalogue
+    index: PartitionIndex
     where: object
     if_crowded_out: str
     """The warning for that, until it is given."""
@@ -78,32 +75,32 @@ class _Opened:
     """How often each frame has been written in vain, or is still to be published."""
 
 
-def _open_in_memory(group: str, name: str, need: Need) -> _Opened | None:
+def _open_in_memory(group: str, name: str, spec: CacheSpec) -> _OpenCache | None:
     try:
-        budget = MemoryBudget(need.limit, group)
-        prepare = partial(cache_file.prepare, need.slots, budget.limit)
+        budget = MemoryBudget(spec.limit, group)
+        prepare = partial(cache_file.prepare, spec.slots, budget.limit)
         descriptor = shared_file.open_memory_file(f"{group}-{name}", cache_file.is_sound, prepare)
         file = CacheFile(descriptor, budget, durable=False)
     except OSError as error:
         _warn("memory", error)
         return None
-    others = 'other datasets and views with cache="auto"' if need.is_shared else "its other views"
+    others = 'other datasets and views with cache="auto"' if spec.is_shared else "its other views"
     remedy = "Give each a size of its own, and no two views the same"
-    cause = f"{need.dataset} shares {budget.limit:,} bytes with {others}, which have taken them. {remedy}"
-    return _Opened(file, Catalogue(None, _digest), "memory", cause)
+    cause = f"{spec.dataset} shares {budget.limit:,} bytes with {others}, which have taken them. {remedy}"
+    return _OpenCache(file, PartitionIndex(None, _digest), "memory", cause)
 
 
-def _open_on_disk(path: Path, need: Need) -> _Opened | None:
-    budget = FolderBudget(need.limit, path.parent) if need.is_shared else Budget(need.limit)
+def _open_on_disk(path: Path, spec: CacheSpec) -> _OpenCache | None:
+    budget = FolderBudget(spec.limit, path.parent) if spec.is_shared else Budget(spec.limit)
     try:
-        prepare = partial(cache_file.prepare, need.slots, need.limit)
+        prepare = partial(cache_file.prepare, spec.slots, spec.limit)
         file = CacheFile(shared_file.open_disk_file(path, cache_file.is_sound, prepare), budget, durable=True)
     except OSError as error:
         _warn(path.parent, error)
         return None
     remedy = "Give cache= a size, or clear the folder with `framefeed cache`"
-    cause = f"{need.dataset} shares {need.limit:,} bytes with the other files there, which have taken them"
-    return _Opened(file, Catalogue(Notes(file), _digest), path.parent, f"{cause}. {remedy}")
+    cause = f"{spec.dataset} shares {spec.limit:,} bytes with the other files there, which have taken them"
+    return _OpenCache(file, PartitionIndex(Notes(file), _digest), path.parent, f"{cause}. {remedy}")
 
 
 class Contents(NamedTuple):
@@ -140,7 +137,7 @@ class FrameCache(FrameStore):
         frame_bytes: int,
         settings: str,
     ) -> None:
-        """`settings` names whatever shapes the frames that are kept, and `frame_bytes` is their mean size."""
+        """`settings` names whatever shapes the stored frames, and `frame_bytes` is their mean size."""
         dataset, frames, streams, files, members = contents
         for member in members if cache_dir is not None else ():
             _check_outside(Path(cache_dir or "").expanduser(), member)
@@ -158,32 +155,34 @@ class FrameCache(FrameStore):
         # With notes it stays under two thirds full, which takes a larger one only for very short files.
         notes = 0 if folder is None else NOTES_FOR_EACH_FILE * min(streams, most)
         all_slots = max(slots, 1 << (3 * (most + notes) // 2).bit_length())
-        need = Need(dataset, _digest(settings).hex(), all_slots, frames * frame_bytes, limit, given is None)
+        spec = CacheSpec(
+            dataset, _digest(settings).hex(), all_slots, frames * frame_bytes, limit, given is None
+        )
         if folder is None:
             # Jobs under different limits have a budget each.
             group = f"auto|{next(iter(cgroups.memory_room()), '')}" if given is None else f"{dataset}|{given}"
             # A dataset that is opened again after a change starts afresh, and the old frames go with the old.
             stamp = sorted(file.identity for file in islice(files(), _STAMPED_FILES))
             name = _digest(f"{dataset}|{settings}|{frames}|{stamp}").hex()
-            opener = partial(_open_in_memory, f"framefeed-{_digest(group).hex()}", name, need)
+            opener = partial(_open_in_memory, f"framefeed-{_digest(group).hex()}", name, spec)
         else:
             path = folder / f"{_digest(f'{dataset}|{settings}|{slots}').hex()}{SUFFIX}"
             with suppress(OSError):  # Opening meets it again, and warns.
-                path = settle(path, need, files)
-            opener = partial(_open_on_disk, path, need)
+                path = choose_file(path, spec, files)
+            opener = partial(_open_on_disk, path, spec)
         self._opened = ProcessLocal(opener)
         self._opened.get()  # This process holds the memory, so that it outlasts each epoch's workers.
 
     def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
         if (opened := self._opened.get()) is None:
             return np.zeros(len(packets), bool), lambda _: None
-        filings = list(map(opened.catalogue.filing, partitions))
-        is_found, load = opened.file.find([each.digest for each in filings], partition_of_packet, packets)
-        if not all(map(_is_noted, filings)):
+        stored = list(map(opened.index.partition, partitions))
+        is_found, load = opened.file.find([each.digest for each in stored], partition_of_packet, packets)
+        if not all(map(_is_noted, stored)):
             for number in np.unique(partition_of_packet[is_found]).tolist():
-                if not filings[number].is_noted:  # An earlier release stored them.
-                    opened.catalogue.note(filings[number])
-                    opened.catalogue.count(filings[number], 0)
+                if not stored[number].is_noted:  # An earlier release stored them.
+                    opened.index.note(stored[number])
+                    opened.index.count_stored(stored[number], 0)
         return is_found, load
 
     def partition(self, name: str) -> Partition | None:
@@ -214,10 +213,10 @@ def _cache_folder(cache_dir: str | os.PathLike[str], dataset: str) -> Path:
 
 
 class _CachePartition(Partition):
-    def __init__(self, opened: _Opened, name: str) -> None:
+    def __init__(self, opened: _OpenCache, name: str) -> None:
         self._opened, self._file = opened, opened.file
-        self._filing: Filing = opened.catalogue.filing(name)
-        self._digest = self._filing.digest
+        self._stored: StoredPartition = opened.index.partition(name)
+        self._digest = self._stored.digest
 
     def find(self, packets: IntArray) -> Found:
         return self._file.find([self._digest], np.zeros_like(packets), packets)
@@ -247,17 +246,17 @@ class _CachePartition(Partition):
         return packet, offset, max(_LEAST_WORTH_BYTES, math.prod(shape_of(picture)) // 2)
 
     def publish(self, receipts: list[Any]) -> None:
-        written, catalogue = list(filter(None, receipts)), self._opened.catalogue
-        if not written or not catalogue.may_add_to(self._filing):
+        written, index = list(filter(None, receipts)), self._opened.index
+        if not written or not index.may_add_to(self._stored):
             return
-        catalogue.note(self._filing)
+        index.note(self._stored)
         try:
             self._file.enter(self._digest, [(packet, offset) for packet, offset, _ in written])
         except OSError as error:
             return self._give_up(error)
         for packet, _, _ in written:
             self._opened.unpublished.pop((self._digest, packet), None)
-        catalogue.count(self._filing, sum(size for _, _, size in written))
+        index.count_stored(self._stored, sum(size for _, _, size in written))
 
     def _give_up(self, cause: object) -> None:
         self._file.is_full = True

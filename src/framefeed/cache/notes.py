@@ -1,9 +1,10 @@
 """What a frame cache on disk knows of its frames' sources, so that it can tell a copy, and what is dead.
 
-Frames are filed under the identity that their file had when it was first seen. A later file with the very
+Frames are stored under the identity that their file had when it was first seen. A later file with the very
 same bytes, which only a digest of them all shows, reads and adds to those partitions.
 
-Notes are records among the frames. Version 1 has these, each a JSON list that begins with that identity:
+Notes are records among the frames. Version 1 has these, each a JSON list that begins with that identity.
+The names of the kinds are part of the notes' keys, so they are fixed:
 
     kind          by                        goes on with
     shelf         a partition's digest
@@ -13,7 +14,7 @@ Notes are records among the frames. Version 1 has these, each a JSON list that b
     content       a digest of all bytes
     fingerprint   a digest of samples
     latest        a remote object's place
-    about         nothing                   It is the fields of `About` instead.
+    about         nothing                   It is the fields of `CacheInfo` instead.
 """
 
 import hashlib
@@ -33,15 +34,15 @@ REMOTE_IDENTITY = re.compile(r"(\w+://.*?/.*?):\d+:[^#\[]*", re.DOTALL)
 # Reading whole files for the sake of a few frames each would slow a run. A process reads this much of them
 # freely, and any other once its frames repay it.
 HASHED_FREELY_BYTES = 1 << 27
-_HASHED_FOR_EACH_BYTE_KEPT = 8
+_HASHED_FOR_EACH_BYTE_STORED = 8
 NOTES_FOR_EACH_FILE = 8
 
 
-class About(NamedTuple):
+class CacheInfo(NamedTuple):
     dataset: str
-    """The last that used the file."""
+    """The dataset that used the file last."""
     view: str
-    """All else that decides which frames it holds."""
+    """A digest of everything else that decides which frames the file holds."""
     noted_since_ns: int
     """Frames from before this have no notes."""
 
@@ -64,9 +65,9 @@ class Notes:
             with suppress(OSError):
                 self._file.write_note(_note_digest(kind, by), json.dumps(values).encode())
 
-    def about(self) -> About | None:
+    def info(self) -> CacheInfo | None:
         values = self.get("about")
-        return About(*values) if values else None
+        return CacheInfo(*values) if values else None
 
 
 def _note_digest(kind: str, by: str) -> bytes:
@@ -74,99 +75,101 @@ def _note_digest(kind: str, by: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=16).digest()
 
 
-ABOUT_DIGEST = _note_digest("about", "")
+INFO_DIGEST = _note_digest("about", "")
 
 
 @dataclass(slots=True)
-class _Origin:
+class _SourceFile:
     """A version of a file, as one process reads it."""
 
     identity: str
-    """What its frames are filed under."""
+    """The identity that its frames are stored under."""
     file: FileVersion | None
     """None if it is remote."""
-    filings: "list[Filing]" = field(default_factory=list)
-    kept_bytes: int = 0
+    partitions: "list[StoredPartition]" = field(default_factory=list)
+    stored_bytes: int = 0
     is_hashed: bool = False
 
 
 @dataclass(slots=True)
-class Filing:
+class StoredPartition:
     """Where a partition's frames lie."""
 
     digest: bytes
-    origin: _Origin | None = None
+    source: _SourceFile | None = None
     is_noted: bool = True
 
 
-class Catalogue:
-    """Files partitions for one process. Thread-safe: threads may race, to the same end."""
+class PartitionIndex:
+    """Tells one process where each partition's frames lie. Thread-safe: threads may race, to the same end."""
 
     def __init__(self, notes: Notes | None, digest: Callable[[str], bytes]) -> None:
-        """With no `notes`, a partition is filed under its own name."""
+        """With no `notes`, a partition is stored under its own name."""
         self._notes, self._digest = notes, digest
-        self._filings: dict[str, Filing] = {}
-        self._origins: dict[str, _Origin] = {}
+        self._partitions: dict[str, StoredPartition] = {}
+        self._sources: dict[str, _SourceFile] = {}
         self._free_bytes = HASHED_FREELY_BYTES
 
-    def filing(self, name: str) -> Filing:
-        return self._filings.get(name) or self._filings.setdefault(name, self._file(name))
+    def partition(self, name: str) -> StoredPartition:
+        return self._partitions.get(name) or self._partitions.setdefault(name, self._new_partition(name))
 
-    def _file(self, name: str) -> Filing:
+    def _new_partition(self, name: str) -> StoredPartition:
         notes, file, remote = self._notes, FileVersion.at_start_of(name), REMOTE_IDENTITY.match(name)
         own = file.identity if file else remote[0] if remote else None
         if notes is None or own is None:
-            return Filing(self._digest(name))
-        if (origin := self._origins.get(own)) is None:
-            origin = self._origins.setdefault(
-                own, _Origin(_first_identity(notes, file) if file else own, file)
+            return StoredPartition(self._digest(name))
+        if (source := self._sources.get(own)) is None:
+            source = self._sources.setdefault(
+                own, _SourceFile(_first_identity(notes, file) if file else own, file)
             )
             if remote and notes.get("latest", remote[1]):
                 notes.put("latest", remote[1], own)
-        digest = self._digest(origin.identity + name.removeprefix(own))
-        origin.filings.append(filing := Filing(digest, origin, bool(notes.get("shelf", digest.hex()))))
-        return filing
+        digest = self._digest(source.identity + name.removeprefix(own))
+        source.partitions.append(
+            partition := StoredPartition(digest, source, bool(notes.get("shelf", digest.hex())))
+        )
+        return partition
 
-    def may_add_to(self, filing: Filing) -> bool:
+    def may_add_to(self, partition: StoredPartition) -> bool:
         """A reader takes a new status for a chmod on samples alone. What copies share needs proof."""
-        origin, notes = filing.origin, self._notes
-        if not (notes and origin and origin.file) or origin.file.is_current:
+        source, notes = partition.source, self._notes
+        if not (notes and source and source.file) or source.file.is_current:
             return True
-        if not notes.get("hashed", origin.identity):
+        if not notes.get("hashed", source.identity):
             return True
-        now = version_at(origin.file.path)
-        return bool(now and _first_identity(notes, origin.file._replace(version=now)) == origin.identity)
+        now = version_at(source.file.path)
+        return bool(now and _first_identity(notes, source.file._replace(version=now)) == source.identity)
 
-    def note(self, filing: Filing) -> None:
+    def note(self, partition: StoredPartition) -> None:
         """Say whose frames the partition has."""
-        origin, notes = filing.origin, self._notes
-        if filing.is_noted or not (notes and origin):
+        source, notes = partition.source, self._notes
+        if partition.is_noted or not (notes and source):
             return
-        # All of a file's partitions go together, since `Life` may take those that have no note for dead.
-        for each in origin.filings:
-            notes.put("shelf", each.digest.hex(), origin.identity)
+        # All of a file's partitions go together, since `Liveness` may take those that have no note for dead.
+        for each in source.partitions:
+            notes.put("shelf", each.digest.hex(), source.identity)
             each.is_noted = True
-        if origin.file:
-            notes.put("filed under", origin.file.identity, origin.identity, origin.file.identity)
-        elif remote := REMOTE_IDENTITY.match(origin.identity):
-            notes.put("latest", remote[1], origin.identity)
+        if source.file:
+            notes.put("filed under", source.file.identity, source.identity, source.file.identity)
+        elif remote := REMOTE_IDENTITY.match(source.identity):
+            notes.put("latest", remote[1], source.identity)
 
-    def count(self, filing: Filing, kept_bytes: int) -> None:
+    def count_stored(self, partition: StoredPartition, stored_bytes: int) -> None:
         """The partition has gained this much. Once that repays it, take the digest that finds copies."""
-        origin, notes = filing.origin, self._notes
-        if not (notes and origin):
+        source, notes = partition.source, self._notes
+        if not (notes and source):
             return
-        origin.kept_bytes += kept_bytes
-        if origin.is_hashed or not origin.file:
+        source.stored_bytes += stored_bytes
+        if source.is_hashed or not source.file:
             return
-        unpaid = max(0, origin.file.version.size - _HASHED_FOR_EACH_BYTE_KEPT * origin.kept_bytes)
+        unpaid = max(0, source.file.version.size - _HASHED_FOR_EACH_BYTE_STORED * source.stored_bytes)
         if unpaid <= max(0, self._free_bytes):
-            origin.is_hashed = True
+            source.is_hashed = True
             self._free_bytes -= unpaid
             try:
-                _note_content(notes, origin.file, origin.identity)
+                _note_content(notes, source.file, source.identity)
             except BaseException:  # The read was cancelled.
-                origin.is_hashed = False
+                source.is_hashed = False
                 raise
 
 
@@ -178,7 +181,7 @@ def _note_content(notes: Notes, file: FileVersion, identity: str) -> None:
 
 
 def _first_identity(notes: Notes, file: FileVersion) -> str:
-    """That under which these bytes are filed. They are read only if their fingerprint is known."""
+    """The identity that these bytes are stored under. They are read only if their fingerprint is known."""
     if known := notes.owner("filed under", file.identity):
         return known
     samples = file.fingerprint()

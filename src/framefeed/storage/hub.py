@@ -138,13 +138,13 @@ class _HubObject(LinkedObject):
     So links are shared by all the processes that have the same token, and what a commit holds is kept.
     """
 
-    def __init__(self, hub: _Hub, name: str, path: str, opening: str, uses_cached_info: bool) -> None:
-        """`opening` is empty for a commit's file. A bucket's links are for the one folder that it names."""
+    def __init__(self, hub: _Hub, name: str, path: str, open_id: str, uses_cached_info: bool) -> None:
+        """`open_id` is empty for a commit's file. For a bucket, it keeps links to one opened folder."""
         super().__init__(name, shown(hub.endpoint) + path, hub.options, _REMEDY)
-        self._hub, self._path, self._opening, self._uses_cached_info = hub, path, opening, uses_cached_info
+        self._hub, self._path, self._open_id, self._uses_cached_info = hub, path, open_id, uses_cached_info
 
     def _entry(self, stored: PrivateFormat, resolver: Link) -> AbstractContextManager[Any]:
-        return stored.entry(ascii((resolver.url, resolver.headers, self._opening)), self.options.timeout_s)
+        return stored.entry(ascii((resolver.url, resolver.headers, self._open_id)), self.options.timeout_s)
 
     def _get_with_new_link(self, begin: int, end: int, stale_link: object) -> Response:
         resolver = self._hub.link(self._path)
@@ -156,7 +156,7 @@ class _HubObject(LinkedObject):
                 link = resolved(resolver, self.options.timeout_s)
                 if isinstance(link, Link):
                     store(link.url)
-                elif link.headers.get("x-error-code") == "EntryNotFound" and not self._opening:
+                elif link.headers.get("x-error-code") == "EntryNotFound" and not self._open_id:
                     store(404)  # A commit never gains a file.
         assert link is not None
         response = self._get_at(link, begin, end)
@@ -164,13 +164,13 @@ class _HubObject(LinkedObject):
         return response if is_final else response._replace(stale_link=link)
 
     def cached_info(self) -> ObjectInfo | None:
-        if self._uses_cached_info and not self._opening:
+        if self._uses_cached_info and not self._open_id:
             with self._entry(FILE_INFOS, self._hub.link(self._path)) as (stored, _), suppress(TypeError):
                 return ObjectInfo(*stored)
         return None
 
     def cache_info(self, info: ObjectInfo | None) -> None:
-        if not self._opening:
+        if not self._open_id:
             with self._entry(FILE_INFOS, self._hub.link(self._path)) as (_, store):
                 store(info if info and info.version else None)
 
@@ -187,7 +187,7 @@ class _HubFolder(RemoteFolder):
             f"hf://{kind}/{repo}{f'@{commit}' if commit else ''}/{path}".rstrip("/"), access.counters
         )
         self._hub, self._is_fixed = hub, bool(commit)
-        self._snapshot, self._opening = snapshot, "" if commit else secrets.token_hex(16)
+        self._snapshot, self._open_id = snapshot, "" if commit else secrets.token_hex(16)
         self._prefix = f"{path}/" if path else ""
         at = f"{commit}/" if commit else ""
         self._resolve, self._tree = f"/{kind}/{repo}/resolve/{at}", f"/api/{kind}/{repo}/tree/{at}"
@@ -201,7 +201,7 @@ class _HubFolder(RemoteFolder):
 
     def _object(self, relative: str) -> RemoteObject:
         path = self._resolve + _segment(self._prefix + relative, self._unescaped)
-        return _HubObject(self._hub, f"{self.name}/{relative}", path, self._opening, self.uses_cached_info)
+        return _HubObject(self._hub, f"{self.name}/{relative}", path, self._open_id, self.uses_cached_info)
 
     def _list(self, relative: str, **how: bool) -> list[str]:
         whole = (self._prefix + relative).strip("/")
@@ -269,18 +269,18 @@ def open_hub_folder(
     if not is_versioned:
         return _HubFolder(hub, place, None, access)
     # A download of a later default must not stand in for an earlier one that only the Hub has.
-    spare = None if must_be_current else _cached_snapshot(place.repo, revisions[:1], caches)
-    retries = min(hub.options.retries, _RETRIES_BEFORE_A_DOWNLOAD) if spare else hub.options.retries
+    download = None if must_be_current else _cached_snapshot(place.repo, revisions[:1], caches)
+    retries = min(hub.options.retries, _RETRIES_BEFORE_A_DOWNLOAD) if download else hub.options.retries
     try:
         commit = _Hub(name, replace(hub.options, retries=retries)).commit(place.repo, revisions)
     except StorageError as error:
-        if not spare or isinstance(error, MissingFileError):
+        if not download or isinstance(error, MissingFileError):
             raise
-        cause = f"{error.cause} Its download at commit {spare.name} is read, which may be out of date."
+        cause = f"{error.cause} Its download at commit {download.name} is read, which may be out of date."
         warn_of(
             StorageError(cause, kind="stale_copy", file=name, remedy="Set HF_HUB_OFFLINE=1 to skip asking.")
         )
-        return _OfflineFolder(spare / place.path, access, "open it when the Hub answers")
+        return _OfflineFolder(download / place.path, access, "open it when the Hub answers")
     cached = _cached_snapshot(place.repo, [commit], caches)
     snapshot = LocalFolder(str(cached / place.path), access.counters) if cached else None
     return _HubFolder(hub, place._replace(revision=commit), snapshot, access)

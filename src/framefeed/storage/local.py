@@ -35,7 +35,7 @@ from framefeed.storage.source import (
 # Opening takes no longer for a folder with more files than this. The others are judged by their times.
 MAX_LISTED = 1000
 # This many files, spread over the listing, are fingerprinted with it. A copy of the folder is known by them.
-WITNESSES = 24
+SAMPLED_FILES = 24
 MAX_PINS = 4096
 _PACKED = struct.Struct("=qqQq32s")
 _IDENTITY = re.compile(r"(/.*?):\((\d+), (-?\d+), (\d+)\):(-?\d+)", re.DOTALL)
@@ -308,7 +308,7 @@ class LocalFolder(Folder):
         self._first = ""
         """The first file that was opened, which stands for the dataset."""
         self._listed: dict[str, Version] = {}
-        self._witnesses: dict[str, _Rights] = {}
+        self._sampled: dict[str, _Rights] = {}
         self._cut_short_at_ns: int | None = None
         """When the listing was made, if it lacks some files."""
         self._inodes: dict[str, int] = {}
@@ -324,7 +324,7 @@ class LocalFolder(Folder):
     def _open(self, relative: str) -> Source:
         pin = self._pin(relative)
         file = LocalFile(pin.path, self._counters, pin)
-        is_spare = len(self._pins) > MAX_PINS and relative in self._pins and relative not in self._witnesses
+        is_spare = len(self._pins) > MAX_PINS and relative in self._pins and relative not in self._sampled
         if is_spare and (packed := _packed(pin)):
             self._packed[relative] = packed
             self._pins.pop(relative, None)
@@ -391,13 +391,13 @@ class LocalFolder(Folder):
         return self._is_late(version.changed_ns) and not self._has_other_rights()
 
     def _has_other_rights(self) -> bool:
-        """Whether a chmod or a link of the whole folder has reached the witnesses, and spared their bytes.
+        """Whether a chmod or a link of the whole folder reached the sampled files, and spared their bytes.
 
         A copy over the folder that restores the times also moves every status, but changes no rights.
         """
-        return self._with_rights(self._witnesses) != self._witnesses and all(
+        return self._with_rights(self._sampled) != self._sampled and all(
             (now := version_at(pin.path)) and self._is_late(now.changed_ns) and pin.matches(now)
-            for pin in map(self._pin, self._witnesses)
+            for pin in map(self._pin, self._sampled)
         )
 
     def _with_rights(self, files: Iterable[str]) -> dict[str, _Rights]:
@@ -406,14 +406,14 @@ class LocalFolder(Folder):
     def _begin(self, first: str, version: Version) -> None:
         self._pins[first], self._first = Pin.to(os.path.join(self.name, first), version), first
         self._list()
-        spread = islice(self._listed, 0, None, len(self._listed) // WITNESSES + 1)
-        self._witnesses = self._with_rights([first, *spread])
-        for pin in map(self._pin, self._witnesses):
+        spread = islice(self._listed, 0, None, len(self._listed) // SAMPLED_FILES + 1)
+        self._sampled = self._with_rights([first, *spread])
+        for pin in map(self._pin, self._sampled):
             pin.matches(pin.version)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {
-            "_pins": self._pins | {name: self._pin(name).for_pickle() for name in self._witnesses},
+            "_pins": self._pins | {name: self._pin(name).for_pickle() for name in self._sampled},
             "_packed": self._packed.copy(),
         }
 
@@ -424,8 +424,8 @@ class LocalFolder(Folder):
             self._accept_copy()
 
     def _accept_copy(self) -> None:
-        """If all the witnesses agree, keep to the files that are here, but for those of another size."""
-        here = {name: copy(pin) for name in self._witnesses if version_at((pin := self._pins[name]).path)}
+        """If all the sampled files agree, keep to the files that are here, but for those of another size."""
+        here = {name: copy(pin) for name in self._sampled if version_at((pin := self._pins[name]).path)}
         if all(pin.accept_copy() for pin in here.values()):
             before = self._listed | {name: self._pin(name).version for name in (*self._pins, *self._packed)}
             self._list()
@@ -434,7 +434,7 @@ class LocalFolder(Folder):
                 for name, version in self._listed.items()
                 if before.get(name, version).size != version.size
             }
-            self._pins, self._packed, self._witnesses = here, {}, self._with_rights(here)
+            self._pins, self._packed, self._sampled = here, {}, self._with_rights(here)
 
     def files_under(self, relative: str) -> list[str]:
         return sorted(

@@ -139,7 +139,8 @@ def memory_files(prefix: str) -> list[tuple[str, int]]:
 
 
 def _descriptor_links() -> Iterator[str]:
-    for process in ("self", str(os.getppid()), *filter(str.isdigit, os.listdir("/proc"))):
+    likeliest = os.readlink("/proc/self"), str(os.getppid())
+    for process in dict.fromkeys([*likeliest, *filter(str.isdigit, os.listdir("/proc"))]):
         with suppress(OSError):
             if os.stat(f"/proc/{process}").st_uid == os.geteuid():
                 yield from (f"/proc/{process}/fd/{number}" for number in os.listdir(f"/proc/{process}/fd"))

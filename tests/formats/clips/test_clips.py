@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import framefeed as ff
-from framefeed.formats.clips.catalogue import Facts
+from framefeed.formats.clips.catalogue import VideoInfo
 from support.media import oracle, painted_numbers, write_video
 from support.object_server import Fault
 from support.recordings import make_recording
@@ -272,9 +272,9 @@ def test_a_video_with_fewer_frames_than_its_tables_list(tmp_path, anywhere, shuf
 
 
 def test_a_video_with_more_frames_than_its_tables_list(folder, monkeypatch):
-    true_facts = Facts.of
+    true_info = VideoInfo.of
     with monkeypatch.context() as patch:
-        patch.setattr(Facts, "of", lambda stream: true_facts(stream)._replace(frames=len(stream) - 2))
+        patch.setattr(VideoInfo, "of", lambda stream: true_info(stream)._replace(frames=len(stream) - 2))
         dataset = clips(folder / "a.mp4")
     with pytest.warns(UserWarning, match="has 30 frames, where its tables list 28") as warned:
         assert checked(dataset.to_dataloader(8)) == every_clip(lengths=[28])

@@ -17,10 +17,10 @@ FORMAT = IndexFormat("clips-v1")
 # Those of files that have since changed or gone are kept only up to this many in all.
 _MAX_RECORDS = 1 << 19
 _RECORD = struct.Struct("<16sIIIId")
-"""A `stamp_of`, and then the `Facts`."""
+"""A `stamp_of`, and then the `VideoInfo`."""
 
 
-class Facts(NamedTuple):
+class VideoInfo(NamedTuple):
     frames: int
     height: int
     width: int
@@ -48,14 +48,14 @@ def catalogue_key(names: list[str]) -> str:
     return os.path.commonpath([f"/{name}" for name in (min(names), max(names))])
 
 
-def load_catalogue(key: str) -> dict[bytes, Facts]:
-    def parse(_: object, body: memoryview) -> dict[bytes, Facts]:
-        return {record[0]: Facts._make(record[1:]) for record in _RECORD.iter_unpack(body)}
+def load_catalogue(key: str) -> dict[bytes, VideoInfo]:
+    def parse(_: object, body: memoryview) -> dict[bytes, VideoInfo]:
+        return {record[0]: VideoInfo._make(record[1:]) for record in _RECORD.iter_unpack(body)}
 
     return FORMAT.load(key, parse) or {}
 
 
-def save_catalogue(key: str, current: dict[bytes, Facts]) -> None:
+def save_catalogue(key: str, current: dict[bytes, VideoInfo]) -> None:
     """With whatever other processes, and other lists, have put there."""
     records = islice((current | load_catalogue(key) | current).items(), max(len(current), _MAX_RECORDS))
-    FORMAT.save(key, {}, (_RECORD.pack(stamp, *facts) for stamp, facts in records))
+    FORMAT.save(key, {}, (_RECORD.pack(stamp, *info) for stamp, info in records))

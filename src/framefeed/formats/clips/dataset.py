@@ -15,7 +15,7 @@ from framefeed.codecs.stream import MAX_PACKETS
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
 from framefeed.errors import BadValueError, FramefeedError, counted, warn_of
-from framefeed.formats.clips.catalogue import Facts
+from framefeed.formats.clips.catalogue import VideoInfo
 from framefeed.formats.clips.listing import list_videos, name_of
 from framefeed.formats.clips.source import CAMERA, ClipSource
 from framefeed.formats.clips.survey import Found, survey
@@ -95,9 +95,9 @@ class ClipDataset(Dataset):
         """How many clips each video gives, by `video_index`."""
         self.clip_counts[source.episode_numbers] = counts
 
-        facts = [each.facts for each in usable.values()]
-        size, meta = _metadata(facts, source.edges, keys)
-        sizes = frozenset((each.height, each.width) for each in facts)
+        infos = [each.info for each in usable.values()]
+        size, meta = _metadata(infos, source.edges, keys)
+        sizes = frozenset((each.height, each.width) for each in infos)
         camera = CameraSpec.of_shape((3, *size), return_uint8, "mm")
         camera = replace(camera, keeps_single_step=len(offsets) == 1, other_sizes=sizes - {size})
         files = partial(files_of, [each.identity for each in usable.values()])
@@ -127,9 +127,9 @@ class ClipDataset(Dataset):
             warn_of(
                 first.within(f"{lead}, and give no clips; `left_out` lists them. The first"), stacklevel=3
             )
-        short = {n: self._too_short(n, each, span) for n, each in opened.items() if each.facts.frames < span}
+        short = {n: self._too_short(n, each, span) for n, each in opened.items() if each.info.frames < span}
         if len(short) == len(opened):
-            longest = short[max(opened, key=lambda n: opened[n].facts.frames)]
+            longest = short[max(opened, key=lambda n: opened[n].info.frames)]
             raise longest.within(f"{name} gives no clips. Its longest video") if len(short) > 1 else longest
         if short:
             lead = (
@@ -141,7 +141,7 @@ class ClipDataset(Dataset):
 
     def _too_short(self, number: int, video: Found, span: int) -> BadValueError:
         return BadValueError(
-            f"{self.videos[number]} has {counted(video.facts.frames, 'frame')}, and a clip spans {span:,}.",
+            f"{self.videos[number]} has {counted(video.info.frames, 'frame')}, and a clip spans {span:,}.",
             kind="too_short",
             file=self.videos[number],
             remedy="Clips are never padded: lower clip_len or stride to take it in.",
@@ -181,7 +181,7 @@ def _first_frames(edges: IntArray, counts: IntArray, step: int) -> Population:
     return Population(edges, [rows], [rows.size])
 
 
-def _metadata(videos: Iterable[Facts], edges: IntArray, keys: list[str]) -> tuple[Size, DatasetMetadata]:
+def _metadata(videos: Iterable[VideoInfo], edges: IntArray, keys: list[str]) -> tuple[Size, DatasetMetadata]:
     """The size and the rate are those of most frames. No column needs statistics."""
     sizes, rates = Counter[tuple[int, int]](), Counter[float]()
     for each in videos:

@@ -8,7 +8,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, MissingFileError, errors_at, warn_of
 from framefeed.executor import map_parallel
-from framefeed.formats.clips.catalogue import Facts
+from framefeed.formats.clips.catalogue import VideoInfo
 from framefeed.formats.clips.survey import Found, open_width
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
@@ -37,7 +37,7 @@ class ClipSource(SampleSource):
     def __init__(self, name: str, videos: Mapping[int, Found], access: Access) -> None:
         self.name, self._videos, self._access = name, list(videos.values()), access
         self.episode_numbers = np.fromiter(videos, np.int64)
-        self.edges = np.cumsum([0, *(each.facts.frames for each in self._videos)], dtype=np.int64)
+        self.edges = np.cumsum([0, *(each.info.frames for each in self._videos)], dtype=np.int64)
         self.is_remote = any(isinstance(each.file, Source) for each in self._videos)
         index_bytes = int(self.edges[-1]) * FRAME_BYTES + len(videos) * _INDEX_BYTES
         self.resident_bytes = min(MAX_INDEX_BYTES, index_bytes) + len(videos) * _NAME_BYTES
@@ -56,7 +56,7 @@ class ClipSource(SampleSource):
         wanted = [int(episodes[slots[0]]) for slots in by_video]
         streams = map_parallel("open", open_width(True) if self.is_remote else 1, self._stream, wanted)
         for episode, stream, slots in zip(wanted, streams, by_video):
-            if len(stream) != self._videos[episode].facts.frames:
+            if len(stream) != self._videos[episode].info.frames:
                 self._heed_miscount(episode, stream, int(frame_ids[slots].max()))
             yield StreamShare(stream, frame_ids[slots], slots)
 
@@ -73,7 +73,7 @@ class ClipSource(SampleSource):
         except MissingFileError as error:
             raise removed_error(error.file or self.name) from None
         try:
-            if source.identity == video.identity or _is_like(cached_stream(source), video.facts):
+            if source.identity == video.identity or _is_like(cached_stream(source), video.info):
                 return source
         except BadValueError:
             pass
@@ -81,7 +81,7 @@ class ClipSource(SampleSource):
 
     def _heed_miscount(self, episode: int, stream: FileStream, last_frame: int) -> None:
         """The clips were numbered by the file's tables, and stay so: ranks and saved states rest on that."""
-        listed, number = self._videos[episode].facts.frames, int(self.episode_numbers[episode])
+        listed, number = self._videos[episode].info.frames, int(self.episode_numbers[episode])
         cause = f"{stream.name} has {len(stream)} frames, where its tables list {listed}"
         remedy = "Rewrite it with `ffmpeg -i IN -c copy OUT.mkv`"
         if last_frame >= len(stream):
@@ -98,5 +98,5 @@ class ClipSource(SampleSource):
             warn_of(fault, f"miscounted {number}")
 
 
-def _is_like(stream: FileStream, facts: Facts) -> bool:
-    return Facts.of(stream).signature == facts.signature
+def _is_like(stream: FileStream, info: VideoInfo) -> bool:
+    return VideoInfo.of(stream).signature == info.signature

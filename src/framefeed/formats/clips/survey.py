@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from framefeed.errors import FramefeedError
 from framefeed.executor import default_parallelism, map_parallel
-from framefeed.formats.clips.catalogue import Facts, catalogue_key, load_catalogue, save_catalogue, stamp_of
+from framefeed.formats.clips.catalogue import (
+    VideoInfo,
+    catalogue_key,
+    load_catalogue,
+    save_catalogue,
+    stamp_of,
+)
 from framefeed.formats.clips.listing import Listing, name_of
 from framefeed.loader.batch import is_damage
 from framefeed.storage.local import FileVersion, version_at
@@ -22,33 +28,33 @@ class Found(NamedTuple):
     file: Location | Source
     """A remote one stays open, since opening it costs a request."""
     identity: str
-    facts: Facts
+    info: VideoInfo
 
 
 def survey(listing: Listing) -> list[Found | FramefeedError]:
     """Each video, or what is wrong with it. Errors that are not the video's own are raised."""
     names = list(map(name_of, listing.locations))
-    known, new = load_catalogue(key := catalogue_key(names)), dict[bytes, Facts]()
+    known, new = load_catalogue(key := catalogue_key(names)), dict[bytes, VideoInfo]()
 
     def look_up(location: Location) -> Found | None:
         """A plain file that is known is not even opened."""
         if not isinstance(location, str) or "\0" in location or not (version := version_at(location)):
             return None
-        facts = known.get(stamp_of(identity := FileVersion(os.path.abspath(location), version).identity))
-        return facts and Found(location, identity, facts)
+        info = known.get(stamp_of(identity := FileVersion(os.path.abspath(location), version).identity))
+        return info and Found(location, identity, info)
 
     def read(number: int) -> Found | FramefeedError:
         try:
             source = listing.open(number)
-            if (facts := known.get(stamp := stamp_of(source.identity))) is None:
-                facts = Facts.of(stream := open_stream(source, None))
+            if (info := known.get(stamp := stamp_of(source.identity))) is None:
+                info = VideoInfo.of(stream := open_stream(source, None))
                 if source.is_versioned and stream.index.broken_at is None:  # That is warned of each time.
-                    new[stamp] = facts
+                    new[stamp] = info
         except FramefeedError as error:
             if not is_damage(error):
                 raise
             return error.at()  # With no traceback.
-        return Found(source if source.is_remote else listing.locations[number], source.identity, facts)
+        return Found(source if source.is_remote else listing.locations[number], source.identity, info)
 
     found = list(map(look_up, listing.locations))
     unknown = [number for number, each in enumerate(found) if each is None]
@@ -57,7 +63,7 @@ def survey(listing: Listing) -> list[Found | FramefeedError]:
         others = iter(map_parallel("open", width, read, unknown))
     finally:
         if new:  # Also after Ctrl-C, so that the next try goes on from here.
-            in_use = {stamp_of(each.identity): each.facts for each in found if each}
+            in_use = {stamp_of(each.identity): each.info for each in found if each}
             save_catalogue(key, in_use | new.copy())
     return [next(others) if each is None else each for each in found]
 

@@ -29,7 +29,7 @@ from framefeed.storage.options import SERVICES, RemoteOptions, store_config
 from framefeed.storage.prefetch import announce
 from framefeed.storage.records import Records
 from framefeed.storage.remote import WAITING_THREADS, RemoteFile
-from framefeed.storage.source import Buffer, Source, changed_error
+from framefeed.storage.source import Buffer, Source, changed_error, check_descriptors
 from framefeed.storage.urls import scheme_of
 
 # A query of this many rows of numbers costs about twice as much as a query of one.
@@ -63,6 +63,7 @@ def library_errors(name: str, is_remote: bool, if_missing: str) -> Iterator[None
         # A panic in Rust is no `Exception`.
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
+        check_descriptors(name, error)
         raise _translated(error, name, is_remote, if_missing) from None
 
 

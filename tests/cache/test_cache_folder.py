@@ -110,7 +110,7 @@ def test_samples_alone_never_make_a_copy(root, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("is_rewritten", [False, True])
-def test_only_the_same_bytes_add_to_a_shelf(master, root, folder, monkeypatch, is_rewritten):
+def test_only_the_same_bytes_add_to_a_partition(master, root, folder, monkeypatch, is_rewritten):
     monkeypatch.setattr(local.FileVersion, "fingerprint", lambda file: str(file.version.size))
     dataset, status = read(root, cache_dir=folder), (root / LATE).stat()
     dataset[33]
