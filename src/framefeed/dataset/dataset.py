@@ -9,22 +9,27 @@ from itertools import islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray, checked_indices, of_kind, whole_number
+from framefeed.arguments import IntArray, checked_indices, of_kind, one_of, whole_number
 from framefeed.counters import Counters
+from framefeed.dataset.adding import with_added
 from framefeed.dataset.epoch import MAX_EPOCH, Epoch
 from framefeed.dataset.from_episodes import describe_episodes
 from framefeed.dataset.options import ImageTransforms, Options
 from framefeed.dataset.subclasses import Item, SelectionDriver, SubclassDriver, marking_getitem, running
+from framefeed.dataset.whole import whole_column, whole_episode
 from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
 from framefeed.loader.driver import NO_TRANSFORMS, BatchDriver, Transforms
 from framefeed.loader.loader import Loader
 from framefeed.samples.indices import BatchIndices
+from framefeed.samples.mapping import ColumnMapping, UserFunction
 from framefeed.samples.meta import DatasetMetadata, Stats
 from framefeed.samples.population import Draw, Population
 from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
-from framefeed.samples.stats import column_stats, source_stats
+from framefeed.samples.stats import derived_stats, mapped_meta, sample_stats, source_stats
+from framefeed.samples.windows import Steps
 from framefeed.storage.options import Credentials
 
 _LISTED_AT_ONCE = 1 << 16
@@ -42,7 +47,13 @@ class Dataset:
             The others are not touched. Every other option goes by the new names.
         delta_timestamps: Windows, as a dict from key to offsets in seconds. Each such key gains a time axis,
             and `<key>_is_pad` marks the steps that lie outside the episode and repeat its edge.
-        delta_steps: Windows in rows, whatever the fps, such as `{"action": range(50)}`.
+        delta_steps: Windows in rows, whatever the fps, such as `{"action": range(50)}`. For offsets that
+            vary by sample, give a function of `frame_index`, `length` (the episode's) and `random`, each of
+            shape (batch,), that returns whole numbers of shape (batch, steps). `random` is in [0, 1), and is
+            fixed by the seed, the epoch and the sample. Keys with the same function get the same offsets, and
+            items gain them as `<key>_steps`.
+        columns: The columns to read. The others are not read, but the indexes and the task stay. A column of
+            `meta.episodes`, such as "success", gives each row its episode's value.
         image_size: (height, width) for all cameras, or a dict by camera.
         letterbox: Keep the aspect ratio within `image_size`, and pad with zeros: all round, or "top_left".
         augment: An `Augment` for all colour cameras, or a dict by camera.
@@ -74,11 +85,13 @@ class Dataset:
         """A mixture brings its own `driver`, since it has applied the options to each of its sources."""
         self._driver = driver = driver or _new_driver(description, options)
         self._epoch = Epoch()
-        self.meta, self.features, self.fps = description.meta, description.meta.features, description.meta.fps
+        self.meta = meta = driver.description.meta
+        self.features, self.fps = meta.features, meta.fps
         self.delta_timestamps, self.depth_output_unit = options.delta_timestamps, options.depth_output_unit
         steps = driver.samples.steps  # The offsets that were given may have been iterators.
         self.delta_steps = options.delta_steps and {
-            key: steps[key].tolist() if key in steps else each for key, each in options.delta_steps.items()
+            key: steps[key].tolist() if key in steps and not callable(each) else each
+            for key, each in options.delta_steps.items()
         }
         self.set_image_transforms(options.image_transforms)
 
@@ -207,14 +220,84 @@ class Dataset:
             )
         return self._selected(numbers)
 
-    def compute_stats(self) -> Stats:
-        """Statistics of the columns over this dataset's samples, like `meta.stats`. No picture is read."""
+    def with_columns(
+        self,
+        columns: Mapping[str, Any],
+        *,
+        delta_steps: Steps | None = None,
+        delta_timestamps: Mapping[str, Sequence[float]] | None = None,
+    ) -> Self:
+        """A dataset with more columns, such as advantages, subtask labels or latents.
+
+        It shares this one's files and cache. Add columns before `select` and before mixing. Their types are
+        kept, and a mapped file is never copied.
+
+        Args:
+            columns: By key, a value for every row: an array, the path of a .npy file, or a list. Or a list
+                with an entry for each episode, which is any of those, or one value for all of its rows.
+                Values are numbers or text.
+            delta_steps: Windows for the new columns, in rows.
+            delta_timestamps: The same, in seconds.
+        """
+        driver, functions = with_added(self._driver, columns, delta_steps, delta_timestamps)
+        dataset = self._with(driver, driver.description.meta)
+        return dataset._mapped(functions) if functions else dataset
+
+    def map_columns(self, function: Callable[[dict[str, Any]], Mapping[str, Any]]) -> Self:
+        """A dataset whose columns go through a function, as for relative actions.
+
+        `meta.features` and the statistics describe the result. To find that out, the function is tried here
+        on a few samples, some with made-up values. It then runs once a batch, in the process that takes the
+        batch. In a mixture, each source's runs on its own samples, before they are renamed and padded.
+
+        Args:
+            function: It takes a batch's columns, after windows, as a dict of NumPy arrays with a row for each
+                sample, and returns such a dict. Text, like the task, is in lists. It sees no pictures. It may
+                change its input, and must give the same keys, shapes and types every time.
+        """
+        if not callable(function):
+            raise BadTypeError(f"map_columns takes a function, not {function!r:.80}.")
+        mapping = self._driver.samples.mapping
+        return self._mapped([*(mapping.functions if mapping else ()), UserFunction(function)])
+
+    def column(self, key: str) -> NDArray[Any]:
+        """One NumPy array with a row for each sample, and no window. No picture is read.
+
+        Args:
+            key: A column of the items. Text comes as an array of objects.
+
+        Raises:
+            ValueError: This is a mixture with weights, whose samples change with the epoch.
+        """
+        return whole_column(self._driver, key, self._indices(np.empty(0, np.int64)))
+
+    def episode(self, index: int) -> dict[str, Any]:
+        """Every row of an episode as one item, with no windows, and with one draw of `augment` for all.
+
+        Each value has a row or a frame for each of the episode's rows, but `task` is that of the first.
+
+        Args:
+            index: Its `episode_index`. In a mixture, it counts through the episodes of all sources.
+        """
+        return whole_episode(
+            self._stored_driver(), whole_number("index", index, 0), self._indices(np.empty(0, np.int64))
+        )
+
+    def compute_stats(self, per_step: bool = False) -> Stats:
+        """Statistics of the columns over this dataset's samples, like `meta.stats`. No picture is read.
+
+        A column that was mapped or added is pooled over its window, without the padding.
+
+        Args:
+            per_step: Keep the time axis of each window, with a `count` for each step.
+        """
+        one_of("per_step", per_step, False, True)
         if self._changes_items:
             warn_of(
                 f"{self._driver.name}: compute_stats reads the stored rows, and does not see what your "
                 "subclass changes in its items. Compute the statistics of those keys from the items."
             )
-        return self._row_stats()
+        return self._sample_stats(bool(per_step))
 
     def set_epoch(self, epoch: int) -> None:
         """Move `augment` and a mixture on, for reads outside a loader, which has an epoch of its own.
@@ -297,8 +380,20 @@ class Dataset:
         part._driver = replace(self._driver, population=population)
         return part
 
-    def _row_stats(self) -> Stats:
-        return column_stats(self._driver.samples.source, self._driver.population.layout())
+    def _with(self, driver: BatchDriver, meta: DatasetMetadata) -> Self:
+        derived = copy.copy(self)
+        derived._driver, derived.meta, derived.features = driver, meta, meta.features
+        return derived
+
+    def _mapped(self, functions: Sequence[UserFunction]) -> Self:
+        driver, stored = self._driver, self._driver.description.meta
+        before = driver.samples.mapping.before if driver.samples.mapping else None
+        trial = stored.features, driver.population.first_rows()
+        samples = driver.samples.mapped(ColumnMapping(driver.name, tuple(functions), before, trial))
+        return self._with(replace(driver, samples=samples), mapped_meta(stored, samples))
+
+    def _sample_stats(self, per_step: bool) -> Stats:
+        return sample_stats(self._driver.samples, self._driver.population.layout(), per_step)
 
 
 class _SubclassSelection(Dataset):
@@ -329,8 +424,14 @@ class _SubclassSelection(Dataset):
         self._whole.set_image_transforms(image_transforms)
         self.image_transforms = image_transforms
 
-    def compute_stats(self) -> Stats:
-        return self._whole._over(self._driver.population).compute_stats()
+    def compute_stats(self, per_step: bool = False) -> Stats:
+        return self._whole._over(self._driver.population).compute_stats(per_step)
+
+    def episode(self, index: int) -> dict[str, Any]:
+        return self._whole.episode(index)
+
+    def _mapped(self, functions: Sequence[UserFunction]) -> Self:
+        return type(self)(self._whole._mapped(functions), self._numbers)
 
     def batch_driver(self) -> BatchDriver:
         whole = self._whole.batch_driver()
@@ -342,10 +443,14 @@ class _SubclassSelection(Dataset):
 
 
 def _new_driver(description: Description, options: Options) -> BatchDriver:
+    description = options.with_chosen_columns(description)
     source, engine = description.source, options.engine
     array_type, samples = options.arrays_on(engine), options.samples_of(description)
     stats = partial(source_stats, source, samples.cameras, options.decode_parallelism, engine.counters)
     description.meta.complete(samples.cameras, stats)
+    if source.added_keys:
+        meta = description.meta.derived(description.meta.features, partial(derived_stats, samples))
+        description = replace(description, meta=meta)
     population = Population.whole(source.edges) if description.population is None else description.population
     credentials = [Credentials(options.storage_options)] if source.is_remote else []
     return BatchDriver(description, samples, population, engine, array_type, credentials)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
@@ -16,10 +16,11 @@ from framefeed.loader.driver import Transform
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
 from framefeed.pixels.convert import check_letterbox, checked_size
+from framefeed.samples.added import WithColumns, episode_column, feature_of
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.samples import Samples
-from framefeed.samples.source import Description
-from framefeed.samples.windows import window_steps
+from framefeed.samples.source import INDEX_COLUMNS, Description
+from framefeed.samples.windows import Steps, varying_offsets, window_steps
 from framefeed.storage.source import Access
 
 Cameras: TypeAlias = Sequence[str | Camera] | Mapping[str, str | Camera] | None
@@ -34,7 +35,8 @@ class Options:
 
     cameras: Cameras = None
     delta_timestamps: Mapping[str, Sequence[float]] | None = None
-    delta_steps: Mapping[str, Iterable[int]] | None = None
+    delta_steps: Steps | None = None
+    columns: Iterable[str] | None = None
     image_size: ImageSize = None
     letterbox: bool | str = False
     augment: Augments = None
@@ -120,13 +122,36 @@ class Options:
             import_torch('array_type="torch"', 'pass array_type="numpy"')
         return array_type_on(engine.device, self.array_type)
 
+    def with_chosen_columns(self, description: Description) -> Description:
+        """Only `columns`, and those that say where a row lies. A field of the episodes is added."""
+        if self.columns is None:
+            return description
+        of_kind("columns", self.columns, Iterable, "a list of keys")
+        keys = [self.columns] if isinstance(self.columns, str) else list(self.columns)
+        source, meta, added = description.source, description.meta, {}
+        fields = getattr(meta.episodes, "column_names", meta.episodes)
+        for key in (key for key in keys if key not in (*source.column_keys, *description.cameras, "task")):
+            if not isinstance(key, str) or key not in fields:
+                raise BadValueError(
+                    f"{source.name} has no column {key!r:.200}.",
+                    kind="missing_column",
+                    remedy=f"Choose from {list(source.column_keys)}, or from the columns of meta.episodes.",
+                )
+            added[key] = episode_column(key, meta.episodes, source, self.engine.counters)
+        kept = {*keys, *INDEX_COLUMNS, *(description.steps or ()), *description.cameras}
+        meta.features = {key: each for key, each in meta.features.items() if key in kept}
+        meta.features |= {key: feature_of(each) for key, each in added.items()}
+        source = source.narrowed(kept)
+        return replace(description, source=WithColumns(source, added) if added else source)
+
     def samples_of(self, description: Description) -> Samples:
         steps = description.steps or self._steps(description)
         cameras, name = dict(description.cameras), description.source.name
         with errors_within(name):
             cameras |= {key: cameras[key].adjusted(each) for key, each in self.adjustments.items()}
         cameras = self.shaped(cameras, name)
-        return Samples(description.source, cameras, steps, self._frame_cache(description, cameras))
+        varying = {key: each for key, each in varying_offsets(self.delta_steps).items() if key in steps}
+        return Samples(description.source, cameras, steps, self._frame_cache(description, cameras), varying)
 
     def _steps(self, description: Description) -> dict[str, IntArray]:
         """The window of a camera that is left out is dropped."""

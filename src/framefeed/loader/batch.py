@@ -59,7 +59,7 @@ class Batch:
         self._samples, self._indices, self._count = samples, indices, len(indices.rows)
         self._engine, self._spec, self._stores = engine, spec, stores
         self._renumbered: set[str | None] = set()
-        self._columns, cameras = samples.gather(indices.rows)
+        self._columns, cameras = samples.gather(indices.rows, indices.offsets)
         self._plan_direct(cameras)
         self._take_staged(cameras)
         self._draws = [each.draws(indices) for each in self._staged]
@@ -102,7 +102,7 @@ class Batch:
             if error.kind != RENUMBERED or error.file in self._renumbered:
                 raise
             self._renumbered.add(error.file)
-            return self._samples.gather(self._indices.rows, with_columns=False)[1]
+            return self._samples.gather(self._indices.rows, self._indices.offsets, with_columns=False)[1]
         return None
 
     def decode(self, priority: int) -> Decoded:
@@ -278,7 +278,8 @@ class SkippingBatch:
         found, jobs = {}, {}
         for place in places:
             try:
-                cameras = self._samples.gather(self._indices.rows[place : place + 1])[1]
+                one = self._indices.part(slice(place, place + 1))
+                cameras = self._samples.gather(one.rows, one.offsets)[1]
                 if with_frames:
                     requests = [
                         r for each in cameras for r in each.requests(_DiscardingOutput(each.camera.pixels, 1))

@@ -58,6 +58,10 @@ class Transforms:
     def chain(self, key: str, row: int) -> tuple[Transform, ...]:
         return self.chains[0][key]
 
+    def over(self, samples: Samples) -> "Transforms":
+        """The same functions, for the same sources with other windows."""
+        return self
+
     def fill_missing(self, batch: Any, rows: IntArray, array_type: ArrayType) -> None:
         """Write zeros for the samples whose source lacks a camera, which happens only in a mixture."""
 
@@ -82,8 +86,16 @@ class BatchDriver:
     def name(self) -> str:
         return self.samples.source.name
 
+    @property
+    def has_all_samples(self) -> bool:
+        """Whether it has the samples that its format describes, and is not a selection."""
+        return self.population.is_whole or self.population is self.description.population
+
     def rows(self, indices: BatchIndices) -> BatchIndices:
-        """The same samples, with the rows of the source in place of their numbers."""
+        """The same samples, with the rows of the source in place of their numbers, and their offsets."""
+        return self.samples.with_offsets(self._rows(indices))
+
+    def _rows(self, indices: BatchIndices) -> BatchIndices:
         population, numbers = self.population, indices.rows
         found = indices.through(population.layout(indices.draw))
         # A number that only a subclass's `__len__` allows is past the last row too, and is refused there.
@@ -96,10 +108,9 @@ class BatchDriver:
 
     def read(self, indices: BatchIndices, collate: bool, begun: Decoding | None = None) -> Delivered:
         """These samples, as one batch or as items. `begun` was planned from `rows` and `output_spec`."""
-        indices = self.rows(indices)
         if begun:
-            return self._arrays(indices.rows, begun)
-        spec, scope = self.output_spec(collate), Scope()
+            return self._arrays(self._rows(indices).rows, begun)
+        indices, spec, scope = self.rows(indices), self.output_spec(collate), Scope()
 
         def within_scope(function: Callable[..., Any], *arguments: Any) -> Any:
             with scope.entered():
@@ -117,15 +128,16 @@ class BatchDriver:
     def _arrays(self, rows: IntArray, decoding: Decoding) -> Delivered:
         decoded, kind = decoding.decoded(), self.array_type
         rows = np.delete(rows, list(decoded.faults)) if decoded.faults else rows
+        columns = self.samples.finished(decoded.columns, rows) if len(rows) else {}
         transformed = self._transformed(rows, decoded.stages, decoding)
         batch: Any
         if decoding.spec.collated:
-            whole = decoded.columns | transformed | decoded.pictures
+            whole = columns | transformed | decoded.pictures
             batch = {
                 key: each if key in transformed else as_array_type(each, kind) for key, each in whole.items()
             }
         else:
-            by_key = {key: split_rows(column, kind) for key, column in decoded.columns.items()} | transformed
+            by_key = {key: split_rows(column, kind) for key, column in columns.items()} | transformed
             by_key |= {key: split_rows(windows, kind) for key, windows in decoded.pictures.items()}
             batch = [dict(zip(by_key, values)) for values in zip(*by_key.values())]
         self.transforms.fill_missing(batch, rows, kind)

@@ -174,7 +174,10 @@ class PrefetchIterator:
 
     def _pinning(self, driver: BatchDriver, decoded: Future[Decoded], spec: OutputSpec) -> Future[Decoded]:
         """The copy into pinned memory, made ahead. What a transform or `collate_fn` makes is pinned later."""
-        if not (self._options.pin and spec.collated and driver.array_type == "torch"):
+        if (
+            not (self._options.pin and spec.collated and driver.array_type == "torch")
+            or driver.samples.mapping
+        ):
             return decoded
         cuda = sys.modules["torch"].cuda
         device = cuda.current_device() if cuda.is_initialized() else -1

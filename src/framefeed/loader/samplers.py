@@ -97,7 +97,7 @@ class SamplerReader:
         self._sampler, self._dataset, self._template = sampler, dataset, template
         driver = dataset.batch_driver()
         self._name = driver.name
-        self._repeats = Repeats(len(driver.population)) if driver.samples.is_augmented else None
+        self._repeats = Repeats(len(driver.population)) if driver.samples.has_draws else None
         self.checksum: int | None = None
         """A checksum of the first round, once that has been read."""
 

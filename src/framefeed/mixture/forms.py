@@ -30,6 +30,19 @@ class Column(NamedTuple):
     """By part, for those that have it. Each has as many axes as `shape`."""
     orders: Mapping[int, IntArray] = {}
     """For the parts that list their joints in another order, where each of the mixture's lies in theirs."""
+    masks: Mapping[int, NDArray[np.bool_]] = {}
+    """For the parts that an inner mixture has padded already, which of their values are real."""
+    present: int | None = None
+    """The step of the window that is the sample's own row, if one always is."""
+
+    def real(self, part: int) -> NDArray[np.bool_]:
+        """Which of a padded row's values this part has."""
+        real, own = np.zeros((1, *self.shape), bool), self.own_shapes.get(part)
+        if own is not None:
+            real[corner(0, own)] = (
+                self.aligned(part, self.masks[part].reshape(own)) if part in self.masks else True
+            )
+        return real[0, ...]
 
     def aligned(self, part: int, values: Any, axis: int = -1) -> Any:
         return values.take(self.orders[part], axis) if part in self.orders else values
@@ -145,23 +158,25 @@ def _kind(camera: CameraSpec | None) -> str:
 
 
 def _column(parts: Sequence[Part], key: str, owns: Mapping[int, str], features: Mapping[int, Any]) -> Column:
-    windows = {n: parts[n].samples.window_shape(own) for n, own in owns.items()}
+    forms = {n: parts[n].samples.forms[own] for n, own in owns.items()}
+    windows = {n: each.window for n, each in forms.items()}
     window = agreed(parts, windows, f"{key!r} differs in its window", _WINDOW_REMEDY, _show_window)
-    empties = {n: parts[n].samples.source.column(own, np.empty(0, np.int64)) for n, own in owns.items()}
-    if not all(isinstance(each, np.ndarray) for each in empties.values()):
-        return Column(window, (), None, dict.fromkeys(owns, ()))
-    shapes = {n: each.shape[1:] for n, each in empties.items()}
+    present, *others = {each.present for each in forms.values()}
+    present = None if others else present
+    dtypes = {each.dtype for each in forms.values() if each.dtype}
+    if not all(each.dtype for each in forms.values()):
+        return Column(window, (), None, dict.fromkeys(owns, ()), present=present)
+    shapes = {n: each.shape for n, each in forms.items()}
     if any(shapes.values()):  # lerobot gives a vector of one number as that number.
         shapes = {n: shape or (1,) for n, shape in shapes.items()}
     remedy = "Give them different keys with rename, or rename one to None."
     agreed(
         parts, {n: len(each) for n, each in shapes.items()}, f"{key!r} differs in its number of axes", remedy
     )
-    dtypes = {each.dtype for each in empties.values()}
     dtype = np.result_type(*([each for each in dtypes if each.kind == "f"] or dtypes))
-    return Column(
-        window, tuple(map(max, zip(*shapes.values()))), dtype, shapes, _orders(parts, key, features, shapes)
-    )
+    masks = {n: each.mask for n, each in forms.items() if each.mask is not None}
+    shape, orders = tuple(map(max, zip(*shapes.values()))), _orders(parts, key, features, shapes)
+    return Column(window, shape, dtype, shapes, orders, masks, present)
 
 
 def _orders(
@@ -211,15 +226,15 @@ def labels_of(
     forms: dict[str, Column | View] = {**columns, **views}
     for key, form in forms.items():
         is_present = np.array([key in part.keys for part in parts])
-        windowed = [part for part in parts if part.keys.get(key) in part.samples.steps]
+        windowed = [part for part in parts if part.has_window(key)]
         if not all(part.samples.source.is_bare for part in windowed):
             labels[f"{key}_is_pad"] = (~is_present)[:, None].repeat(max(form.window, default=1), 1)
         if isinstance(form, View):
             labels[f"{key}_is_present"] = is_present
-        elif form.dtype is not None and (form.shape or not is_present.all()):
+        elif form.dtype is not None and (form.shape or form.masks or not is_present.all()):
             labels[f"{key}_mask"] = mask = np.zeros((len(parts), *form.window, *form.shape), bool)
-            for number, shape in form.own_shapes.items():
-                mask[corner(number, (*form.window, *shape))] = True
+            for number in form.own_shapes:
+                mask[number] = form.real(number)
     labels["dataset_index"] = np.array([part.number for part in parts], np.int64)
     for part in parts:
         for key in part.keys.keys() & {*labels, "task"}:

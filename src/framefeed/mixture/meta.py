@@ -41,6 +41,10 @@ class MixtureMetadata(DatasetMetadata):
                 self.features[key] = (self._camera if key in source.views else self._column)(key, declared)
         self.features["dataset_index"] = column_feature("int64")
 
+    def over(self, source: MixedSource, metas: Sequence[DatasetMetadata]) -> "MixtureMetadata":
+        """That of the same shares of parts with other columns."""
+        return MixtureMetadata(source, metas, self._shares, self._within)
+
     def _camera(self, key: str, declared: Mapping[int, Feature]) -> Feature:
         frame, (number, first) = self._source.views[key].frame, next(iter(declared.items()))
         is_depth = self._source.parts[number].cameras[key].is_depth
@@ -60,9 +64,8 @@ class MixtureMetadata(DatasetMetadata):
         )
         return column_feature(column.dtype.name, column.shape, widest if is_agreed else None)
 
-    @cached_property
-    def stats(self) -> Stats:
-        """The sources' own, merged by weight. It may be changed."""
+    def _find_stats(self) -> Stats:
+        """The sources' own, merged by weight."""
         return merged_stats(self._source, self._weighted(self._weights))
 
     @cached_property
@@ -74,10 +77,10 @@ class MixtureMetadata(DatasetMetadata):
         return [with_neutral(merged_stats(source, each), self.stats) for each in by_source]
 
     def _weighted(self, weights: Sequence[float]) -> list[Weighted]:
-        return [Weighted(n, weight, self._own_stats[n]) for n, weight in enumerate(weights)]
+        return [Weighted(n, weight, self._stats_by_part[n]) for n, weight in enumerate(weights)]
 
     @cached_property
-    def _own_stats(self) -> list[Stats]:
+    def _stats_by_part(self) -> list[Stats]:
         """Each part's. Those that it lacks, or that cannot be right, are computed from its rows."""
         parts, columns = self._source.parts, self._source.columns
         stored = [meta.stats for meta in self._metas]

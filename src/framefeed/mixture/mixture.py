@@ -5,8 +5,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, Self
+
+import numpy as np
 
 from framefeed.arguments import whole_number
 from framefeed.cache.frames import Contents, FrameCache
@@ -21,12 +24,25 @@ from framefeed.mixture.file import read_mixture_file
 from framefeed.mixture.forms import forms_of
 from framefeed.mixture.merging import computed_stats, stretches_of
 from framefeed.mixture.meta import MixtureMetadata
-from framefeed.mixture.parts import Part, Pictures, Rename, renamed, renames_of, with_cameras, with_windows
+from framefeed.mixture.parts import (
+    Leaf,
+    Part,
+    Pictures,
+    Rename,
+    leaf_of,
+    renamed,
+    renames_of,
+    with_cameras,
+    with_windows,
+)
 from framefeed.mixture.samples import MixedSamples, MixedSource
 from framefeed.mixture.transforms import MixedTransforms
+from framefeed.samples.mapping import UserFunction
 from framefeed.samples.meta import Stats
 from framefeed.samples.population import Population, apportioned
 from framefeed.samples.source import Description
+from framefeed.samples.stats import mapped_meta
+from framefeed.samples.windows import Steps
 
 MAX_SAMPLES = 1 << 32
 _MAX_POWER = 8
@@ -61,7 +77,7 @@ class Mixture(Dataset):
         size_power: float | None = None,
         cameras: Cameras = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
-        delta_steps: Mapping[str, Iterable[int]] | None = None,
+        delta_steps: Steps | None = None,
         image_size: ImageSize = None,
         letterbox: bool | str | None = None,
         augment: Augments = None,
@@ -94,24 +110,29 @@ class Mixture(Dataset):
         keys = [dict.fromkeys(key for part in each for key in part.keys) for each in own_parts]
         renames = renames_of(rename, keys, labels)
         parts = [renamed(part, renames[n], n) for n, each in enumerate(own_parts) for part in each]
-        parts = with_windows(parts, delta_timestamps, delta_steps)
-        self._leaves = leaves = [leaf for each in sources for leaf in _leaves_of(each)]
-        """The description of each part."""
+        before, parts = parts, with_windows(parts, delta_timestamps, delta_steps)
+        leaves = list(map(leaf_of, parts, before, (leaf for each in sources for leaf in _leaves_of(each))))
+        self._leaves = leaves
         pictures = Pictures(image_size, letterbox, augment, channels_last, return_uint8, options.adjustments)
         parts = with_cameras(pictures.applied(parts, leaves), options.camera_names)
         columns, views = forms_of(parts, [leaf.meta.features for leaf in leaves])
         drivers = [each._driver for each in sources]
         engine = _one_engine(drivers, labels, decode_parallelism)
-        contents = Contents.of_several([each.contents for each in dict.fromkeys(leaves)])
+        contents = Contents.of_several(
+            list({id(each): each for each in (leaf.description.contents for leaf in leaves)}.values())
+        )
         parts = _with_cache(parts, contents, options)
 
         name = f"the mixture of {drivers[0].name}" + f" and {len(sources) - 1} more" * (len(sources) > 1)
-        self._source = source = MixedSource(name, parts, columns, views, renames, engine.counters)
+        self._source = self._item_source = source = MixedSource(
+            name, parts, columns, views, renames, engine.counters
+        )
+        """The latter has its parts as they are after any `map_columns` on the mixture itself."""
         self._as_made = Population.mixed([each.population for each in drivers], shares, samples)
         within = [share for each in sources for share in _shares_of_parts(each)]
         meta = MixtureMetadata(source, [leaf.meta for leaf in leaves], self.weights, within)
-        mixed = MixedSamples(source)
-        description = Description("mixture", source, meta, mixed.cameras, contents, self._as_made)
+        mixed = MixedSamples.of(source)
+        description = Description("mixture", source, meta, mixed.cameras, contents)
         credentials = [each for driver in drivers for each in driver.credentials]
         driver = BatchDriver(description, mixed, self._as_made, engine, drivers[0].array_type, credentials)
         super().__init__(description, options, driver)
@@ -147,9 +168,37 @@ class Mixture(Dataset):
         ]
         return MixedTransforms(chains, source=self._source)
 
-    def _row_stats(self) -> Stats:
+    def _mapped(self, functions: Sequence[UserFunction]) -> Self:
+        """For statistics and for an outer mixture, each part also gets the merge and the functions."""
+        mapped, source, parts = super()._mapped(functions), self._source, []
+        samples = mapped._driver.samples
+        assert samples.mapping and samples.mapping.trial
+        drawn = {each.part: each.rows for each in stretches_of(source, self._driver.population)}
+        for number, part in enumerate(source.parts):
+            rows = drawn[number].at(np.zeros(3, np.int64))[0] if number in drawn else np.zeros(3, np.int64)
+            mapping = replace(
+                samples.mapping,
+                before=partial(source.merge_one, number),
+                trial=(samples.mapping.trial[0], rows),
+            )
+            own = part.samples.mapped(mapping, samples.gathered_forms)
+            keys = {key: key for key in own.forms} | {key: part.keys[key] for key in part.cameras}
+            parts.append(replace(part, samples=own, keys=keys))
+        leaves = [
+            leaf._replace(meta=mapped_meta(leaf.description.meta, part.samples))
+            for leaf, part in zip(self._leaves, parts)
+        ]
+        mapped._leaves, metas = leaves, [leaf.meta for leaf in leaves]
+        mapped._item_source = source.changed(parts, *forms_of(parts, [meta.features for meta in metas]))
+        mapped.meta = self.meta.over(mapped._item_source, metas)
+        mapped.features = mapped.meta.features = {
+            k: v for k, v in mapped.meta.features.items() if k in samples.mapping.layout or k in source.views
+        }
+        return mapped
+
+    def _sample_stats(self, per_step: bool) -> Stats:
         """Of the columns' real values, with each source at its weight."""
-        return computed_stats(self._source, self._driver.population, _shares_of_parts(self))
+        return computed_stats(self._item_source, self._driver.population, _shares_of_parts(self), per_step)
 
     def __repr__(self) -> str:
         return f"Mixture({counted(len(self._sources), 'source')}, {counted(len(self), 'sample')})"
@@ -170,8 +219,10 @@ class _Sum(Mixture):
 
     @property
     def is_just_its_terms(self) -> bool:
-        is_selected = "_driver" in vars(self) and self._driver.population is not self._as_made
-        return not is_selected and vars(self).get("image_transforms") is None
+        is_changed = "_driver" in vars(self) and (
+            self._driver.population is not self._as_made or self._item_source is not self._source
+        )
+        return not is_changed and vars(self).get("image_transforms") is None
 
 
 def _concatenated(first: Dataset, second: Any) -> Any:
@@ -260,11 +311,13 @@ def _shares(weights: Any, power: Any, sizes: list[int], labels: list[str]) -> li
 
 
 def _parts_of(dataset: Dataset) -> Sequence[Part]:
-    return dataset._source.parts if isinstance(dataset, Mixture) else [Part.of(dataset._driver)]
+    return dataset._item_source.parts if isinstance(dataset, Mixture) else [Part.of(dataset._driver)]
 
 
-def _leaves_of(dataset: Dataset) -> Sequence[Description]:
-    return dataset._leaves if isinstance(dataset, Mixture) else [dataset._driver.description]
+def _leaves_of(dataset: Dataset) -> Sequence[Leaf]:
+    return (
+        dataset._leaves if isinstance(dataset, Mixture) else [Leaf(dataset._driver.description, dataset.meta)]
+    )
 
 
 def _shares_of_parts(dataset: Dataset) -> list[float]:

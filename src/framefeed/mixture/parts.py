@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
-from framefeed.arguments import of_kind, one_of
+import numpy as np
+
+from framefeed.arguments import IntArray, of_kind, one_of
 from framefeed.counters import Counters
 from framefeed.dataset.options import Augments, ImageSize, Options
 from framefeed.errors import BadTypeError, BadValueError, errors_within
@@ -14,11 +17,21 @@ from framefeed.loader.driver import BatchDriver
 from framefeed.pixels.camera import Camera
 from framefeed.pixels.convert import check_letterbox, unit_floats
 from framefeed.samples.camera import CameraSpec
+from framefeed.samples.meta import DatasetMetadata
 from framefeed.samples.samples import Samples
-from framefeed.samples.source import OFFSET_TOLERANCE_S, Description
-from framefeed.samples.windows import window_steps
+from framefeed.samples.source import INDEX_COLUMNS, OFFSET_TOLERANCE_S, Description
+from framefeed.samples.stats import derived_stats, mapped_meta
+from framefeed.samples.windows import varying_offsets, window_steps
 
 Rename = Mapping[str, str | None]
+
+
+class Leaf(NamedTuple):
+    """What only the trainer's process knows of a part."""
+
+    description: Description
+    meta: DatasetMetadata
+    """Of its items, and so after any `map_columns`."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,7 @@ class Part:
     @classmethod
     def of(cls, driver: BatchDriver) -> Self:
         samples, description = driver.samples, driver.description
-        keys = {key: key for key in (*samples.source.column_keys, *samples.cameras) if key != "task"}
+        keys = {key: key for key in (*samples.forms, *samples.cameras)}
         tolerance_s = description.tolerance_s or OFFSET_TOLERANCE_S
         return cls(samples, keys, 0, description.meta.fps, driver.engine.counters, tolerance_s)
 
@@ -52,12 +65,32 @@ class Part:
         cameras = self.samples.cameras
         return {key: cameras[own] for key, own in self.keys.items() if own in cameras}
 
+    def has_window(self, key: str) -> bool:
+        form = self.samples.forms.get(own := self.keys.get(key, ""))
+        return bool(form.window) if form else own in self.samples.steps
+
     def with_keys(self, keys: Mapping[str, str]) -> Self:
-        """The cameras and windows of the others are never read."""
-        samples, kept = self.samples, set(keys.values())
-        cameras = {key: each for key, each in samples.cameras.items() if key in kept}
-        steps = {key: each for key, each in samples.steps.items() if key in kept}
-        return replace(self, samples=replace(samples, cameras=cameras, steps=steps), keys=keys)
+        """The other cameras are never read. Nor are the other columns, unless a function may need them."""
+        if len(keys) == len(self.keys):
+            return replace(self, keys=keys)
+        samples, kept, source = self.samples, set(keys.values()), self.samples.source
+        samples = replace(
+            samples, cameras={key: each for key, each in samples.cameras.items() if key in kept}
+        )
+        if not samples.mapping:
+            if not kept.union(INDEX_COLUMNS).issuperset(source.column_keys):
+                source = source.narrowed(kept.union(INDEX_COLUMNS))
+            steps = {key: each for key, each in samples.steps.items() if key in kept}
+            varying = {key: each for key, each in samples.varying.items() if key in kept}
+            samples = replace(samples, source=source, steps=steps, varying=varying)
+        return self.with_samples(samples, keys)
+
+    def with_samples(self, samples: Samples, keys: Mapping[str, str]) -> Self:
+        """A key whose offsets vary has `<key>_steps` beside it."""
+        keys = {key: own for key, own in keys.items() if own in samples.forms or own in samples.cameras}
+        drawn = {f"{key}_steps": f"{own}_steps" for key, own in keys.items() if own in samples.varying}
+        drawn = {key: own for key, own in drawn.items() if own in samples.forms and own not in keys.values()}
+        return replace(self, samples=samples, keys=keys | drawn)
 
 
 def renames_of(
@@ -95,6 +128,8 @@ def _check_rename(rename: Mapping[Any, Any], keys: Collection[str], lacking: str
 
 
 def renamed(part: Part, rename: Rename, number: int) -> Part:
+    drawn = (key for key in rename if part.keys.get(key) in part.samples.varying)
+    rename = {f"{key}_steps": rename[key] and f"{rename[key]}_steps" for key in drawn} | {**rename}
     keys = {new: own for key, own in part.keys.items() if (new := rename.get(key, key)) is not None}
     return replace(part.with_keys(keys), number=number)
 
@@ -118,6 +153,7 @@ def with_windows(parts: Sequence[Part], delta_timestamps: Any, delta_steps: Any)
         of_kind(name, by_key, Mapping, "a dict from keys to offsets")
         _check_keys(name, by_key or {}, keys, "keys")
     in_rows: Any = window_steps(None, keys, 1, 0, "Mixture", delta_steps)
+    varying = varying_offsets(delta_steps)
     in_seconds = {k: list(v) if isinstance(v, Iterator) else v for k, v in (delta_timestamps or {}).items()}
     windowed = []
     for part in parts:
@@ -130,9 +166,53 @@ def with_windows(parts: Sequence[Part], delta_timestamps: Any, delta_steps: Any)
                 f"{next(iter(times | rows))!r}. Give each source its own."
             )
         steps = window_steps(times, part.keys, part.fps, part.tolerance_s, part.label, rows)
-        steps = {**part.samples.steps, **{part.keys[key]: each for key, each in steps.items()}}
-        windowed.append(replace(part, samples=replace(part.samples, steps=steps)))
+        own_varying = {part.keys[key]: each for key, each in varying.items() if key in part.keys}
+        windowed.append(_with_steps(part, {part.keys[key]: each for key, each in steps.items()}, own_varying))
     return windowed
+
+
+def _with_steps(part: Part, steps: Mapping[str, IntArray], varying: Mapping[str, Any]) -> Part:
+    """The windows are by the part's own keys. They are taken before its functions run."""
+    old, mapping = part.samples, part.samples.mapping
+
+    def has_window(samples: Samples, own: str) -> bool:
+        follows = samples.forms[own].follows if own in samples.forms else own
+        is_same = np.array_equal(samples.steps.get(follows or "", ()), steps[own])
+        return is_same and samples.varying.get(follows or "") == varying.get(own)
+
+    if not (steps := {own: each for own, each in steps.items() if not has_window(old, own)}):
+        return part
+    stored = {own: each for own, each in steps.items() if own in old.cameras or own in old.gathered_forms}
+    kept = {own: each for own, each in old.varying.items() if own not in stored}
+    samples = replace(
+        old, steps={**old.steps, **stored}, varying=kept | {k: v for k, v in varying.items() if k in stored}
+    )
+    if mapping and not mapping.before:
+        samples = samples.mapped(mapping)
+    for own in (own for own in steps if mapping and (mapping.before or not has_window(samples, own))):
+        raise BadValueError(
+            f"{part.label} makes {own!r} with map_columns, so a mixture cannot set its window.",
+            remedy="Give the window to that source, on the keys that its function reads.",
+        )
+    return part.with_samples(samples, part.keys)
+
+
+def leaf_of(part: Part, before: Part, leaf: Leaf) -> Leaf:
+    """The statistics of mapped and added columns depend on their windows, which may have changed."""
+    samples, stored = part.samples, leaf.description.meta
+    is_same = all(
+        each is before.samples.steps.get(key)
+        for key, each in samples.steps.items()
+        if key not in samples.cameras
+    )
+    if is_same or not (samples.mapping or samples.source.added_keys):
+        return leaf
+    meta = (
+        mapped_meta(stored, samples)
+        if samples.mapping
+        else stored.derived(stored.features, partial(derived_stats, samples))
+    )
+    return leaf._replace(meta=meta)
 
 
 @dataclass(frozen=True)
@@ -146,7 +226,7 @@ class Pictures:
     return_uint8: bool | None
     adjustments: Mapping[str, Camera]
 
-    def applied(self, parts: Sequence[Part], leaves: Sequence[Description]) -> list[Part]:
+    def applied(self, parts: Sequence[Part], leaves: Sequence[Leaf]) -> list[Part]:
         one_of("return_uint8", self.return_uint8, None, False, True)
         for name, given in (("image_size", self.image_size), ("augment", self.augment)):
             _check_keys(name, given if isinstance(given, Mapping) else (), _camera_keys(parts), "cameras")
@@ -154,7 +234,7 @@ class Pictures:
         for part, leaf in zip(parts, leaves):
             with errors_within(part.label) if self.adjustments else nullcontext():
                 cameras = {
-                    own: self._shaped(key, each, leaf.cameras[own])
+                    own: self._shaped(key, each, leaf.description.cameras[own])
                     for key, own in part.keys.items()
                     if (each := part.samples.cameras.get(own))
                 }

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from framefeed.executor import map_parallel
 from framefeed.mixture.forms import Column, Shape, View, corner, labels_of
 from framefeed.mixture.parts import Part
 from framefeed.samples.camera import CameraSpec
+from framefeed.samples.indices import BatchIndices, Offsets
+from framefeed.samples.mapping import ColumnForm, ColumnMapping, Columns
 from framefeed.samples.samples import Blank, CameraWindows, Samples
 from framefeed.samples.source import SampleSource, StreamShare, places_by_value
 from framefeed.samples.spans import edges_of
@@ -44,7 +47,13 @@ class MixedSource(SampleSource):
         """By `dataset_index`, the mixture's `rename`."""
         self.name, self.parts, self.columns, self.views = name, parts, columns, views
         self.labels = labels_of(parts, columns, views)
-        self.column_keys = list(columns)
+        made = {
+            key
+            for part in parts
+            for key, own in part.keys.items()
+            if part.samples.mapping or own not in part.samples.source.column_keys
+        }
+        self.column_keys = [key for key in columns if key not in made]
         sources = [part.samples.source for part in parts]
         self.first_rows = edges_of([int(each.edges[-1]) for each in sources])
         self._first_episodes = edges_of([len(each.edges) - 1 for each in sources])
@@ -71,6 +80,15 @@ class MixedSource(SampleSource):
 
     def parts_of(self, rows: IntArray) -> IntArray:
         return self.first_rows.searchsorted(rows, "right") - 1
+
+    def stretches_of(self, episode: int) -> IntArray:
+        """The sources' own numbers repeat, so episodes count through all of them."""
+        return np.arange(len(self.episode_numbers))[episode : episode + 1]
+
+    def changed(
+        self, parts: Sequence[Part], columns: Mapping[str, Column], views: Mapping[str, View]
+    ) -> Self:
+        return type(self)(self.name, parts, columns, views, self.renames, self._counters)
 
     def groups(self, rows: IntArray) -> list[Group]:
         numbers = self.parts_of(rows)
@@ -112,6 +130,46 @@ class MixedSource(SampleSource):
                 for share in part.samples.source.frames(part.keys[camera], own, own_episodes):
                     yield share._replace(slots=places[share.slots])
 
+    def merge(self, rows: IntArray, groups: list[Group], gathered: list[Columns]) -> Columns:
+        """The parts' gathered columns as one batch, after any functions of their own."""
+        columns = {}
+        numbers = self.parts_of(rows)
+        labels: dict[str, NDArray[Any]] = {key: by_part[numbers] for key, by_part in self.labels.items()}
+        pieces, tasks = defaultdict(list), np.full(len(rows), "", object)
+        for group, own_columns in zip(groups, gathered):
+            part = self.parts[group.part]
+            own_columns = part.samples.finished(own_columns, group.rows, with_pads=True)
+            for key, own in part.keys.items():
+                if key in self.columns:
+                    pieces[key].append((group, own_columns[own]))
+                    if group.part in (column := self.columns[key]).masks:
+                        mask = [
+                            (group._replace(places=np.arange(len(group.rows))), own_columns[f"{own}_mask"])
+                        ]
+                        labels[f"{key}_mask"][group.places] = merged(
+                            column, column.window, len(group.rows), mask
+                        )
+                if f"{own}_is_pad" in own_columns and f"{key}_is_pad" in labels and part.has_window(key):
+                    labels[f"{key}_is_pad"][group.places] = own_columns[f"{own}_is_pad"]
+            tasks[group.places] = own_columns.get("task", "")
+        for key, column in self.columns.items():
+            columns[key] = values = merged(column, column.window, len(rows), pieces[key])
+            if isinstance(values, list) and column.dtype is not None and f"{key}_mask" in labels:
+                labels[f"{key}_mask"][[each is None for each in values]] = False
+        return columns | labels | ({} if self.is_bare else {"task": tasks.tolist()})
+
+    def merge_by_part(self, columns: Columns, rows: IntArray) -> Columns:
+        """The same, from one dict whose keys begin with their part's number."""
+        groups, by_part = self.groups(rows), defaultdict[int, Columns](dict)
+        for name, values in columns.items():
+            part, _, key = name.partition("/")
+            by_part[int(part)][key] = values
+        return self.merge(rows, groups, [by_part[each.part] for each in groups])
+
+    def merge_one(self, part: int, columns: Columns, rows: IntArray) -> Columns:
+        """The same, for a batch of one part's own rows."""
+        return self.merge(rows + self.first_rows[part], [Group(part, np.arange(len(rows)), rows)], [columns])
+
 
 def merged(column: Column, window: Shape, count: int, pieces: Sequence[tuple[Group, Any]]) -> Any:
     """The parts' values in their places. Elsewhere numbers are zero, and other values None."""
@@ -136,6 +194,7 @@ def merged(column: Column, window: Shape, count: int, pieces: Sequence[tuple[Gro
     return [None if n in nulls else padded[n, ...].copy() for n in range(count)] if nulls else padded
 
 
+@dataclass(frozen=True, eq=False)
 class MixedSamples(Samples):
     """Each part gathers its own samples, with its own windows, and they are dealt into one batch.
 
@@ -144,7 +203,8 @@ class MixedSamples(Samples):
 
     source: MixedSource
 
-    def __init__(self, source: MixedSource) -> None:
+    @classmethod
+    def of(cls, source: MixedSource) -> Self:
         cameras, steps = dict[str, CameraSpec](), dict[str, IntArray]()
         for part in source.parts:
             for key, camera in part.cameras.items():
@@ -153,14 +213,58 @@ class MixedSamples(Samples):
                 key: part.samples.steps[own] for key, own in part.keys.items() if own in part.samples.steps
             }
         cache = next((part.samples.cache for part in source.parts if part.samples.cache), None)
-        super().__init__(source, cameras, steps, cache)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MixedSamples, (self.source,)
+        # The users' functions never run in a helper, so the merge after them must wait too.
+        is_mapped = any(part.samples.mapping for part in source.parts)
+        mapping = ColumnMapping(source.name, (), source.merge_by_part) if is_mapped else None
+        return cls(source, cameras, steps, cache, mapping=mapping)
 
     @property
-    def is_augmented(self) -> bool:
-        return any(part.samples.is_augmented for part in self.source.parts)
+    def has_draws(self) -> bool:
+        return any(part.samples.has_draws for part in self.source.parts)
+
+    @cached_property
+    def gathered_forms(self) -> Mapping[str, ColumnForm]:
+        return {
+            key: ColumnForm(each.window, each.shape, each.dtype, key if each.window else None, each.present)
+            for key, each in self.source.columns.items()
+        }
+
+    @cached_property
+    def _has_varying(self) -> bool:
+        return any(part.samples.varying for part in self.source.parts)
+
+    def without_windows(self) -> Self:
+        source = self.source
+        parts = [part.with_samples(part.samples.without_windows(), part.keys) for part in source.parts]
+        keys = {key for part in parts for key in part.keys}
+        columns = {
+            key: each._replace(window=(), present=None) for key, each in source.columns.items() if key in keys
+        }
+        return self.of(
+            source.changed(parts, columns, {k: v._replace(window=()) for k, v in source.views.items()})
+        )
+
+    def over_episode(self, length: int) -> Samples:
+        source = self.source
+        parts = [part.with_samples(part.samples.over_episode(length), part.keys) for part in source.parts]
+        return self.of(
+            source.changed(parts, {}, {k: v._replace(window=(length,)) for k, v in source.views.items()})
+        )
+
+    def with_offsets(self, indices: BatchIndices) -> BatchIndices:
+        if not self._has_varying:
+            return indices
+        source, offsets = self.source, {}
+        for part, places, rows in source.groups(
+            checked_indices(indices.rows, int(source.edges[-1]), source.name, "sample")
+        ):
+            # Sources number their rows alike, so each gets a seed of its own.
+            own = indices.part(places)
+            own = own._replace(rows=rows, seed=own.seed + (int(source.first_rows[part]) << 64))
+            for (_, key), drawn in source.parts[part].samples.with_offsets(own).offsets.items():
+                offsets[part, key] = np.zeros((len(indices.rows), drawn.shape[1]), np.int64)
+                offsets[part, key][places] = drawn
+        return indices._replace(offsets=offsets)
 
     def sample_bytes(self, held: Any) -> int:
         parts = self.source.parts
@@ -174,38 +278,36 @@ class MixedSamples(Samples):
         )
 
     def gather(
-        self, rows: IntArray, *, with_columns: bool = True
+        self,
+        rows: IntArray,
+        offsets: Offsets | None = None,
+        *,
+        with_columns: bool = True,
+        with_frames: bool = True,
     ) -> tuple[dict[str, Any], list[CameraWindows]]:
         source = self.source
         groups = source.groups(rows := checked_indices(rows, int(source.edges[-1]), source.name, "sample"))
-        gathered = map_parallel(
-            "sources",
-            _REMOTE_SOURCES_AT_ONCE if source.is_remote else 1,
-            lambda group: source.parts[group.part].samples.gather(group.rows, with_columns=with_columns),
-            groups,
-        )
-        columns = self._columns(rows, groups, [each[0] for each in gathered]) if with_columns else {}
-        by_key = [{each.key: each for each in cameras} for _, cameras in gathered]
-        return columns, [each for key in source.views for each in self._windows(key, rows, groups, by_key)]
 
-    def _columns(self, rows: IntArray, groups: list[Group], gathered: list[dict[str, Any]]) -> dict[str, Any]:
-        source, columns = self.source, {}
-        numbers = source.parts_of(rows)
-        labels: dict[str, NDArray[Any]] = {key: by_part[numbers] for key, by_part in source.labels.items()}
-        pieces, tasks = defaultdict(list), np.full(len(rows), "", object)
-        for group, own_columns in zip(groups, gathered):
-            part = source.parts[group.part]
-            for key, own in part.keys.items():
-                if key in source.columns:
-                    pieces[key].append((group, own_columns[own]))
-                if own in part.samples.steps and not part.samples.source.is_bare:
-                    labels[f"{key}_is_pad"][group.places] = own_columns[f"{own}_is_pad"]
-            tasks[group.places] = own_columns.get("task", "")
-        for key, column in source.columns.items():
-            columns[key] = values = merged(column, column.window, len(rows), pieces[key])
-            if isinstance(values, list) and column.dtype is not None and f"{key}_mask" in labels:
-                labels[f"{key}_mask"][[each is None for each in values]] = False
-        return columns | labels | ({} if source.is_bare else {"task": tasks.tolist()})
+        def gather(group: Group) -> tuple[Columns, list[CameraWindows]]:
+            own = offsets and {
+                (0, k): v[group.places] for (part, k), v in offsets.items() if part == group.part
+            }
+            samples = source.parts[group.part].samples
+            return samples.gather(group.rows, own, with_columns=with_columns, with_frames=with_frames)
+
+        gathered = map_parallel("sources", _REMOTE_SOURCES_AT_ONCE if source.is_remote else 1, gather, groups)
+        columns = {}
+        if with_columns and self.mapping and self.mapping.before:
+            columns = {
+                f"{group.part}/{k}": v for group, (own, _) in zip(groups, gathered) for k, v in own.items()
+            }
+        elif with_columns:
+            columns = source.merge(rows, groups, [each[0] for each in gathered])
+        by_key, keys = (
+            [{each.key: each for each in cameras} for _, cameras in gathered],
+            source.views if with_frames else (),
+        )
+        return columns, [each for key in keys for each in self._windows(key, rows, groups, by_key)]
 
     def _windows(
         self, key: str, rows: IntArray, groups: list[Group], gathered: list[dict[str, CameraWindows]]

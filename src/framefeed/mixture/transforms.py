@@ -1,6 +1,6 @@
 """`image_transforms` in a mixture: each source's own run first, and a missing camera stays zero."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from framefeed.loader.arrays import ArrayType, as_array_type, empty_batch
 from framefeed.loader.driver import Transform, Transforms
 from framefeed.mixture.forms import agreed, check_frames
 from framefeed.mixture.samples import MixedSource
+from framefeed.samples.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class MixedTransforms(Transforms):
 
     def chain(self, key: str, row: int) -> tuple[Transform, ...]:
         return self.chains[int(self.source.parts_of(np.asarray(row)))][key]
+
+    def over(self, samples: Samples) -> Transforms:
+        assert isinstance(samples.source, MixedSource)
+        return replace(self, source=samples.source)
 
     def check_pictures(self, array_type: ArrayType) -> None:
         """Refuse a camera whose sources' pictures cannot share an array, even after the transforms."""

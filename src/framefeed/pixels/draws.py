@@ -62,6 +62,11 @@ def sample_keys(seed: int, epoch: int, rows: IntArray, repeats: IntArray) -> Key
     return _mixed(keys + repeats.astype(np.uint64) * _GOLDEN)
 
 
+def uniform(keys: Keys, purpose: str) -> Floats:
+    """A number in [0, 1) for each sample, which has nothing to do with those of its augmentation."""
+    return (_mixed(keys ^ _hashed(["uniform", purpose])) >> np.uint64(11)) * 2.0**-53
+
+
 @cache
 def whole_picture(size: Size) -> NDArray[np.void]:
     """One program, which changes nothing."""

@@ -1,5 +1,6 @@
 """A batch's samples, with all that their augmentation depends on."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,9 @@ from framefeed.samples.spans import Spans, times_before
 
 # Odd, and large, so that copies of copies are told apart from each other and from repeats.
 _SPREAD = 0x2545_F491_4F6C_DD1D
+
+Offsets = Mapping[tuple[int, str], IntArray]
+"""By a mixture's part, or 0, and by key: a row of offsets for each sample."""
 
 
 class BatchIndices(NamedTuple):
@@ -24,12 +28,14 @@ class BatchIndices(NamedTuple):
     """Whether damaged samples are left out. Otherwise they fail the batch."""
     draw: Draw = FIRST_DRAW
     """Which of a mixture's epochs the sample numbers belong to."""
+    offsets: Offsets = {}  # noqa: RUF012
+    """The offsets that vary by sample, once `BatchDriver.rows` has drawn them."""
 
     def part(self, places: Any) -> Self:
         """The samples at these positions, or under this mask. They keep their draws."""
-        return self._replace(
-            rows=self.rows[places], repeats=None if self.repeats is None else self.repeats[places]
-        )
+        repeats = None if self.repeats is None else self.repeats[places]
+        offsets = {name: each[places] for name, each in self.offsets.items()}
+        return self._replace(rows=self.rows[places], repeats=repeats, offsets=offsets)
 
     def through(self, values: Spans) -> Self:
         """The values at these positions. Two positions with one value get two draws."""

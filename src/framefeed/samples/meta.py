@@ -1,8 +1,9 @@
 """`dataset.meta`: what a policy is built from, under lerobot's names."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,8 @@ class DatasetMetadata:
         tasks: The distinct tasks. A LeRobot dataset has lerobot's table of them.
     """
 
+    _derived_stats: Callable[[], Stats] | None = None
+
     def __init__(
         self,
         features: dict[str, Feature],
@@ -66,7 +69,7 @@ class DatasetMetadata:
         self.features, self.fps = features, fps
         self.tasks: Any = list(tasks)
         self.total_frames, self.total_episodes = int(edges[-1]), len(edges) - 1
-        self._edges, self._find_stats = edges, stored_stats
+        self._edges, self._own_stats = edges, stored_stats
 
     def complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
         """Called by the dataset once its options are applied, with what the format may not have declared."""
@@ -76,7 +79,7 @@ class DatasetMetadata:
             if key not in self.features
         }
         self.features = added | self.features
-        self._find_stats = self._find_stats or compute_stats
+        self._own_stats = self._own_stats or compute_stats
 
     @cached_property
     def stats(self) -> Any:
@@ -84,7 +87,17 @@ class DatasetMetadata:
 
         You may change them.
         """
-        return self._find_stats and self._find_stats()
+        return self._derived_stats() if self._derived_stats else self._find_stats()
+
+    def _find_stats(self) -> Any:
+        return self._own_stats and self._own_stats()
+
+    def derived(self, features: dict[str, Feature], find_stats: Callable[["DatasetMetadata"], Stats]) -> Self:
+        """A copy for a dataset with other columns. `find_stats` is given this one."""
+        derived = copy.copy(self)
+        vars(derived).pop("stats", None)
+        derived.features, derived._derived_stats = features, partial(find_stats, self)
+        return derived
 
     @cached_property
     def episodes(self) -> Any:

@@ -105,6 +105,11 @@ class Population:
     def rows(self, numbers: IntArray, draw: Draw = FIRST_DRAW) -> IntArray:
         return self.layout(draw).at(numbers)[0]
 
+    def first_rows(self) -> IntArray:
+        """Three rows on which to try a user's function."""
+        rows = next(part for part, count in zip(self.parts, self.counts) if count)
+        return rows.at(np.arange(3) % rows.size)[0]
+
     def layout(self, draw: Draw = FIRST_DRAW) -> Spans:
         """The row of each sample number."""
         draw = FIRST_DRAW if self.is_fixed else draw

@@ -1,10 +1,11 @@
 """What a format implements: a source of samples, and a plain description of what that holds."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +56,8 @@ class SampleSource(ABC):
     """About the most that it comes to keep in each process that reads it, such as columns and indexes."""
     is_bare: bool = False
     """Whether items have only its columns and cameras: no task, and no pads, since every window fits."""
+    added_keys: frozenset[str] = frozenset()
+    """The columns that the user has added."""
 
     @property
     def is_all_remote(self) -> bool:
@@ -63,6 +66,16 @@ class SampleSource(ABC):
 
     def episodes_of(self, rows: IntArray) -> IntArray:
         return self.edges.searchsorted(rows, "right").astype(np.int64, copy=False) - 1
+
+    def stretches_of(self, episode: int) -> IntArray:
+        """The episodes here that have this number. There are several only where rows were deleted."""
+        return np.flatnonzero(self.episode_numbers == episode)
+
+    def narrowed(self, keys: Collection[str]) -> Self:
+        """The same source with only those of its columns that are among `keys`. It reads no others."""
+        narrowed = copy.copy(self)
+        narrowed.column_keys = [key for key in self.column_keys if key in keys]
+        return narrowed
 
     def load(self, episodes: IntArray) -> None:  # noqa: B027
         """Called before rows of these episodes are asked for."""

@@ -1,20 +1,26 @@
 """Statistics: computed from a source's columns and pictures in bounded memory, or pooled from parts."""
 
+import copy
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine, Request
 from framefeed.errors import BadValueError
 from framefeed.pixels.convert import unit_floats
 from framefeed.samples.camera import CameraSpec
-from framefeed.samples.meta import Stats
+from framefeed.samples.indices import BatchIndices
+from framefeed.samples.meta import DatasetMetadata, Stats
+from framefeed.samples.samples import Samples
 from framefeed.samples.source import SampleSource
 from framefeed.samples.spans import Spans
 
@@ -28,34 +34,148 @@ SAMPLED_FRAMES = 100
 _FRAMES_AT_ONCE = 4
 _SAMPLED_SIDE = 128
 _ROUNDING = 1e-6
+_CHUNKS_WORTH_A_BAR = 256
+
+Tallies: TypeAlias = dict[str, list["Tally"]]
+"""By key, a tally for each step of its window, or one for all."""
 
 
 def column_stats(source: SampleSource, rows: Spans) -> Stats:
-    """Of each column of numbers with a fixed shape. A row counts as often as it is given.
+    """Of each stored column of numbers with a fixed shape. A row counts as often as it is given.
 
     Quantiles are exact while a column's values fit `KEPT_VALUES`, and else those of a random sample of its
     rows that does, which is the same in every run.
     """
-    return {key: tally.stats() for key, tally in tally_columns(source, rows).items()}
+    return {key: each.stats() for key, (each,) in _tally_rows(source, source.column_keys, rows, 1).items()}
 
 
-def tally_columns(source: SampleSource, rows: Spans, share: float = 1) -> dict[str, "Tally"]:
-    """Read these rows, and keep values for the quantiles in this `share` of the memory."""
-    order = rows.firsts.argsort()  # So that each part of the table is read once.
-    spans = Spans.between(rows.firsts[order], (rows.firsts + rows.lengths)[order])
-    total = spans.size
-    forms = {key: source.column(key, np.empty(0, np.int64)) for key in source.column_keys}
+def sample_stats(samples: Samples, rows: Spans, per_step: bool) -> Stats:
+    """`compute_stats`: of the items' columns."""
+    tallies, forms = tally_samples(samples, rows, per_step), samples.forms
+    return {
+        key: by_step([each.stats() for each in steps], per_step and bool(forms[key].window))
+        for key, steps in tallies.items()
+    }
+
+
+def derived_stats(samples: Samples, stored: DatasetMetadata) -> Stats:
+    """`meta.stats` of a dataset with added or mapped columns. The others keep those of `stored`."""
+    rows, own = Spans.range(0, int(samples.source.edges[-1])), stored.stats
+    tallies = tally_samples(samples, rows, False, with_stored=own is None)
+    kept = {key: each for key, each in (own or {}).items() if key in samples.forms or key in samples.cameras}
+    return copy.deepcopy(kept) | {key: each.stats() for key, (each,) in tallies.items()}
+
+
+def mapped_meta(stored: DatasetMetadata, samples: Samples) -> DatasetMetadata:
+    """The `meta` of mapped samples, from that of the stored ones."""
+    assert samples.mapping
+    columns = samples.mapping.features
+    kept = {
+        key: columns.get(key, each)
+        for key, each in stored.features.items()
+        if key in columns or key in stored.camera_keys
+    }
+    return stored.derived(kept | dict(columns), partial(derived_stats, samples))
+
+
+def by_step(stats: Sequence[Mapping[str, NDArray[Any]]], has_time_axis: bool) -> dict[str, NDArray[Any]]:
+    if not has_time_axis:
+        return dict(stats[0])
+    return {
+        name: (np.concatenate if name == "count" else np.stack)([each[name] for each in stats])
+        for name in stats[0]
+    }
+
+
+def tally_samples(
+    samples: Samples, rows: Spans, per_step: bool, share: float = 1, *, with_stored: bool = True
+) -> Tallies:
+    """A column that was added or changed counts over its window, without the padding. So does any window
+    under `per_step`. Any other column counts by its stored rows.
+
+    The values for the quantiles are kept in this `share` of the memory.
+    """
+    source, mapping = samples.source, samples.mapping
+    forms = {key: form for key, form in samples.forms.items() if form.dtype and np.prod(form.shape)}
+    # In a part of a mapped mixture, a key may have been renamed and padded on its way to the functions.
+    wanted = {
+        k
+        for k, form in forms.items()
+        if k in source.added_keys or (per_step and form.window) or (mapping and mapping.before)
+    }
+    tried = forms if mapping else {key: form for key, form in forms.items() if key in wanted}
+    room, tallies = _room(share, len(tried)), Tallies()
+    for key, form in tried.items():
+        count, steps = (form.window[0], 1) if per_step and form.window else (1, max(form.window, default=1))
+        tallies[key] = [
+            Tally(np.empty((0, *form.shape), form.dtype), rows.size * steps, room // count)
+            for _ in range(count)
+        ]
+    widest = max(
+        (int(np.prod(form.window + form.shape)) for form in samples.gathered_forms.values()), default=1
+    )
+    for chunk in _chunks(source, rows, widest) if tried else ():
+        columns = inputs = samples.inputs(BatchIndices(chunk))
+        if mapping:
+            columns = mapping.result({k: v.copy() for k, v in inputs.items()}, len(chunk))
+            wanted |= {key for key in tried.keys() - wanted if not _is_same(columns[key], inputs.get(key))}
+            columns |= mapping.pads(inputs, columns)
+        for key, form in tried.items():
+            _add_windows(tallies[key], columns[key], columns.get(f"{key}_is_pad"), bool(form.window))
+    tallies = {
+        key: each for key, each in tallies.items() if key in wanted and any(step.count for step in each)
+    }
+    stored = [key for key in source.column_keys if key in samples.forms and key not in wanted and with_stored]
+    tallies |= _tally_rows(source, stored, rows, share)
+    return {key: tallies[key] for key in forms if key in tallies}
+
+
+def _is_same(values: Any, given: Any) -> bool:
+    if isinstance(values, list) and isinstance(given, list):
+        return all(one is other for one, other in zip(values, given))
+    return isinstance(given, np.ndarray) and np.array_equal(values, given, equal_nan=True)
+
+
+def _add_windows(tallies: list["Tally"], values: Any, is_pad: Any, has_window: bool) -> None:
+    if not has_window:
+        return tallies[0].add(values)
+    if isinstance(values, list):  # Some samples have no value.
+        has_value = [each is not None and not any(step is None for step in each) for each in values]
+        values = np.array([each for each, has in zip(values, has_value) if has])
+        is_pad = None if is_pad is None else is_pad[has_value]
+    is_real = np.ones(values.shape[:2], bool) if is_pad is None else ~is_pad
+    for step, tally in enumerate(tallies if len(values) else ()):
+        tally.add(values[is_real] if len(tallies) == 1 else values[is_real[:, step], step])
+
+
+def _tally_rows(source: SampleSource, keys: Iterable[str], rows: Spans, share: float) -> Tallies:
+    forms = {key: source.column(key, np.empty(0, np.int64)) for key in keys}
     forms = {key: form for key, form in forms.items() if isinstance(form, np.ndarray)}
-    room = int(share * min(KEPT_VALUES, ALL_KEPT_VALUES // max(1, len(forms))))
-    tallies = {key: Tally(form, total, room) for key, form in forms.items() if np.prod(form.shape[1:])}
-    widest = max((tally.width for tally in tallies.values()), default=1)
-    step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_VALUES // widest))
-    for begin in range(0, total, step):
-        chunk = spans.at(np.arange(begin, min(begin + step, total)))[0]
+    room = _room(share, len(forms))
+    tallies = {key: Tally(form, rows.size, room) for key, form in forms.items() if np.prod(form.shape[1:])}
+    for chunk in _chunks(source, rows, max(each.width for each in tallies.values())) if tallies else ():
         source.load(np.unique(source.episodes_of(chunk)))
         for key, tally in tallies.items():
             tally.add(source.column(key, chunk))
-    return {key: tally for key, tally in tallies.items() if tally.count}
+    return {key: [tally] for key, tally in tallies.items() if tally.count}
+
+
+def _room(share: float, columns: int) -> int:
+    return int(share * min(KEPT_VALUES, ALL_KEPT_VALUES // max(1, columns)))
+
+
+def _chunks(source: SampleSource, rows: Spans, width: int) -> Iterator[IntArray]:
+    """The rows in stored order, so that each part of a table is read once. On a terminal, many get a bar."""
+    order = rows.firsts.argsort()
+    spans = Spans.between(rows.firsts[order], (rows.firsts + rows.lengths)[order])
+    step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_VALUES // max(1, width)))
+    begins: Iterable[int] = range(0, spans.size, step)
+    if spans.size >= _CHUNKS_WORTH_A_BAR * step and sys.stderr.isatty():
+        from rich.console import Console  # Late, since few programs need it.
+        from rich.progress import track
+
+        begins = track(begins, "Computing statistics", console=Console(stderr=True), transient=True)
+    return (spans.at(np.arange(begin, min(begin + step, spans.size)))[0] for begin in begins)
 
 
 class Tally:
@@ -112,6 +232,10 @@ class Tally:
         return self._kept[:, : self.count].reshape(*self._shape, -1)
 
     def stats(self) -> dict[str, NDArray[Any]]:
+        if not self.count:  # A step that is padding in every sample.
+            return neutral(
+                dict.fromkeys(["min", "max", "mean", "std", *QUANTILES, "count"], np.zeros(self._shape))
+            )
         kept, shares = self._kept[:, : self.count], list(QUANTILES.values())
         step = max(1, CHUNK_VALUES // kept.shape[1])
         with np.errstate(invalid="ignore"):
@@ -213,6 +337,12 @@ def pooled(
             value = (stacked * weights).sum(0) / total
         result[name] = np.where(is_absent.all(0), name == "std", value)
     return result
+
+
+def neutral(like: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Statistics of no values, with these names and shapes."""
+    zeros = {name: np.zeros_like(each[None]) for name, each in like.items() if name != "count"}
+    return pooled(zeros, np.zeros(1)) | ({"count": np.array([0])} if "count" in like else {})
 
 
 def _side(name: str) -> int:

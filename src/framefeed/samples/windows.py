@@ -1,16 +1,60 @@
 """From `delta_timestamps` and `delta_steps` to offsets in rows."""
 
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from framefeed.arguments import IntArray, of_kind
 from framefeed.errors import BadValueError
+from framefeed.pixels.draws import Keys, uniform
+from framefeed.samples.mapping import UserFunction
 
 _LONGEST_WINDOW = 1 << 20
 _FURTHEST_STEP = 1 << 40
+_TRIAL_LENGTH = 1000
+
+
+Steps: TypeAlias = Mapping[str, Iterable[int] | Callable[..., Any]]
+
+
+class VaryingOffsets(NamedTuple):
+    """The user's function for offsets that vary by sample."""
+
+    function: UserFunction
+    first_key: str
+    """The first key that was given this function. The random numbers depend on it."""
+
+    def of(self, frame_index: IntArray, length: IntArray, keys: Keys, width: int | None = None) -> IntArray:
+        given = np.asarray(
+            self.function.call(frame_index.copy(), length.copy(), uniform(keys, self.first_key))
+        )
+        offsets = given[:, None] if given.ndim == 1 else given
+        is_whole = (
+            offsets.dtype.kind in "iu" and offsets.ndim == 2 and 0 < offsets.shape[1] <= _LONGEST_WINDOW
+        )
+        if not is_whole or offsets.shape != (len(keys), width or offsets.shape[1]):
+            raise BadValueError(
+                f"The function in delta_steps[{self.first_key!r}] must give whole numbers of shape "
+                f"({len(keys)}, {width or 'steps'}), but gave {given.dtype} of shape {given.shape}.",
+                kind="bad_function",
+                remedy="Give each sample the same number of offsets, with .astype(int).",
+            )
+        return offsets.astype(np.int64).clip(-_FURTHEST_STEP, _FURTHEST_STEP)
+
+
+def varying_offsets(
+    delta_steps: Steps | None, earlier: Mapping[str, VaryingOffsets] | None = None
+) -> dict[str, VaryingOffsets]:
+    """Keys that were given the same function share one, also with the `earlier` keys."""
+    found, known = {}, list((earlier or {}).values())
+    for key, function in (delta_steps or {}).items():
+        if callable(function):
+            known.append(VaryingOffsets(UserFunction(function), key))
+            found[key] = next(each for each in known if each.function.call == function)
+    return found
 
 
 def window_steps(
@@ -19,9 +63,9 @@ def window_steps(
     fps: float | None,
     tolerance_s: float,
     source: str,
-    delta_steps: Mapping[str, Iterable[int]] | None = None,
+    delta_steps: Steps | None = None,
 ) -> dict[str, IntArray]:
-    """Each key's offsets as whole rows."""
+    """Each key's offsets as whole rows. Those that vary by sample are zeros here."""
     of_kind("delta_steps", delta_steps, Mapping, "a dict from keys to offsets in rows")
     of_kind("delta_timestamps", delta_timestamps, Mapping, "a dict from keys to offsets")
     steps = {}
@@ -59,7 +103,13 @@ def window_steps(
             raise BadValueError(
                 f"{source}: both delta_timestamps and delta_steps name {key!r}. Keep it in one of them."
             )
-        steps[key] = _whole_steps(given, f"{source}: delta_steps[{key!r}]")
+        if callable(given):
+            trial = VaryingOffsets(UserFunction(given), key).of(
+                np.arange(2), np.full(2, _TRIAL_LENGTH), np.zeros(2, np.uint64)
+            )
+            steps[key] = np.zeros_like(trial[0])
+        else:
+            steps[key] = _whole_steps(given, f"{source}: delta_steps[{key!r}]")
     return steps
 
 

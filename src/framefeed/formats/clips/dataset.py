@@ -155,6 +155,10 @@ class ClipDataset(Dataset):
 def _offsets(clip_len: Any, stride: Any, delta_steps: Any, keys: list[str]) -> IntArray:
     """A clip's frames, counted from its earliest."""
     clip_len, stride = whole_number("clip_len", clip_len, 1), whole_number("stride", stride, 1)
+    if isinstance(delta_steps, Mapping) and any(map(callable, delta_steps.values())):
+        raise BadValueError(
+            "Clips are never padded, so their offsets cannot vary. Use Dataset.from_episodes."
+        )
     if given := window_steps(None, keys, 1, 0, "ClipDataset", delta_steps):
         if (clip_len, stride) != (DEFAULT_CLIP_LEN, 1):
             raise BadValueError("delta_steps takes the place of clip_len and stride. Leave them out.")

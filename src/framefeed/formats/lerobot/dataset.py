@@ -27,6 +27,7 @@ from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population
 from framefeed.samples.samples import Samples
 from framefeed.samples.spans import Spans
+from framefeed.samples.windows import Steps
 
 _RAW_COLOUR = PixelFormat(rotate=False, to_float=unit_floats)
 _RAW_DEPTH = PixelFormat("depth", rotate=False, to_float=DepthImageValues(0))
@@ -81,9 +82,10 @@ class LeRobotDataset(Dataset):
         video_decoder_cache_size: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         subfolder: str | os.PathLike[str] | None = None,
-        delta_steps: Mapping[str, Iterable[int]] | None = None,
+        delta_steps: Steps | None = None,
         cameras: Cameras = None,
         modality_keys: ModalityKeys = None,
+        columns: Iterable[str] | None = None,
         image_size: ImageSize = None,
         letterbox: bool | str = False,
         augment: Augments = None,
@@ -142,7 +144,11 @@ class LeRobotDataset(Dataset):
         return self._raw_rows().select_columns(column_names)
 
     def _raw_rows(self) -> RawRows:
-        names = [key for key, feature in self.features.items() if feature["dtype"] != "video"]
+        names = [
+            key
+            for key, feature in self._driver.description.meta.features.items()
+            if feature["dtype"] != "video"
+        ]
         names += [key for key in self._driver.samples.source.column_keys if key not in names]
         return RawRows(self._driver.name, names, len(self._driver.population), self._read_raw)
 

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -100,15 +99,14 @@ class LeRobotDatasetMetadata(DatasetMetadata):
                 shape = (shape[0], *size) if is_channels_first(shape) else (*size, shape[2])
                 self.features[key] = self.features[key] | {"shape": shape}
 
-    @cached_property
-    def stats(self) -> dict[str, FeatureStats] | None:
+    def _find_stats(self) -> dict[str, FeatureStats] | None:
         """The stored statistics by feature, or None if there are none. You may change them.
 
         They are read on first use, since v2.1 stores them by episode.
         """
         layout, renamed = self._storage.layout, self._storage.layout.renamed
         if (stored := self._storage.read_stats(set(map(layout.stored_key, self.features)))) is None:
-            warn_of(layout.no_stats(), stacklevel=3)
+            warn_of(layout.no_stats(), stacklevel=4)
             return None
         replaced = {*renamed, *renamed.values(), *self._parts}
         stats = {key: each for key, each in stored.items() if key not in replaced}

@@ -11,6 +11,7 @@ from framefeed.formats.lerobot.description import choose
 from framefeed.formats.lerobot.locate import Address
 from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.formats.paimon.storage import PaimonStorage
+from framefeed.samples.windows import Steps
 
 
 class PaimonDataset(LeRobotDataset):
@@ -41,7 +42,7 @@ class PaimonDataset(LeRobotDataset):
         episode_filter: Callable[[dict[str, Any]], bool] | None = None,
         image_transforms: ImageTransforms = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
-        delta_steps: Mapping[str, Iterable[int]] | None = None,
+        delta_steps: Steps | None = None,
         tolerance_s: float = 1e-4,
         blob_parallelism: int = 16,
         video_backend: str | None = None,
@@ -49,6 +50,7 @@ class PaimonDataset(LeRobotDataset):
         depth_output_unit: str = "mm",
         storage_options: Mapping[str, Any] | None = None,
         cameras: Cameras = None,
+        columns: Iterable[str] | None = None,
         image_size: ImageSize = None,
         letterbox: bool | str = False,
         augment: Augments = None,

@@ -25,6 +25,7 @@ from framefeed.formats.ros.ticks import TickOptions
 from framefeed.samples.camera import CameraSpec, DepthValues
 from framefeed.samples.meta import DatasetMetadata, column_feature
 from framefeed.samples.source import INDEX_COLUMNS, Description
+from framefeed.samples.windows import Steps
 from framefeed.storage.local import files_of
 from framefeed.storage.source import Access, ByteSpan, Location
 from framefeed.storage.stored import lies_in
@@ -90,7 +91,7 @@ class RecordingDataset(Dataset):
         features: Mapping[str, Field | Sequence[Field]] | None = None,
         delta_timestamps: Mapping[str, Sequence[float]] | None = None,
         *,
-        delta_steps: Mapping[str, Iterable[int]] | None = None,
+        delta_steps: Steps | None = None,
         clock: str = "log",
         tolerance_s: float | None = None,
         on_gap: str = "split",
@@ -99,6 +100,7 @@ class RecordingDataset(Dataset):
         return_uint8: bool = False,
         depth_output_unit: str = "mm",
         depth_scale: float | Mapping[str, float] | None = None,
+        columns: Iterable[str] | None = None,
         image_size: ImageSize = None,
         letterbox: bool | str = False,
         augment: Augments = None,
@@ -128,7 +130,8 @@ class RecordingDataset(Dataset):
         self.tasks = list(meta.task_sentences)
         self.features = {
             key: {part: meta.features[key][part] for part in ("dtype", "shape", "names")}
-            for key in (*description.cameras, *(features or ()))
+            for key in meta.features
+            if key not in INDEX_COLUMNS
         }
 
 

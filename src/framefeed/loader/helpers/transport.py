@@ -7,6 +7,8 @@
   ledger, which a finaliser can safely do.
 """
 
+import copyreg
+import io
 import os
 import pickle
 import socket
@@ -21,6 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.pixels.output import MIN_RECYCLED_BYTES, BufferPool
+from framefeed.samples.mapping import UserFunction
 from framefeed.storage.mapping import SharedMapping, create_memory_file, map_file
 
 _LENGTH_BYTES = 8
@@ -253,8 +256,13 @@ class SharedPickle:
     def __init__(self, value: object) -> None:
         self._descriptor: int | None = None
         self._places: list[tuple[int, int]] = []
-        stream = pickle.dumps(value, pickle.HIGHEST_PROTOCOL, buffer_callback=self._stays_in_stream)
-        self.pickled = Pickled(stream, self._places)
+        pickler = pickle.Pickler(
+            stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL, buffer_callback=self._stays_in_stream
+        )
+        # A helper imports none of the user's code.
+        pickler.dispatch_table = copyreg.dispatch_table | {UserFunction: lambda _: (UserFunction, (None,))}
+        pickler.dump(value)
+        self.pickled = Pickled(stream.getvalue(), self._places)
 
     def _stays_in_stream(self, buffer: pickle.PickleBuffer) -> bool:
         if (data := buffer.raw()).nbytes < MIN_MAPPED_BYTES:

@@ -1,0 +1,156 @@
+"""`with_columns` and `columns=`: a source with more columns than it stores."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.counters import Counters
+from framefeed.errors import BadValueError, MissingFileError, counted
+from framefeed.samples.array_column import ArrayColumn
+from framefeed.samples.meta import Feature, column_feature
+from framefeed.samples.source import SampleSource, StreamShare
+
+
+class Column(Protocol):
+    def take(self, rows: IntArray) -> Any: ...
+
+
+class _Text:
+    """Each distinct text is kept once."""
+
+    def __init__(self, parts: Sequence[NDArray[Any]]) -> None:
+        numbers: dict[str, int] = {}
+        codes = (numbers.setdefault(each, len(numbers)) for part in parts for each in part.flat)
+        self._codes = np.fromiter(codes, np.int32).reshape(-1, *parts[0].shape[1:])
+        self._texts = np.array(list(map(str, numbers)), object)
+
+    def take(self, rows: IntArray) -> Any:
+        return self._texts[self._codes[rows]].tolist()
+
+
+class _ByEpisode:
+    def __init__(self, values: Column, edges: IntArray) -> None:
+        self._values, self._edges = values, edges
+
+    def take(self, rows: IntArray) -> Any:
+        return self._values.take(self._edges.searchsorted(rows, "right") - 1)
+
+
+class WithColumns(SampleSource):
+    def __init__(self, whole: SampleSource, columns: Mapping[str, Column]) -> None:
+        self._whole, self._columns = whole, columns
+        self.name, self.edges, self.episode_numbers = whole.name, whole.edges, whole.episode_numbers
+        self.is_remote, self.is_bare, self.resident_bytes = (
+            whole.is_remote,
+            whole.is_bare,
+            whole.resident_bytes,
+        )
+        self.column_keys, self.added_keys = [*whole.column_keys, *columns], whole.added_keys | {*columns}
+
+    def narrowed(self, keys: Collection[str]) -> Self:
+        return type(self)(self._whole.narrowed(keys), {k: v for k, v in self._columns.items() if k in keys})
+
+    def load(self, episodes: IntArray) -> None:
+        self._whole.load(episodes)
+
+    def column(self, key: str, rows: IntArray) -> Any:
+        return self._columns[key].take(rows) if key in self._columns else self._whole.column(key, rows)
+
+    def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
+        return self._whole.tasks(rows, episodes)
+
+    def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
+        return self._whole.frames(camera, rows, episodes)
+
+
+def feature_of(column: Column) -> Feature:
+    empty = column.take(np.empty(0, np.int64))
+    return (
+        column_feature(empty.dtype.name, empty.shape[1:])
+        if isinstance(empty, np.ndarray)
+        else column_feature("string")
+    )
+
+
+def given_column(key: str, given: Any, source: SampleSource, counters: Counters) -> Column:
+    """From a value for each row, or from a list with each episode's values, or with one value for each."""
+    name, lengths = f"{source.name}: the column {key!r}", np.diff(source.edges).tolist()
+    rows, numbers = sum(lengths), source.episode_numbers.tolist()
+    if (
+        not isinstance(given, list | tuple)
+        or len(given) != len(lengths)
+        or (rows == len(lengths) and not any(map(_is_rows, given)))
+    ):
+        if (count := len(array) if (array := _array(given, name)).ndim else 1) != rows or not array.ndim:
+            cause = f"{name} has {counted(count, 'value')}, but the dataset has {counted(rows, 'row')}."
+            remedy = f"Give a value for each row, or a list for its {counted(len(lengths), 'episode')}."
+            raise BadValueError(cause, kind="wrong_length", remedy=remedy)
+        return _joined([array], name, counters)
+    if not any(map(_is_rows, given)):
+        return _ByEpisode(_joined([_array(given, name)], name, counters), source.edges)
+    parts = []
+    for number, length, each in zip(numbers, lengths, given):
+        array = _array(each, f"{name} of episode {number}")
+        if array.shape[:1] != (length,):
+            values = counted(len(array) if array.ndim else 1, "value")
+            cause = f"{name} has {values} for episode {number}, which has {counted(length, 'row')}."
+            raise BadValueError(cause, kind="wrong_length", episode=number, remedy="Give one for each row.")
+        parts.append(array)
+    return _joined(parts, name, counters)
+
+
+def episode_column(key: str, episodes: Any, source: SampleSource, counters: Counters) -> Column:
+    """A field of `meta.episodes`, whose value each of the episode's rows has."""
+    by_number, name = (
+        dict(zip(episodes["episode_index"], episodes[key])),
+        f"{source.name}: the episodes' {key!r}",
+    )
+    values = _array([by_number[number] for number in source.episode_numbers.tolist()], name)
+    return _ByEpisode(_joined([values], name, counters), source.edges)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and value.endswith(".npy"))
+
+
+def _is_rows(value: Any) -> bool:
+    return _is_path(value) or isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+
+
+def _array(value: Any, name: str) -> NDArray[Any]:
+    array: NDArray[Any]
+    try:
+        if _is_path(value):
+            array = np.lib.format.open_memmap(os.path.expanduser(value), "r")
+        else:  # An array of text would give each row the room of the longest.
+            is_text = isinstance(value, list | tuple) and value and isinstance(value[0], str)
+            array = np.asanyarray(value, object if is_text else None)
+    except FileNotFoundError:
+        cause = f"{name} is to come from {os.fspath(value)}, which does not exist."
+        raise MissingFileError(
+            cause, kind="missing_file", file=os.fspath(value), remedy="Correct the path."
+        ) from None
+    except (ValueError, TypeError, RuntimeError, OSError) as error:
+        raise _unusable(name, f"cannot be read as an array: {error}") from None
+    if array.dtype.kind not in "biufcU" and not all(isinstance(each, str) for each in array.flat):
+        raise _unusable(name, "has values that are neither numbers nor text")
+    return array
+
+
+def _joined(parts: list[NDArray[Any]], name: str, counters: Counters) -> Column:
+    kinds = {(part.shape[1:], part.dtype.kind in "UO") for part in parts}
+    if len(kinds) > 1:
+        raise _unusable(
+            name, f"differs by episode, in its kind or among the shapes {sorted({each[0] for each in kinds})}"
+        )
+    return _Text(parts) if parts[0].dtype.kind in "UO" else ArrayColumn(parts, counters)
+
+
+def _unusable(name: str, cause: str) -> BadValueError:
+    return BadValueError(
+        f"{name} {cause}.", kind="bad_column", remedy="Give numbers of one shape, text, or a .npy file."
+    )

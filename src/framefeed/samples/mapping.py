@@ -1,0 +1,212 @@
+"""`map_columns`: the user's functions on a batch's columns, and what is known of their result."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framefeed.arguments import IntArray
+from framefeed.errors import BadTypeError, BadValueError
+from framefeed.samples.meta import Feature, column_feature, element_names
+
+Columns: TypeAlias = dict[str, Any]
+Shape: TypeAlias = tuple[int, ...]
+_REMEDY = "It must give the same keys, shapes and types for every batch."
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """A function that runs only in the trainer's process, or in torch's workers. Helpers get None for it."""
+
+    call: Callable[..., Any]
+    unseen: frozenset[str] = frozenset()
+    """Columns that were added after it, and go round it."""
+
+
+class ColumnForm(NamedTuple):
+    """What one sample has under a key."""
+
+    window: Shape
+    """The time axis, if there is one."""
+    shape: Shape
+    dtype: np.dtype[Any] | None
+    """None for values that stay in lists."""
+    follows: str | None = None
+    """The input whose window it has."""
+    present: int | None = None
+    """The step of its window that is the sample's own row, if one always is."""
+    mask: NDArray[np.bool_] | None = None
+    """Which of a row's values are real, if a mixture has padded it."""
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnMapping:
+    name: str
+    functions: tuple[UserFunction, ...]
+    before: Callable[[Columns, IntArray], Columns] | None = None
+    """What makes the functions' input of the gathered columns. A mixture merges its sources here."""
+    trial: tuple[Mapping[str, Feature], IntArray] | None = None
+    """The features of the input, and the rows on which the functions were tried."""
+    forms: Mapping[str, ColumnForm] = field(default_factory=dict)
+    """Of the result's columns, which do not include pads, masks and the task."""
+    features: Mapping[str, Feature] = field(default_factory=dict)
+    layout: Mapping[str, Any] = field(default_factory=dict)
+    """For each key of the result, the shape and type of a sample's value, or None for a list."""
+
+    def inputs(self, columns: Columns, rows: IntArray) -> Columns:
+        return self.before(columns, rows) if self.before else columns
+
+    def result(self, inputs: Columns, count: int) -> Columns:
+        result = self._called(inputs, count)
+        if self.functions and result.keys() != self.layout.keys():
+            key = min(result.keys() ^ self.layout.keys())
+            raise self._error(f"gives the key {key!r} for some batches, and not for others")
+        for key, (shape, dtype) in ((k, v) for k, v in self.layout.items() if v):
+            # A column that has rows with no value is a list in the batches that have those.
+            if isinstance(value := result[key], np.ndarray) and (value.shape[1:], value.dtype) != (
+                shape,
+                dtype,
+            ):
+                now = f"{value.dtype} of shape {value.shape[1:]}"
+                raise self._error(f"gave a sample's {key!r} as {dtype} of shape {shape}, and now as {now}")
+        return result
+
+    def pads(self, inputs: Columns, result: Columns) -> Columns:
+        """`<key>_is_pad` for each of the result's windows, whether or not the functions have kept that."""
+        pads: Columns = {}
+        for key, form in self.forms.items():
+            own = result.get(f"{key}_is_pad")
+            pad = own if np.shape(own)[1:] == form.window else inputs.get(f"{form.follows}_is_pad")  # type: ignore[arg-type]
+            pads |= {f"{key}_is_pad": pad} if form.window and pad is not None else {}
+        return pads
+
+    def _called(self, inputs: Columns, count: int) -> Columns:
+        columns = inputs
+        for function in self.functions:
+            unseen = {key: columns[key] for key in columns if key in function.unseen}
+            given = function.call({key: each for key, each in columns.items() if key not in unseen})
+            if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+                cause = (
+                    f"{self.name}: the function of map_columns must return a dict by key, not {given!r:.80}."
+                )
+                raise BadTypeError(cause, remedy="End it with `return batch`.")
+            columns = {
+                key: self._value(key, each, columns.get(key), count) for key, each in given.items()
+            } | unseen
+        return columns
+
+    def _value(self, key: str, value: Any, own_input: Any, count: int) -> Any:
+        """An array with memory of its own, or a list."""
+        if not isinstance(value, list) and value is not own_input:
+            value = list(value) if isinstance(value, tuple) else np.array(value, order="C")
+        if (length := len(value) if getattr(value, "ndim", 1) else None) != count:
+            given = "a single value" if length is None else f"{length} samples"
+            raise self._error(
+                f"was given {count} samples, and gave {given} under {key!r}", "To drop samples, use select."
+            )
+        return value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc" else value
+
+    def _error(self, cause: str, remedy: str = _REMEDY) -> BadValueError:
+        return BadValueError(
+            f"{self.name}: the function of map_columns {cause}.", kind="bad_function", remedy=remedy
+        )
+
+    def probed(
+        self, inputs: Columns, forms: Mapping[str, ColumnForm], features: Mapping[str, Feature]
+    ) -> Self:
+        """With the forms and features that it gives for these inputs, which have those forms and features."""
+        count = len(next(iter(inputs.values())))
+        result = self._called(deepcopy(inputs), count)
+        layout = {k: (v.shape[1:], v.dtype) if isinstance(v, np.ndarray) else None for k, v in result.items()}
+        own_forms, own_features = {}, {}
+        for key, value in result.items():
+            is_label = key in inputs and key not in forms
+            if (
+                is_label
+                or key == "task"
+                or (key.endswith("_is_pad") and key.removesuffix("_is_pad") in result)
+            ):
+                continue
+            follows, window = self._window(key, result, inputs, forms)
+            present = forms[follows].present if follows and forms[follows].window == window else None
+            if not isinstance(value, np.ndarray):
+                own_forms[key] = ColumnForm(window, (), None, follows, present)
+                own_features[key] = features.get(key) or column_feature("string")
+                continue
+            mask = (
+                result.get(f"{key}_mask") if f"{key}_mask" in inputs and f"{key}_mask" not in forms else None
+            )
+            mask = mask[(0,) * (1 + len(window))] if mask is not None and mask.shape == value.shape else None
+            own_forms[key] = form = ColumnForm(
+                window, value.shape[1 + len(window) :], value.dtype, follows, present, mask
+            )
+            if key in features and key in forms and forms[key].shape == form.shape:
+                dtype = features[key]["dtype"] if forms[key].dtype == value.dtype else value.dtype.name
+                own_features[key] = features[key] | {"dtype": dtype} | self._names(key, inputs, features[key])
+            elif key in features or key not in inputs:
+                own_features[key] = column_feature(value.dtype.name, form.shape)
+        return replace(self, forms=own_forms, features=own_features, layout=layout)
+
+    def _window(
+        self, key: str, result: Columns, inputs: Columns, forms: Mapping[str, ColumnForm]
+    ) -> tuple[str | None, Shape]:
+        """The input whose window a key of the result has, and its time axis.
+
+        An axis may be as long as a window by chance, so the functions are tried on windows of another length.
+        """
+        value, own = result[key], key if key in forms and forms[key].window else None
+        axis = value.shape[1:2] if isinstance(value, np.ndarray) else forms[key].window if own else ()
+        alike = [name for name, form in forms.items() if axis and form.window == axis]
+        follows = own if own in alike else next(iter(alike), own)
+        if (
+            axis
+            and np.shape(result.get(f"{key}_is_pad", ()))[1:] == axis
+            and not (own and self._is_other(key, result, inputs, alike))
+        ):
+            return follows, axis
+        return (follows, axis) if alike and not self._is_other(key, result, inputs, alike) else (None, ())
+
+    def _is_other(self, key: str, result: Columns, inputs: Columns, alike: list[str]) -> bool:
+        """Whether a key's shape stays the same when the windows of the inputs `alike` grow by a step."""
+        longer, value = deepcopy(inputs), result[key]
+        for name in (name + suffix for name in alike for suffix in ("", "_is_pad", "_mask", "_steps")):
+            if isinstance(given := longer.get(name), np.ndarray):
+                longer[name] = np.concatenate([given, given[:, -1:]], axis=1)
+            elif given is not None:
+                longer[name] = [[*each, each[-1]] for each in given]
+        with suppress(Exception):  # The functions may count on the length that they were written for.
+            is_same = self._called(longer, len(value))[key].shape == value.shape
+            return bool(alike) and isinstance(value, np.ndarray) and is_same
+        return False
+
+    def _names(self, key: str, inputs: Columns, feature: Feature) -> Feature:
+        """The names of a vector's numbers, which the functions may have put in another order."""
+        names = element_names(feature)
+        if (
+            not isinstance(inputs[key], np.ndarray)
+            or inputs[key].shape[-1:] != (len(names),)
+            or len(names) < 2
+        ):
+            return {}
+        with suppress(Exception):  # The functions may refuse the made-up values.
+            origins = list(self._origins(key, inputs, len(names)))
+            if origins == list(range(len(names))):
+                return {}
+            return {"names": None if None in origins else [names[n] for n in origins if n is not None]}
+        return {}
+
+    def _origins(self, key: str, inputs: Columns, width: int) -> Iterator[int | None]:
+        """For each of the result's numbers, the one of the input that it is made of."""
+        copies: Columns = {
+            k: [v[0]] * (width + 1) if isinstance(v, list) else v[[0] * (width + 1)]
+            for k, v in inputs.items()
+        }
+        copies[key][np.arange(1, width + 1), ..., np.arange(width)] += 1
+        result = self._called(copies, width + 1)[key]
+        moves = (result[1:] != result[0]).reshape(width, -1, width).any(axis=1)
+        for place, sources in enumerate(np.flatnonzero(each).tolist() for each in moves.T):
+            yield place if place in sources or not sources else sources[0] if len(sources) == 1 else None
