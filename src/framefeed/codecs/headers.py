@@ -532,6 +532,7 @@ def _parsed_sets(sets: ParameterSets, *kinds: int) -> list[tuple[int, Any]]:
     return [parsed_set(kind, data[len(START_CODE) :]) for kind, _, data in sets if kind in kinds]
 
 
+@lru_cache(maxsize=64)
 def _only_sps(sets: ParameterSets) -> Any:
     if len(found := _parsed_sets(sets, 7, 33)) != 1:
         raise HeaderError("it has no single SPS")

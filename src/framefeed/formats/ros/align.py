@@ -294,7 +294,7 @@ class _Aligner:
                 if camera.topic == topic:
                     if camera.series in self._videos:
                         stream.starts(numbers)
-                    for number in _among(wanted[camera], numbers).tolist():
+                    for number in stream.by_frame_id(_among(wanted[camera], numbers)).tolist():
                         with suppress(MessageError):  # Damage is for whoever decodes the picture.
                             camera.values(recording.message(topic, number)[1])
             for paths in (paths for key, paths in groups.items() if key[0] == topic):

@@ -319,7 +319,7 @@ def _metadata(folder: Folder) -> _Metadata | None:
         raise
     if source.size > MAX_METADATA_BYTES:
         return _Metadata([], fault=f"it is past the limit of {MAX_METADATA_BYTES} bytes")
-    # With its topics' QoS profiles, parsing it takes longer than opening all the kept scans of its files.
+    # With its topics' QoS profiles, parsing it takes longer than opening all the stored scans of its files.
     key = hashlib.sha256(data := SourceFile(source).read()).hexdigest()
     if record := load_record("description", key):
         return _Metadata(**record.header)

@@ -43,7 +43,9 @@ class Frame:
     data: Any
     """uint8 (3, H, W), or (1, H, W) of the recorded type for depth. A torch tensor on a GPU."""
     index: int
+    """The number of its message on the topic."""
     log_time_ns: int
+    """When the recorder received that message."""
 
     def __repr__(self) -> str:
         data = f"{self.data.dtype}{tuple(self.data.shape)}"
@@ -181,6 +183,13 @@ class Episode:
     Args:
         source: A path, a URL, or a `ByteSpan` of a larger object.
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
+        storage_options: Credentials and other settings for remote storage.
+        device: Where frames are put: "cpu" for NumPy arrays, or a CUDA device for torch tensors.
+        hardware_decode: Whether a CUDA device also decodes, as in `Video`.
+
+    Raises:
+        OSError: The recording is missing, or cannot be reached.
+        ValueError: It is of another format, or its structure is damaged.
     """
 
     def __init__(
@@ -198,6 +207,7 @@ class Episode:
 
     @property
     def counters(self) -> Counters:
+        """What has been read and decoded so far."""
         return self._engine.counters
 
     @property
@@ -219,7 +229,14 @@ class Episode:
         return f"Episode({self._recording.name!r}, cameras={self.cameras})"
 
     def timestamps(self, topic: str | None = None) -> IntArray:
-        """The log times of any topic's messages, in nanoseconds and in file order. Reads no payload."""
+        """The log times of any topic's messages, in nanoseconds and in file order. Reads no payload.
+
+        Args:
+            topic: Any topic. It may be left out for the camera, if the recording has only one.
+
+        Raises:
+            ValueError: There is no such topic.
+        """
         return self._recording.messages(self._only_camera() if topic is None else topic).times_ns.copy()
 
     def frames(
@@ -236,6 +253,20 @@ class Episode:
 
         Ticks, `start_s` and `end_s` count from the camera's first log time, and `end_s` is left out.
         Frames that the recording lacks the means to decode are skipped, with a warning.
+
+        Args:
+            camera: The camera's topic. It may be left out if the recording has only one.
+            fps: The ticks a second.
+            start_s: Where to begin, in seconds.
+            end_s: Where to end, in seconds.
+            image_size: The (height, width) to resize to. By default each frame keeps its own size.
+            letterbox: Whether to keep the aspect when resizing, and pad the rest.
+
+        Returns:
+            A lazy iterable of `Frame`s in time order, with a `len()`.
+
+        Raises:
+            ValueError: There is no such camera, or, while iterating, a message is damaged.
         """
         stream = self._stream(camera)
         frame_ids = sampled_frames(stream.times_ns, fps, start_s, end_s)
@@ -250,7 +281,21 @@ class Episode:
         image_size: tuple[int, int] | None = None,
         letterbox: bool = False,
     ) -> FrameSequence:
-        """These frames, in this order, with any duplicates. Negative numbers count from the end."""
+        """These frames, in this order, with any duplicates.
+
+        Args:
+            camera: The camera's topic. It may be left out if the recording has only one.
+            frame_indices: Message numbers. Negative ones count from the end.
+            image_size: The (height, width) to resize to. By default each frame keeps its own size.
+            letterbox: Whether to keep the aspect when resizing, and pad the rest.
+
+        Returns:
+            A lazy iterable of `Frame`s, with a `len()`.
+
+        Raises:
+            IndexError: A number is out of range.
+            ValueError: There is no such camera, or, while iterating, a frame cannot be decoded.
+        """
         if frame_indices is None:
             raise BadTypeError("frames_at_indices needs frame_indices=, a sequence of frame numbers.")
         stream = self._stream(camera)
@@ -259,7 +304,11 @@ class Episode:
         return FrameSequence(self._engine, stream, frame_ids, pixels, skips=False)
 
     def video(self, camera: str | None = None) -> Video:
-        """The camera as a `Video` that shares these counters. Its `timestamps_ns` are log times."""
+        """The camera as a `Video` that shares these counters. Its `timestamps_ns` are log times.
+
+        Args:
+            camera: The camera's topic. It may be left out if the recording has only one.
+        """
         return Video._of_stream(self._stream(camera), self._engine)
 
     def _stream(self, camera: str | None) -> TopicStream:

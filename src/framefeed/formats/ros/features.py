@@ -9,10 +9,11 @@ refused, unless "[*]" follows that place to say that any will do.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,8 +99,14 @@ class FieldPath:
         )
         self.series: str = text[: self._offsets[self._choosing_steps]]
         """The part of the text that says which messages count: the topic, and steps up to the last name."""
-        self._met: dict[tuple[int, str, bool], Counter[str]] = defaultdict(Counter)
-        """The names met in this recording, by step, by field, and by whether all recordings must agree."""
+        self._watched = {
+            position: step
+            for position, (before, step) in enumerate(pairwise([None, *self._steps, ""]))
+            if isinstance(step, str) and before not in (_ANY, "header")
+        }
+        """The positions at which names must not change, each with the field that is taken next."""
+        self._met: dict[tuple[int, str], tuple[Counter[str], bool]] = {}
+        """By position and field: the names met in this recording, and whether all recordings must agree."""
         self._fixed: dict[str, str] = {}
         """The names that earlier recordings had."""
         self.names: list[str] | None = None
@@ -129,7 +136,7 @@ class FieldPath:
             yield value, joints, is_element
             following = steps[position + 1] if position + 1 < len(steps) else None
             if isinstance(step, str):
-                if not self._takes_any(position) and (names := _listed_names(value, step)) is not None:
+                if position in self._watched and (names := _listed_names(value, step)) is not None:
                     joints = _Joints(names, self._orders.setdefault(position, names))
                 is_chosen_from = following and isinstance(following, tuple)
                 value, joints = (
@@ -152,22 +159,16 @@ class FieldPath:
                     raise AbsentError([*own.values(), *listed])
         yield value, joints, is_element
 
-    def _takes_any(self, position: int) -> bool:
-        return position > 0 and self._steps[position - 1] == _ANY
-
     def _follow(self, message: Any) -> tuple[Any, "_Joints | None"]:
         walked = list(self._walk(message, self._steps))
-        for position, (value, _, is_element) in enumerate(walked):
-            step = self._steps[position] if position < len(self._steps) else ""
-            if (
-                isinstance(step, str)
-                and not self._takes_any(position)
-                and "header" not in self._steps[:position]
-            ):
-                for key, name in _names_in(value, is_element).items():
-                    if key != step and (is_element or self._heeds(key)):
+        for position, step in self._watched.items():
+            value, _, is_element = walked[position]
+            for key, name in _names_in(value, is_element).items():
+                if key != step and (is_element or self._heeds(key)):
+                    if (position, key) not in self._met:
                         is_lasting = is_element or ("frame" in key and self._compares_frames(value))
-                        self._met[position, key, is_lasting][name] += 1
+                        self._met[position, key] = Counter(), is_lasting
+                    self._met[position, key][0][name] += 1
         return walked[-1][:2]
 
     def _heeds(self, key: str) -> bool:
@@ -180,8 +181,8 @@ class FieldPath:
 
     def check_names(self, recording: str) -> None:
         """Refuse a path that has jumped between things, once a recording is read. See Note [Names]."""
-        met, self._met = self._met, defaultdict(Counter)
-        for (position, key, is_lasting), counts in met.items():
+        met, self._met = self._met, {}
+        for (position, key), (counts, is_lasting) in met.items():
             is_id = key.endswith("id") and "frame" not in key
             is_serial = counts.total() == len(counts) >= (2 if is_id else _LEAST_SERIALS)
             if is_serial and not (position and isinstance(self._steps[position - 1], int)):
@@ -190,10 +191,8 @@ class FieldPath:
             if is_lasting:
                 names = list(dict.fromkeys([self._fixed.setdefault(f"{position} {key}", names[0]), *names]))
             if len(names) > 1:
-                children = [each for (at, name, _), each in met.items() if (at, name) == (position, _CHILD)]
-                raise self._jump_error(
-                    recording, position, key, names, [next(iter(each)) for each in children]
-                )
+                child = list(met[position, _CHILD][0])[:1] if (position, _CHILD) in met else []
+                raise self._jump_error(recording, position, key, names, child)
 
     def _jump_error(
         self, recording: str, position: int, key: str, names: list[str], child: list[str]
@@ -217,7 +216,8 @@ class FieldPath:
     def values(self, message: Any) -> Any:
         value, joints = self._follow(message)
         keys: list[list[Any]] = []
-        numbers = list(_numbers(value, joints, keys, 0))
+        is_plain = isinstance(value, list) and {*map(type, value)} == {float}
+        numbers = value if is_plain else list(_numbers(value, joints, keys, 0))
         if self.width is None:
             if not 0 < len(numbers) <= MAX_FEATURE_VALUES:
                 raise MessageError(
@@ -246,7 +246,7 @@ class TextPath(FieldPath):
 
     def values(self, message: Any) -> str:
         if not isinstance(value := self._follow(message)[0], str):
-            held = f"the fields {names}" if (names := field_names(value)) else f"{value!r:.60}"
+            held = f"the fields {list(names)}" if (names := field_names(value)) else f"{value!r:.60}"
             raise MessageError(f"{self.text!r} holds {held} where text should be")
         return value
 
@@ -285,7 +285,7 @@ def _matching(pattern: re.Pattern[str], keys: tuple[Any, ...]) -> list[str]:
 
 def _names_in(message: Any, is_element: bool) -> dict[str, str]:
     """The names by which a message says what it describes, by field. See Note [Names]."""
-    if not (keys := tuple(field_names(message))):
+    if not (keys := field_names(message)):
         return {}
     found = {key: optional_field(message, key) for key in _matching(_NAMING, keys)}
     if "header" in keys:
@@ -335,17 +335,26 @@ class _ByJoint(list[Any]):
 
 
 def _is_list(value: Any) -> bool:
+    if isinstance(value, list):
+        return True
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not isinstance(value, str | dict)
 
 
-def _listed_names(message: Any, step: str) -> list[str] | None:
-    """The names of the elements in a message's lists. Of several, "link_names" goes with "link_x"."""
-    keys = _matching(_LISTING, tuple(field_names(message)))
+@lru_cache(maxsize=1024)
+def _listing_keys(keys: tuple[Any, ...], step: str) -> list[str]:
+    """The fields that may list names, with the likeliest first: "link_names" goes with "link_poses"."""
     stem = f"{step.partition('_')[0]}_"
-    for key in sorted(keys, key=lambda key: (not key.startswith(stem), key != "name", key != "joint_names")):
+    return sorted(
+        _matching(_LISTING, keys), key=lambda k: (not k.startswith(stem), k != "name", k != "joint_names")
+    )
+
+
+def _listed_names(message: Any, step: str) -> list[str] | None:
+    """The names of the elements in a message's lists."""
+    for key in _listing_keys(field_names(message), step):
         names = optional_field(message, key)
         if _is_list(names) and len(names) and (key in ("name", "joint_names") or isinstance(names[0], str)):
-            return [str(name) for name in names]
+            return list(map(str, names))
     return None
 
 
@@ -359,7 +368,7 @@ def _in_order(value: Any, joints: _Joints | None) -> tuple[Any, _Joints | None]:
     """The value, put in order if it has an element for each joint, and the joints for what is in it."""
     if joints is None or not _is_list(value) or len(value) != len(joints.listed):
         return value, joints
-    listed, wanted = joints
+    (listed, wanted), value = joints, value.tolist() if isinstance(value, np.ndarray) else value
     if listed == wanted:
         return _ByJoint(value), None
     if sorted(listed) != sorted(wanted) or len(set(listed)) < len(listed):
@@ -382,8 +391,8 @@ def _numbers(value: Any, joints: _Joints | None, keys: list[list[Any]], depth: i
             yield from _numbers(*_in_order(element, joints), keys, depth + 1)
     elif depth < _MAX_DEPTH and (names := field_names(value)):
         if isinstance(value, dict):  # Each message may order its keys differently.
-            keys.append(names := sorted(names))
-        for name in names:
+            keys.append(sorted(names))
+        for name in keys[-1] if isinstance(value, dict) else names:
             yield from _numbers(*_child(value, name, joints), keys, depth + 1)
     else:
         raise MessageError(f"it holds {value!r:.60} where a number should be")

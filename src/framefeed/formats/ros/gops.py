@@ -67,7 +67,16 @@ _SAMPLED_GOPS, _SAMPLED_MESSAGES = 3, 4096
 _MISS_SHORT_PICTURES = ("hevc", "vp9")
 _DELIMITERS = {"h264": b"\0\0\1\x09\xf0", "hevc": b"\0\0\1\x46\1\x50", "av1": b"\x12\0"}
 """A packet that does nothing, to stand in for a message whose bytes are joined to an earlier one."""
-_COLUMNS = ("_headers_id", "_heads", "_sequence", "_frames", "_sets_id", "_keyframe", "_roles", "_ending")
+_COLUMNS = (
+    "_headers_id",
+    "_heads",
+    "_sequence",
+    "_camera_hashes",
+    "_sets_id",
+    "_keyframe",
+    "_roles",
+    "_ending",
+)
 
 
 class Fault(IntEnum):
@@ -121,7 +130,7 @@ class GopIndex:
         self._headers_id = np.zeros(count, np.int32)
         self._heads = np.zeros((count, SLICE_HEAD_BYTES), np.uint8)
         self._sequence = np.zeros(count, np.uint32)
-        self._frames = np.zeros(count, np.uint32)
+        self._camera_hashes = np.zeros(count, np.uint32)
         """A checksum of the frame id, which names the camera. It is 0 where there is none."""
         self._sets_id = np.zeros(count, np.int32)
         """For a keyframe, the parameter sets in force."""
@@ -162,6 +171,14 @@ class GopIndex:
         self._sets = _Numbering(map(_from_hex, header["sets"]))
         vars(self).update(zip(_COLUMNS, state.arrays))
 
+    def by_frame_id(self, numbers: IntArray) -> IntArray:
+        """Of these messages, which have been seen, the first and the last with each frame id."""
+        firsts, lasts = (
+            each[np.unique(self._camera_hashes[each], return_index=True)[1]]
+            for each in (numbers, numbers[::-1])
+        )
+        return np.union1d(firsts, lasts)
+
     def unseen(self, numbers: IntArray) -> IntArray:
         unseen: IntArray = numbers[self._headers_id[numbers] == 0]
         return unseen
@@ -171,10 +188,8 @@ class GopIndex:
             try:
                 headers, form = self.read_message(number)
             except (MessageError, HeaderError) as error:
-                headers, form = (
-                    PacketHeaders("", _UNREADABLE[isinstance(error, FragmentError)]),
-                    ImageFormat(""),
-                )
+                role = Role.FRAGMENT if isinstance(error, FragmentError) else Role.UNKNOWN
+                headers, form = PacketHeaders("", role), ImageFormat("")
             self.has_non_frames |= headers.role in _NO_FRAME
             self._headers_id[number] = known = self._headers.id_of((headers, form))
         return self._headers[known][0]
@@ -189,10 +204,8 @@ class GopIndex:
         if form.codec in VIDEO_CODECS:
             headers, head = packet_headers(form.codec, data)
         self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
-        self._sequence[number], self._frames[number] = (
-            sequence,
-            crc32(str(frame_id(message) or "").encode(errors="replace")),
-        )
+        self._sequence[number] = sequence
+        self._camera_hashes[number] = crc32(frame_id(message).encode(errors="replace"))
         return headers, form if form.codec in VIDEO_CODECS else ImageFormat(form.codec)
 
     def start(self, number: int) -> int:
@@ -230,12 +243,8 @@ class GopIndex:
         stop, count = number + 1, len(self._keyframe)
         misses_cuts = (headers := self.headers(number)).codec in _MISS_SHORT_PICTURES
         # Otherwise a stream that sends its keyframes whole is not worth a chunk's read for each look ahead.
-        is_plain = self._has_whole_key and not (self.has_non_frames or misses_cuts)
-        if (
-            stop < count
-            and is_plain
-            and not (self._chunks[stop] == self._chunks[number] or self._is_in_burst(stop))
-        ):
+        is_plain = stop < count and self._has_whole_key and not (self.has_non_frames or misses_cuts)
+        if is_plain and self._chunks[stop] != self._chunks[number] and not self._is_in_burst(stop):
             return _WHOLE
         while stop < count and self.headers(stop).role is Role.CONTINUATION:
             if (fault := self._resolve(stop)) < 0:
@@ -332,7 +341,9 @@ class GopIndex:
 
     def _link_fault(self, number: int, key: int) -> Fault | None:
         """Why a message may not go on from the one before it. See Note [Lost messages]."""
-        if 0 != self._frames.item(number) != self._frames.item(key) != 0 and self._names_cameras(number):
+        if 0 != self._camera_hashes.item(number) != self._camera_hashes.item(
+            key
+        ) != 0 and self._names_cameras(number):
             return Fault.MIXED_CAMERAS
         if not self._follows(number, key):
             return Fault.LOST_MESSAGE
@@ -345,7 +356,9 @@ class GopIndex:
 
     def _names_cameras(self, number: int) -> bool:
         """Whether the frame ids around a message repeat. Some drivers count their pictures in that field."""
-        frames = [frame for n in self._pictures(number - 8, number + 8) if (frame := self._frames.item(n))]
+        frames = [
+            frame for n in self._pictures(number - 8, number + 8) if (frame := self._camera_hashes.item(n))
+        ]
         return len(set(frames)) < len(frames)
 
     def _is_in_burst(self, number: int) -> bool:
@@ -414,24 +427,21 @@ class GopIndex:
         Where the messages are counted, the encoder may vary its slices, so both neighbours must agree.
         """
         headers = self.headers(number)
-        if (
-            headers.codec != "hevc"
-            or headers.role in _NO_FRAME
-            or not (self.has_non_frames or headers.role in _KEYS)
-        ):
+        may_be_split = self.has_non_frames or headers.role in _KEYS
+        if headers.codec != "hevc" or headers.role in _NO_FRAME or not may_be_split:
             return False
         following = next(self._pictures(number + 1, number + _MAX_LOOK_BACK), None)
-        own, before = self._continuations_after(number), self._continuations_before(number)
         after = None if following is None else self._continuations_after(following)
+        if not self.has_non_frames:
+            return False
+        own, before = self._continuations_after(number), self._continuations_before(number)
         if any(self._sequence[max(number - 1, 0) : number + 2]):
             return own < (before or 0) and before == after
         return own < max(before or 0, after or 0)
 
     def _continuations_after(self, number: int) -> int:
-        stop = next(
-            self._pictures(number + 1, number + _MAX_LOOK_BACK),
-            min(number + _MAX_LOOK_BACK, len(self._times_ns)),
-        )
+        limit = min(number + _MAX_LOOK_BACK, len(self._times_ns))
+        stop = next(self._pictures(number + 1, limit), limit)
         return sum(self.headers(n).role is Role.CONTINUATION for n in range(number + 1, stop))
 
     def _is_field_pair(self, number: int, key: int) -> bool:
@@ -442,9 +452,8 @@ class GopIndex:
         """Whether the files or the sequence numbers show a loss just before this message."""
         if number in self._after_losses:
             return True
-        return self._sequence.item(number) - self._sequence.item(
-            number - 1
-        ) > 1 and self._recording.lost_before(self._topic, number)
+        step = self._sequence.item(number) - self._sequence.item(number - 1)
+        return step > 1 and self._recording.lost_before(self._topic, number)
 
     def _follows(self, number: int, key: int) -> bool:
         """Whether the files, sequence numbers and slice headers show nothing missing before a message."""
@@ -545,5 +554,5 @@ def _updated(old: ParameterSets, new: ParameterSets) -> ParameterSets:
     if not new:
         return old
     replaced = {each[:2] for each in new}
-    kept = [each for each in old if each[:2] not in replaced]
-    return tuple(sorted(dict.fromkeys([*kept, *new]), key=lambda each: each[0]))
+    others = [each for each in old if each[:2] not in replaced]
+    return tuple(sorted(dict.fromkeys([*others, *new]), key=lambda each: each[0]))

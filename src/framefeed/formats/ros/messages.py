@@ -205,9 +205,10 @@ def _check_ros_types(types: dict[str, Any]) -> None:
                     raise ValueError(f"{key!r} is a list of empty messages")
 
 
-def field_names(message: Any) -> list[str]:
+def field_names(message: Any) -> tuple[str, ...]:
     """In the order of the definition. Empty for anything that is not a message."""
-    return list(message if isinstance(message, dict) else _fields_of_type(type(message)))  # type: ignore[arg-type]
+    kind: Any = type(message)
+    return tuple(message) if isinstance(message, dict) else _fields_of_type(kind)
 
 
 @lru_cache(maxsize=1024)
@@ -236,7 +237,7 @@ def field(message: Any, name: str) -> Any:
     if (value := optional_field(message, name)) is None:
         if name in (names := field_names(message)):
             raise MessageError(f"it leaves its field {name!r} unset")
-        raise _NoFieldError(f"it has no field {name!r}, only {names}")
+        raise _NoFieldError(f"it has no field {name!r}, only {list(names)}")
     return value
 
 
@@ -247,10 +248,11 @@ def whole_field(message: Any, name: str) -> int:
         raise MessageError(f"its field {name!r} is not a whole number") from None
 
 
-def frame_id(message: Any) -> Any:
-    """The frame in a ROS header or in a Foxglove message, or None."""
+def frame_id(message: Any) -> str:
+    """The frame in a ROS header or in a Foxglove message. It is empty if there is none."""
     header = optional_field(message, "header")
-    return optional_field(message if header is None else header, "frame_id")
+    name = optional_field(message if header is None else header, "frame_id")
+    return name if isinstance(name, str) else ""
 
 
 def capture_time_ns(message: Any) -> int:

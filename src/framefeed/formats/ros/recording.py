@@ -77,7 +77,7 @@ class Recording:
 
     @property
     def key(self) -> str | None:
-        """What its scan is kept under, if it can be kept."""
+        """What its scan is stored under, if it can be stored."""
         keys = [file.key for file in self.files]
         return None if None in keys else ascii([keys, self._chunks_after_losses.tolist()])
 

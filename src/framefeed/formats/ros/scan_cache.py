@@ -11,8 +11,8 @@ from framefeed.storage.local import FileVersion
 from framefeed.storage.source import Source
 from framefeed.storage.stored import IndexFormat, lies_in
 
-# Raise this when a record's layout changes, and when scanning or aligning the same files would give another
-# result.
+# Raise this when a record's layout changes, or a scan of the same files would give another result.
+# Alignments have a version of their own.
 FORMAT = IndexFormat("recordings-v1")
 
 

@@ -160,6 +160,10 @@ class TopicStream(TimedStream):
             fault = BadValueError(message, kind=caveat.kind, file=self.file, remedy=caveat.remedy)
             warn_of(fault, f"{self.name}: {caveat.kind}", 4)
 
+    def by_frame_id(self, numbers: IntArray) -> IntArray:
+        """Enough of these located messages to show each frame id among them, and whether it repeats."""
+        return self._gops.by_frame_id(numbers) if self._is_video else numbers
+
     def shown_early(self) -> list[tuple[int, int]]:
         """Neighbours, among the frames located so far, of which the second is shown first."""
         with self._lock.get():
