@@ -146,21 +146,21 @@ def _import_classes(state):
     state["classes"] = ff.LeRobotDataset, ff.RecordingDataset, ff.ClipDataset
 
 
-def _first_batch(make_dataset, shuffle, state):
-    with make_dataset(array_type="numpy").to_dataloader(BATCH, shuffle) as loader:
+def _first_batch(make_dataset, state):
+    with make_dataset(array_type="numpy").to_dataloader(BATCH, shuffle=True) as loader:
         batch = next(iter(loader))
         state["arrived_s"] = time.perf_counter()
         return _checksums(batch)
 
 
-def _wait(make_dataset, shuffle, state, _):
+def _wait(make_dataset, state, _):
     begin = time.perf_counter()
-    _first_batch(make_dataset, shuffle, state)
+    _first_batch(make_dataset, state)
     return state["arrived_s"] - begin
 
 
-def _start(make_dataset, shuffle=True):
-    output, run = (partial(each, make_dataset, shuffle) for each in (_first_batch, _wait))
+def _start(make_dataset):
+    output, run = (partial(each, make_dataset) for each in (_first_batch, _wait))
     return Workload(_import_classes, output, run, needs_new_process=True)
 
 
@@ -216,9 +216,8 @@ def of_datasets():
     yield "act, warm cache", _warm("act", 128)
     yield "act 224, warm cache", _warm("act 224", 256)
     yield "act, 10 epochs from an empty cache", _epochs(dict, _from_an_empty_cache)
-    for name in ("act", "window"):
-        episodes = partial(our_dataset, WORKLOADS[name], episodes=[0])
-        yield f"{name}, blocks", _epochs(episodes, partial(_shuffled, "blocks", BATCH, None))
+    one_episode = partial(our_dataset, ACT, episodes=[0])
+    yield "act, blocks", _epochs(one_episode, partial(_shuffled, "blocks", BATCH, None))
 
 
 def of_kernel():
@@ -324,10 +323,8 @@ def _served(url, endpoint, workload, **options):
 
 def of_remote():
     with servers.stand_in({"g1-mp4": inputs.dataset("g1"), "many": remote.many_files(200)}) as server:
-        for name in ("act", "window"):
-            served = partial(_served, "s3://g1-mp4", server.endpoint, WORKLOADS[name])
-            batches = partial(batches_of, WORKLOADS[name], count=BATCHES[name])
-            yield name, _passes(partial(_open_loader, served), batches)
+        served = partial(_served, "s3://g1-mp4", server.endpoint, ACT)
+        yield "act", _passes(partial(_open_loader, served), partial(batches_of, ACT, count=BATCHES["act"]))
         yield "first batch, 200 files", _start(partial(_served, "s3://many", server.endpoint, ACT))
 
 
@@ -363,17 +360,18 @@ def of_recordings():
     yield "opening again", _openings(partial(_bags, bags[:50], array_type="numpy"), False)
 
 
-def _open_table(kind, workload, state):
-    table_formats.open_ours(kind, state, workload, 0)
+def _open_table(kind, state):
+    table_formats.open_ours(kind, state, ACT, 0)
 
 
 def of_tables():
     inputs.lance("g1")
     table_formats.warehouse()
     for kind in table_formats.FORMATS:
-        for name in ("act", "overlap"):
-            batches = partial(batches_of, WORKLOADS[name], count=BATCHES[name])
-            yield f"{kind} {name}", _passes(partial(_open_table, kind, WORKLOADS[name]), batches)
+        yield (
+            f"{kind} act",
+            _passes(partial(_open_table, kind), partial(batches_of, ACT, count=BATCHES["act"])),
+        )
 
 
 def of_droid():
@@ -382,13 +380,8 @@ def of_droid():
         for each in ("v3.0", "v2.1")
     )
     yield "first batch, v3.0", _start(v30)
-    yield "first batch by blocks, v3.0", _start(v30, "blocks")
     yield "first batch, v2.1", _start(v21)
-    for name, dataset in (("v3.0", v30), ("v2.1", v21)):
-        yield (
-            f"batches, {name}",
-            _passes(partial(_open_loader, dataset), partial(droid.batches_of, 7500, count=10)),
-        )
+    yield "batches, v3.0", _passes(partial(_open_loader, v30), partial(droid.batches_of, 7500, count=8))
     images = partial(_dataset, "LeRobotDataset", inputs.built("images", droid.image_dataset))
     yield "images", _epochs(images, partial(_shuffled, True, BATCH, 80))
 

@@ -167,7 +167,7 @@ def floor_pass(state, workload, batches):
     """The bare codec on each core, over just the packets that each batch needs, already in memory."""
     dataset, runs = our_dataset(workload, array_type="numpy"), []
     for batch in batches:
-        for camera in dataset._sample_spec.gather(np.array(batch))[1]:
+        for camera in dataset.batch_driver().samples.gather(np.array(batch))[1]:
             for stream, frame_ids, _ in camera.shares:
                 stops = {
                     start: packet + 1
@@ -190,7 +190,7 @@ def floor_pass(state, workload, batches):
             for packet in run:
                 context.decode(packet)
 
-    threads = dataset._engine.parallelism
+    threads = dataset.batch_driver().engine.parallelism
     with ThreadPoolExecutor(threads) as pool:
         seconds = timed(lambda: list(pool.map(decode, [iter(runs)] * threads)))
     return {"rate": len(batches) * BATCH / seconds}

@@ -81,7 +81,7 @@ def touch_every_episode(state, root, part=slice(None)):
     dataset = ff.LeRobotDataset(root, array_type="numpy", **OPTIONS)
     firsts = np.arange(0, len(dataset), LENGTH)[part]
     for rows in np.array_split(firsts, len(firsts) // 250):
-        dataset._sample_spec.gather(rows)
+        dataset.batch_driver().samples.gather(rows)
     return memory_mb(state)[0]
 
 

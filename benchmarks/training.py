@@ -252,7 +252,7 @@ def serial():
     for name in ("act", "small"):
         with Contender() as reader:
             costs = reader(serial_costs, WORKLOADS[name])
-        threads = threads_a_helper(our_dataset(WORKLOADS[name], array_type="numpy")._sample_spec)
+        threads = threads_a_helper(our_dataset(WORKLOADS[name], array_type="numpy").batch_driver().samples)
         by_helpers = MAX_HELPERS * min(threads, costs["all_us"] / costs["helper_gil_us"])
         cores = min(costs["all_us"] / costs["trainer_us"], by_helpers)
         rows[f"serial, {name}"] = {k: round(v, 1) for k, v in costs.items()} | {

@@ -6,7 +6,7 @@ A test module subclasses `Conformance`, imports `folder`, and supplies the fixtu
 import json
 import pickle
 import shutil
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from PIL import Image
 import framefeed as ff
 from conformance.entries import ACTIONS, CAMERA, EDGES, FPS, FRAMES, LENGTHS
 from framefeed.cli.app import main
+from framefeed.dataset.parts import dataset_part
 from support.media import painted_numbers
 from support.tables import files_of
 
@@ -311,6 +312,17 @@ class Conformance:
                     assert rows_of(reader[row]) == [row]
                 except ff.FramefeedError as error:
                     assert error.kind == expected or entry.is_table
+
+    @pytest.mark.parametrize("edges", [(0, 50), (0, 7, 21, 22, 38, 50)])
+    def test_rays_parts_have_each_sample_once(self, opened, edges):
+        copies = (pickle.loads(pickle.dumps(opened())) for _ in edges)
+        blocks = [
+            rows_of(block)
+            for span, copy in zip(pairwise(edges), copies)
+            for block in dataset_part(copy, *span, 8)
+        ]
+        assert [row for block in blocks for row in block] == ROWS and max(map(len, blocks)) <= 8
+        assert {0, 20, 33} <= {block[0] for block in blocks}
 
     def test_a_toml_file(self, toml_file):
         mixture = ff.open_dataset(toml_file, array_type="numpy")
