@@ -207,7 +207,7 @@ def test_a_logged_out_profile_says_so_until_it_is_logged_in(guarded, monkeypatch
     text = "profile 'lab' is logged out. Run `aws sso login --profile lab`.$"
     fails(PermissionError, text)
     fails(PermissionError, text, lambda: open_folder("s3://bucket", Access()).files_under(""))
-    for token in ({"until": "2020-01-01T00:00:00Z"}, {"token": "revoked"}):
+    for token in ({"token": "lapsed", "until": "2020-01-01T00:00:00Z"}, {"token": "revoked"}):
         log_in(**token)
         fails(PermissionError, text)
     log_in()

@@ -168,6 +168,14 @@ def test_a_profiles_role_comes_before_the_pods(guarded, monkeypatch, profile):
     assert assumed_roles(guarded) == ["pod", "data"][: 1 + bool(profile)]
 
 
+def test_keys_outlast_the_moment_in_which_their_file_is_empty(guarded, monkeypatch):
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{guarded.url}/container")
+    profile = "[default]\naws_access_key_id={}\naws_secret_access_key=b\naws_session_token=" + guarded.token
+    for text, key in ((profile.format("old"), "old"), ("", "old"), (profile.format("new"), "new")):
+        write(".aws/credentials", text)
+        assert opened() and guarded.seen[-1].signer[0] == key
+
+
 def test_options_may_name_a_role_or_a_container(guarded):
     guarded.lifetime_s, guarded.container_token, token = 3600, "dummy", str(write("token", "dummy"))
     assert_readable(

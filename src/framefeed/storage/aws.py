@@ -23,6 +23,8 @@ from framefeed.storage.source import check_descriptors
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 _ROLE_OPTIONS = ("web_identity_token_file", "role_arn", "role_session_name")
+_IN_FILES = ("shared-credentials-file", "config-file")
+"""botocore's names for keys that stand in a profile, which it never reads again."""
 _RENEWAL_MARGIN = timedelta(minutes=5)
 
 
@@ -182,7 +184,7 @@ class AwsCredentials:
         self._found: Any = None
         """botocore's credentials, which renew themselves."""
         self._files: object = None
-        """The state of AWS's files, if the credentials were found by reading them."""
+        """The state of AWS's files when they were last read."""
         self._expires_at: datetime | None = None
         self._express: tuple[Any, Any] = None, None
         self._profile = settings.chosen_profile or first_variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
@@ -200,10 +202,11 @@ class AwsCredentials:
                 is_expiring = self._expires_at and self._expires_at < datetime.now(UTC) + _RENEWAL_MARGIN
                 if self._found is None or is_expiring:
                     self._found = self._find()
-                elif self._files not in (None, _files_now()):
-                    # Other programs write new keys into a profile, which leaves its file empty for a moment.
+                elif self._found.method in _IN_FILES and self._files != _files_now():
+                    # Other programs write new keys into a profile. Its file is then empty for a moment, and
+                    # the machine's own role must not take their place.
                     with suppress(exceptions.BotoCoreError, FramefeedError):
-                        self._found = self._find()
+                        self._found = new if (new := self._find()).method in _IN_FILES else self._found
                 keys = self._found.get_frozen_credentials()
                 return self._express_session(keys).get_frozen_credentials() if of_express_session else keys
             except FramefeedError:

@@ -4,8 +4,8 @@ import importlib
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,13 +22,13 @@ from framefeed.errors import (
     StorageError,
     UnavailableError,
 )
-from framefeed.executor import Scope, ThreadPool, call, default_parallelism
+from framefeed.executor import default_parallelism
 from framefeed.formats.lerobot_base.layout import Layout
 from framefeed.formats.lerobot_base.row_locator import DataFiles
 from framefeed.storage.options import SERVICES, RemoteOptions, store_config
 from framefeed.storage.prefetch import announce
 from framefeed.storage.records import Records
-from framefeed.storage.remote import WAITING_THREADS, RemoteFile
+from framefeed.storage.remote import WAITING_THREADS, RemoteFile, read_on_thread
 from framefeed.storage.source import Buffer, Source, changed_error, check_descriptors
 from framefeed.storage.urls import scheme_of
 
@@ -170,14 +170,4 @@ class LibrarySource(Source):
         return announce(self, offset, offset + length, self._remote.fetch_ahead)
 
     def begin(self, begin: int, end: int, future: Future[Buffer]) -> None:
-        def settle() -> None:
-            with suppress(InvalidStateError):
-                try:
-                    if not future.cancelled():
-                        future.set_result(self.read(begin, end - begin))
-                except BaseException as error:
-                    future.set_exception(error)
-
-        # The thread that begins a read may be working for another reader. `future` alone cancels it.
-        with Scope(detached=True).entered():
-            call(ThreadPool("fetch", WAITING_THREADS), settle)
+        read_on_thread(future, lambda: self.read(begin, end - begin))
