@@ -100,17 +100,12 @@ class Keeper:
             self.checked += 1
 
 
-def one_pass(loader, keeper, random, tally, may_kill):
+def one_pass(loader, keeper, random, tally):
     """About half of the passes are abandoned midway. In some that use helpers, one of those is killed."""
-    batches, failures = iter(loader), 0
-    kill_at = random.integers(4 * len(loader)) if may_kill and not loader._workers else -1
+    batches = iter(loader)
+    kill_at = random.integers(4 * len(loader)) if not loader._workers else -1
     for turn in range(min(len(loader), random.integers(1, 2 * len(loader)))):
-        try:
-            batch = next(batches)
-        except RuntimeError as error:
-            failures += 1
-            assert "killed by signal 9" in str(error) and 0 <= kill_at < turn and failures == 1, error
-            continue
+        batch = next(batches)
         tally["frames checked"] += checked_frames(batch)
         keeper.offer(batch)
         if turn == kill_at:
@@ -166,9 +161,7 @@ def soak(root, server, minutes):
             return tally, usage, max(orphans_s)
         server.faults[:] = injected = [Fault(kind) for kind in (429, 503, "reset", "short")]
         server.seen.clear()
-        # A killed helper's successor fills its pools anew, which would look like growth later on.
-        may_kill = deadline - time.monotonic() > 0.8 * 60 * minutes
-        one_pass(dataset.to_dataloader(16, seed=number, **mode), keeper, random, tally, may_kill)
+        one_pass(dataset.to_dataloader(16, seed=number, **mode), keeper, random, tally)
         tally["storage faults"] += sum(fault.times == 0 for fault in injected)
         usage.append(usage_now())
         if number % 25 == 0:

@@ -1,5 +1,6 @@
 """The limits of this process's control groups, v1 or v2. Slurm and systemd set them far below the root."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,14 +43,25 @@ def cores() -> int | None:
     return min((-(-each[0] // each[1]) for each in quotas if len(each) == 2), default=None)
 
 
-def memory_room() -> dict[Path, int]:
-    """What each group that has a limit can still give, the innermost first. Cached files count as room."""
-    room = {}
+def _memory_limits() -> Iterator[tuple[Path, int]]:
     for group in _groups("memory"):
         limit = min(_numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes"), default=None)
         if limit is not None and limit < 1 << 62:  # v1 writes "no limit" as a number.
-            used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
-            room[group] = max(0, limit - max(0, used - _cached_bytes(group)))
+            yield group, limit
+
+
+def total_memory() -> int:
+    """The machine's memory, or the smallest limit of a group if that is less."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *(limit for _, limit in _memory_limits())])
+
+
+def memory_room() -> dict[Path, int]:
+    """What each group that has a limit can still give, the innermost first. Cached files count as room."""
+    room = {}
+    for group, limit in _memory_limits():
+        used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
+        room[group] = max(0, limit - max(0, used - _cached_bytes(group)))
     return room
 
 

@@ -118,6 +118,57 @@ class Scope:
             self._parent._count(change)
 
 
+class LockFreeFuture(Future[T]):
+    """A future that Ctrl-C cannot leave locked, which would hang the thread that comes to settle it."""
+
+    def __init__(self) -> None:
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._callbacks: deque[Callable[[Future[T]], object]] = deque()
+        self._unsettled = threading.Lock()
+        self._unsettled.acquire()
+
+    def __repr__(self) -> str:
+        return object.__repr__(self)
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._outcome is None and self._unsettled.acquire(True, -1 if timeout is None else timeout):
+            self._unsettled.release()
+        if self._outcome is None:
+            raise TimeoutError
+        return self._outcome[1]
+
+    def result(self, timeout: float | None = None) -> T:
+        if (error := self.exception(timeout)) is None:
+            return self._outcome[0]  # type: ignore[index,no-any-return]
+        try:
+            raise error
+        finally:
+            del self, error  # See `Job.wait`.
+
+    def set_result(self, result: T) -> None:
+        self._settle(result, None)
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self._settle(None, exception)
+
+    def _settle(self, result: Any, error: BaseException | None) -> None:
+        self._outcome = result, error
+        self._unsettled.release()
+        self._call_back()
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        self._callbacks.append(fn)
+        self._call_back()
+
+    def _call_back(self) -> None:
+        while self._outcome is not None and self._callbacks:
+            with suppress(IndexError):  # Another thread took the last one.
+                self._callbacks.popleft()(self)
+
+
 class Job(Scope, Generic[R]):
     """`function` of each item, on a pool's threads, until one call fails. Lower priorities go first.
 
@@ -134,7 +185,7 @@ class Job(Scope, Generic[R]):
         after: "Job[Any] | None" = None,
     ) -> None:
         super().__init__()
-        self.future: Future[R] = Future()
+        self.future = LockFreeFuture[R]()
         self._function: Any = function
         self._items: deque[Any] = deque(items)
         self._threads = 0
@@ -227,8 +278,8 @@ class _Executor:
             threads = self._pools.get(pool) or self._pools.setdefault(pool, _Threads(self.lock))
             heapq.heappush(threads.queue, (priority, next(self._arrivals), job))
             woken = min(wanted, threads.idle)
+            threads.wake.notify(woken)  # This comes first, so that Ctrl-C here loses no thread.
             threads.idle -= woken
-            threads.wake.notify(woken)
             # Daemons, since one that waits for a stalled server must not keep the process from exiting.
             for _ in range(0 if self._is_exiting else min(wanted - woken, pool.width - threads.started)):
                 name = f"framefeed-{pool.purpose}"

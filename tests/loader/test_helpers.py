@@ -7,7 +7,6 @@ import signal
 import threading
 import warnings
 import weakref
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -15,7 +14,6 @@ import numpy as np
 import psutil
 import pytest
 
-import framefeed as ff
 from framefeed.loader.helpers import pool
 from framefeed.loader.helpers.transport import MAX_BUFFERS
 from support.datasets import edit_json, make_dataset
@@ -128,49 +126,6 @@ time.sleep(100)
             assert its_helpers and eventually(lambda: all(map(is_gone, its_helpers)))
         finally:
             os.killpg(run.pid, signal.SIGKILL)
-
-
-class Subclass(ff.LeRobotDataset):
-    def __getitem__(self, index):
-        return super().__getitem__(index)
-
-
-@pytest.mark.parametrize("kind", [None, Subclass])
-def test_a_killed_helper_is_one_error_and_the_pass_goes_on(large, kind):
-    loader = read(large, kind, decode_parallelism=1).to_dataloader(1)
-    batches, seen, errors = iter(loader), [], []
-    for turn in range(40):
-        try:
-            seen += checked([next(batches)])
-        except ff.FramefeedError as error:
-            errors.append(error)
-        for helper in helpers() * (turn == 3):
-            helper.kill()
-    (error,) = errors
-    assert isinstance(error, RuntimeError) and "killed by signal 9" in str(error)
-    assert len(seen) == 39 and seen == sorted(seen) and loader.state_dict()["batches"] == 40
-    for helper in helpers():
-        helper.kill()
-        eventually(lambda: not helper.is_running())  # noqa: B023
-    assert checked(loader) == ALL
-
-
-def test_helpers_ignore_ctrl_c_and_an_interrupted_batch_comes_again(large):
-    def interrupting(window):
-        if interrupts:
-            raise interrupts.pop()
-        return window
-
-    interrupts = []
-    batches = iter(read(large, image_transforms=interrupting).to_dataloader(1))
-    first = next(batches)
-    before = helpers()
-    for helper in before:
-        helper.send_signal(signal.SIGINT)
-    interrupts.append(KeyboardInterrupt())
-    with pytest.raises(KeyboardInterrupt):
-        next(batches)
-    assert checked([first, *batches]) == ALL and helpers() == before
 
 
 @pytest.mark.parametrize("executable", ["/nowhere", "/bin/false"])
@@ -362,9 +317,7 @@ def test_a_helper_that_dies_as_a_dataset_opens_is_replaced(large):
         each.suspend()
     threading.Timer(0.3, lambda: [each.kill() for each in victims]).start()
     batches = iter(read(large, decode_parallelism=1).to_dataloader(8))
-    with suppress(RuntimeError):
-        next(batches)
-    assert len(checked(batches)) == 4 and set(helpers()) - set(victims)
+    assert len(checked(batches)) == 5 and set(helpers()) - set(victims)
 
 
 @pytest.mark.parametrize("options", ["", "num_workers=1", "'blocks'"])

@@ -1,5 +1,6 @@
 """Orders as numbers, with no dataset behind them."""
 
+import tracemalloc
 from collections import Counter
 from itertools import pairwise
 from unittest import mock
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from framefeed.loader import blocks
 from framefeed.loader.order import EpochSegment, Order, ShardOptions, running_weights
 from framefeed.samples.indices import BatchIndices
-from framefeed.samples.population import Population, apportioned
+from framefeed.samples.population import Population, apportioned, random_of, shuffled
 from framefeed.samples.spans import Spans
 from support.released import FIRST, from_git
 
@@ -121,7 +122,9 @@ def test_an_epoch_is_covered_once_through_any_changes_of_size(order, stops, last
 def test_a_stream_of_unknown_length_is_dealt_in_the_same_rounds(sharding, count):
     edges = [sharding.samples_given(batches, count) for batches in range(sharding.batch_count(count) + 1)]
     expected = [list(range(a, b)) for a, b in pairwise(edges)]
-    found = list(sharding.rounds(iter(range(count))))
+    found, left = [], list(range(count))
+    while length := sharding.round_length(min(len(left), sharding.round_supply)):
+        found, left = [*found, left[:length]], left[length:]
     assert found[: len(expected)] == expected and sum(map(len, found)) == count
 
 
@@ -186,3 +189,29 @@ def test_the_pool_has_each_block_for_all_the_batches_that_need_it(order, shardin
         ready = np.concatenate([block.rows for block in held if block.first_batch <= batch])
         assert set(own.order.at(own.place(batch))) <= set(ready)
         assert len(ready) <= 2 * order.pool_blocks * order.block_size + sharding.batch_size * order.block_size
+
+
+@settings(max_examples=100)
+@given(st.lists(st.tuples(lengths, st.floats(0.05, 5)), min_size=1, max_size=4), st.integers(1, 300), deals)
+def test_a_mixtures_order_is_its_permutations_taken_in_a_shuffled_turn(sources, samples, sharding):
+    population = Population.mixed([whole(each) for each, _ in sources], [w for _, w in sources], samples)
+    random = random_of(3, 2, 0)
+    permutations = shuffled(random, *np.concatenate(list(population.turns(2))).tolist())
+    parts, expected = np.arange(len(sources)).repeat(population.counts), np.empty(samples, int)
+    random.shuffle(parts)
+    expected[parts.argsort(kind="stable")] = permutations
+    with mock.patch("framefeed.loader.order._CHUNK", 16):
+        for rank in range(min(samples, sharding.world_size)):
+            found = Order(population, samples, True, 3).shard(2, [], sharding, rank).order
+            assert found.tolist() == expected[rank :: sharding.world_size].tolist()
+
+
+def test_a_mixtures_order_takes_about_a_byte_for_each_sample_of_the_other_ranks():
+    samples = 8_000_000
+    order = Order(Population.mixed([whole([9000]), whole([7000])], [3, 1], samples), samples, True, 0)
+    tracemalloc.start()
+    try:
+        order.shard(0, [], ShardOptions(64, 32, False), 5)
+        assert tracemalloc.get_traced_memory()[1] < 2 * samples
+    finally:
+        tracemalloc.stop()

@@ -9,16 +9,20 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from framefeed import cgroups
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import RENUMBERED
 from framefeed.engine.engine import Engine, Request, Step, Stores
 from framefeed.engine.held import Held, Hold
-from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_at
+from framefeed.errors import BadValueError, FramefeedError, MissingFileError, UnavailableError, errors_at
 from framefeed.executor import URGENT, Job
 from framefeed.pixels.output import OutputBuffer
 from framefeed.pixels.picture import UPRIGHT, Orientation, Picture
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.samples import Blank, CameraWindows, Samples
+
+# Smaller batches are not compared with the machine's memory, since that takes a while.
+_LARGE_BYTES = 1 << 29
 
 
 class OutputSpec(NamedTuple):
@@ -307,7 +311,20 @@ class SkippingBatch:
         return error.at(self._samples.describe("", self._indices.rows, 1, place)[0])
 
 
+def check_fits(batch_bytes: int, subject: str) -> None:
+    """The system grants shared memory of any size, and kills a process only once it is filled."""
+    if batch_bytes > _LARGE_BYTES and batch_bytes > (total := cgroups.total_memory()):
+        raise UnavailableError(
+            f"{subject}: one batch's pictures would take {batch_bytes / 1e9:,.1f} GB, and this process can "
+            f"have {total / 1e9:,.1f} GB of memory.",
+            kind="too_large",
+            remedy="Lower batch_size, shorten the windows, or pass image_size or return_uint8=True.",
+        )
+
+
 def plan_batch(
     samples: Samples, engine: Engine, indices: BatchIndices, spec: OutputSpec, stores: Stores
 ) -> Batch | SkippingBatch:
+    if not engine.device:
+        check_fits(len(indices.rows) * samples.sample_bytes((), without=spec.staged), samples.source.name)
     return (SkippingBatch if indices.skips else Batch)(samples, engine, indices, spec, stores)

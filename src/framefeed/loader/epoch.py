@@ -1,27 +1,27 @@
 """One pass of a loader: which batches it reads, and how they are handed over and counted."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import warn_of
+from framefeed.errors import BadIndexError, BadTypeError, warn_of
 from framefeed.loader.arrays import pinned
+from framefeed.loader.batch import is_damage
 from framefeed.loader.blocks import Pool, ShuffleBuffer
 from framefeed.loader.driver import Delivered, Loadable
-from framefeed.loader.order import Order, ShardOptions
+from framefeed.loader.order import BatchOrder, Order, OwnOrder, ShardOptions
 from framefeed.loader.prefetch import PrefetchIterator, PrefetchOptions
 from framefeed.loader.ranks import RankCheck
 from framefeed.loader.reader import Reader
-from framefeed.loader.samplers import Sampler, SamplerReader, SamplerState
+from framefeed.loader.samplers import Sampler, SamplerOrder, SamplerState
 from framefeed.loader.skipping import SkipTracker
 from framefeed.loader.state import EpochPosition, Progress
 from framefeed.loader.workers import Workers, WorkersPass
-from framefeed.samples.indices import BatchIndices, IndicesOrError
+from framefeed.samples.indices import BatchIndices
 
 
 class PassOptions(NamedTuple):
@@ -49,55 +49,54 @@ class PassOptions(NamedTuple):
         return position.sharded_by(self.sharding)
 
 
-class EpochPlan(NamedTuple):
-    """The batches that remain in an epoch."""
-
-    upcoming: Iterator[IndicesOrError]
+class _RunningPass(NamedTuple):
+    order: BatchOrder
+    reader: PrefetchIterator | WorkersPass
     template: BatchIndices
     """Indices of no sample, with the fields that all of the epoch's batches have in common."""
     skips: SkipTracker | None
-    pool: Pool | None = None
-    sampler_reader: SamplerReader | None = None
 
 
-def plan_epoch(options: PassOptions, position: EpochPosition) -> EpochPlan:
-    dataset, order, sampler, rank = options.dataset, options.order, options.sampler, options.rank
-    skips_damage = options.skips_damage
-    *earlier, (sharding, done) = position.segments
+def _start(options: PassOptions, position: EpochPosition, readers: list[Reader]) -> _RunningPass:
+    dataset, own, sampler, rank = options.dataset, options.order, options.sampler, options.rank
+    epoch, driver = position.epoch, dataset.batch_driver()
     template = BatchIndices(
-        np.empty(0, np.int64), order.seed, position.epoch, None, skips_damage, order.draw(position.epoch)
+        np.empty(0, np.int64), own.seed, epoch, None, options.skips_damage, own.draw(epoch)
     )
-    driver = dataset.batch_driver()
-    counters = driver.engine.counters
+    order: BatchOrder
+    pool = None
     if sampler:
-        sampler_reader = SamplerReader(sampler, dataset, template)
-        upcoming = sampler_reader.batches(earlier, sharding, rank)
-        skips = SkipTracker(upcoming, 0, int, counters) if skips_damage else None
-        return EpochPlan(
-            islice(skips or upcoming, done, None), template, skips, sampler_reader=sampler_reader
-        )
-    shard = order.shard(position.epoch, earlier, sharding, rank)
-    upcoming = (shard.indices(batch, template) for batch in range(done, shard.batch_count))
+        order = SamplerOrder(sampler, dataset, template, position.segments, rank)
+    else:
+        shard = own.shard(epoch, position.segments[:-1], options.sharding, rank)
+        order = OwnOrder(shard, template)
 
-    def sample_of(batch: int) -> int:
-        return int(shard.indices(batch, template).rows[0])
+        def rows(positions: IntArray) -> IntArray:
+            return driver.rows(template._replace(rows=positions).through(shard.numbers)).rows
 
-    def rows(positions: IntArray) -> IntArray:
-        return driver.rows(template._replace(rows=positions).through(shard.numbers)).rows
-
-    skips = SkipTracker(upcoming, done, sample_of, counters) if skips_damage else None
-    if not isinstance(shard.order, ShuffleBuffer):
-        return EpochPlan(skips or upcoming, template, skips)
-    pool = Pool(
-        shard.order,
-        lambda batch: shard.place(done + batch),
-        shard.batch_count - done,
-        lambda index: shard.batch_at(index) - done,
-        rows,
+        if isinstance(shard.order, ShuffleBuffer):
+            pool = Pool(shard.order, shard.place, shard.batch_count, shard.batch_at, rows)
+    skips = SkipTracker(order, driver.engine.counters) if options.skips_damage else None
+    if options.workers:
+        workers = WorkersPass(options.workers, order, (own.seed, epoch, rank), driver.engine.counters)
+        return _RunningPass(order, workers, template, skips)
+    is_users = sampler is not None and not isinstance(sampler.given, Sequence | np.ndarray)
+    prefetching = PrefetchOptions(
+        options.sharding.batch_size,
+        options.prefetch,
+        options.collate_fn is None,
+        options.pin,
+        options.timeout_s,
+        is_users,
+        pool,
     )
-    return EpochPlan(skips or upcoming, template, skips, pool)
+    return _RunningPass(order, PrefetchIterator(dataset, order, prefetching, readers), template, skips)
 
 
+# Note [Ctrl-C loses nothing]
+# A signal's handler may raise between any two statements of the trainer's thread. So a pass counts a batch
+# in the statement before it returns it, where Python runs no handler. All that comes earlier can be done
+# again: orders and readers are asked for a batch by its number, and an interrupted reader starts over.
 class Batches:
     """One pass of a loader. Nothing is read until the first batch is asked for."""
 
@@ -105,7 +104,7 @@ class Batches:
 
     def __init__(self, progress: Progress, options: Callable[[], PassOptions], closing: list[Reader]) -> None:
         """`options` is called when the pass begins. At its end, readers that still work go to `closing`."""
-        self._running: tuple[EpochPlan, PrefetchIterator | WorkersPass] | None = None
+        self._running: _RunningPass | None = None
         self._readers: list[Reader] = []
         self._has_begun = self._is_closed = False
         self._progress, self._get_options, self._closing = progress, options, closing
@@ -128,68 +127,73 @@ class Batches:
     def _is_current(self) -> bool:
         return self._progress.current_pass is self._token
 
-    def _begin(self) -> tuple[EpochPlan, PrefetchIterator | WorkersPass]:
+    def _begin(self) -> _RunningPass:
         if self._token is None:
             self._position = self._progress.position
             self._token = self._progress.current_pass = object()
         self._options = options = self._get_options()
         self._position = position = options.start_from(self._position)
-        self._has_begun, self._done = True, position.segments[-1].batches
+        self._has_begun = True
+        self._first = self._number = position.segments[-1].batches
         self._gave_nothing = position.segments == ((options.sharding, 0),)
         """Whether the epoch has yet to give a sample."""
         sampler, has_ranks = options.sampler, options.sharding.world_size > 1
         self._has_peers = has_ranks or sampler is not None
         """Whether other ranks may count on its number of batches. A sampler may be sharding by itself."""
         self._is_sharded = has_ranks and (sampler is None or sampler.is_sharded)
-        plan = plan_epoch(options, position)
-        if options.workers:
-            seed = hash((plan.template.seed, plan.template.epoch, options.rank, self._done)) % (1 << 63)
-            return plan, options.workers.read(plan.upcoming, seed)
-        is_users = sampler is not None and not isinstance(sampler.given, Sequence | np.ndarray)
-        prefetching = PrefetchOptions(
-            options.sharding.batch_size,
-            options.prefetch,
-            options.collate_fn is None,
-            options.pin,
-            is_users,
-            plan.pool,
-        )
-        return plan, PrefetchIterator(options.dataset, plan.upcoming, prefetching, self._readers)
+        return _start(options, position, self._readers)
 
     def __next__(self) -> Any:
+        """See Note [Ctrl-C loses nothing]."""
         if self._is_closed:
             raise StopIteration
-        plan, reader = self._running = self._running or self._begin()
-        skips = plan.skips
-        # This comes before the batch, so that a warning that is raised as an error loses no batch.
-        self._compare(plan, reader.taken, reader.taken.bit_count() <= 1)
+        running = self._running = self._running or self._begin()
+        self._compare(running.order, self._number, (self._number - self._first).bit_count() <= 1)
         try:
-            while delivered := reader.next_batch():
-                if skips:
-                    skips.report([delivered.faults[place] for place in sorted(delivered.faults)])
-                if not delivered.is_empty:
-                    self._gave_nothing = False
-                    return delivered.batch if self._options.workers else self._finished(delivered.batch)
-                if skips and self._has_peers:
-                    self._gave_nothing = False
-                    number, read = self._done + reader.taken - 1, partial(self._read_here, plan.template)
-                    return self._finished(skips.substitute(number, read).batch)
+            while (batches := self._read(running, self._number)) is not None:
+                self._check_sampler(running.order)
+                self._compare(running.order, self._number + 1, False)
+                position = self._position.after(self._number + 1)
+                progress = self._progress if self._is_current else Progress()
+                self._number, progress.position = self._number + 1, position
+                if batches:
+                    return batches[0]
         except StopIteration as error:
             raise RuntimeError("Code that the loader calls raised StopIteration.") from error
-        finally:
-            self._compare(plan, reader.taken, False)
-            self._check_sampler(plan)
-            if self._is_current:
-                self._progress.position = self._position.after(self._done + reader.taken)
-        self._compare(plan, reader.taken + 1, True)
+        self._compare(running.order, self._number + 1, True)
         for each in self._readers:
             each.close()
         self.close()
         if self._is_current:
             self._progress.go_to(self._progress.position.epoch + 1)
-        if skips and self._gave_nothing:
-            skips.refuse_if_any()
+        if running.skips and self._gave_nothing:
+            running.skips.refuse_if_any()
         raise StopIteration
+
+    def _read(self, running: _RunningPass, number: int) -> list[Any] | None:
+        """The batch in a list, which is empty if it lost every sample. None past the last."""
+        order, reader, template, skips = running
+        order.release(number)
+        is_finishing = False
+        try:
+            if (delivered := reader.read(number)) is None:
+                return None
+            if skips:
+                skips.report(number, [delivered.faults[place] for place in sorted(delivered.faults)])
+            if delivered.is_empty and not (skips and self._has_peers):
+                return []
+            self._gave_nothing, is_finishing = False, True
+            if skips and delivered.is_empty:
+                return [self._finished(skips.substitute(number, partial(self._read_here, template)).batch)]
+            return [delivered.batch if self._options.workers else self._finished(delivered.batch)]
+        except Exception as error:
+            if is_finishing or reader.failed == number:
+                # The pass goes on with the next batch. Until then, a saved state keeps a sound one.
+                self._number = number + 1
+                order.release(self._number)
+                if self._is_current and (is_damage(error) or isinstance(error, BadIndexError | BadTypeError)):
+                    self._progress.position = self._position.after(number + 1)
+            raise
 
     def _read_here(self, template: BatchIndices, numbers: IntArray, repeats: IntArray) -> Delivered:
         indices = template._replace(rows=numbers, repeats=repeats)
@@ -199,13 +203,11 @@ class Batches:
         batch = self._options.collate_fn(batch) if self._options.collate_fn else batch
         return pinned(batch) if self._options.pin else batch
 
-    def _check_sampler(self, plan: EpochPlan) -> None:
+    def _check_sampler(self, batches: BatchOrder) -> None:
         """Record the checksum of the sampler's order, and warn if a loaded state has another."""
         state = self._position.sampler_state
-        if plan.sampler_reader and plan.sampler_reader.checksum not in (None, state.checksum):
-            self._position = self._position._replace(
-                sampler_state=state._replace(checksum=plan.sampler_reader.checksum)
-            )
+        if batches.checksum not in (None, state.checksum):
+            self._position = self._position._replace(sampler_state=state._replace(checksum=batches.checksum))
             if state.checksum is not None:
                 warn_of(
                     f"{self._options.dataset.batch_driver().name}: the sampler gives another order than when "
@@ -214,15 +216,15 @@ class Batches:
                     stacklevel=3,
                 )
 
-    def _compare(self, plan: EpochPlan, taken: int, with_others: bool) -> None:
+    def _compare(self, batches: BatchOrder, taken: int, with_others: bool) -> None:
         """Record this rank's progress, and compare it with the next rank's if `with_others`."""
         if not self._is_sharded:
             return
         check, order = self._options.rank_check, self._options.order
-        check.record(self._position.epoch, self._done + taken)
+        check.record(self._position.epoch, taken)
         if with_others:
             seed = order.seed if order.is_random else None
-            checksum = plan.sampler_reader.checksum if plan.sampler_reader else (seed, order.checksum)
+            checksum = batches.checksum if self._options.sampler else (seed, order.checksum)
             check.compare(self._position.epoch, None if checksum is None else str(checksum))
 
     def close(self) -> None:
@@ -233,7 +235,9 @@ class Batches:
         if self._is_finalizing():  # Any module may have been emptied, and helpers end with the process.
             return
         if self._running:
-            self._running[1].cancel()
+            self._running.reader.cancel()
+            if self._running.reader.is_stalled:  # Closing the loader must not wait for it without end.
+                self._readers.clear()
         self._closing[:] = [reader for reader in (*self._closing, *self._readers) if not reader.is_done]
         self._running, self._readers, self._is_closed = None, [], True
 

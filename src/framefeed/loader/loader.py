@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
-from framefeed.arguments import of_kind, one_of, whole_number
+from framefeed.arguments import of_kind, one_of, seconds, whole_number
 from framefeed.errors import BadValueError
 from framefeed.executor import may_wait
 from framefeed.loader.arrays import import_torch
@@ -63,7 +63,8 @@ class Loader:
         persistent_workers: Whether workers stay alive between passes.
         multiprocessing_context: How workers are started, as in torch's DataLoader.
         worker_init_fn: Called in each worker with its number.
-        timeout: The most seconds to wait for a batch, or 0 for no limit.
+        timeout: The most seconds to wait for a batch, or 0 for no limit. Past it, `next` raises a
+            `RuntimeError`, and the batch is still to come.
         generator: A torch generator, whose initial seed is the default `seed`.
         in_order: Accepted as in torch's DataLoader. Batches always come in order.
         pin_memory_device: Accepted as in torch's DataLoader, and ignored.
@@ -157,7 +158,7 @@ class Loader:
             None if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1)
         )
         self._pin = pin_memory and import_torch("pin_memory", "leave it off").cuda.is_available()
-        self._timeout_s = timeout
+        self._timeout_s = seconds("timeout", timeout or 0)
         self._workers = None
         if num_workers and not driver.engine.device:
             options = {

@@ -7,18 +7,21 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.engine.plan import group_edges
 from framefeed.errors import BadValueError
 from framefeed.loader.blocks import ShuffleBuffer
-from framefeed.samples.indices import BatchIndices
+from framefeed.samples.indices import BatchIndices, IndicesOrError
 from framefeed.samples.population import Blocks, Draw, Population, random_of, shuffled
-from framefeed.samples.spans import Spans, counting
+from framefeed.samples.spans import Spans, counting, edges_of
+
+_CHUNK = 1 << 17
 
 
 class ShardOptions(NamedTuple):
@@ -54,14 +57,14 @@ class ShardOptions(NamedTuple):
         begin, end = (min(n * self.batch_size, own - (n == last)) for n in (batch, batch + 1))
         return slice(begin, max(end, begin + 1))
 
-    def rounds(self, items: Iterator[Any]) -> Iterator[list[Any]]:
-        """The rounds of samples whose number is unknown. A short last round comes even with `drop_last`."""
-        size, kept = self.round_size, self._kept_for_last
-        waiting: list[Any] = []
-        while waiting := waiting + list(islice(items, size + kept - len(waiting))):
-            count = len(waiting) - kept if len(waiting) > size else len(waiting)
-            yield waiting[:count]
-            waiting = waiting[count:]
+    @property
+    def round_supply(self) -> int:
+        """Where the number of samples is unknown, how many must be at hand to tell a round's length."""
+        return self.round_size + self._kept_for_last
+
+    def round_length(self, at_hand: int) -> int:
+        """The samples in the next round. `at_hand` is less than `round_supply` only if no more will come."""
+        return at_hand - self._kept_for_last if at_hand > self.round_size else at_hand
 
 
 class EpochSegment(NamedTuple):
@@ -69,6 +72,41 @@ class EpochSegment(NamedTuple):
 
     sharding: ShardOptions
     batches: int
+
+
+class BatchOrder(Protocol):
+    """One rank's batches in a pass, by their numbers. A call that is interrupted may be made again."""
+
+    checksum: int | None
+    """For a sharded sampler, a checksum of its first round, once that has been read."""
+
+    def batch(self, number: int) -> IndicesOrError | None:
+        """None past the last."""
+
+    def release(self, number: int) -> None:
+        """`batch` will not be asked for any before this one."""
+
+    def first_sample(self, number: int) -> tuple[int, int]:
+        """This batch, or the last if there are fewer, and its first sample. That is -1 if it has none."""
+
+
+class OwnOrder:
+    """The `BatchOrder` of a loader that has no sampler."""
+
+    checksum: int | None = None
+
+    def __init__(self, shard: "RankShard", template: BatchIndices) -> None:
+        self._shard, self._template = shard, template
+
+    def batch(self, number: int) -> BatchIndices | None:
+        return self._shard.indices(number, self._template) if number < self._shard.batch_count else None
+
+    def release(self, number: int) -> None:
+        """It keeps none."""
+
+    def first_sample(self, number: int) -> tuple[int, int]:
+        number = min(number, self._shard.batch_count - 1)
+        return number, int(self._shard.indices(number, self._template).rows[0])
 
 
 class RankShard(NamedTuple):
@@ -149,7 +187,7 @@ class Order:
             )
         first = self.samples - left + rank % max(1, left)
         if self.shuffle or self.weights is not None:
-            order = self._shuffled(epoch)[first :: sharding.world_size]
+            order = self._shuffled(epoch, first, sharding.world_size)
             order = np.ascontiguousarray(order)  # Lets go of the other ranks' shares.
         else:
             order = np.arange(first, self.samples, sharding.world_size)
@@ -166,21 +204,37 @@ class Order:
         by_copy = copies.argsort(kind="stable")
         return Spans.joined([Spans.where(counts > 0), Spans.of(numbers[by_copy], copies[by_copy])])
 
-    def _shuffled(self, epoch: int) -> Any:
-        """A mixture's sources alternate at random, and each uses up a permutation before it repeats."""
-        random = random_of(self.seed, epoch, 0)
-        if self.weights is not None or self.samples != len(self.population):
-            return shuffled(random, self.samples)
-        permutations = list(self.population.turns(epoch))
-        stream = shuffled(random, *np.concatenate(permutations).tolist())
-        if len(permutations) == 1:
-            return stream
-        parts = np.arange(len(permutations), dtype=np.min_scalar_type(len(permutations))).repeat(
-            self.population.counts
-        )
-        random.shuffle(parts)
-        order = np.empty_like(stream)
-        order[parts.argsort(kind="stable")] = stream
+    def _shuffled(self, epoch: int, first: int, step: int) -> Any:
+        """Every `step`th sample of the epoch's order, from `first` on.
+
+        A mixture's sources alternate at random, and each uses up a permutation before it repeats. The
+        permutations are made one after another, and never all kept.
+        """
+        random, counts = random_of(self.seed, epoch, 0), self.population.counts
+        is_counted_alike = self.weights is None and self.samples == len(self.population)
+        lengths = np.concatenate(list(self.population.turns(epoch)))
+        if not is_counted_alike or (len(counts) == 1 and len(lengths) <= 1):
+            return shuffled(random, self.samples)[first::step]
+        dtype = np.int32 if self.samples < 1 << 31 else np.int64
+        if len(counts) == 1:
+            places = np.arange(first, self.samples, step, dtype=dtype)
+            return _pick_permuted(random, lengths, places)
+        for _ in _permutations(random, lengths):  # The sources are shuffled with the numbers after these.
+            pass
+        sources = np.arange(len(counts), dtype=np.min_scalar_type(len(counts))).repeat(counts)
+        random.shuffle(sources)
+        order, next_places = np.empty(len(sources[first::step]), dtype), edges_of(counts)[:-1]
+        for begin in range(0, self.samples, _CHUNK):
+            chunk = sources[begin : begin + _CHUNK]
+            sizes, places = np.bincount(chunk, minlength=len(counts)), np.empty(len(chunk), dtype)
+            places[chunk.argsort(kind="stable")] = counting(next_places, sizes)
+            next_places += sizes
+            done = len(range(first, begin, step))
+            own = places[first + done * step - begin :: step]
+            order[done : done + len(own)] = own
+        rising = sources[first::step].argsort(kind="stable")
+        del sources, chunk
+        order[rising] = _pick_permuted(random_of(self.seed, epoch, 0), lengths, order[rising])
         return order
 
     def _shuffle_buffer(
@@ -202,6 +256,25 @@ class Order:
                 theirs.mark_left(old.place(batches - 1, len(is_left), theirs.size).stop, is_left)
             blocks = blocks.where(is_left)
         return buffer_of(len(earlier), rank, sharding.world_size)
+
+
+def _permutations(random: np.random.RandomState, lengths: IntArray) -> Iterator[tuple[int, Any]]:
+    """`shuffled(random, *lengths)` in pieces. Each comes with where it begins, and counts from there."""
+    edges = edges_of(lengths)
+    for first, stop in pairwise(group_edges(edges[:-1] // _CHUNK).tolist()):
+        yield int(edges[first]), shuffled(random, *lengths[first:stop].tolist())
+
+
+def _pick_permuted(random: np.random.RandomState, lengths: IntArray, rising: Any) -> Any:
+    """Replace rising places in `shuffled(random, *lengths)` with the numbers that lie there."""
+    done = 0
+    for begin, piece in _permutations(random, lengths):
+        own = rising[done:][: rising[done:].searchsorted(rising.dtype.type(begin + len(piece)))]
+        own -= begin
+        own[:] = piece[own]
+        own += begin
+        done += len(own)
+    return rising
 
 
 def running_weights(weights: Any, population: Population, samples: int, source: str) -> NDArray[np.float64]:

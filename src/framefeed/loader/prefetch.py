@@ -1,21 +1,25 @@
 """A pass that decodes ahead of its trainer: how far, and in which processes."""
 
+import math
 import os
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from framefeed.executor import Scope, budget_bytes, call, result_of
+from framefeed.errors import UnavailableError
+from framefeed.executor import POLL_S, Scope, budget_bytes, call, result_of
 from framefeed.loader.arrays import as_array_type, pinned
 from framefeed.loader.batch import Decoded, OutputSpec
 from framefeed.loader.blocks import Block, Pool
 from framefeed.loader.driver import BatchDriver, Decoding, Delivered, Loadable
 from framefeed.loader.helpers.pool import helper_pool, helpers_wanted
 from framefeed.loader.helpers.process import HelperEndedError
+from framefeed.loader.order import BatchOrder
 from framefeed.loader.reader import WAITERS, BatchReader, Reader, Task
 from framefeed.samples.indices import IndicesOrError
 
@@ -29,8 +33,13 @@ class PrefetchOptions(NamedTuple):
     prefetch: int | None
     collate: bool
     pin: bool
+    timeout_s: float
     has_users_sampler: bool
     blocks: Pool | None
+
+
+class TimedOutError(UnavailableError):
+    """A batch has not come within the loader's `timeout`."""
 
 
 @dataclass(slots=True)
@@ -43,20 +52,24 @@ class _PendingBatch:
 
 
 class PrefetchIterator:
-    """Gives each batch, or raises its error, and then goes on to the next. Used by one thread."""
+    """Gives each batch, or raises its error, while later ones are decoded. Used by one thread."""
 
     def __init__(
         self,
         dataset: Loadable,
-        upcoming: Iterator[IndicesOrError],
+        order: BatchOrder,
         options: PrefetchOptions,
         readers: list[Reader],
     ) -> None:
         """Each reader that it opens is put in `readers`, for the loader to wait for."""
         self._dataset, self._options, self._readers = dataset, options, readers
-        self.taken = 0
-        """The batches that have been given, or have failed."""
-        self._upcoming = enumerate(upcoming)
+        self._order = order
+        self.failed: int | None = None
+        """The last batch that has raised an error of its own."""
+        self.is_stalled = False
+        """Whether the last wait timed out."""
+        self._next: int | None = None
+        """The first of `_pending`, or None if an interruption may have left that in any state."""
         self._pending: deque[_PendingBatch] = deque()
         self._reader: Reader | None = None
         self._scope = Scope(detached=True)
@@ -74,55 +87,97 @@ class PrefetchIterator:
         ahead = (options.prefetch or DEFAULT_PREFETCH) if options.has_users_sampler else self._prefetch
         self._indices_ahead = ahead + further
 
-    def next_batch(self) -> Delivered | None:
-        """None after the last."""
-        self._read_indices()
+    def read(self, number: int) -> Delivered | None:
+        """None past the last. Any exception leaves the batch to be read again, unless it is `failed`."""
+        try:
+            return self._read(number, is_alone=False)
+        except HelperEndedError:
+            pass
+        try:  # Any batch may have ended the helper, so this one is now read with no other beside it.
+            return self._read(number, is_alone=True)
+        except HelperEndedError as error:
+            self.failed = number
+            raise HelperEndedError(
+                f"{error}, the second to end while reading batch {number}.",
+                remedy="If memory ran out, lower batch_size or cache. The next batch starts a new helper.",
+            ) from None
+
+    def _read(self, number: int, is_alone: bool) -> Delivered | None:
+        is_in_step, self._next = self._next == number, None
+        if not is_in_step:
+            self.cancel()
+            self._pending = deque()
+        driver = self._dataset.batch_driver()
+        self._submit(driver, number, 1 if is_alone else self._indices_ahead)
         if not self._pending:
             return None
+        if self._pending[0].decoded:
+            try:
+                self._wait(self._pending[0].decoded)
+            except TimedOutError:
+                self._next = None if is_alone else number
+                raise
         try:
-            driver = self._dataset.batch_driver()
-            self._submit(driver)
-            batch = self._batch(driver, self._pending[0])
-        except Exception as error:
-            if isinstance(error, HelperEndedError):
-                self.cancel()
-            self._drop_first()
+            batch = self._batch(driver, self._pending.popleft())
+        except (HelperEndedError, TimedOutError):
             raise
-        except BaseException:
-            self.cancel()  # Such as Ctrl-C. Should the pass go on, it begins this batch again.
+        except Exception:
+            self.failed, self._next = number, None if is_alone else number + 1
             raise
-        self._drop_first()
-        self._read_indices()
-        self._submit(driver)
+        if not is_alone:
+            self._submit(driver, number + 1, self._indices_ahead)
+            self._next = number + 1
         return batch
 
-    def _drop_first(self) -> None:
-        pending = self._pending.popleft()
-        del (
-            pending.indices,
-            pending.decoded,
-        )  # Else an error and its traceback would keep each other, and this pass.
-        self.taken += 1
+    def _wait(self, future: Future[Any]) -> None:
+        """Until it is done, whether or not with an error."""
+        reader, timeout_s = self._reader, self._options.timeout_s
+        assert reader
+        deadline = time.monotonic() + (timeout_s or math.inf)
+        while not future.done():
+            reader.pass_on_warnings()  # One may say why the wait is long.
+            reader.check()
+            if time.monotonic() > deadline:
+                self.is_stalled = True
+                raise self._timed_out()
+            with suppress(TimeoutError):
+                future.exception(POLL_S)
+        self.is_stalled = False
+        reader.pass_on_warnings()
+        if isinstance(future.exception(), HelperEndedError):  # A subclass must not meet it as its own.
+            reader.check()
 
-    def _read_indices(self) -> None:
-        self._pending += (
-            _PendingBatch(*each) for each in islice(self._upcoming, self._indices_ahead - len(self._pending))
+    def _timed_out(self) -> TimedOutError:
+        name = self._dataset.batch_driver().name
+        return TimedOutError(
+            f"{name}: no batch came within the timeout of {self._options.timeout_s:g} s.",
+            kind="timeout",
+            remedy="Check the storage, or raise the timeout. The next call waits for the same batch.",
         )
 
     def _batch(self, driver: BatchDriver, pending: _PendingBatch) -> Delivered:
-        if isinstance(pending.indices, Exception):
-            raise pending.indices
-        reader = self._reader
+        reader, results = self._reader, list[Any]([pending.decoded])
         assert reader and self._opened_for
-        begun = Decoding(
-            self._opened_for[1],
-            lambda: reader.wait(pending.decoded),  # type: ignore[arg-type]
-            lambda is_last: reader.wait(reader.next_stage(pending.number, is_last)),
-        )
-        return driver.read(pending.indices, self._options.collate, begun)
 
-    def _submit(self, driver: BatchDriver) -> None:
-        """Have the reader decode the first batches, and slow storage fetch the others."""
+        def next_stage(is_last: bool) -> Any:
+            results.append(reader.next_stage(pending.number, is_last))
+            self._wait(results[-1])
+            return results.pop().result()
+
+        try:
+            if isinstance(pending.indices, Exception):
+                raise pending.indices
+            begun = Decoding(self._opened_for[1], lambda: results.pop().result(), next_stage)
+            return driver.read(pending.indices, self._options.collate, begun)
+        finally:  # Else an error and its traceback would keep each other, and this pass.
+            del pending.indices, pending.decoded
+
+    def _submit(self, driver: BatchDriver, first: int, count: int) -> None:
+        """Of `count` batches from `first`, have the reader decode the first few and fetch the others."""
+        for number in range(first + len(self._pending), first + count):
+            if (indices := self._order.batch(number)) is None:
+                break
+            self._pending.append(_PendingBatch(number, indices))
         if not self._pending:
             return
         spec = driver.output_spec(self._options.collate)
@@ -131,21 +186,26 @@ class PrefetchIterator:
         assert self._reader is not None
         for position, pending in enumerate(self._pending):
             is_due = position < self._depth
-            if (
-                isinstance(pending.indices, Exception)
-                or pending.decoded
-                or not (is_due or self._fetches_ahead)
-            ):
+            if pending.decoded or not (is_due or self._fetches_ahead):
                 continue
             if pending.task is None:
-                pending.task = Task(pending.number, driver.rows(pending.indices), next(self._arrivals, ()))
-                if not is_due:
+                pending.task = self._task(driver, pending)
+                if pending.task and not is_due:
                     self._reader.plan(pending.task)
-            if is_due:
+            if pending.task and is_due:
                 pending.decoded = self._pinning(driver, self._reader.decode(pending.task), spec)
 
+    def _task(self, driver: BatchDriver, pending: _PendingBatch) -> Task | None:
+        if isinstance(pending.indices, Exception):
+            return None
+        try:
+            return Task(pending.number, driver.rows(pending.indices), next(self._arrivals, ()))
+        except Exception as error:  # The user's function for offsets raised it.
+            pending.indices = error
+            return None
+
     def _open(self, driver: BatchDriver, spec: OutputSpec) -> None:
-        """At first, and again after a helper's end, a fork or a change of transforms."""
+        """At first, and again after an interruption, a helper's end, a fork or a change of transforms."""
         self.cancel()
         self._scope = Scope(detached=True)
         samples, engine, blocks = driver.samples, driver.engine, self._options.blocks
@@ -162,7 +222,11 @@ class PrefetchIterator:
         depth = min(self._prefetch, self._indices_ahead)
         self._depth = max(1, self._scope.reserve(depth * batch_bytes, budget_bytes(threads)) // batch_bytes)
         count = min(self._helpers, self._depth)
-        reader = helper_pool.get().open(samples, engine.counters, threads, count, spec) if count else None
+        try:
+            arguments = samples, engine.counters, threads, count, spec, self._options.timeout_s
+            reader = helper_pool.get().open(*arguments) if count else None
+        except TimeoutError:
+            raise self._timed_out() from None
         self._reader = reader or BatchReader(samples, engine, spec)
         self._readers.append(self._reader)
         self._arrivals: Iterator[list[Block]] = (

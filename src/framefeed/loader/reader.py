@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from framefeed.arguments import IntArray
 from framefeed.engine.engine import LONG_GOP, Engine, Stores
 from framefeed.engine.held import Held, Hold
 from framefeed.errors import FramefeedError
-from framefeed.executor import Job, Scope, ThreadPool, call, next_priority, result_of
+from framefeed.executor import Job, Scope, ThreadPool, call, next_priority
 from framefeed.loader.batch import Batch, Decoded, OutputSpec, SkippingBatch, Stage, plan_batch
 from framefeed.loader.blocks import Block
 from framefeed.samples.indices import BatchIndices
@@ -49,8 +49,11 @@ class Reader(Protocol):
 
     def next_stage(self, number: int, is_last: bool) -> Future[Stage]: ...
 
-    def wait(self, future: Future[Any]) -> Any:
-        """The result of one of those, on the caller's thread."""
+    def check(self) -> None:
+        """Raise `HelperEndedError` if one of its processes has ended."""
+
+    def pass_on_warnings(self) -> None:
+        """Give the warnings of its processes on the caller's thread, where the caller's filters apply."""
 
     def cancel(self) -> None:
         """See Note [Finalisers only signal]."""
@@ -132,7 +135,10 @@ class BatchReader:
         with self.scope.entered():
             return call(WAITERS, batch.next_stage).future
 
-    wait = staticmethod(result_of)
+    def check(self) -> None:
+        """It has no other process."""
+
+    pass_on_warnings = check
 
     def cancel(self) -> None:
         self.scope.cancel()

@@ -3,15 +3,17 @@
 import copy
 import sys
 import zlib
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from framefeed.arguments import checked_indices
-from framefeed.errors import BadTypeError, BadValueError, FramefeedError
+from framefeed.arguments import IntArray, checked_indices
+from framefeed.errors import BadTypeError, BadValueError, FramefeedError, UnavailableError
 from framefeed.loader.driver import Loadable
 from framefeed.loader.order import EpochSegment, ShardOptions
 from framefeed.samples.indices import BatchIndices, IndicesOrError, Repeats
@@ -90,59 +92,135 @@ class Sampler(NamedTuple):
             each.set_epoch(epoch)
 
 
-class SamplerReader:
-    """Reads a rank's batches from a sampler, ahead of time. An error is yielded in its batch's place."""
+class SamplerOrder:
+    """The `BatchOrder` of a user's sampler. It is read ahead, so an error waits in its batch's place.
 
-    def __init__(self, sampler: Sampler, dataset: Loadable, template: BatchIndices) -> None:
+    Ctrl-C may come at any point, so a round changes nothing until its last statement.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        dataset: Loadable,
+        template: BatchIndices,
+        segments: Sequence[EpochSegment],
+        rank: int,
+    ) -> None:
+        self._arguments = sampler, dataset, template, segments, rank
         self._sampler, self._dataset, self._template = sampler, dataset, template
+        self._rank = rank if sampler.is_sharded else 0
+        self._shardings = [sampler.own_sharding(each.sharding) for each in segments]
+        ends = edges_of([each.batches for each in segments[:-1]])
+        self._segment_ends: list[int] = (ends[1:] - ends[-1]).tolist()
+        self._next = -int(ends[-1])
+        """The number of the next round. Those of earlier segments are negative."""
+        self._first_kept = segments[-1].batches
         driver = dataset.batch_driver()
         self._name = driver.name
         self._repeats = Repeats(len(driver.population)) if driver.samples.has_draws else None
+        self._uncounted: tuple[IntArray, IntArray] | None = None
+        self._items: Iterator[Any] | None = None
+        self._at_hand: list[Any] = []
+        self._batches: dict[int, IndicesOrError] = {}
+        self._first_samples = array("q")
+        self._has_ended = self._was_interrupted = False
+        self._checksum_so_far = 0
         self.checksum: int | None = None
-        """A checksum of the first round, once that has been read."""
 
-    def batches(
-        self, earlier: Sequence[EpochSegment], sharding: ShardOptions, rank: int
-    ) -> Iterator[IndicesOrError]:
-        sampler, template = self._sampler, self._template
+    def batch(self, number: int) -> IndicesOrError | None:
+        while self._next <= number and not self._has_ended:
+            self._read_round()
+        return self._batches.get(number)
+
+    def release(self, number: int) -> None:
+        while self._first_kept < number:
+            self._batches.pop(self._first_kept, None)
+            self._first_kept += 1
+
+    def first_sample(self, number: int) -> tuple[int, int]:
+        self.batch(number)
+        number = min(number, len(self._first_samples) - 1)
+        return number, self._first_samples[number]
+
+    def _read_round(self) -> None:
+        number, sharding = self._next, self._shardings[bisect_right(self._segment_ends, self._next)]
+        if self._repeats and self._uncounted:
+            self._repeats.record(*self._uncounted)
         try:
-            items = iter(
-                _seeded(sampler.given, template.seed, template.epoch) if sampler.is_sharded else sampler.given
-            )
-            for segment in earlier:
-                rounds = sampler.own_sharding(segment.sharding).rounds(items)
-                for each in islice(rounds, segment.batches):
-                    self._rank_indices(each, segment.sharding._replace(world_size=1), 0)
-                items = chain.from_iterable(rounds)
-            sharding = sampler.own_sharding(sharding)
-            for each in sharding.rounds(items):
-                if len(each) == sharding.round_size or not sharding.drop_last:
-                    yield self._rank_indices(each, sharding, rank if sampler.is_sharded else 0)
+            self._take_items(sharding.round_supply)
+            length = sharding.round_length(len(self._at_hand))
+            if not length or (length < sharding.round_size and sharding.drop_last):
+                self._has_ended = True
+                return
+            whole, indices = self._round(self._at_hand[:length], sharding)
         except Exception as error:
-            yield error
+            self._batches[max(number, self._first_kept)], self._has_ended = error, True
+            return
+        if number >= self._first_kept:
+            self._batches[number] = indices
+        if self._template.skips and number == len(self._first_samples):
+            self._first_samples.append(int(indices.rows[0]) if isinstance(indices, BatchIndices) else -1)
+        checksum = zlib.crc32(whole[0].data, self._checksum_so_far) if whole else self._checksum_so_far
+        if self.checksum is None and self._sampler.is_sharded and whole:
+            self.checksum = checksum
+        left = self._at_hand[length:]
+        self._next, self._at_hand, self._uncounted, self._checksum_so_far = number + 1, left, whole, checksum
 
-    def _rank_indices(self, items: list[Any], sharding: ShardOptions, rank: int) -> IndicesOrError:
-        """Repeats are counted over all ranks' samples, so that draws do not depend on the world size."""
+    def _take_items(self, count: int) -> None:
+        sampler, template, had = self._sampler, self._template, len(self._at_hand)
+        try:
+            if self._items is None:
+                seeded = (
+                    _seeded(sampler.given, template.seed, template.epoch)
+                    if sampler.is_sharded
+                    else sampler.given
+                )
+                self._items = iter(seeded)
+            self._at_hand.extend(islice(self._items, max(0, count - had)))
+        except BaseException as error:
+            self._was_interrupted |= bool(error.__traceback__ and error.__traceback__.tb_next)
+            raise
+        if self._was_interrupted and len(self._at_hand) == had < count:
+            self._read_again()
+            self._take_items(count)
+        self._was_interrupted &= len(self._at_hand) == had
+
+    def _read_again(self) -> None:
+        """Ctrl-C inside a generator ends it, so the sampler is read anew as far as it had come."""
+        again = SamplerOrder(*self._arguments)
+        again._first_kept = self._next
+        again.batch(self._next - 1)
+        if (again._next, again._checksum_so_far) != (self._next, self._checksum_so_far):
+            raise UnavailableError(
+                f"{self._name}: the sampler was interrupted in its own code, and gives another order when it "
+                "is read again, so this pass cannot go on.",
+                remedy="Begin a new pass, or seed the sampler by its epoch.",
+            )
+        self._items, self._at_hand, self._was_interrupted = again._items, again._at_hand, False
+
+    def _round(
+        self, items: list[Any], sharding: ShardOptions
+    ) -> tuple[tuple[IntArray, IntArray] | None, IndicesOrError]:
+        """All ranks' samples with how often each came before, and this rank's batch.
+
+        Repeats are counted over all ranks' samples, so that draws do not depend on the world size.
+        """
         try:
             batches = items if self._sampler.gives_batches else [items]
             parts = [checked_indices(each, len(self._dataset), self._name, "sample") for each in batches]
         except FramefeedError as error:
-            return error.with_traceback(None)
+            return None, error.with_traceback(None)
         if not all(map(len, parts)):
-            return BadValueError("batch_sampler gave an empty batch.")
-        numbers = np.concatenate(parts)
-        if self.checksum is None and self._sampler.is_sharded:
-            self.checksum = zlib.crc32(numbers.data)
-        repeats = self._repeats.count(numbers) if self._repeats else np.zeros_like(numbers)
+            return None, BadValueError("batch_sampler gave an empty batch.")
+        numbers, world_size = np.concatenate(parts), sharding.world_size
+        repeats = self._repeats.before(numbers) if self._repeats else np.zeros_like(numbers)
         if self._sampler.gives_batches:
-            places = _for_each_rank([len(each) for each in parts], sharding.world_size)
+            places = _for_each_rank([len(each) for each in parts], world_size)
         else:
-            places = [
-                slice(n, None, sharding.world_size) for n in range(min(len(numbers), sharding.world_size))
-            ]
-        again, mine = divmod(rank, len(places))
+            places = [slice(n, None, world_size) for n in range(min(len(numbers), world_size))]
+        again, mine = divmod(self._rank, len(places))
         indices = self._template._replace(rows=numbers, repeats=repeats + again * len(numbers))
-        return indices.part(places[mine])
+        return (numbers, repeats), indices.part(places[mine])
 
 
 def _for_each_rank(lengths: list[int], world_size: int) -> list[slice]:

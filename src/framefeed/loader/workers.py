@@ -2,7 +2,6 @@
 
 import os
 import pickle
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -11,7 +10,8 @@ from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, portable
 from framefeed.loader.arrays import import_torch
 from framefeed.loader.driver import Delivered, Loadable
-from framefeed.samples.indices import BatchIndices, IndicesOrError
+from framefeed.loader.order import BatchOrder
+from framefeed.samples.indices import BatchIndices
 
 
 class _Pickled:
@@ -92,49 +92,59 @@ class Workers:
             self._batches, batch_size=None, sampler=self._sampler, collate_fn=_unchanged, **self._options
         )
 
-    def read(self, upcoming: Iterator[IndicesOrError], seed: int) -> "WorkersPass":
+    def start(self, batches: Iterator[BatchIndices], seed: int) -> Iterator[Any]:
         if self._transforms != self._batches.dataset.batch_driver().transforms:
             self.stop()
-        errors_due: deque[Exception | None] = deque()
-        self._sampler.batches = _without_errors(upcoming, errors_due)
+        self._sampler.batches = batches
         self._loader.generator = self.seeds_from or self._generator.manual_seed(seed)
-        return WorkersPass(
-            iter(self._loader), errors_due, self._batches.dataset.batch_driver().engine.counters
-        )
+        received: Iterator[Any] = iter(self._loader)
+        return received
 
 
-def _without_errors(
-    upcoming: Iterator[IndicesOrError], errors_due: deque[Exception | None]
-) -> Iterator[BatchIndices]:
+def _without_errors(order: BatchOrder, first: int) -> Iterator[BatchIndices]:
     """A sampler's errors stay in this process, and are raised in their batch's place."""
-    for each in upcoming:
-        errors_due.append(each if isinstance(each, Exception) else None)
-        if not isinstance(each, Exception):
-            yield each
+    while (indices := order.batch(first)) is not None:
+        if not isinstance(indices, Exception):
+            yield indices
+        first += 1
 
 
 class WorkersPass:
-    def __init__(
-        self, received: Iterator[Any], errors_due: deque[Exception | None], counters: Counters
-    ) -> None:
-        self._received, self._errors_due, self._counters = received, errors_due, counters
-        self.taken = 0
+    """Used as a `PrefetchIterator`."""
 
-    def next_batch(self) -> Delivered | None:
-        # torch reads its sampler ahead, so a batch that is still to come has its entry here already.
-        errors: list[Any] = [self._errors_due[0] if self._errors_due else None]
+    is_stalled = False
+
+    def __init__(
+        self, workers: Workers, order: BatchOrder, seed: tuple[int, ...], counters: Counters
+    ) -> None:
+        self._workers, self._order, self._seed, self._counters = workers, order, seed, counters
+        self._received: Iterator[Any] | None = None
+        self._next: int | None = None
+        """The batch that torch will give next, or None if an interruption has left that unknown."""
+        self.failed: int | None = None
+
+    def read(self, number: int) -> Delivered | None:
+        is_in_step, self._next = self._next == number, None
+        if not is_in_step or self._received is None:
+            if self._received is not None:  # A terminal's Ctrl-C ends the workers too.
+                self._workers.stop()
+            seed = hash((*self._seed, number)) % (1 << 63)
+            self._received = self._workers.start(_without_errors(self._order, number), seed)
+        errors: list[Any] = [self._order.batch(number)]
         batch: Delivered | None = None
-        if errors[0] is None:
-            # What torch raises itself, such as a timeout, leaves the batch still to come.
-            batch, *errors, counts = next(self._received, (None, None, Counters()))
+        if not isinstance(errors[0], Exception):
+            try:
+                batch, *errors, counts = next(self._received, (None, None, Counters()))
+            except RuntimeError:  # What torch raises itself, such as a timeout, leaves the batch to come.
+                self._next = number
+                raise
             self._counters._merge(counts)
-        if batch is not None or errors[0] is not None:
-            self._errors_due.popleft()
-            self.taken += 1
+        self._next = number + 1
         if errors[0] is not None:
+            self.failed = number
             raise errors.pop()  # Under a name, it and its traceback would keep each other, and the workers.
         return batch
 
     def cancel(self) -> None:
         """torch stops its workers when their iterator is dropped."""
-        self._received = iter(())
+        self._received = None

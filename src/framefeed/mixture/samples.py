@@ -266,7 +266,7 @@ class MixedSamples(Samples):
                 offsets[part, key][places] = drawn
         return indices._replace(offsets=offsets)
 
-    def sample_bytes(self, held: Any) -> int:
+    def sample_bytes(self, held: Any, without: Any = ()) -> int:
         parts = self.source.parts
         return 1 + sum(
             prod(view.window)
@@ -275,6 +275,7 @@ class MixedSamples(Samples):
                 for n in view.frames
             )
             for key, view in self.source.views.items()
+            if key not in without
         )
 
     def gather(

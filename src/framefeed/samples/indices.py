@@ -59,9 +59,12 @@ class Repeats:
     def __init__(self, sample_count: int) -> None:
         self._counts = np.zeros(sample_count, np.uint32)
 
-    def count(self, numbers: IntArray) -> IntArray:
-        """Count these samples, and return how often each came before, in `numbers` too."""
+    def before(self, numbers: IntArray) -> IntArray:
+        """How often each of these came before, in `numbers` too."""
         numbers = numbers % len(self._counts)
         before: IntArray = self._counts[numbers] + times_before(numbers)
-        np.add.at(self._counts, numbers, np.uint32(1))
         return before
+
+    def record(self, numbers: IntArray, before: IntArray) -> None:
+        """Count these samples. Doing so twice changes nothing."""
+        np.maximum.at(self._counts, numbers % len(self._counts), (before + 1).astype(np.uint32))

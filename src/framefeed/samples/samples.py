@@ -180,11 +180,12 @@ class Samples:
         length, camera = len(self.steps[key]), self.cameras.get(key)
         return (length,) if length > 1 or camera is None or camera.keeps_single_step else ()
 
-    def sample_bytes(self, held: Collection[str]) -> int:
+    def sample_bytes(self, held: Collection[str], without: Collection[str] = ()) -> int:
         """About what a sample's pictures take, with those of the `held` cameras not yet converted."""
         return 1 + sum(
             len(self.steps.get(key, [0])) * camera.frame_bytes(is_held=key in held)
             for key, camera in self.cameras.items()
+            if key not in without
         )
 
     def gather(

@@ -12,12 +12,11 @@ from collections import defaultdict, deque
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from framefeed.arguments import number_in_environment
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, printable
-from framefeed.executor import budget_bytes, check_stop, result_of
+from framefeed.executor import budget_bytes, result_of
 from framefeed.loader.batch import Decoded, OutputSpec, Stage
 from framefeed.loader.helpers.process import EXIT_PATIENCE_S, Helper, HelperEndedError
 from framefeed.loader.helpers.transport import SharedPickle, memory_file
@@ -35,7 +34,6 @@ PIXELS_A_THREAD = 36_000
 MAX_THREADS = 8
 _INTERPRETER_BYTES = 100 << 20
 _AT_HAND_BYTES_A_ROW = 32
-_WARNING_DELAY_S = 0.25
 
 
 def threads_a_helper(samples: Samples) -> int:
@@ -112,7 +110,13 @@ class HelperPool:
             )
 
     def open(
-        self, samples: Samples, counters: Counters, threads: int, count: int, spec: OutputSpec
+        self,
+        samples: Samples,
+        counters: Counters,
+        threads: int,
+        count: int,
+        spec: OutputSpec,
+        timeout_s: float | None,
     ) -> "HelperReader | None":
         """A reader on up to `count` helpers with `threads` in all, or None if they cannot be used."""
         with self._lock:
@@ -120,7 +124,7 @@ class HelperPool:
                 return None
             split = self.split_of(threads) or count
             try:
-                helpers = self._ready(samples, counters, min(count, split))
+                helpers = self._ready(samples, counters, min(count, split), timeout_s)
             except Exception as error:
                 if isinstance(error, HelperEndedError | TimeoutError):
                     if self._can_start:
@@ -135,7 +139,9 @@ class HelperPool:
             self._readers.add(reader)
             return reader
 
-    def _ready(self, samples: Samples, counters: Counters, count: int) -> list[Helper]:
+    def _ready(
+        self, samples: Samples, counters: Counters, count: int, timeout_s: float | None
+    ) -> list[Helper]:
         if not HAS_MEMORY_FILES:
             raise UnavailableError("this system has no memory files")
         if self._claims is None:
@@ -153,7 +159,9 @@ class HelperPool:
                     "learn", token, shared.pickled, environment(), descriptor=shared.descriptor()
                 )
         for helper in self._helpers[:count]:
-            helper.sources[token].result(None if self._can_start else START_PATIENCE_S)
+            # The user's timeout is for batches, and starting a process may take longer.
+            has_patience = self._can_start and not timeout_s
+            helper.sources[token].result(None if has_patience else max(START_PATIENCE_S, timeout_s or 0))
         return self._helpers[:count]
 
     def _warn_of_fallback(self, error: Exception) -> None:
@@ -249,20 +257,13 @@ class HelperReader:
     def next_stage(self, number: int, is_last: bool) -> Future[Stage]:
         return self._helper(number).ask("ask", self._number, "next_stage", number, is_last)
 
-    def wait(self, future: Future[Any]) -> Any:
-        try:
-            while not future.done():  # A warning may say why the wait is long.
-                check_stop()
-                with suppress(TimeoutError):
-                    future.exception(_WARNING_DELAY_S)
-                self._pass_on_warnings()
-            return result_of(future)
-        finally:
-            del future
-            self._pass_on_warnings()
+    def check(self) -> None:
+        for helper in self._helpers:
+            if helper.ending:
+                raise helper.ended_error()
 
-    def _pass_on_warnings(self) -> None:
-        with suppress(IndexError):  # On the caller's thread, where its filters apply.
+    def pass_on_warnings(self) -> None:
+        with suppress(IndexError):
             while True:
                 warnings.warn(self._warned.popleft(), stacklevel=3)
 
@@ -275,4 +276,5 @@ class HelperReader:
         if self._closing and self._pool.is_ours:
             for future in self._closing:
                 with suppress(HelperEndedError):
-                    self.wait(future)
+                    result_of(future)
+            self.pass_on_warnings()

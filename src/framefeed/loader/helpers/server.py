@@ -1,7 +1,6 @@
 """A helper's main program: it runs readers for its parent, and ends with it."""
 
 import os
-import signal
 import socket
 import threading
 import time
@@ -104,8 +103,10 @@ class _Server:
     def ask(self, reader: int, method: str, *arguments: Any) -> Any:
         return getattr(self._readers[reader], method)(*arguments)
 
-    def close(self, reader: int) -> Future[None]:
-        (closing := self._readers.pop(reader)).cancel()
+    def close(self, reader: int) -> Future[None] | None:
+        if not (closing := self._readers.pop(reader, None)):  # Ctrl-C can make the parent ask twice.
+            return None
+        closing.cancel()
         return call(WAITERS, closing.close).future
 
 
@@ -119,7 +120,6 @@ def _adopt(environment: dict[bytes, bytes]) -> None:
 
 
 def main(parent: int, connection: int, ledger: int, claims: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     share_claims(claims)
     server = _Server(Channel(socket.socket(fileno=connection)), ledger)
     threading.Thread(target=server._watch, args=(parent,), daemon=True).start()

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from framefeed.loader.batch import check_fits
 from framefeed.pixels.output import MIN_RECYCLED_BYTES, BufferPool
 from framefeed.samples.mapping import UserFunction
 from framefeed.storage.mapping import SharedMapping, create_memory_file, map_file
@@ -43,7 +44,7 @@ class Channel:
         self._received = bytearray()
 
     def send(self, *message: Any, descriptor: int | None = None) -> None:
-        """Takes over `descriptor`. It never waits for a lock, so a finaliser may call it.
+        """Takes over `descriptor`. It never waits for a lock, since a finaliser may send a warning.
 
         A failure shows at the receiving end, as the end of the channel.
         """
@@ -129,6 +130,7 @@ class BufferLender(BufferPool):
         return super().empty(shape, dtype)
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
+        check_fits(size, "The pictures are larger than the dataset declares")
         with suppress(OSError, IndexError), ExitStack() as undo:
             undo.callback(self._unused.append, number := self._unused.pop())
             undo.callback(os.close, descriptor := memory_file("batch", size))
@@ -182,7 +184,7 @@ class BufferLender(BufferPool):
 # Note [Buffers at a fork]
 # Parent and child must each keep a batch as it was, whatever the other writes or drops. So just before a
 # fork, every buffer in use becomes a private mapping of its file, and its helper never writes to that again.
-_in_use: dict[int, tuple["BufferBorrower", int]] = {}
+_in_use: dict[int, tuple["BufferBorrower", int, SharedMapping]] = {}
 _forking = threading.RLock()
 
 
@@ -190,8 +192,9 @@ def _before_fork() -> None:
     _forking.acquire()
     with suppress(KeyError):
         while True:
-            borrower, number = _in_use.popitem()[1]
-            borrower.mappings.pop(number).make_private()
+            borrower, number, mapping = _in_use.popitem()[1]
+            borrower.mappings.pop(number, None)
+            mapping.make_private()
             borrower.ledger[number] = _FORKED
 
 
@@ -200,7 +203,7 @@ os.register_at_fork(before=_before_fork, after_in_parent=_forking.release, after
 
 def _give_back(key: int, in_use: dict[int, Any] = _in_use) -> None:
     if entry := in_use.pop(key, None):
-        borrower, number = entry
+        borrower, number, _ = entry
         borrower.ledger[number] = _RETURNED
 
 
@@ -225,7 +228,7 @@ class BufferBorrower:
 
     def _lease(self, number: int) -> NDArray[np.uint8]:
         mapping = self.mappings[number]
-        _in_use[mapping.address] = self, number
+        _in_use[mapping.address] = self, number, mapping
         weakref.finalize(lease := mapping.array(), _give_back, mapping.address).atexit = False
         return lease
 
