@@ -53,23 +53,20 @@ def make_demo_dataset(root):
 
 
 def readable(source):
-    """The cameras that have files, and the `frames_by` that gives each row of the first episode a frame."""
+    """The cameras that have files, and whether there are actions."""
     meta = ff.LeRobotDataset(source, array_type="numpy").meta
-    cameras, frames_by = [], "time"
+    cameras = []
     for key in meta.camera_keys:
         try:
             with warnings.catch_warnings(action="ignore"):
                 ff.LeRobotDataset(source, cameras=[key], array_type="numpy")[meta.episodes[0]["length"] - 1]
         except ff.FramefeedError as error:
-            if error.kind == "missing_file" and error.camera == key:
-                print(f"Skipping the camera {key!r}, whose file {error.file!r} is missing.")
-                continue
-            if 'frames_by="position"' not in (error.remedy or ""):
+            if error.kind != "missing_file" or error.camera != key:
                 raise
-            print(f'The timestamps of {key!r} miss its frames, so it is read with frames_by="position".')
-            frames_by = "position"
+            print(f"Skipping the camera {key!r}, whose file {error.file!r} is missing.")
+            continue
         cameras.append(key)
-    return cameras, frames_by, "action" in meta.features
+    return cameras, "action" in meta.features
 
 
 def read_batches(dataset, seconds):
@@ -100,11 +97,10 @@ def main():
         if not Path(source).exists():
             make_demo_dataset(Path(source))
     try:
-        cameras, frames_by, has_actions = readable(source)
+        cameras, has_actions = readable(source)
         dataset = ff.LeRobotDataset(
             source,
             cameras=cameras,
-            frames_by=frames_by,
             return_uint8=True,
             array_type="numpy",
             delta_steps={"action": range(16)} if has_actions else None,
@@ -115,7 +111,7 @@ def main():
     if not cameras:
         print("There is no camera to draw.")
         return 0
-    flags = [f"--sample={min(15, len(dataset) - 1)}", "--window=-20:60:15", f"--frames-by={frames_by}"]
+    flags = [f"--sample={min(15, len(dataset) - 1)}", "--window=-20:60:15"]
     flags += [f"--camera={key}" for key in cameras]
     return framefeed(["show", *flags, f"--output={DEMO / 'sheet.png'}", "--overwrite", "--", source])
 

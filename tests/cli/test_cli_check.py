@@ -56,11 +56,12 @@ FAULTS = {
     "short video": (lambda r: write_video(r / VIDEO, FIRST_FILE[:-3]), "lacks frames", "cam", [2]),
     "other size": (resize_last_file, "32x48", "cam", [0, 1]),
     "early offset": (
-        lambda r: edit_column(r / EPISODES, "videos/cam/from_timestamp", put(1, 0.5)), "overlap", "cam", [2],
+        lambda r: edit_column(r / EPISODES, "videos/cam/from_timestamp", put(1, 0.5)),
+        "overlap", "cam", [0, 1, 2],
     ),
     "offset not reset": (
         lambda r: edit_column(r / EPISODES, "videos/cam/from_timestamp", put(2, 1.1)),
-        "past its to_timestamp", "cam", [0, 1],
+        "past its to_timestamp", "cam", [0, 1, 2],
     ),
     "no offsets": (
         lambda r: edit_column(r / EPISODES, "videos/cam/from_timestamp", lambda _: None), "has no", "cam", [],
@@ -165,10 +166,11 @@ def test_the_advised_flags_make_the_episodes_safe(run, root):
 
 def test_going_by_position_is_advised_and_reaches_the_other_commands(run, tmp_path):
     root = make_dataset(tmp_path / "set", gop=6, b_frames=2, container_options={"use_editlist": "0"})
-    (flag,) = advised_flags(run("check", root).out)
+    assert run("check", root, "--json").json["safe_episodes"] == [0, 1, 2]
+    (flag,) = advised_flags(run("check", root, "--frames-by=time_only").out)
     assert flag == "--frames-by=position" and run("check", root, flag, "--decode").status == 0
     for command in (["frames", root, "--indices=3"], ["show", root]):
-        refused = run(*command, "--episode=1")
+        refused = run(*command, "--episode=1", "--frames-by=time_only")
         assert refused.status == 2 and flag in refused.err
         assert run(*command, "--episode=1", flag, "--overwrite").status == 0
     (path,) = Path("frames").rglob("*.png")
@@ -244,9 +246,10 @@ def test_a_cut_is_reported_wherever_it_is(run, recording, kept):
 def test_real_datasets(run, data):
     assert [run("check", data / "lerobot" / name).status for name in ("g1_v21", "g1_v30")] == [0, 0]
     root = data / "lerobot/gr00t_sim_v20"
-    flags = advised_flags(run("check", root).out)
+    assert advised_flags(run("check", root).out) == ["--camera=observation.images.ego_view"]
+    flags = advised_flags(run("check", root, "--frames-by=time_only").out)
     assert flags == ["--camera=observation.images.ego_view", "--frames-by=position"]
     report = run("check", root, "--json", *flags).json
     assert (report["faults"], report["safe_episodes"]) == ([], [0, 1, 2, 3, 4])
-    report = run("check", root, "--json", flags[0], "--tolerance-s=0.06").json
+    report = run("check", root, "--json", flags[0], "--tolerance-s=0.06", "--frames-by=time_only").json
     assert all("1 frame late" in fault["message"] for fault in report["faults"]) and report["faults"]

@@ -143,6 +143,6 @@ def test_the_demo_goes_round_a_camera_with_no_files_and_late_timestamps(data, tm
     done = python(ROOT / "examples/demo.py", "--seconds=0", data / "lerobot/gr00t_sim_v20", folder=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "Skipping the camera 'observation.images.egoview'" in done.stdout
-    assert 'frames_by="position"' in done.stdout and "(32 samples in" in done.stdout
+    assert "one frame for each row" in done.stderr and "(32 samples in" in done.stdout
     assert "'observation.images.ego_view': uint8(3, 256, 256)" in done.stdout
     assert (tmp_path / ".demo/sheet.png").exists()

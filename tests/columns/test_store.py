@@ -49,3 +49,9 @@ def test_a_copy_finds_what_the_original_put(store):
 def test_an_error_names_where_the_shape_was_declared():
     with pytest.raises(ValueError, match=r"its rows hold 3 values, but the file declares the shape \[2\]"):
         NumberColumn(np.float32, (2,), "the file").converted(pa.chunked_array([[[1.0, 2.0, 3.0]]]))
+
+
+@pytest.mark.parametrize("values", [pa.array([1 << 63], pa.uint64()), pa.array([1e30])])
+def test_a_value_that_its_type_cannot_hold_is_refused(values):
+    with pytest.raises(ValueError, match="values that int64 cannot"):
+        NumberColumn(np.int64, (1,), "the file").converted(pa.chunked_array([values]))

@@ -151,9 +151,7 @@ def test_a_second_run_on_s3_finds_the_videos_bytes_on_disk(converted, serve):  #
     assert indexes(again) == list(range(50)) and again.counters.bytes_read == before
 
 
-@pytest.mark.parametrize(
-    "status, kind", [(403, "access_denied"), (404, "missing_file"), (500, "unreachable")]
-)
+@pytest.mark.parametrize("status, kind", [(403, "access_denied"), (404, "changed"), (500, "unreachable")])
 def test_s3s_faults_are_named_without_secrets(converted, serve, status, kind):  # noqa: F811
     served = serve("s3", converted)
     dataset = read(served.base, storage_options=served.options | {"retries": 1})
@@ -211,6 +209,33 @@ def test_a_version_that_is_gone_is_an_error_and_never_other_frames(root, tmp_pat
     monkeypatch.delenv("FRAMEFEED_HELPERS")
     with pytest.raises(OSError, match=r"(?i)open it again"):
         indexes(dataset)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_rows_that_an_update_moved_are_read_in_their_places(root, compact):
+    frames = table(root, "frames")
+    for index in (40, 5, 21, 20, 49):
+        frames.update(f"index = {index}", {"observation_state": [float(index), 0.5, -1.0]})
+    if compact:
+        frames.optimize()
+    dataset = read(root)
+    assert indexes(dataset) == list(range(50)) and not ff.check(root).faults
+    assert [at for at, item in enumerate(dataset[:]) if item["observation.state"][2] == -1] == [
+        5,
+        20,
+        21,
+        40,
+        49,
+    ]
+
+
+@pytest.mark.parametrize("name", ["frames", "videos"])
+def test_files_that_vanish_are_never_skipped_as_damage(root, name):
+    dataset = read(root)
+    shutil.rmtree(root / f"{name}.lance/data")
+    with pytest.raises(OSError, match=r"(?i)open it again") as raised:
+        indexes(dataset, on_error="skip")
+    assert raised.value.kind == "changed"
 
 
 def test_a_dataset_converted_again_gets_none_of_the_old_ones_cached_frames(root, tmp_path):

@@ -204,7 +204,7 @@ def test_s3_is_read_by_ranges(large, serve, tmp_path):  # noqa: F811
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".video"])
-@pytest.mark.parametrize("status, kind", [(403, "access_denied"), (404, "missing_file")])
+@pytest.mark.parametrize("status, kind", [(403, "access_denied"), (404, "changed")])
 def test_s3s_faults_are_named_without_secrets(imported, serve, suffix, status, kind):  # noqa: F811
     served = serve("s3", imported)
     dataset = read(f"{served.base}/{SET}", storage_options=served.options)
@@ -251,6 +251,32 @@ def test_it_keeps_to_its_snapshot_and_a_tag_to_its_own(table, warehouse, tmp_pat
     assert indexes(early) == indexes(tagged) == list(range(50))
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "video"])
+def test_files_that_vanish_are_never_skipped_as_damage(warehouse, suffix):
+    dataset = read(warehouse / SET)
+    for path in (warehouse / SET).glob(f"bucket-0/*.{suffix}"):
+        path.unlink()
+    with pytest.raises(OSError, match="open it again") as raised:
+        indexes(dataset, on_error="skip")
+    assert raised.value.kind == "changed"
+    with pytest.raises(FileNotFoundError) as raised:
+        indexes(read(warehouse / SET))
+    assert raised.value.kind == "missing_file"
+
+
+def test_a_replacement_that_older_files_outrank_takes_effect_and_is_reported(painted, tmp_path):
+    to_paimon(painted, tmp_path, options={"blob.target-file-size": "1kb"})
+    table = connect(tmp_path).get_table("set")
+    assert indexes(read(table)) == list(range(50))
+    for episode, first in ((1, 900), (2, 700), (1, 800)):
+        new = write_video(tmp_path / f"{first}.mp4", range(first, first + 20))
+        table.replace_video(f"episode_index = {episode}", str(new), video_column="wrist")
+    with pytest.warns(UserWarning, match=r"\['wrist'\] were replaced, but older files outrank"):
+        dataset = pickle.loads(pickle.dumps(read(table)))
+    expected = [*(code(0, row, 1) for row in range(20)), *range(800, 813), *range(700, 717)]
+    assert [painted_numbers(item["wrist"]) for item in dataset[:]] == expected
+
+
 def test_descriptors_count_over_the_list_of_episodes(table, tmp_path):
     new = str(write_video(tmp_path / "new.mp4", range(900, 930), gop=10, b_frames=2))
     table.replace_video("index >= 15 AND index < 25", new, video_column="wrist", first_frame=7)
@@ -277,6 +303,7 @@ def test_a_deleted_episode_is_left_out(table, episode):
     assert (len(dataset), dataset.meta.total_frames, dataset.num_episodes) == (len(left), len(left), 2)
     assert dataset.meta.episodes["episode_index"] == sorted({0, 1, 2} - {episode})
     assert dataset.meta.episodes["dataset_to_index"][-1] == len(left)
+    assert dataset.meta.stats["action"]["mean"][0] == pytest.approx(-np.mean(left))
 
 
 @pytest.mark.parametrize("episodes", [None, [1], [0, 2]])

@@ -105,11 +105,12 @@ def test_v21_equals_lerobot_on_its_conversion(data, g1):
         assert ours.meta.episodes[column] == list(theirs.meta.episodes[column])
 
 
-def test_depth_with_no_recorded_unit(images, tmp_path):
+def test_depth_with_no_recorded_unit_is_as_if_it_had_one(images, tmp_path):
+    """lerobot then gives metres where millimetres were asked for."""
     root = shutil.copytree(images, tmp_path / "set")
     info = json.loads((root / "meta/info.json").read_text())
     del info["features"]["observation.images.depth_m"]["info"]["depth_unit"]
     (root / "meta/info.json").write_text(json.dumps(info))
-    ours, theirs = both(root)
+    ours, theirs = both(root)[0], both(images)[1]
     assert_same(ours.meta.stats, theirs.meta.stats)
     assert_same_items(ours, theirs)

@@ -37,7 +37,11 @@ Tolerance = Annotated[
     float, typer.Option("--tolerance-s", min=0, help="How far a frame may be from its row's time.")
 ]
 FramesBy = Annotated[
-    str, typer.Option(metavar="time|position", help="With position, row n of an episode gets its frame n.")
+    str,
+    typer.Option(
+        metavar="MODE",
+        help="time; time_only, which trusts the timestamps; or position: row n gets frame n.",
+    ),
 ]
 ImageSize = Annotated[str | None, typer.Option(metavar="HxW", help="Resize, such as 224x224.")]
 AugmentOption = Annotated[

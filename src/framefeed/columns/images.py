@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray
 from framefeed.codecs.images import is_whole
-from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
+from framefeed.codecs.stream import CodecConfig, Packets
 from framefeed.columns.image_ranges import ImageRanges, find_ranges
 from framefeed.columns.parquet import RowFile
 from framefeed.engine.fetch import fetch_ranges
+from framefeed.engine.stills import StillStream
 from framefeed.errors import BadValueError
 from framefeed.executor import ThreadPool, call
 from framefeed.lru import Lru
@@ -42,7 +42,7 @@ _vouched: ProcessLocal[Lru[NDArray[np.bool_]]] = ProcessLocal(
 )
 
 
-class ImageColumn(Stream):
+class ImageColumn(StillStream):
     """`ranges` keeps where each image lies in the file, for all of the machine's processes."""
 
     def __init__(self, file: RowFile, key: str, ranges: Records) -> None:
@@ -53,12 +53,6 @@ class ImageColumn(Stream):
 
     def __len__(self) -> int:
         return self._file.row_count
-
-    def locate(self, frame_ids: IntArray) -> Places:
-        return frame_ids, frame_ids
-
-    def gop(self, frame_id: int) -> Gop:
-        return Gop(frame_id, 1, frame_id, frame_id + 1)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
         places = {row: place for row, _ in spans if (place := self._place(row))}
@@ -95,6 +89,31 @@ class ImageColumn(Stream):
         if not self._ranges.get(f"{self.identity} {group}"):  # It may have waited behind another such call.
             self._images(group)
 
+    @property
+    def has_paths(self) -> bool:
+        """Whether some rows may name an image file, in place of holding one."""
+        schema, at = self._file.schema, self._file.schema.get_field_index(self._key)
+        if at < 0 or not pa.types.is_struct(kind := schema.field(at).type):
+            return at >= 0 and _is_text(kind)
+        has_path, has_bytes = (kind.get_field_index(name) >= 0 for name in ("path", "bytes"))
+        return has_path and (not has_bytes or self._file.has_nulls(f"{self._key}.bytes"))
+
+    def path(self, row: int) -> str | None:
+        """The file that a row names, unless it holds the image itself."""
+        group = self._group_of(row)
+        paths = _groups.get().get((self.identity, group, "paths"), partial(self._read_paths, group))
+        path: str | None = paths[row - self._file.group_edges.item(group)].as_py()
+        return path
+
+    def _read_paths(self, group: int) -> Any:
+        column = self._file.read([self._key], [group])[self._key]
+        fields = {"path": column}
+        if pa.types.is_struct(column.type):
+            fields = dict(zip((each.name for each in column.type), column.flatten()))
+        paths = fields["path"].to_pylist() if _is_text(fields["path"].type) else [None] * len(column)
+        is_held = fields["bytes"].is_valid().to_pylist() if "bytes" in fields else [False] * len(column)
+        return pa.array([None if held else path for held, path in zip(is_held, paths)], pa.large_string())
+
     def _group_of(self, row: int) -> int:
         return int(self._file.group_edges.searchsorted(row, "right")) - 1
 
@@ -127,6 +146,10 @@ class ImageColumn(Stream):
         if self._file.is_remote or not has_ranges:
             _groups.get().add((self.identity, group), column)
         return column
+
+
+def _is_text(kind: Any) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def _from_place(place: ImageRanges, read: Callable[[], list[Buffer]]) -> Packets:

@@ -95,8 +95,13 @@ class NumberColumn:
             raise BadValueError(
                 f"it holds fractions, but {self._declared_in} declares integers.", remedy="Correct its dtype."
             )
-        numbers = values.astype(self.dtype, copy=False)
-        if self.dtype.kind in "iu" and self.dtype != np.int64 and (numbers != values).any():
+        with np.errstate(invalid="ignore"):
+            numbers = values.astype(self.dtype, copy=False)
+        if (
+            self.dtype.kind in "iu"
+            and not np.can_cast(values.dtype, self.dtype)
+            and (numbers != values).any()
+        ):
             raise BadValueError(f"it holds values that {self.dtype} cannot.", remedy="Correct its dtype.")
         return numbers
 

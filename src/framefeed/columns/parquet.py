@@ -77,6 +77,10 @@ class RowFile(ABC):
         """Also gives the bytes of `source` that hold most of the column, and their offset."""
         return self.read([column], [group]), None
 
+    def has_nulls(self, field: str) -> bool:
+        """Whether it is known, without reading rows, that some lack a field such as "image.bytes"."""
+        return False
+
     def require(self, columns: Sequence[str]) -> None:
         """Raise an error unless it has each of these columns once."""
         counts, name = Counter(self.schema.names), self.name
@@ -100,6 +104,7 @@ class ParquetFile(RowFile):
         """A file of up to `whole_bytes` is read in one go. Another's footer is kept in `records`."""
         self.source = source
         self.name, self.identity, self.is_remote = source.name, source.identity, source.is_remote
+        self._has_nulls: dict[str, bool] = {}
         self._whole = bytes(source.read(0, source.size)) if source.size <= whole_bytes else None
         key, records = f"footer {self.identity}", records if self._whole is None else None
         with parse_errors(self.name, "Parquet"):
@@ -117,6 +122,13 @@ class ParquetFile(RowFile):
 
     def group_lengths(self) -> list[int]:
         return self._split.lengths.tolist() if self._split else group_lengths(self._metadata)
+
+    def has_nulls(self, field: str) -> bool:
+        if field not in self._has_nulls:
+            with parse_errors(self.name, "Parquet"):
+                metadata, groups = self._metadata_of(None)
+                self._has_nulls[field] = any(map(_may_have_nulls, _chunks(metadata, [field], groups)))
+        return self._has_nulls[field]
 
     def _metadata_of(self, groups: Sequence[int] | None) -> tuple[Any, Sequence[int]]:
         """A footer that has these row groups, and their numbers in it."""
@@ -159,16 +171,27 @@ def _opened(data: bytes) -> Any:
     return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
 
 
+def _chunks(metadata: Any, columns: Sequence[str], groups: Sequence[int]) -> Iterator[Any]:
+    prefixes = tuple(f"{column}." for column in columns)
+    for group in map(metadata.row_group, groups):
+        chunks = map(group.column, range(group.num_columns))
+        yield from (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+
+
+def _may_have_nulls(chunk: Any) -> bool:
+    """A chunk with no count of its nulls may be all nulls if it has next to no bytes."""
+    if chunk.statistics is not None and chunk.statistics.has_null_count:
+        return bool(chunk.statistics.null_count)
+    return bool(chunk.total_uncompressed_size < 128 + chunk.num_values)
+
+
 def _chunk_ranges(metadata: Any, columns: Sequence[str], groups: Sequence[int]) -> list[tuple[int, int]]:
     """The offsets and sizes of these columns' bytes, in file order."""
-    prefixes = tuple(f"{column}." for column in columns)
     ranges = []
-    for group in map(metadata.row_group, groups):
-        for chunk in map(group.column, range(group.num_columns)):
-            if f"{chunk.path_in_schema}.".startswith(prefixes):
-                begin = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-                if begin >= 0 and chunk.total_compressed_size > 0:
-                    ranges.append((begin, chunk.total_compressed_size))
+    for chunk in _chunks(metadata, columns, groups):
+        begin = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+        if begin >= 0 and chunk.total_compressed_size > 0:
+            ranges.append((begin, chunk.total_compressed_size))
     return sorted(ranges)
 
 
@@ -176,7 +199,7 @@ class JoinedFiles(RowFile):
     """Files that are read as one, under the first one's name."""
 
     def __init__(self, parts: Sequence[RowFile]) -> None:
-        self._first = first = parts[0]
+        self._parts, first = parts, parts[0]
         self.name, self.is_remote, self.schema = first.name, first.is_remote, first.schema
         self.identity = "+".join(part.identity for part in parts)
         self.footer_bytes = sum(part.footer_bytes for part in parts)
@@ -186,8 +209,11 @@ class JoinedFiles(RowFile):
     def group_lengths(self) -> list[int]:
         return self._lengths
 
+    def has_nulls(self, field: str) -> bool:
+        return any(part.has_nulls(field) for part in self._parts)
+
     def read(self, columns: Sequence[str], groups: Sequence[int] | None = None) -> Any:
         chosen = self._groups if groups is None else [self._groups[group] for group in groups]
-        tables = [part.read(columns, [group]) for part, group in chosen] or [self._first.read(columns, [])]
+        tables = [part.read(columns, [group]) for part, group in chosen] or [self._parts[0].read(columns, [])]
         with parse_errors(self.name, "Parquet"):
             return pa.concat_tables(tables, promote_options="permissive")

@@ -58,5 +58,6 @@ def partition_key(stream: Stream, wanted: PixelFormat, *, released: bool = False
     rotate = wanted.rotate and (stream.released_rotate or not released)
     name = f"{identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{rotate}"
     name += f"|shrunk 1 {wanted.shrink}" if wanted.shrink else ""  # The number changes with the filter.
+    name += "|16 bits" if wanted.depth_bits == 16 else ""
     name += f"|camera 1 {tuple(wanted.adjustment)}" if wanted.adjustment else ""
     return f"{name}|{wanted.converter.identity}" if wanted.converter else name

@@ -37,7 +37,7 @@ class ReadOptions:
     decode_parallelism: int | None = None
 
     def __post_init__(self) -> None:
-        one_of("frames_by", self.frames_by, "time", "position")
+        one_of("frames_by", self.frames_by, "time", "time_only", "position")
         seconds("tolerance_s", self.tolerance_s)
 
     @property

@@ -66,6 +66,8 @@ class PixelFormat:
     """Before they are augmented, pictures of the first size are brought down to the second."""
     adjustment: Adjustment | None = None
     """A `Camera`'s channel order, flips and crop."""
+    depth_bits: int | None = None
+    """The bits of a depth video's values, if they are known. A video with others is refused."""
 
     @property
     def before_augment(self) -> "PixelFormat":
@@ -158,7 +160,9 @@ def _frame_planes(picture: av.VideoFrame, wanted: PixelFormat, size: Size) -> Pl
     stored = picture.height, picture.width
     name = picture.format.name
     if wanted.content == "depth" or (wanted.content == "deep" and name.startswith("gray")):
-        bits = 12 if wanted.content == "depth" else picture.format.components[0].bits
+        bits = (
+            _depth_bits(picture, wanted) if wanted.content == "depth" else picture.format.components[0].bits
+        )
         grey = "gray" if bits == 8 else f"gray{bits}le"
         frame = picture if name == grey else reformat(picture, grey, stored)
         plane = plane_view(frame.planes[0], np.uint8 if bits == 8 else np.uint16)
@@ -170,6 +174,20 @@ def _frame_planes(picture: av.VideoFrame, wanted: PixelFormat, size: Size) -> Pl
     if size != stored or (name in _PLANAR_FORMATS and _is_exact(_full_planar_rgb, picture)):
         return _planar_rgb(picture, "gbrp", size, np.uint8)
     return _packed_rgb(picture)
+
+
+def _depth_bits(picture: av.VideoFrame, wanted: PixelFormat) -> int:
+    """Converting other pictures would rescale their values."""
+    stored, bits = picture.format, wanted.depth_bits
+    is_grey = stored.name.startswith("gray") or (bits == 12 and picture.color_range == kernel.FULL_RANGE)
+    if bits and (stored.components[0].bits != bits or stored.is_rgb or not is_grey):
+        raise BadValueError(
+            f"the depth video is {stored.name}, where its metadata calls for {bits}-bit grey.",
+            kind="unsupported",
+            remedy='If it is 16-bit grey in millimetres, declare "video.pix_fmt": "gray16le". To go without '
+            "the camera, pass cameras=.",
+        )
+    return bits or 12
 
 
 def plane_view(plane: av.video.plane.VideoPlane, dtype: type[np.generic] = np.uint8) -> NDArray[Any]:

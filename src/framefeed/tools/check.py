@@ -44,7 +44,7 @@ def check(
         decode: Whether to decode every frame too, which finds damaged packets and images.
         cameras: The cameras to check. The default is all.
         tolerance_s: How far a frame may be from its row's time, as for `LeRobotDataset`.
-        frames_by: "time", or "position" to give row n of an episode its frame n, as for `LeRobotDataset`.
+        frames_by: "time", "time_only" or "position", as for `LeRobotDataset`.
         revision: A Hub dataset's branch, tag or commit, or a Paimon table's tag.
         storage_options: The settings and credentials for remote storage.
         progress: A function that takes a label and a total, and gives a context manager. The context's

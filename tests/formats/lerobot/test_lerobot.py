@@ -99,12 +99,14 @@ def test_gr00t_is_read_as_far_as_it_is_unambiguous(data):
     with pytest.raises(FileNotFoundError, match=r"episode 0, camera 'observation.images.egoview'.*cameras="):
         read(root)[0]
     dataset = read(root, cameras=[key])
+    with pytest.warns(UserWarning, match="one frame for each row"):
+        item, last = dataset[416], dataset[415]
+    first, second = (ff.Video(root / f"videos/chunk-000/{key}/episode_00000{n}.mp4") for n in (0, 1))
+    assert np.array_equal(item[key], second.frames_at_indices([0]).data[0])
+    assert np.array_equal(last[key], first.frames_at_indices([415]).data[0])
+    dataset = read(root, cameras=[key], frames_by="time_only")
     with pytest.warns(UserWarning, match="timestamps start 1 frame"):
-        item = dataset[416]
-    assert np.array_equal(
-        item[key],
-        ff.Video(root / f"videos/chunk-000/{key}/episode_000001.mp4").frames_at_indices([1]).data[0],
-    )
+        assert np.array_equal(dataset[416][key], second.frames_at_indices([1]).data[0])
     assert (item["action"].dtype, item["next.done"].dtype, "frame_index" in item) == (np.float32, bool, False)
     with pytest.raises(ValueError, match=r"episode 0, camera .*episode_000000\.mp4.*late"):
         dataset[415]
@@ -317,7 +319,7 @@ def test_faults_are_named(painted, tmp_path, damage, error, message):
     root = shutil.copytree(painted, tmp_path / "copy")
     damage(root)
     with pytest.raises(error, match=message) as raised:
-        next(iter(read(root).to_dataloader(batch_sampler=[[0, 49]])))
+        next(iter(read(root, frames_by="time_only").to_dataloader(batch_sampler=[[0, 49]])))
     assert isinstance(raised.value, ff.FramefeedError)
 
 
@@ -419,7 +421,9 @@ def test_an_episode_that_lost_its_offset_does_not_show_another(tmp_path):
     edit_column(root / EPISODES, "videos/cam/from_timestamp", lambda _: [0, 0, 0])
     assert painted_numbers(read(root)[19]["cam"]) == 19
     with pytest.raises(ValueError, match=r"episode 1, camera 'cam'.*another episode's"):
-        read(root)[20]
+        read(root, frames_by="time_only")[20]
+    with pytest.warns(UserWarning, match="one frame for each row"):
+        assert painted_numbers(read(root)[20]["cam"]) == code(1, 0)
 
 
 @pytest.mark.parametrize(

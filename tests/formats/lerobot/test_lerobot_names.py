@@ -206,9 +206,10 @@ def test_only_what_is_asked_for_changes(groot):
 @pytest.mark.parametrize(
     ("section", "entry", "message"),
     [
-        ("state", {"start": 1, "end": 4}, "start 1 and end 4.*end <= 3"),
-        ("state", {"start": 2, "end": 2}, "start 2 and end 2"),
-        ("state", {"start": -1, "end": 2}, "start -1"),
+        ("state", {"start": 3, "end": 4}, "start 3 and end 4, which name none of the 3 values"),
+        ("state", {"start": 2, "end": 1}, "start 2 and end 1"),
+        ("state", {"start": 0.5, "end": 2}, "start 0.5"),
+        ("state", {"start": 0, "end": 1, "original_key": "absent"}, "is no column of"),
         ("state", {"start": "0"}, 'start "0" and end null'),
         ("state", {"start": 0, "end": 1, "original_key": "cam"}, "not a vector"),
         ("action", {"start": 0, "end": 1, "original_key": ["x"]}, "does not declare"),
@@ -226,6 +227,47 @@ def test_a_faulty_entry_stops_only_those_who_ask_for_it(groot, tmp_path, section
     assert read(root, modality_keys=["state.grip", "video.front"])[0]["state.grip"] == [0.5]
     with pytest.raises(ValueError, match=rf"modality\.json: '{section}\.odd'.*{message}"):
         read(root, modality_keys=[f"{section}.odd"])
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "span", "expected"),
+    [
+        (("float32", [3]), [1.0, 2.0, 3.0], (0, 3), [1, 2, 3]),
+        (("float32", [3]), [1.0, 2.0, 3.0], (1, 9), [2, 3]),
+        (("float32", [3]), [1.0, 2.0, 3.0], (-1, None), [3]),
+        (("float32", [3]), [1.0, 2.0, 3.0], ("1", 2.0), [2]),
+        (("float32", [3]), [1.0, 2.0, 3.0], (2, 2), []),
+        (("float32", [3, 1]), [[1.0], [2.0], [3.0]], (1, 3), [[2], [3]]),
+        (("float32", [1]), 4.0, (6, 7), [4]),
+        (("float32", [None]), [1.0, 2.0, 3.0], (1, 3), [2, 3]),
+        (("object", [3]), [1.0, 2.0, 3.0], (1, 3), [2, 3]),
+        (None, [1.0, 2.0, 3.0], (1, 3), [2, 3]),
+        (("string", [1]), "left", (0, 1), "left"),
+    ],
+)
+@pytest.mark.parametrize("column", ["action.own", "other"])
+def test_every_slice_that_gr00t_takes(groot, tmp_path, column, declared, value, span, expected):
+    root = shutil.copytree(groot, tmp_path / "copy")
+    for path in root.glob("data/*/*"):
+        table = pq.read_table(path)
+        pq.write_table(table.append_column(column, [[value] * len(table)]), path)
+    if declared:
+        feature = dict(zip(("dtype", "shape"), declared))
+        edit_json(root / "meta/info.json", lambda info: info["features"].update({column: feature}))
+    entry = dict(zip(("start", "end"), span), original_key=column)
+    (root / "meta/modality.json").write_text(json.dumps({"action": {"own": entry}}))
+    dataset = read(root, modality_keys=True, cameras=[], delta_steps={"action.own": [0, 1]})
+    assert np.array(dataset[3]["action.own"]).tolist() == [expected] * 2
+    assert dataset.meta.shapes["action.own"] == (np.shape(expected) or (1,))
+
+
+def test_an_annotation_needs_no_declaration_and_a_camera_may_go_by_its_own_name(groot, tmp_path):
+    root = shutil.copytree(groot, tmp_path / "copy")
+    edit_json(root / "meta/info.json", lambda info: info["features"].pop("annotation.human.step"))
+    (root / "meta/modality.json").write_text(json.dumps(MODALITY | {"video": {"cam": {}}}))
+    item = read(root, modality_keys=True)[1]
+    assert item["annotation.human.step"] == TASKS[1]
+    assert_shows(item, "video.cam", 0)
 
 
 def test_other_faults_of_modalities(groot, tmp_path):

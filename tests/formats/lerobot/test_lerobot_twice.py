@@ -22,6 +22,7 @@ ROWS = "data/chunk-000/file-00{}.parquet"
 LENGTHS = (6, 7, 5, 8, 6, 4)
 ALL, FIRST, SECOND = list(range(6)), [0, 1, 2], [3, 4, 5]
 PLACES = [(episode, frame) for episode, length in enumerate(LENGTHS) for frame in range(length)]
+TRUSTING = {"frames_by": "time_only"}
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -94,7 +95,7 @@ def joined(lengths, gop=2):
     def spoil(root):
         with av.open(str(root / "videos/cam/chunk-000/file-001.mp4"), "w") as whole:
             stream, count = None, 0
-            for episode, length in zip(SECOND, lengths):
+            for episode, length in enumerate(lengths, SECOND[0]):
                 numbers = [code(episode, frame) for frame in range(length)]
                 with av.open(str(write_video(root / "part.mp4", numbers, gop=gop))) as part:
                     stream = stream or whole.add_stream_from_template(part.streams.video[0])
@@ -271,23 +272,67 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_what_is_read_and_what_is_safe(root, name):
+def test_what_is_read_and_what_is_safe_by_time_only(root, name):
     spoil, wrong, refused, kinds, safe = CASES[name]
     spoil(root)
-    assert outcome(root) == (wrong, refused, kinds)
+    assert outcome(root, **TRUSTING) == (wrong, refused, kinds)
     assert kinds or not wrong
-    report = ff.check(root)
+    report = ff.check(root, **TRUSTING)
     assert report.safe_episodes == safe and not {*safe} & {*wrong, *refused}
     assert {fault.kind for fault in report.faults} >= set(kinds)
     assert bool(report.faults) != (name in ("late video and offsets", "episodes in another order"))
     for episode in wrong:  # Leaving the others out hides nothing.
-        assert outcome(root, [episode])[2]
+        assert outcome(root, [episode], **TRUSTING)[2]
     for fault in report.faults:
         if fault.frames_by or fault.tolerance_s:
-            advised = {"frames_by": fault.frames_by or "time", "tolerance_s": fault.tolerance_s or 1e-4}
+            advised = {"frames_by": fault.frames_by or "time_only", "tolerance_s": fault.tolerance_s or 1e-4}
             assert outcome(root, [fault.episode], **advised)[:2] == ([], [])
     if by_position := ff.check(root, frames_by="position").safe_episodes:
         assert outcome(root, by_position, frames_by="position")[:2] == ([], [])
+
+
+COUNTED = (
+    *("offsets not reset", "offsets a little on", "only starts not reset", "video starts late"),
+    *("early offset", "late offset", "copied offsets", "a gap at a join", "late timestamps"),
+)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[4] != ALL])
+def test_by_default_each_frame_is_right_or_refused(root, name):
+    spoil, _, _, _, safe = CASES[name]
+    spoil(root)
+    wrong, refused, _ = outcome(root)
+    assert wrong == [] and refused == ([] if name in COUNTED else sorted({*ALL} - {*safe}))
+    assert ff.check(root).unsafe_episodes == refused
+
+
+def test_a_refusal_names_the_argument_that_settles_it(root):
+    CASES["spare frames"][0](root)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(ValueError, match=r'episode 3.*2 frames after .*frames_by="time_only"') as raised,
+    ):
+        read(root)[18]
+    assert raised.value.kind == "spare_frames" and "--frames-by=time_only" in raised.value.remedy.in_flags
+
+
+def test_an_unlisted_episode_at_a_videos_end_is_harmless_where_keyframes_show_the_joins(root):
+    joined([8, 6, 4, 5], gop=3)(root)
+    assert outcome(root) == ([], [], ["spare_frames"])
+
+
+def test_rows_whose_times_run_backwards_are_not_counted(root):
+    edit_column(root / ROWS.format(1), "timestamp", lambda t: [t[0], t[2], t[1], *t[3:]])
+    assert outcome(root)[:2] == ([], [3])
+
+
+def test_windows_in_seconds_are_refused_where_fps_is_wrong(root):
+    info(fps=15)(root)
+    with pytest.raises(ValueError, match=r"episode 0.*30 rows a second.*delta_steps=") as raised:
+        read(root, cameras=[], delta_timestamps={"action": [0, 1 / 15]})[0]
+    assert raised.value.kind == "wrong_fps"
+    with pytest.warns(UserWarning, match="30 rows a second"):
+        assert read(root, cameras=[], delta_steps={"action": [0, 1]})[0]["action"][:, 0].tolist() == [0, -1]
 
 
 @pytest.mark.parametrize(
@@ -296,7 +341,7 @@ def test_what_is_read_and_what_is_safe(root, name):
 def test_going_by_position_is_advised_where_it_mends_everything(root, name):
     CASES[name][0](root)
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match='frames_by="position"'):
-        read(root)[:]
+        read(root, **TRUSTING)[:]
     assert outcome(root, frames_by="position") == ([], [], [])
     assert ff.check(root, frames_by="position").safe_episodes == ALL
 
@@ -319,10 +364,11 @@ def test_the_advised_tolerance_gives_each_row_its_own_frame(root):
 @pytest.mark.parametrize("version", ["v2.0", "v2.1"])
 def test_a_video_of_one_episode_that_starts_late(tmp_path, version):
     make_dataset(tmp_path, version, LENGTHS, **LATE)
-    assert outcome(tmp_path) == ([], ALL, [])
+    assert outcome(tmp_path) == outcome(tmp_path, tolerance_s=0.1) == ([], [], ["wrong_offset"])
+    assert outcome(tmp_path, **TRUSTING) == ([], ALL, [])
     assert outcome(tmp_path, frames_by="position") == ([], [], [])
-    assert outcome(tmp_path, tolerance_s=0.1) == (ALL, [], ["wrong_offset"])
-    assert ff.check(tmp_path, tolerance_s=0.1).safe_episodes == []
+    assert outcome(tmp_path, tolerance_s=0.1, **TRUSTING) == (ALL, [], ["wrong_offset"])
+    assert ff.check(tmp_path, tolerance_s=0.1, **TRUSTING).safe_episodes == []
 
 
 def test_two_videos_a_frame_apart_in_each_others_places(tmp_path):
@@ -330,7 +376,7 @@ def test_two_videos_a_frame_apart_in_each_others_places(tmp_path):
     longer = other.read_bytes()
     shutil.copy(one, other)
     one.write_bytes(longer)
-    assert outcome(tmp_path) == ([0, 1], [1], ["missing_frames", "spare_frames"])
+    assert outcome(tmp_path, **TRUSTING) == ([0, 1], [1], ["missing_frames", "spare_frames"])
     assert ff.check(tmp_path).unsafe_episodes == [0, 1]
 
 
@@ -469,6 +515,26 @@ def test_tasks_whose_numbers_are_not_their_positions(root, listed, expected):
     with pytest.warns(UserWarning, match="task_index 1 at position 0"):
         dataset = read(root)
     assert [dataset[row]["task"] for row in (0, 6)] == expected
+
+
+@pytest.mark.parametrize("listed", [[], TASKS])
+def test_a_task_that_its_number_and_its_position_dispute_is_refused(root, listed):
+    pq.write_table(pa.table({"task_index": [1, 0], "task": TASKS[::-1]}), root / "meta/tasks.parquet")
+    entries(tasks={0: listed})(root)
+    with pytest.warns(UserWarning, match="task_index 1 at position 0"):
+        dataset = read(root)
+    with pytest.raises(ValueError, match=r"episode 0.*do not say which is meant"):
+        dataset[0]
+    assert dataset[6]["task"] == TASKS[1]
+
+
+def test_statistics_of_other_episodes_are_computed_from_the_rows(tmp_path):
+    path = make_dataset(tmp_path, "v2.1", LENGTHS, videos=()) / "meta/episodes_stats.jsonl"
+    first = {"min": [-5] * 3, "max": [0] * 3, "mean": [-2.5] * 3, "std": [1] * 3, "count": [6]}
+    path.write_text(json.dumps({"episode_index": 0, "stats": {"action": first}}))
+    with pytest.warns(UserWarning, match="covers 1 of 6 episodes"):
+        stats = read(tmp_path, episodes=[1]).meta.stats["action"]
+    assert (stats["mean"][0], stats["min"][0], stats["count"].tolist()) == (-17.5, -35, [36])
 
 
 def undeclare(root, key):
@@ -615,7 +681,7 @@ def test_a_mirroring_tag_warns(root):
 
 
 def test_a_report_is_plain_data(root):
-    NOT_RESET(root)
+    CASES["not reset, and a spare frame"][0](root)
     report = pickle.loads(pickle.dumps(ff.check(root)))
     fault, path = report.faults[0], root / "videos/cam/chunk-000/file-001.mp4"
     assert (fault.kind, fault.episode, fault.camera, fault.file) == ("wrong_offset", 3, "cam", str(path))

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from framefeed.arguments import IntArray
-from framefeed.columns.kinds import arrow_to_numpy
+from framefeed.columns.kinds import arrow_to_numpy, integers_to_arrow
 from framefeed.counters import Counters
 from framefeed.errors import FramefeedError, MissingFileError
 from framefeed.formats.lance.blob import BLOB_COLUMN, LanceBlob
@@ -19,9 +19,11 @@ from framefeed.formats.lerobot_base.files import bad_metadata
 from framefeed.formats.lerobot_base.info import Info
 from framefeed.formats.lerobot_base.layout import numbered_files
 from framefeed.formats.lerobot_base.libraries import TableAsDataFile, TableRows
-from framefeed.formats.lerobot_base.row_locator import DataFiles
+from framefeed.formats.lerobot_base.row_locator import DataFiles, whole_numbers
 from framefeed.formats.lerobot_base.storage import MetaFolderStorage
 from framefeed.formats.lerobot_base.videos import VideoFiles
+from framefeed.lru import dataset_lru
+from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.given import MemorySource
 from framefeed.storage.options import remote_options
@@ -30,6 +32,7 @@ from framefeed.storage.urls import scheme_of
 
 # A group of images is read whole.
 _IMAGE_GROUP_ROWS = 64
+_ROW_ID = "_rowid"
 _CONVERT_AGAIN = "Convert the dataset again."
 
 
@@ -136,16 +139,52 @@ class _Frames(TableRows):
         keys = {key.replace(".", "_"): key for key in features}
         fields = [field.with_name(keys.get(field.name, field.name)) for field in stored]
         self.schema = pa.schema([_with_json_calls(field) for field in fields])
+        step = next((key for key in ("index", "frame_index") if key in stored.names), None)
+        self._order = ["episode_index", step] if step else []
+        """The columns that put the rows in order. `update` moves the rows that it changes to the end."""
+        self._runs = ProcessLocal(partial(dataset_lru, _runs_cost))
 
     def _read(self, columns: Sequence[str], first: int, stop: int) -> Any:
-        stored = [key.replace(".", "_") for key in columns]
+        stored, positions = [key.replace(".", "_") for key in columns], np.arange(first, stop)
+        wanted = list(dict.fromkeys([*stored, *self._order[-1:]]))
         table = self._table.use(
-            lambda t: t.search().select(stored).offset(first).limit(stop - first).to_arrow()
+            lambda t: t.search().select(wanted).with_row_id(True).offset(first).limit(stop - first).to_arrow()
         )
         if table.num_rows != stop - first:
             raise changed_error(self.name)
+        indexes = whole_numbers(table, "index", self.name) if "index" in self._order else positions[:0]
+        if self._order and not np.array_equal(indexes, positions):
+            table = self._in_order(table, wanted, positions)
         schema = pa.schema(map(self.schema.field, columns))
         return table.select(stored).rename_columns(columns).cast(schema)
+
+    def _in_order(self, table: Any, columns: list[str], positions: IntArray) -> Any:
+        """The rows that belong at these positions, in place of those that lie there."""
+        starts, first_ids = self._runs.get().get(None, self._sorted_runs)
+        runs = starts.searchsorted(positions, "right") - 1
+        row_ids = first_ids[runs] + positions - starts[runs]
+        if np.array_equal(whole_numbers(table, _ROW_ID, self.name), row_ids):
+            return table
+        table = self._table.use(
+            lambda t: t.take_row_ids(row_ids.tolist(), with_row_id=True).select(columns).to_arrow()
+        )
+        order = (found := whole_numbers(table, _ROW_ID, self.name)).argsort()
+        if not np.array_equal(found[order], np.sort(row_ids)):
+            raise changed_error(self.name)
+        return table.take(integers_to_arrow(order[found[order].searchsorted(row_ids)]))
+
+    def _sorted_runs(self) -> IntArray:
+        """With the rows in order, where each run of consecutive row ids starts, and its first id."""
+        table = self._table.use(lambda t: t.search().select(self._order).with_row_id(True).to_arrow())
+        episodes, steps, row_ids = (whole_numbers(table, key, self.name) for key in (*self._order, _ROW_ID))
+        is_global = "index" in self._order and len(np.unique(steps)) == len(steps)
+        row_ids = row_ids[steps.argsort() if is_global else np.lexsort((steps, episodes))]
+        starts = np.flatnonzero(np.diff(row_ids, prepend=-2) != 1)
+        return np.stack([starts, row_ids[starts]])
+
+
+def _runs_cost(runs: IntArray) -> int:
+    return runs.nbytes
 
 
 def _number_types(schema: Any) -> dict[str, str]:
@@ -202,7 +241,7 @@ class _Videos:
 
 def _by_camera(listed: Any) -> dict[str, IntArray]:
     """Each camera's (chunk, file) as one sorted number, the row ids and the sizes."""
-    columns = {key: listed[key] for key in ("video_key", "chunk_index", "file_index", "_rowid")}
+    columns = {key: listed[key] for key in ("video_key", "chunk_index", "file_index", _ROW_ID)}
     whole = pa.table(columns | {"size": listed.flatten()[f"{BLOB_COLUMN}.size"]}).drop_null()
     chunks, files, row_ids, sizes = (
         arrow_to_numpy(column.cast(pa.int64()).combine_chunks()) for column in whole.columns[1:]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from framefeed.errors import BadValueError
-from framefeed.formats.lerobot_base.libraries import import_extra, library_errors, plain_settings
+from framefeed.formats.lerobot_base.libraries import PinnedFiles, import_extra, library_errors, plain_settings
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.options import SERVICES, RemoteOptions
@@ -37,6 +37,7 @@ class LanceTable:
         self._version: int | None = None
         self._written_s: float | None = None
         self._opened()
+        self._files = PinnedFiles(self.name, remote is not None, _GONE)
         self.identity = f"{self.name}@{self._version}:{self._written_s!r}"
 
     def use(self, query: Callable[[Any], T]) -> T:
@@ -55,8 +56,11 @@ class LanceTable:
         return data
 
     def _errors(self) -> AbstractContextManager[None]:
-        remedy = "Restore it, or convert the dataset again." if self._version is None else _GONE
-        return library_errors(self.name, self.remote is not None, remedy)
+        if self._version is None:
+            return library_errors(
+                self.name, self.remote is not None, "Restore it, or convert the dataset again."
+            )
+        return self._files.errors()
 
     def _opened(self) -> Any:
         return _tables.get().get(self._token, self._open)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.engine.engine import Engine
+from framefeed.engine.engine import Engine, Request
 from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.executor import map_parallel
+from framefeed.formats.lerobot_base.depth import depth_pixels
 from framefeed.formats.lerobot_base.layout import Layout
 from framefeed.formats.lerobot_base.source import EpisodeRows, ImageCamera
 from framefeed.formats.lerobot_base.videos import VideoCamera, mirror_fault
@@ -78,7 +79,7 @@ class CameraCheck:
                 continue
             for slot in slots.tolist():
                 try:
-                    if isinstance(camera, VideoCamera) or self._decode:
+                    if isinstance(camera, VideoCamera) or self._decode or camera.stream(slot).has_paths:
                         self._check_frames(slot)
                 except FramefeedError as error:
                     self._add(error, [slot], **self._workaround(slot, error))
@@ -89,6 +90,20 @@ class CameraCheck:
         for slots, fault in _misplaced_videos(camera, counts) if isinstance(camera, VideoCamera) else ():
             self._add(fault, slots)
         self._check_sizes()
+        if self._is_depth:
+            self._check_depth()
+
+    def _check_depth(self) -> None:
+        """Whether the camera's pictures hold distances. Its first picture stands for all."""
+        first, slots = np.zeros(1, np.int64), np.arange(len(self._table.selection.numbers))
+        try:
+            output = self._engine.output(depth_pixels(self._feature, "mm"), 1)
+            for stream, frame_ids, places in self._camera.shares(first, first):
+                self._engine.read([Request(stream, frame_ids, output, places)])
+        except FramefeedError as error:
+            if error.kind in ("unsupported", "bad_metadata"):  # The other checks find the rest.
+                error.file = error.file or self._info_name
+                self._add(error, slots)
 
     def _checked_video(self, camera: VideoCamera, slots: IntArray) -> FileStream:
         stream = verified(camera.stream(int(slots[0])), self._decode)
@@ -136,10 +151,10 @@ class CameraCheck:
         camera = self._camera
         if not isinstance(camera, VideoCamera) or error.kind not in ("no_frame", "wrong_offset"):
             return {}
-        verdict = camera.verdict(slot, camera.stream(slot))
-        if verdict.tolerance_s and error.kind == "no_frame":
-            return {"tolerance_s": verdict.tolerance_s}
-        return {"frames_by": "position"} if verdict.by_position else {}
+        alignment = camera.alignment(slot, camera.stream(slot))
+        if alignment.tolerance_s and error.kind == "no_frame":
+            return {"tolerance_s": alignment.tolerance_s}
+        return {"frames_by": "position"} if alignment.by_position else {}
 
     def _check_frames(self, slot: int) -> None:
         rows = np.arange(*self._table.selection.edges[slot : slot + 2])
@@ -180,12 +195,12 @@ def _offset_faults(
     times_s = [table.numbers("timestamp", slice(*edges[slot : slot + 2])) for slot in slots.tolist()]
     firsts_s = offsets.from_s[places] + [each.min() for each in times_s]
     lasts_s = offsets.from_s[places] + [each.max() for each in times_s]
-    verdicts = [camera.verdict(slot, stream) for slot in slots.tolist()]
+    alignments = [camera.alignment(slot, stream) for slot in slots.tolist()]
 
     def wrong_offset(at: int, cause: str, stops: bool) -> tuple[int, BadValueError, bool]:
         remedy = "Correct its from_timestamp or to_timestamp."
         error = BadValueError(cause, kind="wrong_offset", file=name, remedy=remedy)
-        return int(slots[at]), error, stops and not verdicts[at].is_counted
+        return int(slots[at]), error, stops and not alignments[at].is_counted
 
     latest = None
     for at in firsts_s.argsort(kind="stable").tolist():
@@ -194,8 +209,9 @@ def _offset_faults(
                 f"They overlap in {name}: one runs to {lasts_s[latest]:.3f} s and the other starts at "
                 f"{firsts_s[at]:.3f} s, so one of them gets the other's frames."
             )
+            stops = not (alignments[latest].is_counted or alignments[at].is_counted)
             yield from (
-                wrong_offset(each, cause, True) for each in (latest, at) if not verdicts[each].refusal
+                wrong_offset(each, cause, stops) for each in (latest, at) if not alignments[each].refusal
             )
         if latest is None or lasts_s[at] > lasts_s[latest]:
             latest = at
@@ -210,7 +226,7 @@ def _offset_faults(
         cause = f"Its rows end at {lasts_s[at]:.3f} s of {name}, well before its to_timestamp."
         yield wrong_offset(at, cause, False)
 
-    if has_all or any(verdict.refusal for verdict in verdicts):
+    if has_all or any(alignment.refusal for alignment in alignments):
         return
     if before := int((frames_s < offsets.from_s[in_file.start] - frame_s / 2).sum()):
         cause = f"{name} has {counted(before, 'frame')} before its first listed episode."

@@ -16,7 +16,7 @@ from framefeed.formats.lerobot.dataset import LeRobotDataset
 from framefeed.formats.lerobot.locate import Address, open_storage
 from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata, metadata_of, storage_of
 from framefeed.formats.lerobot_base.alignment import BY_POSITION
-from framefeed.formats.lerobot_base.files import Doubt, bad_metadata
+from framefeed.formats.lerobot_base.files import Discrepancy, bad_metadata
 from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.formats.lerobot_base.modality import choose_names
 from framefeed.formats.lerobot_base.row_checks import WRONG_FPS
@@ -84,7 +84,7 @@ class LeRobotInspector(DatasetInspector):
         _check_metadata(layout, checker)
         if len(layout.episodes.faults) == len(layout.episodes):
             return sorted(layout.episodes.faults)
-        table = storage.rows(self._selection, partial(_add_doubt, checker))
+        table = storage.rows(self._selection, partial(_add_discrepancy, checker))
         unreadable = _check_data_files(table, checker)
         for slot, episode in enumerate(table.selection.numbers.tolist()):
             for error in [] if episode in unreadable else _row_faults(table, slot):
@@ -127,10 +127,10 @@ class LeRobotFolderInspector(LeRobotInspector):
         return self._open(episodes=None if episode is None else [episode]).batch_driver()
 
 
-def _add_doubt(checker: Checker, doubt: Doubt) -> None:
+def _add_discrepancy(checker: Checker, discrepancy: Discrepancy) -> None:
     """Add what the reader would only warn of."""
-    frames_by = "position" if doubt.fault.remedy is BY_POSITION else None
-    checker.add(doubt.fault, stops_training=doubt.is_unsafe, frames_by=frames_by)
+    frames_by = "position" if discrepancy.fault.remedy is BY_POSITION else None
+    checker.add(discrepancy.fault, stops_training=discrepancy.is_unsafe, frames_by=frames_by)
 
 
 def _with_offsets(
@@ -149,7 +149,7 @@ def _without(storage: MetaFolderStorage, table: EpisodeRows, episodes: set[int |
         return table
     if not (rest := [number for number in table.selection.numbers.tolist() if number not in episodes]):
         return None
-    table = storage.rows(Selection(storage.layout, rest), table.on_doubt)
+    table = storage.rows(Selection(storage.layout, rest), table.report)
     table.try_to_load(np.arange(len(rest)))
     return table
 

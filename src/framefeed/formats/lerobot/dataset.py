@@ -15,7 +15,6 @@ from framefeed.formats.lerobot.description import Choice, choose, describe
 from framefeed.formats.lerobot.locate import Address, open_storage
 from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata
 from framefeed.formats.lerobot.raw_rows import RawRows
-from framefeed.formats.lerobot_base.depth import DepthImageValues
 from framefeed.formats.lerobot_base.info import declared_size
 from framefeed.formats.lerobot_base.layout import RowOfIndex, Selection
 from framefeed.formats.lerobot_base.modality import ModalityKeys
@@ -30,7 +29,7 @@ from framefeed.samples.spans import Spans
 from framefeed.samples.windows import Steps
 
 _RAW_COLOUR = PixelFormat(rotate=False, to_float=unit_floats)
-_RAW_DEPTH = PixelFormat("depth", rotate=False, to_float=DepthImageValues(0))
+_RAW_DEPTH = PixelFormat("depth", rotate=False, to_float=unit_floats)
 
 
 class LeRobotDataset(Dataset):
@@ -53,7 +52,9 @@ class LeRobotDataset(Dataset):
         video_decoder_cache_size: It has no effect.
         subfolder: Where the dataset lies within the repository or folder.
         modality_keys: Keys of GR00T's modality.json to add, such as "state.left_arm", or True for all.
-        frames_by: "time", as in lerobot, or "position": row n of an episode gets its frame n.
+        frames_by: How a row finds its frame. "time" goes by timestamps, and checks them against the video:
+            if that has one frame for each row, counting decides, and frames that may be wrong are refused.
+            "time_only" trusts the timestamps, as lerobot does. "position" gives row n its episode's frame n.
 
     The other arguments are those of every `Dataset`. As in lerobot, `return_uint8` applies only to video.
     """

@@ -10,10 +10,12 @@ from framefeed.dataset.options import Options
 from framefeed.errors import errors_within
 from framefeed.formats.lerobot.locate import Address
 from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata, metadata_of
-from framefeed.formats.lerobot_base.depth import DepthImageValues, DepthVideoValues, unit_change
+from framefeed.formats.lerobot_base.depth import depth_pixels
+from framefeed.formats.lerobot_base.files import WarnOnce
 from framefeed.formats.lerobot_base.info import declared_size
 from framefeed.formats.lerobot_base.layout import Selection
 from framefeed.formats.lerobot_base.modality import ModalityKeys, Part, WithParts, choose_names
+from framefeed.formats.lerobot_base.row_checks import WRONG_FPS
 from framefeed.formats.lerobot_base.storage import Storage
 from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.pixels.convert import PixelFormat, unit_floats
@@ -49,7 +51,9 @@ def choose(
 def describe(choice: Choice, options: Options, matching: Matching, video_backend: str | None) -> Description:
     storage, meta, selection, parts = choice
     layout = storage.layout
-    source: SampleSource = storage.source(selection, matching)
+    in_rows = "Or give the windows in rows, with delta_steps=."
+    report = WarnOnce({WRONG_FPS: in_rows} if options.delta_timestamps else {})
+    source: SampleSource = storage.source(selection, matching, report)
     if parts:
         source = WithParts(source, parts, layout.tasks.by_number)
     cameras = {key: _camera(choice, key, options, video_backend) for key in layout.camera_keys}
@@ -77,12 +81,7 @@ def _camera(choice: Choice, key: str, options: Options, video_backend: str | Non
     if key in choice.meta.depth_keys:
         unit = options.depth_output_unit
         with errors_within(f"{name}, camera {key!r}", camera=key, file=name):
-            values = (
-                DepthVideoValues.of(feature, unit)
-                if is_video
-                else DepthImageValues(unit_change(feature, unit))
-            )
-        pixels = PixelFormat("depth", rotate=False, to_float=values)
+            pixels = depth_pixels(feature, unit)
     else:
         is_uint8 = options.return_uint8 and (is_video or storage.gives_uint8_images)
         rotate = is_video and video_backend not in ("pyav", "video_reader")

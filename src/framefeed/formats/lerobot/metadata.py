@@ -10,7 +10,7 @@ from framefeed.arguments import of_kind, one_of
 from framefeed.errors import BadValueError, counted, warn_of
 from framefeed.formats.lerobot.locate import Address, open_storage
 from framefeed.formats.lerobot.metadata_tables import EpisodeTable, Tasks
-from framefeed.formats.lerobot_base.depth import unit_change
+from framefeed.formats.lerobot_base.depth import stats_unit
 from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS, is_channels_first
 from framefeed.formats.lerobot_base.layout import episode_number
 from framefeed.formats.lerobot_base.modality import Modality, Part
@@ -22,7 +22,7 @@ from framefeed.storage.source import Access
 
 
 class LeRobotDatasetMetadata(DatasetMetadata):
-    """What a LeRobot dataset's meta folder says. It reads no rows and no video, and writes nothing. Pickles.
+    """What a LeRobot dataset's meta folder says. Making it reads no video, and writes nothing. Pickles.
 
     As a dataset's `meta`, it describes all episodes, whatever `episodes=` chose, but only the cameras that
     are read.
@@ -72,13 +72,14 @@ class LeRobotDatasetMetadata(DatasetMetadata):
     ) -> None:
         layout, info = storage.layout, storage.layout.info
         self._storage, self._parts, self._depth_unit = storage, parts, depth_unit
+        self._stats_units: dict[str, str | None] = {}
         self.repo_id, self.revision, self.repo_type = address.label, address.revision, address.repo_type
         self.subfolder = None if address.subfolder is None else os.fspath(address.subfolder)
         self.root: Path | str = layout.name if "://" in layout.name else Path(layout.name)
         self.storage_format, self.info, self.fps = storage.format, info, layout.fps
         self.robot_type, self.chunks_size = info.robot_type, info.chunks_size
         self.data_path, self.video_path = info.data_path, info.video_path
-        added = {key: part.feature(layout.features.get(part.column, {})) for key, part in parts.items()}
+        added = {key: part.feature(layout.features) for key, part in parts.items()}
         self.features = layout.features | added
         self.episodes = EpisodeTable(layout.episodes.table, layout.renamed)
         self.tasks = Tasks(layout.tasks.sentences, layout.tasks.numbers)
@@ -102,10 +103,11 @@ class LeRobotDatasetMetadata(DatasetMetadata):
     def _find_stats(self) -> dict[str, FeatureStats] | None:
         """The stored statistics by feature, or None if there are none. You may change them.
 
-        They are read on first use, since v2.1 stores them by episode.
+        They are read on first use, since v2.1 stores them by episode. If they are of other rows than the
+        dataset has, the columns' statistics are computed from the rows.
         """
         layout, renamed = self._storage.layout, self._storage.layout.renamed
-        if (stored := self._storage.read_stats(set(map(layout.stored_key, self.features)))) is None:
+        if (stored := self._storage.stats(set(map(layout.stored_key, self.features)))) is None:
             warn_of(layout.no_stats(), stacklevel=4)
             return None
         replaced = {*renamed, *renamed.values(), *self._parts}
@@ -113,25 +115,30 @@ class LeRobotDatasetMetadata(DatasetMetadata):
         stats |= {name: copy.deepcopy(stored[key]) for name, key in renamed.items() if key in stored}
         for key, part in self._parts.items():
             if part.span and part.column in stored:
-                stats[key] = part.stats(stored[part.column], self.features[part.column])
-        self._rescale(stats, None, self._depth_unit)
+                stats[key] = part.stats(stored[part.column], layout.features)
+        self._stats_units = {
+            key: stats_unit(self.features[key], stats[key]) for key in self.depth_keys if key in stats
+        }
+        self._rescale(stats)
         return stats
 
     def rescale_depth_stats(self, output_unit: str) -> None:
-        """Put the statistics of each depth camera that records its unit into another unit.
+        """Put the statistics of each depth camera into another unit.
 
         Args:
             output_unit: "mm" or "m".
         """
         one_of("output_unit", output_unit, "mm", "m")
-        self._rescale(vars(self).get("stats") or {}, self._depth_unit, output_unit)
         self._depth_unit = output_unit
+        if stats := vars(self).get("stats"):
+            self._rescale(stats)
 
-    def _rescale(self, stats: dict[str, FeatureStats], old_unit: str | None, unit: str | None) -> None:
-        for key in filter(stats.__contains__, self.depth_keys):
-            if change := unit_change(self.features[key], unit) - unit_change(self.features[key], old_unit):
-                factor = 1000.0**change
+    def _rescale(self, stats: dict[str, FeatureStats]) -> None:
+        for key, unit in self._stats_units.items():
+            if key in stats and unit and self._depth_unit not in (None, unit):
+                factor = 1000.0 if unit == "m" else 1000.0**-1
                 stats[key] = {name: v if name == "count" else v * factor for name, v in stats[key].items()}
+                self._stats_units[key] = self._depth_unit
 
     @property
     def task_sentences(self) -> list[str]:

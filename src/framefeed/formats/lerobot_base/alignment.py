@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import nearest
 from framefeed.errors import Advice, BadValueError, counted
-from framefeed.formats.lerobot_base.files import Doubt
+from framefeed.formats.lerobot_base.files import Discrepancy
 from framefeed.formats.lerobot_base.layout import Layout
 from framefeed.formats.lerobot_base.source import to_ns
 from framefeed.video.stream import FileStream
@@ -26,7 +26,7 @@ BY_POSITION = Advice(
 _CORRECT = "Correct from_timestamp and to_timestamp, or restore the right video."
 
 
-class Verdict(NamedTuple):
+class Alignment(NamedTuple):
     """How one episode's rows fit its frames."""
 
     first_frame: int
@@ -35,11 +35,15 @@ class Verdict(NamedTuple):
     """Whether counting frames gave that, so that times do not matter."""
     refusal: BadValueError | None
     """Why none of its frames can be used."""
-    doubts: list[Doubt]
+    discrepancies: list[Discrepancy]
     by_position: bool = False
     """Whether going by position would give each row its own frame."""
     tolerance_s: float | None = None
     """The tolerance within which each row finds its own frame."""
+    is_shifted: bool = False
+    """Whether the video has a frame for each row, and some row's time leads to another frame."""
+    unsettled: BadValueError | None = None
+    """Why the frames that its rows find by their times may be the wrong ones."""
 
 
 class Offsets:
@@ -112,7 +116,7 @@ class Offsets:
         return slice(*self.files.searchsorted([file, file + 1]).tolist())
 
 
-class FileFit:
+class FileAlignment:
     """How one file fits all the episodes that are listed in it. It keeps no index."""
 
     def __init__(self, offsets: Offsets, place: int, stream: FileStream) -> None:
@@ -144,6 +148,9 @@ class FileFit:
         is_seam = np.isin(first_frames, seams) & np.logical_and.accumulate(np.isin(first_frames, keyframes))
         self._whole_until = int(first_frames[is_seam].max(initial=0))
         """The last join that a seam confirms. No frame was lost before it."""
+        edges = np.append(first_frames, self._rows)
+        self._ends_at_join = bool(np.isin(edges, keyframes).all() and np.isin(edges, seams).any())
+        """Whether keyframes confirm each join and the end, so that what follows is an unlisted episode."""
 
         ends_s = offsets.least_end_s[here]
         reach_s = np.maximum.accumulate(ends_s)
@@ -154,9 +161,9 @@ class FileFit:
         self._rivals |= dict(zip(later.tolist(), farthest[later - 1].tolist()))
         self._least_end_s, self._most_end_s = float(reach_s[-1]), float(offsets.most_end_s[here].max())
 
-    def judge(
+    def align_by_time(
         self, place: int, stream: FileStream, row_s: NDArray[np.float64], tolerance_s: float
-    ) -> Verdict:
+    ) -> Alignment:
         """For rows that go by time. `row_s` has the episode's timestamps."""
         offsets = self._offsets
         first, length, fps = int(offsets.first_frames[place]), int(offsets.lengths[place]), offsets.fps
@@ -168,56 +175,90 @@ class FileFit:
         is_own = frames == first + np.arange(length)
         strays = self._has_all and not 0 <= frames.min() - first <= frames.max() - first < length
 
-        refusal, doubts = None, list(self._of_ends(place, row_s, stream))
+        refusal, discrepancies = None, list(self._of_ends(place, row_s, stream))
         if self._has_all and is_own.all():
-            doubts = []
+            discrepancies = []
         elif shift := self._shift(row_s):
             fault = self._fault(shift[0], "wrong_offset", BY_POSITION if by_position else _CORRECT)
             is_allowed = not self._is_joined and abs(shift[1]) <= tolerance_s * fps
-            refusal, doubts = (None, [Doubt(fault, True)]) if is_allowed else (fault, [])
+            refusal, discrepancies = (None, [Discrepancy(fault, True)]) if is_allowed else (fault, [])
         elif overlap := self._overlap(place, by_position):
             is_sure = self._is_counted and strays
-            refusal, doubts = overlap if is_sure else None, [] if is_sure else [Doubt(overlap, True)]
+            refusal, discrepancies = (
+                overlap if is_sure else None,
+                [] if is_sure else [Discrepancy(overlap, True)],
+            )
         elif self._has_all:
             wrong = np.flatnonzero(is_found & ~is_own)
-            doubts = [self._shifted(place, row_s, frames, int(at), by_position) for at in wrong[:1]]
+            discrepancies = [self._shifted(place, row_s, frames, int(at), by_position) for at in wrong[:1]]
 
-        doubts += self._swap(place)
-        mending_s = None
+        discrepancies += self._swap(place)
+        wider_s = None
         is_sound = (
             is_own.all() if self._has_all else (np.diff(frames) > 0).all() and gaps_s.max() * fps < 0.25
         )
-        if is_sound and not (refusal or is_found.all() or any(each.is_unsafe for each in doubts)):
+        if is_sound and not (refusal or is_found.all() or any(each.is_unsafe for each in discrepancies)):
             is_inside = stream.times_ns[frames[-1]] / 1e9 < offsets.limit_s[place]
-            mending_s = _rounded_up(float(gaps_s.max())) if is_inside else None
-        return Verdict(int(frames[0]), False, refusal, doubts, by_position, mending_s)
+            wider_s = _rounded_up(float(gaps_s.max())) if is_inside else None
+        is_shifted = self._has_all and not is_own.all()
+        return Alignment(int(frames[0]), False, refusal, discrepancies, by_position, wider_s, is_shifted)
 
-    def judge_by_position(self, place: int, stream: FileStream, row_s: NDArray[np.float64]) -> Verdict:
+    def settled(self, place: int, by_time: Alignment, row_s: NDArray[np.float64]) -> Alignment:
+        """Counting decides where times lead to other frames, if it can. Any other uncertainty is refused."""
+        # Rows whose times run backwards may be out of order themselves.
+        if by_time.is_shifted and by_time.by_position and (np.diff(row_s) >= 0).all():
+            first, swap = int(self._offsets.first_frames[place]), self._swap(place)
+            faults = [by_time.refusal, *(each.fault for each in by_time.discrepancies)]
+            kinds = (
+                each.kind for each in faults if each and each.kind in ("late_timestamps", "wrong_offset")
+            )
+            cause = (
+                f"{self._name} has one frame for each row, but the timestamps and offsets lead to other "
+                "frames. Row n gets the episode's frame n, where lerobot gives another or an error."
+            )
+            notice = Discrepancy(self._fault(cause, next(kinds, "shifted_frames"), BY_POSITION))
+            result = Alignment(first, True, None, [notice, *swap], True)
+        else:
+            listed = [
+                each._replace(is_unsafe=each.is_unsafe or by_time.is_shifted)
+                for each in by_time.discrepancies
+            ]
+            result = by_time._replace(discrepancies=listed)
+        if not (fault := next((each.fault for each in result.discrepancies if each.is_unsafe), None)):
+            return result
+        advice = "To take the frames at the rows' times all the same, as lerobot does, pass"
+        remedy = Advice(
+            f'{fault.remedy} {advice} frames_by="time_only".',
+            f"{getattr(fault.remedy, 'in_flags', fault.remedy)} {advice} --frames-by=time_only.",
+        )
+        return result._replace(unsettled=self._fault(fault.detail, fault.kind, remedy))
+
+    def align_by_position(self, place: int, stream: FileStream, row_s: NDArray[np.float64]) -> Alignment:
         offsets = self._offsets
         from_s, steps = float(offsets.from_s[place]), np.arange(len(row_s))
         if self._is_counted:
-            return Verdict(int(offsets.first_frames[place]), True, None, self._swap(place))
+            return Alignment(int(offsets.first_frames[place]), True, None, self._swap(place))
         if self._is_joined or from_s * offsets.fps > 0.5:
-            verdict = self.judge(place, stream, steps / offsets.fps, 0.5 / offsets.fps)
+            alignment = self.align_by_time(place, stream, steps / offsets.fps, 0.5 / offsets.fps)
         else:
-            verdict = Verdict(0, True, None, [*self._spare(len(stream) - self._rows), *self._swap(place)])
+            alignment = Alignment(0, True, None, [*self._spare(len(stream) - self._rows), *self._swap(place)])
         # Without a frame for each row, only times can tell whether frames or rows were dropped.
-        start_s = stream.times_ns[verdict.first_frame] / 1e9
-        frames = nearest(stream.times_ns, to_ns(start_s + row_s - row_s[0])) - verdict.first_frame
+        start_s = stream.times_ns[alignment.first_frame] / 1e9
+        frames = nearest(stream.times_ns, to_ns(start_s + row_s - row_s[0])) - alignment.first_frame
         if (wrong := frames != steps).any():
             cause = (
                 f"{self._name} has {counted(len(stream), 'frame')} for {counted(self._rows, 'row')}, and "
                 f"from row {wrong.argmax()} on, times and positions lead to different ones."
             )
-            verdict.doubts.append(
-                Doubt(self._fault(cause, "shifted_frames", "Restore the right video."), True)
+            alignment.discrepancies.append(
+                Discrepancy(self._fault(cause, "shifted_frames", "Restore the right video."), True)
             )
-        if not verdict.is_counted and not verdict.refusal and abs(start_s - from_s) * offsets.fps > 0.5:
+        if not alignment.is_counted and not alignment.refusal and abs(start_s - from_s) * offsets.fps > 0.5:
             cause = f"{self._name} has no frame at its from_timestamp, {from_s:.3f} s."
-            return verdict._replace(refusal=self._fault(cause, "wrong_offset", _CORRECT))
-        return verdict
+            return alignment._replace(refusal=self._fault(cause, "wrong_offset", _CORRECT))
+        return alignment
 
-    def _fault(self, cause: str, kind: str, remedy: str) -> BadValueError:
+    def _fault(self, cause: str, kind: str | None, remedy: str) -> BadValueError:
         return BadValueError(cause, kind=kind, file=self._name, remedy=remedy)
 
     def _margins(self, row_s: NDArray[np.float64]) -> tuple[float, float]:
@@ -257,11 +298,11 @@ class FileFit:
             f"{listed_s:.3f} to {self._most_end_s:.3f} s, {consequence}."
         )
 
-    def _of_ends(self, place: int, row_s: NDArray[np.float64], stream: FileStream) -> Iterator[Doubt]:
+    def _of_ends(self, place: int, row_s: NDArray[np.float64], stream: FileStream) -> Iterator[Discrepancy]:
         offsets, (lead, trail) = self._offsets, self._margins(row_s)
         if lead > 0.5 or (lead < -0.5 and (trail < -0.5 or self._continues())):
             cause = self._spans("so rows may get others' frames")
-            yield Doubt(self._fault(cause, "wrong_offset", _CORRECT), True)
+            yield Discrepancy(self._fault(cause, "wrong_offset", _CORRECT), True)
         elif trail < -0.5 and (self._is_joined or len(stream) < self._rows):
             cause = (
                 f"{self._name} ends {counted(round(-trail), 'frame')} before its episodes do. Unless those "
@@ -270,15 +311,17 @@ class FileFit:
             is_lost_later = (
                 stream.index.broken_at is not None or offsets.first_frames[place] < self._whole_until
             )
-            yield Doubt(self._fault(cause, "missing_frames", "Restore the whole video."), not is_lost_later)
+            yield Discrepancy(
+                self._fault(cause, "missing_frames", "Restore the whole video."), not is_lost_later
+            )
         yield from self._spare(round(trail))
         if offsets.misfits[place] and not self._is_ordered:
             cause = (
                 f"Its span of {self._name} does not fit its rows, and the episodes there are out of order."
             )
-            yield Doubt(self._fault(cause, "wrong_offset", _CORRECT), True)
+            yield Discrepancy(self._fault(cause, "wrong_offset", _CORRECT), True)
 
-    def _spare(self, count: int) -> Iterator[Doubt]:
+    def _spare(self, count: int) -> Iterator[Discrepancy]:
         if count > 0:
             cause = (
                 f"{self._name} has {counted(count, 'frame')} after its last row's, of {self.frame_count:,} "
@@ -286,9 +329,9 @@ class FileFit:
             )
             fault = self._fault(cause, "spare_frames", "Restore the right file, or trim it.")
             # A recorder may well stop its camera a frame after its rows.
-            yield Doubt(fault, count > 1 or self._has_late_seam)
+            yield Discrepancy(fault, (count > 1 and not self._ends_at_join) or self._has_late_seam)
 
-    def _swap(self, place: int) -> list[Doubt]:
+    def _swap(self, place: int) -> list[Discrepancy]:
         offsets, other = self._offsets, self._offsets.swapped_with[place]
         if other < 0 or (self._has_all and self._rows != offsets.file_rows[offsets.files[other]]):
             return []
@@ -297,7 +340,7 @@ class FileFit:
             "numbers, and nothing there confirms it. They may get each other's frames."
         )
         remedy = "Look at them with `framefeed show`. Correct their offsets, or else swap their numbers."
-        return [Doubt(self._fault(cause, "swapped_episodes", remedy), True)]
+        return [Discrepancy(self._fault(cause, "swapped_episodes", remedy), True)]
 
     def _overlap(self, place: int, by_position: bool) -> BadValueError | None:
         if (rival := self._rivals.get(place - self._places.start)) is None:
@@ -312,7 +355,7 @@ class FileFit:
 
     def _shifted(
         self, place: int, row_s: NDArray[np.float64], frames: NDArray[np.int64], row: int, by_position: bool
-    ) -> Doubt:
+    ) -> Discrepancy:
         """Of a file with a frame for each row, in which this row's time leads to another frame."""
         frames = frames - self._offsets.first_frames[place]
         late = round(float(row_s[0] * self._offsets.fps))
@@ -322,14 +365,14 @@ class FileFit:
                 f"late. As in lerobot, row n gets the frame at its time, n+{late}, and the last row has none."
             )
             remedy = BY_POSITION if by_position else "Start the timestamps at 0."
-            return Doubt(self._fault(cause, "late_timestamps", remedy), bool(frames[-1] >= len(frames)))
+            return Discrepancy(self._fault(cause, "late_timestamps", remedy), bool(frames[-1] >= len(frames)))
         cause = (
             f"{self._name} has a frame for each row, but the time of row {row} leads to frame {frames[row]}, "
             "counted from the episode's first. As in lerobot, the time counts."
         )
         remedy = BY_POSITION if by_position else "Correct the timestamps or the offsets."
         is_unsafe = frames[0] != 0 or frames.min() < 0 or frames.max() >= len(frames)
-        return Doubt(self._fault(cause, "shifted_frames", remedy), bool(is_unsafe))
+        return Discrepancy(self._fault(cause, "shifted_frames", remedy), bool(is_unsafe))
 
 
 def _rounded_up(value: float) -> float:

@@ -1,6 +1,8 @@
 """Depth cameras: from stored values to metres or millimetres, with lerobot's arithmetic."""
 
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,26 +11,91 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError
-from framefeed.pixels.convert import unit_floats
+from framefeed.pixels.convert import PixelFormat
 from framefeed.samples.meta import camera_info
 
 _CODES = 4096
+_CODE_SETTINGS = {"video.depth_min", "video.depth_max", "video.shift", "video.use_log"}
+# No depth camera sees farther in metres, or only nearer in millimetres.
+_FARTHEST_M = 100
 
 
-def unit_change(feature: dict[str, Any], output_unit: str | None) -> int:
-    """The power of 1000 that takes stored values to `output_unit`, or 0 if either unit is unknown."""
-    stored = camera_info(feature).get("depth_unit")
-    return 0 if output_unit is None or stored in (None, output_unit) else 1 if stored == "m" else -1
+def depth_pixels(feature: dict[str, Any], unit: str) -> PixelFormat:
+    """How a depth camera's pictures become distances in `unit`, or an error if nothing says what they hold.
+
+    A video holds lerobot's 12-bit code, or millimetres as 16-bit grey. Its declared pixel format says which,
+    and each decoded picture must agree.
+    """
+    info = {key: value for key, value in camera_info(feature).items() if value is not None}
+    if feature["dtype"] == "image":
+        return PixelFormat("depth", rotate=False, to_float=DepthDistances(_raw_unit(info), unit))
+    declared, has_code = str(info.get("video.pix_fmt", "gray12le")), bool(info.keys() & _CODE_SETTINGS)
+    if re.search("(gray|p)12[lb]e$", declared):
+        _declared_unit(info)  # The statistics are in it.
+        return PixelFormat("depth", rotate=False, to_float=DepthVideoValues.of(info, unit), depth_bits=12)
+    if declared in ("gray16le", "gray16be") and not has_code and _raw_unit(info) != "m":
+        return PixelFormat("depth", rotate=False, to_float=DepthDistances("mm", unit), depth_bits=16)
+    coded = " with the settings of a 12-bit code" if has_code else " in metres" * ("gray16" in declared)
+    raise _refusal(
+        f"depth must be 12-bit codes or 16-bit grey millimetres, and this is {declared!r:.80}{coded}",
+        "Correct its video.pix_fmt, or take is_depth_map out to read it as colour.",
+    )
+
+
+def _refusal(cause: str, remedy: str) -> BadValueError:
+    without = "To go without the camera, pass cameras=."
+    return BadValueError(f"{cause}.", kind="unsupported", remedy=f"{remedy} {without}")
+
+
+def _declared_unit(info: dict[str, Any]) -> str | None:
+    if (unit := info.get("depth_unit")) is None:
+        return None
+    if not (spelt := re.fullmatch(r"(mm|millimet(?:er|re)s?)|m|met(?:er|re)s?", str(unit).lower())):
+        raise _refusal(f"its depth_unit is {unit!r:.80}", 'Only "mm" and "m" are read.')
+    return "mm" if spelt[1] else "m"
+
+
+def _raw_unit(info: dict[str, Any]) -> str | None:
+    """The unit of stored distances. Writers disagree on whether a scale multiplies or divides."""
+    unit = _declared_unit(info)
+    for key, scale in info.items():
+        if key.endswith("depth_scale") and scale not in ((1,) if unit == "m" else (1, 0.001, 1000)):
+            raise _refusal(f"its {key} is {scale!r:.80}", "Store millimetres or metres.")
+    return unit
+
+
+def stats_unit(feature: dict[str, Any], stats: dict[str, NDArray[Any]]) -> str | None:
+    """The unit of a camera's stored statistics. If none is declared, their size tells."""
+    with suppress(BadValueError):  # Reading the camera reports it.
+        if (unit := _declared_unit(camera_info(feature))) or "max" not in stats:
+            return unit
+        return "m" if stats["max"].max(initial=0) <= _FARTHEST_M else "mm"
+    return None
 
 
 @dataclass(frozen=True)
-class DepthImageValues:
-    change: int
+class DepthDistances:
+    """Stored distances. With no unit, whole numbers are millimetres and floats metres, as lerobot records."""
+
+    stored_unit: str | None
+    unit: str
 
     def __call__(self, plane: NDArray[Any], out: NDArray[np.float32]) -> None:
-        unit_floats(plane, out)
-        if self.change:
-            (np.multiply if self.change > 0 else np.divide)(out, np.float32(1000), out=out)
+        if plane.itemsize == 1:
+            raise _refusal(
+                "8-bit pictures hold no distances", "Take is_depth_map out to read them as they are."
+            )
+        stored = self.stored_unit or ("m" if plane.dtype.kind == "f" else "mm")
+        if (
+            stored == "m"
+            and not self.stored_unit
+            and plane.max(initial=0, where=np.isfinite(plane)) > _FARTHEST_M
+        ):
+            cause = f"it has floats above {_FARTHEST_M}, which may be metres or millimetres"
+            raise _refusal(cause, "Declare its depth_unit in meta/info.json.")
+        out[...] = plane
+        if stored != self.unit:
+            (np.multiply if stored == "m" else np.divide)(out, np.float32(1000), out=out)
 
 
 @dataclass(frozen=True)
@@ -42,8 +109,7 @@ class DepthVideoValues:
     unit: str
 
     @classmethod
-    def of(cls, feature: dict[str, Any], unit: str) -> "DepthVideoValues":
-        info = {key: value for key, value in camera_info(feature).items() if value is not None}
+    def of(cls, info: dict[str, Any], unit: str) -> "DepthVideoValues":
         defaults = {"video.depth_min": 0.01, "video.depth_max": 10.0, "video.shift": 3.5}
         nearest, farthest, shift = (info.get(key, default) for key, default in defaults.items())
         logarithmic = bool(info.get("video.use_log", True))

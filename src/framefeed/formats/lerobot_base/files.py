@@ -1,8 +1,10 @@
 """A dataset's JSON files and numbered files, and how faults in them are reported."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from framefeed.columns.parquet import parse_errors
@@ -27,7 +29,7 @@ def bad_metadata(
     return BadValueError(f"{file}{cause}.", kind=kind, file=file, remedy=remedy)
 
 
-class Doubt(NamedTuple):
+class Discrepancy(NamedTuple):
     """Two places in a dataset disagree, and reading can go on."""
 
     fault: FramefeedError
@@ -35,20 +37,25 @@ class Doubt(NamedTuple):
     """Whether the episode's samples may be wrong."""
 
 
-OnDoubt: TypeAlias = Callable[[Doubt], None]
+Reporter: TypeAlias = Callable[[Discrepancy], None]
 
 
 class WarnOnce:
-    """One warning for each kind of doubt about each camera. `ff.check` lists them all."""
+    """One warning for each kind of discrepancy about each camera. `ff.check` lists them all."""
 
-    def __init__(self) -> None:
-        self._topics: set[str] = set()
+    def __init__(self, refused: Mapping[str, str] | None = None) -> None:
+        """The kinds in `refused` are errors, each with that further remedy."""
+        self._refused, self._topics = refused or {}, set[str]()
 
-    def __call__(self, doubt: Doubt) -> None:
-        topic = f"{doubt.fault.kind} {doubt.fault.camera} {doubt.is_unsafe}"
+    def __call__(self, discrepancy: Discrepancy) -> None:
+        fault, is_unsafe = discrepancy
+        if remedy := self._refused.get(fault.kind or ""):
+            fault.remedy = f"{fault.remedy} {remedy}"
+            raise fault
+        topic = f"{fault.kind} {fault.camera} {is_unsafe}"
         if topic not in self._topics:
             self._topics.add(topic)
-            warn_of(doubt.fault, topic)
+            warn_of(fault, topic)
 
 
 def _text(source: Source) -> str:
@@ -91,6 +98,25 @@ def read_json_lines(source: Source) -> dict[int, dict[str, Any]]:
 def as_json(value: Any) -> str:
     """A value as its file spells it, for a message."""
     return f"{json.dumps(value, default=str):.80}"
+
+
+def open_inside(folder: Folder, path: str) -> Source:
+    """The file that a row names, by a path from the root or a full one. Nothing outside the root is read."""
+    relative = path.removeprefix(f"{folder.name}/")
+    if not folder.is_remote and "\0" not in path:
+        root, target = (Path(os.path.realpath(each)) for each in (folder.name, Path(folder.name, path)))
+        # In the Hub's cache, each file of a snapshot is a link into the repository's blobs.
+        blobs = [each.parent / "blobs" for each in root.parents if each.name == "snapshots"]
+        if target.is_relative_to(root):
+            relative = target.relative_to(root).as_posix()
+        elif target.parent not in blobs:
+            raise BadValueError(
+                f"{folder.name}: the image {path!r:.300} is outside the dataset's folder.",
+                kind="bad_path",
+                file=folder.name,
+                remedy="Embed the images, or put them in the folder and store their paths from its root.",
+            )
+    return folder.open(relative)
 
 
 def chunk_files(folder: Folder, relative: str) -> list[str]:

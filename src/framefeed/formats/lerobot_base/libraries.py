@@ -1,6 +1,8 @@
 """Reading through a table format's own library: its import, its errors, its settings and its bytes."""
 
+import hashlib
 import importlib
+import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -65,6 +67,34 @@ def library_errors(name: str, is_remote: bool, if_missing: str) -> Iterator[None
             raise
         check_descriptors(name, error)
         raise _translated(error, name, is_remote, if_missing) from None
+
+
+class PinnedFiles:
+    """The files of a table that has been opened. Upkeep removes those of old versions."""
+
+    def __init__(self, name: str, is_remote: bool, if_gone: str) -> None:
+        self._name, self._is_remote, self._if_gone = name, is_remote, if_gone
+        self._at_first = self._listing()
+
+    def _listing(self) -> bytes:
+        walk = () if self._is_remote else os.walk(self._name)
+        return hashlib.sha256(repr(sorted((at, sorted(names)) for at, _, names in walk)).encode()).digest()
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Make ours of whatever the table's library raises."""
+        with self.missing_as_changed(), library_errors(self._name, self._is_remote, self._if_gone):
+            yield
+
+    @contextmanager
+    def missing_as_changed(self) -> Iterator[None]:
+        """A missing file means that the table has changed, unless its folder is known to be as it was."""
+        try:
+            yield
+        except MissingFileError as error:
+            if self._is_remote or self._listing() != self._at_first:
+                error.kind, error.remedy = "changed", self._if_gone
+            raise
 
 
 def _translated(error: BaseException, name: str, is_remote: bool, if_missing: str) -> FramefeedError:

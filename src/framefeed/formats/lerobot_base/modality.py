@@ -1,6 +1,5 @@
 """`cameras=` and `modality_keys=`: new names for cameras, slices of columns and annotations."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -26,28 +25,31 @@ _ORIGINALS = {
     "annotation": "annotation.{}",
 }
 _NUMBER_TYPES = ("float", "double", "int", "uint", "bool")
+_DTYPE_OF_KIND = {"f": "float32", "i": "int64", "b": "bool", "U": "string"}
+_TASK_INDEX = {"dtype": "int64", "shape": (1,)}
 
 
 class Part(NamedTuple):
-    """A slice of a column of numbers or, with no `span`, the sentences that a column stands for."""
+    """A slice of a column's first axis or, with no `span`, the sentences that a column stands for."""
 
     column: str
     span: slice | None
 
-    def feature(self, whole: Mapping[str, Any]) -> dict[str, Any]:
+    def feature(self, features: Mapping[str, Any]) -> dict[str, Any]:
+        whole = features.get(self.column, _TASK_INDEX)
         if self.span is None:
             return {"dtype": "string", "shape": (1,), "names": None}
-        names, width = whole.get("names"), math.prod(whole["shape"])
+        names, (width, *others) = whole.get("names"), whole["shape"] or (1,)
         while (
             isinstance(names, dict | list) and len(names) == 1 and not isinstance(inner := _only(names), str)
         ):
             names = inner  # Such as {"motors": [...]}.
         names = names[self.span] if isinstance(names, list) and len(names) == width else None
-        return {"dtype": whole["dtype"], "shape": (self.span.stop - self.span.start,), "names": names}
+        return {"dtype": whole["dtype"], "shape": (self.span.stop - self.span.start, *others), "names": names}
 
-    def stats(self, stats: FeatureStats, whole: Mapping[str, Any]) -> FeatureStats:
-        """Of a slice. Any that has not a value for each of the column's is left out, but for the count."""
-        shape = (math.prod(whole["shape"]),)
+    def stats(self, stats: FeatureStats, features: Mapping[str, Any]) -> FeatureStats:
+        """A slice's statistics. Those that lack the column's shape are left out, but for the count."""
+        shape = tuple(features.get(self.column, _TASK_INDEX)["shape"]) or (1,)
         cut = {name: each[self.span].copy() for name, each in stats.items() if each.shape == shape}
         return cut | {name: stats[name].copy() for name in stats.keys() & {"count"}}
 
@@ -64,6 +66,7 @@ class Modality:
             f"{storage.layout.name}/meta/modality.json",
             storage.layout.info["features"],
         )
+        self._storage = storage
         content = storage.read_modality(must_exist=must_exist)
         self.entries: dict[str, Any] = {}
         for section in _ORIGINALS:
@@ -87,42 +90,72 @@ class Modality:
 
     def camera(self, key: str) -> str:
         """The stored key."""
-        stored, feature = self._original(key)
-        if feature["dtype"] not in ("video", "image"):
+        if (stored := self._original(key)) not in self._features:
+            raise self._bad(key, f"stands for {as_json(stored)}, which meta/info.json does not declare")
+        if stored not in self._storage.layout.stored_cameras:
             raise self._bad(key, f"stands for {stored!r}, which is no camera")
         return stored
 
     def part(self, key: str) -> Part:
-        column, feature = self._original(key)
+        """The entry as GR00T's loader takes it: a slice is Python's, and a scalar or text is taken whole."""
+        feature = self._feature(key, column := self._original(key))
         dtype, shape = feature["dtype"], tuple(feature["shape"])
-        if key.startswith("annotation."):
-            if not dtype.startswith(("int", "uint", "string", "large_string")) or shape not in ((), (1,)):
-                raise self._bad(key, f"stands for {column!r}, which holds neither a task's number nor text")
+        is_number, is_scalar = dtype.startswith(_NUMBER_TYPES), shape in ((), (1,))
+        if is_scalar and ("string" in dtype or (is_number and key.startswith("annotation."))):
             return Part(column, None)
-        if not dtype.startswith(_NUMBER_TYPES) or len(shape) > 1 or {None, -1} & {*shape}:
-            raise self._bad(key, f"is a slice of {column!r}, which is not a vector of one length")
-        if key in self._features:
-            raise self._bad(key, "is also the name of a feature in meta/info.json")
-        start, end, width = self.entries[key].get("start"), self.entries[key].get("end"), math.prod(shape)
-        is_whole = all(type(each) in (int, float) and each % 1 == 0 for each in (start, end))
-        if not (is_whole and 0 <= start < end <= width):
-            cause = f"has start {as_json(start)} and end {as_json(end)}, where {column!r} needs whole numbers"
-            raise self._bad(key, f"{cause} with 0 <= start < end <= {width}")
-        return Part(column, slice(int(start), int(end)))
+        if key.startswith("annotation."):
+            raise self._bad(key, f"stands for {column!r}, which holds neither a task's number nor text")
+        if not is_number:
+            raise self._bad(key, f"is a slice of {column!r}, which is not a vector of numbers")
+        if is_scalar:
+            return Part(column, slice(0, 1))
+        entry = self.entries[key]
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            start, end = _slice_end(entry["start"]), _slice_end(entry["end"])
+            if len(span := range(shape[0])[start:end]) or start == end:
+                return Part(column, slice(span.start, span.start + len(span)))
+        cause = f"has start {as_json(entry.get('start'))} and end {as_json(entry.get('end'))}"
+        raise self._bad(key, f"{cause}, which name none of the {shape[0]} values of {column!r}")
 
-    def _original(self, key: str) -> tuple[str, Mapping[str, Any]]:
+    def _original(self, key: str) -> str:
         if not isinstance(entry := self.entries[key], dict):
             raise self._bad(key, f"is {as_json(entry)}, where an object is needed")
         section, _, name = key.partition(".")
-        original = entry.get("original_key") or _ORIGINALS[section].format(name)
-        if original == "task_index" and section == "annotation":  # Rows have one even if it is not declared.
-            return original, {"dtype": "int64", "shape": (1,)}
-        if not isinstance(original, str) or original not in self._features:
+        usual = [_ORIGINALS[section].format(name), *([name, key] if section == "video" else [])]
+        original = entry.get("original_key") or next(filter(self._features.__contains__, usual), usual[0])
+        if not isinstance(original, str):
             raise self._bad(key, f"stands for {as_json(original)}, which meta/info.json does not declare")
-        return original, self._features[original]
+        return original
+
+    def _feature(self, key: str, column: str) -> Mapping[str, Any]:
+        """GR00T reads a column whatever info.json declares. Where that is too little, the first row tells."""
+        features = self._storage.layout.features
+        if column == "task_index":  # Rows have one even if it is not declared.
+            return _TASK_INDEX
+        feature: dict[str, Any] = features.get(column, {"dtype": "object", "shape": (), "names": None})
+        is_vague = feature["dtype"].startswith(("object", "list")) or {None, -1} & {*feature["shape"]}
+        if is_vague and column not in self._storage.layout.stored_cameras:
+            file = self._storage.data_files().rows(0)
+            if column not in file.schema.names or not file.row_count:
+                raise self._bad(key, f"stands for {column!r}, which is no column of {file.name}")
+            value = file.read([column], [0])[column][0].as_py()
+            try:
+                first = np.array(value)
+            except ValueError:
+                raise self._bad(key, f"stands for {column!r}, whose lists differ in length") from None
+            found = {"dtype": _DTYPE_OF_KIND.get(first.dtype.kind, "object"), "shape": first.shape or (1,)}
+            feature = features[column] = feature | found
+        return feature
 
     def _bad(self, key: str, cause: str) -> FramefeedError:
         return bad_metadata(self.name, f": {key!r} {cause}", kind="bad_modality")
+
+
+def _slice_end(value: Any) -> int | None:
+    """GR00T's schema also takes a whole number that is written as text."""
+    if value is not None and float(value) != int(value):
+        raise ValueError
+    return None if value is None else int(value)
 
 
 def _asked_cameras(cameras: Cameras) -> dict[str, str] | None:
@@ -213,8 +246,9 @@ class WithParts(SampleSource):
             )
         values = self._whole.column(part.column, rows)
         if isinstance(values, list):  # Some rows have no value.
-            return [None if each is None else each.reshape(-1)[part.span].copy() for each in values]
-        return (values if values.ndim > rows.ndim else values[..., None])[..., part.span].copy()
+            return [None if each is None else np.atleast_1d(each)[part.span].copy() for each in values]
+        values = values if values.ndim > rows.ndim else values[..., None]
+        return values[*[slice(None)] * rows.ndim, part.span].copy()
 
     def _texts(self, key: str, column: str, rows: IntArray) -> list[Any]:
         episodes = self.edges.searchsorted(rows, "right") - 1
@@ -227,6 +261,6 @@ class WithParts(SampleSource):
         if value is None or isinstance(value, str):
             return value
         with suppress(KeyError):
-            return self._sentences[int(value)]
+            return self._sentences[value.item()]
         cause = f"{self.name}: {key!r} is task {value}, which the list of tasks lacks."
         raise BadValueError(cause, kind="unknown_task", file=self.name, remedy="Add it.").at(episode)

@@ -14,7 +14,7 @@ from framefeed.arguments import IntArray
 from framefeed.columns.kinds import NumberColumn
 from framefeed.columns.parquet import JoinedFiles, RowFile
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, counted, or_fault
-from framefeed.formats.lerobot_base.files import Doubt, OnDoubt
+from framefeed.formats.lerobot_base.files import Discrepancy, Reporter
 from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
@@ -75,17 +75,17 @@ class Runs(NamedTuple):
         return int(self.episodes[others.argmax()]) if others.any() else None
 
 
-def episode_indexes(values: Any, name: str) -> NDArray[np.int64]:
+def whole_numbers(table: Any, column: str, name: str) -> NDArray[np.int64]:
     """A data file's column, with -1 for a null."""
     try:
-        numbers, is_null = NumberColumn(np.int64, (1,), "meta/info.json").converted(values)
+        numbers, is_null = NumberColumn(np.int64, (1,), "meta/info.json").converted(table[column])
     except BadValueError as error:
-        raise error.within(f"{name}, column 'episode_index'", kind="bad_column", file=name) from None
+        raise error.within(f"{name}, column {column!r}", kind="bad_column", file=name) from None
     return numbers if is_null is None else np.where(is_null, -1, numbers)
 
 
 def episode_runs(file: RowFile) -> Runs:
-    episodes = episode_indexes(file.read(["episode_index"])["episode_index"], file.name)
+    episodes = whole_numbers(file.read(["episode_index"]), "episode_index", file.name)
     starts = np.flatnonzero(np.diff(episodes, prepend=episodes[:1] - 1))
     order = episodes[starts].argsort(kind="stable")
     return Runs(episodes[starts][order], starts[order], np.diff(starts, append=len(episodes))[order])
@@ -111,10 +111,10 @@ class RowLocator:
     """`file` is thread-safe. `EpisodeRows` calls the rest under its lock."""
 
     def __init__(
-        self, layout: Layout, files: DataFiles, selection: Selection, on_doubt: OnDoubt, records: Records
+        self, layout: Layout, files: DataFiles, selection: Selection, report: Reporter, records: Records
     ) -> None:
         self._files, self._v3, self._episodes_name = files, layout.is_v3, layout.episodes.name
-        self._selection, self._on_doubt, self._records = selection, on_doubt, records
+        self._selection, self._report, self._records = selection, report, records
         # Episodes lie in their files in order, so their lengths say where each begins.
         lengths, numbers = layout.episodes.numbers("length"), files.of_episode
         self._file_lengths = np.bincount(numbers, lengths).astype(np.int64)
@@ -214,7 +214,7 @@ class RowLocator:
                 cause = f"Its rows start in {name}, and are read on from the file after it."
                 remedy = "Keep each episode in one file."
             fault = BadValueError(cause, kind="wrong_data_file", file=self._episodes_name, remedy=remedy)
-            self._on_doubt(Doubt(fault.at(episode)))
+            self._report(Discrepancy(fault.at(episode)))
 
     def _with_neighbours(self, episode: int, number: int) -> int:
         """The file, joined to those on either side that have rows of the episode too."""
@@ -242,7 +242,9 @@ class RowLocator:
         """Read a file's runs, and put in place all the episodes that rightly name that file."""
         try:
             runs = episode_runs(self.file(number))
-        except MissingFileError:
+        except MissingFileError as error:
+            if error.kind == "changed":
+                raise
             return None
         slots = np.flatnonzero(self.file_of_slot == number)
         first, stop = runs.spans(self._selection.numbers[slots])

@@ -17,7 +17,7 @@ from framefeed.errors import BadValueError, FramefeedError, MissingFileError, er
 from framefeed.executor import check_stop, map_parallel
 from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS
 from framefeed.formats.lerobot_base.layout import Selection
-from framefeed.formats.lerobot_base.row_locator import RowLocator, episode_indexes
+from framefeed.formats.lerobot_base.row_locator import RowLocator, whole_numbers
 from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 from framefeed.samples.meta import POLICY_INPUTS
 from framefeed.storage.source import changed_error
@@ -193,7 +193,7 @@ class RowReader:
         slots, edges = self._locator.slots_within(span.file, begin, end), self._selection.edges
         firsts = self._locator.start_of_slot[slots] - begin
         pieces = np.stack([slots, firsts, firsts + edges[slots + 1] - edges[slots]], axis=1)
-        pieces = self._in_place(pieces, episode_indexes(table["episode_index"], name))
+        pieces = self._in_place(pieces, whole_numbers(table, "episode_index", name))
         outcomes = Outcomes()
         for stretch in np.split(pieces, np.flatnonzero(pieces[1:, 1] != pieces[:-1, 2]) + 1):
             outcomes |= self._keep(file, table, stretch, absent) if len(stretch) else {}

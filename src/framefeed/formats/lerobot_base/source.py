@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.codecs.stream import Stream
+from framefeed.codecs.stream import CodecConfig, Stream
 from framefeed.columns.images import ImageColumn
 from framefeed.columns.kinds import Column, NumberColumn, Numbers, ObjectColumn, RaggedColumn
 from framefeed.columns.parquet import RowFile
 from framefeed.columns.store import ColumnStore, RowAddresses
+from framefeed.engine.stills import PackedStills
 from framefeed.errors import FramefeedError, errors_at, errors_within
-from framefeed.executor import CancellableLock
-from framefeed.formats.lerobot_base.files import OnDoubt, WarnOnce
+from framefeed.executor import CancellableLock, map_parallel
+from framefeed.formats.lerobot_base.files import Reporter, WarnOnce, open_inside
 from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.formats.lerobot_base.row_checks import RowChecks
 from framefeed.formats.lerobot_base.row_locator import DataFiles, RowLocator
@@ -26,6 +27,7 @@ from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import SampleSource, StreamShare, places_by_value
 from framefeed.storage.records import Records
+from framefeed.storage.source import Folder
 
 # Estimated sizes: of a frame in a video's index, of one column of an episode in a footer, of a file's other
 # records, and of what a folder remembers of a file that it has opened.
@@ -92,18 +94,18 @@ class EpisodeRows:
     """
 
     def __init__(
-        self, layout: Layout, files: DataFiles, selection: Selection, on_doubt: OnDoubt | None = None
+        self, layout: Layout, files: DataFiles, selection: Selection, report: Reporter | None = None
     ) -> None:
         self.name, self.is_remote, self.open_width = layout.name, layout.is_remote, files.open_width
-        self.selection, self.on_doubt = selection, on_doubt or WarnOnce()
+        self.selection, self.report = selection, report or WarnOnce()
         self.store = _new_store(layout, files, selection)
         self.image_records = _image_records_for(layout, selection)
-        self.locator = RowLocator(layout, files, selection, self.on_doubt, self.store.records)
+        self.locator = RowLocator(layout, files, selection, self.report, self.store.records)
         self.tasks = EpisodeTasks(layout.tasks, layout.episodes, selection.positions)
         self.file_count = 0 if layout.is_v3 else len(selection.numbers) * (1 + len(layout.video_keys))
         """About how many files are read, if each episode has its own."""
         self._reader = RowReader(self.store, selection, self.locator, self.tasks)
-        self._checks = RowChecks(layout, selection, self.tasks, self.on_doubt, files.has_holes)
+        self._checks = RowChecks(layout, selection, self.tasks, self.report, files.has_holes)
         self._is_loaded = np.zeros(len(selection.numbers), bool)
         self._last: tuple[object, RowAddresses] | None = None
         self._lock = ProcessLocal(CancellableLock)
@@ -187,23 +189,40 @@ class CameraFrames(ABC):
 
 
 class ImageCamera(CameraFrames):
-    """A camera whose images are a column of the data files."""
+    """A camera whose images are a column of the data files, or files in `folder` that the column names."""
 
-    def __init__(self, stored_key: str, rows: EpisodeRows) -> None:
-        self._key, self._rows = stored_key, rows
+    def __init__(self, key: str, stored_key: str, rows: EpisodeRows, folder: Folder) -> None:
+        self._name, self._key, self._rows, self._folder = key, stored_key, rows, folder
         rows.image_records.hold()
 
     @property
     def file_of_slot(self) -> IntArray:
         return self._rows.locator.file_of_slot
 
-    def stream(self, slot: int) -> Stream:
+    def stream(self, slot: int) -> ImageColumn:
         return ImageColumn(self._rows.file(slot), self._key, self._rows.image_records)
 
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
         file_rows = rows - self._rows.selection.edges[slots] + self._rows.locator.start_of_slot[slots]
         for places in places_by_value(self.file_of_slot[slots]):
-            yield StreamShare(self.stream(int(slots[places[0]])), file_rows[places], places)
+            column = self.stream(int(slots[places[0]]))
+            if column.has_paths:
+                named = {at: path for at in places.tolist() if (path := column.path(file_rows.item(at)))}
+                # Each file is a stream of its own, so that a cache never outlives a change to it.
+                files = [(path, slots.item(at)) for at, path in named.items()]
+                for at, stream in zip(
+                    named, map_parallel("open", self._rows.open_width(), self._file, files)
+                ):
+                    yield StreamShare(stream, np.zeros(1, np.int64), np.array([at]))
+                places = places[~np.isin(places, list(named))]
+            if len(places):
+                yield StreamShare(column, file_rows[places], places)
+
+    def _file(self, named: tuple[str, int]) -> Stream:
+        path, slot = named
+        with errors_at(self._rows.selection.numbers[slot], self._name):
+            file = open_inside(self._folder, path)
+        return PackedStills(file, CodecConfig("image"), (0, file.size))
 
 
 class LeRobotSource(SampleSource):

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,13 @@ FeatureStats: TypeAlias = dict[str, NDArray[Any]]
 _REMEDY = "Compute the statistics again."
 
 
-def read_stats(
-    folder: Folder, episodes: list[int] | None, features: Container[str]
-) -> dict[str, FeatureStats] | None:
+class StoredStats(NamedTuple):
+    by_feature: dict[str, FeatureStats]
+    is_stale: bool = False
+    """Whether they were computed from other rows than the dataset has."""
+
+
+def read_stats(folder: Folder, episodes: list[int] | None, features: Container[str]) -> StoredStats | None:
     """The pooled statistics of `episodes`, which v2.1 gives, or else those of the whole, or None.
 
     Faulty ones are dropped, unless they are of `features`.
@@ -30,7 +34,7 @@ def read_stats(
             return _by_episode(folder.open("meta/episodes_stats.jsonl"), episodes, features)
     with suppress(MissingFileError):
         source = folder.open("meta/stats.json")
-        return parse_stats(read_json(source), source.name, features)
+        return StoredStats(parse_stats(read_json(source), source.name, features))
     return None
 
 
@@ -47,7 +51,7 @@ def _unless_unused(key: str, features: Container[str]) -> AbstractContextManager
     return suppress(BadValueError) if key not in features else nullcontext()
 
 
-def _by_episode(source: Source, episodes: list[int], features: Container[str]) -> dict[str, FeatureStats]:
+def _by_episode(source: Source, episodes: list[int], features: Container[str]) -> StoredStats:
     rows, by_key = read_json_lines(source), defaultdict(list)
     for line, row in rows.items():
         with errors_within(f"{source.name}, line {line}", file=source.name):
@@ -59,10 +63,10 @@ def _by_episode(source: Source, episodes: list[int], features: Container[str]) -
     keys = {key for key in by_key if key in features}
     whole = [row.get("episode_index") for row in rows.values() if keys <= row["stats"].keys()]
     covered = {number for number in whole if isinstance(number, int | float)}.intersection(episodes)
-    if not len(covered) == len(episodes) == len(rows):
+    if is_stale := not len(covered) == len(episodes) == len(rows):
         cause = (
             f" covers {len(covered)} of {counted(len(episodes), 'episode')} in "
-            f"{counted(len(rows), 'line')}, so what is pooled is not the dataset's"
+            f"{counted(len(rows), 'line')}, so the columns' statistics are computed from the rows"
         )
         warn_of(bad_metadata(source.name, cause, _REMEDY, "partial_stats"), stacklevel=5)
     whole_stats = {}
@@ -73,7 +77,7 @@ def _by_episode(source: Source, episodes: list[int], features: Container[str]) -
             if key in features:
                 cause = f": the statistics of {key!r} differ in shape"
                 raise bad_metadata(source.name, cause, _REMEDY, "bad_stats") from None
-    return whole_stats
+    return StoredStats(whole_stats, is_stale)
 
 
 def _features(by_key: Any, features: Container[str]) -> dict[str, FeatureStats]:

@@ -5,16 +5,25 @@ from collections.abc import Container
 from typing import Any
 
 from framefeed.arguments import IntArray
-from framefeed.errors import AccessDeniedError, Advice, BadValueError, MissingFileError, errors_at
+from framefeed.errors import (
+    AccessDeniedError,
+    Advice,
+    BadValueError,
+    MissingFileError,
+    errors_at,
+    errors_within,
+)
 from framefeed.formats.lerobot_base.episodes import numbered_by_length, numbered_v3, read_episodes
-from framefeed.formats.lerobot_base.files import OnDoubt, read_json
+from framefeed.formats.lerobot_base.files import Reporter, read_json
 from framefeed.formats.lerobot_base.info import Info, checked_info
 from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.formats.lerobot_base.row_locator import DataFiles, count_rows
 from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows, ImageCamera, LeRobotSource
-from framefeed.formats.lerobot_base.stats import FeatureStats, read_stats
+from framefeed.formats.lerobot_base.stats import FeatureStats, StoredStats, read_stats
 from framefeed.formats.lerobot_base.tasks import read_tasks
 from framefeed.formats.lerobot_base.videos import Matching, VideoCamera, VideoFiles
+from framefeed.samples.spans import Spans
+from framefeed.samples.stats import column_stats
 from framefeed.storage.source import Folder
 
 GIVE_THE_FOLDER = Advice(
@@ -47,8 +56,19 @@ class Storage(ABC):
         return f"LeRobot {self.layout.info['codebase_version']}"
 
     @abstractmethod
-    def read_stats(self, features: Container[str]) -> dict[str, FeatureStats] | None:
+    def read_stats(self, features: Container[str]) -> StoredStats | None:
         """The stored statistics, if any. Faulty ones are dropped, unless they are of `features`."""
+
+    def stats(self, features: Container[str]) -> dict[str, FeatureStats] | None:
+        """The stored statistics. If they are of other rows, each column's are computed anew."""
+        if (stored := self.read_stats(features)) is None or not stored.is_stale:
+            return stored and stored.by_feature
+        numbers = self.layout.episodes.numbers("episode_index").tolist()
+        usable = Selection(self.layout, [each for each in numbers if each not in self.layout.episodes.faults])
+        source = LeRobotSource(self.rows(usable, lambda _: None), {})
+        with errors_within("The stored statistics are of other rows, and new ones cannot be computed"):
+            computed = column_stats(source, Spans.between(source.edges[:1], source.edges[-1:]))
+        return stored.by_feature | {key: each for key, each in computed.items() if key in stored.by_feature}
 
     def read_modality(self, *, must_exist: bool) -> dict[str, Any]:
         """The content of GR00T's modality.json, which is empty if there is no such file."""
@@ -67,11 +87,11 @@ class Storage(ABC):
         cause = f"{self.layout.name} has no data or video files: they are in {self.format.title()} tables."
         raise BadValueError(cause, kind="unsupported", remedy="Read them through the dataset.")
 
-    def rows(self, selection: Selection, on_doubt: OnDoubt | None = None) -> EpisodeRows:
-        return EpisodeRows(self.layout, self.data_files(), selection, on_doubt)
+    def rows(self, selection: Selection, report: Reporter | None = None) -> EpisodeRows:
+        return EpisodeRows(self.layout, self.data_files(), selection, report)
 
-    def source(self, selection: Selection, matching: Matching) -> LeRobotSource:
-        rows = self.rows(selection)
+    def source(self, selection: Selection, matching: Matching, report: Reporter) -> LeRobotSource:
+        rows = self.rows(selection, report)
         return LeRobotSource(rows, {key: self.camera(key, rows, matching) for key in self.layout.camera_keys})
 
 
@@ -105,7 +125,7 @@ class MetaFolderStorage(Storage):
     def first_missing_file(self, positions: IntArray) -> str | None:
         """A file that these episodes need, and that the local folder lacks."""
 
-    def read_stats(self, features: Container[str]) -> dict[str, FeatureStats] | None:
+    def read_stats(self, features: Container[str]) -> StoredStats | None:
         is_by_episode = self.layout.info["codebase_version"] == "v2.1"
         episodes = self.layout.episodes.numbers("episode_index").tolist() if is_by_episode else None
         return read_stats(self.folder, episodes, features)
@@ -122,7 +142,7 @@ class MetaFolderStorage(Storage):
     def camera(self, key: str, rows: EpisodeRows, matching: Matching) -> VideoCamera | ImageCamera:
         layout, stored_key = self.layout, self.layout.stored_key(key)
         if key in layout.image_keys:
-            return ImageCamera(stored_key, rows)
+            return ImageCamera(key, stored_key, rows, self.folder)
         with errors_at(camera=key):
             for fault in layout.offset_faults(key, rows.selection.positions):
                 raise fault

@@ -99,6 +99,14 @@ class EpisodeTasks:
             listed = self.listed(slot)
             if text is None or (other in listed and text not in listed):
                 return other
+            if other in listed or text not in listed:
+                cause = (
+                    f": task_index {number} is {other!r:.200} by its number and {text!r:.200} by its "
+                    "position, and the episode's own tasks do not say which is meant"
+                )
+                raise bad_metadata(tasks.name, cause, "Sort or renumber it.", "task_order").at(
+                    self._episodes[slot]
+                )
         if text is None:
             episode = int(self._episodes[slot])
             if fault := tasks.faults.get(number) or tasks.faults.get(-1):

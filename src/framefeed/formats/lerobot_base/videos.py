@@ -9,10 +9,10 @@ import numpy as np
 
 from framefeed.arguments import IntArray, one_of, seconds
 from framefeed.codecs.stream import nearest
-from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError
+from framefeed.errors import Advice, BadValueError, FramefeedError
 from framefeed.executor import Job, ThreadPool, map_parallel
-from framefeed.formats.lerobot_base.alignment import BY_POSITION, FileFit, Offsets, Verdict
-from framefeed.formats.lerobot_base.files import Doubt
+from framefeed.formats.lerobot_base.alignment import BY_POSITION, Alignment, FileAlignment, Offsets
+from framefeed.formats.lerobot_base.files import Discrepancy
 from framefeed.formats.lerobot_base.layout import Layout
 from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows, to_ns
 from framefeed.lru import Lru, dataset_lru
@@ -33,7 +33,7 @@ class Matching(NamedTuple):
 
     @classmethod
     def of(cls, frames_by: Any, tolerance_s: Any) -> Self:
-        one_of("frames_by", frames_by, "time", "position")
+        one_of("frames_by", frames_by, "time", "time_only", "position")
         return cls(frames_by, seconds("tolerance_s", tolerance_s))
 
 
@@ -66,7 +66,7 @@ class VideoCamera(CameraFrames):
         self, key: str, layout: Layout, files: VideoFiles, rows: EpisodeRows, matching: Matching
     ) -> None:
         self._key, self._rows, self._selection, self._open = key, rows, rows.selection, files.open
-        self._by_time, self._tolerance_s = matching.frames_by == "time", matching.tolerance_s
+        self._frames_by, self._tolerance_s = matching
         positions = rows.selection.positions
         self.offsets = Offsets(layout, layout.stored_key(key), files.of_episode)
         self.file_of_slot = files.of_episode[positions]
@@ -79,7 +79,7 @@ class VideoCamera(CameraFrames):
         self._indexes = SharedIndexes(rows.store.records)
         self._was_opened, self._was_announced = np.zeros((2, files.of_episode.max() + 1), bool)
         self._fits: ProcessLocal[Lru[Any]] = ProcessLocal(partial(dataset_lru, _cost))
-        self._verdicts: ProcessLocal[Lru[Any]] = ProcessLocal(partial(dataset_lru, _cost))
+        self._alignments: ProcessLocal[Lru[Any]] = ProcessLocal(partial(dataset_lru, _cost))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_was_announced": np.zeros_like(self._was_announced)}
@@ -87,7 +87,7 @@ class VideoCamera(CameraFrames):
     def shares(self, rows: IntArray, slots: IntArray) -> Iterator[StreamShare]:
         by_file = places_by_value(self.file_of_slot[slots])
         streams = self._streams([int(slots[places[0]]) for places in by_file])
-        find = self._at_times if self._by_time else self._at_positions
+        find = self._at_positions if self._frames_by == "position" else self._at_times
         frame_ids = find(rows, slots, streams, by_file)
         return (StreamShare(stream, frame_ids[places], places) for stream, places in zip(streams, by_file))
 
@@ -106,16 +106,25 @@ class VideoCamera(CameraFrames):
         is_confirmed = (frame_ids == rows + self._row_to_frame[slots]) & (
             frame_counts == self._frame_count[slots]
         )
-        if not is_confirmed.all():
-            for stream, places in zip(streams, by_file):
-                for slot in dict.fromkeys(slots[places[~is_confirmed[places]]].tolist()):
-                    self._checked_alignment(slot, stream)
         found_s = found_ns / 1e9
         near = np.abs(found_s - times_s) <= tolerance_s
         good = near & (found_s < self._limit_s[slots])
+        if (is_confirmed := is_confirmed & good).all():
+            return frame_ids
+        unsettled = None
+        for stream, places in zip(streams, by_file):
+            for slot in dict.fromkeys(slots[places[~is_confirmed[places]]].tolist()):
+                alignment = self._checked_alignment(slot, stream)
+                if alignment.is_counted:
+                    own = slots == slot
+                    frame_ids[own], good[own] = rows[own] + self._row_to_frame[slot], True
+                if alignment.unsettled and not unsettled:
+                    unsettled = alignment.unsettled.at(self._selection.numbers[slot], self._key)
         if not good.all():
             at = int(good.argmin())
             raise self._time_error(int(rows[at]), int(slots[at]), times_s[at], found_s[at], near[at])
+        if unsettled:
+            raise unsettled
         return frame_ids
 
     def _at_positions(
@@ -125,11 +134,11 @@ class VideoCamera(CameraFrames):
         for stream, in_file in zip(streams, by_file):
             for places in (in_file[each] for each in places_by_value(slots[in_file])):
                 slot, row = int(slots[places[0]]), int(frame_ids[places].max())
-                verdict = self._checked_alignment(slot, stream)
-                frame_ids[places] += verdict.first_frame
-                last = row + verdict.first_frame
+                alignment = self._checked_alignment(slot, stream)
+                frame_ids[places] += alignment.first_frame
+                last = row + alignment.first_frame
                 if last >= len(stream) or not (
-                    verdict.is_counted or stream.times_ns[last] / 1e9 < self._limit_s[slot]
+                    alignment.is_counted or stream.times_ns[last] / 1e9 < self._limit_s[slot]
                 ):
                     cause = (
                         f"row {row} needs the episode's frame {row}, but {stream.name} lacks frames of it."
@@ -137,29 +146,32 @@ class VideoCamera(CameraFrames):
                     raise self._no_frame(slot, stream, cause, _WITHOUT_EPISODE)
         return frame_ids
 
-    def verdict(self, slot: int, stream: FileStream) -> Verdict:
-        """How a loaded episode fits its video. Its doubts are reported when it is first asked for."""
-        verdict: Verdict | None = self._verdicts.get().peek((slot, len(stream)))
-        if verdict is None:
+    def alignment(self, slot: int, stream: FileStream) -> Alignment:
+        """How a loaded episode fits its video. Its discrepancies are reported when it is first asked for."""
+        alignment: Alignment | None = self._alignments.get().peek((slot, len(stream)))
+        if alignment is None:
             file, place = int(self.file_of_slot[slot]), int(self.place_of_slot[slot])
-            new_fit = partial(FileFit, self.offsets, place, stream)
-            fit: FileFit = self._fits.get().get((file, len(stream)), new_fit)
+            new_fit = partial(FileAlignment, self.offsets, place, stream)
+            fit: FileAlignment = self._fits.get().get((file, len(stream)), new_fit)
             row_s = self._rows.numbers("timestamp", slice(*self._selection.edges[slot : slot + 2]))
             row_s = np.nan_to_num(row_s).astype(np.float64).clip(-4e9, 4e9)
-            if self._by_time:
-                verdict = fit.judge(place, stream, row_s, self._tolerance_s)
+            if self._frames_by == "position":
+                alignment = fit.align_by_position(place, stream, row_s)
             else:
-                verdict = fit.judge_by_position(place, stream, row_s)
-            for fault, is_unsafe in verdict.doubts:
-                self._rows.on_doubt(Doubt(fault.at(self._selection.numbers[slot], self._key), is_unsafe))
-            self._verdicts.get().add((slot, len(stream)), verdict._replace(doubts=[]))
-        return verdict
+                alignment = fit.align_by_time(place, stream, row_s, self._tolerance_s)
+                alignment = fit.settled(place, alignment, row_s) if self._frames_by == "time" else alignment
+            for each in alignment.discrepancies:
+                self._rows.report(
+                    each._replace(fault=each.fault.at(self._selection.numbers[slot], self._key))
+                )
+            self._alignments.get().add((slot, len(stream)), alignment._replace(discrepancies=[]))
+        return alignment
 
-    def _checked_alignment(self, slot: int, stream: FileStream) -> Verdict:
-        verdict = self.verdict(slot, stream)
-        if verdict.refusal:
-            raise verdict.refusal.at(self._selection.numbers[slot], self._key)
-        return verdict
+    def _checked_alignment(self, slot: int, stream: FileStream) -> Alignment:
+        alignment = self.alignment(slot, stream)
+        if alignment.refusal:
+            raise alignment.refusal.at(self._selection.numbers[slot], self._key)
+        return alignment
 
     def open_ahead(self, slots: IntArray) -> None:
         files, firsts = np.unique(self.file_of_slot[slots], return_index=True)
@@ -183,23 +195,22 @@ class VideoCamera(CameraFrames):
         streams = map_parallel("open", self._rows.open_width(), self.stream, slots)
         self._was_opened[files] = True
         for fault in filter(None, map(mirror_fault, streams)):
-            self._rows.on_doubt(Doubt(fault.at(camera=self._key)))
+            self._rows.report(Discrepancy(fault.at(camera=self._key)))
         return streams
 
     def stream(self, slot: int) -> FileStream:
         try:
             return self._indexes.stream(self._open(int(self.file_of_slot[slot])))
-        except MissingFileError as error:
-            error.remedy = Advice("To go without it, pass cameras=.", "Name the others with --camera.")
-            raise error.at(self._selection.numbers[slot], self._key) from None
         except FramefeedError as error:
+            if error.kind == "missing_file":
+                error.remedy = Advice("To go without it, pass cameras=.", "Name the others with --camera.")
             raise error.at(self._selection.numbers[slot], self._key) from None
 
     def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> FramefeedError:
         stream = self.stream(slot)
-        verdict, step = self.verdict(slot, stream), row - self._selection.edges[slot]
+        alignment, step = self.alignment(slot, stream), row - self._selection.edges[slot]
         first_s = self._rows.numbers("timestamp", np.array([row - step]))[0]
-        if verdict.by_position and first_s * self.offsets.fps > 0.5:
+        if alignment.by_position and first_s * self.offsets.fps > 0.5:
             why = "There is a frame for each row, but the timestamps start late."
         elif near:
             why = "That frame is another episode's: the video lacks listed frames, or the offset is wrong."
@@ -207,8 +218,8 @@ class VideoCamera(CameraFrames):
             why = "The video ends there: it lacks frames that the metadata lists, or the offset is wrong."
         else:
             why = "The timestamps or the offset disagree with the video."
-        remedy = BY_POSITION if verdict.by_position else _WITHOUT_EPISODE
-        if wider_s := verdict.tolerance_s:
+        remedy = BY_POSITION if alignment.by_position else _WITHOUT_EPISODE
+        if wider_s := alignment.tolerance_s:
             advice = "Each row of the episode finds its own frame with"
             remedy = Advice(f"{advice} tolerance_s={wider_s:g}.", f"{advice} --tolerance-s={wider_s:g}.")
         cause = (

@@ -30,7 +30,10 @@ class BlobFiles:
         self._files = ProcessLocal(_new_files)
 
     def open(self, uri: str) -> Source:
-        return self._files.get().get(uri, partial(self._open, uri))
+        if (file := self._files.get().peek(uri)) is not None:
+            return file
+        with self._snapshot.files.missing_as_changed():
+            return self._files.get().get(uri, partial(self._open, uri))
 
     def _open(self, uri: str) -> Source:
         if path := local_path(uri):

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
+from framefeed.codecs.stream import CodecConfig, Packets, Stream
 from framefeed.engine.fetch import fetch_ranges
+from framefeed.engine.stills import StillStream
 from framefeed.errors import BadValueError, FramefeedError, counted, errors_at
 from framefeed.executor import CancellableLock, map_parallel
 from framefeed.formats.lerobot_base.layout import Layout
@@ -159,7 +160,7 @@ class PaimonCamera(CameraFrames):
         return holders, frames
 
 
-class _ImageStream(Stream):
+class _ImageStream(StillStream):
     """Image files at these (offset, length) spans of one file. Each is a keyframe."""
 
     def __init__(self, file: Source, spans: IntArray) -> None:
@@ -169,12 +170,6 @@ class _ImageStream(Stream):
 
     def __len__(self) -> int:
         return len(self._spans)
-
-    def locate(self, frame_ids: IntArray) -> Places:
-        return frame_ids, frame_ids
-
-    def gop(self, frame_id: int) -> Gop:
-        return Gop(frame_id, 1, frame_id, frame_id + 1)
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
         ranges = self._spans[[first for first, _ in spans]].tolist()

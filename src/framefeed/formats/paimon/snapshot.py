@@ -3,8 +3,8 @@
 import hashlib
 import importlib
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from framefeed.arguments import IntArray
 from framefeed.columns.kinds import arrow_to_numpy, integers_to_arrow
-from framefeed.errors import BadValueError
-from framefeed.formats.lerobot_base.libraries import import_extra, library_errors
+from framefeed.errors import BadValueError, warn_of
+from framefeed.formats.lerobot_base.libraries import PinnedFiles, import_extra, library_errors
 from framefeed.formats.paimon.warehouse import local_path
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
@@ -40,7 +40,8 @@ class Snapshot:
         path = local_path(str(table.table_path))
         self.name, self.is_remote = path or shown(table.table_path), path is None
         self.options: dict[str, str] = dict(table.table_schema.options)
-        with self._errors():
+        self.files = PinnedFiles(self.name, self.is_remote, _GONE)
+        with library_errors(self.name, self.is_remote, _GONE):
             if tag_name is not None and not table.tag_manager().tag_exists(tag_name):
                 raise BadValueError(
                     f"{self.name} has no tag {tag_name!r}. Its tags are {table.list_tags()!r:.300}.",
@@ -59,15 +60,23 @@ class Snapshot:
             names = sorted(file.file_name for split in splits for file in split.files)
             self.digest = hashlib.sha256(repr((names, self.schema)).encode()).hexdigest()
             """Of its data files, whose names are never used twice. Deleting rows does not change it."""
+            outranked = sorted({column for split in splits for column in _rank_by_age(split.files)})
             self._packed, self._token = pickle.dumps((table, splits)), uuid4().int
-
-    def _errors(self) -> AbstractContextManager[None]:
-        return library_errors(self.name, self.is_remote, _GONE)
+        if outranked:
+            cause = (
+                f"{self.name}: pictures of {outranked} were replaced, but older files outrank the "
+                "replacement, so pypaimon's own reader may show the old ones. framefeed gives the new ones."
+            )
+            remedy = "For other readers, import the dataset again with the new videos."
+            warn_of(
+                BadValueError(cause, kind="outranked_replacement", file=self.name, remedy=remedy),
+                stacklevel=5,
+            )
 
     def _opened(self) -> tuple[Any, list[Any]]:
         def unpack() -> Any:
             import_extra("pypaimon", "paimon", f"{self.name} is a Paimon table")
-            with self._errors():
+            with self.files.errors():
                 return pickle.loads(self._packed)
 
         return _tables.get().get(self._token, unpack)
@@ -75,17 +84,17 @@ class Snapshot:
     def with_files(self, use: Callable[[Any], T]) -> T:
         """`use` of pypaimon's `FileIO`, which has the catalog's credentials."""
         table, _ = self._opened()
-        with self._errors():
+        with self.files.errors():
             return use(table.file_io)
 
     def all_rows(self, columns: Sequence[str]) -> Any:
         table, splits = self._opened()
-        with self._errors():
+        with self.files.errors():
             return _reader(table, columns).to_arrow(splits, parallelism=1)
 
     def batches(self, columns: Sequence[str]) -> Iterator[Any]:
         table, splits = self._opened()
-        with self._errors():
+        with self.files.errors():
             yield from _reader(table, columns).to_arrow_batch_reader(splits)
 
     def take(self, columns: Sequence[str], row_ids: IntArray) -> Any:
@@ -94,7 +103,7 @@ class Snapshot:
         ordered = np.sort(row_ids)
         begins = np.flatnonzero(np.diff(ordered, prepend=-2) != 1)
         firsts, lasts = ordered[begins], ordered[np.append(begins[1:], len(ordered)) - 1]
-        with self._errors():
+        with self.files.errors():
             narrowed = [part for split in splits if (part := _within(split, firsts, lasts))]
             found = _reader(table, [*columns, ROW_ID]).to_arrow(narrowed, parallelism=1)
         found_ids = arrow_to_numpy(found[ROW_ID].combine_chunks())
@@ -104,6 +113,28 @@ class Snapshot:
         if not np.array_equal(found_ids[order], ordered):
             raise changed_error(self.name, "the table gives other rows than when it was opened")
         return found.select(columns).take(integers_to_arrow(order[ordered.searchsorted(row_ids)]))
+
+
+def _rank_by_age(files: list[Any]) -> Iterator[str]:
+    """Make each blob file outrank the older ones that have its rows. Gives the columns that needed it.
+
+    The file with the highest sequence number counts, which should be the number of its snapshot. But
+    pypaimon 2.1 gives a count of rows to each file after the first of one write.
+    """
+    misnumbered: dict[str, list[Any]] = defaultdict(list)
+    blobs = [file for file in files if file.is_blob_file(file.file_name) and file.write_cols]
+    for file in sorted(blobs, key=lambda each: each.creation_time_epoch_millis() or 0):
+        older, first = misnumbered[file.write_cols[0]], file.first_row_id
+        ranks = [
+            each.max_sequence_number
+            for each in older
+            if -file.row_count < first - each.first_row_id < each.row_count
+        ]
+        if is_outranked := max(ranks, default=-1) >= file.max_sequence_number:
+            file.max_sequence_number = max(ranks) + 1
+            yield file.write_cols[0]
+        if is_outranked or file.min_sequence_number != file.max_sequence_number or file.row_count == 1:
+            older.append(file)
 
 
 def _reader(table: Any, columns: Sequence[str]) -> Any:

@@ -10,13 +10,13 @@ from framefeed.arguments import IntArray
 from framefeed.columns.kinds import integers_to_arrow
 from framefeed.errors import BadValueError, counted, warn_of
 from framefeed.formats.lerobot_base.episodes import EpisodeList, sorted_episodes
-from framefeed.formats.lerobot_base.files import bad_metadata
+from framefeed.formats.lerobot_base.files import Reporter, bad_metadata
 from framefeed.formats.lerobot_base.info import checked_info
 from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.formats.lerobot_base.libraries import TableAsDataFile, library_errors
 from framefeed.formats.lerobot_base.row_locator import DataFiles
 from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows, LeRobotSource
-from framefeed.formats.lerobot_base.stats import FeatureStats, parse_stats
+from framefeed.formats.lerobot_base.stats import StoredStats, parse_stats
 from framefeed.formats.lerobot_base.storage import Storage
 from framefeed.formats.lerobot_base.tasks import TaskList
 from framefeed.formats.lerobot_base.videos import Matching
@@ -69,8 +69,8 @@ class PaimonStorage(Storage):
         checked, episodes = checked_info(info, info_name), sorted_episodes(left, v3=True)
         super().__init__(Layout(frames.name, frames.is_remote, checked, info_name, episodes, tasks))
 
-    def read_stats(self, features: Container[str]) -> dict[str, FeatureStats] | None:
-        return self._stats and parse_stats(*self._stats, features)
+    def read_stats(self, features: Container[str]) -> StoredStats | None:
+        return self._stats and StoredStats(parse_stats(*self._stats, features), bool(self._rows.deleted))
 
     def data_files(self) -> DataFiles:
         files = TableAsDataFile(self.layout, self._rows)
@@ -80,8 +80,8 @@ class PaimonStorage(Storage):
     def camera(self, key: str, rows: EpisodeRows, matching: Matching) -> CameraFrames:
         return PaimonCamera(key, self.layout, self._rows, self._blobs, rows)
 
-    def source(self, selection: Selection, matching: Matching) -> LeRobotSource:
-        plain = super().source(selection, matching)
+    def source(self, selection: Selection, matching: Matching, report: Reporter) -> LeRobotSource:
+        plain = super().source(selection, matching, report)
         return PaimonSource(plain.rows, plain.cameras, self._rows.holes, self._subtasks)
 
 
@@ -145,10 +145,11 @@ def _episodes_left(rows: PaimonRows, listed: EpisodeList) -> EpisodeList:
     if rows.deleted:
         cause = (
             f" lacks {counted(rows.deleted, 'row')} that {name} lists. The other {rows.length:,} are "
-            "read, but the statistics are still those of all"
+            "read, and the columns' statistics are computed from them"
         )
         warn_of(
-            bad_metadata(rows.name, cause, "compute_stats() gives new ones.", "deleted_rows"), stacklevel=6
+            bad_metadata(rows.name, cause, "To read them all, open an earlier tag.", "deleted_rows"),
+            stacklevel=6,
         )
     if rows.unlisted:
         cause = f" has {counted(rows.unlisted, 'row')} that {name} does not list. They are not read"

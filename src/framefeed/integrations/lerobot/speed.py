@@ -34,7 +34,7 @@ def measure_lerobot(inspector: Inspector, settings: Settings) -> dict[str, Any]:
         return {"skipped": "it reads only local v3.0 datasets at random"}
     if len(inspector.meta.features) < len(inspector.meta.info["features"]):
         return {"skipped": "it cannot leave cameras out"}
-    if inspector.matching.frames_by != "time":
+    if inspector.matching.frames_by == "position":
         return {"skipped": "it finds frames only by time"}
     if len({settings.preset.of_camera(key) for key in inspector.cameras}) > 1:
         return {"skipped": "it cannot give each camera transforms of its own"}
