@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from framefeed.cli import options
-from framefeed.cli.terminal import print_json, print_table, progress, say
+from framefeed.cli.terminal import print_json, print_table, say
 from framefeed.errors import BadValueError, counted
 from framefeed.integrations.lerobot.speed import measure_lerobot
+from framefeed.progress import progress
 from framefeed.tools.bench import measure_speed
 from framefeed.tools.opening import open_inspector
 from framefeed.tools.workloads import Settings, byte_size

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from framefeed.cli import options
-from framefeed.cli.terminal import in_flags, print_json, progress, remedy_in_flags, say
+from framefeed.cli.terminal import in_flags, print_json, remedy_in_flags, say
 from framefeed.errors import counted, printable
 from framefeed.inspection.report import Report, number_ranges
+from framefeed.progress import progress
 from framefeed.tools import check as checking
 
 _LINE_WIDTH = 100

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from framefeed.cli import options
-from framefeed.cli.terminal import print_json, progress, say
+from framefeed.cli.terminal import print_json, say
 from framefeed.errors import BadValueError, counted
+from framefeed.progress import progress
 from framefeed.tools.frames import ImageFormat, export_frames
 from framefeed.tools.opening import open_inspector
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from framefeed.cli import options
-from framefeed.cli.terminal import complain, in_flags, print_json, print_table, progress, say
+from framefeed.cli.terminal import complain, in_flags, print_json, print_table, say
+from framefeed.progress import progress
 from framefeed.tools.info import FILES_TO_OPEN, summarise
 from framefeed.tools.opening import open_inspector
 
@@ -36,7 +37,7 @@ def info(
 
 def _print(report: dict[str, Any]) -> None:
     say(f"{report['source']}: {report['headline']}")
-    _print_cameras(report["cameras"])
+    _print_cameras(report["cameras"], report.get("assumed"))
     if topics := report.get("other_topics"):
         say()
         print_table(["other topic", "type"], map(list, topics.items()))
@@ -44,7 +45,7 @@ def _print(report: dict[str, Any]) -> None:
         share = "" if source["share"] is None else f", {source['share']:.1%} of the samples"
         say()
         say(f"Source {number}{share}: {source['source']}: {source['headline']}")
-        _print_cameras(source["cameras"], source["rename"])
+        _print_cameras(source["cameras"], source.get("assumed"), source["rename"])
     cameras = [each for part in (report, *sources) for each in part["cameras"].values()]
     if cameras and (cost := report["pictures_per_sample"]) is not None:
         pictures = f"{cost:g} decoded picture{'s' * (cost != 1)}"
@@ -58,7 +59,9 @@ def _figure(count: int | None) -> str:
     return "-" if count is None else f"{count:,}"
 
 
-def _print_cameras(cameras: dict[str, Any], rename: dict[str, str] | None = None) -> None:
+def _print_cameras(
+    cameras: dict[str, Any], assumed: str | None, rename: dict[str, str] | None = None
+) -> None:
     if not cameras:
         return
     say()
@@ -80,3 +83,5 @@ def _print_cameras(cameras: dict[str, Any], rename: dict[str, str] | None = None
             for key, each in cameras.items()
         ),
     )
+    if assumed:
+        say(assumed)

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from framefeed.cli import options
-from framefeed.cli.terminal import print_json, progress, say
+from framefeed.cli.terminal import print_json, say
 from framefeed.errors import BadValueError, counted
 from framefeed.pixels.presets import preset_of
+from framefeed.progress import progress
 from framefeed.tools.opening import open_inspector
 from framefeed.tools.show import write_sheet
 

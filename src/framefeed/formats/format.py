@@ -11,6 +11,7 @@ from typing import Any
 
 from framefeed.arguments import check_keys
 from framefeed.dataset.dataset import Dataset
+from framefeed.dataset.options import Options
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, ByteSpan, Folder, Source
@@ -57,8 +58,9 @@ class Format:
 
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        """The arguments of its class, but for the first, which is the location."""
-        return dict(list(inspect.signature(self.dataset_class).parameters.items())[1:])
+        """The arguments of its class, but for the location. `**options` stands for every dataset's."""
+        own = dict(list(inspect.signature(self.dataset_class).parameters.items())[1:])
+        return own | dict(inspect.signature(Options).parameters) if own.pop("options", None) else own
 
     def check_options(self, names: Collection[str], subject: str, also: Collection[str] = ()) -> None:
         """Refuse a name that neither its class nor `also` has, and the lack of one that its class needs."""

@@ -36,6 +36,7 @@ class DatasetInspector(Inspector):
         self._driver = driver = dataset.batch_driver()
         super().__init__(driver.name, options)
         self.format, self.meta = driver.description.format, driver.description.meta
+        self.assumed = driver.description.assumed
         self.cameras = chosen_cameras(options.cameras, list(driver.samples.cameras), self.name)
         self.resized = {key for key, camera in driver.samples.cameras.items() if camera.takes_any_size}
 

@@ -74,6 +74,8 @@ class Inspector(ABC):
     """The cameras that the user chose, or else all."""
     resized: Collection[str] = ()
     """The cameras whose pictures are brought to one size as they are read, so that mixed sizes do no harm."""
+    assumed = ""
+    """What was assumed of the pictures where the files cannot say."""
 
     def __init__(self, name: str, options: ReadOptions) -> None:
         self.name, self.options = name, options

@@ -149,6 +149,8 @@ class Description:
     """How far an offset in `delta_timestamps` may lie from a whole number of rows."""
     unread_cameras: Mapping[str, str | None] = field(default_factory=dict)
     """The stored cameras that no item has under their own key, each with its new name if it has one."""
+    assumed: str = ""
+    """What was assumed of the pictures where the files cannot say. `info` and `show` state it."""
 
 
 def places_by_value(values: IntArray) -> list[IntArray]:

@@ -23,11 +23,12 @@ def summarise(
     inspector: Inspector, all_files: bool, progress: Progress
 ) -> tuple[dict[str, Any], dict[str, FramefeedError]]:
     """Give the report, and the error of each camera or source that it lacks."""
-    report = {
+    report: dict[str, Any] = {
         "source": inspector.name,
         "kind": inspector.kind,
         "headline": inspector.headline(),
         **inspector.facts(),
+        **({"assumed": inspector.assumed} if inspector.assumed else {}),
     }
     if isinstance(inspector, MixtureInspector):
         return _with_sources(inspector, report, all_files, progress)

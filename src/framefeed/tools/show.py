@@ -70,6 +70,7 @@ def write_sheet(
             advance(1)
     titles = [inspector.name if sample is None else f"{inspector.name}, sample {sample}"]
     titles += [each.title for each in episodes if each.title]
+    titles += [inspector.assumed] if inspector.assumed else []
     write_file(
         output, encoded(draw_sheet(titles, tiles, width, _GRID_COLUMNS if preset else None), "PNG"), overwrite
     )
