@@ -9,12 +9,13 @@ import zlib
 import av
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 import framefeed as ff
 from framefeed.codecs.decoder import CodecError
-from framefeed.codecs.images import is_whole, read_image
+from framefeed.codecs.images import is_plain, read_image
 from support.datasets import edit_column, make_dataset
+from support.image_modes import IMAGE_MODES, write_images
 from support.loading import read
 from support.media import paint
 from support.recordings import CAMERA, Message, image_file, short_image, tick_ns, write_recording
@@ -112,7 +113,7 @@ def test_odd_jpegs_are_pillows_and_are_refused_when_short(any_pillow, kind):
     expected = Image.open(io.BytesIO(data + b"\xff\xd9"))
     still = read_image(data)
     assert np.array_equal(still.pixels, expected) and still.mode == expected.mode
-    assert read_image(data + data).has_more and is_whole(data)
+    assert read_image(data + data).has_more and is_plain(data)
     with pytest.raises(CodecError):
         read_image(data[: data.index(b"\xff\xda") + 40] + b"\xff\xd9")
 
@@ -152,7 +153,7 @@ def test_every_kind_of_png_with_every_filter(any_pillow, bits, colour, is_interl
     for stream in (zlib.compress(whole), zlib.compress(whole + whole), zlib.compress(whole)[:-4]):
         data = png_of(stream, bits, colour, is_interlaced)
         expected = Image.open(io.BytesIO(data))
-        expected = expected.convert("RGB") if colour == 3 else expected
+        expected = expected.convert("L") if expected.mode == "1" else expected
         still = read_image(data + bytes(30))
         assert np.array_equal(still.pixels, expected) and not still.has_more
     assert read_image(data + data).has_more
@@ -219,3 +220,30 @@ def test_in_parquet(tmp_path, kind):
         list(read(root).to_dataloader(2))
     assert (caught.value.episode, caught.value.camera) == (1, "cam")
     assert ff.check(root, decode=True).safe_episodes == [0]
+
+
+@pytest.mark.parametrize("name", IMAGE_MODES)
+def test_every_mode_and_tag_is_what_pillow_shows(tmp_path, name):
+    """tests/peers compares the same files with lerobot itself."""
+    shown = ImageOps.exif_transpose(Image.open(io.BytesIO(data := IMAGE_MODES[name])))
+    values = np.atleast_3d(np.asarray(shown)).transpose(2, 0, 1)
+    expected = values.astype(np.float32) / np.float32(255 if values.dtype == np.uint8 else 1)
+    dataset = read(write_images(tmp_path, [data] * 2), cache="1MiB")
+    for hits in (0, 1):
+        np.testing.assert_array_equal(dataset[1]["cam"], expected, strict=True)
+        assert dataset.counters.cache_hits == hits
+
+
+@pytest.mark.parametrize("name", ["P PNG", "1 PNG"])
+def test_classes_are_not_blended_by_a_resize(tmp_path, name):
+    root = write_images(tmp_path, [IMAGE_MODES[name]] * 2)
+    whole, camera = read(root)[0]["cam"], ff.Camera("cam", flip="vertical")
+    np.testing.assert_array_equal(read(root, image_size=(8, 12))[0]["cam"], whole[:, 1::2, 1::2])
+    flipped = read(root, image_size=(8, 12), cameras=[camera])[0]["cam"]
+    np.testing.assert_array_equal(flipped, whole[:, ::-1][:, 1::2, 1::2])
+
+
+def test_whole_numbers_that_float32_would_change_are_refused(tmp_path):
+    root = write_images(tmp_path, [saved(np.full((16, 24), 2**24 + 1, np.int32), "TIFF")] * 2)
+    with pytest.raises(ff.FramefeedError, match="more than 24 bits"):
+        read(root)[0]

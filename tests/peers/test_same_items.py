@@ -9,6 +9,8 @@ from lerobot.datasets import LeRobotDataset
 
 import framefeed as ff
 from support.beside_lerobot import META, WRITTEN, assert_same, assert_same_items, both, windows
+from support.datasets import edit_column
+from support.image_modes import IMAGE_MODES
 
 
 @pytest.fixture(params=[*WRITTEN, "g1"])
@@ -114,3 +116,13 @@ def test_depth_with_no_recorded_unit_is_as_if_it_had_one(images, tmp_path):
     ours, theirs = both(root)[0], both(images)[1]
     assert_same(ours.meta.stats, theirs.meta.stats)
     assert_same_items(ours, theirs)
+
+
+def test_every_image_mode_and_tag(images, tmp_path):
+    """lerobot keeps 32-bit whole numbers as int32, and we give the same values as float32."""
+    root, key = shutil.copytree(images, tmp_path / "set"), "observation.images.top"
+    cells = [{"bytes": data} for data in IMAGE_MODES.values()]
+    edit_column(root / "data/chunk-000/file-000.parquet", key, lambda rows: cells + rows[len(cells) :])
+    ours, theirs = both(root)
+    for row, name in enumerate(IMAGE_MODES):
+        assert_same(ours[row][key], theirs[row][key].float(), name)

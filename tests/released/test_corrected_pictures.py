@@ -1,13 +1,17 @@
-"""A cache folder that the first release filled never gives a picture that has been corrected since."""
+"""A cache folder that a release filled never gives a picture that has been corrected since."""
 
+import os
 import warnings
 
 import numpy as np
 import pytest
 
 import framefeed as ff
+from support import stored_probes as use
 from support.datasets import edit_column, make_dataset
+from support.image_modes import IMAGE_MODES, write_images
 from support.loading import run_script
+from support.media import painted_numbers
 from support.pictures import DEPTH, GREY, MOSAIC, RGB, SLICED, raw, still, units, video, write_pictures
 from support.recordings import (
     encode,
@@ -18,6 +22,7 @@ from support.recordings import (
     write_recording,
 )
 from support.released import FIRST, ON_RELEASED, released_source
+from support.streams import with_thumbnail
 
 OPEN = """
 def opened(path, **options):
@@ -118,3 +123,31 @@ def test_a_picture_that_is_refused_is_not_taken_from_the_cache(opened, anywhere,
     assert cached.counters.cache_hits == 1
     with pytest.raises(ff.FramefeedError, match="cannot be decoded"):
         list(cached.to_dataloader(1))
+
+
+@pytest.mark.parametrize("commit", ["first_release", "latest_release"])
+def test_palettes_and_turned_images_are_not_served_as_they_were_cached(request, tmp_path, commit):
+    names = ["RGB PNG", "JPEG turned 1", "P PNG", "1 PNG", "JPEG turned 3", "PNG turned 6"]
+    root = write_images(tmp_path / "data", [IMAGE_MODES[name] for name in names])
+    expected, options = use.pictures(root)[0], {"cache_dir": tmp_path / "cache", "cache": "4MiB"}
+    release = request.getfixturevalue(commit)
+    release(use.pictures, root, options)
+    old, hits = release(use.pictures, root, options)
+    assert hits == 6 and list(map(np.array_equal, old, expected)) == [True] * 2 + [False] * 4
+    found, hits = use.pictures(root, options)
+    assert hits == 2 and all(map(np.array_equal, found, expected))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "large.mkv"])
+def test_no_stored_index_count_or_frame_brings_a_thumbnail_back(latest_release, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("FRAMEFEED_CACHE_HOME", str(home := tmp_path / "home"))
+    (folder := tmp_path / "videos").mkdir()
+    path, options = with_thumbnail(folder / name), {"cache_dir": tmp_path / "cache", "cache": "4MiB"}
+    if name == "large.mkv":
+        os.truncate(path, 1 << 24)
+    assert painted_numbers(latest_release(use.pictures, folder, options)[0]) == [[99]]
+    assert len(list(home.rglob("*.index"))) == 1 + (name == "large.mkv")
+    for hits in (0, 20):
+        found, counted = use.pictures(folder, options)
+        assert painted_numbers(found) == [[n] for n in range(20)] and counted >= hits
+    assert ff.Video(path)._stream.identity.endswith("#0#checked")

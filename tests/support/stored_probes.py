@@ -101,3 +101,13 @@ def save_state(root, options, batches):
     for _ in range(batches):
         next(given)
     return json.dumps(loader.state_dict()), [batch["index"].tolist() for batch in given]
+
+
+def pictures(place, options=()):
+    """Each item's picture, read alone, and how many came from the cache. A folder of videos gives frames."""
+    options = {"array_type": "numpy", **dict(options)}
+    is_clips = not (place / "meta").exists()
+    dataset = ff.ClipDataset(place, 1, **options) if is_clips else ff.LeRobotDataset(place, **options)
+    return [
+        dataset[n]["video" if is_clips else "cam"] for n in range(len(dataset))
+    ], dataset.counters.cache_hits

@@ -126,3 +126,19 @@ def assert_exact(path, expected=None):
         for number, frame in zip(group.frame_ids, frames.data):
             same(frame, number)
     return video
+
+
+@scheduling_kept()
+def with_thumbnail(path, frames=20, *, is_first=False, options=None):
+    """A film, and a larger picture as a track of its own that is not marked as attached."""
+    with av.open(str(path), "w", options=options or {}) as container:
+        tracks = [("libx264", "yuv420p", SIZE, range(frames)), ("mjpeg", "yuvj420p", (128, 192), [99])]
+        streams = []
+        for codec, layout, size, numbers in tracks[:: -1 if is_first else 1]:
+            stream = container.add_stream(codec, rate=30)
+            stream.height, stream.width, stream.pix_fmt = *size, layout
+            streams.append((stream, [av.VideoFrame.from_ndarray(paint(n, size), "rgb24") for n in numbers]))
+        for stream, pictures in streams:
+            for picture in [*pictures, None]:
+                container.mux(stream.encode(picture))
+    return path

@@ -13,7 +13,7 @@ import pytest
 import framefeed as ff
 from support.media import paint, painted_numbers, write_video
 from support.remote import isolated, serve  # noqa: F401
-from support.streams import Packet, assert_exact, encode, flagged, mux, played
+from support.streams import Packet, assert_exact, encode, flagged, mux, played, with_thumbnail
 
 OPEN = {"b_frames": 3, "open_gop": True}
 BARE = ["h264.ts", "hevc.ts", "h264.h264", "hevc.hevc"]
@@ -238,3 +238,32 @@ def test_a_transport_clock_that_wraps(tmp_path):
     packets = [replace(p, pts=p.pts + late, dts=p.dts + late) for p in encode("h264", b_frames=2)]
     video = assert_exact(mux(tmp_path / "a.ts", "h264", packets))
     assert np.allclose(np.diff(video.timestamps_ns), 1e9 / 30, atol=2)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("name", ["a.mp4", "fragments.mp4", "a.mkv", "a.avi"])
+def test_a_thumbnail_track_is_not_taken_for_the_film(tmp_path, name, is_first):
+    options = {"movflags": "frag_every_frame+empty_moov"} if name.startswith("fragments") else {}
+    path = with_thumbnail(tmp_path / name, is_first=is_first, options=options)
+    assert numbers(ff.Video(path)) == list(range(20))
+    assert numbers(ff.Video(path, stream_index=int(not is_first))) == [99]
+    assert numbers(ff.Video(with_thumbnail(path, 1, is_first=is_first, options=options))) == [99]
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_leading_pictures_after_a_join_are_errors_and_not_a_blend_of_two_recordings(tmp_path, codec):
+    """Their numbering runs on across this join, so a decoder sees nothing wrong."""
+    first, second = (encode(codec, first=number, **OPEN) for number in (500, 100))
+    cut = [number for number, packet in enumerate(second) if packet.is_key][1]
+    before, after = (mux(tmp_path / "part.ts", codec, each).read_bytes() for each in (first[:cut], second))
+    with av.open(str(tmp_path / "part.ts")) as container:
+        offset = list(container.demux())[cut].pos
+    (path := tmp_path / "joined.ts").write_bytes(before + after[offset:])
+    video, sound = ff.Video(path), [*range(cut), *range(8, 24)]
+    assert len(video) == 24 and cut < 8
+    assert painted_numbers(video.frames_at_indices(sound).data) == [
+        n + (500 if n < 8 else 100) for n in sound
+    ]
+    for number in range(cut, 8):
+        with pytest.raises(ff.FramefeedError, match=f"frame {number} cannot be decoded"):
+            video.frames_at_indices([number])

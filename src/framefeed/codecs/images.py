@@ -18,13 +18,24 @@ from numpy.typing import NDArray
 from framefeed.codecs import jpeg, png
 from framefeed.codecs.decoder import Codec, CodecError, check_size
 from framefeed.codecs.stream import CodecConfig
-from framefeed.pixels.picture import Picture
+from framefeed.pixels.picture import UPRIGHT, LabelPlanes, Orientation, Picture, upright
 from framefeed.storage.source import Buffer
 
 MANY_PICTURES = "the data holds more than one picture, and a frame is one message"
 _TIFF_SAMPLE_BITS = 258
 # Pillow's modes whose channels are grey or RGB, and then perhaps alpha.
 _MODES = re.compile("1|LA?|RGB[AX]?|I(;16.*)?|F")
+_LABEL_MODES = ("1", "P", "PA")
+_EXIF_ORIENTATION_TAG = 274
+_EXIF_ORIENTATIONS = {
+    2: Orientation(False, False, True),
+    3: Orientation(False, True, True),
+    4: Orientation(False, True, False),
+    5: Orientation(True, False, False),
+    6: Orientation(True, False, True),
+    7: Orientation(True, True, True),
+    8: Orientation(True, True, False),
+}
 _NOT_WHOLE = "it is not a whole PNG, JPEG, TIFF, WebP or BMP image"
 _STOPS_EARLY = f"{_NOT_WHOLE} (its data stops before its last rows)"
 
@@ -36,57 +47,84 @@ class Still(NamedTuple):
     """Pillow's name for what the channels are."""
     has_more: bool
     """Whether the bytes hold further pictures."""
+    has_tags: bool
+    """Whether Exif or XMP data may ask for the picture to be turned."""
 
 
 class ImageCodec(Codec):
+    """Gives what lerobot gives: the file's own channels, turned as its tags ask, and a palette's indexes."""
+
     def __init__(self, config: CodecConfig) -> None:
         self.config = config
 
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
         if data is None:
             return []
-        pixels = read_image(data).pixels
-        return [(tag, pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1))]
+        pixels, mode, _, has_tags = read_image(data)
+        if mode == "I" and not np.array_equal(pixels, pixels.astype(np.float32)):
+            raise CodecError("it has whole numbers of more than 24 bits, which float32 cannot hold")
+        planes = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+        if has_tags:
+            planes = upright(planes, _orientation(data))
+        return [(tag, planes.view(LabelPlanes) if mode in _LABEL_MODES else planes)]
 
     def reset(self) -> None:
         pass
 
 
-def read_image(data: Buffer, *, roughly: bool = False) -> Still:
-    """A file's first picture, or a `CodecError` if any of it is missing. `roughly` lets it be smaller."""
+def read_image(data: Buffer, *, roughly: bool = False, palette_colours: bool = False) -> Still:
+    """A file's first picture, as it is stored. `roughly` lets it be smaller.
+
+    Raises `CodecError` if any of it is missing.
+    """
     data = bytes(data)
     if data.startswith(jpeg.MAGIC):
-        pixels, versions, end = jpeg.read_jpeg(data, roughly)
+        pixels, versions, end, has_tags = jpeg.read_jpeg(data, roughly)
         if pixels is None:
             pixels, mode = _jpeg_by_pillow(data, versions)
         else:
             mode = "RGB" if pixels.ndim == 3 else "L"
     elif data.startswith(png.MAGIC):
-        pixels, mode, end = png.read_png(data)
+        pixels, mode, end, has_tags = png.read_png(data)
     else:
-        pixels, mode, end = None, "", 8 + _number(data, 4) if data.startswith(b"RIFF") else len(data)
-    still = _by_pillow(data) if pixels is None else Still(pixels, mode, False)
-    return still._replace(has_more=True) if _has_another(data, end) else still
+        is_webp = data.startswith(b"RIFF")
+        pixels, end = None, 8 + _number(data, 4) if is_webp else len(data)
+        # Only WebP's extended form has tags. Pillow turns a TIFF picture by itself.
+        has_tags = is_webp and data.startswith(b"VP8X", 12)
+    has_more = _has_another(data, end)
+    if pixels is None:
+        pixels, mode, is_followed = _by_pillow(data, palette_colours)
+        has_more |= is_followed
+    return Still(pixels, mode, has_more, has_tags)
 
 
-def is_whole(data: Buffer) -> bool:
+def is_plain(data: Buffer) -> bool:
+    """Whether a file is whole, and `ImageCodec` gives the picture that earlier releases cached of it.
+
+    They gave a palette's colours, stored white as 1 in a picture of one bit, and heeded no tags.
+    """
     try:
-        read_image(data, roughly=True)
+        _, mode, _, has_tags = read_image(data, roughly=True)
     except CodecError:
         return False
-    return True
+    return mode not in (*_LABEL_MODES, "I") and not (has_tags and any(_orientation(data)))
+
+
+def _orientation(data: Buffer) -> Orientation:
+    """Tags that cannot be read ask for nothing."""
+    with suppress(CodecError), _opened(io.BytesIO(data)) as image:
+        return _EXIF_ORIENTATIONS.get(image.getexif().get(_EXIF_ORIENTATION_TAG), UPRIGHT)
+    return UPRIGHT
 
 
 def read_samples(data: Buffer, *, roughly: bool = False) -> NDArray[Any]:
     """An image file's (height, width, channels): 8 bits, or one channel of uint16 or float32."""
-    pixels, mode, has_more = read_image(data, roughly=roughly)
+    pixels, mode, has_more, _ = read_image(data, roughly=roughly, palette_colours=True)
     if has_more:
         raise CodecError(MANY_PICTURES)
     if not _MODES.fullmatch(mode):
         raise CodecError(f"its channels are {mode}, not grey or RGB")
-    if pixels.dtype == bool:
-        pixels = np.where(pixels, np.uint8(255), np.uint8(0))
-    elif pixels.dtype.kind == "i" and not 0 <= pixels.min() <= pixels.max() < 1 << 16:
+    if pixels.dtype.kind == "i" and not 0 <= pixels.min() <= pixels.max() < 1 << 16:
         raise CodecError(f"its values, from {pixels.min()} to {pixels.max()}, do not fit 16 unsigned bits")
     elif pixels.itemsize > 1:
         pixels = pixels.astype(np.float32 if pixels.dtype.kind == "f" else np.uint16)
@@ -142,7 +180,8 @@ def _jpeg_by_pillow(data: bytes, versions: list[bytes]) -> tuple[NDArray[Any], s
         return first, image.mode
 
 
-def _by_pillow(data: bytes) -> Still:
+def _by_pillow(data: bytes, palette_colours: bool) -> tuple[NDArray[Any], str, bool]:
+    """The pixels, their mode, and whether further pictures follow. One bit becomes 0 or 255."""
     with _opened(file := io.BytesIO(data)) as image:
 
         def read(size: int) -> bytes:
@@ -157,8 +196,9 @@ def _by_pillow(data: bytes) -> Still:
             image.load_read = read
         image.load()
         follows = image.format == "BMP" and data.startswith(b"BM", _number(data, 2) or len(data))
-        shown = image.convert("RGB") if image.mode == "P" else image
-        return Still(np.asarray(shown), shown.mode, follows or getattr(image, "is_animated", False))
+        shown = image.convert("RGB") if image.mode == "P" and palette_colours else image
+        pixels = np.asarray(shown.convert("L") if shown.mode == "1" else shown)
+        return pixels, shown.mode, follows or getattr(image, "is_animated", False)
 
 
 def _has_another(data: bytes, end: int) -> bool:

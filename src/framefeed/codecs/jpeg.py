@@ -23,7 +23,7 @@ MAGIC = b"\xff\xd8\xff"
 _END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
-_SEQUENTIAL, _PROGRESSIVE, _TABLES, _SCAN, _INTERVAL = (0xC0, 0xC1), 0xC2, 0xC4, 0xDA, 0xDD
+_SEQUENTIAL, _PROGRESSIVE, _TABLES, _SCAN, _INTERVAL, _TAGS = (0xC0, 0xC1), 0xC2, 0xC4, 0xDA, 0xDD, 0xE1
 # libjpeg reads 8 bytes ahead. These are no Huffman code, so a short scan uses them up at once.
 _READ_AHEAD = b"\xff\0" * 8
 _SPARE = bytes(range(1, 255, 3))
@@ -32,6 +32,8 @@ _MAX_SEGMENTS = 4096
 _DAMAGE = re.compile("premature end|bad (Huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 """libjpeg's warnings that some blocks are wrong."""
 _COLOUR_SPACES = {"Gray": "gray", "YCbCr": "rgb", "RGB": "rgb"}
+_Segments = list[tuple[int, bytes, range]]
+"""Each segment's kind, its body and the place of the data after it."""
 
 
 class Jpeg(NamedTuple):
@@ -41,31 +43,37 @@ class Jpeg(NamedTuple):
     """What Pillow decodes. The picture is whole if each of these is, and they agree."""
     end: int
     """Where the file ends in the data."""
+    has_tags: bool
+    """Whether it has Exif or XMP data."""
 
 
 def read_jpeg(data: bytes, roughly: bool) -> Jpeg:
     """Raises `CodecError` if any of the picture is plainly missing. See Note [Short JPEGs]."""
     segments, end = _segments(data)
+    return Jpeg(*_decoded(data, segments, roughly), end, any(kind == _TAGS for kind, _, _ in segments))
+
+
+def _decoded(data: bytes, segments: _Segments, roughly: bool) -> tuple[NDArray[np.uint8] | None, list[bytes]]:
     kind, frame = next(((k, body) for k, body, _ in segments if k in (*_SEQUENTIAL, _PROGRESSIVE)), (0, b""))
     scans = [(body, stop) for k, body, stop in segments if k == _SCAN]
     if len(frame) < 9 or not scans or min(len(body) for body, _ in scans) < 6:
-        return Jpeg(_strictly(data, roughly), [data], end)  # Whether it can be used is for a decoder to say.
+        return _strictly(data, roughly), [data]  # Whether it can be used is for a decoder to say.
     if not _covers(frame, [body for body, _ in scans], kind == _PROGRESSIVE):
         raise CodecError("its JPEG data stops before the last scan")
     scan = scans[-1][1]
     if kind == _PROGRESSIVE or len(scans) > 1:
-        return Jpeg(_strictly(data, roughly), [data, data[: scan.stop] + _SPARE + _END], end)
+        return _strictly(data, roughly), [data, data[: scan.stop] + _SPARE + _END]
     # Where zeros stand for lost bytes, the data ends. A whole scan has ended before any such padding, though
     # its own last bytes may be zeros too.
     hole = data.find(_HOLE, scan.start, scan.stop)
     is_cut = hole >= 0 and not _zeros_are_flat([body for k, body, _ in segments if k == _TABLES])
     head = data[: hole + 2] if is_cut else data[: scan.stop].rstrip(b"\xff")
     if (pixels := _strictly(head + _END, roughly)) is not None:
-        return Jpeg(pixels, [], end)
+        return pixels, []
     interval = next((int.from_bytes(body) for k, body, _ in reversed(segments) if k == _INTERVAL), 0)
     if interval and len(_RESTART.findall(data, scan.start, scan.stop)) < (_units(frame) - 1) // interval:
         raise CodecError("its JPEG data lacks some of its restart intervals")
-    return Jpeg(None, [head + _READ_AHEAD], end)
+    return None, [head + _READ_AHEAD]
 
 
 def _strictly(data: bytes, roughly: bool) -> NDArray[np.uint8] | None:
@@ -85,9 +93,9 @@ def _strictly(data: bytes, roughly: bool) -> NDArray[np.uint8] | None:
     return pixels[..., 0] if space == "Gray" else pixels
 
 
-def _segments(data: bytes) -> tuple[list[tuple[int, bytes, range]], int]:
-    """Each segment's kind, its body and the place of the data after it; and where the picture ends."""
-    segments: list[tuple[int, bytes, range]] = []
+def _segments(data: bytes) -> tuple[_Segments, int]:
+    """The file's segments, and where its picture ends."""
+    segments: _Segments = []
     marker = _MARKER.search(data, 2)
     while marker and marker[0] not in (MAGIC[:2], _END):
         if len(segments) == _MAX_SEGMENTS:

@@ -4,6 +4,7 @@ Inflating is most of the work, and ISA-L does it three times as fast as zlib. Th
 whether the picture is whole, which Pillow does not check. FFmpeg then undoes the rows' filters.
 """
 
+import re
 import struct
 import zlib
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ _PLAIN_MODES = {(8, 0): "L", (16, 0): "I;16", (8, 2): "RGB", (8, 4): "LA", (8, 6
 """By bit depth and colour type, Pillow's names for the kinds whose samples it gives as they are stored."""
 _INTERLACED = (0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)
 """Each pass's first row and column, and its steps down and across."""
+_TAG_CHUNKS = b"eXIf", b"tEXt", b"zTXt", b"iTXt"
+_TAGS = re.compile(b"eXIf|..Xt(exif|Raw profile type exif|XML:com.adobe.xmp)")
 _LAST_FILTER = 4
 _BLOCK_BYTES = 0xFFFF
 
@@ -33,6 +36,8 @@ class Png(NamedTuple):
     mode: str
     end: int
     """Where the file ends in the data."""
+    has_tags: bool
+    """Whether it has Exif or XMP data."""
 
 
 def deep_channels(data: bytes) -> int:
@@ -54,12 +59,13 @@ def read_png(data: bytes) -> Png:
     ]
     rows = _inflated(chunks.get(b"IDAT", []), shapes)
     mode = _PLAIN_MODES.get((bits, colour))
+    has_tags = any(_TAGS.match(chunk) for name in _TAG_CHUNKS for chunk in chunks.get(name, ()))
     if mode is None or is_interlaced or b"acTL" in chunks:
-        return Png(None, "", end)
+        return Png(None, "", end, has_tags)
     plane = _unfiltered(data[:_HEADER_END], rows).planes[0]
     samples = np.asarray(plane).reshape(height, -1)[:, : shapes[0][1] - 1]
     pixels = samples.view(">u2").astype(np.uint16) if bits == 16 else samples
-    return Png(pixels.reshape(height, width, -1) if colour else pixels, mode, end)
+    return Png(pixels.reshape(height, width, -1) if colour else pixels, mode, end, has_tags)
 
 
 def _chunks(data: bytes) -> tuple[dict[bytes, list[memoryview]], int]:

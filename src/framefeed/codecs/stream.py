@@ -86,6 +86,8 @@ class Stream(ABC):
     """What releases that checked no index filed the same frames under. See Note [Verified indexes]."""
     released_rotate = True
     """False if what those releases stored without `PixelFormat.rotate` also serves with it."""
+    marks_frames = False
+    """Whether a cached frame needs a mark, or else `vouch`. See Note [Marked frames]."""
     orientation: Orientation = UPRIGHT
 
     @property
@@ -118,7 +120,7 @@ class Stream(ABC):
 
     def vouch(self, spans: Sequence[tuple[int, int]]) -> Sequence[Callable[[], bool]]:
         """For each range of packets from a keyframe, a call that tells whether the picture of the last one,
-        as stored under `released_identity`, may be used. If not, it is decoded. The calls raise as `fetch`'s.
+        as an earlier release stored it, may be used. If not, it is decoded. The calls raise as `fetch`'s.
         """
         return [lambda: False] * len(spans)
 
@@ -169,6 +171,9 @@ class StreamIndex:
     """Whether a reader that trusts those tables gets other frames."""
     starts_with_sets: bool = False
     """Whether the first packet carries parameter sets, as later ones then may."""
+    chosen_stream: int | None = None
+    """The stream's number, if it was chosen over a larger thumbnail. Earlier releases cached the thumbnail
+    as the file's default stream, so these frames are cached under the number."""
 
     @property
     def nbytes(self) -> int:

@@ -4,11 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from framefeed.codecs.images import is_whole
 from framefeed.codecs.stream import CodecConfig, Packets
 from framefeed.columns.image_ranges import ImageRanges, find_ranges
 from framefeed.columns.parquet import RowFile
@@ -35,10 +32,6 @@ def _group_cost(images: Any) -> int:
 _groups: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(MAX_GROUP_BYTES, _group_cost))
 _passing: ProcessLocal[Lru[Any]] = ProcessLocal(
     lambda: Lru(min(MAX_GROUP_BYTES, _PASSING_GROUP_BYTES), _group_cost)
-)
-# For each column of a file, the rows whose images have proved whole.
-_vouched: ProcessLocal[Lru[NDArray[np.bool_]]] = ProcessLocal(
-    lambda: Lru(1 << 26, lambda rows: 512 + len(rows))
 )
 
 
@@ -75,15 +68,6 @@ class ImageColumn(StillStream):
         record = self._ranges.get(f"{self.identity} {group}")
         place = record and ImageRanges(record.data, row - self._file.group_edges.item(group))
         return place if place and place.pieces else None
-
-    def vouch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], bool]]:
-        """Frames cached under `released_identity` may be of an image that stops early, and was filled in."""
-        sound = _vouched.get().get(self.identity, lambda: np.zeros(len(self), bool))
-        return [partial(self._vouch, sound, row) for row, _ in spans]
-
-    def _vouch(self, sound: NDArray[np.bool_], row: int) -> bool:
-        sound[row] = sound[row] or is_whole(self._image(row).data[0])
-        return bool(sound[row])
 
     def _fetch_group(self, group: int) -> None:
         if not self._ranges.get(f"{self.identity} {group}"):  # It may have waited behind another such call.

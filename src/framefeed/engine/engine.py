@@ -6,7 +6,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -27,7 +27,7 @@ from framefeed.executor import URGENT, Job, ThreadPool, claimed, default_paralle
 from framefeed.gpu import open_backend
 from framefeed.pixels import kernel
 from framefeed.pixels.augmented import AugmentedOutput
-from framefeed.pixels.compact import compact
+from framefeed.pixels.compact import MarkedPlanes, compact
 from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.draws import Draws
 from framefeed.pixels.output import ArrayOutput, BufferPool, OutputBuffer, process_buffers
@@ -171,6 +171,7 @@ class Read:
         )
         has_store = requests[0].cache or stores.held
         self._keys = [partition_key(each.stream, each.output.pixels) for each in requests if has_store]
+        self._has_marks = any(each.stream.marks_frames for each in requests if has_store)
         # Threads look at one value at a time, for which lists are quicker.
         self._request_of, self._packet_of = targets.request.tolist(), targets.packet.tolist()
         self._slot_edges, self._slots = targets.slot_edges.tolist(), targets.slots.tolist()
@@ -312,6 +313,8 @@ class Read:
                     at_fault = wanted.get(packet)
                     if partition and packet not in known:
                         picture = compact(picture, request.output.pixels, request.stream.orientation)
+                        if request.stream.marks_frames and isinstance(picture, np.ndarray):
+                            picture = picture.view(MarkedPlanes)
                         receipts.append(partition.write(packet, picture))
                     if at_fault is not None:
                         kernel.render(self._begin_put(at_fault, picture))
@@ -339,6 +342,8 @@ class Read:
     def _deliver_kept(self, found: Iterable[tuple[int, int]], load: Load, is_cache: bool) -> None:
         """`found` has each target, and what to load for it."""
         loaded = [(target, load(place)) for target, place in found]
+        if is_cache and self._has_marks:
+            loaded = [(target, each if self._is_usable(target, each) else None) for target, each in loaded]
         damaged = [target for target, picture in loaded if picture is None]
         self._counters._count_hits(is_cache * (len(loaded) - len(damaged)))
         jobs = []
@@ -351,6 +356,16 @@ class Read:
         kernel.render(jobs)
         if damaged:
             run_here(self._decode_steps(np.array(damaged), None))
+
+    def _is_usable(self, target: int, cached: Picture | None) -> bool:
+        """See Note [Marked frames]. An error here is met again, and reported, as the frame is decoded."""
+        stream: Stream = self._requests[self._request_of[target]].stream
+        packet = self._packet_of[target]
+        if cached is None or isinstance(cached, MarkedPlanes) or not stream.marks_frames:
+            return True
+        with suppress(FramefeedError):
+            return stream.vouch([(packet, packet + 1)])[0]()
+        return False
 
     def _begin_put(self, target: int, picture: Picture) -> "list[KernelJob]":
         request: Request = self._requests[self._request_of[target]]

@@ -14,8 +14,8 @@ from framefeed.pixels.augment import Augment, settings_of
 from framefeed.pixels.compact import compact, shape_of
 from framefeed.pixels.convert import PixelFormat, Size, convert, fitted_size
 from framefeed.pixels.draws import Draws
-from framefeed.pixels.output import ArrayOutput, BufferPool, Rendering, upright
-from framefeed.pixels.picture import UPRIGHT, Orientation, Picture
+from framefeed.pixels.output import ArrayOutput, BufferPool, Rendering
+from framefeed.pixels.picture import UPRIGHT, Orientation, Picture, upright
 
 if TYPE_CHECKING:
     from framefeed.pixels._kernel import Job

@@ -18,6 +18,10 @@ KINDS = (*_YUV_KINDS, "uint8", "uint16", "int32", "float32")
 PADDING = 64
 
 
+class MarkedPlanes(ConvertedPlanes):
+    """Cached planes that no earlier release stored. See Note [Marked frames]."""
+
+
 class FrameLayout(NamedTuple):
     """How a stored frame's bytes are laid out: as YUV planes, or as finished planes of one type."""
 
@@ -26,6 +30,7 @@ class FrameLayout(NamedTuple):
     height: int
     width: int
     colorspace: int = 0
+    """For finished planes, 1 if they are `MarkedPlanes`."""
     color_range: int = 0
 
     @property
@@ -68,8 +73,10 @@ def shape_of(picture: Picture) -> tuple[int, ...]:
 def pack(picture: Picture) -> tuple[FrameLayout, list[NDArray[Any]]]:
     """A compact picture as flat arrays of bytes, which may share its memory."""
     if isinstance(picture, np.ndarray):
-        planes = picture.astype(np.uint8) if picture.dtype == bool else picture
-        return FrameLayout(KINDS.index(planes.dtype.name), *planes.shape), [planes.reshape(-1).view(np.uint8)]
+        channels, height, width = picture.shape
+        mark = int(isinstance(picture, MarkedPlanes))
+        layout = FrameLayout(KINDS.index(picture.dtype.name), channels, height, width, mark)
+        return layout, [picture.reshape(-1).view(np.uint8)]
     kind = KINDS.index(picture.format.name)
     layout = FrameLayout(kind, 3, picture.height, picture.width, picture.colorspace, picture.color_range)
     return layout, [plane_view(plane).ravel() for plane in picture.planes]
@@ -79,7 +86,8 @@ def unpack(layout: FrameLayout, data: NDArray[np.uint8]) -> Picture:
     """A picture that borrows the packed bytes. `PADDING` more must be readable after them."""
     name = KINDS[layout.kind]
     if name not in _YUV_KINDS:
-        return data.view(name, ConvertedPlanes).reshape(layout.channels, layout.height, layout.width)
+        planes = data.view(name, MarkedPlanes if layout.colorspace else ConvertedPlanes)
+        return planes.reshape(layout.channels, layout.height, layout.width)
     frame = av.VideoFrame.from_numpy_buffer(data.reshape(-1, layout.width), name)
     frame.colorspace, frame.color_range = layout.colorspace, layout.color_range
     return frame

@@ -20,7 +20,15 @@ from framefeed.errors import BadValueError
 from framefeed.pixels import kernel
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.draws import whole_picture
-from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, UPRIGHT, Adjustment, Orientation, Picture
+from framefeed.pixels.picture import (
+    AV_MAJOR,
+    MAX_PIXELS,
+    UPRIGHT,
+    Adjustment,
+    LabelPlanes,
+    Orientation,
+    Picture,
+)
 from framefeed.pixels.picture import Size as Size
 
 Planes: TypeAlias = Sequence[NDArray[Any]] | NDArray[Any]
@@ -287,10 +295,10 @@ def _resize(planes: Planes, size: Size, wanted: PixelFormat) -> Planes:
     stored = planes[0].shape
     if stored == size:
         return planes
-    if planes[0].dtype == np.uint8 and wanted.content == "rgb":
+    if planes[0].dtype == np.uint8 and wanted.content == "rgb" and not isinstance(planes[0], LabelPlanes):
         from PIL import Image  # Late, since video needs no Pillow.
 
         return [np.asarray(Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR)) for p in planes]
-    # Depth takes the nearest sample: a blend of near and far is a surface that does not exist.
+    # Depth and labels take the nearest sample: a blend is a surface, or a class, that does not exist.
     rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(stored, size))
     return [plane[rows[:, None], columns] for plane in planes]

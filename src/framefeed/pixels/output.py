@@ -24,7 +24,7 @@ from framefeed.pixels.convert import (
     unit_floats,
 )
 from framefeed.pixels.draws import whole_picture
-from framefeed.pixels.picture import Orientation, Picture
+from framefeed.pixels.picture import Orientation, Picture, upright
 from framefeed.process import ProcessLocal
 
 if TYPE_CHECKING:
@@ -237,9 +237,3 @@ class ArrayOutput(OutputBuffer):
 
     def take(self, block: int) -> NDArray[Any]:
         return self._blocks.pop(block)
-
-
-def upright(plane: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
-    if orientation.transpose:
-        plane = plane.T
-    return plane[:: -1 if orientation.flip_rows else 1, :: -1 if orientation.flip_columns else 1]

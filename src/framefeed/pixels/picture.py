@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, TypeAlias
 
 import av
+import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError
@@ -15,6 +16,10 @@ AV_MAJOR = int(av.__version__.partition(".")[0])
 MAX_PIXELS = 1 << 26
 
 
+class LabelPlanes(np.ndarray[Any, Any]):
+    """Planes whose values name classes, as a palette's indexes do. A resize must not blend them."""
+
+
 class Orientation(NamedTuple):
     """What turns a stored picture upright, in the order of the fields."""
 
@@ -24,6 +29,13 @@ class Orientation(NamedTuple):
 
 
 UPRIGHT = Orientation()
+
+
+def upright(planes: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
+    """A view of one plane, or of several."""
+    if orientation.transpose:
+        planes = planes.swapaxes(-2, -1)
+    return planes[..., :: -1 if orientation.flip_rows else 1, :: -1 if orientation.flip_columns else 1]
 
 
 class Adjustment(NamedTuple):

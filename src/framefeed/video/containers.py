@@ -13,7 +13,7 @@ from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.boxes import TopLevel, starts_with_box
 from framefeed.video.demux import index_demuxed
-from framefeed.video.index_file import UNCHECKED_FORMAT, load_index, save_index
+from framefeed.video.index_file import FORMAT, UNCHECKED_FORMAT, load_index, save_index
 from framefeed.video.mp4 import read_mp4
 from framefeed.video.rebuild import rebuilt_index, scan_track
 from framefeed.video.track import COPY_AGAIN, ContainerError, build_index
@@ -37,9 +37,9 @@ def open_index(source: Source, stream_index: int | None) -> IndexVerifier:
     """A remote file's index comes from the cache folder if it is there, and is put there if not."""
     key = f"{source.identity}#{stream_index}"
     is_stored, file = source.is_remote and source.is_versioned, ReadAhead(source)
-    if _keeps_rebuilt(source) and (index := load_index(key)):
+    if _keeps_rebuilt(source) and (index := _stored(key)):
         return IndexVerifier(index)
-    if is_stored and (index := load_index(key, UNCHECKED_FORMAT)) and is_plausible(index):
+    if is_stored and (index := _stored(key, UNCHECKED_FORMAT)) and is_plausible(index):
         if _starts_plainly(index) and not odd_packets(index):
             return IndexVerifier(index, is_start_checked=False)
         index = index if starts_right(TopLevel(source), index) else None
@@ -50,6 +50,12 @@ def open_index(source: Source, stream_index: int | None) -> IndexVerifier:
     if is_stored:
         save_index(key, index)
     return IndexVerifier(index)
+
+
+def _stored(key: str, version: str = FORMAT) -> StreamIndex | None:
+    """One of a single frame is not used, since earlier releases may have taken a thumbnail for the film."""
+    index = load_index(key, version)
+    return index if index and len(index.times_ns) > 1 else None
 
 
 def _keeps_rebuilt(source: Source) -> bool:
@@ -67,7 +73,7 @@ def stored_verified_index(
     """It takes a pass over the file, so other processes and later runs find it in the cache folder."""
     key = f"{source.identity}#{stream_index}"
     is_stored = _keeps_rebuilt(source)
-    index = load_index(key) if is_stored else None
+    index = _stored(key) if is_stored else None
     if index is None or not index.is_verified:
         index = verified_index(file or ReadAhead(source), stream_index)
         if is_stored:

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import av
@@ -39,29 +40,37 @@ _DEFAULT_FPS = 25
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if AV_MAJOR < 19 else {}
 
 
-def index_demuxed(source: Source, container_format: str, stream_index: int | None) -> StreamIndex:
+def _opened(source: Source, container_format: str) -> Any:
     """The format is named and no protocol is allowed, so the content cannot make FFmpeg open anything."""
+    return av.open(
+        SourceFile(source),
+        "r",
+        format=container_format,
+        options={"max_pixels": str(MAX_PIXELS)},
+        container_options={"protocol_whitelist": "none", "skip_estimate_duration_from_pts": "1"},
+        buffer_size=max(1 << 16, source.merge_gap),
+        **_ANY_TAGS,
+    )
+
+
+def index_demuxed(source: Source, container_format: str, stream_index: int | None) -> StreamIndex:
+    def is_film(number: int) -> bool:
+        with _opened(source, container_format) as other:
+            return len(list(islice(_packets(other, other.streams[number]), 2))) > 1
+
     try:
-        with av.open(
-            SourceFile(source),
-            "r",
-            format=container_format,
-            options={"max_pixels": str(MAX_PIXELS)},
-            container_options={"protocol_whitelist": "none", "skip_estimate_duration_from_pts": "1"},
-            buffer_size=max(1 << 16, source.merge_gap),
-            **_ANY_TAGS,
-        ) as container:
+        with _opened(source, container_format) as container:
             videos = {
                 video.index: video
                 for video in container.streams.video
                 if video.codec_context and not video.disposition & av.stream.Disposition.attached_pic
             }
             pixels = {i: v.codec_context.width * v.codec_context.height for i, v in videos.items()}
-            video = videos[choose_stream(stream_index, pixels)]
-            track, scan = _read_track(source, container, video, container_format)
+            number, chosen = choose_stream(stream_index, pixels, is_film)
+            track, scan = _read_track(source, container, videos[number], container_format)
     except av.FFmpegError as error:
         raise ContainerError(f"its header is damaged ({error.strerror})") from None
-    index = rebuilt_index(source, track, scan)
+    index = rebuilt_index(source, replace(track, chosen_stream=chosen), scan)
     return index if index.broken_at is None else _without_uncertain_frames(index)
 
 

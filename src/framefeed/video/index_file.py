@@ -35,7 +35,7 @@ def _parsed(header: Any, data: memoryview) -> StreamIndex:
         CodecConfig(codec, bytes.fromhex(extra), *rest) for codec, extra, *rest in header["configs"]
     )
     starts, orientation = tuple(header["config_starts"]), Orientation(*header["orientation"])
-    fields = {name: header[name] for name in _FIELDS if name in header}
+    fields = {name: header[name] for name in (*_FIELDS, "chosen_stream") if name in header}
     transport = Transport(*header["transport"]) if header.get("transport") else None
     return StreamIndex(configs, starts, orientation, **arrays, **fields, transport=transport)
 
@@ -47,5 +47,7 @@ def save_index(key: str, index: StreamIndex) -> None:
         **{name: getattr(index, name) for name in (*_FIELDS, "transport")},
         "orientation": [bool(each) for each in index.orientation],
     }
+    if index.chosen_stream is not None:
+        header["chosen_stream"] = index.chosen_stream
     arrays = (getattr(index, name).astype(dtype).tobytes() for name, dtype in ARRAYS.items())
     IndexFormat(FORMAT).save(key, header, arrays)

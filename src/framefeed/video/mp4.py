@@ -1,6 +1,7 @@
 """MP4 and MOV, indexed from their tables without reading media data."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -34,6 +35,11 @@ class _VideoTrak:
         width, height = picture_size(self.entries[0])
         self.pixels = width * height
 
+    @property
+    def header(self) -> tuple[int, ...]:
+        """The track's ID, and then its display matrix."""
+        return self.boxes.need(b"tkhd").versioned("8xI24x2i4x2i", "16xI28x2i4x2i")
+
 
 def read_mp4(file: TopLevel, stream_index: int | None) -> Track:
     top_level = file.boxes(b"moov", b"moof")
@@ -49,27 +55,39 @@ def read_mp4(file: TopLevel, stream_index: int | None) -> Track:
         media = boxes.need(b"mdia").by_kind()
         if media.need(b"hdlr").fields("4s", 8)[0] == b"vide":
             traks[number] = _VideoTrak(boxes, media)
-    trak = traks[choose_stream(stream_index, {number: trak.pixels for number, trak in traks.items()})]
+
+    def is_film(number: int) -> bool:
+        runs = _sample_runs(movie, traks[number], file.boxes(b"moof"))
+        return any(count > 1 for count in accumulate(len(run.sizes) for run in runs))
+
+    number, chosen = choose_stream(stream_index, {n: trak.pixels for n, trak in traks.items()}, is_film)
+    trak = traks[number]
     _refuse_outside_media(trak.information)
     if trak.entries[0].kind == b"encv":
         raise ContainerError("it is encrypted", "unsupported", "Decrypt it first.", is_final=True)
     try:
-        return _read_track(file, movie, trak, top_level)
+        return replace(_read_track(file, movie, trak, top_level), chosen_stream=chosen)
     except ContainerError as error:
         # Through FFmpeg, the change from one sample description to another would go unseen.
         error.is_final |= len(trak.entries) > 1
         raise
 
 
+def _sample_runs(movie: Boxes, trak: _VideoTrak, top_level: Iterator[tuple[int, Box]]) -> Iterator[Samples]:
+    """The samples that the movie box lists, and then those of each fragment."""
+    samples, end_time = table_samples(trak.tables)
+    yield samples
+    if b"mvex" in movie:
+        fragments = ((offset, box) for offset, box in top_level if box.kind == b"moof")
+        yield from fragment_samples(movie[b"mvex"], fragments, trak.header[0], end_time, len(samples.sizes))
+
+
 def _read_track(
     file: TopLevel, movie: Boxes, trak: _VideoTrak, top_level: Iterator[tuple[int, Box]]
 ) -> Track:
-    header = trak.boxes.need(b"tkhd").versioned("8xI24x2i4x2i", "16xI28x2i4x2i")
-    samples, end_time = table_samples(trak.tables)
+    samples, *runs = _sample_runs(movie, trak, top_level)
     listed = len(samples.sizes)
-    if b"mvex" in movie:
-        fragments = ((offset, box) for offset, box in top_level if box.kind == b"moof")
-        runs = fragment_samples(movie[b"mvex"], fragments, header[0], end_time, listed)
+    if runs:
         samples = Samples(*map(np.concatenate, zip(samples, *runs)))
     if not len(samples.sizes):
         raise ContainerError("its video stream has no frames")
@@ -97,7 +115,7 @@ def _read_track(
         to_ns(times, ticks_per_s),
         tuple(configs[number] for number in used),
         tuple(config_starts),
-        orientation_of(*header[1:]),
+        orientation_of(*trak.header[1:]),
         file.broken_at if b"mvex" in movie else None,
         edit_starts=edit_starts,
     )

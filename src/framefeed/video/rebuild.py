@@ -143,6 +143,9 @@ def rebuilt_index(source: Source, track: Track, scan: Scan) -> StreamIndex:
     index.start_of_packet[is_hidden if track.configs[0].codec in ("h264", "hevc") else is_empty] = -1
     times_ns = rising_times(index.times_ns, index.gop_edges, track.frame_ns)
     faults = _faults(track, index, is_key, frames)
+    if track.has_order and (orphans := _leading_after_joins(index)):
+        index.sizes[orphans] = 0  # They keep their numbers, and are errors.
+        faults["it is joined at an open GOP, whose leading pictures have lost their references"] = True
     if track.has_order and (np.diff(index.times_ns[index.times_ns != NO_TIME]) <= 0).any():
         faults["its display times repeat, or go back"] = False
     return replace(
@@ -152,6 +155,20 @@ def rebuilt_index(source: Source, track: Track, scan: Scan) -> StreamIndex:
         correction="; ".join(faults) or None,
         changes_frames=any(faults.values()),
     )
+
+
+def _leading_after_joins(index: StreamIndex) -> list[int]:
+    """The packets of leading pictures with which the clock starts again. See Note [Open GOPs].
+
+    The pictures before them belong to another recording, which a decoder may take for their references.
+    """
+    packets, times_ns, orphans = index.packet_of_frame, index.times_ns, list[int]()
+    for begin, key in pairwise(index.gop_edges[:-1].tolist() if index.has_open_gops else []):
+        first = key - np.count_nonzero(packets[begin:key] > packets[key])
+        before, after = times_ns[max(0, first - 2) : first], times_ns[first : key + 2]
+        if len(before) and after.min() > NO_TIME and after.max() < before.min():
+            orphans += packets[first:key].tolist()
+    return orphans
 
 
 def _faults(track: Track, index: StreamIndex, is_key: Flags, frames: IntArray) -> dict[str, bool]:

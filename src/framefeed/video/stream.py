@@ -50,7 +50,7 @@ class FileStream(TimedStream):
         self._verifier = verifier
         self._stream_index = stream_index
         self.name = source.name
-        identity = f"{source.identity}#{stream_index}"
+        identity = f"{source.identity}#{stream_index if index.chosen_stream is None else index.chosen_stream}"
         self.identity = f"{identity}#{'rebuilt' if index.changes_frames else 'checked'}"
         was_wrong = index.changes_frames or index.configs[0].codec == "png"  # Its pictures were summed.
         self.released_identity = None if was_wrong else identity

@@ -1,7 +1,7 @@
 """A container's packet table, and the checks that turn it into an index."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +66,7 @@ class Track:
     """Whether the times are display times."""
     frame_ns: float = 4e7
     """How far apart frames are taken to be where they have no times."""
+    chosen_stream: int | None = None
 
     def config_of(self, packet: int) -> CodecConfig:
         return self.configs[bisect_right(self.config_starts, packet) - 1]
@@ -78,12 +79,19 @@ def check_packet_count(count: int) -> None:
         )
 
 
-def choose_stream(asked: int | None, pixels_by_stream: dict[int, int]) -> int:
-    """The stream that was asked for, or else the one with the largest picture."""
+def choose_stream(
+    asked: int | None, pixels_by_stream: dict[int, int], is_film: Callable[[int], bool]
+) -> tuple[int, int | None]:
+    """The stream that was asked for, or else the largest that `is_film`: that has more than one frame.
+
+    Also its number again if a larger stream was passed over, for `StreamIndex.chosen_stream`.
+    """
     if not pixels_by_stream:
         raise ContainerError("it has no video stream", "wrong_format", "Check the path.")
     if asked is None:
-        return max(pixels_by_stream, key=pixels_by_stream.__getitem__)
+        ranked = sorted(pixels_by_stream, key=pixels_by_stream.__getitem__, reverse=True)
+        chosen = next(filter(is_film, ranked), ranked[0]) if len(ranked) > 1 else ranked[0]
+        return chosen, None if chosen == ranked[0] else chosen
     if asked not in pixels_by_stream:
         raise ContainerError(
             f"stream_index={asked} is none of its video streams",
@@ -91,7 +99,7 @@ def choose_stream(asked: int | None, pixels_by_stream: dict[int, int]) -> int:
             f"Choose from {list(pixels_by_stream)}.",
             is_final=True,
         )
-    return asked
+    return asked, None
 
 
 def orientation_of(a: int, b: int, c: int, d: int) -> Orientation:
@@ -172,4 +180,5 @@ def build_index(source: Source, track: Track) -> StreamIndex:
         times_ns,
         track.broken_at,
         track.transport,
+        chosen_stream=track.chosen_stream,
     )

@@ -33,7 +33,8 @@ class Video:
     Args:
         source: A path, a URL, a `ByteSpan` of a larger object, a file's bytes, or a seekable file. That must
             stay open while it is read, and survives a fork only if `open()` or `BytesIO` made it.
-        stream_index: Which of the container's streams to read. The default has the largest picture.
+        stream_index: Which of the container's streams to read. The default is the largest that has more
+            than one frame.
         rotate: Whether to apply the rotation and mirroring that the container asks for.
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
     """

@@ -147,6 +147,25 @@ def test_a_list_keeps_its_order_and_outlasts_the_working_directory(folder, tmp_p
     assert checked(dataset.to_dataloader(16)) == every_clip()
 
 
+def test_a_video_that_several_links_lead_to_counts_once(tmp_path):
+    top, outside = tmp_path / "top", write_video(tmp_path / "outside/b.mp4", 20)
+    videos = [write_video(top / name / "cam.mp4", 20) for name in ("run1", "run2")]
+    links = {
+        "latest": "run2",
+        "best.mp4": "latest/cam.mp4",
+        "x": outside.parent,
+        "y.mp4": outside,
+        "a": outside,
+    }
+    for name, target in links.items():
+        (top / name).symlink_to(target)
+    (tmp_path / "link").symlink_to(top)
+    for root in (top, tmp_path / "link"):
+        expected = [*(root / each.relative_to(top) for each in videos), root / "x/b.mp4"]
+        assert clips(root).videos == list(map(str, expected))
+    assert len(clips([videos[1], top / "latest/cam.mp4"]).videos) == 2
+
+
 def test_links_are_followed_but_not_in_circles_and_a_broken_one_is_reported(folder, tmp_path):
     (top := tmp_path / "top").mkdir()
     (top / "linked").symlink_to(folder), (top / "again").symlink_to(top)

@@ -98,7 +98,7 @@ def _is_file(text: str) -> bool:
 
 
 def _of_folder(folder: Folder, text: str, access: Access) -> Listing:
-    files = folder.files_under("") if folder.is_remote else list(_walk(folder.name, "", frozenset()))
+    files = folder.files_under("") if folder.is_remote else _local_files(folder.name)
     # Hidden files include the "._a.mp4" that macOS leaves beside each file, and the Hub's ".cache".
     files = [name for name in files if "/." not in f"/{name}"]
     if not (relative := sorted(filter(_is_video, files))):
@@ -109,14 +109,26 @@ def _of_folder(folder: Folder, text: str, access: Access) -> Listing:
     return Listing(folder.name, [os.path.join(folder.name, name) for name in relative], access)
 
 
-def _walk(path: str, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
-    """Links are followed, but not back up. A broken one counts as a file, and so is reported."""
+def _local_files(root: str) -> list[str]:
+    """A video that links lead to is listed once: by its own path if it lies here, or else by the first."""
+    real_root = os.path.realpath(root)
+    found = sorted(_walk(root, real_root, "", frozenset()))
+    names = {real: name for name, real in reversed(found) if _is_video(name)}
+    names |= {real: name for name, real in found if _is_video(name) and real == os.path.join(real_root, name)}
+    return [name for name, real in found if names.get(real, name) == name]
+
+
+def _walk(path: str, real: str, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str, str]]:
+    """Each file's path within the folder, and its real path.
+
+    Links are followed, but not back up. A broken one counts as a file, and so is reported.
+    """
     try:
         status = os.stat(path)
         if (place := (status.st_dev, status.st_ino)) in above:
             return
         with os.scandir(path) as entries:
-            found = [(entry.name, entry.is_dir()) for entry in entries if not entry.name.startswith(".")]
+            found = [(each.name, each.is_dir(), each.is_symlink()) for each in entries if each.name[0] != "."]
     except FileNotFoundError:
         cause, remedy = f"{path}: no such file or folder.", "Check the path."
         raise MissingFileError(cause, kind="missing_file", file=path, remedy=remedy) from None
@@ -124,11 +136,12 @@ def _walk(path: str, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator
         check_descriptors(path, error)
         cause, remedy = f"{path}: {error.strerror}.", "Check its permissions, or list the videos yourself."
         raise StorageError(cause, kind="unreadable", file=path, remedy=remedy) from None
-    for name, is_folder in found:
+    for name, is_folder, is_link in found:
+        target = os.path.realpath(os.path.join(real, name)) if is_link else os.path.join(real, name)
         if is_folder:
-            yield from _walk(os.path.join(path, name), f"{prefix}{name}/", above | {place})
+            yield from _walk(os.path.join(path, name), target, f"{prefix}{name}/", above | {place})
         else:
-            yield prefix + name
+            yield prefix + name, target
 
 
 def _no_videos(name: str, files: list[str]) -> FramefeedError:
