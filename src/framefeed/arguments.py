@@ -1,4 +1,4 @@
-"""Checks on what callers pass, shared by all fronts."""
+"""Checks on what callers pass, shared by all of the public classes."""
 
 import difflib
 import operator

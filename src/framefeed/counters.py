@@ -12,7 +12,16 @@ _lock = ProcessLocal(threading.Lock)
 
 @dataclass
 class Counters:
-    """Totals since the owner was made. Thread-safe. A pickled or forked copy counts on by itself."""
+    """A reader's totals since it was made. It is thread-safe. A pickled or forked copy counts on by itself.
+
+    Attributes:
+        packets_decoded: The packets and images that were sent to a decoder.
+        bytes_read: The bytes that were read from storage.
+        read_requests: The reads, local or remote, that brought them.
+        cache_hits: The frames that came from the frame cache.
+        peak_parallel_decodes: The most decodes that ran at once in one process.
+        samples_skipped: The samples that loaders have left out under `on_error="skip"`.
+    """
 
     packets_decoded: int = 0
     bytes_read: int = 0
@@ -20,7 +29,6 @@ class Counters:
     cache_hits: int = 0
     peak_parallel_decodes: int = 0
     samples_skipped: int = 0
-    """Those that loaders have left out under `on_error="skip"`."""
 
     def __post_init__(self) -> None:
         self._decoding = 0

@@ -1,4 +1,4 @@
-"""The one scheduler of a process: its threads, priorities, memory budget, claims and cancellation.
+"""The one scheduler of a process: its threads, priorities, memory budget and cancellation.
 
 Everything that runs in the background is a `Job`. What to run, and when, is policy, and lives with whoever
 reads: a loader's pass, the pool of a block shuffle, a video that is read in order.

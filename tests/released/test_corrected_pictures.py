@@ -147,7 +147,8 @@ def test_no_stored_index_count_or_frame_brings_a_thumbnail_back(latest_release, 
         os.truncate(path, 1 << 24)
     assert painted_numbers(latest_release(use.pictures, folder, options)[0]) == [[99]]
     assert len(list(home.rglob("*.index"))) == 1 + (name == "large.mkv")
-    for hits in (0, 20):
-        found, counted = use.pictures(folder, options)
-        assert painted_numbers(found) == [[n] for n in range(20)] and counted >= hits
-    assert ff.Video(path)._stream.identity.endswith("#0#checked")
+    for _ in range(2):
+        found, hits = use.pictures(folder, options)
+        assert painted_numbers(found) == [[n] for n in range(20)]
+    assert hits == 20
+    assert painted_numbers(ff.Video(path).frames_at_indices([0, 19]).data) == [0, 19]

@@ -1,4 +1,4 @@
-"""Index: where each packet lies, when its picture shows, and where decoding can start.
+"""A stream and its index: where each packet lies, when its picture shows, and where decoding can start.
 
 A frame id counts pictures in display order. A packet index counts packets in decode order.
 """
@@ -77,7 +77,7 @@ class ReindexedError(Exception):
 # So a frame that is stored under `identity` has been checked, and a hit on it needs no packet. Frames
 # under `released_identity` have not, and are used only once their packets' headers have passed.
 class Stream(ABC):
-    """One camera's pictures in one container, as a front offers them to the engine. Thread-safe."""
+    """One camera's pictures in one container, as a format offers them to the engine. Thread-safe."""
 
     name: str
     identity: str

@@ -1,4 +1,4 @@
-"""Fetch: byte ranges by positional read, with near ranges merged. Knows nothing of video."""
+"""The fetch stage: it reads byte ranges, and merges those that lie near each other."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

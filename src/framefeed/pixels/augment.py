@@ -82,9 +82,16 @@ class Augment:
         crop_ratio: Its width over its height, relative to the picture's own.
         rotate_degrees: Anticlockwise, about the middle. A number is the most either way.
         translate: Shares of the width and the height, drawn apart. A number is the most either way.
-        brightness, contrast, saturation, sharpness: Factors. A number is the most that they differ from 1.
+        brightness: A factor. A number is the most that it differs from 1.
+        contrast: A factor, given in the same way.
+        saturation: A factor, given in the same way.
         hue: A share of the colour circle, from -0.5 to 0.5. A number is the most either way.
-        share_cameras: One draw for all of a sample's cameras.
+        sharpness: A factor, given as `brightness` is.
+        share_cameras: Whether one draw serves all of a sample's cameras.
+
+    Raises:
+        ValueError: An amount is out of its range.
+        RuntimeError: framefeed was installed without its compiled kernel.
     """
 
     def __init__(

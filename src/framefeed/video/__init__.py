@@ -1,1 +1,1 @@
-"""Video containers as streams for the engine, and the fronts built on them."""
+"""Video containers as streams for the engine, and the public readers of one video."""

@@ -12,10 +12,16 @@ from framefeed.pixels.convert import PixelFormat, check_letterbox, checked_size
 
 @dataclass(frozen=True, eq=False)
 class Frames:
-    """Pictures with their frame numbers and times. The caller owns the memory. Pickles."""
+    """Pictures with their frame numbers and times. The caller owns the memory, and it pickles.
+
+    Attributes:
+        data: The pictures, of shape (N, channels, height, width): a NumPy array on the CPU, and a torch
+            tensor on a GPU.
+        indices: Each picture's frame number.
+        timestamps_ns: When each picture shows, in nanoseconds.
+    """
 
     data: Any
-    """Shape (N, channels, height, width): a NumPy array on the CPU, a torch tensor on a GPU."""
     indices: IntArray
     timestamps_ns: IntArray
 

@@ -29,17 +29,23 @@ _OPEN_WIDTH = 16
 
 @dataclass(frozen=True)
 class GopGroup:
-    """What one request needs of one GOP. Plain data: it pickles, and outlives its source."""
+    """What one request needs of one GOP. It is plain data, which pickles and outlives its source.
+
+    Attributes:
+        gop_data: The GOP's encoded packets and codec parameters, with a version and a checksum.
+        source_index: The request's position in the call to `gop_groups`.
+        source_name: The video's path or URL.
+        frame_ids: The numbers of the frames that are wanted, sorted and unique.
+        frame_positions: For each of `frame_ids`, its positions in the request.
+        first_frame_id: The number of the GOP's first frame.
+        gop_len: How many frames the GOP has.
+    """
 
     gop_data: bytes = field(repr=False)
-    """The GOP's encoded packets and codec parameters, versioned and checksummed."""
     source_index: int
-    """The request's position in the call to `gop_groups`."""
     source_name: str
     frame_ids: list[int]
-    """Sorted and unique."""
     frame_positions: list[list[int]]
-    """For each of `frame_ids`, its positions in the request."""
     first_frame_id: int
     gop_len: int
     _request_len: int | None = field(default=None, repr=False)
@@ -51,10 +57,20 @@ def gop_groups(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[GopGroup]:
-    """Fetch one group for each (source, frame numbers) request and each GOP that it touches.
+    """Fetch the encoded packets that some frames need, so that another process can decode them.
 
-    Groups come by request, and then in frame order. Nothing is decoded. A source may be an open `Video`,
-    whose stream and counters are then used.
+    Args:
+        requests: Pairs of a source and its frame numbers. A source is a path, a URL, a `ByteSpan`, or an
+            open `Video`, whose stream and counters are then used.
+        storage_options: Credentials and settings for remote sources.
+
+    Returns:
+        One group for each request and each GOP that it touches: by request, and then in frame order.
+
+    Raises:
+        OSError: A source is missing or cannot be read.
+        IndexError: A video has no such frame.
+        ValueError: A request has no frames, or its source is not a video or is cut off.
     """
     pairs = list(requests) if isinstance(requests, Iterable) else [requests]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
@@ -116,8 +132,14 @@ class _GroupStream(BundleStream):
 class Decoder:
     """Decodes GOP groups from any sources, on at most `decode_parallelism` threads.
 
-    Thread-safe, survives a fork, and pickles. Threads and decoders are shared by the process and
+    It is thread-safe, survives a fork, and pickles. Threads and decoders are shared by the process and
     bounded, so leaving the `with` block only ends the use of this object.
+
+    Args:
+        device: "cpu" gives NumPy arrays. "cuda", "cuda:N" or such a `torch.device` gives tensors there.
+        decode_parallelism: The most decodes at once. The default is this process's share of the cores.
+        hardware_decode: On a GPU, "auto" uses NVDEC where it can, "require" refuses a stream that it cannot
+            decode, and "off" decodes on the CPU.
     """
 
     def __init__(
@@ -128,6 +150,7 @@ class Decoder:
 
     @property
     def counters(self) -> Counters:
+        """The packets decoded so far."""
         return self._engine.counters
 
     @property
@@ -145,7 +168,24 @@ class Decoder:
         dtype: Any = "uint8",
         rotate: bool = True,
     ) -> list[Frames]:
-        """One `Frames` for each group, matching its `frame_ids`. The options are those of `Video`."""
+        """Decode the frames that each group asks for.
+
+        Args:
+            groups: Groups from `gop_groups`, of any codecs and sizes.
+            as_bgr: Whether to give the channels as blue, green and red.
+            image_size: The (height, width) to resize to. The default is the stored size.
+            letterbox: Whether to keep the aspect ratio, and pad to `image_size` in black. True centres the
+                picture, and "top_left" puts the padding above it and to its left.
+            dtype: "uint8", or "uint16" to keep more than 8 bits: RGB scaled to 65535, or one channel of a
+                grey stream's own values.
+            rotate: Whether to apply the rotation and mirroring that the container asks for.
+
+        Returns:
+            One `Frames` for each group, in the order of its `frame_ids`.
+
+        Raises:
+            ValueError: A group is damaged, or this decoder is closed.
+        """
         if self._closed:
             raise BadValueError("This Decoder is closed. Make a new one.")
         pixels = pixel_format(image_size, letterbox, dtype, rotate=rotate, bgr=as_bgr)
@@ -166,6 +206,7 @@ class Decoder:
         return [Frames(each.output.take(0), each.frame_ids, when) for each, when in zip(requests, times)]
 
     def close(self) -> None:
+        """Refuse any further use. There is nothing to release."""
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -183,7 +224,18 @@ def _listed(values: Iterable[T], kind: type[T], function: str) -> list[T]:
 
 
 def scatter(groups: Iterable[GopGroup], decoded: Iterable[Frames]) -> list[Frames]:
-    """One `Frames` for each request, in its own order and with its duplicates, in memory of its own."""
+    """Put decoded groups together again as the requests that they came from.
+
+    Args:
+        groups: All the groups of one call to `gop_groups`.
+        decoded: What `Decoder.decode_groups` made of them, in the same order.
+
+    Returns:
+        One `Frames` for each request, in its own order and with its duplicates, in memory of its own.
+
+    Raises:
+        ValueError: Groups are missing or repeated, or a request's frames differ in size.
+    """
     groups, decoded = _listed(groups, GopGroup, "scatter"), _listed(decoded, Frames, "scatter")
     if len(groups) != len(decoded) or any(
         list(group.frame_ids) != frames.indices.tolist() for group, frames in zip(groups, decoded)

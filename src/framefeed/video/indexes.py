@@ -125,7 +125,7 @@ class SharedIndexes:
 
 
 class _NoRoomError(Exception):
-    """With the verifier, for this process alone to keep."""
+    """The shared records are full. The argument is the index's verifier, for this process alone to keep."""
 
 
 def _share_rebuilt(records: "weakref.ref[Records]", key: str, index: StreamIndex) -> None:

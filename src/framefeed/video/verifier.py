@@ -49,7 +49,7 @@ def is_plausible(index: StreamIndex) -> bool:
 
 
 def agree(headers: list[Header], ranks: Sequence[int]) -> bool:
-    """Whether consecutive packets show in the order of their ranks. A negative rank claims nothing."""
+    """Whether consecutive packets show in the order of their ranks. A negative rank is left out."""
     known = sorted((rank, key) for rank, key in zip(ranks, sort_keys(headers)) if key and rank >= 0)
     return all(before[1] < after[1] for before, after in pairwise(known))
 

@@ -37,6 +37,15 @@ class Video:
             than one frame.
         rotate: Whether to apply the rotation and mirroring that the container asks for.
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
+        storage_options: Credentials and settings for a remote source.
+        device: "cpu" gives NumPy arrays. "cuda", "cuda:N" or such a `torch.device` gives tensors there.
+        hardware_decode: On a GPU, "auto" uses NVDEC where it can, "require" refuses a stream that it cannot
+            decode, and "off" decodes on the CPU.
+
+    Raises:
+        OSError: The source is missing or cannot be read.
+        ValueError: It is not a video that framefeed reads, or an argument is wrong.
+        RuntimeError: The GPU cannot be used.
     """
 
     def __init__(
@@ -78,6 +87,7 @@ class Video:
 
     @property
     def counters(self) -> Counters:
+        """The packets decoded and the bytes read so far."""
         return self._engine.counters
 
     @property
@@ -96,6 +106,7 @@ class Video:
         return _read_only(self._stream.keyframes())
 
     def __len__(self) -> int:
+        """The number of frames."""
         return len(self._stream)
 
     def __repr__(self) -> str:
@@ -109,11 +120,22 @@ class Video:
         letterbox: bool = False,
         dtype: Any = "uint8",
     ) -> Frames:
-        """These frames, in this order, with any duplicates. Negative numbers count from the end.
+        """Decode frames by their numbers.
 
-        `image_size` is (height, width), and `letterbox` pads to it in black and keeps the aspect ratio.
-        `dtype="uint16"` keeps more than 8 bits: RGB scaled to 65535, or one channel of a grey stream's
-        own values.
+        Args:
+            indices: Frame numbers in any order, with any duplicates. Negative ones count from the end.
+            image_size: The (height, width) to resize to. The default is the stored size.
+            letterbox: Whether to keep the aspect ratio, and pad to `image_size` in black. True centres the
+                picture, and "top_left" puts the padding above it and to its left.
+            dtype: "uint8", or "uint16" to keep more than 8 bits: RGB scaled to 65535, or one channel of a
+                grey stream's own values.
+
+        Returns:
+            One frame for each number, in the order of the numbers.
+
+        Raises:
+            IndexError: The video has no such frame.
+            ValueError: A frame cannot be decoded, or frames of different sizes need `image_size`.
         """
         asked = list(indices) if isinstance(indices, Iterator) else indices
         pixels = pixel_format(image_size, letterbox, dtype, rotate=self._rotate)
@@ -138,7 +160,23 @@ class Video:
         letterbox: bool = False,
         dtype: Any = "uint8",
     ) -> Frames:
-        """The frame nearest each time on the clock of `timestamps_ns`, which must be within tolerance."""
+        """Decode the frame that is nearest to each time.
+
+        Args:
+            times_s: Times in seconds, on the clock of `timestamps_ns`, in any order.
+            tolerance_s: How far a frame may lie from its time.
+            image_size: The (height, width) to resize to. The default is the stored size.
+            letterbox: Whether to keep the aspect ratio, and pad to `image_size` in black. True centres the
+                picture, and "top_left" puts the padding above it and to its left.
+            dtype: "uint8", or "uint16" to keep more than 8 bits: RGB scaled to 65535, or one channel of a
+                grey stream's own values.
+
+        Returns:
+            One frame for each time, in the order of the times.
+
+        Raises:
+            ValueError: No frame lies within the tolerance of a time, or a frame cannot be decoded.
+        """
         seconds("tolerance_s", tolerance_s)
         try:
             times = np.fromiter(times_s, np.float64)

@@ -51,7 +51,8 @@ def catalogue_key(names: list[str]) -> str:
 def load_catalogue(key: str) -> dict[bytes, VideoInfo]:
     def parse(_: object, body: memoryview) -> dict[bytes, VideoInfo]:
         # Where earlier releases counted one frame, they may have taken a thumbnail for the film.
-        return {record[0]: VideoInfo._make(record[1:]) for record in _RECORD.iter_unpack(body) if record[1] > 1}
+        records = (record for record in _RECORD.iter_unpack(body) if record[1] > 1)
+        return {record[0]: VideoInfo._make(record[1:]) for record in records}
 
     return FORMAT.load(key, parse) or {}
 
