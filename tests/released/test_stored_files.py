@@ -253,7 +253,8 @@ def test_a_stored_scan_brings_back_no_corrected_result(latest_release, home, tmp
     assert latest_release(use.count_samples, *arguments) != right == use.count_samples(*arguments)
 
 
-def test_the_catalogue_of_a_folder_of_clips(latest_release, home, sources, tmp_path):
+def test_the_catalogue_of_a_folder_of_clips(latest_release, home, sources, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4096")  # One thread, so that records have one order.
     warm = _hits_and_is_the_same(latest_release, home, use.open_clips, _copies(sources / "clips", tmp_path))
     assert warm["bytes_read"] == 0
 
