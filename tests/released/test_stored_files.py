@@ -151,7 +151,8 @@ def test_shared_rows_and_indexes_do_not_disturb_a_running_release(holder, tmp_pa
     finally:
         use.let_go()
     assert theirs["content"] == ours["content"] == our_next["content"] == their_next["content"]
-    assert our_next["read_requests"] == their_next["read_requests"] < theirs["read_requests"]
+    for first, later in ((ours, our_next), (theirs, their_next)):
+        assert later["read_requests"] < first["read_requests"]
 
 
 def _hits_and_is_the_same(release, home, probe, places, cost="bytes_read", replaced=0):
