@@ -62,7 +62,8 @@ class Release:
 
     def __init__(self, commit):
         self.commit, source = commit, released_source(commit)
-        self._own_variables = {"PYTHONPATH": os.pathsep.join([str(source), str(CHECKOUT / "tests")])}
+        # With this process's path after its source, the release has the same libraries.
+        self._own_variables = {"PYTHONPATH": os.pathsep.join([str(source), *sys.path])}
         self._process = subprocess.Popen(
             [sys.executable, "-c", "from support.released import _serve; _serve()"],
             env=os.environ | self._own_variables,
