@@ -11,6 +11,7 @@ from framefeed.formats.ros.features import Latest
 from framefeed.mixture.mixture import Mixture
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
+from framefeed.samples.preprocessor import Preprocessor
 from framefeed.storage.source import ByteSpan
 from framefeed.video.frames import Frames
 from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
@@ -55,6 +56,7 @@ __all__ = [
     "GopGroup",
     "Latest",
     "Mixture",
+    "Preprocessor",
     "Video",
     "gop_groups",
     "scatter",

@@ -86,7 +86,7 @@ def test_a_recipe_sizes_the_policy_and_resumes_with_the_same_draws(run, cameras,
     assert set(whole[0]["shapes"].values()) == {(3, 48, 48)}
     saved = tmp_path / "run0/checkpoints/000004/pretrained_model/train_config.json"
     assert (
-        run("framefeed", None, f"--config_path={saved}", "--resume=true", "--save_checkpoint=false", *flags)
+        run("framefeed", None, f"--config_path={saved}", "--resume=true", "--save_checkpoint=false")
         == whole[4:]
     )
 
@@ -174,14 +174,21 @@ def test_image_size_shapes_the_policy_and_a_resumed_run(run, cameras, tmp_path):
     saved = tmp_path / "run0/checkpoints/000002/pretrained_model"
     assert json.loads((saved / "config.json").read_text())["input_features"][TOP]["shape"] == [3, 32, 48]
     resume = [f"--config_path={saved}/train_config.json", "--resume=true", "--save_checkpoint=false"]
-    assert run("framefeed", None, *resume, *flags) == whole[2:]
+    assert run("framefeed", None, *resume) == whole[2:]
 
 
-def test_resuming_at_another_size_warns(run, cameras, tmp_path, capsys):
+def test_a_flag_beats_the_checkpoints_and_another_size_warns(run, cameras, tmp_path, capsys):
     run("framefeed", cameras, "--image-size=32x48", "--save_checkpoint=true", "--steps=1")
-    saved = tmp_path / "run0/checkpoints/last/pretrained_model/train_config.json"
-    run("framefeed", None, f"--config_path={saved}", "--resume=true")
-    assert "repeat them when you resume" in capsys.readouterr().err
+    saved = tmp_path / "run0/checkpoints/last/pretrained_model"
+    resume = [f"--config_path={saved}", "--resume=true"]
+    run("framefeed", None, *resume, "--image-size=48x48")
+    assert "Resume with the --image-size and --augment of the first run" in capsys.readouterr().err
+    (saved / "framefeed.json").write_text('{"version": 2, "flags": {"new": 1}}')
+    assert (run("framefeed", None, *resume), run.status) == ([], 2)
+    assert "framefeed.json cannot be used: its version is 2" in capsys.readouterr().err
+    (saved / "framefeed.json").unlink()  # Older checkpoints have none.
+    run("framefeed", None, *resume, "--image-size=32x48")
+    assert run.status == 0 and "Resume with" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flag", ["--dataset.streaming=true", "--job.target=a10g-small"])

@@ -10,7 +10,8 @@ import typer
 from framefeed.cli import options
 from framefeed.errors import BadValueError
 from framefeed.integrations.lerobot import trainer
-from framefeed.pixels.presets import LEROBOT, preset_of
+from framefeed.integrations.lerobot.checkpoints import Flags
+from framefeed.pixels.presets import preset_of
 
 
 def train(
@@ -28,27 +29,32 @@ def train(
     letterbox: Annotated[bool, typer.Option("--letterbox", help="Keep the aspect ratio, and pad.")] = False,
     augment: options.AugmentOption = None,
     camera: options.Cameras = None,
-    frames_by: options.FramesBy = "time",
+    frames_by: Annotated[
+        str | None,
+        typer.Option(metavar="time|position", help="With position, row n of an episode gets its frame n."),
+    ] = None,
     decode_parallelism: options.Parallelism = None,
     tolerance_s: Annotated[float | None, typer.Option(min=0, help="The trainer's --tolerance_s.")] = None,
 ) -> None:
     """Run lerobot-train on framefeed's reader.
 
-    All other arguments go to the trainer as they are: see `lerobot-train --help`.
+    All other arguments go to the trainer as they are: see `lerobot-train --help`. With --resume, these
+    flags default to those of the checkpoint.
     """
-    preset = preset_of(augment).sized(options.parse_size(image_size), letterbox)
-    reader_options = {
-        "cache": cache,
-        "cache_dir": cache_dir,
-        "image_size": preset.image_size,
-        "letterbox": preset.letterbox,
-        "cameras": camera or None,
-        "frames_by": frames_by,
-        "decode_parallelism": decode_parallelism,
-    }
+    preset_of(augment)  # A mistake in it is reported before lerobot is imported, which takes seconds.
+    flags = Flags(
+        cache=cache,
+        cache_dir=cache_dir and os.path.abspath(os.path.expanduser(cache_dir)),
+        image_size=options.parse_size(image_size),
+        letterbox=letterbox or None,
+        augment=augment,
+        cameras=camera or None,
+        frames_by=frames_by,
+        decode_parallelism=decode_parallelism,
+    )
     tolerance = [] if tolerance_s is None else [f"--tolerance_s={tolerance_s}"]
     arguments = [*context.args, *tolerance, *([] if mixture is None else _as_dataset(mixture, context.args))]
-    trainer.train(arguments, reader_options, None if augment is None else preset, augment == LEROBOT)
+    trainer.train(arguments, flags)
 
 
 def _as_dataset(mixture: Path, arguments: list[str]) -> list[str]:

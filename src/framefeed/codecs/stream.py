@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.pixels.picture import UPRIGHT, Orientation
+from framefeed.pixels.picture import UPRIGHT, Orientation, Size
 from framefeed.storage.source import Buffer
 
 MAX_PACKETS = 1 << 24
@@ -99,6 +99,10 @@ class Stream(ABC):
     def file(self) -> str:
         """The name of the file that holds it."""
         return self.whole_name
+
+    def picture_sizes(self, declared: Size | None) -> Sequence[Size]:
+        """The sizes of its pictures as stored, or none if that is unknown. `declared` is its camera's."""
+        return [declared] if declared and all(declared) else []
 
     @abstractmethod
     def __len__(self) -> int:

@@ -26,6 +26,7 @@ from framefeed.samples.indices import BatchIndices
 from framefeed.samples.mapping import ColumnMapping, UserFunction
 from framefeed.samples.meta import DatasetMetadata, Stats
 from framefeed.samples.population import Draw, Population
+from framefeed.samples.preprocessor import Preprocessor, evaluation_settings
 from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
 from framefeed.samples.stats import derived_stats, mapped_meta, sample_stats, source_stats
@@ -298,6 +299,24 @@ class Dataset:
                 "subclass changes in its items. Compute the statistics of those keys from the items."
             )
         return self._sample_stats(bool(per_step))
+
+    def preprocessor(self) -> Preprocessor:
+        """What makes a robot's live pictures into those of this dataset's items in evaluation.
+
+        An `Augment` counts as its `for_evaluation()`, so a training set's is its evaluation set's.
+
+        Raises:
+            BadValueError: The dataset has `image_transforms`, which a `Preprocessor` cannot hold.
+        """
+        driver = self.batch_driver()
+        if driver.transforms.cameras:
+            raise BadValueError(
+                f"{driver.name} has image_transforms, which a Preprocessor cannot hold or save.",
+                remedy="Take that of the dataset without them, and apply after it any that evaluation needs.",
+            )
+        if self._changes_items:
+            warn_of(f"{driver.name}: the preprocessor does not do what your subclass does to its pictures.")
+        return Preprocessor(evaluation_settings(driver.samples))
 
     def set_epoch(self, epoch: int) -> None:
         """Move `augment` and a mixture on, for reads outside a loader, which has an epoch of its own.

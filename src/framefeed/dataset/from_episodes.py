@@ -41,7 +41,8 @@ def describe_episodes(
     source, cameras = EpisodesSource(listed, fps, options), {}
     for key, shape in source.shapes.items():
         camera = CameraSpec.of_shape(shape, options.return_uint8, options.depth_output_unit)
-        cameras[key] = replace(camera, is_video=isinstance(source.footage[key][0], VideoFile))
+        is_video = isinstance(source.footage[key][0], VideoFile)
+        cameras[key] = replace(camera, is_video=is_video, is_raw=not is_video)
     columns = {key: column_feature(each.dtype.name, each.shape) for key, each in source.columns.items()}
     meta = DatasetMetadata(columns | source.index_features, source.fps, source.edges, source.sentences)
     files = [each.locations for by_episode in source.footage.values() for each in by_episode]

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import Stream
-from framefeed.pixels.convert import PixelFormat
-from framefeed.pixels.picture import Picture
+from framefeed.pixels.convert import TOP_LEFT, PixelFormat, Size, fitted_size
+from framefeed.pixels.picture import Orientation, Picture
 
 Load = Callable[[int], Picture | None]
 """Gives the nth picture that was looked for, which must not be written to, or None if it proves damaged."""
@@ -57,7 +57,18 @@ def partition_key(stream: Stream, wanted: PixelFormat, *, released: bool = False
     identity = stream.released_identity if released else stream.identity
     rotate = wanted.rotate and (stream.released_rotate or not released)
     name = f"{identity}|{wanted.content}|{wanted.size}|{wanted.letterbox}|{rotate}"
+    if wanted.letterbox and wanted.letterbox != TOP_LEFT and wanted.size:
+        sizes = stream.picture_sizes(wanted.declared_size)
+        if not sizes or any(_was_rounded_up(size, wanted, stream.orientation) for size in sizes):
+            name += "|rounded down"
     name += f"|shrunk 1 {wanted.shrink}" if wanted.shrink else ""  # The number changes with the filter.
     name += "|16 bits" if wanted.depth_bits == 16 else ""
     name += f"|camera 1 {tuple(wanted.adjustment)}" if wanted.adjustment else ""
     return f"{name}|{wanted.converter.identity}" if wanted.converter else name
+
+
+def _was_rounded_up(stored: Size, wanted: PixelFormat, orientation: Orientation) -> bool:
+    """Whether caches may hold such a picture at another size, from when a letterbox took the nearest size."""
+    height, width = (wanted.size or stored)[:: -1 if wanted.turn(orientation).transpose else 1]
+    scale = min(height / stored[0], width / stored[1])
+    return fitted_size(stored, wanted, orientation) != tuple(max(1, round(side * scale)) for side in stored)

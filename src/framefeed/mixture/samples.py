@@ -266,6 +266,9 @@ class MixedSamples(Samples):
                 offsets[part, key][places] = drawn
         return indices._replace(offsets=offsets)
 
+    def cameras_by_source(self) -> list[tuple[int | None, Mapping[str, CameraSpec]]]:
+        return [(part.number, part.cameras) for part in self.source.parts]
+
     def sample_bytes(self, held: Any, without: Any = ()) -> int:
         parts = self.source.parts
         return 1 + sum(

@@ -68,6 +68,9 @@ class Recipe(NamedTuple):
     steps: tuple[Step, ...] = ()
     chosen: int = MAX_STEPS
     is_shuffled: bool = False
+    colour_probability: float = 1
+    """How often the colour steps run at all."""
+    evaluation_crop: bool = True
 
 
 class Augment:
@@ -88,6 +91,9 @@ class Augment:
         hue: A share of the colour circle, from -0.5 to 0.5. A number is the most either way.
         sharpness: A factor, given as `brightness` is.
         share_cameras: Whether one draw serves all of a sample's cameras.
+        colour_probability: The share of the draws that get the colour changes and `sharpness`. The others
+            get none of them, but are still cropped, turned and shifted.
+        evaluation_crop: Whether `for_evaluation()` crops. Without it, evaluation sees the whole picture.
 
     Raises:
         ValueError: An amount is out of its range.
@@ -107,14 +113,27 @@ class Augment:
         hue: Amount = None,
         sharpness: Amount = None,
         share_cameras: bool = False,
+        colour_probability: float = 1,
+        evaluation_crop: bool = True,
     ) -> None:
-        if not isinstance(share_cameras, bool | np.bool_):
-            raise BadTypeError(f"share_cameras must be True or False, not {share_cameras!r:.200}.")
+        for name, flag in (("share_cameras", share_cameras), ("evaluation_crop", evaluation_crop)):
+            if not isinstance(flag, bool | np.bool_):
+                raise BadTypeError(f"{name} must be True or False, not {flag!r:.200}.")
+        if not (_is_number(colour_probability) and 0 <= colour_probability <= 1):
+            raise BadValueError(
+                f"colour_probability must be a number from 0 to 1, not {colour_probability!r:.200}."
+            )
         shift = checked_range("translate", translate, 0, -1, 1)
         warp = Warp(checked_range("rotate_degrees", rotate_degrees, 0, -360, 360), shift, shift)
         given = zip(list(Op)[1:], (brightness, contrast, saturation, hue, sharpness))
         steps = [Step(Op.WARP)] * (warp != Warp()) + [colour_step(op, amount) for op, amount in given]
-        self._recipe = Recipe(_crop(crop_scale, crop_ratio), warp, tuple(step for step in steps if step.op))
+        self._recipe = Recipe(
+            _crop(crop_scale, crop_ratio),
+            warp,
+            tuple(step for step in steps if step.op),
+            colour_probability=float(colour_probability),
+            evaluation_crop=bool(evaluation_crop),
+        )
         self._share_cameras = bool(share_cameras)
         self._text = _call_text(self._recipe, self._share_cameras)
         kernel.require()
@@ -127,8 +146,11 @@ class Augment:
         return following(cls(), Recipe(Crop(), warp, (*steps, Step(Op.WARP)), 3), "Augment.lerobot()")
 
     def for_evaluation(self) -> Self:
-        """The centre crop, at the middle of `crop_scale` and of `crop_ratio`, and nothing else."""
-        crop = self._recipe.crop
+        """The centre crop, at the middle of `crop_scale` and of `crop_ratio`, and nothing else.
+
+        With `evaluation_crop=False` it is the whole picture.
+        """
+        crop = self._recipe.crop if self._recipe.evaluation_crop else Crop()
         scale, ratio = sum(crop.scale) / 2, math.sqrt(math.prod(crop.ratio))
         ratio = min(max(ratio, scale), 1 / scale)
         recipe = Recipe(Crop((scale, scale), (ratio, ratio), is_centred=True))
@@ -157,6 +179,12 @@ def following(augment: _AnyAugment, recipe: Recipe, text: str) -> _AnyAugment:
     augment = copy.copy(augment)
     augment._recipe, augment._text = recipe, text
     return augment
+
+
+def centre_crop(scale: float, ratio: float) -> Augment:
+    """What `for_evaluation` gives, from its crop's share of the area and its relative ratio."""
+    recipe = Recipe(Crop((scale, scale), (ratio, ratio), is_centred=True))
+    return following(Augment(), recipe, f"Augment({scale:g}, {ratio:g}).for_evaluation()")
 
 
 def colour_step(op: Op, amount: Any) -> Step:
@@ -213,4 +241,7 @@ def _call_text(recipe: Recipe, share_cameras: bool) -> str:
     given |= {name: span for name, span in ranges.items() if span != (0, 0)}
     given |= {step.op.name.lower(): step.amount for step in recipe.steps if step.op != Op.WARP}
     parts = [f"{name}=({low:g}, {high:g})" for name, (low, high) in given.items()]
-    return f"Augment({', '.join(parts + ['share_cameras=True'] * share_cameras)})"
+    parts += ["share_cameras=True"] * share_cameras
+    parts += [f"colour_probability={recipe.colour_probability:g}"] * (recipe.colour_probability != 1)
+    parts += ["evaluation_crop=False"] * (not recipe.evaluation_crop)
+    return f"Augment({', '.join(parts)})"

@@ -76,6 +76,8 @@ class PixelFormat:
     """A `Camera`'s channel order, flips and crop."""
     depth_bits: int | None = None
     """The bits of a depth video's values, if they are known. A video with others is refused."""
+    declared_size: Size | None = None
+    """The size that a letterboxed camera's pictures are said to have. Only the keys of caches rest on it."""
 
     @property
     def before_augment(self) -> "PixelFormat":
@@ -128,12 +130,9 @@ def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> 
     if wanted.size is None:
         return stored
     height, width = wanted.size[::-1] if orientation.transpose and wanted.rotate else wanted.size
-    if wanted.letterbox == TOP_LEFT:  # SmolVLA rounds down.
+    if wanted.letterbox:  # openpi, pi0 and SmolVLA round down, after this very arithmetic.
         ratio = max(stored[0] / height, stored[1] / width)
         return max(1, int(stored[0] / ratio)), max(1, int(stored[1] / ratio))
-    if wanted.letterbox:
-        scale = min(height / stored[0], width / stored[1])
-        return max(1, round(stored[0] * scale)), max(1, round(stored[1] * scale))
     return height, width
 
 
@@ -298,6 +297,9 @@ def _resize(planes: Planes, size: Size, wanted: PixelFormat) -> Planes:
     if planes[0].dtype == np.uint8 and wanted.content == "rgb" and not isinstance(planes[0], LabelPlanes):
         from PIL import Image  # Late, since video needs no Pillow.
 
+        if isinstance(planes, np.ndarray) and planes.strides == (1, 3 * stored[1], 3) and len(planes) == 3:
+            packed = Image.fromarray(planes.transpose(1, 2, 0))  # It gives the same bytes in half the time.
+            return np.asarray(packed.resize(size[::-1], Image.Resampling.BILINEAR)).transpose(2, 0, 1)
         return [np.asarray(Image.fromarray(p).resize(size[::-1], Image.Resampling.BILINEAR)) for p in planes]
     # Depth and labels take the nearest sample: a blend is a surface, or a class, that does not exist.
     rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(stored, size))

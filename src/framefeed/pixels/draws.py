@@ -38,6 +38,7 @@ _USES = np.dtype(
         ("degrees", np.float64),
         ("shift", np.float64, 2),
         *((name, np.float64, MAX_STEPS) for name in ("choice", "amount")),
+        ("coloured", np.float64),  # New uses go last, so that the others keep their numbers.
     ]
 )
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -126,6 +127,8 @@ def _steps(recipe: Recipe, random: NDArray[np.void]) -> tuple[Floats, Floats]:
     # A race of exponential times draws by weight, without replacement.
     drawn = (-np.log1p(-random["choice"][:, : len(ops)]) / weights).argsort(1, kind="stable")
     is_chosen = drawn.argsort(1) < recipe.chosen
+    if recipe.colour_probability < 1:
+        is_chosen &= (random["coloured"][:, None] < recipe.colour_probability) | (ops == Op.WARP)
     kinds, amounts = np.where(is_chosen, ops, Op.NONE), np.where(is_chosen, amounts, 0)
     if recipe.is_shuffled:
         return np.take_along_axis(kinds, drawn, 1), np.take_along_axis(amounts, drawn, 1)

@@ -11,8 +11,13 @@ from framefeed.pixels.augment import Augment
 LEROBOT = "lerobot"
 _ARGUMENTS = (
     *("crop_scale", "crop_ratio", "rotate_degrees", "translate"),
-    *("brightness", "contrast", "saturation", "hue", "sharpness"),
+    *("brightness", "contrast", "saturation", "hue", "sharpness", "colour_probability"),
 )
+_SWITCHES = {
+    f"{name}={str(value).lower()}": {name: value}
+    for name in ("share_cameras", "evaluation_crop")
+    for value in (False, True)
+}
 _NUMBER = r"-?\d{0,9}\.?\d{1,9}"
 
 
@@ -42,13 +47,20 @@ class Preset:
 
 
 def _openpi() -> Preset:
-    colour: dict[str, Any] = {"brightness": 0.3, "contrast": 0.4, "saturation": 0.5}
-    return Preset(Augment(0.95**2, rotate_degrees=5, **colour), (224, 224), True, Augment(**colour))
+    """As openpi's JAX trainer. The hue and the probability are the defaults of the jitter that it calls."""
+    colour: dict[str, Any] = {"brightness": 0.3, "contrast": 0.4, "saturation": 0.5, "hue": 0.1}
+    colour |= {"colour_probability": 0.5, "share_cameras": True}
+    return Preset(
+        Augment(0.95**2, rotate_degrees=5, evaluation_crop=False, **colour),
+        (224, 224),
+        True,
+        Augment(**colour),
+    )
 
 
 def _groot() -> Preset:
-    colour: dict[str, Any] = {"brightness": 0.3, "contrast": 0.4, "saturation": 0.5, "hue": 0.08}
-    return Preset(Augment((230 / 256) ** 2, share_cameras=True, **colour), (256, 256))
+    """The colour jitter of GR00T's fine-tuning. Its own processor resizes and crops, also on the robot."""
+    return Preset(Augment(brightness=0.3, contrast=0.4, saturation=0.5, hue=0.08, share_cameras=True))
 
 
 PRESETS: dict[str, Callable[[], Preset]] = {
@@ -67,12 +79,15 @@ def preset_of(text: str | None) -> Preset:
         return make()
     arguments: dict[str, Any] = {}
     for part in text.replace(" ", "").split(","):
+        if part.lower() in _SWITCHES:
+            arguments |= _SWITCHES[part.lower()]
+            continue
         match = re.fullmatch(rf"({'|'.join(_ARGUMENTS)})=({_NUMBER})(?::({_NUMBER}))?", part)
         if not match or match[1] in arguments:
             raise BadValueError(
                 f"--augment cannot use {part!r:.200}.",
                 remedy=f"Give one of {', '.join(PRESETS)}; or values such as crop_scale=0.9:1,hue=0.05, "
-                f"each once, for {', '.join(_ARGUMENTS)}.",
+                f"each once, for {', '.join(_ARGUMENTS)}; and share_cameras=true or evaluation_crop=false.",
             )
         arguments[match[1]] = (float(match[2]), float(match[3])) if match[3] else float(match[2])
     return Preset(Augment(**arguments))

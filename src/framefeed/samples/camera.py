@@ -13,6 +13,24 @@ from framefeed.pixels.convert import PixelFormat, Size, unit_floats
 
 
 @dataclass(frozen=True)
+class LiveDepth:
+    """What a `Preprocessor` does to a depth camera's values. Each pair is a factor and a divisor."""
+
+    whole_numbers: tuple[float, float] = (1, 1)
+    floats: tuple[float, float] = (1, 1)
+    limits: tuple[float, float] | None = None
+    """The range of the result, where the dataset's encoding could hold no more."""
+
+    def __call__(self, plane: NDArray[Any], out: NDArray[np.float32]) -> None:
+        factor, divisor = self.floats if plane.dtype.kind == "f" else self.whole_numbers
+        out[...] = plane
+        out *= factor
+        out /= divisor
+        if self.limits:
+            out.clip(*self.limits, out=out)
+
+
+@dataclass(frozen=True)
 class DepthValues:
     """Depth in `unit`, by the usual convention: stored whole numbers are millimetres, and floats metres."""
 
@@ -28,6 +46,12 @@ class DepthValues:
             out *= 1000
         elif plane.dtype.kind != "f" and self.unit == "m":
             out /= 1000
+
+    def for_live(self) -> LiveDepth:
+        per_metre = 1000 if self.unit == "mm" else 1
+        if self.scale:
+            return LiveDepth(*[(self.scale * per_metre, 1)] * 2)
+        return LiveDepth((1, 1000 // per_metre), (per_metre, 1))
 
 
 @dataclass(frozen=True)
@@ -45,6 +69,10 @@ class CameraSpec:
     """The sizes that its pictures are known to have besides `stored_size`."""
     decoded_as: str = "rgb"
     """The order in which its decoder takes the colours to be stored."""
+    is_raw: bool = False
+    """Whether its pictures are not video, but are decoded to FFmpeg's frames, and so resized by FFmpeg."""
+    uncropped_sizes: tuple[Size, ...] = ()
+    """The sizes of its pictures before a `Camera`'s crop, if there is one."""
 
     @classmethod
     def of_shape(cls, shape: tuple[int, ...], return_uint8: bool, depth_unit: str) -> Self:
@@ -74,6 +102,7 @@ class CameraSpec:
             self,
             pixels=pixels,
             stored_size=size,
+            uncropped_sizes=(self.stored_size, *sorted(self.other_sizes)) if camera.crop else (),
             other_sizes=frozenset() if camera.crop else self.other_sizes,
         )
 
@@ -82,7 +111,9 @@ class CameraSpec:
     ) -> Self:
         """The same camera with these settings in place of its own."""
         pixels = replace(self.pixels, size=size, letterbox=letterbox, channels_last=channels_last)
-        pixels = replace(pixels, augment=None, shrink=None)
+        pixels = replace(
+            pixels, augment=None, shrink=None, declared_size=self.stored_size if letterbox else None
+        )
         if augment:
             pixels = with_augment(pixels, augment, self.stored_size)
         if pixels.shrink and pixels.shrink[1] in self.other_sizes:

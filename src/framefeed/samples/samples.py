@@ -170,6 +170,10 @@ class Samples:
     def _gathered(self, indices: BatchIndices) -> Columns:
         return self.gather(indices.rows, self.with_offsets(indices).offsets, with_frames=False)[0]
 
+    def cameras_by_source(self) -> list[tuple[int | None, Mapping[str, CameraSpec]]]:
+        """Each source's `dataset_index`, which is None outside a mixture, and its cameras."""
+        return [(None, self.cameras)]
+
     def describe(self, key: str, rows: IntArray, window_len: int, slot: int) -> tuple[int, str]:
         return int(self.source.episode_numbers[self.source.episodes_of(rows[slot // window_len])]), key
 

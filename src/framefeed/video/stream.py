@@ -74,6 +74,10 @@ class FileStream(TimedStream):
     def __len__(self) -> int:
         return len(self.times_ns)
 
+    def picture_sizes(self, declared: tuple[int, int] | None) -> list[tuple[int, int]]:
+        sizes = [(config.height, config.width) for config in self.index.configs]
+        return sizes if all(map(all, sizes)) else []
+
     @property
     def upright_size(self) -> tuple[int, int]:
         """The height and width of its first pictures, as they are displayed."""

@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from framefeed.errors import BadValueError
 from framefeed.pixels.convert import PixelFormat
+from framefeed.samples.camera import DepthValues, LiveDepth
 from framefeed.samples.meta import camera_info
 
 _CODES = 4096
@@ -97,6 +98,11 @@ class DepthDistances:
         if stored != self.unit:
             (np.multiply if stored == "m" else np.divide)(out, np.float32(1000), out=out)
 
+    def for_live(self) -> LiveDepth:
+        """Whole numbers are millimetres. So are floats if the dataset declares that unit, and else metres."""
+        usual = DepthValues(self.unit).for_live()
+        return replace(usual, floats=usual.whole_numbers) if self.stored_unit == "mm" else usual
+
 
 @dataclass(frozen=True)
 class DepthVideoValues:
@@ -139,3 +145,9 @@ class DepthVideoValues:
 
     def __call__(self, plane: NDArray[Any], out: NDArray[np.float32]) -> None:
         self._table.take(plane, out=out, mode="clip")
+
+    def for_live(self) -> LiveDepth:
+        """A camera gives distances, not codes. The encoding clipped them to its range."""
+        return replace(
+            DepthValues(self.unit).for_live(), limits=(float(self._table[0]), float(self._table[-1]))
+        )

@@ -234,8 +234,13 @@ def _camera_specs(
         spec = CameraSpec.of_shape(
             source.first_shape(key, options.engine), options.return_uint8, options.depth_output_unit
         )
+        first = next(iter(source.frames(key, np.zeros(1, np.int64), np.zeros(1, np.int64)))).stream
         for stream in streams:
             stream.must_be_depth = spec.is_depth
+            if stream is first:
+                stream.gave_declared_size = True
+                is_video = stream.is_video(range(len(stream)))
+                spec = replace(spec, is_video=is_video, is_raw=not is_video)
         if spec.is_depth and key in scales:
             values = DepthValues(options.depth_output_unit, float(scales[key]))
             spec = replace(spec, pixels=replace(spec.pixels, to_float=values))

@@ -82,6 +82,8 @@ class TopicStream(TimedStream):
         """Set by a reader that takes all pictures for depth, or all for colour. Others then raise."""
         self.settled: frozenset[str] | None = None
         """Set by a reader that has arguments to settle a `Caveat`: those given. Others then raise."""
+        self.gave_declared_size = False
+        """Whether its camera's size was taken from it. Other recordings' pictures may have any size."""
         self._warned: set[str] = set()
         self._verified = np.zeros(len(self), bool)
         self._lock = ProcessLocal(CancellableLock)
@@ -113,6 +115,9 @@ class TopicStream(TimedStream):
         """Before any other use."""
         self._gops.restore(state)
         self._is_video = state.header["is_video"]
+
+    def picture_sizes(self, declared: tuple[int, int] | None) -> list[tuple[int, int]]:
+        return [declared] if declared and self.gave_declared_size else []
 
     def is_video(self, numbers: Iterable[int]) -> bool:
         """Whether pictures rest on one another. Unless the type says, the first readable of these does."""

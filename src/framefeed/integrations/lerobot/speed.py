@@ -72,7 +72,7 @@ class _Transforms:
         from lerobot.transforms import ImageTransforms, ImageTransformsConfig
 
         v2, augment = _torchvision(), preset.of_camera(camera)
-        self._crop, warp, steps, *_ = settings_of(augment)[0] if augment else Recipe()
+        self._crop, warp, steps, *_ = recipe = settings_of(augment)[0] if augment else Recipe()
         self._pixels, self.spent_s = PixelFormat(size=preset.image_size, letterbox=preset.letterbox), 0.0
         amounts = {step.op.name.lower(): step.amount for step in steps}
         sharpness = amounts.pop("sharpness", None)
@@ -81,8 +81,9 @@ class _Transforms:
             if amounts.pop("warp", None)
             else []
         )
-        self._steps += [v2.ColorJitter(**amounts)] if amounts else []
-        self._steps += [v2.RandomAdjustSharpness(sharpness[1], p=1)] if sharpness else []
+        colours = [v2.ColorJitter(**amounts)] if amounts else []
+        colours += [v2.RandomAdjustSharpness(sharpness[1], p=1)] if sharpness else []
+        self._steps += [v2.RandomApply(colours, recipe.colour_probability)] if colours else []
         if augment and augment == Augment.lerobot():
             self._steps = [ImageTransforms(ImageTransformsConfig(enable=True))]
 

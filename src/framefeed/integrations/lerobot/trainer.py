@@ -1,37 +1,32 @@
 """lerobot's own trainer, on our reader.
 
 Its datasets come from `datasets.py`, and its accelerator is made to hand each prepared
-DataLoader to `loader.py`.
+DataLoader to `loader.py`. `checkpoints.py` adds to what it saves.
 """
 
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import asdict
+
 from framefeed.errors import BadValueError, FramefeedError, printable
 from framefeed.integrations.lerobot.augment import augment_of
+from framefeed.integrations.lerobot.checkpoints import Checkpoints, Flags
 from framefeed.integrations.lerobot.datasets import make_datasets, whole_dataset_sampler
 from framefeed.integrations.lerobot.loader import take_over
 from framefeed.integrations.lerobot.patching import lerobot_module, replaced
 from framefeed.loader.ranks import rank_and_world_size
-from framefeed.pixels.presets import Preset
+from framefeed.pixels.presets import LEROBOT, Preset, preset_of
 
 
-def train(
-    arguments: Sequence[str],
-    reader_options: Mapping[str, Any],
-    preset: Preset | None = None,
-    takes_settings: bool = False,
-) -> None:
-    """Run `lerobot-train` with these arguments. `reader_options` go to the dataset.
-
-    A `preset` shapes the pictures in place of lerobot's transforms, or else as their settings say.
-    """
+def train(arguments: Sequence[str], flags: Flags) -> None:
+    """Run `lerobot-train` with these arguments, on framefeed's reader with these flags."""
     script = lerobot_module("scripts.lerobot_train")
-    make_accelerator = script.make_accelerator
+    make_accelerator, checkpoints = script.make_accelerator, Checkpoints()
 
     def make_our_datasets(config: Any) -> tuple[Any, Any]:
         if config.dataset.streaming:
@@ -39,8 +34,22 @@ def train(
                 "--dataset.streaming=true would bypass framefeed, which reads remote data where it lies "
                 "with a full shuffle. Leave the flag out."
             )
-        chosen = _chosen_preset(config.dataset.image_transforms, preset, takes_settings)
-        training, evaluation = make_datasets(config, reader_options, chosen, run)
+        used = (
+            flags.resumed_from(config.checkpoint_path / script.PRETRAINED_MODEL_DIR)
+            if config.resume
+            else flags
+        )
+        preset = preset_of(used.augment).sized(used.image_size, bool(used.letterbox))
+        options = asdict(used) | {
+            "image_size": preset.image_size,
+            "letterbox": preset.letterbox,
+            "augment": None,
+        }
+        chosen = _chosen_preset(
+            config.dataset.image_transforms, preset if used.augment else None, used.augment == LEROBOT
+        )
+        training, evaluation = make_datasets(config, options, chosen, run)
+        checkpoints.describe(used, training.dataset, config.rename_map)
         _warn_of_other_sizes(config, training.meta)
         return training, evaluation
 
@@ -62,12 +71,14 @@ def train(
     with (
         ExitStack() as run,
         replaced(script, submit_to_hf=_refuse_remote_job, EpisodeAwareSampler=whole_dataset_sampler, **ours),
+        checkpoints.patching(script),
         replaced(sys, argv=["framefeed train", *arguments]),
     ):
         script.main()
 
 
 def _chosen_preset(transforms: Any, preset: Preset | None, takes_settings: bool) -> Preset | None:
+    """A preset shapes the pictures in place of lerobot's transforms, or else as their settings say."""
     if preset is None:
         _hint_at_augment(transforms)
         return None
@@ -100,7 +111,6 @@ def _warn_of_other_sizes(config: Any, meta: Any) -> None:
         if key in trained and sorted(trained[key].shape) != sorted(meta.shapes[key]):
             message = (
                 f"The checkpoint's policy takes {key!r} as {trained[key].shape}, but this run gives "
-                f"{meta.shapes[key]}. Checkpoints do not record --image-size or --augment: "
-                "repeat them when you resume."
+                f"{meta.shapes[key]}. Resume with the --image-size and --augment of the first run."
             )
             warnings.warn(printable(message), stacklevel=2)
