@@ -146,8 +146,8 @@ def test_sizes_augments_and_stores_come_after_it(engine, kind, tmp_path):
             small, reference = (with_augment(each, augment, size) if augment else each for each in both)
             found = read(engine, stream, small)
             error = np.abs(found.astype(float) - read(engine, as_files, reference))
-            # Without a crop, FFmpeg resizes its own frames. A GPU resizes video with torch's filter.
-            is_same_filter = augment or kind not in ("video", "raw") or (camera.crop and not engine.device)
+            # FFmpeg or torch resizes video and raw frames, and Pillow resizes the files.
+            is_same_filter = augment or kind not in ("video", "raw")
             assert error.mean() <= (0 if is_same_filter else 3)
             np.testing.assert_array_equal(read(engine, stream, small, held=True), found)
             np.testing.assert_array_equal(read(engine, stream, small, cache), found)

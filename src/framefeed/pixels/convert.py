@@ -149,7 +149,11 @@ def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> 
             planes = _frame_planes(picture, wanted, fitted_size(stored, wanted, orientation))
             return _adjusted(planes, wanted, orientation)
         planes = _adjusted(_frame_planes(picture, wanted, stored), wanted, orientation)
-    return _resize(planes, fitted_size(planes[0].shape, wanted, orientation), wanted)
+    size = fitted_size(planes[0].shape, wanted, orientation)
+    if isinstance(picture, av.VideoFrame) and wanted.content == "rgb" and size != planes[0].shape:
+        greys = (av.VideoFrame.from_ndarray(np.ascontiguousarray(plane), "gray") for plane in planes)
+        return [plane_view(reformat(grey, "gray", size).planes[0]) for grey in greys]
+    return _resize(planes, size, wanted)
 
 
 def _adjusted(planes: Planes, wanted: PixelFormat, orientation: Orientation) -> Planes:
