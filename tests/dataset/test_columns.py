@@ -9,7 +9,7 @@ import pytest
 import framefeed as ff
 from framefeed.errors import BadIndexError, BadTypeError, BadValueError, MissingFileError
 from framefeed.samples.stats import QUANTILES
-from support.datasets import make_dataset
+from support.datasets import edit_column, edit_json, make_dataset
 from support.loading import read
 from support.media import paint, painted_numbers
 
@@ -315,6 +315,28 @@ def test_columns_are_chosen_and_may_be_fields_of_the_episodes(tmp_path):
     assert dataset.column("success").tolist() == [False] * 13 + [True] * 17
     with pytest.raises(BadValueError, match="has no column 'sucess'"):
         read(root, columns=["sucess"])
+
+
+def test_a_column_that_is_left_out_is_not_read(tmp_path, in_process):
+    root, random = make_dataset(tmp_path, lengths=(25, 25), videos=()), np.random.default_rng(0)
+    edit_column(
+        root / "data/chunk-000/file-000.parquet",
+        "observation.state",
+        lambda rows: random.random((len(rows), 8000)).tolist(),
+    )
+    edit_json(
+        root / "meta/info.json", lambda info: info["features"]["observation.state"].update(shape=[8000])
+    )
+    whole = read(root)
+    for dataset in (
+        read(root, columns=["action"]),
+        ff.Mixture([read(root)], rename={"observation.state": None}),
+    ):
+        assert np.array_equal(everything(dataset)["action"], everything(whole)["action"])
+        assert (
+            "observation.state" not in dataset[0]
+            and dataset.counters.bytes_read < whole.counters.bytes_read / 5
+        )
 
 
 def test_a_column_has_a_row_for_each_sample_and_no_window():

@@ -3,13 +3,16 @@
 # ruff: noqa: F811
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import framefeed as ff
 from framefeed.errors import BadValueError, MissingFileError
+from framefeed.integrations.lerobot.relative import take_relative_stats, with_absolute_actions
 from framefeed.mixture.file import read_mixture_file
+from support.datasets import edit_json
 from support.mixtures import checked_pass, other  # noqa: F401
 from support.remote import SECRET, isolated, serve  # noqa: F401
 
@@ -234,3 +237,82 @@ def test_a_remote_file_has_no_say_on_this_machine(write, home, serve, text, mess
     with pytest.raises(BadValueError, match=message) as raised:
         ff.open_dataset(serve("http", home / "files").url("mix.toml"))
     assert raised.value.kind == "bad_mixture" and SECRET not in str(raised.value)
+
+
+DERIVED = """
+array_type = "numpy"
+cameras = []
+delta_steps = {action = [0, 1], "observation.state" = [-1, 0]}
+
+[[source]]
+lerobot = "../sets/first"
+add = {grip = "grip*.npy"}
+join = {action = ["action", "grip"]}
+relative = {action = "observation.state"}
+absolute = ["GRIP"]
+"""
+
+
+@pytest.fixture
+def derived(home, write):
+    for number, grip in enumerate(np.split(np.arange(50, dtype=np.float32) * 7, [20, 33])):
+        np.save(home / f"files/grip{number}.npy", grip)
+    edit_json(
+        home / "sets/first/meta/info.json", lambda info: info["features"]["action"].update(names=list("xyz"))
+    )
+    return write
+
+
+def test_side_files_joined_columns_and_relative_actions(derived, painted):
+    mixture = ff.Mixture.from_file(derived(DERIVED))
+    plain = ff.LeRobotDataset(painted, cameras=[], delta_steps={"action": [0, 1]}, array_type="numpy")
+    (batch,), (stored,) = mixture.to_dataloader(50), plain.to_dataloader(50)
+    assert np.array_equal(batch["action"][..., :3], stored["action"] - stored["observation.state"][:, None])
+    assert batch["action"][[0, 19], :, 3].tolist() == [[0, 7], [133, 133]]
+    assert mixture.meta.names["action"] == ["x", "y", "z", "grip"]
+    assert mixture.features.keys() - plain.features.keys() == {"grip", "dataset_index"}
+    np.testing.assert_allclose(
+        mixture.meta.stats["action"]["mean"], batch["action"][~batch["action_is_pad"]].mean(0), 1e-5
+    )
+    assert not [fault for fault in ff.check(derived(DERIVED)).faults if fault.stops_training]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('absolute = ["GRIP"]', "", "'observation.state' does not have joint 3"),
+        ("GRIP", "wrist", "'wrist', which is in no name"),
+        ('"action", "grip"]', '"action", "grap"]', "has no column 'grap'"),
+        ('["action", "grip"]', "[]", "join must give each key a list"),
+        ("grip*.npy", "grip0.npy", "20 values, but the dataset has 50 rows"),
+        ("grip*.npy", "mix.toml", "add takes .npy files"),
+        ('relative = {action = "observation.state"}', "", "absolute is for relative"),
+    ],
+)
+def test_derived_columns_that_cannot_be_made_are_refused(derived, old, new, message):
+    with pytest.raises(BadValueError, match=rf"mix\.toml.*source 0.*{message}"):
+        ff.Mixture.from_file(derived(DERIVED.replace(old, new)))
+
+
+def test_the_trainer_leaves_relative_actions_to_lerobots_own_step(derived):
+    def config(**policy):
+        return SimpleNamespace(trainable_config=SimpleNamespace(**policy), rename_map={})
+
+    file = read_mixture_file(derived(DERIVED.replace(', "observation.state" = [-1, 0]', "")))
+    for refused, message in (
+        (config(), "train pi0"),
+        (config(use_relative_actions=False, relative_exclude_joints=[]), "use_relative_actions=true"),
+        (config(use_relative_actions=True, relative_exclude_joints=[]), "relative_exclude_joints"),
+    ):
+        with pytest.raises(BadValueError, match=message):
+            with_absolute_actions(refused, file)
+    pi0 = config(use_relative_actions=True, relative_exclude_joints=["GRIP"])
+    served, relative = (ff.Mixture(**each.arguments()) for each in (with_absolute_actions(pi0, file), file))
+    take_relative_stats(pi0, served)
+    assert (
+        served[5]["action"][0, 0]
+        == served.datasets[0].get_raw_item(5)["action"][0]
+        != relative[5]["action"][0, 0]
+    )
+    for name, values in relative.compute_stats()["action"].items():
+        np.testing.assert_allclose(served.meta.stats["action"][name], values)

@@ -7,7 +7,7 @@ from typing import Any
 
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.loader.driver import BatchDriver
-from framefeed.samples.added import WithColumns, feature_of, given_column
+from framefeed.samples.added import Joined, WithColumns, feature_of, given_column
 from framefeed.samples.mapping import UserFunction
 from framefeed.samples.stats import derived_stats
 from framefeed.samples.windows import Steps, varying_offsets, window_steps
@@ -22,7 +22,15 @@ def with_added(
     """The new dataset's driver before any `map_columns`, and those functions, which miss the new columns."""
     description, samples, source = driver.description, driver.samples, driver.samples.source
     _check_keys(driver, columns)
-    added = {key: given_column(key, each, source, driver.engine.counters) for key, each in columns.items()}
+    counters, stored = driver.engine.counters, description.meta.features
+    added = {
+        key: each if isinstance(each, Joined) else given_column(key, each, source, counters)
+        for key, each in columns.items()
+    }
+    features = stored | {
+        key: each.feature(source, stored) if isinstance(each, Joined) else feature_of(each)
+        for key, each in added.items()
+    }
     steps = window_steps(
         delta_timestamps, added, description.meta.fps, description.tolerance_s, driver.name, delta_steps
     )
@@ -43,7 +51,6 @@ def with_added(
         {**samples.varying, **varying},
     )
     samples = replace(samples, source=source, steps=steps, varying=varying, mapping=None)
-    features = description.meta.features | {key: feature_of(each) for key, each in added.items()}
     meta = description.meta.derived(features, partial(derived_stats, samples))
     return replace(
         driver, description=replace(description, source=source, meta=meta), samples=samples
@@ -59,4 +66,5 @@ def _check_keys(driver: BatchDriver, columns: Any) -> None:
     samples = driver.samples
     taken = {*samples.gathered_forms, *samples.forms, *samples.cameras, "task"}
     for key in taken.union(f"{key}_is_pad" for key in samples.steps).intersection(columns):
-        raise BadValueError(f"{driver.name} has the key {key!r} already.", remedy="Choose another name.")
+        if not (isinstance(columns[key], Joined) and key in samples.source.column_keys):
+            raise BadValueError(f"{driver.name} has the key {key!r} already.", remedy="Choose another name.")

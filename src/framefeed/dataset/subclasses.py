@@ -104,6 +104,11 @@ class SubclassDriver(_WrappingDriver):
     has_getitems: bool = field(kw_only=True)
 
     def _folded(self, indices: BatchIndices) -> BatchIndices:
+        if self.population.layout(indices.draw).size != len(self.population):
+            cause = (
+                f"{self.name}: weights= numbers the sources' samples, and your subclass has other numbers."
+            )
+            raise BadValueError(cause, remedy="Leave the mixture's samples= out, or use map_columns.")
         return indices._replace(rows=indices.rows % len(self.population))
 
     def rows(self, indices: BatchIndices) -> BatchIndices:

@@ -96,11 +96,11 @@ class BatchDriver:
         return self.samples.with_offsets(self._rows(indices))
 
     def _rows(self, indices: BatchIndices) -> BatchIndices:
-        population, numbers = self.population, indices.rows
-        found = indices.through(population.layout(indices.draw))
+        layout, numbers = self.population.layout(indices.draw), indices.rows
+        found = indices.through(layout)
         # A number that only a subclass's `__len__` allows is past the last row too, and is refused there.
-        past_the_end = numbers - len(population) + population.episode_edges[-1]
-        return found._replace(rows=np.where(numbers < len(population), found.rows, past_the_end))
+        past_the_end = numbers - layout.size + self.population.episode_edges[-1]
+        return found._replace(rows=np.where(numbers < layout.size, found.rows, past_the_end))
 
     def output_spec(self, collate: bool) -> OutputSpec:
         # Two batches fit the budget, so that one can be decoded while the other is handed over.

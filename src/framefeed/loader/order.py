@@ -167,7 +167,10 @@ class Order:
         return bool(self.shuffle) or self.weights is not None or not self.population.is_fixed
 
     def draw(self, epoch: int) -> Draw:
-        return Draw(self.seed, epoch, self.block_size if self.shuffle == "blocks" else 1)
+        is_pooled = self.weights is not None and not (
+            self.population.is_fixed and len(self.weights) == self.samples
+        )
+        return Draw(self.seed, epoch, self.block_size if self.shuffle == "blocks" else 1, is_pooled)
 
     def shard(
         self, epoch: int, earlier: Sequence[EpochSegment], sharding: ShardOptions, rank: int
@@ -278,19 +281,17 @@ def _pick_permuted(random: np.random.RandomState, lengths: IntArray, rising: Any
 
 
 def running_weights(weights: Any, population: Population, samples: int, source: str) -> NDArray[np.float64]:
-    if not population.is_fixed:
-        raise BadValueError(
-            f"{source}: weights= is by sample, but this mixture draws other samples in each epoch.",
-            remedy="Leave the mixture's own weights and samples out, and give all of the weighting here.",
-        )
+    """In a mixture with shares of its own, there is a weight for each sample of each source in turn."""
     try:
         is_listed = hasattr(weights, "shape") or isinstance(weights, Mapping | Set)
         values = np.asarray(weights if is_listed else list(weights), np.float64)
     except (TypeError, ValueError, RuntimeError):
         values = np.empty(())
-    if values.shape != (samples,):
+    is_numbered = population.is_fixed and (values.shape == (samples,) or len(population.parts) == 1)
+    sizes = population.counts if is_numbered else [part.size for part in population.parts]
+    if values.shape != (count := samples if is_numbered else sum(sizes),):
         raise BadValueError(
-            f"{source}: weights must be {samples} numbers, one for each sample in turn.",
+            f"{source}: weights must be {count} numbers, one for each sample in turn.",
             remedy="Give a list, an array, or a detached tensor on the CPU.",
         )
     if not (is_usable := (values >= 0) & (values < np.inf)).all():
@@ -300,7 +301,21 @@ def running_weights(weights: Any, population: Population, samples: int, source: 
         )
     if not values.any():
         raise BadValueError(f"{source}: all weights are 0, so there is no sample to give.")
-    total: NDArray[np.float64] = (values / values.max()).cumsum()
+    if not population.has_shares or samples != len(population):
+        return _running(values, samples)
+    shares = []
+    for own, count, before in zip(
+        np.split(values, np.cumsum(sizes)[:-1]), population.counts, edges_of(population.counts)
+    ):
+        if count and not own.any():
+            cause = f"{source}: all weights of one source are 0, so it cannot have its share."
+            raise BadValueError(cause, remedy="Give that source a weight of 0 in the mixture.")
+        shares.append(before + (_running(own, count) if count else np.zeros(len(own))))
+    return np.concatenate(shares)
+
+
+def _running(weights: NDArray[np.float64], samples: int) -> NDArray[np.float64]:
+    total: NDArray[np.float64] = (weights / weights.max()).cumsum()
     total /= total[-1]
     total *= samples
     return total

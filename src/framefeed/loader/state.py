@@ -82,6 +82,9 @@ def from_state(state: Any, order: Order, sampler: Sampler | None, sharding: Shar
         )
     is_sharded = bool(sampler and sampler.is_sharded)
     saved = {**state["order"], "shard_sampler": state.get("shard_sampler", False)}
+    if type(saved.get("samples")) is int and saved["samples"] < order.samples:
+        state = _after_growth(state, order, sampler)
+        saved["samples"] = order.samples
     # Ranks that each have a sampler of their own cannot take over each other's samples.
     is_elastic = not sampler or is_sharded or not (state.get("batches") or state.get("earlier"))
     for name, value in (_settings(order, sharding) | {"shard_sampler": is_sharded}).items():
@@ -120,6 +123,27 @@ def from_state(state: Any, order: Order, sampler: Sampler | None, sharding: Shar
     return EpochPosition(
         whole_number("epoch", state.get("epoch"), 0), segments, SamplerState(**sampler_state)
     )
+
+
+def _after_growth(state: Mapping[str, Any], order: Order, sampler: Sampler | None) -> Mapping[str, Any]:
+    """A state from between two epochs holds for a dataset that has gained samples since."""
+    earlier, before = state.get("earlier", []), state["order"]["samples"]
+    entries = [*earlier[:_MAX_SEGMENTS]] if isinstance(earlier, list | tuple) else [None]
+    segments, left = (
+        list(map(_segment, [*entries, {**state["order"], "batches": state.get("batches")}])),
+        before,
+    )
+    for old, batches in segments[:-1]:
+        left -= old.samples_given(batches, left)
+    has_begun = any(each.batches for each in segments)
+    if has_begun and (sampler or segments[-1].batches != segments[-1].sharding.batch_count(left)):
+        raise BadValueError(
+            f"The state was saved in mid-epoch with samples={before}, but this loader has {order.samples}, "
+            "so the remaining samples would differ.",
+            remedy="Once a dataset has grown, load a state that was saved between epochs, or set_epoch().",
+        )
+    epoch = whole_number("epoch", state.get("epoch"), 0) + has_begun
+    return {**state, "epoch": epoch, "batches": 0, "earlier": [], "choice": order.checksum}
 
 
 def _segment(entry: Any) -> EpochSegment:

@@ -19,6 +19,7 @@ from framefeed.errors import BadTypeError, BadValueError, MissingFileError, Stor
 from framefeed.formats.format import Format
 from framefeed.formats.registry import FORMATS, name_of, recognise
 from framefeed.formats.ros.features import Latest
+from framefeed.mixture.derived import Derived
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
 from framefeed.storage.locations import open_source
@@ -41,6 +42,7 @@ _AUGMENT_KEYS = tuple(inspect.signature(Augment).parameters)
 # A file from elsewhere must not choose where this machine writes, or where its credentials are sent.
 _ONLY_IN_LOCAL_FILES = ("cache_dir", "storage_options", "token")
 _CAMERA_KEYS = tuple(inspect.signature(Camera).parameters)
+_DERIVED_KEYS = tuple(inspect.signature(Derived).parameters)
 _RANGE_KEYS = ("start", "stop", "step")
 _Weight = Annotated[float, msgspec.Meta(ge=0, lt=1e100)]
 _Bound = Annotated[int, msgspec.Meta(gt=-1 << 24, lt=1 << 24)]
@@ -65,6 +67,7 @@ class SourceEntry:
     """For its class."""
     rename: Mapping[str, str | None]
     weight: float | None
+    derived: Derived = field(default_factory=Derived)
 
     @property
     def name(self) -> str:
@@ -74,7 +77,9 @@ class SourceEntry:
         """Those of `overrides` that are None, or that its class does not take, are left out."""
         taken = FORMATS[self.kind].parameters
         given = {key: value for key, value in overrides.items() if key in taken and value is not None}
-        return FORMATS[self.kind].dataset_class(self.location, **{**self.options, **given})
+        return self.derived.applied(
+            FORMATS[self.kind].dataset_class(self.location, **{**self.options, **given})
+        )
 
 
 @dataclass(frozen=True)
@@ -266,7 +271,7 @@ def _source(table: dict[str, Any], shared: Mapping[str, Any], home: _Home) -> So
         raise BadValueError(
             f"a source in a file takes no {key!r}.", remedy="A function can be given in Python."
         )
-    found.check_options(table, f"a {kind} source", also=(kind, "weight", "rename", "drop"))
+    found.check_options(table, f"a {kind} source", also=(kind, "weight", "rename", "drop", *_DERIVED_KEYS))
     for key, parameter in found.parameters.items():
         if parameter.annotation is bool and key in table:
             _typed(table[key], bool, f"{key} must be true or false, with no quotes")
@@ -275,10 +280,33 @@ def _source(table: dict[str, Any], shared: Mapping[str, Any], home: _Home) -> So
     rename = _dotted("rename", table.pop("rename", {}))
     if both := [key for key in drop if key in rename]:
         raise BadValueError(f"both rename and drop name {both[0]!r}.", remedy="Keep it in one of them.")
-    given = table.pop(kind)
+    given, derived = table.pop(kind), _derived(table, home)
     location = _files(kind, given, home) if found.takes_lists else _place(found, given, home, "root" in table)
     options = {key: value for key, value in shared.items() if key in found.parameters} | _options(table, home)
-    return SourceEntry(kind, location, options, rename | dict.fromkeys(drop), weight)
+    return SourceEntry(kind, location, options, rename | dict.fromkeys(drop), weight, derived)
+
+
+def _derived(table: dict[str, Any], home: _Home) -> Derived:
+    """It takes its keys out of the table."""
+    add, join, relative = (_dotted(key, table.pop(key, {})) for key in ("add", "join", "relative"))
+    absolute = _typed(table.pop("absolute", []), list[str], "absolute must be a list of joints' names")
+    if absolute and not relative:
+        raise BadValueError("absolute is for relative actions.", remedy="Add relative, or take it out.")
+    files = {key: _files("add", each, home) for key, each in add.items()}
+    for path in (path for each in files.values() for path in ([each] if isinstance(each, str) else each)):
+        if "://" in path or not path.endswith(".npy"):
+            raise BadValueError(f"add takes .npy files on this machine, not {shown(path)}.")
+    join = _typed(
+        join,
+        dict[str, Annotated[list[str], msgspec.Meta(min_length=1)]],
+        "join must give each key a list of keys",
+    )
+    return Derived(
+        files,
+        join,
+        _typed(relative, dict[str, str], "relative must give each action its state's key"),
+        absolute,
+    )
 
 
 def _place(found: Format, given: Any, home: _Home, has_root: bool) -> str:

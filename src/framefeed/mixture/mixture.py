@@ -129,6 +129,8 @@ class Mixture(Dataset):
         )
         """The latter has its parts as they are after any `map_columns` on the mixture itself."""
         self._as_made = Population.mixed([each.population for each in drivers], shares, samples)
+        has_shares = weights is not None or size_power is not None
+        self._as_made.has_shares = has_shares or any(each.population.has_shares for each in drivers)
         within = [share for each in sources for share in _shares_of_parts(each)]
         meta = MixtureMetadata(source, [leaf.meta for leaf in leaves], self.weights, within)
         mixed = MixedSamples.of(source)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError, MissingFileError, counted
 from framefeed.samples.array_column import ArrayColumn
-from framefeed.samples.meta import Feature, column_feature
+from framefeed.samples.meta import Feature, column_feature, element_names
 from framefeed.samples.source import SampleSource, StreamShare
 
 
@@ -40,8 +40,38 @@ class _ByEpisode:
         return self._values.take(self._edges.searchsorted(rows, "right") - 1)
 
 
+class Joined(NamedTuple):
+    """Vectors and numbers of the source, side by side. It may take the place of a stored column."""
+
+    keys: tuple[str, ...]
+
+    def of(self, source: SampleSource, rows: IntArray) -> NDArray[Any]:
+        parts = [source.column(key, rows) for key in self.keys]
+        for key in (
+            key for key, each in zip(self.keys, parts) if isinstance(each, list) or each.ndim > rows.ndim + 1
+        ):
+            cause = f"{source.name}: {key!r} cannot be joined, since not every row has a vector or a number."
+            raise BadValueError(cause, kind="bad_column", remedy="Leave it out.")
+        floats = [each.dtype for each in parts if each.dtype.kind == "f"]
+        vectors = [each if each.ndim > rows.ndim else each[..., None] for each in parts]
+        return np.concatenate(vectors, axis=-1, dtype=np.result_type(*floats) if floats else None)
+
+    def feature(self, source: SampleSource, features: Mapping[str, Feature]) -> Feature:
+        for key in (key for key in self.keys if key not in source.column_keys):
+            cause, remedy = (
+                f"{source.name} has no column {key!r:.200}.",
+                f"Choose from {list(source.column_keys)}.",
+            )
+            raise BadValueError(cause, kind="missing_column", remedy=remedy)
+        empty = self.of(source, np.empty(0, np.int64))
+        names = [name for key in self.keys for name in element_names(features.get(key, {})) or [key]]
+        return column_feature(
+            empty.dtype.name, empty.shape[1:], names if len(names) == empty.shape[1] else None
+        )
+
+
 class WithColumns(SampleSource):
-    def __init__(self, whole: SampleSource, columns: Mapping[str, Column]) -> None:
+    def __init__(self, whole: SampleSource, columns: Mapping[str, Column | Joined]) -> None:
         self._whole, self._columns = whole, columns
         self.name, self.edges, self.episode_numbers = whole.name, whole.edges, whole.episode_numbers
         self.is_remote, self.is_bare, self.resident_bytes = (
@@ -49,16 +79,25 @@ class WithColumns(SampleSource):
             whole.is_bare,
             whole.resident_bytes,
         )
-        self.column_keys, self.added_keys = [*whole.column_keys, *columns], whole.added_keys | {*columns}
+        self.column_keys, self.added_keys = (
+            list(dict.fromkeys([*whole.column_keys, *columns])),
+            whole.added_keys | {*columns},
+        )
 
     def narrowed(self, keys: Collection[str]) -> Self:
-        return type(self)(self._whole.narrowed(keys), {k: v for k, v in self._columns.items() if k in keys})
+        columns = {key: each for key, each in self._columns.items() if key in keys}
+        needed = [key for each in columns.values() if isinstance(each, Joined) for key in each.keys]
+        narrowed = type(self)(self._whole.narrowed({*keys, *needed}), columns)
+        narrowed.column_keys = [key for key in narrowed.column_keys if key in keys]
+        return narrowed
 
     def load(self, episodes: IntArray) -> None:
         self._whole.load(episodes)
 
     def column(self, key: str, rows: IntArray) -> Any:
-        return self._columns[key].take(rows) if key in self._columns else self._whole.column(key, rows)
+        if (column := self._columns.get(key)) is None:
+            return self._whole.column(key, rows)
+        return column.of(self._whole, rows) if isinstance(column, Joined) else column.take(rows)
 
     def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
         return self._whole.tasks(rows, episodes)

@@ -22,9 +22,12 @@ class Draw(NamedTuple):
     epoch: int = 0
     block_size: int = 1
     """Sources are drawn from in blocks of this many rows."""
+    is_pooled: bool = False
+    """Whether numbers count through all the sources' samples instead, for weights by sample to choose."""
 
 
 FIRST_DRAW = Draw()
+_POOLED = Draw(is_pooled=True)
 
 
 def random_of(seed: int, *stream: int) -> np.random.RandomState:
@@ -63,6 +66,8 @@ class Population:
         """Whether sample n is row n of one source."""
         self.is_fixed = all(count % max(1, part.size) == 0 for part, count in zip(parts, counts))
         """Whether a sample number means the same row in every epoch."""
+        self.has_shares = False
+        """Whether the user has given its parts their shares, which weights by sample then keep."""
         self._length = sum(counts)
         self._layouts: dict[Draw, Spans] = {}
 
@@ -112,9 +117,12 @@ class Population:
 
     def layout(self, draw: Draw = FIRST_DRAW) -> Spans:
         """The row of each sample number."""
-        draw = FIRST_DRAW if self.is_fixed else draw
+        draw = _POOLED if draw.is_pooled else FIRST_DRAW if self.is_fixed else draw
         if (layout := self._layouts.get(draw)) is None:
-            parts = [self.parts[n].take(self._drawn(n, draw)) for n in range(len(self.parts))]
+            parts = [
+                each if draw.is_pooled else each.take(self._drawn(n, draw))
+                for n, each in enumerate(self.parts)
+            ]
             layout = Spans.joined(parts)
             self._layouts = dict([*list(self._layouts.items())[-1:], (draw, layout)])
         return layout

@@ -17,6 +17,7 @@ from framefeed.engine.engine import Engine, Request
 from framefeed.engine.plan import group_edges
 from framefeed.pixels.convert import PixelFormat
 from framefeed.samples.camera import CameraSpec
+from framefeed.samples.mapping import UserFunction
 from framefeed.samples.meta import DatasetMetadata, Feature, column_feature
 from framefeed.samples.population import Population
 
@@ -58,6 +59,8 @@ class SampleSource(ABC):
     """Whether items have only its columns and cameras: no task, and no pads, since every window fits."""
     added_keys: frozenset[str] = frozenset()
     """The columns that the user has added."""
+    reopen: UserFunction | None = None
+    """For a source that loads all its columns together, what opens it again with only some keys."""
 
     @property
     def is_all_remote(self) -> bool:
@@ -73,7 +76,7 @@ class SampleSource(ABC):
 
     def narrowed(self, keys: Collection[str]) -> Self:
         """The same source with only those of its columns that are among `keys`. It reads no others."""
-        narrowed = copy.copy(self)
+        narrowed: Self = self.reopen.call(keys) if self.reopen else copy.copy(self)
         narrowed.column_keys = [key for key in self.column_keys if key in keys]
         return narrowed
 

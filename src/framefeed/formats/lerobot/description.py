@@ -1,6 +1,6 @@
 """From a storage and a dataset's arguments to the `Description` that `Dataset` reads."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from framefeed.errors import errors_within
 from framefeed.formats.lerobot.locate import Address
 from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata, metadata_of
 from framefeed.formats.lerobot_base.depth import depth_pixels
-from framefeed.formats.lerobot_base.files import WarnOnce
+from framefeed.formats.lerobot_base.files import Reporter, WarnOnce
 from framefeed.formats.lerobot_base.info import declared_size
 from framefeed.formats.lerobot_base.layout import Selection
 from framefeed.formats.lerobot_base.modality import ModalityKeys, Part, WithParts, choose_names
@@ -20,6 +20,7 @@ from framefeed.formats.lerobot_base.storage import Storage
 from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.pixels.convert import PixelFormat, unit_floats
 from framefeed.samples.camera import CameraSpec
+from framefeed.samples.mapping import UserFunction
 from framefeed.samples.source import Description, SampleSource
 from framefeed.storage.local import files_in
 
@@ -53,9 +54,7 @@ def describe(choice: Choice, options: Options, matching: Matching, video_backend
     layout = storage.layout
     in_rows = "Or give the windows in rows, with delta_steps=."
     report = WarnOnce({WRONG_FPS: in_rows} if options.delta_timestamps else {})
-    source: SampleSource = storage.source(selection, matching, report)
-    if parts:
-        source = WithParts(source, parts, layout.tasks.by_number)
+    source = _source(storage, selection, parts, matching, report, None)
     cameras = {key: _camera(choice, key, options, video_backend) for key in layout.camera_keys}
     count = max(len(layout.stored_cameras), len(cameras))
     folders = [] if layout.is_remote else ["videos", "data"] if layout.image_keys else ["videos"]
@@ -72,6 +71,24 @@ def describe(choice: Choice, options: Options, matching: Matching, video_backend
         tolerance_s=matching.tolerance_s,
         unread_cameras=unread,
     )
+
+
+def _source(
+    storage: Storage,
+    selection: Selection,
+    parts: Mapping[str, Part],
+    matching: Matching,
+    report: Reporter,
+    keys: Collection[str] | None,
+) -> SampleSource:
+    """With `keys`, it reads only the stored columns that those need."""
+    parts = {key: part for key, part in parts.items() if keys is None or key in keys}
+    needed = None if keys is None else {*keys, *(part.column for part in parts.values())}
+    source: SampleSource = storage.source(selection, matching, report, needed)
+    if parts:
+        source = WithParts(source, parts, storage.layout.tasks.by_number)
+    source.reopen = UserFunction(partial(_source, storage, selection, parts, matching, report))
+    return source
 
 
 def _camera(choice: Choice, key: str, options: Options, video_backend: str | None) -> CameraSpec:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +15,6 @@ from framefeed.columns.parquet import RowFile
 from framefeed.columns.store import ColumnStore, Extras, StoredEpisode
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_within
 from framefeed.executor import check_stop, map_parallel
-from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS
 from framefeed.formats.lerobot_base.layout import Selection
 from framefeed.formats.lerobot_base.row_locator import RowLocator, whole_numbers
 from framefeed.formats.lerobot_base.tasks import EpisodeTasks
@@ -56,8 +55,15 @@ class RowReader:
     """`EpisodeRows` calls it under its lock."""
 
     def __init__(
-        self, store: ColumnStore, selection: Selection, locator: RowLocator, tasks: EpisodeTasks
+        self,
+        store: ColumnStore,
+        selection: Selection,
+        locator: RowLocator,
+        tasks: EpisodeTasks,
+        undeclared: Collection[str],
     ) -> None:
+        """A file must not have any of the `undeclared` columns."""
+        self._undeclared = undeclared
         self._store, self._columns, self._selection = store, store.columns, selection
         self._locator, self._tasks = locator, tasks
         self._misplaced: set[int] = set()
@@ -178,8 +184,8 @@ class RowReader:
     def _read_span(self, file: RowFile, span: _Span) -> Outcomes:
         """Keeps every chosen episode within it. An episode that is not in its place has no outcome."""
         name, names = file.name, file.schema.names
-        for key in LANGUAGE_COLUMNS:
-            if key in names and key not in self._columns:
+        for key in sorted(self._undeclared):
+            if key in names:
                 cause, remedy = f"{name} has the column {key!r}.", "Declare it in meta/info.json."
                 raise BadValueError(cause, kind="bad_column", file=name, remedy=remedy)
         absent = tuple(key for key in self._columns if key not in names and key not in _NEEDED)

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,14 @@ from framefeed.engine.stills import PackedStills
 from framefeed.errors import FramefeedError, errors_at, errors_within
 from framefeed.executor import CancellableLock, map_parallel
 from framefeed.formats.lerobot_base.files import Reporter, WarnOnce, open_inside
+from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS
 from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.formats.lerobot_base.row_checks import RowChecks
 from framefeed.formats.lerobot_base.row_locator import DataFiles, RowLocator
 from framefeed.formats.lerobot_base.row_reader import REQUIRED, Found, RowReader
 from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 from framefeed.process import ProcessLocal
-from framefeed.samples.source import SampleSource, StreamShare, places_by_value
+from framefeed.samples.source import INDEX_COLUMNS, SampleSource, StreamShare, places_by_value
 from framefeed.storage.records import Records
 from framefeed.storage.source import Folder
 
@@ -55,13 +56,15 @@ def _column(feature: dict[str, Any], keeps_dtype: bool) -> Column:
     return ObjectColumn()
 
 
-def _new_store(layout: Layout, files: DataFiles, selection: Selection) -> ColumnStore:
+def _new_store(
+    layout: Layout, files: DataFiles, selection: Selection, keys: Collection[str] | None
+) -> ColumnStore:
     """Its records also hold the data files' footers and the videos' indexes."""
     cameras, videos, columns = layout.camera_keys, len(layout.video_keys), {}
     features = {
         key: each | {"dtype": files.dtypes.get(key, each["dtype"])}
         for key, each in layout.features.items()
-        if key not in cameras
+        if key not in cameras and (keys is None or key in keys or key in INDEX_COLUMNS)
     }
     features |= {key: {"dtype": dtype, "shape": (1,)} for key, dtype in REQUIRED.items()}
     for key, feature in features.items():
@@ -94,17 +97,24 @@ class EpisodeRows:
     """
 
     def __init__(
-        self, layout: Layout, files: DataFiles, selection: Selection, report: Reporter | None = None
+        self,
+        layout: Layout,
+        files: DataFiles,
+        selection: Selection,
+        report: Reporter | None = None,
+        keys: Collection[str] | None = None,
     ) -> None:
         self.name, self.is_remote, self.open_width = layout.name, layout.is_remote, files.open_width
         self.selection, self.report = selection, report or WarnOnce()
-        self.store = _new_store(layout, files, selection)
+        self.store = _new_store(layout, files, selection, keys)
         self.image_records = _image_records_for(layout, selection)
         self.locator = RowLocator(layout, files, selection, self.report, self.store.records)
         self.tasks = EpisodeTasks(layout.tasks, layout.episodes, selection.positions)
         self.file_count = 0 if layout.is_v3 else len(selection.numbers) * (1 + len(layout.video_keys))
         """About how many files are read, if each episode has its own."""
-        self._reader = RowReader(self.store, selection, self.locator, self.tasks)
+        self._reader = RowReader(
+            self.store, selection, self.locator, self.tasks, set(LANGUAGE_COLUMNS).difference(layout.features)
+        )
         self._checks = RowChecks(layout, selection, self.tasks, self.report, files.has_holes)
         self._is_loaded = np.zeros(len(selection.numbers), bool)
         self._last: tuple[object, RowAddresses] | None = None

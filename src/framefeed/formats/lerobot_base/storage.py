@@ -1,7 +1,7 @@
 """`Storage`: what LeRobot's data model asks of whatever holds a dataset."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import Any
 
 from framefeed.arguments import IntArray
@@ -87,11 +87,16 @@ class Storage(ABC):
         cause = f"{self.layout.name} has no data or video files: they are in {self.format.title()} tables."
         raise BadValueError(cause, kind="unsupported", remedy="Read them through the dataset.")
 
-    def rows(self, selection: Selection, report: Reporter | None = None) -> EpisodeRows:
-        return EpisodeRows(self.layout, self.data_files(), selection, report)
+    def rows(
+        self, selection: Selection, report: Reporter | None = None, keys: Collection[str] | None = None
+    ) -> EpisodeRows:
+        return EpisodeRows(self.layout, self.data_files(), selection, report, keys)
 
-    def source(self, selection: Selection, matching: Matching, report: Reporter) -> LeRobotSource:
-        rows = self.rows(selection, report)
+    def source(
+        self, selection: Selection, matching: Matching, report: Reporter, keys: Collection[str] | None
+    ) -> LeRobotSource:
+        """With `keys`, it reads only those columns, and those that say where a row lies."""
+        rows = self.rows(selection, report, keys)
         return LeRobotSource(rows, {key: self.camera(key, rows, matching) for key in self.layout.camera_keys})
 
 
@@ -112,7 +117,15 @@ class MetaFolderStorage(Storage):
 
     def __init__(self, folder: Folder, info: Info) -> None:
         self.folder, is_v3 = folder, info["codebase_version"] == "v3.0"
-        episodes, tasks = read_episodes(folder, v3=is_v3), read_tasks(folder, v3=is_v3)
+        try:
+            episodes, tasks = read_episodes(folder, v3=is_v3), read_tasks(folder, v3=is_v3)
+        except (BadValueError, MissingFileError) as error:
+            if info.get("total_episodes") != 0:
+                raise
+            error.remedy = "Open it again once an episode has been saved, and the recording finalized."
+            raise error.within(
+                f"{folder.name} has no episode yet, as when its first is still being recorded"
+            ) from None
         info_name = f"{folder.name}/meta/info.json"
         super().__init__(
             Layout(folder.name, folder.is_remote, info, info_name, episodes, tasks, folder.why_partial)

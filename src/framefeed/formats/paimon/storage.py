@@ -1,7 +1,7 @@
 """A LeRobot dataset in a Paimon table, with its metadata in the companion tables beside it."""
 
 import json
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,8 +80,12 @@ class PaimonStorage(Storage):
     def camera(self, key: str, rows: EpisodeRows, matching: Matching) -> CameraFrames:
         return PaimonCamera(key, self.layout, self._rows, self._blobs, rows)
 
-    def source(self, selection: Selection, matching: Matching, report: Reporter) -> LeRobotSource:
-        plain = super().source(selection, matching, report)
+    def source(
+        self, selection: Selection, matching: Matching, report: Reporter, keys: Collection[str] | None
+    ) -> LeRobotSource:
+        plain = super().source(
+            selection, matching, report, {*keys, "subtask_index"} if keys and "subtask" in keys else keys
+        )
         return PaimonSource(plain.rows, plain.cameras, self._rows.holes, self._subtasks)
 
 

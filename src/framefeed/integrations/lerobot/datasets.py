@@ -24,6 +24,7 @@ from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS, is_channels_fi
 from framefeed.formats.registry import FORMATS, recognise
 from framefeed.integrations.lerobot.episodes import Share, split
 from framefeed.integrations.lerobot.patching import lerobot_module
+from framefeed.integrations.lerobot.relative import take_relative_stats, with_absolute_actions
 from framefeed.integrations.lerobot.side_files import local_root, refuse_without_folder, rows_for_groot
 from framefeed.integrations.lerobot.statistics import count_padding_in, prepare_stats
 from framefeed.mixture.file import MixtureFile, SourceEntry, is_mixture_file, read_mixture_file
@@ -148,7 +149,8 @@ def make_datasets(
     file = _as_file(config).adjusted(_THE_TRAINERS, options.pop("frames_by", "time"), config.tolerance_s)
     options |= {"return_uint8": True, "storage_options": flags.storage_options}
     options |= {"depth_output_unit": "m"} if flags.depth_output_unit == "m" else {}
-    sources = _Sources(file, options)
+    is_relative = any(each.derived.relative for each in file.sources)
+    sources = _Sources(file := with_absolute_actions(config, file), options)
     if sources.is_mixed:
         _check_flags(config, file)
     plain = sources.open(**_UNCACHED)
@@ -172,6 +174,8 @@ def make_datasets(
     if preset:
         shaping = {"augment": preset.options(colour)["augment"]}
     dataset = sources.open(training, getattr(plain, "weights", None), delta_steps=steps, **shaping)
+    if is_relative:
+        take_relative_stats(config, dataset)
     prepare_stats(config, dataset)
     served = Served(dataset, _Meta(dataset, config, root), training)
     if not flags.eval_split:
