@@ -6,6 +6,7 @@ A test module subclasses `Conformance`, imports `folder`, and supplies the fixtu
 import json
 import pickle
 import shutil
+import time
 from itertools import islice, pairwise
 
 import numpy as np
@@ -297,21 +298,19 @@ class Conformance:
         """The dataset gives the right frame, if it still holds that, or else an error."""
         dataset = entry.open(own_folder)
         assert rows_of(dataset[-1]) == [49]
+        time.sleep(0.02)  # Files' times come from a clock that ticks only every few milliseconds.
         for path in list(own_folder.glob(entry.last_pictures)):
             sibling = min(each for each in path.parent.glob(f"*{path.suffix}") if each.is_file())
             other = sibling.read_bytes() if sibling != path else bytes(path.stat().st_size)
             path.unlink()
             if change == "replaced":
                 path.write_bytes(other)
-        # A copy of `from_episodes` opens its files anew, and cannot tell that one was ever there.
-        is_new_to_a_copy = entry.episodes and change == "removed"
         for reader in (dataset, pickle.loads(pickle.dumps(dataset))):
-            expected = "missing_file" if is_new_to_a_copy and reader is not dataset else "changed"
             for row in (49, 41, 33):
                 try:
                     assert rows_of(reader[row]) == [row]
                 except ff.FramefeedError as error:
-                    assert error.kind == expected or entry.is_table
+                    assert error.kind == "changed" or entry.is_table
 
     @pytest.mark.parametrize("edges", [(0, 50), (0, 7, 21, 22, 38, 50)])
     def test_rays_parts_have_each_sample_once(self, opened, edges):

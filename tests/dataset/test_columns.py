@@ -456,3 +456,17 @@ def test_an_episode_of_a_mixture():
             and not blank["cam_is_present"].any()
         )
         assert blank["action"].shape == (5, 3) and blank["action"][0, 0] == action
+
+
+def test_windows_in_seconds_refuse_rows_that_belie_the_fps(tmp_path, anywhere):
+    root = make_dataset(tmp_path, videos=())
+    edit_json(root / "meta/info.json", lambda info: info.update(fps=10))
+    in_seconds = {"delta_timestamps": {"z": [0, 0.1]}}
+    plain = read(root).with_columns({"y": np.arange(50)})
+    for dataset in (
+        ff.Mixture([plain], rename={"action": "z"}, **in_seconds),
+        plain.with_columns({"z": np.arange(50)}, **in_seconds),
+    ):
+        with pytest.raises(BadValueError, match="delta_steps=") as caught:
+            everything(dataset)
+        assert caught.value.kind == "wrong_fps"

@@ -22,6 +22,7 @@ def with_added(
     """The new dataset's driver before any `map_columns`, and those functions, which miss the new columns."""
     description, samples, source = driver.description, driver.samples, driver.samples.source
     _check_keys(driver, columns)
+    source = source.for_seconds() if delta_timestamps else source
     counters, stored = driver.engine.counters, description.meta.features
     added = {
         key: each if isinstance(each, Joined) else given_column(key, each, source, counters)

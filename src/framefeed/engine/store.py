@@ -62,7 +62,7 @@ def partition_key(stream: Stream, wanted: PixelFormat, *, released: bool = False
         if not sizes or any(_was_rounded_up(size, wanted, stream.orientation) for size in sizes):
             name += "|rounded down"
     name += f"|shrunk 1 {wanted.shrink}" if wanted.shrink else ""  # The number changes with the filter.
-    name += "|16 bits" if wanted.depth_bits == 16 else ""
+    name += f"|{wanted.depth_bits} bits" if wanted.depth_bits == 16 or wanted.is_depth_assumed else ""
     name += f"|camera 1 {tuple(wanted.adjustment)}" if wanted.adjustment else ""
     return f"{name}|{wanted.converter.identity}" if wanted.converter else name
 

@@ -166,6 +166,8 @@ def with_windows(parts: Sequence[Part], delta_timestamps: Any, delta_steps: Any)
                 f"{next(iter(times | rows))!r}. Give each source its own."
             )
         steps = window_steps(times, part.keys, part.fps, part.tolerance_s, part.label, rows)
+        if times:
+            part = replace(part, samples=replace(part.samples, source=part.samples.source.for_seconds()))
         own_varying = {part.keys[key]: each for key, each in varying.items() if key in part.keys}
         windowed.append(_with_steps(part, {part.keys[key]: each for key, each in steps.items()}, own_varying))
     return windowed

@@ -76,6 +76,8 @@ class PixelFormat:
     """A `Camera`'s channel order, flips and crop."""
     depth_bits: int | None = None
     """The bits of a depth video's values, if they are known. A video with others is refused."""
+    is_depth_assumed: bool = False
+    """Whether nothing declares those bits. Caches of earlier releases may then hold rescaled values."""
     declared_size: Size | None = None
     """The size that a letterboxed camera's pictures are said to have. Only the keys of caches rest on it."""
 

@@ -91,6 +91,11 @@ class WithColumns(SampleSource):
         narrowed.column_keys = [key for key in narrowed.column_keys if key in keys]
         return narrowed
 
+    def for_seconds(self) -> Self:
+        source = super().for_seconds()
+        source._whole = self._whole.for_seconds()
+        return source
+
     def load(self, episodes: IntArray) -> None:
         self._whole.load(episodes)
 

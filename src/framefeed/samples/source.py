@@ -60,7 +60,7 @@ class SampleSource(ABC):
     added_keys: frozenset[str] = frozenset()
     """The columns that the user has added."""
     reopen: UserFunction | None = None
-    """For a source that loads all its columns together, what opens it again with only some keys."""
+    """What opens it again, for a source that loads its columns together and checks their times."""
 
     @property
     def is_all_remote(self) -> bool:
@@ -76,9 +76,15 @@ class SampleSource(ABC):
 
     def narrowed(self, keys: Collection[str]) -> Self:
         """The same source with only those of its columns that are among `keys`. It reads no others."""
-        narrowed: Self = self.reopen.call(keys) if self.reopen else copy.copy(self)
+        narrowed: Self = self.reopen.call(keys=keys) if self.reopen else copy.copy(self)
         narrowed.column_keys = [key for key in self.column_keys if key in keys]
         return narrowed
+
+    def for_seconds(self) -> Self:
+        """The same source for windows in seconds. It refuses rows whose times contradict its fps."""
+        source: Self = self.reopen.call(in_seconds=True) if self.reopen else copy.copy(self)
+        source.column_keys = self.column_keys
+        return source
 
     def load(self, episodes: IntArray) -> None:  # noqa: B027
         """Called before rows of these episodes are asked for."""

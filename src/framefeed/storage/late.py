@@ -5,13 +5,15 @@ import time
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import cast
 
+from framefeed.errors import MissingFileError
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.storage.local import FileVersion, version_at
+from framefeed.storage.local import FileVersion, Version, version_at
 from framefeed.storage.locations import open_source
-from framefeed.storage.source import Access, ByteSpan, Location, Source, changed_error
+from framefeed.storage.source import Access, ByteSpan, Location, Source, changed_error, removed_error
 from framefeed.storage.urls import scheme_of
 
 _KEPT_OPEN = 1 << 16
@@ -42,11 +44,22 @@ class LateFiles:
         return self._opened.get().get(cast(Hashable, location), partial(self._open, location))
 
     def _open(self, location: Location) -> Source:
-        source = open_source(location, self._access)
+        try:
+            source = open_source(location, self._access)
+        except MissingFileError as error:
+            # Removing a file changes its folder. One that was never there is damage, which may be skipped.
+            folders = (version_at(str(each)) for each in Path(error.file or "").parents)
+            if os.path.isabs(error.file or "") and self._is_later(next(filter(None, folders))):
+                raise removed_error(error.file or "") from None
+            raise
         file = None if source.is_remote else FileVersion.at_start_of(source.identity)
-        if file and self._made_ns < file.version.modified_ns <= time.time_ns():
+        if file and self._is_later(file.version):
             raise changed_error(source.name)
         return source
+
+    def _is_later(self, version: Version) -> bool:
+        """A time in the future tells nothing."""
+        return self._made_ns < version.modified_ns <= time.time_ns()
 
 
 def local_versions(groups: Iterable[Iterable[Location]]) -> Iterator[FileVersion]:

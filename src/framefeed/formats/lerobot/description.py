@@ -11,7 +11,7 @@ from framefeed.errors import errors_within
 from framefeed.formats.lerobot.locate import Address
 from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata, metadata_of
 from framefeed.formats.lerobot_base.depth import depth_pixels
-from framefeed.formats.lerobot_base.files import Reporter, WarnOnce
+from framefeed.formats.lerobot_base.files import WarnOnce
 from framefeed.formats.lerobot_base.info import declared_size
 from framefeed.formats.lerobot_base.layout import Selection
 from framefeed.formats.lerobot_base.modality import ModalityKeys, Part, WithParts, choose_names
@@ -52,9 +52,9 @@ def choose(
 def describe(choice: Choice, options: Options, matching: Matching, video_backend: str | None) -> Description:
     storage, meta, selection, parts = choice
     layout = storage.layout
-    in_rows = "Or give the windows in rows, with delta_steps=."
-    report = WarnOnce({WRONG_FPS: in_rows} if options.delta_timestamps else {})
-    source = _source(storage, selection, parts, matching, report, None)
+    source = _source(
+        storage, selection, parts, matching, keys=None, in_seconds=bool(options.delta_timestamps)
+    )
     cameras = {key: _camera(choice, key, options, video_backend) for key in layout.camera_keys}
     count = max(len(layout.stored_cameras), len(cameras))
     folders = [] if layout.is_remote else ["videos", "data"] if layout.image_keys else ["videos"]
@@ -78,16 +78,20 @@ def _source(
     selection: Selection,
     parts: Mapping[str, Part],
     matching: Matching,
-    report: Reporter,
+    *,
     keys: Collection[str] | None,
+    in_seconds: bool,
 ) -> SampleSource:
     """With `keys`, it reads only the stored columns that those need."""
     parts = {key: part for key, part in parts.items() if keys is None or key in keys}
+    report = WarnOnce({WRONG_FPS: "Or give the windows in rows, with delta_steps=."} if in_seconds else {})
     needed = None if keys is None else {*keys, *(part.column for part in parts.values())}
     source: SampleSource = storage.source(selection, matching, report, needed)
     if parts:
         source = WithParts(source, parts, storage.layout.tasks.by_number)
-    source.reopen = UserFunction(partial(_source, storage, selection, parts, matching, report))
+    source.reopen = UserFunction(
+        partial(_source, storage, selection, parts, matching, keys=keys, in_seconds=in_seconds)
+    )
     return source
 
 

@@ -33,7 +33,8 @@ def depth_pixels(feature: dict[str, Any], unit: str) -> PixelFormat:
     declared, has_code = str(info.get("video.pix_fmt", "gray12le")), bool(info.keys() & _CODE_SETTINGS)
     if re.search("(gray|p)12[lb]e$", declared):
         _declared_unit(info)  # The statistics are in it.
-        return PixelFormat("depth", rotate=False, to_float=DepthVideoValues.of(info, unit), depth_bits=12)
+        values, is_assumed = DepthVideoValues.of(info, unit), "video.pix_fmt" not in info
+        return PixelFormat("depth", rotate=False, to_float=values, depth_bits=12, is_depth_assumed=is_assumed)
     if declared in ("gray16le", "gray16be") and not has_code and _raw_unit(info) != "m":
         return PixelFormat("depth", rotate=False, to_float=DepthDistances("mm", unit), depth_bits=16)
     coded = " with the settings of a 12-bit code" if has_code else " in metres" * ("gray16" in declared)
