@@ -77,3 +77,9 @@ def test_training_gives_the_originals_losses(run, plain, table):
     assert len(expected) == 5 and run("framefeed", table, *arguments) == expected
     steps = run("framefeed", table, "--dataset.exclude_episodes=[0,2]", "--batch_size=22", "--steps=1")
     assert sorted(steps[0]["index"]) == [*range(20, 33), *range(50, 59)]
+
+
+def test_open_dataset_gives_the_formats_own_class(table):
+    dataset = ff.open_dataset(table, episodes=[2], return_uint8=True, array_type="numpy")
+    assert type(dataset) is (ff.LeRobotDataset if (table / "frames.lance").exists() else ff.PaimonDataset)
+    assert painted_numbers(dataset[5][TOP]) == code(2, 5)
