@@ -9,10 +9,13 @@ IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$
 PEER_TESTS ?= tests/peers
 BENCHMARKS ?= training datasets_speed mixture kernel videos_speed clips scale remote recordings table_formats droid
 
-.PHONY: demo test test-sanitized lint test-peers plain-tables bench soak test-gpu bench-gpu
+.PHONY: demo docs test test-sanitized lint test-peers plain-tables bench soak test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+docs: $(VENV)/.documenting
+	$(VENV)/bin/python -m mkdocs build
 
 test: $(VENV)/.testing
 	$(VENV)/bin/python -m pytest -q
@@ -77,6 +80,10 @@ $(VENV)/.installed: pyproject.toml setup.py $(wildcard src/framefeed/pixels/nati
 
 $(VENV)/.testing: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install -q $(TEST_PACKAGES)
+	touch $@
+
+$(VENV)/.documenting: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install -q -e ".[docs]"
 	touch $@
 
 # torchcodec needs FFmpeg's shared libraries, and the remote benchmark SeaweedFS: both come from conda-forge.

@@ -90,11 +90,11 @@ def main():
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
     sections["opening"] = recordings.opening_table(mcap)
     sections["tables"] = table_formats.table(rows_of("table_formats"))
-    for page in DOCS.glob("*.md"):
-        pattern = r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
-        page.write_text(
-            re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
-        )
+    page, pattern = DOCS / "benchmarks.md", r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
+    # Python-Markdown takes a line straight after a table for one more row.
+    page.write_text(
+        re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n\n{m[3]}", page.read_text(), flags=re.S)
+    )
     (DOCS / "ratios.svg").write_text(chart.svg(rows_of("training"), datasets))
 
 

@@ -7,11 +7,10 @@ import torch
 import framefeed as ff
 
 root = sys.argv[1]
-meta = ff.LeRobotDataset(root).meta
+meta = ff.open_dataset(root).meta
 camera, horizon = meta.camera_keys[0], 8
-offsets = {"action": [step / meta.fps for step in range(horizon)]}
-dataset = ff.LeRobotDataset(
-    root, delta_timestamps=offsets, cameras=[camera], image_size=(32, 32), cache="1GiB"
+dataset = ff.open_dataset(
+    root, delta_steps={"action": range(horizon)}, cameras=[camera], image_size=(32, 32), cache="1GiB"
 )
 loader = dataset.to_dataloader(batch_size=16, shuffle=True, seed=0)
 

@@ -20,3 +20,7 @@ jobs:
         env:
           # The public sample data is not in the repository, so its tests are skipped here.
           FRAMEFEED_REQUIRE_DATA: ""
+      - uses: actions/upload-artifact@v4
+        with:
+          name: manual
+          path: build/docs

@@ -10,7 +10,7 @@ from lerobot.datasets import LeRobotDataset, LeRobotDatasetMetadata
 import framefeed as ff
 from support.beside_lerobot import META, WRITTEN, assert_same, both, windows
 
-MANUAL = Path(__file__).parents[2] / "docs/lerobot.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/lerobot.md"
 
 
 def left_out(owner):

@@ -113,7 +113,7 @@ def stand_in_gpu(**faults):
 
 
 def assert_close(found, expected, *, blended):
-    """The tolerances of docs/gpu.md, in 8-bit levels. `blended` is for pictures whose chroma is filtered."""
+    """The tolerances of docs/reference/gpu.md, in 8-bit levels. `blended` is for filtered chroma."""
     found, expected = found.cpu().numpy(), np.asarray(expected)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     level = {"uint8": 1, "uint16": 257, "float32": 1 / 255}[found.dtype.name]
