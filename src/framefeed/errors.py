@@ -36,6 +36,14 @@ class FramefeedError(Exception):
     """The base of all framefeed errors. The message names the source, the cause and the remedy.
 
     Its fields say the same to a program. Each is None where it does not apply or is not known.
+
+    Args:
+        *args: The cause, in words.
+        kind: A stable name for the sort of error, such as "missing_file". Match on this, and not on the text.
+        episode: The number of the episode that is at fault.
+        camera: The key of the camera that is at fault.
+        file: The path or URL of the file that is at fault.
+        remedy: What to do about it, in words. The message ends with this.
     """
 
     _place = ""
@@ -49,7 +57,6 @@ class FramefeedError(Exception):
         file: str | None = None,
         remedy: str | None = None,
     ) -> None:
-        """The message ends with `remedy`."""
         super().__init__(*args)
         self.kind, self.episode, self.camera, self.file, self.remedy = kind, episode, camera, file, remedy
 
@@ -67,14 +74,24 @@ class FramefeedError(Exception):
         return f"{self.cause} {printable(self.remedy)}" if self.remedy else self.cause
 
     def within(self, context: str, **fields: Any) -> "FramefeedError":
-        """A copy with `context`, such as the episode and camera, in front. `fields` fill those it lacks."""
+        """A copy of this error whose message begins with where it happened.
+
+        Args:
+            context: The words to put in front, such as a dataset's name.
+            **fields: Values for those of its fields that are None.
+        """
         error = type(self)(f"{context}: {self.cause}", **fields)
         vars(error).update({name: value for name, value in vars(self).items() if value is not None})
         error._place = ""
         return error
 
     def at(self, episode: int | None = None, camera: str | None = None) -> "FramefeedError":
-        """A copy that has this episode and camera in its fields, and names them first."""
+        """A copy that has this episode and camera in its fields, and names them first.
+
+        Args:
+            episode: The episode's number, or None to keep the error's own.
+            camera: The camera's key, or None to keep the error's own.
+        """
         error = copy.copy(self)
         error.__cause__ = self.__cause__
         error.episode = self.episode if episode is None else int(episode)

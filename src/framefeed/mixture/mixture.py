@@ -145,9 +145,12 @@ class Mixture(Dataset):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
-        """The mixture that a TOML file describes. `options` take the place of what it says.
+        """The mixture that a TOML file describes.
 
-        They are this class's keyword arguments, and those that all sources should get, such as `array_type`.
+        Args:
+            path: The file's path or URL.
+            **options: They take the place of what the file says. They are this class's keyword arguments,
+                and those that all sources should get, such as `array_type`.
         """
         file = read_mixture_file(path, options.get("storage_options"))
         arguments = file.arguments(**options)

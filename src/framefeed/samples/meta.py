@@ -72,7 +72,14 @@ class DatasetMetadata:
         self._edges, self._own_stats = edges, stored_stats
 
     def complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
-        """Called by the dataset once its options are applied, with what the format may not have declared."""
+        """Called by the dataset once its options are applied, with what the format may not have declared.
+
+        It is not a public API.
+
+        Args:
+            cameras: The cameras, as the items have them.
+            compute_stats: What computes the statistics, if the format stores none.
+        """
         added = {
             key: camera_feature("video", each.frame_shape, each.pixels.channels_last, each.is_depth)
             for key, each in cameras.items()
@@ -93,7 +100,12 @@ class DatasetMetadata:
         return self._own_stats and self._own_stats()
 
     def derived(self, features: dict[str, Feature], find_stats: Callable[["DatasetMetadata"], Stats]) -> Self:
-        """A copy for a dataset with other columns. `find_stats` is given this one."""
+        """A copy for a dataset with other columns. It is not a public API.
+
+        Args:
+            features: The copy's features.
+            find_stats: What finds the copy's statistics. It is given this object.
+        """
         derived = copy.copy(self)
         vars(derived).pop("stats", None)
         derived.features, derived._derived_stats = features, partial(find_stats, self)

@@ -22,7 +22,13 @@ Buffer: TypeAlias = bytes | memoryview
 
 @dataclass(frozen=True)
 class ByteSpan:
-    """`length` bytes from `offset` of a larger object, such as a video inside a tar. Immutable; pickles."""
+    """A part of a larger file, such as a video inside a tar. It is immutable, and pickles.
+
+    Args:
+        source: The larger file: a path, a URL or another `ByteSpan`.
+        offset: The position of the part's first byte.
+        length: The number of bytes in the part.
+    """
 
     source: "Location"
     offset: int

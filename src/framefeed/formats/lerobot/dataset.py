@@ -137,11 +137,19 @@ class LeRobotDataset(Dataset):
         return part
 
     def get_raw_item(self, idx: Any) -> Any:
-        """A sample's row as it is stored: no window, video or `task`, and images as they are."""
+        """A sample's row as it is stored: no window, video or `task`, and images as they are.
+
+        Args:
+            idx: The sample's number.
+        """
         return self._raw_rows()[idx]
 
     def select_columns(self, column_names: str | Iterable[str]) -> RawRows:
-        """These columns of `get_raw_item`, for all samples. It reads nothing until it is indexed."""
+        """These columns of `get_raw_item`, for all samples. It reads nothing until it is indexed.
+
+        Args:
+            column_names: A column's key, or a list of keys.
+        """
         return self._raw_rows().select_columns(column_names)
 
     def _raw_rows(self) -> RawRows:

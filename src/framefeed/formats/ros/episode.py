@@ -38,14 +38,17 @@ _MAX_EXTRAS = 256
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """One picture with its message's number and log time. The caller owns the memory. Pickles."""
+    """One picture with its message's number and log time. The caller owns the memory. It pickles.
+
+    Attributes:
+        data: uint8 (3, H, W), or (1, H, W) of the recorded type for depth. It is a torch tensor on a GPU.
+        index: The number of its message on the topic.
+        log_time_ns: When the recorder received that message.
+    """
 
     data: Any
-    """uint8 (3, H, W), or (1, H, W) of the recorded type for depth. A torch tensor on a GPU."""
     index: int
-    """The number of its message on the topic."""
     log_time_ns: int
-    """When the recorder received that message."""
 
     def __repr__(self) -> str:
         data = f"{self.data.dtype}{tuple(self.data.shape)}"
