@@ -8,11 +8,13 @@ IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
 PEER_TESTS ?= tests/peers
 BENCHMARKS ?= training datasets_speed mixture kernel videos_speed clips scale remote recordings table_formats droid
+# The demo reads the public G1 dataset where the sample data is at hand, and otherwise makes a small one.
+DATA ?= $(wildcard $(or $(FRAMEFEED_DATA),../shared/data)/lerobot/g1_v30)
 
 .PHONY: demo docs test test-sanitized lint test-peers plain-tables bench soak test-gpu bench-gpu
 
 demo: $(VENV)/.installed
-	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
+	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)") $(if $(FPS),--fps "$(FPS)")
 
 docs: $(VENV)/.documenting
 	$(VENV)/bin/python -m mkdocs build

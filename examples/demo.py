@@ -1,8 +1,8 @@
 """Read shuffled training batches, print the speed, and draw one sample. Needs no torch.
 
-PYTHONPATH=tests python examples/demo.py [DATASET] [--seconds 5]
+PYTHONPATH=tests python examples/demo.py [DATASET] [--seconds 5] [--fps 10]
 
-Without a dataset, it makes a small one under .demo/.
+The dataset may be of any format that `ff.open_dataset` takes. Without one, the demo makes one in .demo/.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import shutil
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,14 +53,14 @@ def make_demo_dataset(root):
     unfinished.rename(root)
 
 
-def readable(source):
+def readable(open_dataset):
     """The cameras that have files, and whether there are actions."""
-    meta = ff.LeRobotDataset(source, array_type="numpy").meta
+    meta = open_dataset().meta
     cameras = []
     for key in meta.camera_keys:
         try:
             with warnings.catch_warnings(action="ignore"):
-                ff.LeRobotDataset(source, cameras=[key], array_type="numpy")[meta.episodes[0]["length"] - 1]
+                open_dataset(cameras=[key])[0]
         except ff.FramefeedError as error:
             if error.kind != "missing_file" or error.camera != key:
                 raise
@@ -78,7 +79,7 @@ def read_batches(dataset, seconds):
         start, samples, spent = time.perf_counter(), 0, 0
         while not samples or spent < seconds:
             batch = next(epochs)
-            samples, spent = samples + len(batch["task"]), time.perf_counter() - start
+            samples, spent = samples + len(next(iter(batch.values()))), time.perf_counter() - start
             bar.update(task, completed=spent)
     for key in [*dataset.meta.camera_keys, "action"]:
         if key in batch:
@@ -88,7 +89,8 @@ def read_batches(dataset, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", nargs="?", help="a LeRobot dataset: a path, a URL or a Hub id")
+    parser.add_argument("dataset", nargs="?", help="a path, a URL or a Hub id")
+    parser.add_argument("--fps", type=float, help="for a recording, the samples to take a second")
     parser.add_argument("--seconds", type=float, default=5, help="how long to read for")
     arguments = parser.parse_args()
     source = arguments.dataset
@@ -96,15 +98,11 @@ def main():
         source = str((DEMO / "dataset").absolute())
         if not Path(source).exists():
             make_demo_dataset(Path(source))
+    options = {"fps": arguments.fps} if arguments.fps else {}
+    open_dataset = partial(ff.open_dataset, source, return_uint8=True, array_type="numpy", **options)
     try:
-        cameras, has_actions = readable(source)
-        dataset = ff.LeRobotDataset(
-            source,
-            cameras=cameras,
-            return_uint8=True,
-            array_type="numpy",
-            delta_steps={"action": range(16)} if has_actions else None,
-        )
+        cameras, has_actions = readable(open_dataset)
+        dataset = open_dataset(cameras=cameras, delta_steps={"action": range(16)} if has_actions else None)
         read_batches(dataset, arguments.seconds)
     except ff.FramefeedError as error:
         sys.exit(f"error: {error}")
