@@ -25,7 +25,7 @@ plugins:
             show_source: false
             show_bases: true
             members_order: source
-            filters: ["!^_"]
+            filters: ["!^_", "!^(batch_driver|complete|derived)$"]  # The latter are for framefeed's own use.
             merge_init_into_class: true
             docstring_section_style: list
             # `Dataset` documents the options of all its constructors. tests/test_docs.py compares the names.
@@ -42,6 +42,7 @@ nav:
       - tuning.md
       - checking.md
       - train.md
+      - robot.md
       - gpu.md
       - cli.md
   - Your data:

@@ -110,7 +110,7 @@ def undocumented(thing):
     options = {each.name for each in fields(Options)}
     if thing is ff.Dataset:  # Users never call its constructor. It describes the options for its subclasses.
         actual = options
-    elif thing is DatasetMetadata:  # Only formats make one.
+    elif thing in (DatasetMetadata, ff.Preprocessor):  # Users get these from a dataset.
         actual = set()
     elif issubclass(thing, ff.Dataset):
         described |= actual & options
@@ -118,7 +118,7 @@ def undocumented(thing):
         described = entries(inspect.getdoc(ff.FramefeedError), "Args")
     faults = sorted((described | (actual & entries(docstring, "Attributes"))) ^ actual)
     for name, member in inspect.getmembers(thing, is_code):
-        if not name.startswith("_"):
+        if not name.startswith("_") or name == "__call__":
             faults += [f"{name}: {fault}" for fault in undocumented(member)]
     return faults
 
