@@ -63,6 +63,7 @@ nav:
       - reference/tuning.md
       - reference/scale.md
       - reference/checking.md
+      - reference/robot.md
       - reference/gpu.md
       - reference/cli.md
       - reference/lerobot.md
