@@ -1,7 +1,7 @@
 """The one scheduler of a process: its threads, priorities, memory budget and cancellation.
 
 Everything that runs in the background is a `Job`. What to run, and when, is policy, and lives with whoever
-reads: a loader's pass, the pool of a block shuffle, a video that is read in order.
+reads: a loader's pass, or a video that is read in order.
 """
 
 import atexit

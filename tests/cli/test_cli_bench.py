@@ -17,7 +17,14 @@ def bench(run, source, *flags):
 def test_a_dataset(run, painted):
     report = bench(run, painted, "--batch-size=50", "--window=2")
     assert report["packets_per_sample"] == 2  # A batch of every sample decodes each camera's frames once.
-    assert [trial["setting"] for trial in report["trials"]] == ['cache="auto"', 'shuffle="blocks"']
+    settings = [trial["setting"] for trial in report["trials"]]
+    assert settings == ['cache="auto"', 'look_ahead="auto"', 'shuffle="blocks"']
+
+
+def test_look_ahead_is_advised_a_tenth_of_a_large_dataset(run, painted, monkeypatch):
+    monkeypatch.setattr("framefeed.tools.workloads.AUTO_BYTES", 1000)
+    trial = bench(run, painted)["trials"][1]
+    assert trial["setting"] == 'look_ahead="90.0 KiB"' and "holds 10% of the frames" in trial["price"]
 
 
 def test_a_cache_that_holds_part_is_called_an_estimate(run, painted, monkeypatch):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framefeed.loader import blocks
-from framefeed.loader.order import EpochSegment, Order, ShardOptions, running_weights
+from framefeed.loader.order import EpochSegment, Order, OwnOrder, ShardOptions, running_weights
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.population import Population, apportioned, random_of, shuffled
 from framefeed.samples.spans import Spans
@@ -179,16 +179,20 @@ def test_shares_add_up():
 
 @settings(max_examples=150)
 @given(orders(), deals, st.floats(0, 0.99))
-def test_the_pool_has_each_block_for_all_the_batches_that_need_it(order, sharding, share):
-    order = Order(order.population, order.samples, "blocks", 0, order.block_size, order.pool_blocks)
-    own = order.shard(0, [], sharding, sharding.world_size - 1)
-    pool = blocks.Pool(own.order, own.place, own.batch_count, own.batch_at, lambda positions: positions)
-    first, held = int(share * own.batch_count), []
-    for batch, arriving in zip(range(first, own.batch_count), pool.arrivals(first)):
-        held = [block for block in held + arriving if block.last_batch >= batch]
-        ready = np.concatenate([block.rows for block in held if block.first_batch <= batch])
-        assert set(own.order.at(own.place(batch))) <= set(ready)
-        assert len(ready) <= 2 * order.pool_blocks * order.block_size + sharding.batch_size * order.block_size
+def test_what_an_order_foresees_is_what_it_gives_in_this_epoch_and_the_next(order, sharding, share):
+    def of_epoch(epoch):
+        template = BatchIndices(None, epoch=epoch, draw=order.draw(epoch))
+        return OwnOrder(order, template, [EpochSegment(sharding, 0)], sharding.world_size - 1)
+
+    count, own = sharding.batch_count(order.samples), of_epoch(0)
+    first = int(share * count)
+    assert own.foresee(first, 10_000) == (2 * count, True)
+    given = [each.batch(number).rows.tolist() for each in (own, of_epoch(1)) for number in range(count)]
+    parts = own.upcoming(first, 2 * count)
+    foreseen = {pair for each, numbers in parts for pair in zip(numbers.tolist(), each.rows.tolist())}
+    expected = {(number, row) for number in range(first, 2 * count) for row in given[number]}
+    # A sample that comes again to even out the ranks is foreseen once.
+    assert foreseen <= expected and len(expected - foreseen) <= 2
 
 
 @settings(max_examples=100)

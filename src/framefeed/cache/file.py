@@ -152,6 +152,10 @@ class CacheFile:
         entries = np.asarray(self._table).reshape(-1, 2)
         return entries[entries[:, 0] > _DAMAGED]
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
     def find(self, digests: Sequence[bytes], digest_of_packet: IntArray, packets: IntArray) -> Found:
         bases = np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
         keys = bases[digest_of_packet] + packets.astype(np.uint64) * np.uint64(_GOLDEN) | np.uint64(2)

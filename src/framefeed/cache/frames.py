@@ -170,8 +170,14 @@ class FrameCache(FrameStore):
             with suppress(OSError):  # Opening meets it again, and warns.
                 path = choose_file(path, spec, files)
             opener = partial(_open_on_disk, path, spec)
+        self._memory_bytes = min(limit, frames * frame_bytes) if folder is None else 0
         self._opened = ProcessLocal(opener)
         self._opened.get()  # This process holds the memory, so that it outlasts each epoch's workers.
+
+    def memory_to_come(self) -> int:
+        """About how many more bytes of memory it will take."""
+        opened = self._opened.get()
+        return max(0, self._memory_bytes - opened.file.size) if opened else 0
 
     def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
         if (opened := self._opened.get()) is None:

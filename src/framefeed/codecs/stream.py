@@ -89,6 +89,8 @@ class Stream(ABC):
     marks_frames = False
     """Whether a cached frame needs a mark, or else `vouch`. See Note [Marked frames]."""
     orientation: Orientation = UPRIGHT
+    is_raw = False
+    """Whether reading a picture is no more work than copying it."""
 
     @property
     def whole_name(self) -> str:

@@ -111,8 +111,8 @@ class SubclassDriver(_WrappingDriver):
             raise BadValueError(cause, remedy="Leave the mixture's samples= out, or use map_columns.")
         return indices._replace(rows=indices.rows % len(self.population))
 
-    def rows(self, indices: BatchIndices) -> BatchIndices:
-        return self.inner.rows(self._folded(indices))
+    def rows(self, indices: BatchIndices, *, with_offsets: bool = True) -> BatchIndices:
+        return self.inner.rows(self._folded(indices), with_offsets=with_offsets)
 
     def output_spec(self, collate: bool) -> OutputSpec:
         return self.inner.output_spec(False)
@@ -167,8 +167,8 @@ class SelectionDriver(_WrappingDriver):
     def _in_whole(self, indices: BatchIndices) -> BatchIndices:
         return indices.through(self.numbers)._replace(draw=FIRST_DRAW)
 
-    def rows(self, indices: BatchIndices) -> BatchIndices:
-        return self.inner.rows(self._in_whole(indices))
+    def rows(self, indices: BatchIndices, *, with_offsets: bool = True) -> BatchIndices:
+        return self.inner.rows(self._in_whole(indices), with_offsets=with_offsets)
 
     def read(self, indices: BatchIndices, collate: bool, begun: Decoding | None = None) -> Delivered:
         return self.inner.read(self._in_whole(indices), collate, begun)

@@ -88,7 +88,7 @@ class RunDecoder:
         """Pictures that came out after the last wanted one, kept for the next call."""
         self._finished = False
         self._reusable = True
-        self._met_damage = False
+        self.met_damage = False
 
     @property
     def stop_packet(self) -> int:
@@ -97,7 +97,7 @@ class RunDecoder:
 
     def can_give(self, first_packet: int, wanted: Collection[int]) -> bool:
         """Whether going on from here serves a run that would start at `first_packet`."""
-        if self._met_damage:
+        if self.met_damage:
             return False
         return self._first_packet <= first_packet < self._next_packet and all(
             packet in self._ready
@@ -116,9 +116,11 @@ class RunDecoder:
         self._leading = leading
 
     def pictures(
-        self, wanted: Collection[int], *, everything: bool, stay_open: bool
+        self, wanted: Collection[int], *, everything: bool, stay_open: bool, also: Collection[int] = ()
     ) -> Iterator[tuple[int, Picture]]:
         """Yield (packet, picture) for each wanted packet, or for all queued ones if `everything`.
+
+        The pictures of the packets in `also` are yielded too, but it is no error if they do not come.
 
         With `stay_open`, queued packets past the last wanted one push the pictures out, in place of a
         drain, and a later call can go on. Either way, every picture that a wanted one may rest on comes out
@@ -135,7 +137,7 @@ class RunDecoder:
         try:
             while True:
                 for packet, picture in output:
-                    if packet in missing or everything:
+                    if packet in missing or everything or packet in also:
                         missing.discard(packet)
                         yield packet, picture
                     elif stay_open and (not missing or packet > last):
@@ -152,7 +154,8 @@ class RunDecoder:
                 self._next_packet += 1
                 disposable, has_hole = self._inspect(data)
                 output = []
-                if disposable and not (everything or packet in missing or packet > last):
+                is_needed = everything or packet in missing or packet in also or (stay_open and packet > last)
+                if disposable and not is_needed:
                     continue
                 if not len(data) and packet in self._leading:
                     continue
@@ -197,7 +200,7 @@ class RunDecoder:
         return sound
 
     def _damaged(self, packet: int, cause: str, last: int) -> None:
-        self._reusable, self._met_damage = False, True
+        self._reusable, self.met_damage = False, True
         if packet <= last:
             raise DecodeError(packet, cause)
         self._queue.clear()

@@ -10,20 +10,29 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, one_of, whole_number
 from framefeed.codecs.decoder import CodecSource
-from framefeed.codecs.stream import Packets, ReindexedError, Stream
+from framefeed.codecs.stream import RENUMBERED, Packets, ReindexedError, Stream
 from framefeed.counters import Counters
 from framefeed.engine.decode import MAX_REORDER, CodecPool, Cursor, DecodeError, RunDecoder
-from framefeed.engine.plan import Runs, group_edges, plan_runs, plan_targets
-from framefeed.engine.store import FrameStore, Load, Partition, partition_key
+from framefeed.engine.plan import Runs, Targets, group_edges, plan_runs, plan_targets
+from framefeed.engine.store import FrameStore, HeldFrames, Load, Partition, Reservation, partition_key
 from framefeed.errors import BadValueError, FramefeedError
-from framefeed.executor import URGENT, Job, ThreadPool, claimed, default_parallelism, giving_way, run_here
+from framefeed.executor import (
+    URGENT,
+    Job,
+    ThreadPool,
+    call,
+    claimed,
+    default_parallelism,
+    giving_way,
+    run_here,
+)
 from framefeed.gpu import open_backend
 from framefeed.pixels import kernel
 from framefeed.pixels.augmented import AugmentedOutput
@@ -50,6 +59,20 @@ Step = Callable[[], None]
 """What one thread does in one go."""
 
 
+_WAITERS = ThreadPool("held", 256)
+
+
+@dataclass(frozen=True)
+class _LateStep:
+    """Delivers frames that another batch is decoding. If it runs before they are there, it decodes them."""
+
+    wait: Callable[[], None]
+    deliver: Step
+
+    def __call__(self) -> None:
+        self.deliver()
+
+
 @dataclass(frozen=True)
 class Request:
     """These frames of one stream go to these slots of an output. Any order; duplicates are welcome."""
@@ -65,13 +88,21 @@ class Request:
     cache: FrameStore | None = None
 
 
+class LookAheadStore(Protocol):
+    def exchange(
+        self, requests: Sequence[Request], keys: Sequence[str], targets: Targets, chosen: IntArray
+    ) -> HeldFrames | None:
+        """Look these targets up, and reserve room for frames in the GOPs of those that must be decoded."""
+
+
 @dataclass(frozen=True)
 class Stores:
-    """Where decoded frames may be found, besides a request's cache. A frame that is in neither is decoded."""
+    """Where decoded frames may be found, besides a request's cache. A frame that is in none is decoded."""
 
     held: FrameStore | None = None
     finish_gops: int = SHORT_GOP
     """While the cache has room, GOPs of up to this many packets are decoded whole, and kept."""
+    ahead: LookAheadStore | None = None
 
 
 NO_STORES = Stores()
@@ -150,7 +181,17 @@ class Engine:
         return [step for read in reads for step in read.steps(with_kept=with_kept)]
 
     def start(self, steps: list[Step], priority: int = URGENT) -> Job[None]:
-        return Job(self.thread_pool, operator.call, steps, priority)
+        if not (late := [step for step in steps if type(step) is _LateStep]):
+            return Job(self.thread_pool, operator.call, steps, priority)
+        first = Job(self.thread_pool, operator.call, [s for s in steps if type(s) is not _LateStep], priority)
+
+        def finish() -> None:  # It waits outside the decode threads, which the other batch may need.
+            first.wait()
+            for step in late:
+                step.wait()
+            Job(self.thread_pool, operator.call, [step.deliver for step in late], priority).wait()
+
+        return call(_WAITERS, finish, priority, first)
 
     def read(self, requests: Sequence[Request], stores: Stores = NO_STORES) -> None:
         self.start(self.plan(requests, stores)).wait()
@@ -169,7 +210,7 @@ class Read:
             np.arange(len(requests)).repeat([len(each) for each in packets]),
             *(np.concatenate(fact, dtype=np.int64) for fact in facts),
         )
-        has_store = requests[0].cache or stores.held
+        has_store = requests[0].cache or stores.held or stores.ahead
         self._keys = [partition_key(each.stream, each.output.pixels) for each in requests if has_store]
         self._has_marks = any(each.stream.marks_frames for each in requests if has_store)
         # Threads look at one value at a time, for which lists are quicker.
@@ -188,7 +229,17 @@ class Read:
                 missing = missing[~is_found]
         if cache is not None and len(missing):
             missing = self._find_released(cache, missing, kept)
-        return self._decode_steps(missing, cache) + kept
+        ahead = self._stores.ahead if len(missing) else None
+        # A cache that has room keeps all that look-ahead could.
+        if ahead and cache and cache.partition(self._keys[targets.request[missing[0]]]):
+            ahead = None
+        if not (ahead and (held := ahead.exchange(self._requests, self._keys, targets, missing))):
+            return self._decode_steps(missing, cache) + kept
+        for found in _in_steps(missing, held.is_found & ~held.is_late) if with_kept else ():
+            kept.append(partial(self._deliver_kept, found, held.load, False))
+        for found in _in_steps(missing, held.is_late):
+            kept.append(_LateStep(held.wait, partial(self._deliver_kept, found, held.load, False)))
+        return self._decode_steps(missing[~held.is_found], cache, held.reservations) + kept
 
     def _find_released(self, cache: FrameStore, missing: IntArray, kept: list[Step]) -> IntArray:
         """Add steps for the frames that an earlier release stored, and give the rest.
@@ -241,11 +292,30 @@ class Read:
             read = Read(self._codecs, self._counters, [request], self._stores)
             run_here(read.steps(with_kept=self._with_kept))
 
-    def _decode_steps(self, chosen: IntArray, cache: FrameStore | None) -> list[Step]:
+    def _runs(self, chosen: IntArray) -> Runs:
+        """Requests that need the same GOP, as one camera under two names does, share the first one's run."""
+        targets, requests = self._targets, self._requests
+        names = self._keys if requests[0].cache else [each.stream.identity for each in requests]
+        if len(set(names)) == len(names):
+            return plan_runs(targets, chosen)
+        first_request = dict[tuple[str, int], int]()
+        gops = zip(targets.request[chosen].tolist(), targets.start[chosen].tolist())
+        shared = targets.request.copy()
+        shared[chosen] = [first_request.setdefault((names[number], start), number) for number, start in gops]
+        order = np.lexsort((targets.packet[chosen], targets.start[chosen], shared[chosen]))
+        return plan_runs(targets._replace(request=shared), chosen[order])
+
+    def _decode_steps(
+        self,
+        chosen: IntArray,
+        cache: FrameStore | None,
+        reservations: dict[tuple[str, int], Reservation] | None = None,
+    ) -> list[Step]:
         if not len(chosen):
             return []
-        runs = plan_runs(self._targets, chosen)
-        numbers, edges = chosen.tolist(), runs.edges.tolist()
+        runs = self._runs(chosen)
+        starts = self._targets.start.tolist() if reservations else []
+        numbers, edges = runs.chosen.tolist(), runs.edges.tolist()
         steps: list[Step] = []
         for begin, end in pairwise(group_edges(runs.request).tolist()):
             number = int(runs.request[begin])
@@ -256,6 +326,12 @@ class Read:
             if partition:
                 whole = self._stores.finish_gops
                 stops = [self._further(request, *run, whole=whole) for run in zip(wanted, stops)]
+            reserved: list[list[Reservation]] = [[] for _ in firsts]
+            for n, own in enumerate(wanted) if reservations and not partition else ():
+                for start in {starts[target] for target in own}:
+                    if reservations and (each := reservations.pop((request.stream.identity, start), None)):
+                        reserved[n].append(each)
+                        stops[n] = max(stops[n], max(each.packets) + 1)
             new_decoder = partial(RunDecoder, self._codecs.for_stream(request.stream), self._counters)
             decoders, stays_open = list(map(new_decoder, firsts)), [False] * len(firsts)
             if request.cursor:
@@ -269,7 +345,7 @@ class Read:
                 # A decoder that was parked further on has those packets already.
                 stops[0] = max(stops[0], decoders[0].stop_packet)
             fetches = request.stream.fetch([(one.stop_packet, stop) for one, stop in zip(decoders, stops)])
-            for run in zip(firsts, stops, wanted, decoders, fetches, stays_open):
+            for run in zip(firsts, stops, wanted, decoders, fetches, stays_open, reserved):
                 steps.append(partial(self._decode, request, partition, *run))
         return [steps[run] for run in _longest_first(runs)]
 
@@ -291,8 +367,12 @@ class Read:
         decoder: RunDecoder,
         fetch: Callable[[], Packets],
         stay_open: bool,
+        reserved: list[Reservation],
     ) -> None:
-        wanted = {self._packet_of[target]: target for target in targets}
+        wanted: dict[int, list[int]] = {}
+        for target in targets:
+            wanted.setdefault(self._packet_of[target], []).append(target)
+        also = {packet: each for each in reserved for packet in each.packets}
         partition = partition if partition and partition.has_room() else None
         # Batches in flight may need the same GOP. One decodes it, and the others then find it in the cache.
         with claimed(partition.key(first)) if partition else nullcontext():
@@ -300,42 +380,54 @@ class Read:
                 is_known, load = partition.find(np.arange(first, stop))
                 known = set((first + is_known.nonzero()[0]).tolist())
                 if known.issuperset(wanted):
-                    return self._deliver_kept(
-                        [(t, packet - first) for packet, t in wanted.items()], load, True
-                    )
-            receipts, at_fault, is_stale = [], None, False
+                    return self._deliver_kept([(t, self._packet_of[t] - first) for t in targets], load, True)
+            receipts, at_fault, is_stale, is_in_doubt = [], None, False, False
             self._counters._count_decoding(1)
             try:
                 decoder.add(giving_way(fetch), request.stream.leading_packets(first, stop))
                 for packet, picture in decoder.pictures(
-                    wanted, everything=bool(partition), stay_open=stay_open
+                    wanted, everything=bool(partition), stay_open=stay_open, also=also
                 ):
-                    at_fault = wanted.get(packet)
+                    own = wanted.get(packet, ())
+                    at_fault = own[0] if own else None
                     if partition and packet not in known:
                         picture = compact(picture, request.output.pixels, request.stream.orientation)
                         if request.stream.marks_frames and isinstance(picture, np.ndarray):
                             picture = picture.view(MarkedPlanes)
                         receipts.append(partition.write(packet, picture))
-                    if at_fault is not None:
-                        kernel.render(self._begin_put(at_fault, picture))
+                    forms = packet in also and also[packet].write(packet, picture, request.stream.orientation)
+                    for at_fault in own:
+                        form = (
+                            forms.get(self._keys[self._request_of[at_fault]], picture) if forms else picture
+                        )
+                        kernel.render(self._begin_put(at_fault, form))
                     at_fault = None
             except DecodeError as error:
-                target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))]
-                if error.kind == "cut_short" or not request.stream.blames_index(first):
+                target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))][0]
+                if also:
+                    is_in_doubt = True
+                elif error.kind == "cut_short" or not request.stream.blames_index(first):
                     raise self._named(self._undecodable(target, error), target) from None
-                receipts, is_stale = [], True
+                else:
+                    receipts, is_stale = [], True
             except ReindexedError:
                 is_stale = True
             except FramefeedError as error:
-                if at_fault is None:
+                if at_fault is not None:
+                    raise self._named(error.within(self._frame_name(at_fault)), at_fault) from None
+                if not (also and isinstance(error, BadValueError) and error.kind != RENUMBERED):
                     raise self._named(error, targets[0]) from error.__cause__
-                raise self._named(error.within(self._frame_name(at_fault)), at_fault) from None
+                is_in_doubt = True
             finally:
                 self._counters._count_decoding(-1)
             if partition:
                 partition.publish(receipts)
-        if is_stale:
-            self._read_again(targets)
+        for each in reserved:
+            each.settle(not (is_stale or is_in_doubt or decoder.met_damage))
+        if is_in_doubt:  # The damage may lie in a packet that only look-ahead wanted.
+            run_here(self._decode_steps(np.sort(targets), None))
+        elif is_stale:
+            self._read_again(sorted(targets))
         elif stay_open and request.cursor:
             request.cursor.park(decoder)
 

@@ -1,4 +1,4 @@
-"""Frames decoded ahead and held in compact form, for later reads to convert.
+"""One batch's frames, decoded and held in compact form, for its transforms to convert a few at a time.
 
 Holding only ever saves time. Whatever was not held, because it failed or is in the cache, the later read
 finds or decodes by itself, and that read reports any error.
@@ -68,17 +68,14 @@ class Hold:
 
 
 class Held(FrameStore):
-    """Some holds as one store. Making it waits for them."""
+    """A hold as a store. Making it waits for the hold."""
 
-    def __init__(self, holds: Sequence[Hold]) -> None:
-        self._holds = [hold.wait() for hold in holds]
+    def __init__(self, hold: Hold) -> None:
+        self._kept = hold.wait()
 
     def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
-        wanted, found = packets.tolist(), list[Any]()
-        edges = partition_of_packet.searchsorted(np.arange(len(partitions) + 1)).tolist()
-        for name, begin, end in zip(partitions, edges, edges[1:]):
-            mine, kept = set(wanted[begin:end]), Kept()
-            for each in (hold[name] for hold in self._holds if name in hold):
-                kept.update(zip(common := mine.intersection(each), map(each.__getitem__, common)))
-            found += map(kept.get, wanted[begin:end])
+        kept = [self._kept.get(name, {}) for name in partitions]
+        found: list[Any] = [
+            kept[n].get(packet) for n, packet in zip(partition_of_packet.tolist(), packets.tolist())
+        ]
         return np.fromiter(map(bool, found), bool, len(found)), lambda place: unpack(*found[place])

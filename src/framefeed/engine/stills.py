@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.encodings import RAW
 from framefeed.codecs.images import is_plain
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.engine.fetch import fetch_ranges
@@ -52,6 +53,7 @@ class PackedStills(StillStream):
 
     def __init__(self, source: Source, config: CodecConfig, edges: Sequence[int]) -> None:
         self._source, self.config, self._edges = source, config, edges
+        self.is_raw = config.codec == RAW and not source.is_remote
         self.name, self.identity = source.name, f"{source.identity}|{config[:4]}"
 
     def __len__(self) -> int:

@@ -1,8 +1,8 @@
 """What a read asks of anything that keeps decoded frames for later."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,34 @@ class FrameStore(ABC):
     def partition(self, name: str) -> Partition | None:
         """None if it takes no more frames."""
         return None
+
+
+class Reservation(ABC):
+    """Room for some pictures of one GOP that later batches need. Dropping it gives the room up."""
+
+    packets: Mapping[int, object]
+    """Its keys are the packets of those pictures."""
+
+    @abstractmethod
+    def write(self, packet: int, picture: Picture, orientation: Orientation) -> Mapping[str, Picture]:
+        """Store a decoded picture, unseen for now. Returns its compact forms, by `partition_key`."""
+
+    @abstractmethod
+    def settle(self, is_sound: bool) -> None:
+        """Make the pictures findable if their whole run has decoded with no damage, and free the rest."""
+
+
+class HeldFrames(NamedTuple):
+    """What look-ahead has for the frames that a read asked about."""
+
+    is_found: NDArray[np.bool_]
+    is_late: NDArray[np.bool_]
+    """Marks those of the found frames that another batch is still decoding."""
+    load: Load
+    wait: Callable[[], None]
+    """Returns once the late frames are there, or will not come."""
+    reservations: dict[tuple[str, int], Reservation]
+    """By their stream's identity and their keyframe's packet, for the GOPs of frames that were not found."""
 
 
 def partition_key(stream: Stream, wanted: PixelFormat, *, released: bool = False) -> str:

@@ -16,6 +16,7 @@ from framefeed.engine.engine import Engine, Request, Step, Stores
 from framefeed.engine.held import Held, Hold
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, UnavailableError, errors_at
 from framefeed.executor import URGENT, Job
+from framefeed.loader.look_ahead import BatchLookAhead
 from framefeed.pixels.output import OutputBuffer
 from framefeed.pixels.picture import UPRIGHT, Orientation, Picture
 from framefeed.samples.indices import BatchIndices
@@ -112,7 +113,7 @@ class Batch:
     def decode(self, priority: int) -> Decoded:
         job, self._steps = self._engine.start(self._steps, priority), []
         if self._hold:
-            self._held, self._hold = Held([self._hold.start(priority)]), None
+            self._held, self._hold = Held(self._hold.start(priority)), None
         while cameras := self._wait(job):
             self._plan_direct(cameras)
             job, self._steps = self._engine.start(self._steps, priority), []
@@ -128,7 +129,7 @@ class Batch:
     def staged_reads(self) -> tuple[list[Request], Stores]:
         """After `decode`, the frames that all the stages will ask for, and where some of them are."""
         requests, _ = self._requests([*chain.from_iterable(self._stages)])
-        return requests, replace(self._stores, held=self._held or self._stores.held)
+        return requests, replace(self._stores, held=self._held)
 
     def next_stage(self) -> Stage:
         """A window for each thread. Those of the next stage are begun, so drop these before asking again."""
@@ -148,19 +149,17 @@ class Batch:
         stage, self._begun = self._begun, self._begun + 1
         if stage == self._held_until:
             self._held = None
-            self._held = Held([hold.start(URGENT)]) if (hold := self._plan_hold(stage)) else None
+            self._held = Held(self._plan_hold(stage).start(URGENT))
         return self._convert(self._stages[stage])
 
     def _convert(self, windows: list[_Window]) -> tuple[Job[None], list[_Window], dict[int, OutputBuffer]]:
         requests, outputs = self._requests(windows)
-        stores = replace(self._stores, held=self._held or self._stores.held)
+        stores = replace(self._stores, held=self._held)
         return self._engine.start(self._engine.plan(requests, stores)), windows, outputs
 
-    def _plan_hold(self, stage: int) -> Hold | None:
+    def _plan_hold(self, stage: int) -> Hold:
         """For as many stages from this one as fit. With little room, a few packets are decoded twice."""
         self._held_until = len(self._stages)
-        if self._stores.held:  # A block shuffle holds them already.
-            return None
         while True:
             requests, outputs = self._requests([*chain.from_iterable(self._stages[stage : self._held_until])])
             frame_bytes = {
@@ -327,4 +326,6 @@ def plan_batch(
 ) -> Batch | SkippingBatch:
     if not engine.device:
         check_fits(len(indices.rows) * samples.sample_bytes((), without=spec.staged), samples.source.name)
+    if (ticket := indices.look_ahead) and ticket.table:
+        stores = replace(stores, ahead=BatchLookAhead(samples, engine, indices.rows, ticket.table, ticket))
     return (SkippingBatch if indices.skips else Batch)(samples, engine, indices, spec, stores)

@@ -1,9 +1,4 @@
-"""`shuffle="blocks"`: a rank's order, worked out a stretch at a time, and when each block is needed."""
-
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import count
-from typing import NamedTuple
+"""`shuffle="blocks"`: a rank's order, worked out a stretch at a time. Look-ahead holds its frames."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +47,6 @@ class ShuffleBuffer:
         self._slot_edges = -(-np.arange(width + 1) * size // width)
         own = blocks.edges[slice(*blocks.edges.searchsorted([begin, begin + size]))] - begin
         self._edges = np.union1d(own, self._slot_edges)
-        self.block_count = len(self._edges) - 1
         self._longest = int(np.diff(self._edges).max())
         self._rounds = max(self._longest, _STRETCH_SAMPLES // width)
         self._random_numbers = _RandomNumbers(random, 2 * size)
@@ -60,17 +54,6 @@ class ShuffleBuffer:
 
     def at(self, place: slice) -> IntArray:
         return self._positions.at(self._begin + self._places(place.start, place.stop))[0]
-
-    def blocks_at(self, place: slice) -> list[int]:
-        numbers = self._edges.searchsorted(self._places(place.start, place.stop), "right") - 1
-        return list(dict.fromkeys(numbers.tolist()))
-
-    def block(self, number: int) -> tuple[IntArray, int]:
-        """Its samples, and how far into the order the last of them can come."""
-        first, stop = self._edges[number : number + 2].tolist()
-        slot_first = self._slot_edges[self._slot_edges.searchsorted(first, "right") - 1]
-        last = min(int(stop - slot_first) * self._width, self.size) - 1
-        return self._positions.at(self._begin + np.arange(first, stop))[0], last
 
     def mark_left(self, taken: int, is_left: NDArray[np.bool_]) -> None:
         """SamplerState, among the blocks' positions, this rank's samples after the first so many."""
@@ -109,37 +92,3 @@ class ShuffleBuffer:
         is_due = (first_round <= rounds) & (rounds < stop_round)
         keys = rounds[is_due] + self._random_numbers.at(self.size + places[is_due]) / 2
         return places[within][is_due][np.argsort(keys, kind="stable")]
-
-
-class Block(NamedTuple):
-    rows: IntArray
-    first_batch: int
-    last_batch: int
-
-
-class Pool(NamedTuple):
-    """When each block of a pass is decoded and let go. Batches count from the first of the pass."""
-
-    buffer: ShuffleBuffer
-    place: Callable[[int], slice]
-    """Where a batch lies in the buffer's order."""
-    batches: int
-    batch_at: Callable[[int], int]
-    """The last batch that can have the sample so far into the order."""
-    rows: Callable[[IntArray], IntArray]
-
-    def arrivals(self, first: int) -> Iterator[list[Block]]:
-        """For each batch from `first` on, the blocks to begin with it: a batch before their first samples."""
-        begun = np.zeros(self.buffer.block_count, bool)
-        new_in = partial(self._new_in, begun)
-        yield new_in(first) + new_in(first + 1)
-        yield from map(new_in, count(first + 2))
-
-    def _new_in(self, begun: NDArray[np.bool_], batch: int) -> list[Block]:
-        blocks = []
-        for number in self.buffer.blocks_at(self.place(batch)) if batch < self.batches else ():
-            if not begun[number]:
-                begun[number] = True
-                samples, last = self.buffer.block(number)
-                blocks.append(Block(self.rows(samples), batch, self.batch_at(last)))
-        return blocks

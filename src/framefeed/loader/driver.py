@@ -91,9 +91,9 @@ class BatchDriver:
         """Whether it has the samples that its format describes, and is not a selection."""
         return self.population.is_whole or self.population is self.description.population
 
-    def rows(self, indices: BatchIndices) -> BatchIndices:
+    def rows(self, indices: BatchIndices, *, with_offsets: bool = True) -> BatchIndices:
         """The same samples, with the rows of the source in place of their numbers, and their offsets."""
-        return self.samples.with_offsets(self._rows(indices))
+        return self.samples.with_offsets(self._rows(indices)) if with_offsets else self._rows(indices)
 
     def _rows(self, indices: BatchIndices) -> BatchIndices:
         layout, numbers = self.population.layout(indices.draw), indices.rows

@@ -1,7 +1,7 @@
 """One pass of a loader: which batches it reads, and how they are handed over and counted."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -11,10 +11,10 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadIndexError, BadTypeError, warn_of
 from framefeed.loader.arrays import pinned
 from framefeed.loader.batch import is_damage
-from framefeed.loader.blocks import Pool, ShuffleBuffer
 from framefeed.loader.driver import Delivered, Loadable
+from framefeed.loader.look_ahead import LookAhead
 from framefeed.loader.order import BatchOrder, Order, OwnOrder, ShardOptions
-from framefeed.loader.prefetch import PrefetchIterator, PrefetchOptions
+from framefeed.loader.prefetch import PrefetchIterator, PrefetchOptions, usual_ahead
 from framefeed.loader.ranks import RankCheck
 from framefeed.loader.reader import Reader
 from framefeed.loader.samplers import Sampler, SamplerOrder, SamplerState
@@ -40,6 +40,7 @@ class PassOptions(NamedTuple):
     prefetch: int | None
     timeout_s: float
     workers: Workers | None
+    look_ahead: LookAhead
 
     def start_from(self, position: EpochPosition) -> EpochPosition:
         """The position, with the sampler's state and the sharding that a pass from it would have."""
@@ -64,31 +65,20 @@ def _start(options: PassOptions, position: EpochPosition, readers: list[Reader])
         np.empty(0, np.int64), own.seed, epoch, None, options.skips_damage, own.draw(epoch)
     )
     order: BatchOrder
-    pool = None
+    batch_size, look_ahead = options.sharding.batch_size, options.look_ahead
     if sampler:
-        order = SamplerOrder(sampler, dataset, template, position.segments, rank)
+        ahead = usual_ahead(options.prefetch, batch_size, driver.samples.source.is_remote)
+        ahead = options.workers.batches_ahead if options.workers else ahead
+        order = SamplerOrder(sampler, dataset, template, position.segments, rank, ahead)
     else:
-        shard = own.shard(epoch, position.segments[:-1], options.sharding, rank)
-        order = OwnOrder(shard, template)
-
-        def rows(positions: IntArray) -> IntArray:
-            return driver.rows(template._replace(rows=positions).through(shard.numbers)).rows
-
-        if isinstance(shard.order, ShuffleBuffer):
-            pool = Pool(shard.order, shard.place, shard.batch_count, shard.batch_at, rows)
+        order = OwnOrder(own, template, position.segments, rank)
+    look_ahead.begin_pass(order, position.segments[-1].batches)
     skips = SkipTracker(order, driver.engine.counters) if options.skips_damage else None
     if options.workers:
-        workers = WorkersPass(options.workers, order, (own.seed, epoch, rank), driver.engine.counters)
+        workers = WorkersPass(options.workers, order, (own.seed, epoch, rank), driver, look_ahead)
         return _RunningPass(order, workers, template, skips)
-    is_users = sampler is not None and not isinstance(sampler.given, Sequence | np.ndarray)
     prefetching = PrefetchOptions(
-        options.sharding.batch_size,
-        options.prefetch,
-        options.collate_fn is None,
-        options.pin,
-        options.timeout_s,
-        is_users,
-        pool,
+        batch_size, options.prefetch, options.collate_fn is None, options.pin, options.timeout_s, look_ahead
     )
     return _RunningPass(order, PrefetchIterator(dataset, order, prefetching, readers), template, skips)
 

@@ -12,6 +12,7 @@ from framefeed.executor import may_wait
 from framefeed.loader.arrays import import_torch
 from framefeed.loader.driver import Loadable
 from framefeed.loader.epoch import Batches, PassOptions
+from framefeed.loader.look_ahead import LookAhead
 from framefeed.loader.order import Order, ShardOptions, running_weights
 from framefeed.loader.prefetch import DEFAULT_PREFETCH
 from framefeed.loader.ranks import RankCheck, rank_and_world_size
@@ -76,6 +77,9 @@ class Loader:
         weights: A number from 0 for each sample. An epoch has each sample in proportion to it.
         shard_sampler: Whether to divide the sampler's samples among the ranks. Leave it off for a sampler
             that shards by itself.
+        look_ahead: Memory for decoded frames that later batches need, which changes only the speed. It is a
+            number of bytes, a size such as "4GiB", 0 for none, or "auto": up to 1 GiB for all of a rank's
+            loaders, or what `shuffle="blocks"` needs, and less where memory is short.
 
     Raises:
         BadValueError: An argument is out of range, or two arguments exclude each other.
@@ -110,6 +114,7 @@ class Loader:
         on_error: str = "raise",
         weights: Iterable[float] | None = None,
         shard_sampler: bool = False,
+        look_ahead: int | str | None = "auto",
     ) -> None:
         one_of("on_error", on_error, "raise", "skip")
         one_of("shard_sampler", shard_sampler, False, True)
@@ -125,8 +130,7 @@ class Loader:
             raise BadValueError("sampler excludes shuffle.")
         if weights is not None and (sampler is not None or batch_sampler is not None):
             raise BadValueError("weights excludes sampler and batch_sampler.")
-        if whole_number("num_workers", num_workers, 0) and shuffle == "blocks":
-            raise BadValueError('shuffle="blocks" keeps its pool in one process. Leave num_workers at 0.')
+        whole_number("num_workers", num_workers, 0)
         if shuffle != "blocks" and (block_size, pool_blocks) != (None, None):
             raise BadValueError('block_size and pool_blocks need shuffle="blocks".')
         rank_and_world_size(rank, world_size)
@@ -171,6 +175,8 @@ class Loader:
                 "timeout": timeout,
             }
             self._workers = Workers(dataset, collate_fn, options)
+        blocks = (self._order.pool_blocks, self._order.block_size) if shuffle == "blocks" else None
+        self._look_ahead = LookAhead(look_ahead, blocks)
         self._progress = Progress()
         self._sampler_epoch: int | None = None
         """The epoch that the sampler was last given."""
@@ -193,6 +199,7 @@ class Loader:
     def _cancel(self) -> None:
         for batches in list(self._iterators):
             batches.close()
+        self._look_ahead.clear()
         if self._workers:
             self._workers.stop()
 
@@ -316,6 +323,7 @@ class Loader:
             prefetch=self._prefetch,
             timeout_s=self._timeout_s,
             workers=self._workers,
+            look_ahead=self._look_ahead,
         )
 
 

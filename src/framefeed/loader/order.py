@@ -22,6 +22,7 @@ from framefeed.samples.population import Blocks, Draw, Population, random_of, sh
 from framefeed.samples.spans import Spans, counting, edges_of
 
 _CHUNK = 1 << 17
+_CHEAP_SHUFFLE = 8
 
 
 class ShardOptions(NamedTuple):
@@ -79,6 +80,8 @@ class BatchOrder(Protocol):
 
     checksum: int | None
     """For a sharded sampler, a checksum of its first round, once that has been read."""
+    is_foreseeable: bool
+    """Whether reading it further ahead moves no random number that the program may use."""
 
     def batch(self, number: int) -> IndicesOrError | None:
         """None past the last."""
@@ -89,14 +92,25 @@ class BatchOrder(Protocol):
     def first_sample(self, number: int) -> tuple[int, int]:
         """This batch, or the last if there are fewer, and its first sample. That is -1 if it has none."""
 
+    def foresee(self, first: int, samples: int) -> tuple[int, bool]:
+        """Up to which batch the order is known, at most so many samples from `first`, and if that is all."""
+
+    def upcoming(self, first: int, stop: int) -> list[tuple[BatchIndices, IntArray]]:
+        """The samples of batches that are known, in a few parts, each with the number of each one's batch."""
+
 
 class OwnOrder:
-    """The `BatchOrder` of a loader that has no sampler."""
+    """The `BatchOrder` of a loader that has no sampler. It foresees the next epoch after its own."""
 
     checksum: int | None = None
+    is_foreseeable = True
 
-    def __init__(self, shard: "RankShard", template: BatchIndices) -> None:
-        self._shard, self._template = shard, template
+    def __init__(
+        self, order: "Order", template: BatchIndices, segments: Sequence[EpochSegment], rank: int
+    ) -> None:
+        self._order, self._template = order, template
+        self._shard = order.shard(template.epoch, segments[:-1], segments[-1].sharding, rank)
+        self._following: OwnOrder | None = None
 
     def batch(self, number: int) -> BatchIndices | None:
         return self._shard.indices(number, self._template) if number < self._shard.batch_count else None
@@ -107,6 +121,29 @@ class OwnOrder:
     def first_sample(self, number: int) -> tuple[int, int]:
         number = min(number, self._shard.batch_count - 1)
         return number, int(self._shard.indices(number, self._template).rows[0])
+
+    def foresee(self, first: int, samples: int) -> tuple[int, bool]:
+        sharding, total = self._shard.sharding, self._shard.batch_count
+        # To know a rank's part of the next epoch, the samples of all ranks must be shuffled.
+        if self._order.samples <= _CHEAP_SHUFFLE * samples:
+            total += sharding.batch_count(self._order.samples)
+        stop = first + max(1, samples // sharding.batch_size)
+        return min(stop, total), stop >= total
+
+    def upcoming(self, first: int, stop: int) -> list[tuple[BatchIndices, IntArray]]:
+        shard, count, parts = self._shard, self._shard.batch_count, []
+        if first < (end := min(stop, count)):
+            place = slice(shard.place(first).start, shard.place(end - 1).stop)
+            numbers = (np.arange(place.start, place.stop) // shard.sharding.batch_size).clip(first, end - 1)
+            numbers[-1] = end - 1
+            parts.append((self._template._replace(rows=shard.numbers.at(shard.positions(place))[0]), numbers))
+        if stop > count:
+            if self._following is None:
+                epoch, segments = self._template.epoch + 1, [EpochSegment(shard.sharding, 0)]
+                template = self._template._replace(epoch=epoch, draw=self._order.draw(epoch))
+                self._following = OwnOrder(self._order, template, segments, shard.rank)
+            parts += [(each, numbers + count) for each, numbers in self._following.upcoming(0, stop - count)]
+        return parts
 
 
 class RankShard(NamedTuple):
@@ -129,12 +166,12 @@ class RankShard(NamedTuple):
     def place(self, batch: int) -> slice:
         return self.sharding.place(batch, self.samples, self.order.size)
 
-    def batch_at(self, index: int) -> int:
-        return self.batch_count - 1 if index == self.order.size - 1 else index // self.sharding.batch_size
+    def positions(self, place: slice) -> IntArray:
+        return self.order.at(place) if isinstance(self.order, ShuffleBuffer) else self.order[place]
 
     def indices(self, batch: int, template: BatchIndices) -> BatchIndices:
         place = self.place(batch)
-        positions = self.order.at(place) if isinstance(self.order, ShuffleBuffer) else self.order[place]
+        positions = self.positions(place)
         # A sample that only evens out the ranks' batch counts gets a draw of its own.
         is_again = self.is_spare or (batch and self.place(batch - 1).stop > place.start)
         repeats = np.full(len(positions), self.rank + batch) if is_again else None

@@ -5,7 +5,6 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,10 +14,10 @@ from framefeed.errors import UnavailableError
 from framefeed.executor import POLL_S, Scope, budget_bytes, call, result_of
 from framefeed.loader.arrays import as_array_type, pinned
 from framefeed.loader.batch import Decoded, OutputSpec
-from framefeed.loader.blocks import Block, Pool
 from framefeed.loader.driver import BatchDriver, Decoding, Delivered, Loadable
 from framefeed.loader.helpers.pool import helper_pool, helpers_wanted
 from framefeed.loader.helpers.process import HelperEndedError
+from framefeed.loader.look_ahead import LookAhead
 from framefeed.loader.order import BatchOrder
 from framefeed.loader.reader import WAITERS, BatchReader, Reader, Task
 from framefeed.samples.indices import IndicesOrError
@@ -34,8 +33,14 @@ class PrefetchOptions(NamedTuple):
     collate: bool
     pin: bool
     timeout_s: float
-    has_users_sampler: bool
-    blocks: Pool | None
+    look_ahead: LookAhead
+
+
+def usual_ahead(prefetch: int | None, batch_size: int, is_remote: bool) -> int:
+    """How many batches of indices are read ahead, with so many being decoded."""
+    return (prefetch or DEFAULT_PREFETCH) + (
+        max(_REMOTE_BATCHES, _REMOTE_SAMPLES // batch_size) if is_remote else 1
+    )
 
 
 class TimedOutError(UnavailableError):
@@ -78,14 +83,11 @@ class PrefetchIterator:
         samples, engine = driver.samples, driver.engine
         stays_here = engine.device or not all(each.can_travel() for each in driver.credentials)
         self._helpers = 0 if stays_here else helpers_wanted(samples, engine.parallelism)
-        if options.blocks:
-            self._helpers = min(self._helpers, 1)  # The pool is in one process.
-        self._fetches_ahead = samples.source.is_remote and not options.blocks
-        further = max(_REMOTE_BATCHES, _REMOTE_SAMPLES // options.batch_size) if self._fetches_ahead else 1
+        self._fetches_ahead = samples.source.is_remote
         self._prefetch = options.prefetch or DEFAULT_PREFETCH * max(1, self._helpers)
         # A sampler may share its random numbers with the trainer, so how far it is read ahead never varies.
-        ahead = (options.prefetch or DEFAULT_PREFETCH) if options.has_users_sampler else self._prefetch
-        self._indices_ahead = ahead + further
+        ahead = self._prefetch if order.is_foreseeable else options.prefetch
+        self._indices_ahead = usual_ahead(ahead, options.batch_size, self._fetches_ahead)
 
     def read(self, number: int) -> Delivered | None:
         """None past the last. Any exception leaves the batch to be read again, unless it is `failed`."""
@@ -108,7 +110,7 @@ class PrefetchIterator:
             self.cancel()
             self._pending = deque()
         driver = self._dataset.batch_driver()
-        self._submit(driver, number, 1 if is_alone else self._indices_ahead)
+        self._submit(driver, number, is_alone)
         if not self._pending:
             return None
         if self._pending[0].decoded:
@@ -125,7 +127,7 @@ class PrefetchIterator:
             self.failed, self._next = number, None if is_alone else number + 1
             raise
         if not is_alone:
-            self._submit(driver, number + 1, self._indices_ahead)
+            self._submit(driver, number + 1, is_alone)
             self._next = number + 1
         return batch
 
@@ -172,14 +174,14 @@ class PrefetchIterator:
         finally:  # Else an error and its traceback would keep each other, and this pass.
             del pending.indices, pending.decoded
 
-    def _submit(self, driver: BatchDriver, first: int, count: int) -> None:
-        """Of `count` batches from `first`, have the reader decode the first few and fetch the others."""
-        for number in range(first + len(self._pending), first + count):
+    def _submit(self, driver: BatchDriver, first: int, is_alone: bool) -> None:
+        """Have the reader decode a few batches from `first` on, and have slow storage fetch some more."""
+        for number in range(first + len(self._pending), first + (1 if is_alone else self._indices_ahead)):
             if (indices := self._order.batch(number)) is None:
                 break
             self._pending.append(_PendingBatch(number, indices))
         if not self._pending:
-            return
+            return self._options.look_ahead.end_pass(self._order, first)
         spec = driver.output_spec(self._options.collate)
         if self._opened_for != (os.getpid(), spec):
             self._open(driver, spec)
@@ -189,35 +191,35 @@ class PrefetchIterator:
             if pending.decoded or not (is_due or self._fetches_ahead):
                 continue
             if pending.task is None:
-                pending.task = self._task(driver, pending)
+                pending.task = self._task(driver, pending, is_alone)
                 if pending.task and not is_due:
                     self._reader.plan(pending.task)
             if pending.task and is_due:
                 pending.decoded = self._pinning(driver, self._reader.decode(pending.task), spec)
 
-    def _task(self, driver: BatchDriver, pending: _PendingBatch) -> Task | None:
+    def _task(self, driver: BatchDriver, pending: _PendingBatch, is_alone: bool) -> Task | None:
         if isinstance(pending.indices, Exception):
             return None
         try:
-            return Task(pending.number, driver.rows(pending.indices), next(self._arrivals, ()))
+            indices = driver.rows(pending.indices)
         except Exception as error:  # The user's function for offsets raised it.
             pending.indices = error
             return None
+        look_ahead, number, delivered = self._options.look_ahead, pending.number, self._pending[0].number
+        if not is_alone and (
+            ticket := look_ahead.ticket(self._order, driver, number, delivered, self._fetches_ahead)
+        ):
+            indices = indices._replace(look_ahead=ticket)
+        return Task(number, indices)
 
     def _open(self, driver: BatchDriver, spec: OutputSpec) -> None:
         """At first, and again after an interruption, a helper's end, a fork or a change of transforms."""
         self.cancel()
         self._scope = Scope(detached=True)
-        samples, engine, blocks = driver.samples, driver.engine, self._options.blocks
+        samples, engine = driver.samples, driver.engine
         threads = engine.parallelism
-        size = max(
-            (
-                len(pending.indices.rows)
-                for pending in self._pending
-                if not isinstance(pending.indices, Exception)
-            ),
-            default=1,
-        )
+        batches = [each.indices for each in self._pending if not isinstance(each.indices, Exception)]
+        size = max((len(each.rows) for each in batches), default=1)
         batch_bytes = min(size * samples.sample_bytes(spec.staged), spec.hold_bytes)
         depth = min(self._prefetch, self._indices_ahead)
         self._depth = max(1, self._scope.reserve(depth * batch_bytes, budget_bytes(threads)) // batch_bytes)
@@ -229,9 +231,6 @@ class PrefetchIterator:
             raise self._timed_out() from None
         self._reader = reader or BatchReader(samples, engine, spec)
         self._readers.append(self._reader)
-        self._arrivals: Iterator[list[Block]] = (
-            blocks.arrivals(self._pending[0].number) if blocks else iter(())
-        )
         self._opened_for = os.getpid(), spec
         for pending in self._pending:
             pending.task = pending.decoded = None
@@ -262,4 +261,5 @@ class PrefetchIterator:
         self._scope.cancel()
         self._opened_for = None
         if self._reader:
+            self._options.look_ahead.cancel_pass(self._order)
             self._reader.cancel()

@@ -2,20 +2,13 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from framefeed.arguments import IntArray
 from framefeed.engine.engine import LONG_GOP, Engine, Stores
-from framefeed.engine.held import Held, Hold
-from framefeed.errors import FramefeedError
 from framefeed.executor import Job, Scope, ThreadPool, call, next_priority
 from framefeed.loader.batch import Batch, Decoded, OutputSpec, SkippingBatch, Stage, plan_batch
-from framefeed.loader.blocks import Block
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.samples import Samples
 
@@ -31,8 +24,6 @@ _read_before: weakref.WeakSet[Samples] = weakref.WeakSet()
 class Task(NamedTuple):
     number: int
     indices: BatchIndices
-    blocks: Sequence[Block] = ()
-    """Those to begin with this batch."""
 
 
 class Reader(Protocol):
@@ -73,7 +64,8 @@ class BatchReader:
         self._priorities: dict[int, int] = defaultdict(next_priority)
         self._planned: dict[int, Job[Batch | SkippingBatch]] = {}
         self._staging: dict[int, Job[Batch | SkippingBatch]] = {}
-        self._blocks: list[tuple[Block, Job[list[Hold]]]] = []
+        self._last: Task | None = None
+        """It keeps the table of held frames mapped from one batch to the next."""
         self._first: Job[None] | None = None
         """Later batches are planned once it ends. It does not keep the first."""
 
@@ -83,29 +75,15 @@ class BatchReader:
 
     def plan(self, task: Task) -> None:
         priority = self._priorities[task.number]
-        self._blocks = [each for each in self._blocks if each[0].last_batch >= task.number]
+        self._last = task
         with self.scope.entered():
-            for block in task.blocks:
-                hold = partial(self._hold, block.rows, self._priorities[block.first_batch])
-                self._blocks.append((block, call(self._planners, hold, priority)))
-            holds = [job for block, job in self._blocks if block.first_batch <= task.number]
-            plan = partial(self._plan, task.indices, holds)
+            plan = partial(self._plan, task.indices)
             self._planned[task.number] = job = call(self._planners, plan, priority, self._first)
             # Later batches would open their files at the cost of the one that the trainer waits for.
             self._first = self._first or call(self._planners, lambda: None, priority, job)
 
-    def _hold(self, rows: IntArray, priority: int) -> list[Hold]:
-        with suppress(FramefeedError):  # The batches that it concerns will meet it again.
-            cameras = self._samples.gather(rows, with_columns=False)[1]
-            requests = [
-                r for each in cameras for r in each.requests(self._engine.output(each.camera.pixels, 1))
-            ]
-            return [Hold(self._engine, requests, self._stores).start(priority)]
-        return []
-
-    def _plan(self, indices: BatchIndices, holds: list[Job[list[Hold]]]) -> Batch | SkippingBatch:
-        held = Held([hold for job in holds for hold in job.wait()]) if holds else None
-        return plan_batch(self._samples, self._engine, indices, self._spec, replace(self._stores, held=held))
+    def _plan(self, indices: BatchIndices) -> Batch | SkippingBatch:
+        return plan_batch(self._samples, self._engine, indices, self._spec, self._stores)
 
     def decode(self, task: Task) -> Future[Decoded]:
         is_cold = self._first is None and self._samples not in _read_before
@@ -143,7 +121,7 @@ class BatchReader:
     def cancel(self) -> None:
         self.scope.cancel()
         # Dropping a plan cancels the reads that it has announced.
-        self._planned, self._staging, self._blocks = {}, {}, []
+        self._planned, self._staging, self._last = {}, {}, None
 
     def close(self) -> None:
         self.cancel()

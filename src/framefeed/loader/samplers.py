@@ -5,6 +5,7 @@ import sys
 import zlib
 from array import array
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice, pairwise
 from numbers import Integral
@@ -18,6 +19,22 @@ from framefeed.loader.driver import Loadable
 from framefeed.loader.order import EpochSegment, ShardOptions
 from framefeed.samples.indices import BatchIndices, IndicesOrError, Repeats
 from framefeed.samples.spans import edges_of
+
+# For look-ahead, so many rounds are read before the first batch, and so many with each later one.
+_FIRST_ROUNDS, _ROUNDS_A_BATCH = 64, 16
+_MAX_ROUNDS_AHEAD = 1 << 14
+# These draw at most once from torch's global generator, before their first sample.
+_TORCH_SAMPLERS = (
+    "SequentialSampler",
+    "RandomSampler",
+    "SubsetRandomSampler",
+    "WeightedRandomSampler",
+    "DistributedSampler",
+)
+
+
+class ForeseeableSampler:
+    """The base of a sampler of ours that shares no random number with the trainer after its first batch."""
 
 
 class SamplerState(NamedTuple):
@@ -59,12 +76,28 @@ class Sampler(NamedTuple):
             each for each in (self.given, self._inner)[: 1 + self.gives_batches] if hasattr(each, "set_epoch")
         ]
 
-    def _generator(self) -> Any:
-        """The torch generator that a sharded sampler was given, if any."""
-        generator = getattr(self._inner, "generator", None) if self.is_sharded else None
+    @property
+    def generator(self) -> Any:
+        """The torch generator that the sampler was given, if any."""
+        generator = getattr(self._inner, "generator", None)
         return (
             generator if isinstance(generator, getattr(sys.modules.get("torch"), "Generator", ())) else None
         )
+
+    def _saved_generator(self) -> Any:
+        return self.generator if self.is_sharded else None
+
+    @property
+    def is_foreseeable(self) -> bool:
+        """Whether reading it further ahead moves no random number that the program may use."""
+        data, inner = sys.modules.get("torch.utils.data"), self.given
+        if data and type(inner) is data.BatchSampler:
+            inner = self._inner
+        if self.is_sharded or isinstance(inner, Sequence | np.ndarray | ForeseeableSampler):
+            return True
+        if inner is self._inner and self.generator is not None:
+            return self.generator is not sys.modules["torch"].default_generator
+        return bool(data) and type(inner) in [getattr(data, name) for name in _TORCH_SAMPLERS]
 
     def state(self, last_epoch_set: int | None) -> SamplerState:
         """The sampler's state now. Its `epoch` attribute, which torch's samplers have, takes precedence."""
@@ -72,11 +105,11 @@ class Sampler(NamedTuple):
         epoch = next(
             (int(each) for each in shown if isinstance(each, Integral)), last_epoch_set if shown else None
         )
-        generator = self._generator()
+        generator = self._saved_generator()
         return SamplerState(epoch, None if generator is None else bytes(generator.get_state().tolist()).hex())
 
     def restore(self, state: SamplerState) -> None:
-        if state.random is not None and (generator := self._generator()) is not None:
+        if state.random is not None and (generator := self._saved_generator()) is not None:
             generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(state.random))))
         if state.epoch is not None:
             self.set_epoch(state.epoch)
@@ -105,8 +138,14 @@ class SamplerOrder:
         template: BatchIndices,
         segments: Sequence[EpochSegment],
         rank: int,
+        usual_ahead: int,
     ) -> None:
-        self._arguments = sampler, dataset, template, segments, rank
+        """However far it is read, the sampler's generator moves as if only `usual_ahead` batches were."""
+        self._arguments = sampler, dataset, template, segments, rank, usual_ahead
+        self.is_foreseeable, self._usual_ahead = sampler.is_foreseeable, usual_ahead
+        self._generator = sampler.generator
+        self._unshown: deque[tuple[int, Any, Any]] = deque()
+        """Each round that was read early and moved the generator, with its states before and after."""
         self._sampler, self._dataset, self._template = sampler, dataset, template
         self._rank = rank if sampler.is_sharded else 0
         self._shardings = [sampler.own_sharding(each.sharding) for each in segments]
@@ -136,6 +175,23 @@ class SamplerOrder:
         while self._first_kept < number:
             self._batches.pop(self._first_kept, None)
             self._first_kept += 1
+        while self._unshown and self._unshown[0][0] <= number + self._usual_ahead:
+            _, before, after = self._unshown.popleft()
+            if self._generator.get_state().equal(before):  # Otherwise the program has drawn from it too.
+                self._generator.set_state(after)
+
+    def foresee(self, first: int, samples: int) -> tuple[int, bool]:
+        size = len(indices.rows) if isinstance(indices := self._batches.get(first), BatchIndices) else 1
+        most = first + min(_MAX_ROUNDS_AHEAD, max(1, samples // size))
+        self.batch(min(most, max(first + _FIRST_ROUNDS, self._next + _ROUNDS_A_BATCH)) - 1)
+        return self._next, self._has_ended
+
+    def upcoming(self, first: int, stop: int) -> list[tuple[BatchIndices, IntArray]]:
+        batches = ((number, self._batches.get(number)) for number in range(first, stop))
+        if not (rows := {number: each.rows for number, each in batches if isinstance(each, BatchIndices)}):
+            return []
+        numbers = np.repeat(list(rows), list(map(len, rows.values())))
+        return [(self._template._replace(rows=np.concatenate(list(rows.values()))), numbers)]
 
     def first_sample(self, number: int) -> tuple[int, int]:
         self.batch(number)
@@ -147,7 +203,7 @@ class SamplerOrder:
         if self._repeats and self._uncounted:
             self._repeats.record(*self._uncounted)
         try:
-            self._take_items(sharding.round_supply)
+            self._take_unseen(sharding.round_supply)
             length = sharding.round_length(len(self._at_hand))
             if not length or (length < sharding.round_size and sharding.drop_last):
                 self._has_ended = True
@@ -165,6 +221,22 @@ class SamplerOrder:
             self.checksum = checksum
         left = self._at_hand[length:]
         self._next, self._at_hand, self._uncounted, self._checksum_so_far = number + 1, left, whole, checksum
+
+    def _take_unseen(self, count: int) -> None:
+        """A pass may be left early, and the next one's order must not depend on how far this one had read."""
+        generator = self._generator
+        if generator is None or (not self._unshown and self._next <= self._first_kept + self._usual_ahead):
+            return self._take_items(count)
+        shown = generator.get_state()
+        before = self._unshown[-1][2] if self._unshown else shown
+        try:
+            generator.set_state(before)
+            self._take_items(count)
+        finally:
+            after = generator.get_state()
+            generator.set_state(shown)
+            if not after.equal(before):
+                self._unshown.append((self._next, before, after))
 
     def _take_items(self, count: int) -> None:
         sampler, template, had = self._sampler, self._template, len(self._at_hand)

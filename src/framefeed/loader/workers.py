@@ -9,7 +9,8 @@ from typing import Any
 from framefeed.counters import Counters
 from framefeed.errors import UnavailableError, portable
 from framefeed.loader.arrays import import_torch
-from framefeed.loader.driver import Delivered, Loadable
+from framefeed.loader.driver import BatchDriver, Delivered, Loadable
+from framefeed.loader.look_ahead import LookAhead
 from framefeed.loader.order import BatchOrder
 from framefeed.samples.indices import BatchIndices
 
@@ -38,9 +39,11 @@ class _WholeBatches:
         self.dataset = dataset
         self._collate_fn = collate_fn
         self._counting_in: int | None = None
+        self._last: BatchIndices | None = None
+        """It keeps the table of held frames mapped from one batch to the next."""
 
     def __getitem__(self, indices: BatchIndices) -> Any:
-        driver = self.dataset.batch_driver()
+        driver, self._last = self.dataset.batch_driver(), indices
         counters = driver.engine.counters
         if self._counting_in != os.getpid():
             self._counting_in = os.getpid()
@@ -79,6 +82,7 @@ class Workers:
         self._torch = import_torch("num_workers above 0", "leave it at 0, which decodes in helper processes")
         self._batches = _WholeBatches(dataset, collate_fn)
         self._options = options
+        self.batches_ahead: int = options["num_workers"] * options["prefetch_factor"]
         self._sampler = _PassSampler()
         self._generator = self._torch.Generator()
         self.seeds_from: Any = None
@@ -101,11 +105,13 @@ class Workers:
         return received
 
 
-def _without_errors(order: BatchOrder, first: int) -> Iterator[BatchIndices]:
+def _ticketed(
+    order: BatchOrder, first: int, driver: BatchDriver, look_ahead: LookAhead, delivered: list[int]
+) -> Iterator[BatchIndices]:
     """A sampler's errors stay in this process, and are raised in their batch's place."""
     while (indices := order.batch(first)) is not None:
         if not isinstance(indices, Exception):
-            yield indices
+            yield indices._replace(look_ahead=look_ahead.ticket(order, driver, first, delivered[0], False))
         first += 1
 
 
@@ -115,9 +121,17 @@ class WorkersPass:
     is_stalled = False
 
     def __init__(
-        self, workers: Workers, order: BatchOrder, seed: tuple[int, ...], counters: Counters
+        self,
+        workers: Workers,
+        order: BatchOrder,
+        seed: tuple[int, ...],
+        driver: BatchDriver,
+        look_ahead: LookAhead,
     ) -> None:
-        self._workers, self._order, self._seed, self._counters = workers, order, seed, counters
+        self._workers, self._order, self._seed, self._driver = workers, order, seed, driver
+        self._look_ahead = look_ahead
+        self._delivered = [0]
+        """In a list that torch's sampler shares, since a reference to this pass would keep it alive."""
         self._received: Iterator[Any] | None = None
         self._next: int | None = None
         """The batch that torch will give next, or None if an interruption has left that unknown."""
@@ -125,11 +139,14 @@ class WorkersPass:
 
     def read(self, number: int) -> Delivered | None:
         is_in_step, self._next = self._next == number, None
+        self._delivered[0] = number
         if not is_in_step or self._received is None:
             if self._received is not None:  # A terminal's Ctrl-C ends the workers too.
+                self.cancel()
                 self._workers.stop()
             seed = hash((*self._seed, number)) % (1 << 63)
-            self._received = self._workers.start(_without_errors(self._order, number), seed)
+            batches = _ticketed(self._order, number, self._driver, self._look_ahead, self._delivered)
+            self._received = self._workers.start(batches, seed)
         errors: list[Any] = [self._order.batch(number)]
         batch: Delivered | None = None
         if not isinstance(errors[0], Exception):
@@ -138,7 +155,9 @@ class WorkersPass:
             except RuntimeError:  # What torch raises itself, such as a timeout, leaves the batch to come.
                 self._next = number
                 raise
-            self._counters._merge(counts)
+            self._driver.engine.counters._merge(counts)
+        if self._order.batch(number + 1) is None:
+            self._look_ahead.end_pass(self._order, number + (batch is not None or errors[0] is not None))
         self._next = number + 1
         if errors[0] is not None:
             self.failed = number
@@ -148,3 +167,4 @@ class WorkersPass:
     def cancel(self) -> None:
         """torch stops its workers when their iterator is dropped."""
         self._received = None
+        self._look_ahead.cancel_pass(self._order)

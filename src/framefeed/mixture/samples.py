@@ -61,6 +61,7 @@ class MixedSource(SampleSource):
         self.edges = np.concatenate([*edges, self.first_rows[-1:]])
         self.episode_numbers = np.concatenate([each.episode_numbers for each in sources])
         self.is_remote = any(each.is_remote for each in sources)
+        self.rows_a_frame = max(each.rows_a_frame for each in sources)
         self.is_bare = all(each.is_bare for each in sources)
         self.resident_bytes = sum({id(each): each.resident_bytes for each in sources}.values())
         self._counters = counters
@@ -73,10 +74,6 @@ class MixedSource(SampleSource):
     def _count_reads(self) -> None:
         for part in self.parts:
             part.counters._report_reads_to(self._counters)
-
-    @property
-    def is_all_remote(self) -> bool:
-        return all(part.samples.source.is_remote for part in self.parts)
 
     def parts_of(self, rows: IntArray) -> IntArray:
         return self.first_rows.searchsorted(rows, "right") - 1

@@ -30,6 +30,8 @@ class BatchIndices(NamedTuple):
     """Which of a mixture's epochs the sample numbers belong to."""
     offsets: Offsets = {}  # noqa: RUF012
     """The offsets that vary by sample, once `BatchDriver.rows` has drawn them."""
+    look_ahead: Any = None
+    """The `Ticket` under which the batch finds held frames, and holds others."""
 
     def part(self, places: Any) -> Self:
         """The samples at these positions, or under this mask. They keep their draws."""

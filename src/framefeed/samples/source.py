@@ -55,17 +55,14 @@ class SampleSource(ABC):
     is_remote: bool
     resident_bytes: int = 0
     """About the most that it comes to keep in each process that reads it, such as columns and indexes."""
+    rows_a_frame: int = 1
+    """About how many rows in turn take one frame, where a camera is slower than the rows."""
     is_bare: bool = False
     """Whether items have only its columns and cameras: no task, and no pads, since every window fits."""
     added_keys: frozenset[str] = frozenset()
     """The columns that the user has added."""
     reopen: UserFunction | None = None
     """What opens it again, for a source that loads its columns together and checks their times."""
-
-    @property
-    def is_all_remote(self) -> bool:
-        """A mixture `is_remote` if any of its sources is."""
-        return self.is_remote
 
     def episodes_of(self, rows: IntArray) -> IntArray:
         return self.edges.searchsorted(rows, "right").astype(np.int64, copy=False) - 1

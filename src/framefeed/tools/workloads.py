@@ -17,6 +17,7 @@ from framefeed.dataset.dataset import Dataset
 from framefeed.engine.engine import Engine, Request
 from framefeed.errors import UnavailableError
 from framefeed.inspection.inspector import Inspector, StreamInspector
+from framefeed.loader.look_ahead import AUTO_BYTES
 from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.pixels.presets import Preset, preset_of
 from framefeed.samples.indices import BatchIndices
@@ -109,7 +110,7 @@ class DatasetWorkload(Workload):
 
     def _read(self, dataset: Dataset, **order: Any) -> Batches:
         order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
-        loader = dataset.to_dataloader(self._settings.batch_size, **order)
+        loader = dataset.to_dataloader(self._settings.batch_size, **{"look_ahead": 0} | order)
         camera = next(iter(self._driver.samples.cameras))
         while True:
             yield from map(len, map(itemgetter(camera), loader))  # No name holds a batch's memory.
@@ -133,16 +134,31 @@ class DatasetWorkload(Workload):
     def trials(self) -> list[Callable[[], Trial]]:
         cameras = self._driver.samples.cameras.values()
         shapes = [(3, *(camera.pixels.size or camera.stored_size)) for camera in cameras]
-        trials: list[Callable[[], Trial]] = [self._blocks, *self._resize_trials(shapes)]
+        trials: list[Callable[[], Trial]] = [self._look_ahead, self._blocks, *self._resize_trials(shapes)]
         try:
             require_memory_files()
         except UnavailableError:
             return trials
         return [self._cached, *trials]
 
+    def _look_ahead(self) -> Trial:
+        """Advise room for a tenth of the frames, and time a part of the data with the same share held."""
+        row_bytes, count = self._cached_bytes(), len(self._dataset)
+        size = min(max(AUTO_BYTES, count * row_bytes / 10), available_memory() / 4, count * row_bytes)
+        share = size / (count * row_bytes)
+        part = max(1, int(min(count, 64 * self._settings.batch_size, _TRIAL_CACHE_BYTES / row_bytes / share)))
+        with warnings.catch_warnings(action="ignore"):  # See `_cached`.
+            dataset = self._dataset.select(slice(part))
+        # Each held frame takes a little more than its own bytes.
+        batches = self._read(dataset, shuffle=True, look_ahead=int(share * part * (row_bytes + 256)))
+        setting = 'look_ahead="auto"' if size <= AUTO_BYTES else f'look_ahead="{byte_size(size)}"'
+        price = f"{byte_size(size)} of memory holds {share:.0%} of the frames"
+        return self._trial(setting, batches, f"the default; {price}" if size <= AUTO_BYTES else price)
+
     def _blocks(self) -> Trial:
         # The pool's size sets the mixing and the first wait, not the decoding, and a small one fills quickly.
-        batches = self._read(self._dataset, shuffle="blocks", pool_blocks=4)
+        size = int(2 * 4 * (64 + self._settings.window) * self._cached_bytes())
+        batches = self._read(self._dataset, shuffle="blocks", pool_blocks=4, look_ahead=size)
         return self._trial('shuffle="blocks"', batches, "batches mix fewer episodes")
 
     def _cached(self) -> Trial:

@@ -51,6 +51,8 @@ class RecordingSource(NumberedSource):
         self._frame_ids = {
             key: np.concatenate([part.frame_ids[topic] for part in parts]) for key, topic in topics.items()
         }
+        counts = (1 + int(np.count_nonzero(np.diff(each))) for each in self._frame_ids.values())
+        self.rows_a_frame = max((-(-int(self.edges[-1]) // each) for each in counts), default=1)
         self.values = {
             key: np.concatenate([np.hstack([part.values[path] for path in each]) for part in parts])
             for key, each in fields.items()

@@ -9,9 +9,10 @@ from typing import Any
 
 from framefeed.integrations.lerobot.datasets import Served
 from framefeed.loader.loader import Loader, seed_workers_from
+from framefeed.loader.samplers import ForeseeableSampler
 
 
-class _Rows:
+class _Rows(ForeseeableSampler):
     """A batch sampler's batches, through any `Subset`s, as the dataset's own sample numbers."""
 
     def __init__(self, batch_sampler: Any, subsets: list[Any]) -> None:
@@ -53,9 +54,7 @@ def take_over(prepared: Any, seed: int) -> Loader | None:
         dataset = dataset.dataset
     if not isinstance(dataset, Served):
         return None
-    options: dict[str, Any] = {
-        "prefetch_factor": original.num_workers * (original.prefetch_factor or 0) or None
-    }
+    options: dict[str, Any] = {}
     if dataset.image_transforms is not None and original.num_workers:
         # Python transforms need processes of their own.
         names = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context")

@@ -44,16 +44,12 @@ def threads_a_helper(samples: Samples) -> int:
 
 
 def helpers_wanted(samples: Samples, threads: int) -> int:
-    """As many as keep each interpreter far from full, as far as the budget holds what each of them keeps.
-
-    A remote source gets one, so that nothing is asked of the server twice. But beside a pass that has split
-    the threads among more helpers, it takes all of those to have all the threads.
-    """
+    """As many as keep each interpreter far from full, as far as the budget holds what each of them keeps."""
     source = samples.source
     at_hand = min(DATASETS_BYTES, int(source.edges[-1]) * _AT_HAND_BYTES_A_ROW)
     fitting = 1 + budget_bytes(threads) // (source.resident_bytes + at_hand + _INTERPRETER_BYTES)
     limit = number_in_environment("FRAMEFEED_HELPERS", MAX_HELPERS)
-    needed = 1 if source.is_all_remote else math.ceil(threads / threads_a_helper(samples))
+    needed = math.ceil(threads / threads_a_helper(samples))
     return min(helper_pool.get().split_of(threads) or needed, fitting, limit)
 
 
