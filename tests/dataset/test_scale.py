@@ -278,7 +278,7 @@ def test_a_video_with_its_index_in_front_takes_two_requests_with_its_frame(tmp_p
 
 def test_a_remote_pass_beside_a_local_one_has_all_the_threads(painted, serve):
     remote = read(serve("http", painted).url(), decode_parallelism=5)
-    assert pool.helpers_wanted(remote.batch_driver().samples, 5) == 1
+    assert pool.helpers_wanted(remote.batch_driver().samples, 5) == 5
     with (
         read(painted, decode_parallelism=5).to_dataloader(2) as local_loader,
         remote.to_dataloader(2) as loader,

@@ -264,8 +264,7 @@ def test_many_helpers_fetch_nothing_twice_from_a_remote_dataset(tmp_path, versio
             return sent
 
     one, many = requests(1), requests(4)
-    print(one, many)
-    assert len(helpers()) >= 4 and all(many[kind] <= 1.05 * one[kind] for kind in many)
+    assert len(helpers()) >= 4 and many == one
 
 
 def test_a_slot_is_not_reused_while_a_batch_may_read_or_write_it():

@@ -20,6 +20,7 @@ from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.options import RemoteOptions
 from framefeed.storage.prefetch import announce
 from framefeed.storage.retry import BROKEN, Response, refusal, retried
+from framefeed.storage.shared_answers import IS_COPY, SharedAnswers, answers_of_unpickled
 from framefeed.storage.source import Buffer, Folder, Source, changed_error, removed_error
 
 WAITING_THREADS = 64
@@ -110,15 +111,21 @@ class RemoteFile(Source):
     max_waste = 0.0
     """It joins announced reads itself, across batches."""
 
-    def __init__(self, remote: RemoteObject, counters: Counters, head_bytes: int = 0) -> None:
-        self.name = remote.name
+    def __init__(
+        self,
+        remote: RemoteObject,
+        counters: Counters,
+        head_bytes: int = 0,
+        shared: SharedAnswers | None = None,
+    ) -> None:
+        self.name, self._shared = remote.name, shared
         self._remote = remote
         self._counters = counters
         self._head_bytes = max(head_bytes, TABLE_HEAD_BYTES if remote.name.endswith(_TABLES) else HEAD_BYTES)
         self._written_s = self._opened_s = 0.0
         head = None
         if (info := remote.cached_info()) is None:
-            response = self._response(0, self._head_bytes)
+            response = self._shared_response(0, self._head_bytes)
             # No range of an empty object can be satisfied.
             head = b"" if response.status == 416 else self._body(response)
             info = ObjectInfo((_whole_size(response) or 0) if len(head) else 0, _version(response))
@@ -131,10 +138,13 @@ class RemoteFile(Source):
         if head is not None:
             _heads.get().get(self.identity, lambda: head)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ |= state | {"_shared": answers_of_unpickled.get()}
+
     def read(self, offset: int, length: int) -> Buffer:
         if (head := self._from_head(offset, length)) is not None:
             return head
-        data = self._same_version(self._response(offset, offset + length))
+        data = self._same_version(self._shared_response(offset, offset + length))
         if length == self.size <= self._head_bytes:  # A small table's columns are read after its footer.
             _heads.get().get(self.identity, lambda: data)
         return data
@@ -173,6 +183,10 @@ class RemoteFile(Source):
         if not self._remote.start_get(begin, end, future, on_response):
             on_thread(None)
 
+    def _shared_response(self, begin: int, end: int) -> Response:
+        ask = partial(self._response, begin, end)
+        return self._shared.answer(self._remote.address, begin, end, ask) if self._shared else ask()
+
     def _response(
         self, begin: int, end: int, first: Response | None = None, wanted: Future[Buffer] | None = None
     ) -> Response:
@@ -205,7 +219,8 @@ class RemoteFile(Source):
         if response.headers.get("content-encoding", "identity") not in ("identity", "", "aws-chunked"):
             cause, remedy = f"{self.name}: it is served compressed.", "Store it without a Content-Encoding."
             raise StorageError(cause, kind="unsupported", file=self.name, remedy=remedy)
-        self._counters._count_read(len(response.body))
+        if IS_COPY not in response.headers:
+            self._counters._count_read(len(response.body))
         return response.body
 
 
@@ -251,9 +266,13 @@ class RemoteFolder(Folder):
         self._first: RemoteFile | None = None
         """The first file that was opened, which stands for the dataset."""
         self._locks = ProcessLocal(_new_locks)
+        self._shared: SharedAnswers | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": self._opened.copy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ |= state | {"_shared": answers_of_unpickled.get()}
 
     @abstractmethod
     def _object(self, relative: str) -> RemoteObject: ...
@@ -269,7 +288,7 @@ class RemoteFolder(Folder):
     def _open_once(self, relative: str, head_bytes: int) -> bool:
         if relative not in self._opened:
             remote = self._object(relative)
-            file = RemoteFile(remote, self._counters, head_bytes)
+            file = RemoteFile(remote, self._counters, head_bytes, self._shared)
             if self._first is None:
                 self._first = file
             elif not self._is_fixed:

@@ -231,7 +231,8 @@ class HelperReader:
         self._closing: list[Future[None]] | None = None
         self._by_thread = [helpers[n % split] for n in range(threads) if n % split < len(helpers)]
         for helper in helpers:
-            helper.tell("open", self._number, token, self._by_thread.count(helper), spec, environment())
+            own = self._by_thread.count(helper)
+            helper.tell("open", self._number, token, own, len(helpers) == 1, spec, environment())
 
     @property
     def is_open(self) -> bool:

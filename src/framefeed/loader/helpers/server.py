@@ -19,6 +19,7 @@ from framefeed.loader.batch import OutputSpec
 from framefeed.loader.helpers.transport import BufferLender, Channel, Pickled
 from framefeed.loader.reader import WAITERS, BatchReader
 from framefeed.samples.samples import Samples
+from framefeed.storage.shared_answers import SharedAnswers, answers_of_unpickled
 
 _TICK_S = 0.1
 _NOTHING = Counters()
@@ -32,7 +33,7 @@ class _Server:
         self._lender = BufferLender(
             ledger, lambda number, size, file: channel.send("buffer", number, size, descriptor=file)
         )
-        self._sources: dict[int, tuple[Samples, Counters]] = {}
+        self._sources: dict[int, tuple[Samples, Counters, SharedAnswers]] = {}
         self._readers: dict[int, BatchReader] = {}
         self._tokens: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """The source of each reader's scope."""
@@ -69,7 +70,7 @@ class _Server:
             packed = self._lender.pack((value, error and portable(error)))
         except Exception as failure:
             packed = self._lender.pack((None, portable(failure)))
-        busy = [(token, each) for token, (_, each) in self._sources.copy().items() if each != _NOTHING]
+        busy = [(token, each) for token, (_, each, _) in self._sources.copy().items() if each != _NOTHING]
         counts = {token: counters._take() for token, counters in busy}
         self._channel.send("answer", ticket, packed, counts)
 
@@ -85,18 +86,30 @@ class _Server:
     def learn(self, token: int, description: Pickled, environment: dict[bytes, bytes]) -> None:
         descriptor = self._channel.descriptors.popleft() if description.places else None
         _adopt(environment)
-        samples, counters = description.load(descriptor)
+        outer = answers_of_unpickled.set(answers := SharedAnswers())
+        try:
+            samples, counters = description.load(descriptor)
+        finally:
+            answers_of_unpickled.reset(outer)
         counters._take()  # These are the parent's.
-        self._sources[token] = samples, counters
+        self._sources[token] = samples, counters, answers
 
     def forget(self, token: int) -> None:
         self._sources.pop(token, None)
 
     def open(
-        self, reader: int, token: int, threads: int, spec: OutputSpec, environment: dict[bytes, bytes]
+        self,
+        reader: int,
+        token: int,
+        threads: int,
+        is_alone: bool,
+        spec: OutputSpec,
+        environment: dict[bytes, bytes],
     ) -> None:
         _adopt(environment)
-        samples, counters = self._sources[token]
+        samples, counters, answers = self._sources[token]
+        if not is_alone:
+            answers.begin(f"answers {token}", samples.source.name)
         self._readers[reader] = BatchReader(samples, Engine(threads, counters, outputs=self._lender), spec)
         self._tokens[self._readers[reader].scope] = token
 

@@ -1,0 +1,54 @@
+"""A server's answers that all the helpers of one dataset need, such as files' heads, footers and indexes.
+
+One helper asks the server, and the others take its answer. Packets do not come this way, since only one
+batch needs each.
+"""
+
+import pickle
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from framefeed.executor import check_stop
+from framefeed.storage.records import Records
+from framefeed.storage.retry import Response
+
+IS_COPY = "is copy"
+"""A header that marks another process's answer. No server can send this name."""
+_EXPECTED_BYTES, _EXPECTED_COUNT = 1 << 27, 1 << 16
+_MAX_ANSWER_BYTES = 1 << 23
+_PATIENCE_S = 5.0
+_POLL_S = 0.002
+
+
+class SharedAnswers:
+    """Thread-safe. It shares nothing until `begin` is called."""
+
+    def __init__(self) -> None:
+        self._records: Records | None = None
+
+    def begin(self, subject: str, label: str) -> None:
+        """Share with the processes that give the same `subject`. `label` is what messages call it."""
+        self._records = self._records or Records(
+            subject, _EXPECTED_BYTES, _EXPECTED_COUNT, label, on_disk=True
+        )
+
+    def answer(self, address: str, begin: int, end: int, ask: Callable[[], Response]) -> Response:
+        if (records := self._records) is None or end - begin > _MAX_ANSWER_BYTES:
+            return ask()
+        key, deadline = f"{address} {begin} {end}", time.monotonic() + _PATIENCE_S
+        while True:
+            with records.claim(key) as is_ours:
+                if record := records.get(key):
+                    headers, body = pickle.loads(record.data.data)
+                    return Response(206, headers | {IS_COPY: ""}, body)
+                if is_ours or time.monotonic() > deadline:
+                    if (response := ask()).status == 206:
+                        records.offer(key, [pickle.dumps((dict(response.headers), bytes(response.body)))])
+                    return response
+            check_stop()
+            time.sleep(_POLL_S)
+
+
+answers_of_unpickled: ContextVar[SharedAnswers | None] = ContextVar("answers_of_unpickled", default=None)
+"""A helper sets it while it unpickles a dataset, whose remote files and folders then keep it."""
