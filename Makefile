@@ -7,7 +7,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
 PEER_TESTS ?= tests/peers
-BENCHMARKS ?= training datasets_speed mixture kernel videos_speed clips scale remote recordings table_formats droid
+BENCHMARKS ?= training datasets_speed look_ahead mixture kernel videos_speed clips scale remote recordings table_formats droid
 # The demo reads the public G1 dataset where the sample data is at hand, and otherwise makes a small one.
 DATA ?= $(wildcard $(or $(FRAMEFEED_DATA),../shared/data)/lerobot/g1_v30)
 
@@ -56,7 +56,7 @@ BASELINE_COMMIT := $(or $(shell git rev-parse -q --verify "$(BASELINE)^{commit}"
 BASELINE_SITE := .bench/framefeed-$(BASELINE_COMMIT)
 
 bench: $(PEERS)/.installed $(VENV)/.installed $(BASELINE_SITE)
-	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(BENCHMARKS) --only "$(ONLY)"
+	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out look_ahead,$(BENCHMARKS)) --only "$(ONLY)"
 
 # The same Python builds both kernels, so they have the same compiler and flags.
 $(BASELINE_SITE): | $(VENV)/.installed

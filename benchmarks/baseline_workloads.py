@@ -29,7 +29,7 @@ import table_formats
 import training
 import videos_speed
 from datasets_speed import BATCH, WORKLOADS, batches_of, options_of, our_dataset
-from harness import timed
+from harness import cold_options, timed
 
 ACT = WORKLOADS["act"]
 BATCHES = {"act": 12, "diffusion": 8, "window": 3, "overlap": 12, "small": 64, "cameras": 3}
@@ -98,7 +98,7 @@ def _passes(open_loader, batches_for):
 
 def _open_loader(make_dataset, state):
     state["batches"] = []
-    state["loader"] = make_dataset().to_dataloader(batch_sampler=state["batches"])
+    state["loader"] = make_dataset().to_dataloader(batch_sampler=state["batches"], **cold_options())
 
 
 def _random_batches(samples, count, size, seed):
@@ -135,7 +135,8 @@ def _epochs(make_dataset, make_loader):
 
 
 def _shuffled(shuffle, size, count, dataset, seed):
-    return islice(dataset.to_dataloader(size, shuffle, seed=seed), count)
+    options = {} if shuffle == "blocks" else cold_options()
+    return islice(dataset.to_dataloader(size, shuffle, seed=seed, **options), count)
 
 
 # The wait for the first batch, from the constructor's call in a new process.

@@ -16,7 +16,7 @@ from functools import partial
 import numpy as np
 
 import inputs
-from harness import Contender, cpu_s, in_rotation, save, shown, spread, timed
+from harness import Contender, cold_options, cpu_s, in_rotation, save, shown, spread, timed
 from tables import markdown
 
 CORES = len(os.sched_getaffinity(0))
@@ -85,7 +85,7 @@ def open_ours(state, paths):
     import framefeed as ff
 
     state["batches"], state["dataset"] = [], ff.ClipDataset(paths, CLIP_LEN, STRIDE, return_uint8=True)
-    state["loader"] = state["dataset"].to_dataloader(batch_sampler=state["batches"])
+    state["loader"] = state["dataset"].to_dataloader(batch_sampler=state["batches"], **cold_options())
 
 
 def measure(loader):

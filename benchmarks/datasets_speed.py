@@ -19,7 +19,7 @@ import av
 import numpy as np
 
 import inputs
-from harness import Contender, cpu_s, in_rotation, save, shown, spread, timed
+from harness import Contender, cold_options, cpu_s, in_rotation, save, shown, spread, timed
 from transforms import TRANSFORMS
 
 BATCH, SAMPLES = 32, 2868
@@ -123,7 +123,9 @@ def open_ours(state, cache, workload, workers=0, fixed=False):
         given = {"augment": transforms.augment(fixed)}
     dataset = our_dataset(workload, cache=cache, **given)
     options = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "spawn"}
-    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"], **(options if workers else {}))
+    state["loader"] = dataset.to_dataloader(
+        batch_sampler=state["batches"], **(options if workers else {}), **cold_options()
+    )
 
 
 def measure(make_batches):

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 import inputs
 from droid_inputs import CAMERAS, FPS, LAYOUTS, LENGTH, droid
-from harness import Contender, family, in_rotation, save, shown, spread
+from harness import Contender, cold_options, family, in_rotation, save, shown, spread
 from support.datasets import episode_rows, write_meta
 from support.media import decode_from_start
 from tables import markdown
@@ -43,7 +43,11 @@ def start(state, root, shuffle):
     import framefeed as ff
 
     opening, begin = ff.LeRobotDataset, time.perf_counter()
-    batches = iter(opening(root, array_type="numpy", **OPTIONS).to_dataloader(BATCH, shuffle))
+    batches = iter(
+        opening(root, array_type="numpy", **OPTIONS).to_dataloader(
+            BATCH, shuffle, **({} if shuffle == "blocks" else cold_options())
+        )
+    )
     next(batches)
     return time.perf_counter() - begin, rate(islice(batches, EARLY_BATCHES)) if shuffle is True else None
 
@@ -89,7 +93,9 @@ def open_ours(state, root):
     import framefeed as ff
 
     state["batches"] = []
-    state["loader"] = ff.LeRobotDataset(root, **OPTIONS).to_dataloader(batch_sampler=state["batches"])
+    state["loader"] = ff.LeRobotDataset(root, **OPTIONS).to_dataloader(
+        batch_sampler=state["batches"], **cold_options()
+    )
 
 
 def batches_of(episodes, seed, count):
@@ -211,7 +217,7 @@ def image_bytes(state, root):
     images.MAX_GROUP_BYTES = stored // 10
     dataset, totals = ff.LeRobotDataset(root, array_type="numpy"), [0]
     for seed in range(3):
-        rate(dataset.to_dataloader(BATCH, True, seed=seed))
+        rate(dataset.to_dataloader(BATCH, True, seed=seed, **cold_options()))
         totals.append(dataset.counters.bytes_read)
     return {"stored": stored // len(dataset), "read_in_each_pass": (np.diff(totals) // len(dataset)).tolist()}
 

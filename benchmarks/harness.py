@@ -83,6 +83,13 @@ class Contender:
         self._process.join()
 
 
+def cold_options():
+    """The loader's options under which no decoded frame outlasts its batch, in any version of framefeed."""
+    import framefeed as ff
+
+    return {"look_ahead": 0} if (Path(ff.__file__).parent / "loader/look_ahead.py").exists() else {}
+
+
 def family(pid=None):
     process = psutil.Process(pid)
     return [process, *process.children(recursive=True)]

@@ -41,8 +41,8 @@ def g1_videos():
     return sorted(G1.glob(f"videos/{CAMERA}/*/*.mp4"))
 
 
-def _g1_with_cameras(root, cameras, size):
-    """G1's rows, with each camera's files encoded with LeRobot's settings from a view of G1's footage."""
+def _g1_with_cameras(root, cameras, size, codec="av1", gop=2):
+    """G1's rows, with each camera's files encoded anew from a view of G1's footage."""
     shutil.copytree(G1, root, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("videos"))
     for folder, _, _ in os.walk(root):
         os.chmod(folder, 0o755)
@@ -53,14 +53,14 @@ def _g1_with_cameras(root, cameras, size):
             for frame in decode_from_start(source)
         )
         path = root / "videos" / key / source.parent.name / source.name
-        write_video(path, map(np.ascontiguousarray, frames), "av1", gop=2, size=size)
+        write_video(path, map(np.ascontiguousarray, frames), codec, gop=gop, size=size)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda job: encode(*job), [(key, source) for key in cameras for source in g1_videos()]))
 
     def declare(info):
         feature = info["features"].pop(CAMERA) | {"shape": [*size, 3]}
-        feature["info"] |= {"video.height": size[0], "video.width": size[1]}
+        feature["info"] |= {"video.height": size[0], "video.width": size[1], "video.codec": codec}
         info["features"] |= dict.fromkeys(cameras, feature)
 
     edit_json(root / "meta/info.json", declare)
@@ -82,6 +82,9 @@ def dataset(name):
         return built(name, lambda root: _g1_with_cameras(root, {CAMERA: views[CAMERA]}, (96, 96)))
     if name == "cameras":
         return built(name, lambda root: _g1_with_cameras(root, views, (480, 640)))
+    if name.startswith("g1-h264-"):
+        encoding = (192, 256), "h264", int(name.rpartition("-")[2])
+        return built(name, lambda root: _g1_with_cameras(root, {CAMERA: views[CAMERA]}, *encoding))
     g1_videos()
     return G1
 

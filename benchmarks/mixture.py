@@ -26,7 +26,7 @@ from datasets_speed import (
     options_of,
     summary,
 )
-from harness import Contender, in_rotation, save, shown
+from harness import Contender, cold_options, in_rotation, save, shown
 from tables import markdown
 
 SOURCES, ROUNDS = 8, 9
@@ -80,7 +80,7 @@ def open_ours(state, mix, sources):
         datasets = [ff.LeRobotDataset(root, **options_of(ACT)) for root in roots()]
         dataset = ff.Mixture(datasets, rename=rename, **options)
     state["batches"] = Batches()
-    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"])
+    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"], **cold_options())
     if mix.is_warm:
         rows = np.arange(sources)[:, None] * SAMPLES + np.arange(WARM_SAMPLES)
         one_pass(state, rows.reshape(-1, BATCH).tolist())

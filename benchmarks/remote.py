@@ -25,7 +25,7 @@ import datasets_speed
 import inputs
 import servers
 from datasets_speed import BATCH, Batches, batches_of, median, one_pass, options_of, our_dataset, summary
-from harness import RESULTS, ROUNDS, Contender, in_rotation, save, shown, spread
+from harness import RESULTS, ROUNDS, Contender, cold_options, in_rotation, save, shown, spread
 from support.datasets import episode_rows, write_meta
 from tables import markdown, seconds
 
@@ -94,7 +94,11 @@ def open_ours(state, workload, root, cameras=None):
     import framefeed as ff
 
     dataset, batches = ff.LeRobotDataset(root, cameras=cameras, **options_of(workload)), Batches()
-    state |= {"dataset": dataset, "batches": batches, "loader": dataset.to_dataloader(batch_sampler=batches)}
+    state |= {
+        "dataset": dataset,
+        "batches": batches,
+        "loader": dataset.to_dataloader(batch_sampler=batches, **cold_options()),
+    }
 
 
 def open_peer(state, name, workload, setting):
@@ -192,7 +196,7 @@ def wait_for_first_batch(state, url):
     options = options_of(WORKLOADS["act"])
     begin = time.perf_counter()
     dataset = LeRobotDataset(url, array_type="numpy", **options)
-    batches = iter(dataset.to_dataloader(BATCH, shuffle=True))
+    batches = iter(dataset.to_dataloader(BATCH, shuffle=True, **cold_options()))
     next(batches)
     wait_s = time.perf_counter() - begin
     batches.close()

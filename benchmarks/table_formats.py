@@ -22,7 +22,7 @@ from datasets_speed import (
     summary,
     tune,
 )
-from harness import Contender, in_rotation, save, shown
+from harness import Contender, cold_options, in_rotation, save, shown
 from support.tables import connect, to_paimon
 from tables import markdown
 
@@ -47,7 +47,9 @@ def open_theirs(kind, state, workload, workers):
     context.set_forkserver_preload(["pypaimon.multimodal", "datasets", "torchcodec.decoders"])
     in_workers = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": context}
     state["batches"] = Batches()
-    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"], **(in_workers if workers else {}))
+    state["loader"] = dataset.to_dataloader(
+        batch_sampler=state["batches"], **(in_workers if workers else {}), **cold_options()
+    )
 
 
 def open_ours(kind, state, workload, _):
@@ -59,7 +61,7 @@ def open_ours(kind, state, workload, _):
     else:
         dataset = ff.PaimonDataset(connect(warehouse()).get_table("set"), **options_of(workload))
     state["batches"] = Batches()
-    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"])
+    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"], **cold_options())
 
 
 def run(kind, workload, ours, theirs):

@@ -30,7 +30,7 @@ from datasets_speed import (
     our_dataset,
     summary,
 )
-from harness import Contender, cpu_s, family, in_rotation, save, shown, spread, timed
+from harness import Contender, cold_options, cpu_s, family, in_rotation, save, shown, spread, timed
 from tables import markdown
 
 ACT, CORES = WORKLOADS["act"], len(os.sched_getaffinity(0))
@@ -41,7 +41,9 @@ TRANSFORMED, CACHED = "--dataset.image_transforms.enable=true", "--cache=4GiB"
 
 def open_on_one_thread(state):
     state["batches"] = []
-    state["loader"] = our_dataset(ACT, decode_parallelism=1).to_dataloader(batch_sampler=state["batches"])
+    state["loader"] = our_dataset(ACT, decode_parallelism=1).to_dataloader(
+        batch_sampler=state["batches"], **cold_options()
+    )
 
 
 def share_of_steps(state, kind, seed, steps=STEPS):
@@ -179,8 +181,10 @@ def wait_after_a_step(state, workload, seed):
     """The time in `next()` after a long step, as a percentage of the time to read a batch."""
     batches = batches_of(workload, seed, 6)
     dataset = state.setdefault(workload, our_dataset(workload, image_transforms=unchanged))
-    read_s = timed(lambda: [None for _ in dataset.to_dataloader(batch_sampler=batches)]) / len(batches)
-    passing, waits_s = iter(dataset.to_dataloader(batch_sampler=batches)), []
+    read_s = timed(
+        lambda: [None for _ in dataset.to_dataloader(batch_sampler=batches, **cold_options())]
+    ) / len(batches)
+    passing, waits_s = iter(dataset.to_dataloader(batch_sampler=batches, **cold_options())), []
     next(passing)
     for _ in batches[1:]:
         time.sleep(3 * read_s)
@@ -216,7 +220,7 @@ def first_batches():
 
 def serial_costs(state, workload):
     """Microseconds a sample: of all processes, of the trainer's, and of a helper holding its interpreter."""
-    loader = our_dataset(workload, decode_parallelism=1).to_dataloader(BATCH, shuffle=True)
+    loader = our_dataset(workload, decode_parallelism=1).to_dataloader(BATCH, shuffle=True, **cold_options())
 
     def read(until):
         samples = 0

@@ -246,8 +246,13 @@ class FrameTable:
         return True
 
     def publish(self, slots: list[int]) -> None:
-        with self.locked():  # This also orders the frames' bytes before their states, on any processor.
-            self._state[slots] = READY
+        # Releasing a lock and taking it again orders the frames' bytes before their states on any processor,
+        # and unlike `locked` it keeps the interpreter.
+        with (fence := threading.Lock()):
+            pass
+        with fence:
+            for slot in slots:
+                self._state[slot] = READY
 
     def release(self, slots: list[int]) -> None:
         """Give up reserved slots. It takes no lock, so a finaliser may call it."""

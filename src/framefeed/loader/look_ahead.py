@@ -242,10 +242,12 @@ class _Reservation(Reservation):
     def write(self, packet: int, picture: Picture, orientation: Orientation) -> dict[str, Picture]:
         compacted = {}
         for slot, form in self.packets[packet]:
-            with suppress(FramefeedError):
+            try:
                 compacted[form.key] = compact(picture, form.pixels, orientation)
-                if self._table.write(slot, form.camera, compacted[form.key]):
-                    self._written.append(slot)
+            except FramefeedError:  # The batch that needs it will meet this again.
+                continue
+            if self._table.write(slot, form.camera, compacted[form.key]):
+                self._written.append(slot)
         return compacted
 
     def settle(self, is_sound: bool) -> None:
