@@ -360,8 +360,8 @@ def test_no_download_of_images_outlives_its_pass(tmp_path, anywhere, closes):
         tmp_path / "d", lengths=[60] * 12, videos=[], images=["cam"], size=(128, 192), image_format="BMP"
     )
     with ObjectServer(tmp_path) as server:
-        dataset = read(f"{server.url}/{root.name}", storage_options={"timeout_s": 9999})
-        checked(dataset.to_dataloader(batch_sampler=[range(0, 720, 120)]))  # Opens the files.
+        dataset = read(f"{server.url}/{root.name}", storage_options={"timeout_s": 9999}, decode_parallelism=1)
+        checked(dataset.to_dataloader(batch_sampler=[range(0, 720, 120)]))  # The one helper opens the files.
         server.seen.clear()
         server.hold_until = 10**6
         loader = dataset.to_dataloader(sampler=[0, *range(50, 720, 40)])

@@ -267,6 +267,17 @@ def test_many_helpers_fetch_nothing_twice_from_a_remote_dataset(tmp_path, versio
     assert len(helpers()) >= 4 and many == one
 
 
+def test_one_helper_fetches_a_remote_row_group_of_images_whole(tmp_path):
+    root = make_dataset(
+        tmp_path / "d", lengths=[40] * 2, videos=[], images=["cam"], size=(128, 192), image_format="BMP"
+    )
+    with ObjectServer(tmp_path) as server:
+        dataset = read(f"{server.url}/{root.name}", decode_parallelism=4)
+        checked(dataset.to_dataloader(4, True, look_ahead=0))
+        whole = [each.headers["range"] for each in server.requests_for("data/") if each.sent > 1 << 16]
+    assert len(helpers()) >= 4 and len(whole) == len(set(whole)) > 0
+
+
 def test_a_slot_is_not_reused_while_a_batch_may_read_or_write_it():
     table, picture = FrameTable.new(TableShape(2 * 128, 8, 8)), np.zeros((1, 4, 4), np.uint8)
 

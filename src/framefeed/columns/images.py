@@ -1,5 +1,6 @@
 """A column of image files, as a stream in which every row is a keyframe."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from framefeed.columns.parquet import RowFile
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
 from framefeed.errors import BadValueError
-from framefeed.executor import ThreadPool, call
+from framefeed.executor import ThreadPool, call, check_stop
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.records import Records
@@ -23,6 +24,7 @@ MAX_GROUP_BYTES = 1 << 30
 # The others stay only for the threads that were waiting for them.
 _PASSING_GROUP_BYTES = 1 << 24
 _GROUPS_AT_ONCE = 8
+_CLAIM_POLL_S = 0.005
 
 
 def _group_cost(images: Any) -> int:
@@ -70,8 +72,15 @@ class ImageColumn(StillStream):
         return place if place and place.pieces else None
 
     def _fetch_group(self, group: int) -> None:
-        if not self._ranges.get(f"{self.identity} {group}"):  # It may have waited behind another such call.
-            self._images(group)
+        """One process fetches a remote group whole, and the others then find its images' ranges."""
+        key = f"{self.identity} {group}"
+        while not self._ranges.get(key) and _groups.get().peek((self.identity, group)) is None:
+            with self._ranges.claim(key) as is_ours:
+                if is_ours and not self._ranges.get(key):
+                    self._images(group)
+                    return
+            check_stop()
+            time.sleep(_CLAIM_POLL_S)
 
     @property
     def has_paths(self) -> bool:
@@ -108,6 +117,8 @@ class ImageColumn(StillStream):
 
     def _image(self, row: int) -> Packets:
         source, group = self._file.source, self._group_of(row)
+        if self._file.is_remote:
+            self._fetch_group(group)
         if source and (place := self._place(row)):  # Its group has been read since the read was planned.
             return _from_place(place, fetch_ranges(source, [place.ranges])[0])
         image = self._images(group)[row - int(self._file.group_edges[group])]
