@@ -272,8 +272,8 @@ class Order:
             done = len(range(first, begin, step))
             own = places[first + done * step - begin :: step]
             order[done : done + len(own)] = own
-        rising = sources[first::step].argsort(kind="stable")
-        del sources, chunk
+        sources = chunk = sources[first::step].copy()  # This lets go of the other ranks' sources.
+        rising = sources.argsort(kind="stable")
         order[rising] = _pick_permuted(random_of(self.seed, epoch, 0), lengths, order[rising])
         return order
 
