@@ -110,7 +110,8 @@ class DatasetWorkload(Workload):
 
     def _read(self, dataset: Dataset, **order: Any) -> Batches:
         order = order or {"shuffle": True, "seed": int(self._random.integers(1 << 30))}
-        loader = dataset.to_dataloader(self._settings.batch_size, **{"look_ahead": 0} | order)
+        order.setdefault("look_ahead", 0)  # It has a trial of its own.
+        loader = dataset.to_dataloader(self._settings.batch_size, **order)
         camera = next(iter(self._driver.samples.cameras))
         while True:
             yield from map(len, map(itemgetter(camera), loader))  # No name holds a batch's memory.
