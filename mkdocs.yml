@@ -48,6 +48,7 @@ nav:
   - Your data:
       - lerobot.md
       - from_episodes.md
+      - rlds.md
       - recordings.md
       - videos.md
       - tables.md

@@ -17,6 +17,7 @@ from framefeed.samples.meta import DatasetMetadata
 from support.datasets import make_dataset
 from support.media import write_video
 from support.recordings import make_bag, make_recording
+from support.rlds import write_bridge
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -50,6 +51,8 @@ def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
     if page.name == "mixtures.md":
         (tmp_path / "mix.toml").write_text(re.search(r"```toml\n(.*?)```", page.read_text(), re.S)[1])
     make_bag(tmp_path / "my_bag")
+    if page.name == "rlds.md":
+        write_bridge(tmp_path / "bridge_dataset/1.0.0")
     if page.name == "from_episodes.md":
         write_episode(tmp_path / "my_episodes/0", 12)
         write_episode(tmp_path / "my_episodes/1", 9)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # Type checkers cannot follow the registry.
     from framefeed.formats.lerobot.dataset import LeRobotDataset as LeRobotDataset
     from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
     from framefeed.formats.paimon.dataset import PaimonDataset as PaimonDataset
+    from framefeed.formats.rlds.dataset import RLDSDataset as RLDSDataset
     from framefeed.formats.ros.dataset import RecordingDataset as RecordingDataset
     from framefeed.opening import open_dataset as open_dataset
     from framefeed.tools.check import check as check

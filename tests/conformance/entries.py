@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 import framefeed as ff
-from support import recordings
+from support import recordings, rlds
 from support.datasets import code, make_dataset
 from support.media import paint, write_video
 from support.tables import to_lance, to_paimon
@@ -75,6 +75,18 @@ def _write_videos(folder):
         write_video(folder / f"videos/{episode}.mp4", frames, gop=6, b_frames=2)
 
 
+def _write_rlds(folder):
+    episodes = [
+        {
+            CAMERA: [recordings.image_file(paint(each), "JPEG") for each in frames],
+            "action": ACTIONS[first:stop],
+        }
+        for frames, first, stop in zip(EPISODES, EDGES, EDGES[1:])
+    ]
+    steps = {CAMERA: rlds.image(64, 96, 3), "action": rlds.tensor("float32", 3)}
+    rlds.write_rlds(folder / "set", steps, [episodes[:2], episodes[2:]])
+
+
 def _write_mixture(folder):
     _write_lerobot("v3.0", folder)
     _write_recordings(folder)
@@ -115,6 +127,7 @@ ENTRIES = [
         {"fps": FPS, "features": {"action": "/joint_states.position"}},
     ),
     Entry("clips", _write_videos, "videos/2.mp4", "clips", "videos", has_columns=False),
+    Entry("rlds", _write_rlds, "set/*-00001-of-00002", "rlds", "set", {"fps": FPS}),
     Entry("mixture", _write_mixture, "2.mcap", path="mix.toml"),
     Entry(
         "episodes of videos",

@@ -19,6 +19,7 @@ import framefeed as ff
 from support import recordings
 from support.datasets import code, make_dataset
 from support.media import painted_numbers
+from support.rlds import write_bridge
 from support.training import SMALL_ACT, TOP, trainer_runs  # noqa: F401
 
 SIDE = "observation.images.side"
@@ -296,3 +297,18 @@ def test_a_real_run_on_recordings(train, g1, tmp_path):
     assert_learns(steps)
     assert steps[0]["batch"]["action"].shape == (8, 5, 26)
     assert {each[1] for each in samples(steps)} == {0, 1}
+
+
+def test_an_rlds_dataset_trains(train, tmp_path):
+    write_bridge(tmp_path / "bridge")
+    text = f"""
+    [[source]]
+    rlds = "bridge"
+    fps = 5
+    cameras = {{"{TOP}" = "observation/image_0"}}
+    features = {{action = "action", "observation.state" = "observation/state"}}
+    """
+    batches = [step["batch"] for step in train(text)]
+    rows = [row for batch in batches for row in painted_numbers(batch[TOP])]
+    assert rows == [row for batch in batches for row in batch["action"][:, 0, 0].tolist()]
+    assert sorted(rows) == list(range(12))

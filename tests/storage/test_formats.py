@@ -48,8 +48,8 @@ def refusal(path):
     [
         (HDF5, "HDF5", "h5py"),
         (b"MATLAB 7.3".ljust(512) + HDF5, "HDF5", "h5py"),
-        (TFRECORD, "TFRecord", "tensorflow_datasets"),
-        (gzip.compress(TFRECORD, mtime=0), "TFRecord", "tensorflow_datasets"),
+        (TFRECORD, "TFRecord", "ff.RLDSDataset"),
+        (gzip.compress(TFRECORD, mtime=0), "TFRecord", "ff.RLDSDataset"),
         (zstandard.compress(b"something else"), "compressed with zstd", "zstd -d"),
         (zstandard.compress(b"something else")[:6], "compressed with zstd", "zstd -d"),
         (TFRECORD[:11] + bytes(29), "does not begin as", ".mcap"),

@@ -22,6 +22,8 @@ LUMA = "robot/luma"
 """Video whose luma plane has a raw image's samples, as they are."""
 MOSAIC = "robot/mosaic"
 """Video of a Bayer camera, which shows the mosaic in grey unless the recorder has made colour of it."""
+FLOAT_AS_RGBA = "32f in rgba"
+"""The encoding of an image file whose four channels are the bytes of one float32."""
 
 _RECAST = ("bayer", "rgb", "yu", "uy", "nv")
 """The encodings under which an image file may show something else than it means."""
@@ -132,6 +134,10 @@ def _still(encoding: str, data: Buffer, *, roughly: bool = False) -> Picture:
     """`encoding` is that of the array that was compressed, or empty."""
     pixels = read_samples(data, roughly=roughly)
     height, width, channels = pixels.shape
+    if encoding == FLOAT_AS_RGBA:
+        if channels != 4:
+            raise CodecError(f"it holds {channels} channel(s), and not the four bytes of a float32")
+        return np.ascontiguousarray(pixels).view("<f4").reshape(1, height, width)
     is_deep, is_float = pixels.itemsize > 1, pixels.dtype.kind == "f"
     is_mosaic = encoding.startswith("bayer") and _is_grey(pixels)
     must_be_deep = is_measure(encoding) or (is_mosaic and encoding.endswith("16"))

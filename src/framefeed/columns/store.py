@@ -27,7 +27,7 @@ _OBJECT_BYTES = 16
 class Extras(NamedTuple):
     """What an episode has besides numbers."""
 
-    objects: Mapping[str, Objects] = {}
+    objects: Mapping[str, Objects | list[Any]] = {}
     nulls: Mapping[str, NDArray[np.bool_]] = {}
     absent: tuple[str, ...] = ()
     """The columns that the episode's file lacks."""

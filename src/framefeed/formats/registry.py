@@ -15,6 +15,7 @@ _MODULES = (
     "framefeed.formats.lerobot.format",
     "framefeed.formats.paimon.format",
     "framefeed.formats.ros.format",
+    "framefeed.formats.rlds.format",
     "framefeed.formats.clips.format",
 )
 FORMATS: dict[str, Format] = {

@@ -11,6 +11,8 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
+import google_crc32c
+
 from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError, StorageError
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, Buffer, ByteSpan, Folder, Location, Source, SourceFile
@@ -54,7 +56,10 @@ _THEN_OPEN = "and open the result with ff.Episode or ff.RecordingDataset."
 
 _HDF5 = Format("an HDF5 file", _to_lerobot("h5py"))
 _ZARR = Format("a Zarr store", _to_lerobot("zarr"))
-_TFRECORD = Format("TFRecord data, as in an RLDS dataset", _to_lerobot("tensorflow_datasets"))
+_TFRECORD = Format(
+    "TFRecord data, as in an RLDS dataset",
+    "Give the folder NAME/VERSION, which holds dataset_info.json and features.json, to ff.RLDSDataset.",
+)
 _ROS1_BAG = Format("a ROS 1 bag", f"Convert it with `mcap convert IN.bag OUT.mcap`, {_THEN_OPEN}")
 _DB3_BAG = Format(
     "a ROS 2 bag in SQLite (.db3) form",
@@ -188,15 +193,14 @@ def _unzstd(head: bytes) -> bytes:
     return b""
 
 
+def masked_crc(crc: int) -> bytes:
+    """A CRC-32C as a TFRecord file stores it."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
+
+
 def _is_tfrecord(head: bytes) -> bool:
-    """It has no magic number, but begins with a length and the masked CRC-32C of that length."""
-    crc = 0xFFFFFFFF
-    for byte in head[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
-    return head[8:12] == ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
+    """A record begins with its length, and the checksum of that."""
+    return head[8:12] == masked_crc(google_crc32c.value(head[:8]))
 
 
 def _bag_format(metadata: str) -> Format | None:
