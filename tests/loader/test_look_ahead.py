@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import framefeed as ff
@@ -297,3 +298,18 @@ def test_a_slot_is_not_reused_while_a_batch_may_read_or_write_it():
         read_later,
         0,
     ]
+
+
+def test_passes_and_dead_helpers_leave_no_descriptor_open(roots):
+    def passes(count):
+        for seed in range(count):
+            checked(islice(dataset.to_dataloader(30, True, seed=seed), 3 + seed % 2 * 100))
+        for helper in helpers():
+            helper.kill()
+        checked(dataset.to_dataloader(300, True))
+        gc.collect()
+        return psutil.Process().num_fds()
+
+    dataset = read(roots[2], decode_parallelism=1)
+    before = passes(1)
+    assert passes(4) <= before

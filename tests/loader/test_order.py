@@ -200,7 +200,7 @@ def test_what_an_order_foresees_is_what_it_gives_in_this_epoch_and_the_next(orde
 def test_a_mixtures_order_is_its_permutations_taken_in_a_shuffled_turn(sources, samples, sharding):
     population = Population.mixed([whole(each) for each, _ in sources], [w for _, w in sources], samples)
     random = random_of(3, 2, 0)
-    permutations = shuffled(random, *np.concatenate(list(population.turns(2))).tolist())
+    permutations = shuffled(random, *np.concatenate(list(population.permutation_lengths(2))).tolist())
     parts, expected = np.arange(len(sources)).repeat(population.counts), np.empty(samples, int)
     random.shuffle(parts)
     expected[parts.argsort(kind="stable")] = permutations

@@ -252,7 +252,7 @@ class Order:
         """
         random, counts = random_of(self.seed, epoch, 0), self.population.counts
         is_counted_alike = self.weights is None and self.samples == len(self.population)
-        lengths = np.concatenate(list(self.population.turns(epoch)))
+        lengths = np.concatenate(list(self.population.permutation_lengths(epoch)))
         if not is_counted_alike or (len(counts) == 1 and len(lengths) <= 1):
             return shuffled(random, self.samples)[first::step]
         dtype = np.int32 if self.samples < 1 << 31 else np.int64

@@ -127,7 +127,7 @@ class Population:
             self._layouts = dict([*list(self._layouts.items())[-1:], (draw, layout)])
         return layout
 
-    def turns(self, epoch: int) -> Iterator[IntArray]:
+    def permutation_lengths(self, epoch: int) -> Iterator[IntArray]:
         """For each part, how many of the epoch's samples come from each of its permutations."""
         return (np.diff(self._cuts(n, epoch)) for n in range(len(self.parts)))
 
@@ -147,20 +147,20 @@ class Population:
         size, count = self.parts[part].size, self.counts[part]
         if not count:
             return Spans.range(0, 0)
-        turn, begin = divmod(draw.epoch * count, size)
+        permutation, begin = divmod(draw.epoch * count, size)
         head = min(count, -begin % size)
         whole, tail = divmod(count - head, size)
-        first = self._permuted(part, draw, turn, begin, begin + head)
-        last = self._permuted(part, draw, turn + bool(head) + whole, 0, tail)
+        first = self._permuted(part, draw, permutation, begin, begin + head)
+        last = self._permuted(part, draw, permutation + bool(head) + whole, 0, tail)
         copies = np.arange(whole + 1) + bool(head)
         between = Spans(np.arange(whole + 1) * size, np.zeros(whole, np.int64), copies[:-1])
         return Spans.joined([first, between, last._replace(copies=last.copies + copies[-1])])
 
-    def _permuted(self, part: int, draw: Draw, turn: int, begin: int, end: int) -> Spans:
+    def _permuted(self, part: int, draw: Draw, permutation: int, begin: int, end: int) -> Spans:
         """The positions that a stretch of one permutation has, rising."""
         if begin == end:
             return Spans.range(0, 0)
-        rows, random = self.parts[part], random_of(draw.seed, *divmod(turn, 1 << 32), part, 0)
+        rows, random = self.parts[part], random_of(draw.seed, *divmod(permutation, 1 << 32), part, 0)
         if draw.block_size == 1:
             # The permutation is by rising key. That takes a tenth of the time of a shuffle.
             keys = np.frombuffer(random.bytes(2 * rows.size), "<u2")
