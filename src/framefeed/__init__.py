@@ -11,7 +11,6 @@ from framefeed.formats.ros.features import Latest
 from framefeed.mixture.mixture import Mixture
 from framefeed.pixels.augment import Augment
 from framefeed.pixels.camera import Camera
-from framefeed.samples.preprocessor import Preprocessor
 from framefeed.storage.source import ByteSpan
 from framefeed.video.frames import Frames
 from framefeed.video.groups import Decoder, GopGroup, gop_groups, scatter
@@ -22,6 +21,7 @@ __version__ = "0.1.0"
 _LATE = {
     **{name: module for each in FORMATS.values() for name, module in each.public_names.items()},
     "check": "framefeed.tools.check",
+    "Preprocessor": "framefeed.samples.preprocessor",
     "open_dataset": "framefeed.opening",
 }
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # Type checkers cannot follow the registry.
     from framefeed.formats.rlds.dataset import RLDSDataset as RLDSDataset
     from framefeed.formats.ros.dataset import RecordingDataset as RecordingDataset
     from framefeed.opening import open_dataset as open_dataset
+    from framefeed.samples.preprocessor import Preprocessor as Preprocessor
     from framefeed.tools.check import check as check
 else:
 
@@ -57,7 +58,6 @@ __all__ = [
     "GopGroup",
     "Latest",
     "Mixture",
-    "Preprocessor",
     "Video",
     "gop_groups",
     "scatter",

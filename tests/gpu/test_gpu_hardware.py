@@ -78,7 +78,8 @@ def samples(frame):
 
 
 def place_of(reader):
-    return torch.empty(0, device=reader._engine.device.place).device
+    engine = reader.batch_driver().engine if isinstance(reader, ff.Dataset) else reader._engine
+    return torch.empty(0, device=engine.device.place).device
 
 
 class Checks:

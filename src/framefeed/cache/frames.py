@@ -20,7 +20,6 @@ from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
-import PIL
 
 from framefeed import cgroups
 from framefeed.arguments import IntArray
@@ -49,8 +48,12 @@ _is_noted = attrgetter("is_noted")
 
 @cache
 def _libraries() -> str:
-    """The versions that stored pixels depend on."""
-    return f"{cache_file.VERSION}|{av.__version__}|{av.library_versions['libswscale']}|{PIL.__version__}"
+    """The versions that stored pixels depend on. The GPU's checks run on machines with no Pillow."""
+    try:
+        from PIL import __version__ as pillow
+    except ImportError:
+        pillow = ""
+    return f"{cache_file.VERSION}|{av.__version__}|{av.library_versions['libswscale']}|{pillow}"
 
 
 def _digest(text: str) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
 from itertools import islice
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +26,14 @@ from framefeed.samples.indices import BatchIndices
 from framefeed.samples.mapping import ColumnMapping, UserFunction
 from framefeed.samples.meta import DatasetMetadata, Stats
 from framefeed.samples.population import Draw, Population
-from framefeed.samples.preprocessor import Preprocessor, evaluation_settings
 from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
 from framefeed.samples.stats import derived_stats, mapped_meta, sample_stats, source_stats
 from framefeed.samples.windows import Steps
 from framefeed.storage.options import Credentials
+
+if TYPE_CHECKING:
+    from framefeed.samples.preprocessor import Preprocessor
 
 _LISTED_AT_ONCE = 1 << 16
 
@@ -300,7 +302,7 @@ class Dataset:
             )
         return self._sample_stats(bool(per_step))
 
-    def preprocessor(self) -> Preprocessor:
+    def preprocessor(self) -> "Preprocessor":
         """What makes a robot's live pictures into those of this dataset's items in evaluation.
 
         An `Augment` counts as its `for_evaluation()`, so a training set's is its evaluation set's.
@@ -308,6 +310,8 @@ class Dataset:
         Raises:
             BadValueError: The dataset has `image_transforms`, which a `Preprocessor` cannot hold.
         """
+        from framefeed.samples.preprocessor import Preprocessor, evaluation_settings  # It needs msgspec.
+
         driver = self.batch_driver()
         if driver.transforms.cameras:
             raise BadValueError(

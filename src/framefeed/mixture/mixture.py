@@ -20,7 +20,6 @@ from framefeed.engine.engine import Engine
 from framefeed.errors import BadTypeError, BadValueError, UnavailableError, counted, errors_within, warn_of
 from framefeed.loader.arrays import import_torch
 from framefeed.loader.driver import NO_TRANSFORMS, BatchDriver, Transforms
-from framefeed.mixture.file import read_mixture_file
 from framefeed.mixture.forms import forms_of
 from framefeed.mixture.merging import computed_stats, stretches_of
 from framefeed.mixture.meta import MixtureMetadata
@@ -152,6 +151,8 @@ class Mixture(Dataset):
             **options: They take the place of what the file says. They are this class's keyword arguments,
                 and those that all sources should get, such as `array_type`.
         """
+        from framefeed.mixture.file import read_mixture_file  # It needs msgspec.
+
         file = read_mixture_file(path, options.get("storage_options"))
         arguments = file.arguments(**options)
         with errors_within(file.path):

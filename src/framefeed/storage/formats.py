@@ -11,8 +11,6 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
-import google_crc32c
-
 from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError, StorageError
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, Buffer, ByteSpan, Folder, Location, Source, SourceFile
@@ -200,6 +198,8 @@ def masked_crc(crc: int) -> bytes:
 
 def _is_tfrecord(head: bytes) -> bool:
     """A record begins with its length, and the checksum of that."""
+    import google_crc32c  # Late, since only a file that has failed to open comes here.
+
     return head[8:12] == masked_crc(google_crc32c.value(head[:8]))
 
 

@@ -165,7 +165,7 @@ class Address:
                 None if self.subfolder is None else os.fspath(self.subfolder),
                 revision=self.revision,
                 default_revisions=_DEFAULT_REVISIONS,
-                hub_caches=[_lerobot_home() / "hub"],
+                hub_caches=[_lerobot_home() / "hub"] if scheme_of(location) == "hf" else (),
                 must_be_current=bool(self.force_cache_sync),
             )
         except StorageError as error:
