@@ -1,8 +1,10 @@
 """The one owner of fork handling: state that must not cross into another process."""
 
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -20,6 +22,18 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames of this thread's call stack, from the innermost."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 class ProcessLocal(Generic[T]):

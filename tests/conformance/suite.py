@@ -172,12 +172,12 @@ class Conformance:
 
     def test_helpers_give_the_same(self, opened, monkeypatch):
         dataset = opened(augment=AUGMENT)
-        here = batched_pictures(dataset.to_dataloader(8, shuffle=True))
+        here = batched_pictures(dataset.to_dataloader(8, shuffle=True, seed=0))
         before = dataset.counters.packets_decoded
         monkeypatch.delenv("FRAMEFEED_HELPERS")
         # Nothing may be decoded in this process.
         monkeypatch.setattr("framefeed.counters.Counters._count_packets", None)
-        with dataset.to_dataloader(8, shuffle=True) as loader:
+        with dataset.to_dataloader(8, shuffle=True, seed=0) as loader:
             assert np.array_equal(batched_pictures(loader), here)
         assert dataset.counters.packets_decoded >= before + len(ROWS) * bool(before)
 

@@ -360,7 +360,7 @@ def test_neither_workers_nor_a_cache_change_pixels(gpu, mixed, options):
     cached = windows(mixed, device="cuda", cache="32MiB", **options)
     cached[20:26]  # So that runs are planned anew, round the hits.
     for _ in range(2):
-        assert_same(cached.to_dataloader(8, True, num_workers=1), expected)
+        assert_same(cached.to_dataloader(8, True, seed=0, num_workers=1), expected)
     assert cached.counters.cache_hits > 100
 
 
@@ -400,9 +400,9 @@ def test_a_foreign_dataloaders_workers_are_refused(gpu, mixed):
 def test_reading_in_inference_mode(gpu, mixed, monkeypatch):
     monkeypatch.setattr(output, "CHUNK_PIXELS", 20_000)
     dataset = windows(mixed, device="cuda", image_transforms=torch.square)
-    expected = list(dataset.to_dataloader(25, True))
+    expected = list(dataset.to_dataloader(25, True, seed=0))
     with torch.inference_mode():
-        assert_same(dataset.to_dataloader(25, True), expected)
+        assert_same(dataset.to_dataloader(25, True, seed=0), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,56 +1,9 @@
 """Real ranks on gloo: under torchrun, Lightning and accelerate, with the recipes of docs/distributed.md."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from support.loading import checked, read
-
-PRELUDE = """
-import json, os, sys, warnings, torch, torch.distributed as dist, framefeed as ff
-from itertools import islice
-from support.loading import checked
-torch.set_num_threads(1)
-root, out = sys.argv[1:3]
-dataset = ff.LeRobotDataset(root, cameras=["cam"], return_uint8=True)
-def tell(rank, found):
-    with open(f"{out}/{rank}.json", "w") as file:
-        json.dump(found, file)
-"""
-
-
-@pytest.fixture
-def ranks(painted, torch, tmp_path):
-    """Runs a script, and gives what each rank told."""
-
-    def run(script, count, *arguments, with_torchrun=True):
-        (path := tmp_path / "train.py").write_text(PRELUDE + script)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = str(free.getsockname()[1])
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": port,
-        }
-        place = ["--master-addr=127.0.0.1", f"--master-port={port}", f"--nproc-per-node={count}"]
-        launcher = ["-m", "torch.distributed.run", *place] if with_torchrun else []
-        command = [sys.executable, *launcher, path, painted, tmp_path, *arguments]
-        done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, timeout=170)
-        assert done.returncode == 0, done.stderr.decode()[-4000:]
-        return [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(count)]
-
-    return run
-
-
-def flat(*parts):
-    return sorted(index for batches in parts for batch in batches for index in batch)
-
+from support.ranks import flat
 
 AGREEMENT = """
 os.environ["FRAMEFEED_HELPERS"] = "0"
@@ -58,7 +11,7 @@ dist.init_process_group("gloo")
 rank, found = dist.get_rank(), {}
 
 def case(name, before, in_step=True, **options):
-    loader = dataset.to_dataloader(4, **{"shuffle": "sampler" not in options} | options)
+    loader = dataset.to_dataloader(4, **{"shuffle": "sampler" not in options, "seed": 0} | options)
     before(loader)
     dist.barrier()
     with warnings.catch_warnings(record=True) as caught:
@@ -85,7 +38,34 @@ case("one peeks", lambda loader: rank or peek(loader))
 case("one resumes", lambda loader: rank or loader.set_epoch(5))
 case("other seeds", id, seed=rank)
 case("other samplers", id, sampler=list(range(50))[:: 1 - 2 * rank], shard_sampler=True)
-tell(rank, found)
+
+def alone(name, loader, then=()):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rank or list(loader())
+        dist.barrier()
+        for batch in then:
+            dist.barrier()
+    lone[name] = [str(each.message) for each in caught]
+
+lone, refused = {}, {}
+alone("made by one", lambda: dataset.to_dataloader(9))
+alone("all samples", lambda: dataset.to_dataloader(10, world_size=1))
+evaluation = dataset.to_dataloader(11)
+alone("made by all", lambda: evaluation, dataset.to_dataloader(3, shuffle=True))
+for name, own in {
+    "lengths": dataset.select(range(40 + 10 * rank)),
+    "rows": dataset.select(range(rank, 48 + rank)),
+    "own": dataset.select(range(30 + 20 * rank)),
+}.items():
+    batches = iter(own.to_dataloader(2 + (name == "rows") * 3, world_size=1 if name == "own" else None))
+    for step in range(6):
+        try:
+            name in refused or next(batches, None)
+        except ff.FramefeedError as error:
+            refused[name] = str(error)
+        dist.barrier()
+tell(rank, [found, lone, refused])
 dist.barrier()
 dist.destroy_process_group()
 """
@@ -98,7 +78,11 @@ def test_ranks_that_disagree_are_told_so_once(ranks):
         "other seeds": "shuffle epoch 0 differently",
         "other samplers": "shuffle epoch 0 differently",
     }
-    first, second = ranks(AGREEMENT, 2)
+    (first, lone, refused), (second, not_lone, also_refused) = ranks(AGREEMENT, 2)
+    assert [len(told) for told in lone.values()] == [1, 0, 1] and not any(not_lone.values())
+    assert all("only its share of the 50 samples" in each for told in lone.values() for each in told)
+    assert list(refused) == list(also_refused) == ["lengths", "rows"]
+    assert "40 and 50 samples" in refused["lengths"] and "different datasets" in refused["rows"]
     assert {name: len(told) for name, told in first.items()} == {name: int(name in causes) for name in first}
     assert all(cause in first[name][0] for name, cause in causes.items())
     assert [len(told) for told in second.values()] == [len(told) for told in first.values()]

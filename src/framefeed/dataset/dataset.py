@@ -21,11 +21,11 @@ from framefeed.dataset.subclasses import Item, SelectionDriver, SubclassDriver, 
 from framefeed.dataset.whole import whole_column, whole_episode
 from framefeed.errors import BadTypeError, BadValueError, counted, warn_of
 from framefeed.loader.driver import NO_TRANSFORMS, BatchDriver, Transforms
-from framefeed.loader.loader import Loader
+from framefeed.loader.loader import Loader, start_from_dataset
 from framefeed.samples.indices import BatchIndices
 from framefeed.samples.mapping import ColumnMapping, UserFunction
 from framefeed.samples.meta import DatasetMetadata, Stats
-from framefeed.samples.population import Draw, Population
+from framefeed.samples.population import Population
 from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
 from framefeed.samples.stats import derived_stats, mapped_meta, sample_stats, source_stats
@@ -144,7 +144,7 @@ class Dataset:
     def __getitem__(self, index: Any) -> Any:
         """One item, or a list of items for a slice."""
         is_plain = (running.ready and running.ready.dataset is self) or not self._overrides("__getitems__")
-        read = self._stored_items if is_plain else self.__getitems__
+        read = partial(self._stored_items, is_batch=False) if is_plain else self.__getitems__
         if isinstance(index, slice):
             return read(range(*index.indices(len(self))))
         try:
@@ -155,7 +155,10 @@ class Dataset:
         return read([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Item]:
-        """The items with these numbers, read as one batch. torch's DataLoader calls this."""
+        """The items with these numbers, read as one batch. torch's DataLoader calls this.
+
+        Until `set_epoch` is called, draws and a mixture's samples move on from one pass to the next.
+        """
         if (
             running.in_getitem is self
             or self._overrides("__getitems__")
@@ -202,7 +205,9 @@ class Dataset:
             shuffle: False, True, or "blocks", which decodes less and mixes less.
             **options: The other arguments of `Loader`, which include those of torch's DataLoader.
         """
-        return Loader(self, batch_size, shuffle, **options)
+        loader = Loader(self, batch_size, shuffle, **options)
+        start_from_dataset(loader, self._epoch.chosen, self._epoch.finished_passes)
+        return loader
 
     def select(self, indices: Iterable[int] | slice) -> "Dataset":
         """A dataset of some of these samples. It shares this one's files, cache and counters.
@@ -283,7 +288,9 @@ class Dataset:
             index: Its `episode_index`. In a mixture, it counts through the episodes of all sources.
         """
         return whole_episode(
-            self._stored_driver(), whole_number("index", index, 0), self._indices(np.empty(0, np.int64))
+            self._stored_driver(),
+            whole_number("index", index, 0),
+            self._next_indices(np.empty(0, np.int64), False),
         )
 
     def compute_stats(self, per_step: bool = False) -> Stats:
@@ -323,7 +330,10 @@ class Dataset:
         return Preprocessor(evaluation_settings(driver.samples))
 
     def set_epoch(self, epoch: int) -> None:
-        """Move `augment` and a mixture on, for reads outside a loader, which has an epoch of its own.
+        """Choose the epoch of `augment`, of varying offsets and of a mixture's samples.
+
+        It holds for items, for torch's DataLoader, and as the first epoch of loaders that are made from now
+        on. Until the first call, each pass of torch's DataLoader is the next epoch by itself.
 
         Args:
             epoch: A whole number from 0. It reaches torch's persistent workers too.
@@ -362,19 +372,27 @@ class Dataset:
         transforms = self._transforms()
         return replace(self._driver, transforms=transforms) if transforms.cameras else self._driver
 
-    def _stored_items(self, indices: Iterable[int]) -> list[Item]:
+    def _stored_items(self, indices: Iterable[int], is_batch: bool = True) -> list[Item]:
         numbers = checked_indices(indices, len(self._driver.population), self._driver.name, "sample")
         if (ready := running.ready) and ready.dataset is self:
             return ready.take(numbers)
-        return self._read(self._stored_driver(), numbers)
+        return self._read(self._stored_driver(), numbers, is_batch)
 
-    def _read(self, driver: BatchDriver, numbers: IntArray) -> list[Item]:
-        items: list[Item] = driver.read(self._indices(numbers), collate=False).batch if len(numbers) else []
+    def _read(self, driver: BatchDriver, numbers: IntArray, is_batch: bool = True) -> list[Item]:
+        if not len(numbers):
+            return []
+        items: list[Item] = driver.read(self._next_indices(numbers, is_batch), collate=False).batch
         return items
 
     def _indices(self, numbers: IntArray) -> BatchIndices:
-        epoch = self._epoch.get()
-        return BatchIndices(numbers, 0, epoch, draw=Draw(0, epoch))
+        return self._epoch.fixed_indices(numbers)
+
+    def _next_indices(self, numbers: IntArray, is_batch: bool) -> BatchIndices:
+        """The same, in the epoch that is due where the program has chosen none."""
+        has_draws = self._driver.samples.has_draws
+        if not has_draws and self._driver.population.is_fixed:
+            return self._indices(numbers)
+        return self._epoch.indices(numbers, len(self), has_draws, is_batch)
 
     def _colour_cameras(self) -> list[str]:
         return [key for key, camera in self._driver.samples.cameras.items() if not camera.is_depth]

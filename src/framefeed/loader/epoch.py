@@ -20,6 +20,7 @@ from framefeed.loader.reader import Reader
 from framefeed.loader.samplers import Sampler, SamplerOrder, SamplerState
 from framefeed.loader.skipping import SkipTracker
 from framefeed.loader.state import EpochPosition, Progress
+from framefeed.loader.trainers import RoundSplit, SplitOrder
 from framefeed.loader.workers import Workers, WorkersPass
 from framefeed.samples.indices import BatchIndices
 
@@ -33,6 +34,10 @@ class PassOptions(NamedTuple):
     sampler_state: SamplerState
     rank: int
     sharding: ShardOptions
+    split: RoundSplit | None
+    """Under accelerate, `sharding` makes rounds of all ranks' samples, and this takes a batch from each."""
+    ranks: tuple[int, int]
+    """The rank and the world size, whether there is a `split` or not."""
     rank_check: RankCheck
     skips_damage: bool
     collate_fn: Callable[[list[dict[str, Any]]], Any] | None
@@ -66,16 +71,19 @@ def _start(options: PassOptions, position: EpochPosition, readers: list[Reader])
     )
     order: BatchOrder
     batch_size, look_ahead = options.sharding.batch_size, options.look_ahead
+    batch_size //= options.split.world_size if options.split else 1
     if sampler:
         ahead = usual_ahead(options.prefetch, batch_size, driver.samples.source.is_remote)
         ahead = options.workers.batches_ahead if options.workers else ahead
         order = SamplerOrder(sampler, dataset, template, position.segments, rank, ahead)
     else:
         order = OwnOrder(own, template, position.segments, rank)
+    if options.split:
+        order = SplitOrder(order, options.split)
     look_ahead.begin_pass(order, position.segments[-1].batches)
     skips = SkipTracker(order, driver.engine.counters) if options.skips_damage else None
     if options.workers:
-        workers = WorkersPass(options.workers, order, (own.seed, epoch, rank), driver, look_ahead)
+        workers = WorkersPass(options.workers, order, (own.seed, epoch, options.ranks[0]), driver, look_ahead)
         return _RunningPass(order, workers, template, skips)
     prefetching = PrefetchOptions(
         batch_size, options.prefetch, options.collate_fn is None, options.pin, options.timeout_s, look_ahead
@@ -127,7 +135,7 @@ class Batches:
         self._first = self._number = position.segments[-1].batches
         self._gave_nothing = position.segments == ((options.sharding, 0),)
         """Whether the epoch has yet to give a sample."""
-        sampler, has_ranks = options.sampler, options.sharding.world_size > 1
+        sampler, has_ranks = options.sampler, options.ranks[1] > 1
         self._has_peers = has_ranks or sampler is not None
         """Whether other ranks may count on its number of batches. A sampler may be sharding by itself."""
         self._is_sharded = has_ranks and (sampler is None or sampler.is_sharded)
@@ -156,9 +164,20 @@ class Batches:
         self.close()
         if self._is_current:
             self._progress.go_to(self._progress.position.epoch + 1)
+            self._progress.finished_passes[self._options.ranks] = self._progress.position.epoch
+        if self._is_sharded:
+            self._options.rank_check.end_pass(self._options.ranks[1])
         if running.skips and self._gave_nothing:
             running.skips.refuse_if_any()
         raise StopIteration
+
+    def last_round(self) -> tuple[bool, int]:
+        """Whether the batch just given was the last, and if it was split off a round, that round's length."""
+        if not (self._running and self._is_current) or self._running.order.batch(self._number) is not None:
+            return False, -1
+        order = self._running.order
+        whole = order.rounds.batch(self._number - 1) if isinstance(order, SplitOrder) else None
+        return True, len(whole.rows) if isinstance(whole, BatchIndices) else -1
 
     def _read(self, running: _RunningPass, number: int) -> list[Any] | None:
         """The batch in a list, which is empty if it lost every sample. None past the last."""

@@ -114,8 +114,21 @@ class Sampler(NamedTuple):
         if state.epoch is not None:
             self.set_epoch(state.epoch)
 
+    @property
+    def shards_itself(self) -> bool:
+        return any(getattr(each, "num_replicas", 1) > 1 for each in (self.given, self._inner))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it is known to shuffle, as torch's random samplers and those with `shuffle` set do."""
+        kinds = [kind.__name__ for kind in type(self._inner).__mro__]
+        return (
+            any(name.endswith("RandomSampler") for name in kinds)
+            or getattr(self._inner, "shuffle", 0) is True
+        )
+
     def check(self) -> None:
-        if self.is_sharded and getattr(self._inner, "num_replicas", 1) > 1:
+        if self.is_sharded and self.shards_itself:
             raise BadValueError(
                 "This sampler shards by itself, and shard_sampler=True would leave samples out. Drop it."
             )

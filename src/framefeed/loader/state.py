@@ -46,6 +46,8 @@ class Progress:
         self.position = EpochPosition()
         self.current_pass: object | None = None
         """A token for the pass over the position's epoch, once one has been made."""
+        self.finished_passes: dict[tuple[int, int], int] = {}
+        """By rank and world size, the epoch after the last finished pass. It may be the dataset's record."""
 
     def go_to(self, epoch: int) -> None:
         """Go to the start of an epoch. A loaded state of that epoch keeps its position until it is used."""

@@ -1,0 +1,1 @@
+from support.ranks import ranks  # noqa: F401
