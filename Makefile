@@ -1,13 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 # What the tests add to the package's own requirements. Without torch or Ray, their tests are skipped.
-TEST_PACKAGES ?= torch==2.13.0 accelerate lightning -e ".[test,ray,lint]"
+TEST_PACKAGES ?= torch==2.13.0 accelerate lightning transformers -e ".[test,ray,lint]"
 PEERS := .peers/env
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
 PEER_TESTS ?= tests/peers
-BENCHMARKS ?= training datasets_speed look_ahead mixture kernel videos_speed clips scale remote recordings table_formats droid
+BENCHMARKS ?= training datasets_speed look_ahead mixture kernel videos_speed clips scale remote recordings table_formats droid openpi_speed
 # The demo reads the public G1 dataset where the sample data is at hand, and otherwise makes a small one.
 DATA ?= $(wildcard $(or $(FRAMEFEED_DATA),../shared/data)/lerobot/g1_v30)
 
@@ -89,13 +89,13 @@ $(VENV)/.documenting: $(VENV)/.installed
 	touch $@
 
 # torchcodec needs FFmpeg's shared libraries, and the remote benchmark SeaweedFS: both come from conda-forge.
-# pypaimon pins a PyArrow that lerobot refuses, so it comes without its pins.
+# pypaimon pins a PyArrow that lerobot refuses, and openpi-client a NumPy, so they come without their pins.
 # Without bytecode, every new contender would compile torch again, and late imports would be timed as compilation.
 $(PEERS)/.installed: pyproject.toml Makefile
 	@test -n "$(CONDA)" || { echo "The peers need micromamba, mamba or conda on PATH."; exit 1; }
 	test -d $(PEERS) || $(CONDA) create -q -y -p $(CURDIR)/$(PEERS) -c conda-forge python=3.12 "ffmpeg<9" seaweedfs uv
 	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python -r pyproject.toml --extra test \
-		"lerobot[dataset,lancedb,training]==0.7.1" py-spy s3fs hflow "mcap-frames[decode]"
-	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python --no-deps lerobot-lancedb \
+		"lerobot[dataset,lancedb,training]==0.7.1" py-spy s3fs hflow "mcap-frames[decode]" jax
+	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python --no-deps lerobot-lancedb openpi-client \
 		pypaimon==2.1.0 "cachetools<6" fastavro isal pyroaring readerwriterlock cramjam polars==1.44.2 polars-runtime-32==1.44.2
 	touch $@
