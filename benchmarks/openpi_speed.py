@@ -13,7 +13,7 @@ import inputs
 from harness import cpu_s, in_rotation, save, spread
 from support.openpi_stand_in import lerobots_loader, run_example, train_config
 
-BATCH_SIZE, BATCHES, ROUNDS = 32, 8, 3
+BATCH_SIZE, WARM_BATCHES, BATCHES, ROUNDS = 32, 4, 8, 3
 
 
 def measuring(batches):
@@ -22,7 +22,8 @@ def measuring(batches):
         samples = sum(len(batch["state"]) for batch in islice(batches, BATCHES))
         return 1000 * (cpu_s() - before) / samples
 
-    next(batches)
+    for _ in range(WARM_BATCHES):  # Helpers start, and files are opened.
+        next(batches)
     return run
 
 

@@ -39,7 +39,7 @@ def used_cameras(data_config):
 
 
 def open_dataset(data_config, action_horizon, cameras):
-    """Items with lerobot's keys and layout, and pictures as uint8 at the model's size."""
+    """Items with lerobot's keys, and pictures as uint8 at the model's size."""
     resizes = [each for each in data_config.model_transforms.inputs if type(each) is transforms.ResizeImages]
     size = {"image_size": (resizes[0].height, resizes[0].width), "letterbox": True} if resizes else {}
     dataset = ff.LeRobotDataset(
@@ -47,13 +47,16 @@ def open_dataset(data_config, action_horizon, cameras):
         cameras=cameras,
         delta_steps={key: range(action_horizon) for key in data_config.action_sequence_keys},
         return_uint8=True,
+        channels_last=True,
         array_type="numpy",
         **(size if cameras else {}),
     )
     return dataset.map_columns(with_prompt) if data_config.prompt_from_task else dataset
 
 
-def transformed_batch(data_config, skip_norm_stats, items):
+def transformed_batch(data_config, cameras, skip_norm_stats, items):
+    # The transforms take lerobot's layout and move the channels last again. From these views that is free.
+    items = [item | {key: item[key].transpose(2, 0, 1) for key in cameras} for item in items]
     samples = data_loader.transform_dataset(items, data_config, skip_norm_stats=skip_norm_stats)
     return jax.tree.map(lambda *values: np.stack(values), *(samples[n] for n in range(len(items))))
 
@@ -88,7 +91,8 @@ def create_data_loader(
 
         group, to_array = torch.distributed, torch.as_tensor
         rank, world_size = (group.get_rank(), group.get_world_size()) if group.is_initialized() else (0, 1)
-    dataset = open_dataset(data_config, config.model.action_horizon, used_cameras(data_config))
+    cameras = used_cameras(data_config)
+    dataset = open_dataset(data_config, config.model.action_horizon, cameras)
     if len(dataset) < config.batch_size:
         raise ValueError(f"{data_config.repo_id} has {len(dataset)} samples, which is less than one batch.")
     loader = dataset.to_dataloader(
@@ -98,7 +102,7 @@ def create_data_loader(
         drop_last=True,
         rank=rank,
         world_size=world_size,
-        collate_fn=partial(transformed_batch, data_config, skip_norm_stats),
+        collate_fn=partial(transformed_batch, data_config, cameras, skip_norm_stats),
     )
     return data_loader.DataLoaderImpl(data_config, Batches(loader, to_array, num_batches))
 

@@ -359,7 +359,7 @@ def future(frame_index, length, random):
 
 def goals(dataset, **options):
     found = {}
-    for batch in dataset.to_dataloader(**{"batch_size": 4, "shuffle": True} | options):
+    for batch in dataset.to_dataloader(**{"batch_size": 4, "shuffle": True, "seed": 0} | options):
         found |= dict(zip(batch["index"].tolist(), batch["goal_steps"][:, 0].tolist()))
     return found
 
