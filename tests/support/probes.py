@@ -206,6 +206,7 @@ def draws(root, source):
     for epoch in (0, 3):
         dataset.set_epoch(epoch)
         seen[f"epoch {epoch}"] = plain(_some(dataset))
+    dataset.set_epoch(0)  # A loader starts at the dataset's epoch, which it did not in the release.
     for name, options in {
         "rank 1": {"shuffle": True, "seed": 5, "rank": 1, "world_size": 2},
         "twice": {"sampler": [4, 4, 9, 4]},
