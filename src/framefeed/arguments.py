@@ -3,7 +3,7 @@
 import difflib
 import operator
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -58,6 +58,18 @@ def of_kind(name: str, value: Any, kind: Any, description: str) -> None:
 def one_of(name: str, value: Any, *allowed: Any) -> None:
     if isinstance(value, np.ndarray) or value not in allowed:
         raise BadValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def one_or_several(value: Any) -> list[Any]:
+    """A list of what was given. A string is one value, as is anything that cannot be iterated."""
+    return [value] if isinstance(value, str) or not np.iterable(value) else list(value)
+
+
+def name_pairs(names: Any) -> list[tuple[Any, Any]]:
+    """Each new name with the old one, from a dict of them, or from one or several names that stay."""
+    if isinstance(names, Mapping):
+        return list(names.items())
+    return [(name, name) for name in one_or_several(names)]
 
 
 def check_keys(keys: Iterable[str], known: Collection[str], subject: str) -> None:

@@ -15,6 +15,10 @@ DATASETS_BYTES = 96 << 20
 """What a process keeps at hand of its datasets' files, however many datasets and files there are."""
 
 
+def _one(value: object) -> int:
+    return 1
+
+
 class Allowance:
     """A budget that several maps share, for as long as each lives. The largest makes room."""
 
@@ -30,7 +34,8 @@ class Lru(Generic[V]):
     Eviction only drops this map's reference, so a value in use stays whole. Keep it in a `ProcessLocal`.
     """
 
-    def __init__(self, budget: int | Allowance, cost: Callable[[V], int]) -> None:
+    def __init__(self, budget: int | Allowance, cost: Callable[[V], int] = _one) -> None:
+        """Without a `cost`, the budget is a number of values."""
         self._allowance = budget if isinstance(budget, Allowance) else Allowance(budget)
         self._cost = cost
         self._spent = 0

@@ -58,9 +58,8 @@ class _DatasetFiles:
 
     def fingerprints(self, size: int) -> list[str]:
         if size not in self._fingerprints:
-            self._fingerprints[size] = [
-                *filter(None, map(FileVersion.fingerprint, self.by_size.get(size, ())))
-            ]
+            files = self.by_size.get(size, ())
+            self._fingerprints[size] = list(filter(None, map(FileVersion.fingerprint, files)))
         return self._fingerprints[size]
 
 
@@ -89,10 +88,9 @@ class Liveness:
 
     def is_copied_here(self, identity: str) -> bool:
         file = FileVersion.at_start_of(identity)
-        is_known = file and self.notes.get("hashed", identity)
-        return self._is_among(
-            identity, self._current.fingerprints(file.version.size) if file and is_known else []
-        )
+        if not (file and self.notes.get("hashed", identity)):
+            return False
+        return self._is_among(identity, self._current.fingerprints(file.version.size))
 
     def _is_copied_in_place(self, identity: str) -> bool:
         """Whether the path still has the same bytes, as after a chmod. This needs no listing."""
@@ -121,9 +119,8 @@ class Liveness:
         """Frames from before the notes can only be those of a file as old, that has not claimed its own."""
         is_remote = True
         for file in self._current.files():
-            if file.version.changed_ns <= self.noted_since_ns and not self.notes.get(
-                "filed under", file.identity
-            ):
+            is_old = file.version.changed_ns <= self.noted_since_ns
+            if is_old and not self.notes.get("filed under", file.identity):
                 return True
             is_remote = False
         return is_remote
@@ -190,9 +187,8 @@ def _earlier_file(folder: Path, spec: CacheSpec, current: _DatasetFiles) -> Path
             known = [
                 each for each in liveness.sampled_owners() if each and liveness.notes.get("hashed", each)
             ]
-            if liveness.info.dataset == spec.dataset or 2 * sum(map(liveness.is_copied_here, known)) > len(
-                known
-            ):
+            is_same = liveness.info.dataset == spec.dataset
+            if is_same or 2 * sum(map(liveness.is_copied_here, known)) > len(known):
                 return path
     return None
 
@@ -207,11 +203,8 @@ def _remove_orphans(own: Path, spec: CacheSpec, current: _DatasetFiles) -> None:
     orphans = []
     for path in sizes:
         liveness = _liveness_of(path, current)
-        if (
-            liveness
-            and (owners := liveness.sampled_owners())
-            and all(x and not liveness.exists(x) for x in owners)
-        ):
+        owners = liveness.sampled_owners() if liveness else set()
+        if liveness and owners and all(each and not liveness.exists(each) for each in owners):
             orphans.append((liveness.status.st_mtime_ns, path))
     lack = max(lack, sum(sizes[path] for _, path in orphans) - spec.limit)
     for _, path in sorted(orphans):

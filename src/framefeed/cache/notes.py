@@ -119,15 +119,13 @@ class PartitionIndex:
         if notes is None or own is None:
             return StoredPartition(self._digest(name))
         if (source := self._sources.get(own)) is None:
-            source = self._sources.setdefault(
-                own, _SourceFile(_first_identity(notes, file) if file else own, file)
-            )
+            first = _first_identity(notes, file) if file else own
+            source = self._sources.setdefault(own, _SourceFile(first, file))
             if remote and notes.get("latest", remote[1]):
                 notes.put("latest", remote[1], own)
         digest = self._digest(source.identity + name.removeprefix(own))
-        source.partitions.append(
-            partition := StoredPartition(digest, source, bool(notes.get("shelf", digest.hex())))
-        )
+        partition = StoredPartition(digest, source, bool(notes.get("shelf", digest.hex())))
+        source.partitions.append(partition)
         return partition
 
     def may_add_to(self, partition: StoredPartition) -> bool:

@@ -83,8 +83,5 @@ def _print(report: dict[str, Any]) -> None:
     )
     print_table(["setting", "samples/s", "gain"], rows)
     say()
-    say(
-        f"What helps most: {report['best_setting']}."
-        if report["best_setting"]
-        else "None of these helps much."
-    )
+    best = report["best_setting"]
+    say(f"What helps most: {best}." if best else "None of these helps much.")

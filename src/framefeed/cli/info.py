@@ -65,23 +65,21 @@ def _print_cameras(
     if not cameras:
         return
     say()
-    print_table(
-        ["camera", "codec", "H x W", "fps", "frames", "files", "GOP", "cost"],
-        (
-            [
-                f"{key} as {rename[key]}" if rename and key in rename else key,
-                ", ".join(each["codecs"]),
-                ", ".join("{height}x{width}".format(**size) for size in each["sizes"]),
-                f"{each['fps']:g}" if each["fps"] else "-",
-                _figure(each["frames"]),
-                _figure(each["files"]),
-                ("{median}" if len(set(each["gop"].values())) == 1 else "{median} ({min}-{max})").format(
-                    **each["gop"]
-                ),
-                f"{each['pictures_per_frame']:g}",
-            ]
-            for key, each in cameras.items()
-        ),
-    )
+    names = {key: f"{key} as {rename[key]}" if rename and key in rename else key for key in cameras}
+    rows = ([names[key], *_cells(each)] for key, each in cameras.items())
+    print_table(["camera", "codec", "H x W", "fps", "frames", "files", "GOP", "cost"], rows)
     if assumed:
         say(assumed)
+
+
+def _cells(camera: dict[str, Any]) -> list[str]:
+    gop = "{median}" if len(set(camera["gop"].values())) == 1 else "{median} ({min}-{max})"
+    return [
+        ", ".join(camera["codecs"]),
+        ", ".join("{height}x{width}".format(**size) for size in camera["sizes"]),
+        f"{camera['fps']:g}" if camera["fps"] else "-",
+        _figure(camera["frames"]),
+        _figure(camera["files"]),
+        gop.format(**camera["gop"]),
+        f"{camera['pictures_per_frame']:g}",
+    ]

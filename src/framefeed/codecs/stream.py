@@ -231,3 +231,18 @@ def nearest(times_ns: IntArray, wanted_ns: IntArray) -> IntArray:
     after = np.minimum(times_ns.searchsorted(wanted_ns), len(times_ns) - 1)
     before = np.maximum(after - 1, 0)
     return np.where(wanted_ns - times_ns[before] <= times_ns[after] - wanted_ns, before, after)
+
+
+def seconds_to_ns(times_s: NDArray[np.float64]) -> IntArray:
+    """Times in the unit of a stream's. NaN counts as 0, and times that would overflow are capped."""
+    known_s = np.where(np.isnan(times_s), 0, times_s)
+    times_ns: IntArray = np.rint(known_s.clip(-4e9, 4e9) * 1e9).astype(np.int64)
+    return times_ns
+
+
+def nearest_unsorted(times_ns: IntArray, wanted_ns: IntArray) -> IntArray:
+    """As `nearest`, for times that may run backwards, as a recording's can."""
+    if not (times_ns[1:] < times_ns[:-1]).any():
+        return nearest(times_ns, wanted_ns)
+    order = times_ns.argsort(kind="stable")
+    return order[nearest(times_ns[order], wanted_ns)]

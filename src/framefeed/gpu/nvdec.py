@@ -85,7 +85,7 @@ class Sessions:
         # Weak, since a decoder that met damage, or whose reader was dropped, is never given back.
         self._alive: weakref.WeakSet[NvdecCodec] = weakref.WeakSet()
         self._lock = threading.Lock()
-        self._verdicts: Lru[Verdict] = Lru(_MAX_VERDICTS, lambda _: 1)
+        self._verdicts: Lru[Verdict] = Lru(_MAX_VERDICTS)
         self.created = 0
 
     def __len__(self) -> int:

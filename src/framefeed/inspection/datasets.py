@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from framefeed.arguments import IntArray, checked_indices
+from framefeed.codecs.stream import seconds_to_ns
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Options, chosen_cameras
 from framefeed.engine.engine import Request
@@ -91,16 +92,13 @@ class DatasetInspector(Inspector):
             )
         samples, fps = self.driver(number).samples, self.meta.fps
         source = samples.source
-        rows, has_times = (
-            _rows_of(number, source.episode_numbers, source.edges),
-            "timestamp" in source.column_keys,
-        )
+        rows = _rows_of(number, source.episode_numbers, source.edges)
+        has_times = "timestamp" in source.column_keys
         with errors_at(number):
             source.load(np.unique(source.episodes_of(rows)))
             stored = source.column("timestamp", rows) if has_times else np.arange(len(rows)) / (fps or 1)
             tasks = "; ".join(self.tasks(source, number, rows))
-        times_s = np.nan_to_num(np.array(stored, np.float64)).clip(-4e9, 4e9)
-        times_ns = np.rint(times_s * 1e9).astype(np.int64)
+        times_ns = seconds_to_ns(np.array(stored, np.float64))
         tracks = [
             batched_track(
                 key, times_ns, partial(self._read, samples, key, rows), samples.cameras[key].is_depth
@@ -113,10 +111,8 @@ class DatasetInspector(Inspector):
     def _read(self, samples: Samples, key: str, episode_rows: IntArray, indices: list[int]) -> Any:
         """Frames at full size and with no augmentation, and depth in millimetres."""
         rows, camera = episode_rows[indices], samples.cameras[key].shaped(None, False, None, False)
-        output, describe = (
-            self.engine.output(camera.pixels, len(rows)),
-            partial(samples.describe, key, rows, 1),
-        )
+        output = self.engine.output(camera.pixels, len(rows))
+        describe = partial(samples.describe, key, rows, 1)
         shares = samples.source.frames(key, rows, samples.source.episodes_of(rows))
         self.engine.read([Request(stream, ids, output, slots, describe) for stream, ids, slots in shares])
         return output.take(0) * 1000 if camera.unit == "m" else output.take(0)

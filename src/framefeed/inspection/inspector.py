@@ -120,10 +120,8 @@ class Inspector(ABC):
 
     def require_cameras(self) -> None:
         if not self.cameras:
-            cause, remedy = (
-                f"{self.name} has no cameras that can be read.",
-                "Give a source that has pictures.",
-            )
+            cause = f"{self.name} has no cameras that can be read."
+            remedy = "Give a source that has pictures."
             raise BadValueError(cause, kind="no_cameras", file=self.name, remedy=remedy)
 
     def refuse(self, option: str, value: object, where: str = "datasets") -> None:

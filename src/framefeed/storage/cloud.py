@@ -73,9 +73,7 @@ def _load_copy(path: str) -> Any:
 
 
 obstore = ProcessLocal(_load)
-_stores: ProcessLocal[Lru[tuple[Any, GoogleCredentials | None]]] = ProcessLocal(
-    lambda: Lru(MAX_CLIENTS, lambda _: 1)
-)
+_stores: ProcessLocal[Lru[tuple[Any, GoogleCredentials | None]]] = ProcessLocal(lambda: Lru(MAX_CLIENTS))
 
 
 def _without_key(text: str, key: str) -> str:

@@ -148,9 +148,8 @@ class _Client:
                 self._is_woken = False
             else:
                 ready = pycurl.CSELECT_IN if events & selectors.EVENT_READ else 0
-                multi.socket_action(
-                    key.fd, ready | (pycurl.CSELECT_OUT if events & selectors.EVENT_WRITE else 0)
-                )
+                ready |= pycurl.CSELECT_OUT if events & selectors.EVENT_WRITE else 0
+                multi.socket_action(key.fd, ready)
         if multi.timeout() == 0:
             multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
         _, done, failed = multi.info_read()

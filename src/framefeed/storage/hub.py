@@ -183,9 +183,8 @@ class _HubFolder(RemoteFolder):
 
     def __init__(self, hub: _Hub, place: HubPath, snapshot: Folder | None, access: Access) -> None:
         kind, repo, commit, path = place
-        super().__init__(
-            f"hf://{kind}/{repo}{f'@{commit}' if commit else ''}/{path}".rstrip("/"), access.counters
-        )
+        name = f"hf://{kind}/{repo}{f'@{commit}' if commit else ''}/{path}".rstrip("/")
+        super().__init__(name, access.counters)
         self._hub, self._is_fixed = hub, bool(commit)
         self._snapshot, self._open_id = snapshot, "" if commit else secrets.token_hex(16)
         self._prefix = f"{path}/" if path else ""

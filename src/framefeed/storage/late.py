@@ -19,16 +19,12 @@ from framefeed.storage.urls import scheme_of
 _KEPT_OPEN = 1 << 16
 
 
-def _new_files() -> Lru[Source]:
-    return Lru(_KEPT_OPEN, bool)
-
-
 class LateFiles:
     """Thread-safe, and pickles. A local file that was written after this was made counts as changed."""
 
     def __init__(self, access: Access) -> None:
         self._access, self._made_ns = access, time.time_ns()
-        self._opened = ProcessLocal(_new_files)
+        self._opened: ProcessLocal[Lru[Source]] = ProcessLocal(partial(Lru, _KEPT_OPEN))
         self.has_remote = False
 
     def anchored(self, location: Location) -> Location:

@@ -86,9 +86,8 @@ def open_source(location: Location, access: Access) -> Source:
             raise BadValueError(f"{shown(text)} is a whole repository. Give the URL of a file in it.")
         return hub.open_hub_file(place, access)
     if scheme in WEB_SCHEMES:
-        return remote.open_object(
-            web.WebObject(text, remote_options(access.storage_options)), access.counters
-        )
+        options = remote_options(access.storage_options)
+        return remote.open_object(web.WebObject(text, options), access.counters)
     bucket, key = _bucket_and_key(scheme, text, access)
     if not key:
         raise BadValueError(f"{bucket.name} is a bucket. Give the URL of an object in it.")

@@ -105,7 +105,7 @@ def _gathered(named: dict[str, str], pem: str) -> Bundle:
     return Bundle(os.path.expanduser(base), _as_pem(added), unusable)
 
 
-_bundles: ProcessLocal[Lru[Bundle]] = ProcessLocal(lambda: Lru(64, lambda _: 1))
+_bundles: ProcessLocal[Lru[Bundle]] = ProcessLocal(lambda: Lru(64))
 
 
 def bundle(options: NetworkOptions = DEFAULTS) -> Bundle:

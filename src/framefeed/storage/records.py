@@ -175,6 +175,9 @@ class Records:
     Thread-safe. A forked child keeps them. A pickle finds them again if any process of its user holds them.
     """
 
+    memory: NDArray[np.uint8]
+    """It holds every record that has been given. Touching any other part of it may be a crash."""
+
     def __init__(
         self, subject: str, expected_bytes: int, expected_count: int, label: str, on_disk: bool = False
     ) -> None:
@@ -199,7 +202,8 @@ class Records:
     def _opened(self) -> _Region:
         if self._region is None:
             with self._lock.get():
-                self._region = self._region or self._open()
+                region = self._region or self._open()
+                self.memory, self._region = region.memory, region
         return self._region
 
     def _open(self) -> _Region:
@@ -214,19 +218,15 @@ class Records:
             warnings.warn(printable(f"{message} ({error})."), RuntimeWarning, stacklevel=2)
         return _PrivateRegion(self._buckets, self.expected_bytes)
 
-    @property
-    def memory(self) -> NDArray[np.uint8]:
-        """It holds every record that has been given. Touching any other part of it may be a crash."""
-        return self._opened().memory
-
     def _bucket(self, digest: bytes) -> int:
         return int.from_bytes(digest[:8]) % self._buckets
 
     def _part(self, region: _Region, begin: int, end: int) -> NDArray[np.uint8]:
-        if end > len(region.memory):
+        if end > len(self.memory):
             with self._lock.get():
                 region.reach(end)
-        part = region.memory[begin:end]
+                self.memory = region.memory
+        part = self.memory[begin:end]
         part.flags.writeable = False
         return part
 
@@ -250,6 +250,7 @@ class Records:
             with self._lock.get():
                 whole = [_HEADER.pack(digest, region.buckets[bucket], length), *parts, padding]
                 offset = region.append(whole, _HEADER.size + length + len(padding))
+                self.memory = region.memory
                 if key is not None:
                     region.buckets[bucket] = offset
         except OSError as error:

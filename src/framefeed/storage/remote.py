@@ -91,9 +91,8 @@ def _as_range(response: Response, begin: int, end: int) -> Response:
         # A server may send the whole of an object that the range covers.
         if response.headers.get("content-length", str(size or "")) != str(size):
             return response
-        return Response(
-            206, {**response.headers, "content-range": f"bytes 0-{max(0, size - 1)}/{size}"}, response.body
-        )
+        headers = {**response.headers, "content-range": f"bytes 0-{max(0, size - 1)}/{size}"}
+        return Response(206, headers, response.body)
     if response.status == 206:
         found = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
         if not found or int(found[1]) != begin:
@@ -248,10 +247,6 @@ def _through_disk_cache(file: RemoteFile, limit: int | None) -> Source:
     return CachedSource(file, limit) if limit != 0 and file.is_versioned else file
 
 
-def _new_locks() -> Lru[bool]:
-    return Lru(0, int)
-
-
 class RemoteFolder(Folder):
     """Remembers each file that it has opened, and hands that on to workers. A 404 is not remembered."""
 
@@ -265,8 +260,8 @@ class RemoteFolder(Folder):
         self._opened: dict[str, Source] = {}
         self._first: RemoteFile | None = None
         """The first file that was opened, which stands for the dataset."""
-        self._locks = ProcessLocal(_new_locks)
         self._shared: SharedAnswers | None = None
+        self._locks: ProcessLocal[Lru[bool]] = ProcessLocal(partial(Lru, 0))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": self._opened.copy()}

@@ -93,12 +93,8 @@ def retried(
                 raise CancelledError
             check_stop()
             time.sleep(min(left_s, POLL_S))
-        response, tries, new_links, waited_s = (
-            send(None),
-            tries + 1,
-            0,
-            waited_s + (0 if is_quota else wait_s),
-        )
+        waited_s += 0 if is_quota else wait_s
+        response, tries, new_links = send(None), tries + 1, 0
 
 
 def _given_up(name: str, response: Response, tries: int, asked_s: float) -> StorageError:

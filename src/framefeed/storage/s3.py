@@ -111,7 +111,7 @@ def _encryption_headers(bucket: str, key: str) -> dict[str, str]:
     return {f"x-amz-server-side-encryption-customer-{name}": value for name, value in values.items()}
 
 
-_signers: ProcessLocal[Lru[_Signer]] = ProcessLocal(lambda: Lru(MAX_CLIENTS, lambda _: 1))
+_signers: ProcessLocal[Lru[_Signer]] = ProcessLocal(lambda: Lru(MAX_CLIENTS))
 
 
 class S3Bucket(Bucket):

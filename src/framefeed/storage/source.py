@@ -59,10 +59,8 @@ def changed_error(name: str, cause: str = "the file changed after it was opened"
 
 
 def removed_error(name: str, cause: str = "no such file") -> MissingFileError:
-    message, remedy = (
-        f"{name}: {cause}: it was removed after it was opened.",
-        "Restore it, and open it again.",
-    )
+    message = f"{name}: {cause}: it was removed after it was opened."
+    remedy = "Restore it, and open it again."
     return MissingFileError(message, kind="changed", file=name, remedy=remedy)
 
 

@@ -35,9 +35,8 @@ def cache_home() -> Path:
 
 
 def stored_path(folder: str, key: str, suffix: str) -> Path:
-    return (
-        cache_home() / folder / (hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest() + suffix)
-    )
+    digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
+    return cache_home() / folder / (digest + suffix)
 
 
 def by_last_use(folder: Path, pattern: str = "*") -> list[tuple[Path, os.stat_result]]:

@@ -139,9 +139,8 @@ class LinkedObject(RemoteObject):
     ) -> bool:
         if (link := self._link) is None or link.expires_at < time.time():
             return False
-        get_later(
-            link.request(_range_headers(begin, end), end - begin, self.options.timeout_s), wanted, on_response
-        )
+        request = link.request(_range_headers(begin, end), end - begin, self.options.timeout_s)
+        get_later(request, wanted, on_response)
         return True
 
 

@@ -39,11 +39,7 @@ def measure_speed(
         samples = next(batches)
         first_batch_s = perf_counter() - start
     report: dict[str, Any] = {"source": inspector.name, "kind": inspector.kind, "cameras": inspector.cameras}
-    report |= {
-        "batch_size": samples,
-        "window": settings.window,
-        "threads": inspector.engine.parallelism,
-    }
+    report |= {"batch_size": samples, "window": settings.window, "threads": inspector.engine.parallelism}
     with progress("Measuring", 2) as advance:
         rate = samples_per_s(workload.batches(), seconds)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -126,9 +122,8 @@ def profile_stages(workload: Workload, seconds: float) -> tuple[dict[str, float]
             )
             for each in clock.run("index", workload.requests, engine)
         ]
-        clock.run(
-            "decode", lambda steps: engine.start(steps).wait(), clock.run("plan", engine.plan, requests)
-        )
+        steps = clock.run("plan", engine.plan, requests)
+        clock.run("decode", lambda each: engine.start(each).wait(), steps)
         batches += 1
     clock.spent_s["decode"] -= clock.spent_s["fetch"] + clock.spent_s["deliver"]
     milliseconds = {stage: round(clock.spent_s[stage] * 1000 / batches, 3) for stage in STAGES}

@@ -91,9 +91,8 @@ def export_frames(
                         for name, i in zip(names, chunk)
                     ]
                     advance(len(chunk))
-                if lost := set(chosen) - {
-                    each["index"] for each in entries if each["camera"] == track.camera
-                }:
+                written = {each["index"] for each in entries if each["camera"] == track.camera}
+                if lost := set(chosen) - written:
                     skipped[track.camera] = sorted(lost)
         complete = True
     finally:

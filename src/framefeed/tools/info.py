@@ -37,9 +37,8 @@ def summarise(
     with progress("Indexing", len(inspector.cameras)) as advance:
         for key in inspector.cameras:
             try:
-                frames, fps, files, streams = inspector.camera_streams(
-                    key, None if all_files else FILES_TO_OPEN
-                )
+                limit = None if all_files else FILES_TO_OPEN
+                frames, fps, files, streams = inspector.camera_streams(key, limit)
                 found = _of_streams(inspector.engine, streams)
                 cameras[key] = {"frames": frames, "fps": fps, "files": files} | found
             except FramefeedError as error:
@@ -59,10 +58,8 @@ def _with_sources(
         try:
             found, failed = summarise(source.inspector(), all_files, progress)
         except FramefeedError as error:
-            found, failed = (
-                {"source": source.name, "headline": "cannot be opened", "cameras": {}},
-                {"": error},
-            )
+            found = {"source": source.name, "headline": "cannot be opened", "cameras": {}}
+            failed = {"": error}
         rename = {old: new for old, new in source.rename.items() if new is not None}
         sources.append({"dataset_index": number, "share": None, "rename": rename} | found)
         errors |= {

@@ -161,9 +161,8 @@ class MixtureFileInspector(MixtureInspector):
         file = read_mixture_file(path, options.storage_options)
         self._file = file = file.adjusted(_NOT_FOR_COMMANDS, options.frames_by, options.tolerance_s)
         self._chosen = file.options.get("cameras") if options.cameras is None else options.cameras
-        names = Options(
-            cameras=[self._chosen] if isinstance(self._chosen, str) else self._chosen
-        ).camera_names
+        listed = [self._chosen] if isinstance(self._chosen, str) else self._chosen
+        names = Options(cameras=listed).camera_names
         super().__init__(file.path, replace(options, cameras=names))
         self.refuse("A revision", options.revision, "one dataset")
         if not isinstance(names, Collection | None) or isinstance(names, Mapping):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices
-from framefeed.codecs.stream import nearest
-from framefeed.inspection.inspector import Inspector
+from framefeed.codecs.stream import nearest_unsorted
+from framefeed.inspection.inspector import Inspector, spread
 from framefeed.inspection.report import Progress
 from framefeed.inspection.tracks import EpisodeTracks, Track
 from framefeed.pixels.augmented import with_augment
@@ -71,9 +71,8 @@ def write_sheet(
     titles = [inspector.name if sample is None else f"{inspector.name}, sample {sample}"]
     titles += [each.title for each in episodes if each.title]
     titles += [inspector.assumed] if inspector.assumed else []
-    write_file(
-        output, encoded(draw_sheet(titles, tiles, width, _GRID_COLUMNS if preset else None), "PNG"), overwrite
-    )
+    sheet = draw_sheet(titles, tiles, width, _GRID_COLUMNS if preset else None)
+    write_file(output, encoded(sheet, "PNG"), overwrite)
     episode = episodes[0].number if len({each.number for each in episodes}) == 1 else None
     return {"output": str(output), "episode": episode, "cameras": shown}
 
@@ -89,9 +88,8 @@ def _chosen_episodes(
             sources, inspector = [source], source.inspector()
             inspector.require_cameras()
         episode, sample = inspector.locate_sample(sample)
-    return [_labelled(each, episode) for each in sources if each.cameras] or [
-        inspector.episode(episode)
-    ], sample
+    labelled = [_labelled(each, episode) for each in sources if each.cameras]
+    return labelled or [inspector.episode(episode)], sample
 
 
 def _labelled(source: MixtureSource, number: int | None) -> EpisodeTracks:
@@ -128,12 +126,11 @@ def _columns(
     last = len(first_track.times_ns) - 1
     indices: IntArray
     if sample is None:
-        indices = np.unique(np.linspace(0, last, count).round().astype(np.int64))
+        indices = spread(last + 1, count)
         is_padding = np.zeros(len(indices), bool)
     else:
         held, clamped = window_rows(np.array([sample]), np.array(steps), np.array([0]), np.array([last + 1]))
         indices, is_padding = held[0], clamped[0]
     if not np.array_equal(track.times_ns, first_track.times_ns):
-        order = track.times_ns.argsort(kind="stable")
-        indices = order[nearest(track.times_ns[order], first_track.times_ns[indices])]
+        indices = nearest_unsorted(track.times_ns, first_track.times_ns[indices])
     return indices.tolist(), is_padding.tolist()

@@ -1,6 +1,6 @@
 """The boxes of an MP4 or MOV file.
 
-Callers descend by fixed paths, at most `MAX_DEPTH` deep, so deeper nesting is never looked at.
+Callers descend by fixed paths, at most eight boxes deep, so deeper nesting is never looked at.
 """
 
 import struct
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from framefeed.storage.source import Buffer, Source
 from framefeed.video.track import ContainerError
 
-MAX_DEPTH = 8
 MAX_INDEX_BYTES = 1 << 29
 MAX_CHILDREN = 1 << 14
 MAX_TOP_LEVEL_BOXES = 1 << 21

@@ -85,9 +85,8 @@ def _groups(asked: list[Any], streams: list[TimedStream]) -> list[GopGroup]:
     planned = []
     for source_index, (stream, indices) in enumerate(zip(streams, asked)):
         positions = defaultdict(list)
-        for position, frame_id in enumerate(
-            checked_indices(indices, len(stream), stream.name, "frame").tolist()
-        ):
+        frame_ids = checked_indices(indices, len(stream), stream.name, "frame").tolist()
+        for position, frame_id in enumerate(frame_ids):
             positions[frame_id].append(position)
         if not positions:
             raise BadValueError(f"{stream.name}: request {source_index} asks for no frames. Leave it out.")

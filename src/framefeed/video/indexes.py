@@ -109,9 +109,7 @@ class SharedIndexes:
         records = self._records
         if (record := records.get(key)) is None:
             own = open_index(source, None)
-            record = records.get(key) or _share(
-                records, key, own.index, is_start_checked=own.is_start_checked
-            )
+            record = records.get(key) or _share(records, key, own.index, own.is_start_checked)
             if record is None:
                 raise _NoRoomError(own)
         facts, derived, places, is_start_checked = pickle.loads(record.data.data)
@@ -133,7 +131,7 @@ def _share_rebuilt(records: "weakref.ref[Records]", key: str, index: StreamIndex
         _share(alive, key, index, is_start_checked=True)
 
 
-def _share(records: Records, key: str, index: StreamIndex, *, is_start_checked: bool) -> Record | None:
+def _share(records: Records, key: str, index: StreamIndex, is_start_checked: bool) -> Record | None:
     places = {}
     for name in ARRAYS:
         array = np.ascontiguousarray(getattr(index, name))

@@ -40,9 +40,8 @@ def table_samples(tables: Boxes) -> tuple[Samples, int]:
         return Samples(none, none, none.astype(bool), none, none), 0
     sizes = np.full(count, fixed_size) if fixed_size else stsz.array(">u4", count, 12).astype(np.int64)
 
-    chunk_offsets = (tables[b"co64"].table(1, ">u8") if b"co64" in tables else tables.need(b"stco").table(1))[
-        :, 0
-    ]
+    chunks = tables[b"co64"].table(1, ">u8") if b"co64" in tables else tables.need(b"stco").table(1)
+    chunk_offsets = chunks[:, 0]
     first_chunks, chunk_lens, descriptions = tables.need(b"stsc").table(3).T
     repeats = np.concatenate((first_chunks[1:], [len(chunk_offsets) + 1]))[: len(first_chunks)] - first_chunks
     if not len(repeats) or first_chunks[0] != 1 or repeats.min() < 0:

@@ -223,9 +223,8 @@ def _order_by_headers(
         positions[packets] = _with_lost(positions[packets], track.show_times[packets], track.has_order)
     order = np.lexsort((positions, gops))
     order = order[~is_hidden[order]]
-    return order, not (
-        (np.diff(positions[order]) == 0) & (np.diff(gops[order]) == 0) & (gops[order[1:]] > 0)
-    ).any()
+    is_tied = (np.diff(positions[order]) == 0) & (np.diff(gops[order]) == 0) & (gops[order[1:]] > 0)
+    return order, not is_tied.any()
 
 
 def _with_lost(positions: IntArray, show_times: IntArray, has_order: bool) -> IntArray:

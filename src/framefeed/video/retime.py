@@ -63,6 +63,5 @@ def _filled(times_ns: IntArray, frame_ns: float) -> IntArray:
     known = times_ns[frames] - origin
     step = known[-1] / (frames[-1] - frames[0]) if len(frames) > 1 else frame_ns
     guesses = np.interp(every, frames, known) + (every - every.clip(frames[0], frames[-1])) * step
-    return np.where(
-        times_ns == NO_TIME, origin + np.rint(guesses.clip(-4e18, 4e18)).astype(np.int64), times_ns
-    )
+    guesses_ns = origin + np.rint(guesses.clip(-4e18, 4e18)).astype(np.int64)
+    return np.where(times_ns == NO_TIME, guesses_ns, times_ns)

@@ -108,9 +108,8 @@ class SequentialReader:
         request = self._request(self._stream, frame_ids, pixels)
         starts = self._stream.locate(frame_ids)[1].tolist()
         goes_on = int(frame_ids.max()) < len(self._stream) - 1
-        return _Call(
-            frame_ids, request.output, self._reader.start(request, starts, priority, goes_on=goes_on)
-        )
+        jobs = self._reader.start(request, starts, priority, goes_on=goes_on)
+        return _Call(frame_ids, request.output, jobs)
 
     def _foresee(self, frame_ids: IntArray, pixels: PixelFormat, call_bytes: int) -> None:
         """As far as gives each thread a GOP of its own."""

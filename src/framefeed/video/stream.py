@@ -144,9 +144,8 @@ class FileStream(TimedStream):
     def _check(self, first: int, stop: int, data: list[Buffer]) -> None:
         verifier = self._verifier
         with suppress(IndexMismatchError):
-            verifier.is_start_checked = verifier.is_start_checked or starts_right(
-                TopLevel(self.source), self.index
-            )
+            if not verifier.is_start_checked:
+                verifier.is_start_checked = starts_right(TopLevel(self.source), self.index)
             is_wrong = verifier.successor and verifier.successor.index.changes_frames
             if verifier.is_start_checked and not (is_wrong or self._rests_on_lost_sets(first, data)):
                 return verifier.check(first, stop, data, self._read_heads)

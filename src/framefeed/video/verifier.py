@@ -144,10 +144,8 @@ class IndexVerifier:
             # A reader goes on in mid-GOP, and may well read all of it.
             keys = self.keys
             before, after = keys.searchsorted([first, stop]).tolist()
-            first, stop = (
-                int(keys[before - 1]) if before else 0,
-                int(np.append(keys, len(index.sizes))[after]),
-            )
+            first = int(keys[before - 1]) if before else 0
+            stop = int(np.append(keys, len(index.sizes))[after])
             data = read(first, self._ahead(first, stop))
         reader = header_reader(index.config_of(first))
         walk = _Walk(reader, reader.steps)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices, seconds, whole_number
-from framefeed.codecs.stream import nearest
+from framefeed.codecs.stream import nearest_unsorted, seconds_to_ns
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError
@@ -188,11 +188,8 @@ class Video:
     @staticmethod
     def _frames_near(times: NDArray[np.float64], tolerance_s: float, stream: TimedStream) -> IntArray:
         times_ns = stream.times_ns
-        wanted_ns = np.rint(np.nan_to_num(times).clip(-4e9, 4e9) * 1e9).astype(np.int64)
-        order = np.argsort(times_ns, kind="stable") if (times_ns[1:] < times_ns[:-1]).any() else None
-        frame_ids = (
-            nearest(times_ns, wanted_ns) if order is None else order[nearest(times_ns[order], wanted_ns)]
-        )
+        wanted_ns = seconds_to_ns(times)
+        frame_ids = nearest_unsorted(times_ns, wanted_ns)
         # The slack covers the rounding of both sides to nanoseconds, and of a large time to a float.
         slack_s = 1e-9 + np.spacing(np.abs(wanted_ns) / 1e9)
         near = (np.abs(times_ns[frame_ids] - wanted_ns) / 1e9 <= tolerance_s + slack_s) & np.isfinite(times)

@@ -32,9 +32,8 @@ class VideoInfo(NamedTuple):
 
     @classmethod
     def of(cls, stream: FileStream) -> Self:
-        signature = zlib.crc32(
-            np.asarray(stream.index.sizes, "<i4").tobytes(), stream.source.size & 0xFFFFFFFF
-        )
+        sizes = np.asarray(stream.index.sizes, "<i4").tobytes()
+        signature = zlib.crc32(sizes, stream.source.size & 0xFFFFFFFF)
         return cls(len(stream), *stream.upright_size, signature, stream.mean_fps)
 
 

@@ -102,10 +102,8 @@ class ClipDataset(Dataset):
         camera = replace(camera, keeps_single_step=len(offsets) == 1, other_sizes=sizes - {size})
         files = partial(files_of, [each.identity for each in usable.values()])
         contents = Contents(name, meta.total_frames * len(keys), len(usable) * len(keys), files)
-        population, steps = (
-            _first_frames(source.edges, counts, step),
-            dict.fromkeys([*keys, "frame_indices"], offsets),
-        )
+        population = _first_frames(source.edges, counts, step)
+        steps = dict.fromkeys([*keys, "frame_indices"], offsets)
         views = dict.fromkeys(keys, camera)
         super().__init__(Description("clips", source, meta, views, contents, population, steps), options)
         for key, each in self._driver.samples.cameras.items():  # Policies are built from these shapes.

@@ -38,7 +38,7 @@ class Listing:
     folder: Folder | None = None
     """A remote one, which holds them all at these `relative` paths."""
     relative: tuple[str, ...] = ()
-    _archives: Lru[Source] = field(default_factory=lambda: Lru(_MAX_ARCHIVES, bool))
+    _archives: Lru[Source] = field(default_factory=lambda: Lru(_MAX_ARCHIVES))
 
     def open(self, number: int) -> Source:
         if self.folder:
@@ -62,9 +62,8 @@ def list_videos(videos: Location | Iterable[Location], access: Access) -> Listin
     if not (locations := list(map(_absolute, given))):
         raise BadValueError("videos is empty. Give a folder, or one or more video files.")
     first = name_of(locations[0])
-    return Listing(
-        first if len(locations) == 1 else f"{first} and {len(locations) - 1} more", locations, access
-    )
+    name = first if len(locations) == 1 else f"{first} and {len(locations) - 1} more"
+    return Listing(name, locations, access)
 
 
 def name_of(location: Location) -> str:

@@ -1,6 +1,8 @@
 """Plain videos as a source of samples. Each video is an episode, and each frame a row."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,6 @@ _MAX_KEPT_FILES = 1 << 16
 _NAME_BYTES, _INDEX_BYTES = 600, 4096
 
 
-def _new_files() -> Lru[Source]:
-    return Lru(_MAX_KEPT_FILES, bool)
-
-
 class ClipSource(SampleSource):
     """`videos` are by `video_index`."""
 
@@ -41,11 +39,11 @@ class ClipSource(SampleSource):
         self.is_remote = any(isinstance(each.file, Source) for each in self._videos)
         index_bytes = int(self.edges[-1]) * FRAME_BYTES + len(videos) * _INDEX_BYTES
         self.resident_bytes = min(MAX_INDEX_BYTES, index_bytes) + len(videos) * _NAME_BYTES
-        self._files = ProcessLocal(_new_files)
+        self._files: ProcessLocal[Lru[Source]] = ProcessLocal(partial(Lru, _MAX_KEPT_FILES))
         self._miscounted: set[int] = set()
 
     def column(self, key: str, rows: IntArray) -> Any:
-        episodes = self.edges.searchsorted(rows, "right") - 1
+        episodes = self.episodes_of(rows)
         return self.episode_numbers[episodes] if key == "video_index" else rows - self.edges[episodes]
 
     def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
@@ -72,11 +70,11 @@ class ClipSource(SampleSource):
             source = open_source(video.file, self._access)
         except MissingFileError as error:
             raise removed_error(error.file or self.name) from None
-        try:
-            if source.identity == video.identity or _is_like(cached_stream(source), video.info):
+        if source.identity == video.identity:
+            return source
+        with suppress(BadValueError):
+            if VideoInfo.of(cached_stream(source)).signature == video.info.signature:
                 return source
-        except BadValueError:
-            pass
         raise changed_error(source.name)
 
     def _heed_miscount(self, episode: int, stream: FileStream, last_frame: int) -> None:
@@ -96,7 +94,3 @@ class ClipSource(SampleSource):
             cause = f"{cause}, so no clip takes the last of them."
             fault = BadValueError(cause, kind="miscounted", file=stream.name, remedy=f"{remedy}.")
             warn_of(fault, f"miscounted {number}")
-
-
-def _is_like(stream: FileStream, info: VideoInfo) -> bool:
-    return VideoInfo.of(stream).signature == info.signature

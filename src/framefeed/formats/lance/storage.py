@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ from framefeed.formats.lerobot_base.libraries import TableAsDataFile, TableRows
 from framefeed.formats.lerobot_base.row_locator import DataFiles, whole_numbers
 from framefeed.formats.lerobot_base.storage import MetaFolderStorage
 from framefeed.formats.lerobot_base.videos import VideoFiles
-from framefeed.lru import dataset_lru
+from framefeed.lru import Lru, dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.byte_cache import CachedSource
 from framefeed.storage.given import MemorySource
-from framefeed.storage.options import remote_options
+from framefeed.storage.options import RemoteOptions, remote_options
 from framefeed.storage.source import Access, Folder, Source, changed_error
 from framefeed.storage.urls import scheme_of
 
@@ -53,14 +54,16 @@ def has_meta_table(folder: Folder) -> bool:
     return False
 
 
+def _options_of(folder: Folder, access: Access) -> RemoteOptions | None:
+    return remote_options(access.storage_options) if folder.is_remote else None
+
+
 class MetaTable(Folder):
     """The files of meta/, each of which is a row of meta.lance."""
 
     def __init__(self, root: Folder, access: Access) -> None:
         self.name, self.is_remote = root.name, root.is_remote
-        table = LanceTable(
-            root.name, "meta", remote_options(access.storage_options) if root.is_remote else None
-        )
+        table = LanceTable(root.name, "meta", _options_of(root, access))
         _require_columns(table, "path", "data")
         self._files: dict[str, Source] = {}
         for row in table.use(lambda t: t.search().select(["path", "data"]).to_list()):
@@ -94,7 +97,7 @@ class LanceStorage(MetaFolderStorage):
 
     def __init__(self, folder: Folder, info: Info, access: Access) -> None:
         self._counters = access.counters
-        self._remote = remote_options(access.storage_options) if folder.is_remote else None
+        self._remote = _options_of(folder, access)
         self._frames: _Frames | None = None
         self._videos: _Videos | None = None
         super().__init__(folder, info)
@@ -105,18 +108,16 @@ class LanceStorage(MetaFolderStorage):
 
     def data_files(self) -> DataFiles:
         layout = self.layout
-        self._frames = self._frames or _Frames(
-            LanceTable(layout.name, "frames", self._remote), layout.info["features"]
-        )
+        if self._frames is None:
+            self._frames = _Frames(LanceTable(layout.name, "frames", self._remote), layout.info["features"])
         files = TableAsDataFile(layout, self._frames)
         # lerobot's Lance reader gives numbers as they are stored, whatever is declared.
         files.dtypes = _number_types(self._frames.schema)
         return files
 
     def video_files(self, stored_key: str) -> VideoFiles:
-        self._videos = self._videos or _Videos(
-            LanceTable(self.layout.name, "videos", self._remote), self._counters
-        )
+        if self._videos is None:
+            self._videos = _Videos(LanceTable(self.layout.name, "videos", self._remote), self._counters)
         pairs, of_episode = numbered_files(self.layout, stored_key)
         return VideoFiles(of_episode, partial(self._videos.open, stored_key, pairs))
 
@@ -142,7 +143,7 @@ class _Frames(TableRows):
         step = next((key for key in ("index", "frame_index") if key in stored.names), None)
         self._order = ["episode_index", step] if step else []
         """The columns that put the rows in order. `update` moves the rows that it changes to the end."""
-        self._runs = ProcessLocal(partial(dataset_lru, _runs_cost))
+        self._runs: ProcessLocal[Lru[IntArray]] = ProcessLocal(partial(dataset_lru, attrgetter("nbytes")))
 
     def _read(self, columns: Sequence[str], first: int, stop: int) -> Any:
         stored, positions = [key.replace(".", "_") for key in columns], np.arange(first, stop)
@@ -181,10 +182,6 @@ class _Frames(TableRows):
         row_ids = row_ids[steps.argsort() if is_global else np.lexsort((steps, episodes))]
         starts = np.flatnonzero(np.diff(row_ids, prepend=-2) != 1)
         return np.stack([starts, row_ids[starts]])
-
-
-def _runs_cost(runs: IntArray) -> int:
-    return runs.nbytes
 
 
 def _number_types(schema: Any) -> dict[str, str]:

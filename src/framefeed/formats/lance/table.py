@@ -23,8 +23,8 @@ _LANCE_SCHEMES = {"S3": "s3", "GCS": "gs", "Azure": "az"}
 _GONE = "If its old versions were cleaned up or it was converted again, open it again. If not, restore it."
 
 # A blob's handle hangs in a forked child, so these outlive their datasets: no child may use or free one.
-_tables: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(MAX_OPEN_TABLES, lambda _: 1))
-_blobs: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(MAX_OPEN_BLOBS, lambda _: 1))
+_tables: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(MAX_OPEN_TABLES))
+_blobs: ProcessLocal[Lru[Any]] = ProcessLocal(lambda: Lru(MAX_OPEN_BLOBS))
 
 
 class LanceTable:

@@ -95,9 +95,8 @@ class LeRobotInspector(DatasetInspector):
         rest = _without(storage, table, unreadable)
         for key in self.cameras:
             try:
-                found = (
-                    _with_offsets(storage, rest or table, key, checker) if key in layout.video_keys else rest
-                )
+                is_video = key in layout.video_keys
+                found = _with_offsets(storage, rest or table, key, checker) if is_video else rest
                 camera = found and storage.camera(key, found, self.matching)
             except FramefeedError as error:
                 checker.add(error, key)

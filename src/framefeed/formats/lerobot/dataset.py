@@ -153,11 +153,8 @@ class LeRobotDataset(Dataset):
         return self._raw_rows().select_columns(column_names)
 
     def _raw_rows(self) -> RawRows:
-        names = [
-            key
-            for key, feature in self._driver.description.meta.features.items()
-            if feature["dtype"] != "video"
-        ]
+        features = self._driver.description.meta.features
+        names = [key for key, feature in features.items() if feature["dtype"] != "video"]
         names += [key for key in self._driver.samples.source.column_keys if key not in names]
         return RawRows(self._driver.name, names, len(self._driver.population), self._read_raw)
 

@@ -51,10 +51,8 @@ class FolderStorage(MetaFolderStorage):
         return VideoFiles(files.of_episode, files.open)
 
     def file_path(self, episode: Any, camera: str | None) -> str:
-        position, files = (
-            self.layout.position_of(episode),
-            self._files(camera and self.layout.stored_key(camera)),
-        )
+        position = self.layout.position_of(episode)
+        files = self._files(camera and self.layout.stored_key(camera))
         return files.found_path(int(files.of_episode[position]))
 
     def first_missing_file(self, positions: IntArray) -> str | None:

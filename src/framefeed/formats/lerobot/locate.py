@@ -1,7 +1,6 @@
 """From lerobot's `repo_id` and `root` to a folder. Where lerobot would download, the Hub is read in place."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,11 +14,10 @@ from framefeed.storage.formats import wrong_file, wrong_folder
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.options import hub_constants
 from framefeed.storage.source import Access, Folder
-from framefeed.storage.urls import scheme_of, shown
+from framefeed.storage.urls import is_hub_id, scheme_of, shown
 
 # lerobot reads the tag of its format. Older and untagged datasets are on their main branch.
 _DEFAULT_REVISIONS = ("v3.0", "main")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # The Hub's library leaves this in any folder that it downloads into.
 _DOWNLOAD_MARK = ".cache/huggingface/download"
 
@@ -58,7 +56,7 @@ class Address:
     @property
     def hub_url(self) -> str | None:
         """None unless `repo_id` can be an id on the Hub. A relative path with one slash looks like one."""
-        is_id = isinstance(self.repo_id, str) and _HUB_ID.fullmatch(self.repo_id)
+        is_id = isinstance(self.repo_id, str) and is_hub_id(self.repo_id)
         return f"hf://{self.repo_type}s/{self.repo_id}" if is_id else None
 
     def folder(self, access: Access) -> Folder:
@@ -73,11 +71,8 @@ class Address:
         if not self.hub_url:
             return self._open(copy if has_copy else text, access)
         # Nothing says which revision a local copy is of, so it cannot stand in for one that was asked for.
-        if (
-            not has_copy
-            or self.repo_type != "dataset"
-            or self.revision not in (None, "", _DEFAULT_REVISIONS[0])
-        ):
+        is_default = self.repo_type == "dataset" and self.revision in (None, "", _DEFAULT_REVISIONS[0])
+        if not (has_copy and is_default):
             return self._open(self.hub_url, access)
         if self.force_cache_sync:
             return self._in_place_of(copy, access)
@@ -92,9 +87,8 @@ class Address:
         if not self.root or not self.hub_url or folder.is_remote:
             return False
         root = os.path.expanduser(self.root)
-        return os.path.exists(Path(root, _DOWNLOAD_MARK)) and folder.name == os.path.abspath(
-            self._below(root)
-        )
+        is_root = folder.name == os.path.abspath(self._below(root))
+        return is_root and os.path.exists(Path(root, _DOWNLOAD_MARK))
 
     def with_the_rest(self, lacking: str, access: Access) -> Folder | None:
         """The Hub's folder, in place of a download that lacks a file. None if it cannot be reached."""
@@ -115,14 +109,9 @@ class Address:
         try:
             hub = self._on_the_hub(access)
         except StorageError as error:
-            raise MissingFileError(
-                f"{name} does not exist, and the Hub cannot give the dataset either: {error.cause}",
-                kind="missing_file",
-                file=name,
-                remedy=f"{GIVE_THE_FOLDER} Or, for the Hub: {error.remedy}"
-                if error.remedy
-                else GIVE_THE_FOLDER,
-            ) from None
+            cause = f"{name} does not exist, and the Hub cannot give the dataset either: {error.cause}"
+            remedy = f"{GIVE_THE_FOLDER} Or, for the Hub: {error.remedy}" if error.remedy else GIVE_THE_FOLDER
+            raise MissingFileError(cause, kind="missing_file", file=name, remedy=remedy) from None
         _warn_of_the_hub(f"{local.name} holds no dataset", hub)
         return hub
 

@@ -99,10 +99,8 @@ class LeRobotDatasetMetadata(DatasetMetadata):
         """
         for key, camera in cameras.items():
             is_cropped = camera.pixels.adjustment and camera.pixels.adjustment.crop
-            shape, size = (
-                self.features[key]["shape"],
-                camera.pixels.size or (is_cropped and camera.stored_size),
-            )
+            shape = self.features[key]["shape"]
+            size = camera.pixels.size or (is_cropped and camera.stored_size)
             if size and len(shape) == 3:
                 shape = (shape[0], *size) if is_channels_first(shape) else (*size, shape[2])
                 self.features[key] = self.features[key] | {"shape": shape}

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from framefeed.arguments import IntArray, checked_indices
+from framefeed.arguments import IntArray, checked_indices, one_or_several
 from framefeed.errors import BadTypeError, BadValueError
 
 ReadRows: TypeAlias = Callable[[Sequence[str], IntArray], dict[str, list[Any]]]
@@ -26,8 +26,7 @@ class RawRows:
         self._name, self._read = name, read
 
     def select_columns(self, column_names: str | Iterable[str]) -> "RawRows":
-        is_one = isinstance(column_names, str) or not isinstance(column_names, Iterable)
-        names: list[Any] = [column_names] if is_one else list(column_names)
+        names = one_or_several(column_names)
         if unknown := [name for name in names if name not in self.column_names]:
             raise BadValueError(
                 f"{self._name}: there is no column {unknown[0]!r}. Choose from {self.column_names}."

@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.codecs.stream import nearest
+from framefeed.codecs.stream import nearest, seconds_to_ns
 from framefeed.errors import Advice, BadValueError, counted
 from framefeed.formats.lerobot_base.files import Discrepancy
 from framefeed.formats.lerobot_base.layout import Layout
-from framefeed.formats.lerobot_base.source import to_ns
 from framefeed.video.stream import FileStream
 
 BY_POSITION = Advice(
@@ -133,7 +132,9 @@ class FileAlignment:
         # A join at which two entries agree must be where counting puts it.
         is_firm = np.append(False, np.abs(to_s[:-1] - from_s[1:]) * fps < 0.5)
         by_rate = np.abs((from_s - from_s[0]) * fps - first_frames) < 0.5
-        by_time = nearest(stream.times_ns, stream.times_ns[0] + to_ns(from_s - from_s[0])) == first_frames
+        by_time = (
+            nearest(stream.times_ns, stream.times_ns[0] + seconds_to_ns(from_s - from_s[0])) == first_frames
+        )
         self._is_counted = self._has_all and bool((by_rate | by_time)[is_firm].all())
         # A frame dropped within an episode, and a spare one elsewhere, would also give the right count.
         steps_s = np.diff(times_s)
@@ -168,7 +169,7 @@ class FileAlignment:
         offsets = self._offsets
         first, length, fps = int(offsets.first_frames[place]), int(offsets.lengths[place]), offsets.fps
         from_s, by_position = float(offsets.from_s[place]), self._is_counted and self._is_smooth
-        frames = nearest(stream.times_ns, to_ns(from_s + row_s))
+        frames = nearest(stream.times_ns, seconds_to_ns(from_s + row_s))
         gaps_s = np.abs(stream.times_ns[frames] / 1e9 - from_s - row_s)
         # Rows that find no frame are errors of their own.
         is_found = gaps_s <= tolerance_s + np.spacing(row_s.astype(np.float32))
@@ -184,10 +185,7 @@ class FileAlignment:
             refusal, discrepancies = (None, [Discrepancy(fault, True)]) if is_allowed else (fault, [])
         elif overlap := self._overlap(place, by_position):
             is_sure = self._is_counted and strays
-            refusal, discrepancies = (
-                overlap if is_sure else None,
-                [] if is_sure else [Discrepancy(overlap, True)],
-            )
+            refusal, discrepancies = (overlap, []) if is_sure else (None, [Discrepancy(overlap, True)])
         elif self._has_all:
             wrong = np.flatnonzero(is_found & ~is_own)
             discrepancies = [self._shifted(place, row_s, frames, int(at), by_position) for at in wrong[:1]]
@@ -244,7 +242,7 @@ class FileAlignment:
             alignment = Alignment(0, True, None, [*self._spare(len(stream) - self._rows), *self._swap(place)])
         # Without a frame for each row, only times can tell whether frames or rows were dropped.
         start_s = stream.times_ns[alignment.first_frame] / 1e9
-        frames = nearest(stream.times_ns, to_ns(start_s + row_s - row_s[0])) - alignment.first_frame
+        frames = nearest(stream.times_ns, seconds_to_ns(start_s + row_s - row_s[0])) - alignment.first_frame
         if (wrong := frames != steps).any():
             cause = (
                 f"{self._name} has {counted(len(stream), 'frame')} for {counted(self._rows, 'row')}, and "

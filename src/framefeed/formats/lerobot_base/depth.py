@@ -88,11 +88,8 @@ class DepthDistances:
                 "8-bit pictures hold no distances", "Take is_depth_map out to read them as they are."
             )
         stored = self.stored_unit or ("m" if plane.dtype.kind == "f" else "mm")
-        if (
-            stored == "m"
-            and not self.stored_unit
-            and plane.max(initial=0, where=np.isfinite(plane)) > _FARTHEST_M
-        ):
+        is_assumed = stored == "m" and not self.stored_unit
+        if is_assumed and plane.max(initial=0, where=np.isfinite(plane)) > _FARTHEST_M:
             cause = f"it has floats above {_FARTHEST_M}, which may be metres or millimetres"
             raise _refusal(cause, "Declare its depth_unit in meta/info.json.")
         out[...] = plane

@@ -90,9 +90,8 @@ def read_json_lines(source: Source) -> dict[int, dict[str, Any]]:
         values = list(map(json.JSONDecoder().decode, lines.values()))
         if set(map(type, values)) <= {dict}:
             return dict(zip(lines, values))
-    return {
-        at: _object(line, source.name, f", line {at},") for at, line in lines.items()
-    }  # It names the line.
+    # A line is faulty, and this slower way names it.
+    return {at: _object(line, source.name, f", line {at},") for at, line in lines.items()}
 
 
 def as_json(value: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, name_pairs, one_or_several
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError
 from framefeed.formats.lerobot_base.files import as_json, bad_metadata
 from framefeed.formats.lerobot_base.stats import FeatureStats
@@ -62,10 +62,8 @@ class Modality:
     """The entries of GR00T's modality.json, under keys such as "state.left_arm". Each is checked on use."""
 
     def __init__(self, storage: Storage, *, must_exist: bool) -> None:
-        self.name, self._features = (
-            f"{storage.layout.name}/meta/modality.json",
-            storage.layout.info["features"],
-        )
+        self.name = f"{storage.layout.name}/meta/modality.json"
+        self._features = storage.layout.info["features"]
         self._storage = storage
         content = storage.read_modality(must_exist=must_exist)
         self.entries: dict[str, Any] = {}
@@ -77,7 +75,7 @@ class Modality:
     def chosen(self, keys: ModalityKeys) -> list[str]:
         if keys is True:
             return list(self.entries)
-        asked = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+        asked = one_or_several(keys)
         if not all(isinstance(key, str) for key in asked):
             raise BadTypeError(f"modality_keys must be a list of keys, or True for all, not {keys!r:.200}.")
         if unknown := [key for key in asked if key not in self.entries]:
@@ -162,12 +160,7 @@ def _asked_cameras(cameras: Cameras) -> dict[str, str] | None:
     """From each name in the items to the camera that the caller named."""
     if cameras is None:
         return None
-    pairs: list[tuple[Any, Any]]
-    if isinstance(cameras, Mapping):
-        pairs = list(cameras.items())
-    else:
-        is_one = isinstance(cameras, str) or not isinstance(cameras, Iterable)
-        pairs = [(name, name) for name in ([cameras] if is_one else cameras)]
+    pairs = name_pairs(cameras)
     if not all(isinstance(name, str) and name for pair in pairs for name in pair):
         raise BadTypeError(
             f"cameras must be a list of names, or a dict from new name to camera, not {cameras!r:.200}."
@@ -241,9 +234,8 @@ class WithParts(SampleSource):
         if (part := self._parts.get(key)) is None:
             return self._whole.column(key, rows)
         if part.span is None:
-            return (
-                np.array(self._texts(key, part.column, rows.reshape(-1)), object).reshape(rows.shape).tolist()
-            )
+            texts = self._texts(key, part.column, rows.reshape(-1))
+            return np.array(texts, object).reshape(rows.shape).tolist()
         values = self._whole.column(part.column, rows)
         if isinstance(values, list):  # Some rows have no value.
             return [None if each is None else np.atleast_1d(each)[part.span].copy() for each in values]
@@ -251,7 +243,7 @@ class WithParts(SampleSource):
         return values[*[slice(None)] * rows.ndim, part.span].copy()
 
     def _texts(self, key: str, column: str, rows: IntArray) -> list[Any]:
-        episodes = self.edges.searchsorted(rows, "right") - 1
+        episodes = self.episodes_of(rows)
         if column == "task_index":
             return self.tasks(rows, episodes)
         values = self._whole.column(column, rows)

@@ -47,11 +47,9 @@ class RowChecks:
             discrepancies.append(_misnumbered(name, key, at, values[at], base + at))
         tasks, times = rows.of_episode("task_index", slot), rows.of_episode("timestamp", slot)
         assert tasks and times
-        for discrepancy in (
-            *discrepancies,
-            *self._unlisted_tasks(slot, tasks.values),
-            *self._wrong_rate(times.values),
-        ):
+        discrepancies += self._unlisted_tasks(slot, tasks.values)
+        discrepancies += self._wrong_rate(times.values)
+        for discrepancy in discrepancies:
             self._report(discrepancy._replace(fault=discrepancy.fault.at(self._selection.numbers[slot])))
         return None
 

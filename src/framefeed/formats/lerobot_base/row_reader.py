@@ -81,9 +81,8 @@ class RowReader:
         rest = [slot for slots in by_file for slot in slots if slot not in outcomes]
         for _ in range(2):  # Again for those that turn out to be elsewhere, which are then found or refused.
             outcomes |= {slot: self._faults[slot] for slot in rest if slot in self._faults}
-            outcomes |= self._locator.find_misplaced(
-                [slot for slot in rest if slot not in outcomes], self._misplaced
-            )
+            rest = [slot for slot in rest if slot not in outcomes]
+            outcomes |= self._locator.find_misplaced(rest, self._misplaced)
             rest = [slot for slot in rest if slot not in outcomes]
             self._misplaced.difference_update(rest)
             outcomes |= self._read_spans(list(self._spans(rest)), width)

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import CodecConfig, Stream
@@ -164,9 +163,8 @@ class EpisodeRows:
             missing = np.unique(slots[~self._is_loaded[slots]])
             files = places_by_value(self.locator.file_of_slot[missing]) if len(missing) else []
             for first in range(0, len(files), step := max(width, _FILES_AT_ONCE)):
-                found = self._reader.read(
-                    [missing[each].tolist() for each in files[first : first + step]], width
-                )
+                by_file = [missing[each].tolist() for each in files[first : first + step]]
+                found = self._reader.read(by_file, width)
                 for slot in sorted(found):
                     each = found[slot]
                     if fault := each if isinstance(each, FramefeedError) else self._attach(slot, each):
@@ -178,13 +176,6 @@ class EpisodeRows:
         fault = self._checks.run(slot, self.store, found)
         self._is_loaded[slot] = fault is None
         return fault
-
-
-def to_ns(times_s: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Rows' times in the unit of a video's."""
-    known_s = np.where(np.isnan(times_s), 0, times_s)
-    times_ns: NDArray[np.int64] = np.rint(known_s.clip(-4e9, 4e9) * 1e9).astype(np.int64)
-    return times_ns
 
 
 class CameraFrames(ABC):
@@ -220,9 +211,8 @@ class ImageCamera(CameraFrames):
                 named = {at: path for at in places.tolist() if (path := column.path(file_rows.item(at)))}
                 # Each file is a stream of its own, so that a cache never outlives a change to it.
                 files = [(path, slots.item(at)) for at, path in named.items()]
-                for at, stream in zip(
-                    named, map_parallel("open", self._rows.open_width(), self._file, files)
-                ):
+                streams = map_parallel("open", self._rows.open_width(), self._file, files)
+                for at, stream in zip(named, streams):
                     yield StreamShare(stream, np.zeros(1, np.int64), np.array([at]))
                 places = places[~np.isin(places, list(named))]
             if len(places):
@@ -241,9 +231,8 @@ class LeRobotSource(SampleSource):
         self.edges, self.episode_numbers = rows.selection.edges, rows.selection.numbers
         self.column_keys, records = list(rows.store.columns), rows.store.records
         records.hold()
-        self.resident_bytes = rows.file_count * _OPENED_BYTES + (
-            0 if records.is_shared else records.expected_bytes
-        )
+        own_bytes = 0 if records.is_shared else records.expected_bytes
+        self.resident_bytes = rows.file_count * _OPENED_BYTES + own_bytes
 
     def load(self, episodes: IntArray) -> None:
         self.rows.load(episodes)
@@ -252,7 +241,7 @@ class LeRobotSource(SampleSource):
         try:
             return self.rows.column(key, rows)
         except FramefeedError as error:
-            numbers = np.unique(self.episode_numbers[self.edges.searchsorted(rows, "right") - 1]).tolist()
+            numbers = np.unique(self.episode_numbers[self.episodes_of(rows)]).tolist()
             place = f"{self.name}, column {key!r}, episodes {numbers}"
             episode = numbers[0] if len(numbers) == 1 else None
             raise error.within(place, kind="bad_column", episode=episode, file=self.name) from None

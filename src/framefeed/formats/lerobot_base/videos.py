@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from framefeed.arguments import IntArray, one_of, seconds
-from framefeed.codecs.stream import nearest
+from framefeed.codecs.stream import nearest, seconds_to_ns
 from framefeed.errors import Advice, BadValueError, FramefeedError
 from framefeed.executor import Job, ThreadPool, map_parallel
 from framefeed.formats.lerobot_base.alignment import BY_POSITION, Alignment, FileAlignment, Offsets
 from framefeed.formats.lerobot_base.files import Discrepancy
 from framefeed.formats.lerobot_base.layout import Layout
-from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows, to_ns
+from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows
 from framefeed.lru import Lru, dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import StreamShare, places_by_value
@@ -98,14 +98,13 @@ class VideoCamera(CameraFrames):
         times_s = self._from_s[slots] + stored_s
         # Past 2,048 s, float32 itself cannot hold a time to within the default tolerance.
         tolerance_s = np.maximum(self._tolerance_s, np.spacing(stored_s) / 2, dtype=np.float64) + 1e-9
-        wanted_ns = to_ns(times_s)
+        wanted_ns = seconds_to_ns(times_s)
         frame_ids, found_ns, frame_counts = np.empty((3, len(rows)), np.int64)
         for stream, places in zip(streams, by_file):
             frame_ids[places] = found = nearest(stream.times_ns, wanted_ns[places])
             found_ns[places], frame_counts[places] = stream.times_ns[found], len(stream)
-        is_confirmed = (frame_ids == rows + self._row_to_frame[slots]) & (
-            frame_counts == self._frame_count[slots]
-        )
+        is_confirmed = frame_ids == rows + self._row_to_frame[slots]
+        is_confirmed &= frame_counts == self._frame_count[slots]
         found_s = found_ns / 1e9
         near = np.abs(found_s - times_s) <= tolerance_s
         good = near & (found_s < self._limit_s[slots])
@@ -161,9 +160,8 @@ class VideoCamera(CameraFrames):
                 alignment = fit.align_by_time(place, stream, row_s, self._tolerance_s)
                 alignment = fit.settled(place, alignment, row_s) if self._frames_by == "time" else alignment
             for each in alignment.discrepancies:
-                self._rows.report(
-                    each._replace(fault=each.fault.at(self._selection.numbers[slot], self._key))
-                )
+                fault = each.fault.at(self._selection.numbers[slot], self._key)
+                self._rows.report(each._replace(fault=fault))
             self._alignments.get().add((slot, len(stream)), alignment._replace(discrepancies=[]))
         return alignment
 
@@ -178,11 +176,8 @@ class VideoCamera(CameraFrames):
         if (is_new := ~(self._was_opened[files] | self._was_announced[files])).any():
             self._was_announced[files] = True
             # A failure here is met again, and reported, by the thread that needs the file.
-            Job(
-                ThreadPool("opening ahead", self._rows.open_width()),
-                self._open_quietly,
-                slots[firsts[is_new]].tolist(),
-            )
+            pool = ThreadPool("opening ahead", self._rows.open_width())
+            Job(pool, self._open_quietly, slots[firsts[is_new]].tolist())
 
     def _open_quietly(self, slot: int) -> None:
         with suppress(FramefeedError):

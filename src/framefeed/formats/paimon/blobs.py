@@ -18,16 +18,12 @@ from framefeed.storage.urls import scheme_of, shown
 MAX_OPEN_FILES = 1 << 16
 
 
-def _new_files() -> Lru[Source]:
-    return Lru(MAX_OPEN_FILES, lambda _: 1)
-
-
 class BlobFiles:
     """Those on disk and on S3 are read as any other file is. The rest need pypaimon and its catalog."""
 
     def __init__(self, snapshot: Snapshot, catalog: Mapping[str, Any] | None, access: Access) -> None:
         self._snapshot, self._catalog, self._access = snapshot, catalog, access
-        self._files = ProcessLocal(_new_files)
+        self._files: ProcessLocal[Lru[Source]] = ProcessLocal(partial(Lru, MAX_OPEN_FILES))
 
     def open(self, uri: str) -> Source:
         if (file := self._files.get().peek(uri)) is not None:

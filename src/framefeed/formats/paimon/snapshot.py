@@ -27,7 +27,7 @@ MAX_OPEN_TABLES = 256
 _GONE = "If its snapshot has expired, open it again, by a tag to keep its files. If not, restore it."
 
 # A table holds connections, which a forked child must not share with its parent, nor close.
-_tables: ProcessLocal[Lru[tuple[Any, list[Any]]]] = ProcessLocal(lambda: Lru(MAX_OPEN_TABLES, lambda _: 1))
+_tables: ProcessLocal[Lru[tuple[Any, list[Any]]]] = ProcessLocal(lambda: Lru(MAX_OPEN_TABLES))
 
 
 class Snapshot:

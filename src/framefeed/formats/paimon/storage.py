@@ -50,9 +50,8 @@ class PaimonStorage(Storage):
             with library_errors(f"{frames.name}: its table {identifier}", frames.is_remote, _IMPORT_AGAIN):
                 companion = catalog.get_table(identifier)
             snapshot = Snapshot(companion, tag_name)
-            return snapshot, snapshot.all_rows(
-                [key for key in snapshot.schema.names if "stats/" not in key[:6]]
-            )
+            columns = [key for key in snapshot.schema.names if not key.startswith("stats/")]
+            return snapshot, snapshot.all_rows(columns)
 
         # In turn: pypaimon makes S3 clients as it goes, and each holds the GIL until no request is under way.
         parts = {part: read(identifier) for part, identifier in identifiers.items()}
@@ -83,9 +82,8 @@ class PaimonStorage(Storage):
     def source(
         self, selection: Selection, matching: Matching, report: Reporter, keys: Collection[str] | None
     ) -> LeRobotSource:
-        plain = super().source(
-            selection, matching, report, {*keys, "subtask_index"} if keys and "subtask" in keys else keys
-        )
+        keys = {*keys, "subtask_index"} if keys and "subtask" in keys else keys
+        plain = super().source(selection, matching, report, keys)
         return PaimonSource(plain.rows, plain.cameras, self._rows.holes, self._subtasks)
 
 
@@ -117,10 +115,8 @@ class PaimonSource(LeRobotSource):
         self.episode_numbers = selection.numbers[self._slots]
         self._subtasks: dict[int, str] | None = None
         if subtasks and "subtask_index" in self.column_keys:
-            self._subtasks, self._subtasks_name = (
-                dict(zip(subtasks.numbers, subtasks.sentences)),
-                subtasks.name,
-            )
+            self._subtasks = dict(zip(subtasks.numbers, subtasks.sentences))
+            self._subtasks_name = subtasks.name
             self.column_keys = [*self.column_keys, "subtask"]
 
     def load(self, episodes: IntArray) -> None:

@@ -77,9 +77,8 @@ def _at(location: str, access: Access) -> tuple[Any, Any]:
         options |= {f"fs.s3.{names[0]}": settings[key] for key, names in _S3_NAMES.items() if key in settings}
         is_virtual = settings.get("virtual_hosted_style_request") == "true"
         if is_virtual and "endpoint" in settings:  # obstore's then names the bucket, and Paimon's does not.
-            options["fs.s3.endpoint"] = settings["endpoint"].replace(
-                f"//{urlsplit(folder.name).netloc}.", "//"
-            )
+            bucket = urlsplit(folder.name).netloc
+            options["fs.s3.endpoint"] = settings["endpoint"].replace(f"//{bucket}.", "//")
         options["fs.s3.path-style-access"] = str(not is_virtual).lower()
     elif folder.is_remote:
         raise BadValueError(

@@ -97,10 +97,8 @@ def _record(alignment: Alignment, streams: Mapping[str, TopicStream], paths: lis
     }
     arrays = [alignment.times_ns, alignment.starts, *(array for each in state for array in each.arrays)]
     if len(alignment.times_ns):
-        arrays += [
-            *(alignment.frame_ids[topic] for topic in streams),
-            *(alignment.values[path] for path in paths),
-        ]
+        arrays += [alignment.frame_ids[topic] for topic in streams]
+        arrays += [alignment.values[path] for path in paths]
     return Record(header, arrays)
 
 
@@ -336,9 +334,9 @@ def _among(numbers: IntArray, in_chunk: IntArray) -> IntArray:
 
 def _follows_loss(recording: Recording, topic: str, number: int) -> bool:
     """Publishers that take turns have a counter each, and these say nothing of one another."""
-    return not recording.channels_overlap(topic, number) and recording.lost_before(
-        topic, number, is_sparse=True
-    )
+    if recording.channels_overlap(topic, number):
+        return False
+    return recording.lost_before(topic, number, is_sparse=True)
 
 
 def _without_samples(topic: str) -> Alignment:

@@ -227,14 +227,10 @@ def _guessed(folder: Folder, listed: dict[str, str]) -> dict[str, str]:
     """In a folder that cannot be listed, the splits that follow these, or all from the first."""
     series, first = folder.name.rpartition("/")[2], 0
     if listed:
-        series, first = (
-            _series_of(list(listed)) or "/",
-            max(_series_and_number(stem)[1] for stem in listed) + 1,
-        )
-    suffix = next(
-        (each.SUFFIX for each in CONTAINERS if any(each.SUFFIX in n for n in listed.values())),
-        McapFile.SUFFIX,
-    )
+        series = _series_of(list(listed)) or "/"
+        first = max(_series_and_number(stem)[1] for stem in listed) + 1
+    suffixes = (each.SUFFIX for each in CONTAINERS if any(each.SUFFIX in name for name in listed.values()))
+    suffix = next(suffixes, McapFile.SUFFIX)
     names: dict[str, str] = {}
     with suppress(MissingFileError, AccessDeniedError):
         for stem in () if series[:1] == "/" else (f"{series}_{number}" for number in count(first)):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from framefeed.arguments import checked_fps, one_of, seconds
+from framefeed.arguments import checked_fps, name_pairs, one_of, seconds
 from framefeed.cache.frames import Contents
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
@@ -208,9 +208,9 @@ def _topic_of(camera: str, recording: Recording) -> str:
 
 
 def _depth_scales(given: Any, topics: Mapping[str, str]) -> dict[str, float]:
-    scales = (
-        dict(given) if isinstance(given, Mapping) else {} if given is None else dict.fromkeys(topics, given)
-    )
+    if given is None:
+        return {}
+    scales = dict(given) if isinstance(given, Mapping) else dict.fromkeys(topics, given)
     for key, scale in scales.items():
         if key not in topics:
             raise BadValueError(f"depth_scale names {key!r:.200}, but the cameras are {list(topics)}.")
@@ -280,13 +280,7 @@ def _check_cache_dir(cache_dir: Any, recordings: list[Recording]) -> None:
 
 
 def _camera_topics(cameras: Any, first: Recording) -> dict[str, str]:
-    if cameras is None:
-        cameras = camera_topics(first)
-    if isinstance(cameras, Mapping):
-        pairs = list(cameras.items())
-    else:
-        is_one = isinstance(cameras, str) or not np.iterable(cameras)
-        pairs = [(topic, topic) for topic in ([cameras] if is_one else cameras)]
+    pairs = name_pairs(camera_topics(first) if cameras is None else cameras)
     if not all(isinstance(each, str) for pair in pairs for each in pair):
         raise BadTypeError(
             f"cameras must be a list of topics, or a dict from item key to topic, not {cameras!r:.200}."

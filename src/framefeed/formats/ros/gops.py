@@ -376,10 +376,8 @@ class GopIndex:
 
     def _may_hide_loss(self, number: int, key: int) -> bool:
         """Whether pictures may be lost in the jump before a message, for all that the stream shows."""
-        missing, picture = (
-            self._jumps()[number],
-            next(self._pictures(number, number + _MAX_LOOK_BACK), number),
-        )
+        missing = self._jumps()[number]
+        picture = next(self._pictures(number, number + _MAX_LOOK_BACK), number)
         if (role := self.headers(picture).role) is Role.KEY:
             return False
         head = self._heads[picture].tobytes()

@@ -52,11 +52,8 @@ def read_series(recording: Recording, paths: list[FieldPath], options: TickOptio
     every = periodic | {path.series: path for path in paths if path.series not in periodic}
     found = {}
     for name, path in every.items():
-        log_ns = (
-            recording.messages(path.topic).times_ns
-            if path.topic in recording.topics
-            else np.empty(0, np.int64)
-        )
+        is_there = path.topic in recording.topics
+        log_ns = recording.messages(path.topic).times_ns if is_there else np.empty(0, np.int64)
         found[name] = Series(path.topic, np.arange(len(log_ns)), log_ns, log_ns)
     is_capture = options.clock == "capture"
     unread = [
@@ -74,9 +71,8 @@ def read_series(recording: Recording, paths: list[FieldPath], options: TickOptio
             stamps[path][numbers] = column
     for path, stamps_ns in stamps.items():
         whole = found[path.series]
-        found[path.series] = (whole._replace(times_ns=stamps_ns) if is_capture else whole).only(
-            stamps_ns >= 0
-        )
+        timed = whole._replace(times_ns=stamps_ns) if is_capture else whole
+        found[path.series] = timed.only(stamps_ns >= 0)
     for name in periodic:
         if not len(times_ns := found[name].times_ns):
             message = f"{recording.name}: {name!r} has no messages."
