@@ -244,12 +244,12 @@ class _CachePartition(Partition):
         try:
             offset = self._file.append(self._digest, packet, picture)
         except OSError as error:
-            self._give_up(error)
+            self._stop_writing(error)
             return None
         if offset is None:
             if self._file.is_crowded_out and (cause := opened.if_crowded_out):
                 opened.if_crowded_out = ""
-                self._give_up(cause)
+                self._stop_writing(cause)
             return None
         opened.unpublished[frame] += 1
         return packet, offset, max(_LEAST_WORTH_BYTES, math.prod(shape_of(picture)) // 2)
@@ -262,11 +262,11 @@ class _CachePartition(Partition):
         try:
             self._file.enter(self._digest, [(packet, offset) for packet, offset, _ in written])
         except OSError as error:
-            return self._give_up(error)
+            return self._stop_writing(error)
         for packet, _, _ in written:
             self._opened.unpublished.pop((self._digest, packet), None)
         index.count_stored(self._stored, sum(size for _, _, size in written))
 
-    def _give_up(self, cause: object) -> None:
+    def _stop_writing(self, cause: object) -> None:
         self._file.is_full = True
         _warn(self._opened.where, cause)

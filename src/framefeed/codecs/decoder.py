@@ -89,7 +89,7 @@ class FfmpegCodec(Codec):
         except (av.FFmpegError, ValueError, OverflowError) as error:
             raise CodecError(f"no {config.codec} decoder accepts its parameters ({error})") from None
 
-    def _remembers_too_much(self, data: Buffer) -> bool:
+    def _has_stale_state(self, data: Buffer) -> bool:
         """Whether earlier packets may have left something that outlasts a flush, and misreads `data`."""
         was_reset, self._was_reset = self._was_reset, False
         if self.config.codec == "mjpeg":
@@ -113,7 +113,7 @@ class FfmpegCodec(Codec):
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:
         packet = None
         if data is not None:
-            if self._remembers_too_much(data):
+            if self._has_stale_state(data):
                 self._open()
             # Allocated by size, a packet has the zero padding that FFmpeg reads past its end.
             packet = av.Packet(len(data))

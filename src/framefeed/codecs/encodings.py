@@ -83,10 +83,8 @@ def raw_picture(config: CodecConfig, data: Buffer) -> Picture:
     if not row_bytes:
         raise CodecError(f"its encoding, {encoding!r}, is none of {', '.join([*_COLOUR, *_DEPTH])}")
     layout = _COLOUR[name][0] if name in _COLOUR else ""
-    has_chroma_rows, is_bayer = layout.startswith("nv"), layout.startswith("bayer")
-    if (layout.endswith("422") and width % 2) or (
-        (has_chroma_rows or is_bayer) and (width % 2 or height % 2)
-    ):
+    is_bayer, needs_even_sides = layout.startswith("bayer"), layout.startswith(("nv", "bayer"))
+    if (layout.endswith("422") and width % 2) or (needs_even_sides and (width % 2 or height % 2)):
         raise CodecError(f"{encoding} cannot have the odd size {width}x{height}")
     step = int(step_text) or row_bytes
     if step < row_bytes or not step * row_count <= len(data) < max(2 * step * row_count, _PAGE_BYTES + 1):

@@ -241,9 +241,8 @@ class _Hevc(NalReader):
         if kind in (19, 20):
             position = self._base = 0
         else:
-            position = self._position(
-                order, sps.order_bits, unit[1] == 1 and (kind >= 16 or kind in (1, 3, 5))
-            )
+            is_base = unit[1] == 1 and (kind >= 16 or kind in (1, 3, 5))
+            position = self._position(order, sps.order_bits, is_base)
         if not is_shown or (kind in (8, 9) and self._drops_leading):
             return Role.HIDDEN, NO_POSITION
         return role, position
@@ -310,9 +309,8 @@ class _Mpeg(HeaderReader):
         self._is_part_2 = config.codec == "mpeg4"
         self._picture = re.compile(b"\0\0\1\xb6(.)" if self._is_part_2 else b"\0\0\1\0.(.)", re.DOTALL)
         # The simple object type has no B pictures.
-        self.reorders = not (
-            self._is_part_2 and re.search(b"\0\0\1[ -/][\0\x80][\x80-\xff]", config.extradata)
-        )
+        is_simple = self._is_part_2 and re.search(b"\0\0\1[ -/][\0\x80][\x80-\xff]", config.extradata)
+        self.reorders = not is_simple
 
     def _read(self, data: Buffer) -> Header:
         if not (found := self._picture.search(data)):
@@ -449,9 +447,8 @@ def _framed_sets(codec: str, units: Units) -> ParameterSets:
             number = parsed_set(kind, bytes(unit[:10]))[0] if kind in (8, 34) else 0
             if len(unit) > MAX_SET_BYTES or len(sets) >= _MAX_SETS:
                 raise HeaderError("its parameter sets are malformed")
-            sets.append(
-                (kind, number, bytes(unit) if codec == "av1" else START_CODE + bytes(unit).rstrip(b"\0"))
-            )
+            framed = bytes(unit) if codec == "av1" else START_CODE + bytes(unit).rstrip(b"\0")
+            sets.append((kind, number, framed))
     return tuple(sets)
 
 

@@ -62,10 +62,8 @@ class _Search:
                 continue
             before = _common_length(array[done:probe][::-1], self._array[self._at : found][::-1])
             after = _common_length(array[probe:], self._array[found:])
-            pieces += (
-                *self._keep(image[done : probe - before]),
-                (self._offset + found - before, before + after),
-            )
+            pieces += self._keep(image[done : probe - before])
+            pieces.append((self._offset + found - before, before + after))
             done = probe = probe + after
             self._at, self._passed, step = found + after, 0, _PROBE_BYTES // 2
         self._passed += len(image) - done

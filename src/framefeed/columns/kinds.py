@@ -97,11 +97,8 @@ class NumberColumn:
             )
         with np.errstate(invalid="ignore"):
             numbers = values.astype(self.dtype, copy=False)
-        if (
-            self.dtype.kind in "iu"
-            and not np.can_cast(values.dtype, self.dtype)
-            and (numbers != values).any()
-        ):
+        may_overflow = self.dtype.kind in "iu" and not np.can_cast(values.dtype, self.dtype)
+        if may_overflow and (numbers != values).any():
             raise BadValueError(f"it holds values that {self.dtype} cannot.", remedy="Correct its dtype.")
         return numbers
 
@@ -155,9 +152,9 @@ class ObjectColumn:
 
     def shaped(self, values: list[Any], shape: tuple[int, ...]) -> Any:
         """The values of rows, grouped into windows if `shape` has two axes."""
-        return (
-            values if len(shape) < 2 else [values[n * shape[1] : (n + 1) * shape[1]] for n in range(shape[0])]
-        )
+        if len(shape) < 2:
+            return values
+        return [values[n * shape[1] : (n + 1) * shape[1]] for n in range(shape[0])]
 
 
 class RaggedColumn(ObjectColumn):

@@ -86,9 +86,8 @@ class Router:
                 f"{self.stream_name}: all {MAX_REQUIRED_SESSIONS} NVDEC decoders are held by reads under "
                 'way. Drop videos that are partly read, or pass hardware_decode="auto".'
             )
-        self.backend.routes[self.stream_name] = (
-            f"nvdec: {reason}, and the CPU took some GOPs while no NVDEC decoder was free"
-        )
+        route = f"nvdec: {reason}, and the CPU took some GOPs while no NVDEC decoder was free"
+        self.backend.routes[self.stream_name] = route
         return self.software.take(config)
 
     def _not_in_hardware(self, reason: str) -> None:

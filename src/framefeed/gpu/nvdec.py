@@ -125,11 +125,11 @@ class Sessions:
         if config.codec not in EXACT_CODECS:
             return Verdict(False, f"NVDEC is not used for {config.codec} data")
         try:
-            return self._verdicts.get(config, lambda: self._try(config, keyframe))
+            return self._verdicts.get(config, lambda: self._compare_with_cpu(config, keyframe))
         except _UndecidedError as error:
             return Verdict(False, str(error))
 
-    def _try(self, config: CodecConfig, keyframe: Buffer) -> Verdict:
+    def _compare_with_cpu(self, config: CodecConfig, keyframe: Buffer) -> Verdict:
         """PyAV cannot ask what a card supports. So decode on both, and accept only the same samples."""
         if missing := self._device.missing_nvdec():
             return Verdict(False, missing)

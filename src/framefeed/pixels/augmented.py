@@ -64,9 +64,8 @@ class AugmentedOutput(ArrayOutput):
         wanted = self.wanted
         picture = compact(picture, self.pixels, orientation)
         if wanted.rotate and any(orientation):
-            picture = np.array(
-                [upright(plane, orientation) for plane in convert(picture, self.pixels, UPRIGHT)]
-            )
+            planes = convert(picture, self.pixels, UPRIGHT)
+            picture = np.array([upright(plane, orientation) for plane in planes])
         shape = shape_of(picture)
         rendering = self._plan(shape, getattr(picture, "dtype", _UINT8), not orientation.transpose)
         if wanted.content == "depth" and wanted.to_float and isinstance(picture, np.ndarray):

@@ -173,9 +173,8 @@ def _frame_planes(picture: av.VideoFrame, wanted: PixelFormat, size: Size) -> Pl
     stored = picture.height, picture.width
     name = picture.format.name
     if wanted.content == "depth" or (wanted.content == "deep" and name.startswith("gray")):
-        bits = (
-            _depth_bits(picture, wanted) if wanted.content == "depth" else picture.format.components[0].bits
-        )
+        is_depth = wanted.content == "depth"
+        bits = _depth_bits(picture, wanted) if is_depth else picture.format.components[0].bits
         grey = "gray" if bits == 8 else f"gray{bits}le"
         frame = picture if name == grey else reformat(picture, grey, stored)
         plane = plane_view(frame.planes[0], np.uint8 if bits == 8 else np.uint16)

@@ -120,11 +120,5 @@ def _matrix(colorspace: int, is_full: bool) -> "Matrix":
     unit, green = 1 << 13, 1 - red - blue
     red_v, blue_u = ((2 - 2 * weight) * unit * (1 if is_full else 255 / 224) for weight in (red, blue))
     black, luma = (0, unit) if is_full else (16 * 8, round(unit * 255 / 219))
-    return (
-        black,
-        luma,
-        round(red_v),
-        round(-blue_u * blue / green),
-        round(-red_v * red / green),
-        round(blue_u),
-    )
+    green_u, green_v = -blue_u * blue / green, -red_v * red / green
+    return black, luma, round(red_v), round(green_u), round(green_v), round(blue_u)

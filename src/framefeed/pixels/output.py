@@ -15,14 +15,7 @@ from numpy.typing import NDArray
 
 from framefeed.errors import Advice, BadValueError
 from framefeed.pixels import kernel
-from framefeed.pixels.convert import (
-    PixelFormat,
-    Planes,
-    Size,
-    convert,
-    kernel_is_exact,
-    unit_floats,
-)
+from framefeed.pixels.convert import PixelFormat, Planes, Size, convert, kernel_is_exact, unit_floats
 from framefeed.pixels.draws import whole_picture
 from framefeed.pixels.picture import Orientation, Picture, upright
 from framefeed.process import ProcessLocal

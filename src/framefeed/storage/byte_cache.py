@@ -86,7 +86,7 @@ _usages: ProcessLocal[dict[tuple[Path, int | None], _DiskUsage]] = ProcessLocal(
 
 class CachedSource(Source):
     def __init__(self, source: Source, limit: int | None) -> None:
-        self._like(source)
+        self._copy_traits(source)
         self.name, self.size, self.identity = source.name, source.size, source.identity
         self._source = source
         path = stored_path(FOLDER, source.identity, ".blocks")

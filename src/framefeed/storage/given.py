@@ -92,14 +92,14 @@ class _OpenFile(Source):
     def __init__(self, file: Any, name: str, counters: Counters) -> None:
         self.name, self.identity = name, secrets.token_hex(16)
         self._file, self._counters = file, counters
-        self._version = self._tried(0, 0)[1]
+        self._version = self._checked_read(0, 0)[1]
         self.size = self._version[0]
 
     @abstractmethod
     def _read(self, offset: int, length: int) -> tuple[bytes, tuple[int, ...]]:
         """As many of these bytes as there are; and then the file's size, and whatever else tells a change."""
 
-    def _tried(self, offset: int, length: int) -> tuple[bytes, tuple[int, ...]]:
+    def _checked_read(self, offset: int, length: int) -> tuple[bytes, tuple[int, ...]]:
         try:
             return self._read(offset, length)
         except (StorageError, BusyError, CancelledError):
@@ -113,7 +113,7 @@ class _OpenFile(Source):
             raise StorageError(cause, kind="unreadable", file=self.name, remedy=remedy) from error
 
     def read(self, offset: int, length: int) -> Buffer:
-        data, version = self._tried(offset, length)
+        data, version = self._checked_read(offset, length)
         if len(data) != length or version != self._version:
             raise changed_error(self.name)
         self._counters._count_read(length)

@@ -102,7 +102,7 @@ class _Hub:
             with suppress(ValueError, LookupError, TypeError):
                 if _COMMIT.fullmatch(commit := json.loads(bytes(response.body))["sha"]):
                     return str(commit)
-            raise self._garbled()
+            raise self._not_a_hub()
         raise MissingFileError(
             f"{self._name} has no revision {revisions[-1]!r}. Pass a branch, tag or commit."
         )
@@ -124,9 +124,9 @@ class _Hub:
                 link = link.to(following[1])
             except (ValueError, LookupError, TypeError):
                 break
-        raise self._garbled()
+        raise self._not_a_hub()
 
-    def _garbled(self) -> StorageError:
+    def _not_a_hub(self) -> StorageError:
         return StorageError(
             f"{self._name}: {shown(self.endpoint)} does not answer as a Hub. Check HF_ENDPOINT."
         )

@@ -105,7 +105,7 @@ class Source(ABC):
     is_versioned: bool = True
     """Whether `identity` will mean the same bytes in a later run."""
 
-    def _like(self, other: "Source") -> None:
+    def _copy_traits(self, other: "Source") -> None:
         """Take on the traits of the source that this one reads through."""
         self.merge_gap, self.max_waste = other.merge_gap, other.max_waste
         self.is_remote, self.is_versioned = other.is_remote, other.is_versioned
@@ -179,7 +179,7 @@ class SpanSource(Source):
             )
         self.size = length
         self.identity = f"{whole.identity}[{offset}:{offset + length}]"
-        self._like(whole)
+        self._copy_traits(whole)
         self._whole = whole
         self._offset = offset
 

@@ -17,7 +17,7 @@ from framefeed.inspection.inspector import Inspector, StreamInspector
 from framefeed.inspection.report import Progress
 from framefeed.loader.helpers.pool import helper_pool
 from framefeed.pixels.output import OutputBuffer
-from framefeed.tools.workloads import Settings, Workload, samples_per_s, workload_of
+from framefeed.tools.workloads import DatasetWorkload, Settings, StreamWorkload, Workload, samples_per_s
 
 STAGES = ("index", "plan", "fetch", "decode", "deliver")
 # A smaller gain cannot be told from the noise of so short a run.
@@ -34,7 +34,11 @@ def measure_speed(
     start, seconds = perf_counter(), settings.seconds
     inspector = open_inspector()
     inspector.require_cameras()
-    workload = workload_of(inspector, settings)
+    workload: Workload
+    if isinstance(inspector, StreamInspector):
+        workload = StreamWorkload(inspector, settings)
+    else:
+        workload = DatasetWorkload(inspector, settings)
     with closing(workload.batches()) as batches:
         samples = next(batches)
         first_batch_s = perf_counter() - start

@@ -242,12 +242,6 @@ class StreamWorkload(Workload):
         ]
 
 
-def workload_of(inspector: Inspector, settings: Settings) -> Workload:
-    if isinstance(inspector, StreamInspector):
-        return StreamWorkload(inspector, settings)
-    return DatasetWorkload(inspector, settings)
-
-
 def byte_size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:

@@ -37,7 +37,7 @@ def open_index(source: Source, stream_index: int | None) -> IndexVerifier:
     """A remote file's index comes from the cache folder if it is there, and is put there if not."""
     key = f"{source.identity}#{stream_index}"
     is_stored, file = source.is_remote and source.is_versioned, ReadAhead(source)
-    if _keeps_rebuilt(source) and (index := _stored(key)):
+    if _is_worth_storing(source) and (index := _stored(key)):
         return IndexVerifier(index)
     if is_stored and (index := _stored(key, UNCHECKED_FORMAT)) and is_plausible(index):
         if _starts_plainly(index) and not odd_packets(index):
@@ -58,7 +58,7 @@ def _stored(key: str, version: str = FORMAT) -> StreamIndex | None:
     return index if index and len(index.times_ns) > 1 else None
 
 
-def _keeps_rebuilt(source: Source) -> bool:
+def _is_worth_storing(source: Source) -> bool:
     return source.is_versioned and (source.is_remote or source.size >= MIN_STORED_BYTES)
 
 
@@ -72,7 +72,7 @@ def stored_verified_index(
 ) -> StreamIndex:
     """It takes a pass over the file, so other processes and later runs find it in the cache folder."""
     key = f"{source.identity}#{stream_index}"
-    is_stored = _keeps_rebuilt(source)
+    is_stored = _is_worth_storing(source)
     index = _stored(key) if is_stored else None
     if index is None or not index.is_verified:
         index = verified_index(file or ReadAhead(source), stream_index)
@@ -82,7 +82,7 @@ def stored_verified_index(
 
 
 @contextmanager
-def _naming(source: Source) -> Iterator[None]:
+def _naming_errors(source: Source) -> Iterator[None]:
     try:
         yield
     except ContainerError as error:
@@ -96,7 +96,7 @@ def index_from_tables(source: Source, stream_index: int | None) -> StreamIndex |
     # This takes in the head of the first packet too, where the media come first.
     if not starts_with_box(file.read(0, HEAD_BYTES), source.size):
         return None
-    with _naming(source):
+    with _naming_errors(source):
         try:
             index = build_index(source, read_mp4(file, stream_index))
         except ContainerError as error:
@@ -118,7 +118,7 @@ def starts_right(file: TopLevel, index: StreamIndex) -> bool:
 
 def verified_index(source: ReadAhead, stream_index: int | None) -> StreamIndex:
     """Of any container. It reads the whole stream."""
-    with _naming(source):
+    with _naming_errors(source):
         if not source.size:
             raise ContainerError("it is empty", "cut_short", COPY_AGAIN)
         head = bytes(source.read(0, min(source.size, 32)))

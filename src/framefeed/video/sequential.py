@@ -40,7 +40,7 @@ class SequentialReader:
         self._ahead: deque[_Call] = deque()
         self._last: tuple[IntArray, PixelFormat] | None = None
         self._step = self._streak = 0
-        self._patience = 2
+        self._min_streak = 2
         """The equal steps that make a pattern. A wrong forecast loses a decoder's place, and doubles it."""
 
     def read(self, stream: Stream, frame_ids: IntArray, pixels: PixelFormat) -> Any:
@@ -48,29 +48,29 @@ class SequentialReader:
             return self._read_alone(stream, frame_ids, pixels)
         try:
             if self._last and stream is not self._stream:  # It has been reindexed.
-                self._stop_following()
+                self._close_reader()
                 self._last = None
             self._stream = stream
             return self._read(frame_ids, pixels)
         except BaseException:
-            self._stop_following()
+            self._close_reader()
             raise
         finally:
             self._lock.release()
 
     def _read(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
         last, self._last = self._last, (frame_ids.copy(), pixels)
-        is_foreseen = (
+        is_decoded_ahead = (
             last and self._ahead and pixels == last[1] and np.array_equal(frame_ids, self._ahead[0][0])
         )
-        if self._ahead and not is_foreseen:
-            self._stop_following()
-            self._patience *= 2
-        if not is_foreseen and not self._follows(frame_ids, last):
+        if self._ahead and not is_decoded_ahead:
+            self._close_reader()
+            self._min_streak *= 2
+        if not is_decoded_ahead and not self._follows(frame_ids, last):
             # Keeping a decoder open can cost packets past the last target, which a random read is spared.
-            self._stop_following()
+            self._close_reader()
             return self._read_alone(self._stream, frame_ids, pixels)
-        call = self._ahead.popleft() if is_foreseen else self._start(frame_ids, pixels, URGENT)
+        call = self._ahead.popleft() if is_decoded_ahead else self._start(frame_ids, pixels, URGENT)
         step = 0
         if last and pixels == last[1] and len(frame_ids) == len(last[0]) and not np.ptp(frame_ids - last[0]):
             step = int(frame_ids[0] - last[0][0])
@@ -78,11 +78,11 @@ class SequentialReader:
         for job in call.jobs:
             job.wait()
         data = call.output.take(0)
-        if self._reads_ahead and step and self._streak >= self._patience:
-            self._foresee(frame_ids, pixels, data.nbytes)
+        if self._reads_ahead and step and self._streak >= self._min_streak:
+            self._decode_ahead(frame_ids, pixels, data.nbytes)
         return data
 
-    def _stop_following(self) -> None:
+    def _close_reader(self) -> None:
         if self._reader:
             self._reader.close()
         self._reader, self._ahead, self._streak = None, deque(), 0
@@ -111,7 +111,7 @@ class SequentialReader:
         jobs = self._reader.start(request, starts, priority, goes_on=goes_on)
         return _Call(frame_ids, request.output, jobs)
 
-    def _foresee(self, frame_ids: IntArray, pixels: PixelFormat, call_bytes: int) -> None:
+    def _decode_ahead(self, frame_ids: IntArray, pixels: PixelFormat, call_bytes: int) -> None:
         """As far as gives each thread a GOP of its own."""
         assert self._reader is not None
         threads, step, length = self._engine.parallelism, self._step, len(self._stream)

@@ -139,7 +139,7 @@ class IndexVerifier:
         if walk := self._paused.pop(begin, None):
             self._follow(walk, begin, data[begin - first : stop - first])
             if walk.steps:
-                return self._pause(walk, begin, stop)
+                return self._mark_checked(walk, begin, stop)
         if first and index.start_of_packet[first] != first:
             # A reader goes on in mid-GOP, and may well read all of it.
             keys = self.keys
@@ -150,8 +150,8 @@ class IndexVerifier:
         reader = header_reader(index.config_of(first))
         walk = _Walk(reader, reader.steps)
         headers = self._follow(walk, first, data[: stop - first])
-        if self._settles(walk, headers):
-            return self._pause(walk, first, stop)
+        if self._proves_order(walk, headers):
+            return self._mark_checked(walk, first, stop)
         end = self._ahead(first, stop)
         if (reader.reorders or self._ranks is not None) and len(headers) == stop - first:
             if len(data) < end - first:
@@ -184,7 +184,7 @@ class IndexVerifier:
                 walk.key = rank, position
         return headers
 
-    def _settles(self, walk: _Walk, headers: list[Header]) -> bool:
+    def _proves_order(self, walk: _Walk, headers: list[Header]) -> bool:
         if not walk.steps or not walk.reader.reorders:
             return bool(walk.steps)
         if headers[0][0] is not _KEY and not walk.later:
@@ -195,7 +195,7 @@ class IndexVerifier:
         # may be a 2 to a picture that claims to show later than it does.
         return walk.steps == (2,) and self._ranks is not None
 
-    def _pause(self, walk: _Walk, first: int, stop: int) -> None:
+    def _mark_checked(self, walk: _Walk, first: int, stop: int) -> None:
         self._checked[first:stop] = b"\1" * (stop - first)
         if stop < len(self._checked) and self.index.start_of_packet[stop] != stop:
             if len(self._paused) >= _MAX_PAUSED:

@@ -18,7 +18,7 @@ from framefeed.errors import BadValueError, FramefeedError, counted, warn_of
 from framefeed.formats.clips.catalogue import VideoInfo
 from framefeed.formats.clips.listing import list_videos, name_of
 from framefeed.formats.clips.source import CAMERA, ClipSource
-from framefeed.formats.clips.survey import Found, survey
+from framefeed.formats.clips.survey import VideoFile, survey
 from framefeed.pixels.picture import Size
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata, camera_feature, column_feature
@@ -88,7 +88,7 @@ class ClipDataset(Dataset):
         """Each video's path or URL, by `video_index`."""
         self.left_out: dict[int, FramefeedError] = {}
         """By `video_index`, why each video that gives no clip does not."""
-        usable = self._sort_out(survey(listing), span, on_error, name)
+        usable = self._usable_videos(survey(listing), span, on_error, name)
         source = ClipSource(name, usable, options.access)
         counts = (np.diff(source.edges) - span) // step + 1
         self.clip_counts = np.zeros(len(self.videos), np.int64)
@@ -109,12 +109,12 @@ class ClipDataset(Dataset):
         for key, each in self._driver.samples.cameras.items():  # Policies are built from these shapes.
             self.features[key]["shape"] = (*(each.pixels.size or each.stored_size), 3)
 
-    def _sort_out(
-        self, surveyed: list[Found | FramefeedError], span: int, on_error: str, name: str
-    ) -> dict[int, Found]:
+    def _usable_videos(
+        self, surveyed: list[VideoFile | FramefeedError], span: int, on_error: str, name: str
+    ) -> dict[int, VideoFile]:
         """The videos that give clips. The others go to `left_out`."""
-        bad = {n: each for n, each in enumerate(surveyed) if not isinstance(each, Found)}
-        opened = {n: each for n, each in enumerate(surveyed) if isinstance(each, Found)}
+        bad = {n: each for n, each in enumerate(surveyed) if not isinstance(each, VideoFile)}
+        opened = {n: each for n, each in enumerate(surveyed) if isinstance(each, VideoFile)}
         if bad:
             first, lead = bad[min(bad)], f"{len(bad):,} of {counted(len(surveyed), 'video')} cannot be opened"
             if on_error == "raise" or not opened:
@@ -137,7 +137,7 @@ class ClipDataset(Dataset):
         self.left_out = dict(sorted((bad | short).items()))
         return {n: each for n, each in opened.items() if n not in short}
 
-    def _too_short(self, number: int, video: Found, span: int) -> BadValueError:
+    def _too_short(self, number: int, video: VideoFile, span: int) -> BadValueError:
         return BadValueError(
             f"{self.videos[number]} has {counted(video.info.frames, 'frame')}, and a clip spans {span:,}.",
             kind="too_short",

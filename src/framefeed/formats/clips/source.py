@@ -11,7 +11,7 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, MissingFileError, errors_at, warn_of
 from framefeed.executor import map_parallel
 from framefeed.formats.clips.catalogue import VideoInfo
-from framefeed.formats.clips.survey import Found, open_width
+from framefeed.formats.clips.survey import VideoFile, open_width
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import SampleSource, StreamShare, places_by_value
@@ -32,7 +32,7 @@ class ClipSource(SampleSource):
     column_keys = ("video_index", "frame_indices")
     is_bare = True
 
-    def __init__(self, name: str, videos: Mapping[int, Found], access: Access) -> None:
+    def __init__(self, name: str, videos: Mapping[int, VideoFile], access: Access) -> None:
         self.name, self._videos, self._access = name, list(videos.values()), access
         self.episode_numbers = np.fromiter(videos, np.int64)
         self.edges = np.cumsum([0, *(each.info.frames for each in self._videos)], dtype=np.int64)
@@ -55,14 +55,14 @@ class ClipSource(SampleSource):
         streams = map_parallel("open", open_width(True) if self.is_remote else 1, self._stream, wanted)
         for episode, stream, slots in zip(wanted, streams, by_video):
             if len(stream) != self._videos[episode].info.frames:
-                self._heed_miscount(episode, stream, int(frame_ids[slots].max()))
+                self._report_miscount(episode, stream, int(frame_ids[slots].max()))
             yield StreamShare(stream, frame_ids[slots], slots)
 
     def _stream(self, episode: int) -> FileStream:
         with errors_at(self.episode_numbers[episode], CAMERA):
             return cached_stream(self._files.get().get(episode, lambda: self._open(self._videos[episode])))
 
-    def _open(self, video: Found) -> Source:
+    def _open(self, video: VideoFile) -> Source:
         """The file, or a copy of it, as each node of a cluster may hold."""
         if isinstance(video.file, Source):
             return video.file
@@ -77,7 +77,7 @@ class ClipSource(SampleSource):
                 return source
         raise changed_error(source.name)
 
-    def _heed_miscount(self, episode: int, stream: FileStream, last_frame: int) -> None:
+    def _report_miscount(self, episode: int, stream: FileStream, last_frame: int) -> None:
         """The clips were numbered by the file's tables, and stay so: ranks and saved states rest on that."""
         listed, number = self._videos[episode].info.frames, int(self.episode_numbers[episode])
         cause = f"{stream.name} has {len(stream)} frames, where its tables list {listed}"

@@ -22,7 +22,7 @@ from framefeed.video.indexes import open_stream
 _REMOTE_WIDTH = 64
 
 
-class Found(NamedTuple):
+class VideoFile(NamedTuple):
     """A video as it was when the dataset was opened."""
 
     file: Location | Source
@@ -31,19 +31,19 @@ class Found(NamedTuple):
     info: VideoInfo
 
 
-def survey(listing: Listing) -> list[Found | FramefeedError]:
+def survey(listing: Listing) -> list[VideoFile | FramefeedError]:
     """Each video, or what is wrong with it. Errors that are not the video's own are raised."""
     names = list(map(name_of, listing.locations))
     known, new = load_catalogue(key := catalogue_key(names)), dict[bytes, VideoInfo]()
 
-    def look_up(location: Location) -> Found | None:
+    def look_up(location: Location) -> VideoFile | None:
         """A plain file that is known is not even opened."""
         if not isinstance(location, str) or "\0" in location or not (version := version_at(location)):
             return None
         info = known.get(stamp_of(identity := FileVersion(os.path.abspath(location), version).identity))
-        return info and Found(location, identity, info)
+        return info and VideoFile(location, identity, info)
 
-    def read(number: int) -> Found | FramefeedError:
+    def read(number: int) -> VideoFile | FramefeedError:
         try:
             source = listing.open(number)
             if (info := known.get(stamp := stamp_of(source.identity))) is None:
@@ -54,7 +54,7 @@ def survey(listing: Listing) -> list[Found | FramefeedError]:
             if not is_damage(error):
                 raise
             return error.at()  # With no traceback.
-        return Found(source if source.is_remote else listing.locations[number], source.identity, info)
+        return VideoFile(source if source.is_remote else listing.locations[number], source.identity, info)
 
     found = list(map(look_up, listing.locations))
     unknown = [number for number, each in enumerate(found) if each is None]

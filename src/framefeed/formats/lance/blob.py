@@ -16,14 +16,14 @@ BLOB_COLUMN = "video_bytes"
 _MAX_CALL_BYTES = 1 << 22
 
 
-class _Call:
+class _BatchedRead:
     """Ranges that go to lancedb together, when the first of them is needed."""
 
     def __init__(self) -> None:
         self._ranges: list[tuple[int, int]] = []
         self._room = _MAX_CALL_BYTES
         self._parts: list[bytes] | None = None
-        self._lock, self._gate = threading.Lock(), CancellableLock()
+        self._lock, self._reading = threading.Lock(), CancellableLock()
 
     def join(self, offset: int, length: int) -> int | None:
         """The range's number, or None if the call is full or has begun."""
@@ -36,7 +36,7 @@ class _Call:
 
     def parts(self, read: Callable[[list[tuple[int, int]]], list[bytes]]) -> list[bytes]:
         """None of them, if any fails."""
-        with self._gate:
+        with self._reading:
             if self._parts is None:
                 with self._lock:
                     self._room = 0
@@ -47,8 +47,8 @@ class _Call:
             return self._parts
 
 
-def _first_call() -> list[_Call]:
-    return [_Call()]
+def _first_batch() -> list[_BatchedRead]:
+    return [_BatchedRead()]
 
 
 class LanceBlob(LibrarySource):
@@ -58,7 +58,7 @@ class LanceBlob(LibrarySource):
         super().__init__(counters, table.remote)
         self.name, self.size, self.identity = name, size, f"{table.identity}#{row_id}"
         self._read_ranges = partial(table.read_blob, BLOB_COLUMN, row_id)
-        self._latest = ProcessLocal(_first_call)
+        self._latest = ProcessLocal(_first_batch)
 
     def _read(self, offset: int, length: int) -> bytes:
         return self._read_ranges([(offset, length)])[0]
@@ -68,10 +68,10 @@ class LanceBlob(LibrarySource):
             return super().start_read(offset, length)
         latest = self._latest.get()
         while (number := (call := latest[0]).join(offset, length)) is None:
-            latest[0] = _Call()
+            latest[0] = _BatchedRead()
         return partial(self._part, call, number, offset, length)
 
-    def _part(self, call: _Call, number: int, offset: int, length: int) -> Buffer:
+    def _part(self, call: _BatchedRead, number: int, offset: int, length: int) -> Buffer:
         if not (parts := call.parts(self._read_ranges)) or len(parts[number]) != length:
             return self.read(offset, length)  # By itself, so that a fault is its own.
         self._counters._count_read(length)

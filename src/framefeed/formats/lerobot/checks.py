@@ -92,11 +92,11 @@ class LeRobotInspector(DatasetInspector):
                 checker.add(error, None, [episode], stops_training=not is_unused)
         # Frames are judged by fps, so a wrong one would pass for faults in them.
         unreadable |= {fault.episode for fault in checker.faults() if fault.kind == WRONG_FPS}
-        rest = _without(storage, table, unreadable)
+        rest = _rows_without(storage, table, unreadable)
         for key in self.cameras:
             try:
                 is_video = key in layout.video_keys
-                found = _with_offsets(storage, rest or table, key, checker) if is_video else rest
+                found = _episodes_with_offsets(storage, rest or table, key, checker) if is_video else rest
                 camera = found and storage.camera(key, found, self.matching)
             except FramefeedError as error:
                 checker.add(error, key)
@@ -132,17 +132,19 @@ def _add_discrepancy(checker: Checker, discrepancy: Discrepancy) -> None:
     checker.add(discrepancy.fault, stops_training=discrepancy.is_unsafe, frames_by=frames_by)
 
 
-def _with_offsets(
+def _episodes_with_offsets(
     storage: MetaFolderStorage, table: EpisodeRows, camera: str, checker: Checker
 ) -> EpisodeRows | None:
     """The episodes whose entries say where they are in this camera's videos."""
     errors = list(storage.layout.offset_faults(camera, table.selection.positions))
     for error in errors:
         checker.add(error, camera)
-    return _without(storage, table, {error.episode for error in errors})
+    return _rows_without(storage, table, {error.episode for error in errors})
 
 
-def _without(storage: MetaFolderStorage, table: EpisodeRows, episodes: set[int | None]) -> EpisodeRows | None:
+def _rows_without(
+    storage: MetaFolderStorage, table: EpisodeRows, episodes: set[int | None]
+) -> EpisodeRows | None:
     """The other episodes, loaded, if there are any."""
     if not episodes:
         return table

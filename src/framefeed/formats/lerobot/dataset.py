@@ -106,7 +106,7 @@ class LeRobotDataset(Dataset):
         storage = open_storage(folder := address.folder(access), access)
         choice = choose(storage, address, options, *asked)
         lacking = address.is_download(folder) and storage.first_missing_file(choice.selection.positions)
-        if lacking and (hub := address.with_the_rest(lacking, access)):
+        if lacking and (hub := address.hub_for_partial_download(lacking, access)):
             choice = choose(open_storage(hub, access), address, options, *asked)
         self._open(choice, options, matching, video_backend)
 

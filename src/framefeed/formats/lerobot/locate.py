@@ -62,9 +62,9 @@ class Address:
     def folder(self, access: Access) -> Folder:
         """`root` if it has a dataset; else `repo_id` as a URL, a folder, lerobot's copy, or on the Hub."""
         if self.root:
-            return self._at_root(os.fspath(self.root), access)
+            return self._open_root(os.fspath(self.root), access)
         text = os.fspath(self.repo_id)
-        if ":/" in text or os.path.isabs(text) or os.path.isdir(self._below(text, "meta")):
+        if ":/" in text or os.path.isabs(text) or os.path.isdir(self._path_in(text, "meta")):
             return self._open(text, access)
         copy = str(_lerobot_home() / text)
         has_copy = self._holds_dataset(copy)
@@ -75,10 +75,10 @@ class Address:
         if not (has_copy and is_default):
             return self._open(self.hub_url, access)
         if self.force_cache_sync:
-            return self._in_place_of(copy, access)
+            return self._hub_in_place_of(copy, access)
         if os.path.exists(Path(copy, _DOWNLOAD_MARK)):
             # lerobot once downloaded every revision into this one folder.
-            hub = self._if_reachable(f"{copy} is a download that may be out of date", access)
+            hub = self._hub_if_reachable(f"{copy} is a download that may be out of date", access)
             return hub or self._open(copy, access)
         return self._open(copy, access)
 
@@ -87,21 +87,21 @@ class Address:
         if not self.root or not self.hub_url or folder.is_remote:
             return False
         root = os.path.expanduser(self.root)
-        is_root = folder.name == os.path.abspath(self._below(root))
+        is_root = folder.name == os.path.abspath(self._path_in(root))
         return is_root and os.path.exists(Path(root, _DOWNLOAD_MARK))
 
-    def with_the_rest(self, lacking: str, access: Access) -> Folder | None:
+    def hub_for_partial_download(self, lacking: str, access: Access) -> Folder | None:
         """The Hub's folder, in place of a download that lacks a file. None if it cannot be reached."""
         cause = f"{lacking} was not downloaded"
-        if hub := self._if_reachable(cause, access):
+        if hub := self._hub_if_reachable(cause, access):
             _warn_of_the_hub(cause, hub)
         return hub
 
-    def _at_root(self, root: str, access: Access) -> Folder:
+    def _open_root(self, root: str, access: Access) -> Folder:
         if not self.hub_url or ":/" in root or os.path.isfile(os.path.expanduser(root)):
             return self._open(root, access)
         if self._holds_dataset(root):
-            return self._in_place_of(root, access) if self.force_cache_sync else self._open(root, access)
+            return self._hub_in_place_of(root, access) if self.force_cache_sync else self._open(root, access)
         local = self._open(root, access)  # Data of another format is refused here.
         with suppress(MissingFileError):  # So is a folder that may not be read.
             local.open("meta/info.json")
@@ -115,7 +115,7 @@ class Address:
         _warn_of_the_hub(f"{local.name} holds no dataset", hub)
         return hub
 
-    def _in_place_of(self, copy: str, access: Access) -> Folder:
+    def _hub_in_place_of(self, copy: str, access: Access) -> Folder:
         try:
             return self._on_the_hub(access)
         except StorageError as error:
@@ -124,7 +124,7 @@ class Address:
             )
             raise
 
-    def _if_reachable(self, doubt: str, access: Access) -> Folder | None:
+    def _hub_if_reachable(self, doubt: str, access: Access) -> Folder | None:
         try:
             return self._on_the_hub(access)
         except StorageError as error:
@@ -138,11 +138,11 @@ class Address:
         folder.open("meta/info.json")
         return folder
 
-    def _below(self, root: str, relative: str = "") -> str:
+    def _path_in(self, root: str, relative: str = "") -> str:
         return os.path.expanduser(f"{root}/{os.fspath(self.subfolder or '')}/{relative}")
 
     def _holds_dataset(self, root: str) -> bool:
-        return os.path.isfile(self._below(root, "meta/info.json"))
+        return os.path.isfile(self._path_in(root, "meta/info.json"))
 
     def _open(self, location: str, access: Access) -> Folder:
         if self.token is not None and scheme_of(location) == "hf":
@@ -159,7 +159,7 @@ class Address:
             )
         except StorageError as error:
             if not self.root and location == self.hub_url:
-                self._doubt_the_id(error, access)
+                self._explain_as_path(error, access)
             raise
         try:
             folder.open("meta/info.json")
@@ -168,12 +168,12 @@ class Address:
                 _refuse_by_format(location, folder, access, MissingFileError)
         return folder
 
-    def _doubt_the_id(self, error: StorageError, access: Access) -> None:
+    def _explain_as_path(self, error: StorageError, access: Access) -> None:
         """What the Hub does not know may have been meant as a path."""
         if os.path.exists(path := os.fspath(self.repo_id)):
             _refuse_by_format(path, open_folder(path, access), access, type(error))
         if os.path.isdir(os.path.dirname(path)):
-            as_path = f"As a path, {os.path.abspath(self._below(path, 'meta'))} does not exist either."
+            as_path = f"As a path, {os.path.abspath(self._path_in(path, 'meta'))} does not exist either."
             error.remedy = f"{error.remedy or ''} {as_path}".strip()
 
 

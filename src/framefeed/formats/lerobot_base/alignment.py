@@ -157,9 +157,9 @@ class FileAlignment:
         reach_s = np.maximum.accumulate(ends_s)
         farthest = np.maximum.accumulate(np.where(ends_s == reach_s, np.arange(len(ends_s)), 0))
         later = np.flatnonzero(from_s[1:] < reach_s[:-1] - 0.5 / fps) + 1
-        self._rivals = dict(zip(farthest[later - 1].tolist(), later.tolist()))
+        self._overlapping = dict(zip(farthest[later - 1].tolist(), later.tolist()))
         """For an episode whose span overlaps another's, that one. Both are counted within the file."""
-        self._rivals |= dict(zip(later.tolist(), farthest[later - 1].tolist()))
+        self._overlapping |= dict(zip(later.tolist(), farthest[later - 1].tolist()))
         self._least_end_s, self._most_end_s = float(reach_s[-1]), float(offsets.most_end_s[here].max())
 
     def align_by_time(
@@ -176,7 +176,7 @@ class FileAlignment:
         is_own = frames == first + np.arange(length)
         strays = self._has_all and not 0 <= frames.min() - first <= frames.max() - first < length
 
-        refusal, discrepancies = None, list(self._of_ends(place, row_s, stream))
+        refusal, discrepancies = None, list(self._faults_at_ends(place, row_s, stream))
         if self._has_all and is_own.all():
             discrepancies = []
         elif shift := self._shift(row_s):
@@ -188,7 +188,9 @@ class FileAlignment:
             refusal, discrepancies = (overlap, []) if is_sure else (None, [Discrepancy(overlap, True)])
         elif self._has_all:
             wrong = np.flatnonzero(is_found & ~is_own)
-            discrepancies = [self._shifted(place, row_s, frames, int(at), by_position) for at in wrong[:1]]
+            discrepancies = [
+                self._shifted_row(place, row_s, frames, int(at), by_position) for at in wrong[:1]
+            ]
 
         discrepancies += self._swap(place)
         wider_s = None
@@ -239,7 +241,9 @@ class FileAlignment:
         if self._is_joined or from_s * offsets.fps > 0.5:
             alignment = self.align_by_time(place, stream, steps / offsets.fps, 0.5 / offsets.fps)
         else:
-            alignment = Alignment(0, True, None, [*self._spare(len(stream) - self._rows), *self._swap(place)])
+            alignment = Alignment(
+                0, True, None, [*self._spare_frames(len(stream) - self._rows), *self._swap(place)]
+            )
         # Without a frame for each row, only times can tell whether frames or rows were dropped.
         start_s = stream.times_ns[alignment.first_frame] / 1e9
         frames = nearest(stream.times_ns, seconds_to_ns(start_s + row_s - row_s[0])) - alignment.first_frame
@@ -286,20 +290,24 @@ class FileAlignment:
             return None
         if not (self._has_all or abs(lead - trail) < 1.5 or (lead < 0 and self._continues())):
             return None
-        cause = self._spans(f"so rows would get frames {abs(lead):.0f} from their own: the offset is wrong")
+        cause = self._span_mismatch(
+            f"so rows would get frames {abs(lead):.0f} from their own: the offset is wrong"
+        )
         return cause, lead
 
-    def _spans(self, consequence: str) -> str:
+    def _span_mismatch(self, consequence: str) -> str:
         listed_s = self._offsets.from_s[self._places.start]
         return (
             f"{self._name} runs from {self._start_s:.3f} to {self._end_s:.3f} s, but its episodes from "
             f"{listed_s:.3f} to {self._most_end_s:.3f} s, {consequence}."
         )
 
-    def _of_ends(self, place: int, row_s: NDArray[np.float64], stream: FileStream) -> Iterator[Discrepancy]:
+    def _faults_at_ends(
+        self, place: int, row_s: NDArray[np.float64], stream: FileStream
+    ) -> Iterator[Discrepancy]:
         offsets, (lead, trail) = self._offsets, self._margins(row_s)
         if lead > 0.5 or (lead < -0.5 and (trail < -0.5 or self._continues())):
-            cause = self._spans("so rows may get others' frames")
+            cause = self._span_mismatch("so rows may get others' frames")
             yield Discrepancy(self._fault(cause, "wrong_offset", _CORRECT), True)
         elif trail < -0.5 and (self._is_joined or len(stream) < self._rows):
             cause = (
@@ -312,14 +320,14 @@ class FileAlignment:
             yield Discrepancy(
                 self._fault(cause, "missing_frames", "Restore the whole video."), not is_lost_later
             )
-        yield from self._spare(round(trail))
+        yield from self._spare_frames(round(trail))
         if offsets.misfits[place] and not self._is_ordered:
             cause = (
                 f"Its span of {self._name} does not fit its rows, and the episodes there are out of order."
             )
             yield Discrepancy(self._fault(cause, "wrong_offset", _CORRECT), True)
 
-    def _spare(self, count: int) -> Iterator[Discrepancy]:
+    def _spare_frames(self, count: int) -> Iterator[Discrepancy]:
         if count > 0:
             cause = (
                 f"{self._name} has {counted(count, 'frame')} after its last row's, of {self.frame_count:,} "
@@ -341,7 +349,7 @@ class FileAlignment:
         return [Discrepancy(self._fault(cause, "swapped_episodes", remedy), True)]
 
     def _overlap(self, place: int, by_position: bool) -> BadValueError | None:
-        if (rival := self._rivals.get(place - self._places.start)) is None:
+        if (rival := self._overlapping.get(place - self._places.start)) is None:
             return None
         offsets, other = self._offsets, self._places.start + rival
         cause = (
@@ -351,7 +359,7 @@ class FileAlignment:
         )
         return self._fault(cause, "wrong_offset", BY_POSITION if by_position else _CORRECT)
 
-    def _shifted(
+    def _shifted_row(
         self, place: int, row_s: NDArray[np.float64], frames: NDArray[np.int64], row: int, by_position: bool
     ) -> Discrepancy:
         """Of a file with a frame for each row, in which this row's time leads to another frame."""

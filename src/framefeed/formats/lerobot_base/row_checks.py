@@ -13,7 +13,7 @@ from framefeed.columns.store import ColumnStore
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.formats.lerobot_base.files import Discrepancy, Reporter
 from framefeed.formats.lerobot_base.layout import Layout, Selection
-from framefeed.formats.lerobot_base.row_reader import Found
+from framefeed.formats.lerobot_base.row_reader import FoundEpisode
 from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 
 WRONG_FPS = "wrong_fps"
@@ -28,7 +28,7 @@ class RowChecks:
         self._selection, self._tasks, self._report = selection, tasks, report
         self._has_holes, self._declares_tasks = has_holes, "task_index" in layout.features
 
-    def run(self, slot: int, rows: ColumnStore, found: Found) -> FramefeedError | None:
+    def run(self, slot: int, rows: ColumnStore, found: FoundEpisode) -> FramefeedError | None:
         """Reports the discrepancies about an episode, or gives the reason why it cannot be used."""
         name, extras = found.file, found.stored.extras
         if "task_index" in extras.absent and extras.note is None:

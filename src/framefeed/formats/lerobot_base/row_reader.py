@@ -33,13 +33,13 @@ _POLL_S = 0.002
 _READING_BYTES = 1 << 27
 
 
-class Found(NamedTuple):
+class FoundEpisode(NamedTuple):
     stored: StoredEpisode
     """Its note is what stands in for `task_index`, if the file has no such column."""
     file: str
 
 
-Outcomes: TypeAlias = dict[int, Found | FramefeedError]
+Outcomes: TypeAlias = dict[int, FoundEpisode | FramefeedError]
 """By slot."""
 
 
@@ -97,15 +97,15 @@ class RowReader:
         length = self._selection.edges.item(slot + 1) - self._selection.edges.item(slot)
         return f"rows {identity} {file_rows} {episode} {start} {length}"
 
-    def _kept(self, slots: list[int], name: str, identity: str, file_rows: int) -> Outcomes:
+    def _find_stored(self, slots: list[int], name: str, identity: str, file_rows: int) -> Outcomes:
         found: Outcomes = {}
         for slot in slots:
             stored = self._store.find(self._key(identity, file_rows, slot), slot)
-            if stored and stored.extras.note == self._stand_in_task(slot, stored.extras.absent):
-                found[slot] = Found(stored, name)
+            if stored and stored.extras.note == self._default_task(slot, stored.extras.absent):
+                found[slot] = FoundEpisode(stored, name)
         return found
 
-    def _stand_in_task(self, slot: int, absent: tuple[str, ...]) -> int | None:
+    def _default_task(self, slot: int, absent: tuple[str, ...]) -> int | None:
         return self._tasks.first_number(slot) if "task_index" in absent else None
 
     def _already_read(self, slots: list[int]) -> Outcomes:
@@ -114,7 +114,7 @@ class RowReader:
         number = int(locator.file_of_slot[slots[0]])
         try:
             if listed := locator.as_listed(number):
-                found = self._kept(slots, *listed)
+                found = self._find_stored(slots, *listed)
             if len(found) < len(slots):
                 locator.file(number)  # While a remote file's first bytes are at hand.
         except MissingFileError:
@@ -146,8 +146,8 @@ class RowReader:
         if largest * width > _READING_BYTES:
             width = max(1, _READING_BYTES // largest)
         while spans:
-            is_patient = deadline is None or time.monotonic() < deadline
-            results = map_parallel("open", width, partial(self._unless_claimed, is_patient), spans)
+            may_wait = deadline is None or time.monotonic() < deadline
+            results = map_parallel("open", width, partial(self._read_unless_claimed, may_wait), spans)
             outcomes |= _merged([each for each in results if each is not None])
             if spans := [span for span, result in zip(spans, results) if result is None]:
                 deadline = deadline or time.monotonic() + PATIENCE_S
@@ -161,14 +161,14 @@ class RowReader:
         edges = self._locator.file(span.file).group_edges
         return int(edges[span.groups.stop] - edges[span.groups.start]) * self._store.row_bytes
 
-    def _unless_claimed(self, is_patient: bool, span: _Span) -> Outcomes | None:
+    def _read_unless_claimed(self, may_wait: bool, span: _Span) -> Outcomes | None:
         try:
             file = self._locator.file(span.file)
             with self._store.records.claim(f"{file.identity} {span.groups}") as is_ours:
-                found = self._kept(span.slots, file.name, file.identity, file.row_count)
+                found = self._find_stored(span.slots, file.name, file.identity, file.row_count)
                 if len(found) == len(span.slots):
                     return found
-                return self._read_span(file, span) if is_ours or not is_patient else None
+                return self._read_span(file, span) if is_ours or not may_wait else None
         except FramefeedError as error:
             groups: dict[range, list[int]] = {}
             for slot in span.slots if isinstance(error, BadValueError) else ():
@@ -177,7 +177,7 @@ class RowReader:
                 return dict.fromkeys(span.slots, error)
         # A damaged row group spares the episodes in the others.
         return _merged(
-            [self._unless_claimed(False, _Span(span.file, *each)) or {} for each in groups.items()]
+            [self._read_unless_claimed(False, _Span(span.file, *each)) or {} for each in groups.items()]
         )
 
     def _read_span(self, file: RowFile, span: _Span) -> Outcomes:
@@ -198,13 +198,13 @@ class RowReader:
         slots, edges = self._locator.slots_within(span.file, begin, end), self._selection.edges
         firsts = self._locator.start_of_slot[slots] - begin
         pieces = np.stack([slots, firsts, firsts + edges[slots + 1] - edges[slots]], axis=1)
-        pieces = self._in_place(pieces, whole_numbers(table, "episode_index", name))
+        pieces = self._rightly_placed(pieces, whole_numbers(table, "episode_index", name))
         outcomes = Outcomes()
         for stretch in np.split(pieces, np.flatnonzero(pieces[1:, 1] != pieces[:-1, 2]) + 1):
-            outcomes |= self._keep(file, table, stretch, absent) if len(stretch) else {}
+            outcomes |= self._store_episodes(file, table, stretch, absent) if len(stretch) else {}
         return {slot: outcomes[slot] for slot in span.slots if slot in outcomes}
 
-    def _in_place(self, pieces: IntArray, episodes: IntArray) -> IntArray:
+    def _rightly_placed(self, pieces: IntArray, episodes: IntArray) -> IntArray:
         """Those pieces, each a slot and its rows in the span, that are all of their episode."""
         slots, firsts, stops = pieces.T
         changes = np.flatnonzero(episodes[1:] != episodes[:-1]) + 1
@@ -214,25 +214,29 @@ class RowReader:
         right: IntArray = pieces[is_right]
         return right
 
-    def _keep(self, file: RowFile, table: Any, pieces: IntArray, absent: tuple[str, ...]) -> Outcomes:
+    def _store_episodes(
+        self, file: RowFile, table: Any, pieces: IntArray, absent: tuple[str, ...]
+    ) -> Outcomes:
         """Keep pieces that follow one another. A fault is narrowed down by halves."""
         name, identity = file.name, file.identity
         begin, end = int(pieces[0, 1]), int(pieces[-1, 2])
         if (numbers := self._numbers(name, table.slice(begin, end - begin), pieces)) is None:
             if len(pieces) == 1:
                 return {slot: self._faults[slot] for slot in pieces[:, 0].tolist()}
-            return _merged([self._keep(file, table, half, absent) for half in np.array_split(pieces, 2)])
+            return _merged(
+                [self._store_episodes(file, table, half, absent) for half in np.array_split(pieces, 2)]
+            )
         others = {key: table[key] for key in self._columns if key not in numbers and key not in absent}
-        outcomes = self._kept(pieces[:, 0].tolist(), name, identity, file.row_count)
+        outcomes = self._find_stored(pieces[:, 0].tolist(), name, identity, file.row_count)
         for slot, first, stop in pieces.tolist():
             if slot in outcomes:
                 continue
             objects = {key: Objects(column.slice(first, stop - first)) for key, column in others.items()}
-            task = self._stand_in_task(slot, absent)
+            task = self._default_task(slot, absent)
             if "task_index" in absent:
                 numbers["task_index"].values[first - begin : stop - begin] = task or 0
             key, extras = self._key(identity, file.row_count, slot), Extras(objects, {}, absent, task)
-            outcomes[slot] = Found(self._store.put(key, slot, numbers, extras, first - begin), name)
+            outcomes[slot] = FoundEpisode(self._store.put(key, slot, numbers, extras, first - begin), name)
         return outcomes
 
     def _numbers(self, name: str, table: Any, pieces: IntArray) -> dict[str, Numbers] | None:

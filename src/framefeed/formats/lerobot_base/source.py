@@ -22,7 +22,7 @@ from framefeed.formats.lerobot_base.info import LANGUAGE_COLUMNS
 from framefeed.formats.lerobot_base.layout import Layout, Selection
 from framefeed.formats.lerobot_base.row_checks import RowChecks
 from framefeed.formats.lerobot_base.row_locator import DataFiles, RowLocator
-from framefeed.formats.lerobot_base.row_reader import REQUIRED, Found, RowReader
+from framefeed.formats.lerobot_base.row_reader import REQUIRED, FoundEpisode, RowReader
 from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import INDEX_COLUMNS, SampleSource, StreamShare, places_by_value
@@ -171,7 +171,7 @@ class EpisodeRows:
                         failed[slot] = fault
         return [failed[slot].at(self.selection.numbers[slot]) for slot in sorted(failed)]
 
-    def _attach(self, slot: int, found: Found) -> FramefeedError | None:
+    def _attach(self, slot: int, found: FoundEpisode) -> FramefeedError | None:
         self.store.attach(slot, found.stored)
         fault = self._checks.run(slot, self.store, found)
         self._is_loaded[slot] = fault is None

@@ -182,7 +182,7 @@ def _files_of_bag(folder: Folder) -> BagFiles | None:
     if listing is None:
         if metadata and metadata.fault:
             raise _bad_metadata(folder, f"{metadata.fault}, and the folder cannot be listed")
-        present = listed | _guessed(folder, listed)
+        present = listed | _guessed_splits(folder, listed)
     if not any(map(_is_readable, present.values())) or (metadata and metadata.compresses_messages):
         if not listed:
             return None
@@ -223,7 +223,7 @@ def _refuse_nested(folder: Folder) -> None:
             )
 
 
-def _guessed(folder: Folder, listed: dict[str, str]) -> dict[str, str]:
+def _guessed_splits(folder: Folder, listed: dict[str, str]) -> dict[str, str]:
     """In a folder that cannot be listed, the splits that follow these, or all from the first."""
     series, first = folder.name.rpartition("/")[2], 0
     if listed:

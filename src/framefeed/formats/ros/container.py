@@ -178,7 +178,7 @@ class Container(ABC):
         """For each topic with several channels, the message numbers from the first to the last of each."""
         self._decoders: ProcessLocal[dict[int, Decode]] = ProcessLocal(dict)
         self._token = uuid.uuid4().int
-        with self._refusing():
+        with self._naming_errors():
             index = stored if stored and not self._is_outdated(stored) else self._read_index()
             self._set_index(index, is_stored=index is stored)
         self.topics: dict[str, list[int]] = {}
@@ -237,7 +237,7 @@ class Container(ABC):
             save_record("layout", self.key, *self.index.record(), self._recording)
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _naming_errors(self) -> Iterator[None]:
         try:
             yield
         except LimitError as error:
@@ -271,7 +271,7 @@ class Container(ABC):
     def messages(self, topic: str) -> MessageIndex:
         """Where a topic's messages lie. A topic that the file lacks has none."""
         if topic not in self._by_topic:
-            with self._refusing():
+            with self._naming_errors():
                 parts = list(map(self._channel_messages, self.topics.get(topic, ())))
                 self.check_count(self.name, topic, sum(len(part.times_ns) for part in parts))
                 whole = merged(parts)

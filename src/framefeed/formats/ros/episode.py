@@ -82,7 +82,7 @@ class FrameSequence:
         if not self._skips or not len(self._asked):
             return self._asked
         for count in range(len(self._asked)):
-            if self._placed(self._asked[count : count + 1])[0][1] not in _SKIPPED:
+            if self._with_starts(self._asked[count : count + 1])[0][1] not in _SKIPPED:
                 break
         else:
             self._stream.locate(self._asked[:1])  # Nothing can be decoded, and this says why.
@@ -97,14 +97,14 @@ class FrameSequence:
 
     def _warn(self, skipped: list[int]) -> None:
         if skipped:
-            first, fault = self._placed(np.array(skipped[:1]))[0]
+            first, fault = self._with_starts(np.array(skipped[:1]))[0]
             message = (
                 f"{self._stream.name}: skipping {len(skipped)} sampled frame(s), from {skipped[0]} to "
                 f"{skipped[-1]}. Frame {first} cannot be decoded: {self._stream.why(first, fault)}."
             )
             warn_of(BadValueError(message, kind="skipped", file=self._stream.file), None, 3)
 
-    def _placed(self, frame_ids: IntArray) -> list[tuple[int, int]]:
+    def _with_starts(self, frame_ids: IntArray) -> list[tuple[int, int]]:
         """Each frame with its start."""
         return [
             self._nearest_picture(frame_id)
@@ -131,7 +131,7 @@ class FrameSequence:
         skipped: list[int] = []
         last, has_met_extra = -1, False
         for position in range(0, len(self._frame_ids), _LOCATED_AT_ONCE):
-            for frame_id, start in self._placed(self._frame_ids[position : position + _LOCATED_AT_ONCE]):
+            for frame_id, start in self._with_starts(self._frame_ids[position : position + _LOCATED_AT_ONCE]):
                 # Every picture may have messages beside it that are no frame. One warning tells of them all.
                 if (self._is_sampled and frame_id == last) or (has_met_extra and start == Fault.NO_PICTURE):
                     continue
@@ -317,8 +317,7 @@ class Episode:
     def _stream(self, camera: str | None) -> TopicStream:
         topic = self._only_camera() if camera is None else camera
         if not isinstance(topic, str) or topic not in self._streams:
-            stream = TopicStream(self._recording, topic)
-            self._streams.setdefault(topic, stream)
+            self._streams.setdefault(topic, TopicStream(self._recording, topic))
         return self._streams[topic]
 
     def _only_camera(self) -> str:

@@ -99,13 +99,13 @@ class FieldPath:
         )
         self.series: str = text[: self._offsets[self._choosing_steps]]
         """The part of the text that says which messages count: the topic, and steps up to the last name."""
-        self._watched = {
+        self._steady_steps = {
             position: step
             for position, (before, step) in enumerate(pairwise([None, *self._steps, ""]))
             if isinstance(step, str) and before not in (_ANY, "header")
         }
         """The positions at which names must not change, each with the field that is taken next."""
-        self._met: dict[tuple[int, str], tuple[Counter[str], bool]] = {}
+        self._names_seen: dict[tuple[int, str], tuple[Counter[str], bool]] = {}
         """By position and field: the names met in this recording, and whether all recordings must agree."""
         self._fixed: dict[str, str] = {}
         """The names that earlier recordings had."""
@@ -136,7 +136,7 @@ class FieldPath:
             yield value, joints, is_element
             following = steps[position + 1] if position + 1 < len(steps) else None
             if isinstance(step, str):
-                if position in self._watched and (names := _listed_names(value, step)) is not None:
+                if position in self._steady_steps and (names := _listed_names(value, step)) is not None:
                     joints = _Joints(names, self._orders.setdefault(position, names))
                 is_chosen_from = following and isinstance(following, tuple)
                 value, joints = (
@@ -161,17 +161,17 @@ class FieldPath:
 
     def _follow(self, message: Any) -> tuple[Any, "_Joints | None"]:
         walked = list(self._walk(message, self._steps))
-        for position, step in self._watched.items():
+        for position, step in self._steady_steps.items():
             value, _, is_element = walked[position]
             for key, name in _names_in(value, is_element).items():
-                if key != step and (is_element or self._heeds(key)):
-                    if (position, key) not in self._met:
+                if key != step and (is_element or self._is_identifying(key)):
+                    if (position, key) not in self._names_seen:
                         is_lasting = is_element or ("frame" in key and self._compares_frames(value))
-                        self._met[position, key] = Counter(), is_lasting
-                    self._met[position, key][0][name] += 1
+                        self._names_seen[position, key] = Counter(), is_lasting
+                    self._names_seen[position, key][0][name] += 1
         return walked[-1][:2]
 
-    def _heeds(self, key: str) -> bool:
+    def _is_identifying(self, key: str) -> bool:
         """Whether this field of a message, which is no list's element, says what the path reads of."""
         return True
 
@@ -181,7 +181,7 @@ class FieldPath:
 
     def check_names(self, recording: str) -> None:
         """Refuse a path that has jumped between things, once a recording is read. See Note [Names]."""
-        met, self._met = self._met, {}
+        met, self._names_seen = self._names_seen, {}
         for (position, key), (counts, is_lasting) in met.items():
             is_id = key.endswith("id") and "frame" not in key
             is_serial = counts.total() == len(counts) >= (2 if is_id else _LEAST_SERIALS)
@@ -199,10 +199,8 @@ class FieldPath:
     ) -> BadValueError:
         at = self._offsets[position]
         # A name takes the place of a position in a list, or of the names that proved too few.
-        begin = (
-            self._offsets[position - 1] if position and not isinstance(self._steps[position - 1], str) else at
-        )
-        step = self._steps[position - 1] if begin < at else ()
+        step = self._steps[position - 1] if position else ""
+        begin = at if isinstance(step, str) else self._offsets[position - 1]
         chosen = dict.fromkeys([*(step if isinstance(step, tuple) else ()), *child, names[0]])
         listed = ", ".join(name if re.fullmatch(_BARE_NAME, name) else f'"{name}"' for name in chosen)
         return BadValueError(
@@ -240,7 +238,7 @@ class FieldPath:
 class TextPath(FieldPath):
     """A topic and the way to a sentence in its messages."""
 
-    def _heeds(self, key: str) -> bool:
+    def _is_identifying(self, key: str) -> bool:
         """The name or id of a sentence changes with it."""
         return key.rpartition("_")[2] not in ("id", "name") or "frame" in key
 
@@ -259,7 +257,7 @@ class CameraPath(FieldPath):
         if not all(isinstance(step, tuple) for step in self._steps):
             raise BadValueError(f"{source}: a camera is a topic, and perhaps a [frame id], not {given!r}.")
 
-    def _heeds(self, key: str) -> bool:
+    def _is_identifying(self, key: str) -> bool:
         return key == "frame_id"
 
     def _compares_frames(self, message: Any) -> bool:

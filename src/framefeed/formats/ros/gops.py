@@ -94,7 +94,7 @@ class Fault(IntEnum):
     MIXED_CAMERAS = -10
 
 
-class _Numbering(Generic[T]):
+class _ValueTable(Generic[T]):
     """Numbers distinct values from 1."""
 
     def __init__(self, values: Iterable[T] = ()) -> None:
@@ -139,8 +139,8 @@ class GopIndex:
         self._roles = np.zeros(count, np.uint8)
         self._ending = np.zeros(count, np.int8)
         """`_WHOLE` if the messages after a picture's show nothing of it to be missing, or else a `Fault`."""
-        self._headers: _Numbering[tuple[PacketHeaders, ImageFormat]] = _Numbering()
-        self._sets: _Numbering[ParameterSets] = _Numbering()
+        self._headers: _ValueTable[tuple[PacketHeaders, ImageFormat]] = _ValueTable()
+        self._sets: _ValueTable[ParameterSets] = _ValueTable()
 
     @property
     def has_unreadable(self) -> bool:
@@ -161,14 +161,14 @@ class GopIndex:
     def restore(self, state: Record) -> None:
         header = state.header
         self.has_non_frames, self._has_whole_key = header["facts"]
-        self._headers = _Numbering(
+        self._headers = _ValueTable(
             (
                 PacketHeaders(form[0], Role(role), is_reference, _from_hex(before), _from_hex(after), count),
                 ImageFormat(*form)._replace(caveat=caveat and Caveat(*caveat)),
             )
             for (*form, caveat), role, is_reference, before, after, count in header["headers"]
         )
-        self._sets = _Numbering(map(_from_hex, header["sets"]))
+        self._sets = _ValueTable(map(_from_hex, header["sets"]))
         vars(self).update(zip(_COLUMNS, state.arrays))
 
     def by_frame_id(self, numbers: IntArray) -> IntArray:
@@ -321,11 +321,8 @@ class GopIndex:
         role = headers.role
         if role is Role.BIDIRECTIONAL:
             before = (int(self._roles[n]) for n in range(number - 1, max(number - _MAX_LOOK_BACK, -1), -1))
-            leads = next((each for each in before if each not in _NO_FRAME), 0) in (
-                Role.OPEN_KEY,
-                Role.LEADING,
-            )
-            role = Role.LEADING if leads else Role.INTER
+            last_picture = next((each for each in before if each not in _NO_FRAME), 0)
+            role = Role.LEADING if last_picture in (Role.OPEN_KEY, Role.LEADING) else Role.INTER
         self._roles[number] = role
         if role in _UNREADABLE:
             return Fault.UNREADABLE
@@ -341,9 +338,8 @@ class GopIndex:
 
     def _link_fault(self, number: int, key: int) -> Fault | None:
         """Why a message may not go on from the one before it. See Note [Lost messages]."""
-        if 0 != self._camera_hashes.item(number) != self._camera_hashes.item(
-            key
-        ) != 0 and self._names_cameras(number):
+        own, of_key = self._camera_hashes.item(number), self._camera_hashes.item(key)
+        if own and of_key and own != of_key and self._names_cameras(number):
             return Fault.MIXED_CAMERAS
         if not self._follows(number, key):
             return Fault.LOST_MESSAGE
@@ -381,10 +377,8 @@ class GopIndex:
         if (role := self.headers(picture).role) is Role.KEY:
             return False
         head = self._heads[picture].tobytes()
-        if (
-            role not in _UNREADABLE
-            and missing < least_hidden_loss(self.headers(key).codec, self.sets(key), head) - 1
-        ):
+        codec = self.headers(key).codec
+        if role not in _UNREADABLE and missing < least_hidden_loss(codec, self.sets(key), head) - 1:
             return False
         return not (self._has_steady_stamps(number, missing) or self._is_full_gop(key))
 

@@ -197,9 +197,8 @@ def _check_ros_types(types: dict[str, Any]) -> None:
             if node in (Nodetype.ARRAY, Nodetype.SEQUENCE):
                 (element_node, element), length = detail
                 is_number = element_node == Nodetype.BASE and element[0] != "string"
-                if node == Nodetype.ARRAY and not 0 < length <= (
-                    1 << 31 if is_number else MAX_ROS_ARRAY_LENGTH
-                ):
+                limit = 1 << 31 if is_number else MAX_ROS_ARRAY_LENGTH
+                if node == Nodetype.ARRAY and not 0 < length <= limit:
                     raise ValueError(f"the length of {key!r} is past the limit of {MAX_ROS_ARRAY_LENGTH}")
                 if element_node == Nodetype.NAME and not takes_room(element):
                     raise ValueError(f"{key!r} is a list of empty messages")

@@ -165,9 +165,9 @@ class Recording:
         A topic that `is_sparse` may have too few messages for that. It then suffices that the next message
         in the file has a counter of its own, and that the skip is not the topic's usual step.
         """
-        if (last := self.sequence(topic, number)) < 2 or last - (
-            first := self.sequence(topic, number - 1)
-        ) < 2:
+        if (last := self.sequence(topic, number)) < 2:
+            return False
+        if last - (first := self.sequence(topic, number - 1)) < 2:
             return False
         index = self.messages(topic)
         beside = [n for n in (number - 1, number + 1) if 0 < n < len(index.times_ns)]
@@ -236,9 +236,8 @@ class Recording:
     def scan(self, wanted: dict[str, IntArray]) -> Iterator[tuple[str, IntArray]]:
         """Each topic with its sorted message numbers, chunk by chunk, so that each chunk is loaded once."""
         chunks = {topic: self.messages(topic).chunks[numbers] for topic, numbers in wanted.items()}
-        for chunk in self.read_ahead(
-            sorted({c for each in chunks.values() for c in np.unique(each).tolist()})
-        ):
+        needed = {chunk for each in chunks.values() for chunk in np.unique(each).tolist()}
+        for chunk in self.read_ahead(sorted(needed)):
             for topic, numbers in wanted.items():
                 first, stop = chunks[topic].searchsorted(np.array([chunk, chunk + 1], np.int32))
                 if first < stop:

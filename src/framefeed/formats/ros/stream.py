@@ -138,10 +138,10 @@ class TopicStream(TimedStream):
             return wanted
         with self._lock.get():
             if len(unseen := self._gops.unseen(frame_ids)):
-                self._look_at(sorted(set(unseen.tolist())))
+                self._read_headers(sorted(set(unseen.tolist())))
             return [self._gops.start(number) for number in wanted]
 
-    def _look_at(self, numbers: list[int]) -> None:
+    def _read_headers(self, numbers: list[int]) -> None:
         """Chunk by chunk, while slow storage fetches the next few."""
         by_chunk = {chunk: list(some) for chunk, some in groupby(numbers, self._index.chunks.item)}
         for chunk in self._recording.read_ahead(by_chunk):
@@ -153,7 +153,7 @@ class TopicStream(TimedStream):
         """Whether any message seen so far is no frame, but parameter sets or the rest of a picture."""
         return self._gops.has_non_frames
 
-    def _heed(self, caveat: Caveat | None) -> None:
+    def _warn_or_refuse(self, caveat: Caveat | None) -> None:
         """Warn once of each kind, or raise where the reader has an argument that would settle it."""
         if caveat is None or caveat.settled_by in (self.settled or ()):
             return
@@ -256,7 +256,7 @@ class TopicStream(TimedStream):
             try:
                 config, part, form = _packet(self._recording, self._topic, number)
                 if form.caveat and config.codec not in VIDEO_CODECS:
-                    self._heed(form.caveat)
+                    self._warn_or_refuse(form.caveat)
             except MessageError as error:
                 raise self._error(number, error) from None
             data.append(part)
@@ -272,7 +272,7 @@ class TopicStream(TimedStream):
                 raise UnsupportedError("its topic changes from whole images to video")
             if data and (not self._is_video or self._gops.is_key(first)):
                 self._check_kind(packets.config, data[0])
-            self._heed(caveat)
+            self._warn_or_refuse(caveat)
         except MessageError as error:
             raise self._error(first, error) from None
         return packets
@@ -317,7 +317,7 @@ class TopicStream(TimedStream):
                 config, data, form = _packet(self._recording, self._topic, number)
                 caveat = form.caveat
             self._check_kind(config, data)
-            self._heed(caveat)
+            self._warn_or_refuse(caveat)
         except MessageError:
             return False
         if is_split or is_recast(config):

@@ -67,9 +67,8 @@ class _Scanner:
             raise ContainerError(f"it has messages on channel {min(unknown)}, which it never defines")
         for channel_id, (times, *others) in sorted(self._columns.items()):
             chunks, offsets = (np.frombuffer(each, np.int32) for each in others)
-            index.messages[channel_id] = merged(
-                [MessageIndex(np.frombuffer(times, np.int64), chunks, offsets)]
-            )
+            found = MessageIndex(np.frombuffer(times, np.int64), chunks, offsets)
+            index.messages[channel_id] = merged([found])
         return index
 
     def _scan(self, source: Source, *, is_finished: bool) -> int:

@@ -15,12 +15,7 @@ from framefeed.formats.ros.container import (
     merged,
 )
 from framefeed.formats.ros.mcap import records
-from framefeed.formats.ros.mcap.records import (
-    MAGIC,
-    PREFIX,
-    BufferedReader,
-    Fields,
-)
+from framefeed.formats.ros.mcap.records import MAGIC, PREFIX, BufferedReader, Fields
 from framefeed.storage.source import Buffer, Source
 
 _FOOTER = struct.Struct("<BQQQI8s")
