@@ -8,10 +8,11 @@ import pytest
 
 import framefeed as ff
 from framefeed.errors import BadIndexError, BadTypeError, BadValueError, MissingFileError
+from framefeed.mixture.derived import Derived
 from framefeed.samples.stats import QUANTILES
 from support.datasets import edit_column, edit_json, make_dataset
 from support.loading import read
-from support.media import paint, painted_numbers
+from support.media import paint, painted_numbers, write_video
 
 LENGTHS = (9, 5, 7)
 WINDOW = {"action": range(4)}
@@ -470,3 +471,91 @@ def test_windows_in_seconds_refuse_rows_that_belie_the_fps(tmp_path, anywhere):
         with pytest.raises(BadValueError, match="delta_steps=") as caught:
             everything(dataset)
         assert caught.value.kind == "wrong_fps"
+
+
+def test_a_new_key_has_the_padding_of_the_window_that_it_is_made_of():
+    plain = robot(delta_steps={"state": [-1, 0], "action": [0, 1]})
+    dataset = plain.map_columns(lambda batch: batch | {"move": batch["action"] - batch["state"][:, -1:]})
+    assert dataset.column("move")[:, 0].tolist() == [n * n - n for n in range(21)]
+    batch = everything(ff.Mixture([dataset]))
+    assert np.array_equal(batch["move_is_pad"], batch["action_is_pad"])
+    assert_describes(dataset.meta.stats["move"], batch["move"][~batch["action_is_pad"]].astype(np.float64))
+
+
+def test_a_window_that_is_cut_takes_its_padding_along():
+    def thinned(*keys):
+        return robot(delta_steps=WINDOW).map_columns(
+            lambda batch: batch | {k: batch[k][:, ::2] for k in keys}
+        )
+
+    with pytest.raises(BadValueError, match="gives 'action' 2 steps, but leaves 4 in 'action_is_pad'"):
+        thinned("action")
+    assert thinned("action", "action_is_pad").meta.stats["action"]["count"] == 21 + 15
+
+
+def test_lists_of_numbers_from_a_function_are_not_called_text():
+    def lengths(batch):
+        words = [np.arange(n + 1.0) for n in batch["index"]]
+        return batch | {"letters": [len(task) for task in batch["task"]], "words": words}
+
+    dataset = robot().map_columns(lengths)
+    assert dataset.features["letters"]["dtype"] == "int64" and dataset.meta.stats["letters"]["mean"] == 6
+    assert dataset.features["words"] == {"dtype": "float64", "shape": (None,), "names": None}
+    assert dataset[2]["words"].tolist() == [0, 1, 2]
+
+
+def test_a_function_keeps_the_statistics_of_a_column_whose_first_row_has_no_value(tmp_path):
+    root = make_dataset(tmp_path, videos=())
+    edit_column(root / "data/chunk-000/file-000.parquet", "action", lambda rows: [None, *rows[1:]])
+    plain = read(root)
+    stats = plain.map_columns(lambda batch: batch).compute_stats()["action"]
+    assert stats["count"] == 49 and np.array_equal(stats["mean"], plain.compute_stats()["action"]["mean"])
+
+
+def test_a_mixture_never_gives_a_mapped_key_the_statistics_of_the_stored_one():
+    def spoiled(batch):
+        return batch | {"action": np.where(batch["action"] == 400, np.nan, 0)}
+
+    mean = ff.Mixture([robot().map_columns(spoiled)]).meta.stats["action"]["mean"]
+    np.testing.assert_array_equal(mean, [np.nan, 0])
+
+
+def test_whole_numbers_are_not_squeezed_into_another_sources_float16():
+    sources = [robot().with_columns({"z": np.full(21, each)}) for each in (np.float16(0.5), 2049)]
+    assert ff.Mixture(sources).column("z")[[0, 21]].tolist() == [0.5, 2049]
+
+
+def test_episodes_may_differ_in_having_one_value_or_one_for_each_row():
+    dataset = robot().with_columns({"label": ["a", list("bcdef"), "g"], "z": [0.5, np.arange(5), 7]})
+    assert "".join(dataset.column("label")) == "a" * 9 + "bcdef" + "g" * 7
+    assert dataset.column("z").tolist() == [0.5] * 9 + [0, 1, 2, 3, 4] + [7] * 7
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [([1] * 20 + ["a"], "some of each"), (np.ma.masked_equal(range(21), 0), "masked")]
+)
+def test_values_that_would_change_in_an_array_are_refused(given, message):
+    with pytest.raises(BadValueError, match=message):
+        robot().with_columns({"z": given})
+
+
+def test_the_statistics_of_a_clips_column_are_those_of_its_clips(tmp_path):
+    write_video(tmp_path / "a.mp4", map(paint, range(10)))
+    clips = ff.ClipDataset([tmp_path / "a.mp4"], 4, array_type="numpy")
+    dataset = clips.with_columns({"z": np.arange(10.0)}, delta_steps={"z": range(4)})
+    assert_describes(dataset.meta.stats["z"], everything(dataset)["z"].reshape(-1))
+
+
+def test_episodes_may_share_a_video(tmp_path):
+    write_video(tmp_path / "a.mp4", map(paint, range(4)))
+    dataset = ff.Dataset.from_episodes([{"cam": tmp_path / "a.mp4"}] * 2, array_type="numpy")
+    for each in dataset, dataset.with_columns({"won": [0, 1]}):
+        assert ff.check(each).safe_episodes == [0, 1]
+
+
+def test_whole_numbers_are_made_relative_as_floats():
+    episode = {"action": np.uint8([[1, 9]]), "state": np.float32([[2.5, 4]])}
+    dataset = Derived(relative={"action": "state"}).applied(
+        ff.Dataset.from_episodes([episode], array_type="numpy")
+    )
+    assert dataset[0]["action"].tolist() == [-1.5, 5]

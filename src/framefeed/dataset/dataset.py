@@ -243,7 +243,8 @@ class Dataset:
         Args:
             columns: By key, a value for every row: an array, the path of a .npy file, or a list. Or a list
                 with an entry for each episode, which is any of those, or one value for all of its rows.
-                Values are numbers or text.
+                Values are numbers or text. Rows and episodes come in the dataset's own order, as in
+                `column("episode_index")`, whatever the order of `episodes=` was.
             delta_steps: Windows for the new columns, in rows.
             delta_timestamps: The same, in seconds.
         """
@@ -489,6 +490,8 @@ def _new_driver(description: Description, options: Options) -> BatchDriver:
     array_type, samples = options.arrays_on(engine), options.samples_of(description)
     stats = partial(source_stats, source, samples.cameras, options.decode_parallelism, engine.counters)
     description.meta.complete(samples.cameras, stats)
+    if description.population is not None:
+        description.meta._sample_rows = description.population.layout()
     if source.added_keys:
         meta = description.meta.derived(description.meta.features, partial(derived_stats, samples))
         description = replace(description, meta=meta)

@@ -56,6 +56,8 @@ def describe_episodes(
 class EpisodesSource(NumberedSource):
     """Row n of an episode has frame n of each of its cameras."""
 
+    may_share_frames = True
+
     def __init__(self, episodes: list[Mapping[str, Any]], fps: float | None, options: Options) -> None:
         self.name, self.episode_numbers = "from_episodes", np.arange(len(episodes))
         keys, files = [key for key in episodes[0] if key != "task"], LateFiles(options.access)

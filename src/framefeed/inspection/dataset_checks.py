@@ -141,7 +141,7 @@ def check_camera(
             advance(1)
     for episode, fault in odd_sizes(files_by_size, [camera.stored_size]):
         checker.add(fault, key, [episode])
-    for in_video in ranges.values():
+    for in_video in () if source.may_share_frames else ranges.values():
         for (_, last, one, name), (first, _, other, _) in pairwise(sorted(in_video)):
             if first <= last:
                 cause = f"They overlap in {name}: both have its frame {first}, so one has the other's."

@@ -48,10 +48,15 @@ class Relative:
 
     def __call__(self, batch: Columns) -> Columns:
         action, state = batch[self.action], batch.pop(self.state) if self.drops_state else batch[self.state]
+        if isinstance(action, list) or isinstance(state, list):
+            cause = f"{self.action!r} cannot be made relative, since a row lacks it or its state."
+            raise BadValueError(cause, kind="bad_column", remedy="Leave that episode out.")
+        if action.dtype.kind != "f":  # A difference may be negative, or a fraction.
+            action = action.astype(np.float32)
         joints = np.flatnonzero(self.is_relative)
-        now = state.reshape(len(state), -1)[:, joints].astype(action.dtype)
-        action[..., joints] -= now[:, None] if action.ndim == 3 else now
-        return batch
+        now = np.zeros((len(state), len(self.is_relative)), action.dtype)
+        now[:, joints] = state.reshape(len(state), -1)[:, joints]
+        return batch | {self.action: action - (now[:, None] if action.ndim == 3 else now)}
 
 
 def relative_joints(dataset: Dataset, action: str, state: str, absolute: Sequence[str]) -> tuple[bool, ...]:

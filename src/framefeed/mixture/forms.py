@@ -11,6 +11,7 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError
 from framefeed.mixture.parts import Part
 from framefeed.pixels.convert import PixelFormat, Size
+from framefeed.samples.array_column import common_dtype
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import element_names
 
@@ -173,7 +174,7 @@ def _column(parts: Sequence[Part], key: str, owns: Mapping[int, str], features: 
     agreed(
         parts, {n: len(each) for n, each in shapes.items()}, f"{key!r} differs in its number of axes", remedy
     )
-    dtype = np.result_type(*([each for each in dtypes if each.kind == "f"] or dtypes))
+    dtype = common_dtype(dtypes)
     masks = {n: each.mask for n, each in forms.items() if each.mask is not None}
     shape, orders = tuple(map(max, zip(*shapes.values()))), _orders(parts, key, features, shapes)
     return Column(window, shape, dtype, shapes, orders, masks, present)

@@ -12,7 +12,7 @@ from framefeed.mixture.merging import Weighted, merged_stats, with_neutral
 from framefeed.mixture.samples import MixedSource
 from framefeed.samples.meta import DatasetMetadata, Feature, Stats, camera_feature, column_feature
 from framefeed.samples.spans import Spans
-from framefeed.samples.stats import column_stats
+from framefeed.samples.stats import sample_stats
 
 
 class MixtureMetadata(DatasetMetadata):
@@ -105,7 +105,7 @@ class MixtureMetadata(DatasetMetadata):
             }
             if stats is None or any(part.keys[key] not in sound for key in known if key in part.keys):
                 rows = Spans.range(0, int(part.samples.source.edges[-1]))
-                sound = column_stats(part.samples.source, rows) | sound
+                sound = sample_stats(part.samples, rows, per_step=False) | sound
             own_stats.append(sound)
         return own_stats
 

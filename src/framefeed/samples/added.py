@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError, MissingFileError, counted
-from framefeed.samples.array_column import ArrayColumn
+from framefeed.samples.array_column import ArrayColumn, common_dtype
 from framefeed.samples.meta import Feature, column_feature, element_names
 from framefeed.samples.source import SampleSource, StreamShare
 
@@ -52,9 +52,8 @@ class Joined(NamedTuple):
         ):
             cause = f"{source.name}: {key!r} cannot be joined, since not every row has a vector or a number."
             raise BadValueError(cause, kind="bad_column", remedy="Leave it out.")
-        floats = [each.dtype for each in parts if each.dtype.kind == "f"]
         vectors = [each if each.ndim > rows.ndim else each[..., None] for each in parts]
-        return np.concatenate(vectors, axis=-1, dtype=np.result_type(*floats) if floats else None)
+        return np.concatenate(vectors, axis=-1, dtype=common_dtype([each.dtype for each in parts]))
 
     def feature(self, source: SampleSource, features: Mapping[str, Feature]) -> Feature:
         for key in (key for key in self.keys if key not in source.column_keys):
@@ -74,15 +73,10 @@ class WithColumns(SampleSource):
     def __init__(self, whole: SampleSource, columns: Mapping[str, Column | Joined]) -> None:
         self._whole, self._columns = whole, columns
         self.name, self.edges, self.episode_numbers = whole.name, whole.edges, whole.episode_numbers
-        self.is_remote, self.is_bare, self.resident_bytes = (
-            whole.is_remote,
-            whole.is_bare,
-            whole.resident_bytes,
-        )
-        self.column_keys, self.added_keys = (
-            list(dict.fromkeys([*whole.column_keys, *columns])),
-            whole.added_keys | {*columns},
-        )
+        self.is_remote, self.is_bare = whole.is_remote, whole.is_bare
+        self.resident_bytes, self.may_share_frames = whole.resident_bytes, whole.may_share_frames
+        self.column_keys = list(dict.fromkeys([*whole.column_keys, *columns]))
+        self.added_keys = whole.added_keys | {*columns}
 
     def narrowed(self, keys: Collection[str]) -> Self:
         columns = {key: each for key, each in self._columns.items() if key in keys}
@@ -122,8 +116,13 @@ def feature_of(column: Column) -> Feature:
 
 def given_column(key: str, given: Any, source: SampleSource, counters: Counters) -> Column:
     """From a value for each row, or from a list with each episode's values, or with one value for each."""
-    name, lengths = f"{source.name}: the column {key!r}", np.diff(source.edges).tolist()
-    rows, numbers = sum(lengths), source.episode_numbers.tolist()
+    # An episode with deleted rows in its midst is several stretches of the source, which have one number.
+    firsts = np.flatnonzero(np.diff(source.episode_numbers, prepend=-1))
+    edges, numbers = (
+        np.append(source.edges[firsts], source.edges[-1]),
+        source.episode_numbers[firsts].tolist(),
+    )
+    name, lengths, rows = f"{source.name}: the column {key!r}", np.diff(edges).tolist(), int(edges[-1])
     if (
         not isinstance(given, list | tuple)
         or len(given) != len(lengths)
@@ -135,12 +134,13 @@ def given_column(key: str, given: Any, source: SampleSource, counters: Counters)
             raise BadValueError(cause, kind="wrong_length", remedy=remedy)
         return _joined([array], name, counters)
     if not any(map(_is_rows, given)):
-        return _ByEpisode(_joined([_array(given, name)], name, counters), source.edges)
+        return _ByEpisode(_joined([_array(given, name)], name, counters), edges)
     parts = []
     for number, length, each in zip(numbers, lengths, given):
         array = _array(each, f"{name} of episode {number}")
-        if array.shape[:1] != (length,):
-            values = counted(len(array) if array.ndim else 1, "value")
+        array = array if array.ndim else np.broadcast_to(array, length)
+        if len(array) != length:
+            values = counted(len(array), "value")
             cause = f"{name} has {values} for episode {number}, which has {counted(length, 'row')}."
             raise BadValueError(cause, kind="wrong_length", episode=number, remedy="Give one for each row.")
         parts.append(array)
@@ -171,7 +171,7 @@ def _array(value: Any, name: str) -> NDArray[Any]:
         if _is_path(value):
             array = np.lib.format.open_memmap(os.path.expanduser(value), "r")
         else:  # An array of text would give each row the room of the longest.
-            is_text = isinstance(value, list | tuple) and value and isinstance(value[0], str)
+            is_text = isinstance(value, list | tuple) and any(isinstance(each, str) for each in value)
             array = np.asanyarray(value, object if is_text else None)
     except FileNotFoundError:
         cause = f"{name} is to come from {os.fspath(value)}, which does not exist."
@@ -181,7 +181,7 @@ def _array(value: Any, name: str) -> NDArray[Any]:
     except (ValueError, TypeError, RuntimeError, OSError) as error:
         raise _unusable(name, f"cannot be read as an array: {error}") from None
     if array.dtype.kind not in "biufcU" and not all(isinstance(each, str) for each in array.flat):
-        raise _unusable(name, "has values that are neither numbers nor text")
+        raise _unusable(name, "has values that are neither numbers nor text, or some of each")
     return array
 
 

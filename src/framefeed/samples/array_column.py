@@ -1,6 +1,6 @@
 """A column that the user gave as arrays, which may be in memory or mapped from files."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,18 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.engine.fetch import fetch_ranges
+from framefeed.errors import BadValueError
 from framefeed.samples.source import places_by_value
 from framefeed.samples.spans import edges_of
 from framefeed.storage.arrays import mapped_file
 from framefeed.storage.source import Source
+
+
+def common_dtype(dtypes: Collection[np.dtype[Any]]) -> np.dtype[Any]:
+    """The type in which columns of these types are put together. Whole numbers do not widen a float32."""
+    floats = [each for each in dtypes if each.kind in "fc"]
+    has_integers = any(each.kind in "iu" for each in dtypes)  # A float16 cannot count past 2,048.
+    return np.result_type(*floats, *[np.float32] * has_integers) if floats else np.result_type(*dtypes)
 
 
 class ArrayColumn:
@@ -23,6 +31,11 @@ class ArrayColumn:
 
     def __init__(self, arrays: Sequence[NDArray[Any]], counters: Counters) -> None:
         """All must have rows of one shape."""
+        if any(map(np.ma.is_masked, arrays)):
+            cause = "A column is a masked array, and its hidden values would count as real."
+            raise BadValueError(
+                cause, kind="bad_column", remedy="Give its filled(), and its mask as a column."
+            )
         self.shape: tuple[int, ...] = arrays[0].shape[1:]
         self.dtype = np.result_type(*{each.dtype for each in arrays}).newbyteorder("=")
         self._files: dict[int, tuple[Source, np.dtype[Any]]] = {

@@ -15,6 +15,7 @@ from framefeed.samples.meta import Feature, column_feature, element_names
 
 Columns: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
+_NUMBER = (int, float, np.number, np.bool_)
 _REMEDY = "It must give the same keys, shapes and types for every batch."
 
 
@@ -101,8 +102,9 @@ class ColumnMapping:
 
     def _value(self, key: str, value: Any, own_input: Any, count: int) -> Any:
         """An array with memory of its own, or a list."""
-        if not isinstance(value, list) and value is not own_input:
-            value = list(value) if isinstance(value, tuple) else np.array(value, order="C")
+        if value is not own_input:
+            is_list = isinstance(value, list | tuple) and not all(isinstance(v, _NUMBER) for v in value)
+            value = list(value) if is_list else np.asarray(value).copy()
         if (length := len(value) if getattr(value, "ndim", 1) else None) != count:
             given = "a single value" if length is None else f"{length} samples"
             raise self._error(
@@ -131,11 +133,17 @@ class ColumnMapping:
                 or (key.endswith("_is_pad") and key.removesuffix("_is_pad") in result)
             ):
                 continue
+            if isinstance(value, list) and isinstance(inputs.get(key), list) and _has_numbers(forms.get(key)):
+                # The rows that were tried happen to include one with no value.
+                own_forms[key] = forms[key]
+                own_features |= {key: features[key]} if key in features else {}
+                continue
+            self._check_pad(key, result, inputs)
             follows, window = self._window(key, result, inputs, forms)
             present = forms[follows].present if follows and forms[follows].window == window else None
             if not isinstance(value, np.ndarray):
                 own_forms[key] = ColumnForm(window, (), None, follows, present)
-                own_features[key] = features.get(key) or column_feature("string")
+                own_features[key] = _list_feature(value, features.get(key), inputs.get(key))
                 continue
             mask = (
                 result.get(f"{key}_mask") if f"{key}_mask" in inputs and f"{key}_mask" not in forms else None
@@ -151,6 +159,18 @@ class ColumnMapping:
                 own_features[key] = column_feature(value.dtype.name, form.shape)
         return replace(self, forms=own_forms, features=own_features, layout=layout)
 
+    def _check_pad(self, key: str, result: Columns, inputs: Columns) -> None:
+        """Refuse a window that was cut or thinned out, while its padding was left as it was."""
+        before, after, pad = inputs.get(key), result[key], result.get(f"{key}_is_pad")
+        if not all(isinstance(each, np.ndarray) and each.ndim > 1 for each in (before, after, pad)):
+            return
+        shape, (_, steps, *rest) = np.shape(before), after.shape
+        if tuple(rest) == shape[2:] and steps != shape[1] == np.shape(pad)[1]:  # type: ignore[arg-type]
+            raise self._error(
+                f"gives {key!r} {steps} steps, but leaves {shape[1]} in '{key}_is_pad'",
+                "Take the same steps of both.",
+            )
+
     def _window(
         self, key: str, result: Columns, inputs: Columns, forms: Mapping[str, ColumnForm]
     ) -> tuple[str | None, Shape]:
@@ -161,7 +181,9 @@ class ColumnMapping:
         value, own = result[key], key if key in forms and forms[key].window else None
         axis = value.shape[1:2] if isinstance(value, np.ndarray) else forms[key].window if own else ()
         alike = [name for name, form in forms.items() if axis and form.window == axis]
-        follows = own if own in alike else next(iter(alike), own)
+        # Windows of one length may have other offsets, and so other padding.
+        stepwise = [name for name in alike if len(alike) > 1 and self._is_stepwise(key, name, result, inputs)]
+        follows = own if own in (stepwise or alike) else next(iter(stepwise or alike), own)
         if (
             axis
             and np.shape(result.get(f"{key}_is_pad", ()))[1:] == axis
@@ -169,6 +191,18 @@ class ColumnMapping:
         ):
             return follows, axis
         return (follows, axis) if alike and not self._is_other(key, result, inputs, alike) else (None, ())
+
+    def _is_stepwise(self, key: str, name: str, result: Columns, inputs: Columns) -> bool:
+        """Whether a change at one end of the input `name` moves that end of a key, and not its other end."""
+        for end, other_end in (0, -1), (-1, 0):
+            with suppress(Exception), np.errstate(all="ignore"):  # The functions may refuse made-up values.
+                changed = deepcopy(inputs)
+                changed[name][:, end] = changed[name][:, end] == 0
+                moved = self._called(changed, len(result[key]))[key]
+                is_same = np.isclose(moved, result[key], rtol=0, atol=0, equal_nan=True)
+                if not is_same[:, end].all() and (moved.shape[1] == 1 or is_same[:, other_end].all()):
+                    return True
+        return False
 
     def _is_other(self, key: str, result: Columns, inputs: Columns, alike: list[str]) -> bool:
         """Whether a key's shape stays the same when the windows of the inputs `alike` grow by a step."""
@@ -210,3 +244,17 @@ class ColumnMapping:
         moves = (result[1:] != result[0]).reshape(width, -1, width).any(axis=1)
         for place, sources in enumerate(np.flatnonzero(each).tolist() for each in moves.T):
             yield place if place in sources or not sources else sources[0] if len(sources) == 1 else None
+
+
+def _has_numbers(form: ColumnForm | None) -> bool:
+    return form is not None and form.dtype is not None
+
+
+def _list_feature(values: list[Any], stored: Feature | None, own_input: Any) -> Feature:
+    """The feature of a result that stays a list: text, or arrays whose shapes may differ by sample."""
+    if stored and isinstance(own_input, list):
+        return stored
+    with suppress(ValueError):
+        if (first := np.asarray(next((v for v in values if v is not None), ""))).dtype.kind in "biufc":
+            return column_feature(first.dtype.name) | {"shape": (None,) * first.ndim or (1,)}
+    return column_feature("string")

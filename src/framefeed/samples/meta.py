@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.errors import counted
 from framefeed.samples.camera import CameraSpec
+from framefeed.samples.spans import Spans
 
 Feature: TypeAlias = dict[str, Any]
 Stats: TypeAlias = dict[str, dict[str, NDArray[Any]]]
@@ -56,6 +57,8 @@ class DatasetMetadata:
     """
 
     _derived_stats: Callable[[], Stats] | None = None
+    _sample_rows: Spans | None = None
+    """The rows that are samples, if not all are."""
 
     def __init__(
         self,

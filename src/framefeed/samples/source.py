@@ -59,6 +59,8 @@ class SampleSource(ABC):
     """About how many rows in turn take one frame, where a camera is slower than the rows."""
     is_bare: bool = False
     """Whether items have only its columns and cameras: no task, and no pads, since every window fits."""
+    may_share_frames: bool = False
+    """Whether two episodes may rightly have the same frames of one video."""
     added_keys: frozenset[str] = frozenset()
     """The columns that the user has added."""
     reopen: UserFunction | None = None

@@ -60,7 +60,7 @@ def sample_stats(samples: Samples, rows: Spans, per_step: bool) -> Stats:
 
 def derived_stats(samples: Samples, stored: DatasetMetadata) -> Stats:
     """`meta.stats` of a dataset with added or mapped columns. The others keep those of `stored`."""
-    rows, own = Spans.range(0, int(samples.source.edges[-1])), stored.stats
+    rows, own = stored._sample_rows or Spans.range(0, int(samples.source.edges[-1])), stored.stats
     tallies = tally_samples(samples, rows, False, with_stored=own is None)
     kept = {key: each for key, each in (own or {}).items() if key in samples.forms or key in samples.cameras}
     return copy.deepcopy(kept) | {key: each.stats() for key, (each,) in tallies.items()}
