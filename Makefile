@@ -7,7 +7,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
 PEER_TESTS ?= tests/peers
-BENCHMARKS ?= training datasets_speed look_ahead mixture kernel videos_speed clips scale remote recordings table_formats droid openpi_speed
+BENCHMARKS ?= training datasets_speed look_ahead mixture derived_columns kernel videos_speed clips scale remote recordings table_formats droid openpi_speed
 # The demo reads the public G1 dataset where the sample data is at hand, and otherwise makes a small one.
 DATA ?= $(wildcard $(or $(FRAMEFEED_DATA),../shared/data)/lerobot/g1_v30)
 

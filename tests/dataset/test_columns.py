@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import framefeed as ff
+from framefeed.counters import Counters
 from framefeed.errors import BadIndexError, BadTypeError, BadValueError, MissingFileError
 from framefeed.mixture.derived import Derived
+from framefeed.samples.array_column import ArrayColumn
 from framefeed.samples.stats import QUANTILES
 from support.datasets import edit_column, edit_json, make_dataset
 from support.loading import read
@@ -559,3 +561,15 @@ def test_whole_numbers_are_made_relative_as_floats():
         ff.Dataset.from_episodes([episode], array_type="numpy")
     )
     assert dataset[0]["action"].tolist() == [-1.5, 5]
+
+
+def test_any_rows_of_mapped_and_other_arrays(tmp_path):
+    values, random = np.arange(60.0).reshape(30, 2), np.random.default_rng(0)
+    parts = np.split(values, [7, 12, 20])
+    for number, dtype in (0, "<f2"), (2, ">f4"), (3, "<f8"):
+        np.save(tmp_path / f"{number}.npy", parts[number].astype(dtype))
+        parts[number] = np.load(tmp_path / f"{number}.npy", mmap_mode="r")
+    column = ArrayColumn(parts, Counters())
+    for shape in [(0,), (0, 2), (1,), (5,), (4, 3), (40, 3)] * 5:
+        rows = random.integers(random.integers(10), 30, shape)
+        assert np.array_equal(column.take(rows), values[rows])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.datasets import edit_column, edit_json, make_dataset
 from support.loading import checked, read
 from support.ranks import flat
 
@@ -195,3 +196,36 @@ def test_accelerate_shards_a_sampler_and_resumes(ranks):
     assert flat(*(each["0"] for each in before)) == list(range(50))
     assert flat(*(each["1"] for each in before + after)) == list(range(50))
     assert before[0]["0"][:2] != before[0]["1"] and list(after[0]) == ["1"]
+
+
+def test_the_example_project_resumes_on_two_ranks(ranks, painted, tmp_path):
+    other = make_dataset(tmp_path / "other", lengths=(12, 12), videos=("top",), size=(32, 48))
+    for key in "action", "observation.state":  # This robot has two joints, and is idle in three rows.
+        edit_column(
+            other / "data/chunk-000/file-000.parquet",
+            key,
+            lambda rows: [row[:2] if n > 2 else [0, 0] for n, row in enumerate(rows)],
+        )
+        edit_json(other / "meta/info.json", lambda info, key=key: info["features"][key].update(shape=[2]))
+    script = f"""
+import runpy
+sys.argv[1:] = root, {str(other)!r}, out
+os.environ["FRAMEFEED_HELPERS"] = "0"
+from framefeed.loader.loader import Loader
+seen, batches_of = [], Loader.__iter__
+def watched(loader):
+    for batch in batches_of(loader):
+        seen.append(batch["index"].tolist())
+        yield batch
+Loader.__iter__ = watched
+made = runpy.run_path({str(Path(__file__).parents[2] / "examples/project.py")!r})
+whole = [batch["index"].tolist() for batch in made["mixture"].to_dataloader(4, True)]
+sizes = [len(each) for each in (*made["training"], *made["held_out"])]
+actions = made["actions"].isfinite().sum().item()
+tell(os.environ["RANK"], [seen[:len(whole)], whole, made["step"], sizes, actions])
+"""
+    results = ranks(script, 2)
+    for seen, whole, resumed, sizes, actions in results:
+        assert seen == whole and resumed == len(whole) - 3 > 0
+        assert sizes == [33, 9, 17, 12] and actions == 4 * 3
+    assert results[0][0] != results[1][0]

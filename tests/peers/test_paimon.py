@@ -394,3 +394,11 @@ def test_a_harmed_file_is_an_error_that_names_its_table(warehouse, pattern, harm
         path.write_bytes(path.read_bytes()[:100]) if harm == "cut" else path.unlink()
     with warnings.catch_warnings(action="error"), pytest.raises(ff.FramefeedError, match=SET):
         indexes(read(warehouse / SET))
+
+
+def test_an_episode_with_deleted_rows_takes_one_entry_of_an_added_column(table):
+    table.delete("index IN (5, 25)")
+    by_row = [np.arange(length) for length in (19, 12, 17)]
+    dataset = with_holes(table).with_columns({"won": [7, 8, 9], "step": by_row})
+    assert np.array_equal(dataset.column("won"), dataset.column("episode_index") + 7)
+    assert np.array_equal(dataset.column("step"), np.concatenate(by_row))

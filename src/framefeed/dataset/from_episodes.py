@@ -85,7 +85,7 @@ class EpisodesSource(NumberedSource):
         }
         numbers: dict[str, int] = {}
         by_episode = ([numbers.setdefault(str(task), len(numbers)) for task in each.flat] for each in tasks)
-        self.task_of_row = np.concatenate(list(map(np.resize, by_episode, lengths)), dtype=np.int32)
+        self.task_of_row = np.concatenate(list(map(np.broadcast_to, by_episode, lengths)), dtype=np.int32)
         self.sentences = list(numbers)
 
         self.shapes: dict[str, tuple[int, ...]] = {}

@@ -1,6 +1,8 @@
 """A column that the user gave as arrays, which may be in memory or mapped from files."""
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
-from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError
-from framefeed.samples.source import places_by_value
 from framefeed.samples.spans import edges_of
 from framefeed.storage.arrays import mapped_file
 from framefeed.storage.source import Source
@@ -48,23 +48,30 @@ class ArrayColumn:
         self._edges, self._starts = edges_of(list(map(len, arrays))), edges_of(list(map(len, in_memory)))
 
     def take(self, rows: IntArray) -> NDArray[Any]:
-        if not self._files:
-            return self._values[rows]
-        flat, found = rows.reshape(-1), np.empty((rows.size, *self.shape), self.dtype)
-        numbers = self._edges.searchsorted(flat, "right") - 1
-        for places in places_by_value(numbers) if rows.size else ():
-            number = int(numbers[places[0]])
-            own = flat[places] - self._edges[number]
-            found[places] = (
-                self._read(number, own) if number in self._files else self._values[self._starts[number] + own]
-            )
-        return found.reshape(*rows.shape, *self.shape)
+        if not (self._files and rows.size):
+            return self._values.take(rows, axis=0)
+        first, last = int(rows.min()), int(rows.max())
+        if last - first < rows.size:  # Windows that overlap need no sorting.
+            return self._read(np.arange(first, last + 1)).take(rows - first, axis=0)
+        wanted = np.unique(rows)
+        return self._read(wanted).take(wanted.searchsorted(rows), axis=0)
 
-    def _read(self, number: int, rows: IntArray) -> NDArray[Any]:
-        file, dtype = self._files[number]
-        size = file.size // int(self._edges[number + 1] - self._edges[number])
-        wanted, order = np.unique(rows, return_inverse=True)
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
-        (read,) = fetch_ranges(file, [[(int(run[0]) * size, len(run) * size) for run in runs]])
-        values: NDArray[Any] = np.frombuffer(b"".join(read()), dtype).reshape(-1, *self.shape)[order]
-        return values
+    def _read(self, rows: IntArray) -> NDArray[Any]:
+        """These rows, which rise. Each run of consecutive rows in one array is one read."""
+        found, numbers = (
+            np.empty((len(rows), *self.shape), self.dtype),
+            self._edges.searchsorted(rows, "right") - 1,
+        )
+        is_new = (rows[1:] != rows[:-1] + 1) | (numbers[1:] != numbers[:-1])
+        begins = np.concatenate([[0], np.flatnonzero(is_new) + 1])
+        numbers = numbers[begins]
+        firsts, size = rows[begins] - self._edges[numbers], prod(self.shape)
+        flat, runs = found.reshape(-1), pairwise([*begins.tolist(), len(rows)])
+        for number, first, (begin, end) in zip(numbers.tolist(), firsts.tolist(), runs):
+            if number in self._files:
+                file, dtype = self._files[number]
+                data = file.read(first * size * dtype.itemsize, (end - begin) * size * dtype.itemsize)
+                flat[begin * size : end * size] = np.frombuffer(data, dtype)
+            else:
+                found[begin:end] = self._values[self._starts[number] + first :][: end - begin]
+        return found

@@ -124,7 +124,7 @@ class ColumnMapping:
         count = len(next(iter(inputs.values())))
         result = self._called(deepcopy(inputs), count)
         layout = {k: (v.shape[1:], v.dtype) if isinstance(v, np.ndarray) else None for k, v in result.items()}
-        own_forms, own_features = {}, {}
+        own_forms, own_features = dict[str, ColumnForm](), dict[str, Feature]()
         for key, value in result.items():
             is_label = key in inputs and key not in forms
             if (
@@ -161,13 +161,13 @@ class ColumnMapping:
 
     def _check_pad(self, key: str, result: Columns, inputs: Columns) -> None:
         """Refuse a window that was cut or thinned out, while its padding was left as it was."""
-        before, after, pad = inputs.get(key), result[key], result.get(f"{key}_is_pad")
-        if not all(isinstance(each, np.ndarray) and each.ndim > 1 for each in (before, after, pad)):
+        values = inputs.get(key), result[key], result.get(f"{key}_is_pad")
+        before, after, pad = (getattr(each, "shape", ()) for each in values)
+        if min(map(len, (before, after, pad))) < 2 or before[2:] != after[2:]:
             return
-        shape, (_, steps, *rest) = np.shape(before), after.shape
-        if tuple(rest) == shape[2:] and steps != shape[1] == np.shape(pad)[1]:  # type: ignore[arg-type]
+        if after[1] != before[1] == pad[1]:
             raise self._error(
-                f"gives {key!r} {steps} steps, but leaves {shape[1]} in '{key}_is_pad'",
+                f"gives {key!r} {after[1]} steps, but leaves {pad[1]} in '{key}_is_pad'",
                 "Take the same steps of both.",
             )
 
@@ -199,7 +199,7 @@ class ColumnMapping:
                 changed = deepcopy(inputs)
                 changed[name][:, end] = changed[name][:, end] == 0
                 moved = self._called(changed, len(result[key]))[key]
-                is_same = np.isclose(moved, result[key], rtol=0, atol=0, equal_nan=True)
+                is_same: Any = np.isclose(moved, result[key], rtol=0, atol=0, equal_nan=True)
                 if not is_same[:, end].all() and (moved.shape[1] == 1 or is_same[:, other_end].all()):
                     return True
         return False

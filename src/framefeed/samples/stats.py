@@ -62,7 +62,8 @@ def derived_stats(samples: Samples, stored: DatasetMetadata) -> Stats:
     """`meta.stats` of a dataset with added or mapped columns. The others keep those of `stored`."""
     rows, own = stored._sample_rows or Spans.range(0, int(samples.source.edges[-1])), stored.stats
     tallies = tally_samples(samples, rows, False, with_stored=own is None)
-    kept = {key: each for key, each in (own or {}).items() if key in samples.forms or key in samples.cameras}
+    keys = {*samples.cameras, *(key for key, form in samples.forms.items() if form.dtype)}
+    kept = {key: each for key, each in (own or {}).items() if key in keys}
     return copy.deepcopy(kept) | {key: each.stats() for key, (each,) in tallies.items()}
 
 
@@ -144,8 +145,10 @@ def _add_windows(tallies: list["Tally"], values: Any, is_pad: Any, has_window: b
         values = np.array([each for each, has in zip(values, has_value) if has])
         is_pad = None if is_pad is None else is_pad[has_value]
     is_real = np.ones(values.shape[:2], bool) if is_pad is None else ~is_pad
+    if len(tallies) == 1 and len(values):
+        return tallies[0].add(values.reshape(is_real.size, -1).compress(is_real.reshape(-1), axis=0))
     for step, tally in enumerate(tallies if len(values) else ()):
-        tally.add(values[is_real] if len(tallies) == 1 else values[is_real[:, step], step])
+        tally.add(values[:, step].compress(is_real[:, step], axis=0))
 
 
 def _tally_rows(source: SampleSource, keys: Iterable[str], rows: Spans, share: float) -> Tallies:
