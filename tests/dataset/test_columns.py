@@ -161,6 +161,8 @@ def test_a_function_must_give_the_same_for_every_batch(function, message):
 def test_functions_that_cannot_work_are_refused_at_once():
     with pytest.raises(BadTypeError, match="return batch"):
         robot().map_columns(lambda batch: None)
+    with pytest.raises(BadValueError, match="no key at all"):
+        robot().map_columns(lambda batch: {})
     with pytest.raises(BadValueError, match="gave a single value under 'one'"):
         robot().map_columns(lambda batch: batch | {"one": 1})
     with pytest.raises(BadValueError, match="'cam', which is a camera"):
@@ -573,3 +575,51 @@ def test_any_rows_of_mapped_and_other_arrays(tmp_path):
     for shape in [(0,), (0, 2), (1,), (5,), (4, 3), (40, 3)] * 5:
         rows = random.integers(random.integers(10), 30, shape)
         assert np.array_equal(column.take(rows), values[rows])
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "names"),
+    [
+        ("new", lambda batch: batch["state"], "cab"),
+        ("action", lambda batch: batch["state"], "cab"),
+        ("action", lambda batch: batch["action"][:, 1:], "bc"),
+        ("action", lambda batch: batch["action"] * [1, 0, 1] - batch["state"][:, :1] * [1, 0, 0], "abc"),
+        ("new", lambda batch: np.concatenate([batch["state"][:, :1], batch["action"]], 1), "cabc"),
+        ("new", lambda batch: batch["action"] - batch["state"][:, [1, 2, 0]], "abc"),
+        ("new", lambda batch: batch["action"] - batch["state"], ""),
+    ],
+)
+def test_names_follow_their_joints_into_any_key(key, value, names):
+    plain = robot(3, names=list("abc"))
+    plain.features["state"]["names"] = list("cab")
+    assert plain.map_columns(lambda batch: batch | {key: value(batch)}).meta.names[key] == (
+        list(names) or None
+    )
+
+
+def test_joints_are_aligned_after_a_function_renames_their_key():
+    sources = [
+        robot(3, names=list(names)).map_columns(lambda b: {"q": b["state"]}) for names in ("abc", "bca")
+    ]
+    assert ff.Mixture(sources)[21]["q"].tolist() == [2000, 0, 1000]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda batch: {"action": batch["action"] + 1},
+        lambda batch: {"new": batch["action"] + 1},
+        lambda batch: {"new": batch["action"] + 1, "new_mask": batch["action_mask"]},
+    ],
+)
+def test_a_mixtures_padding_stays_padding_through_a_function(function):
+    mixture = ff.Mixture([robot(2), robot(3)]).map_columns(function)
+    (key,) = mixture.meta.stats
+    assert mixture.meta.stats[key]["min"].tolist() == [1, 1001, 2001]
+    assert everything(ff.Mixture([mixture]))[f"{key}_mask"][::21].sum(1).tolist() == [2, 3]
+
+
+def test_a_window_of_text_that_one_source_lacks():
+    labelled = robot().with_columns({"label": list("abcdefghijklmnopqrstu")}, delta_steps={"label": [0, 1]})
+    mixture = ff.Mixture([labelled.map_columns(dict), robot()])
+    assert mixture.column("label")[[1, 22]].tolist() == ["b", None]

@@ -78,19 +78,18 @@ def _stored(samples: Samples, key: str, rows: IntArray) -> Any:
     return samples.source.column(key, rows)
 
 
+def _at_step(windows: Any, step: int) -> Any:
+    if isinstance(windows, list):  # A mixture has None for the samples whose source lacks the key.
+        return [None if each is None else each[step] for each in windows]
+    return windows[:, step].copy()
+
+
 def _present(samples: Samples, indices: BatchIndices) -> Columns:
     """The columns with no windows. A mapped one keeps its window only if that lacks the sample's own row."""
     plain = samples if samples.mapping else samples.without_windows()
     columns = plain.sample_columns(indices)
     for key, form in plain.forms.items():
         if (step := form.present) is not None:
-            for name in (
-                (key, f"{key}_mask")
-                if f"{key}_mask" in columns and f"{key}_mask" not in plain.forms
-                else (key,)
-            ):
-                values = columns[name]
-                columns[name] = (
-                    [each[step] for each in values] if isinstance(values, list) else values[:, step].copy()
-                )
+            for name in {key} | (({f"{key}_mask"} & columns.keys()) - plain.forms.keys()):
+                columns[name] = _at_step(columns[name], step)
     return {key: each for key, each in columns.items() if not key.endswith("_is_pad") or key in plain.forms}

@@ -139,13 +139,12 @@ class MixedSource(SampleSource):
             for key, own in part.keys.items():
                 if key in self.columns:
                     pieces[key].append((group, own_columns[own]))
-                    if group.part in (column := self.columns[key]).masks:
-                        mask = [
-                            (group._replace(places=np.arange(len(group.rows))), own_columns[f"{own}_mask"])
-                        ]
-                        labels[f"{key}_mask"][group.places] = merged(
-                            column, column.window, len(group.rows), mask
-                        )
+                    column, mask = self.columns[key], own_columns.get(f"{own}_mask")
+                    # An inner mixture's function may have dropped its mask, or made a key that has none.
+                    if group.part in column.masks and mask is not None and _fits(mask, own_columns[own]):
+                        alone = group._replace(places=np.arange(len(group.rows)))
+                        mask = merged(column, column.window, len(group.rows), [(alone, mask)])
+                        labels[f"{key}_mask"][group.places] = mask
                 if f"{own}_is_pad" in own_columns and f"{key}_is_pad" in labels and part.has_window(key):
                     labels[f"{key}_is_pad"][group.places] = own_columns[f"{own}_is_pad"]
             tasks[group.places] = own_columns.get("task", "")
@@ -166,6 +165,10 @@ class MixedSource(SampleSource):
     def merge_one(self, part: int, columns: Columns, rows: IntArray) -> Columns:
         """The same, for a batch of one part's own rows."""
         return self.merge(rows + self.first_rows[part], [Group(part, np.arange(len(rows)), rows)], [columns])
+
+
+def _fits(mask: NDArray[np.bool_], values: Any) -> bool:
+    return isinstance(values, list) or mask.shape == values.shape
 
 
 def merged(column: Column, window: Shape, count: int, pieces: Sequence[tuple[Group, Any]]) -> Any:

@@ -1,9 +1,10 @@
 """`map_columns`: the user's functions on a batch's columns, and what is known of their result."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.samples.meta import Feature, column_feature, element_names
+from framefeed.samples.joints import MOST_JOINTS, names_of, real_among, traced, with_unmoved
+from framefeed.samples.meta import Feature, column_feature
 
 Columns: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -122,42 +124,63 @@ class ColumnMapping:
     ) -> Self:
         """With the forms and features that it gives for these inputs, which have those forms and features."""
         count = len(next(iter(inputs.values())))
-        result = self._called(deepcopy(inputs), count)
+        if not (result := self._called(deepcopy(inputs), count)):
+            raise self._error("gives no key at all", "For pictures alone, keep the key 'index'.")
         layout = {k: (v.shape[1:], v.dtype) if isinstance(v, np.ndarray) else None for k, v in result.items()}
-        own_forms, own_features = dict[str, ColumnForm](), dict[str, Feature]()
-        for key, value in result.items():
-            is_label = key in inputs and key not in forms
-            if (
-                is_label
-                or key == "task"
-                or (key.endswith("_is_pad") and key.removesuffix("_is_pad") in result)
-            ):
-                continue
-            if isinstance(value, list) and isinstance(inputs.get(key), list) and _has_numbers(forms.get(key)):
-                # The rows that were tried happen to include one with no value.
-                own_forms[key] = forms[key]
-                own_features |= {key: features[key]} if key in features else {}
-                continue
-            self._check_pad(key, result, inputs)
-            follows, window = self._window(key, result, inputs, forms)
-            present = forms[follows].present if follows and forms[follows].window == window else None
-            if not isinstance(value, np.ndarray):
-                own_forms[key] = ColumnForm(window, (), None, follows, present)
-                own_features[key] = _list_feature(value, features.get(key), inputs.get(key))
-                continue
-            mask = (
-                result.get(f"{key}_mask") if f"{key}_mask" in inputs and f"{key}_mask" not in forms else None
-            )
-            mask = mask[(0,) * (1 + len(window))] if mask is not None and mask.shape == value.shape else None
-            own_forms[key] = form = ColumnForm(
-                window, value.shape[1 + len(window) :], value.dtype, follows, present, mask
-            )
-            if key in features and key in forms and forms[key].shape == form.shape:
-                dtype = features[key]["dtype"] if forms[key].dtype == value.dtype else value.dtype.name
-                own_features[key] = features[key] | {"dtype": dtype} | self._names(key, inputs, features[key])
-            elif key in features or key not in inputs:
-                own_features[key] = column_feature(value.dtype.name, form.shape)
+        own_forms = {
+            key: self._form(key, result, inputs, forms)
+            for key in result
+            if not _is_label(key, result, inputs, forms)
+        }
+        # Indexes are not moved, since a function may look things up by them.
+        movable = {
+            key: each
+            for key, each in forms.items()
+            if isinstance(inputs[key], np.ndarray) and (each.shape or inputs[key].dtype.kind == "f")
+        }
+        vectors = {k: each for k, each in own_forms.items() if each.shape and layout[k]}
+        origins = traced(self._called, inputs, _widths(movable), _widths(vectors))
+        masks = {key: mask for key in forms if (mask := _mask(key, inputs, forms[key])) is not None}
+        masks = masks if _is_mixed(inputs, forms) else {}
+        own_features = {}
+        for key, form in own_forms.items():
+            is_alike = key in forms and forms[key].shape == form.shape
+            stored, joints = features.get(key), origins.get(key)
+            joints = with_unmoved(key, joints) if joints and is_alike else joints
+            if _is_mixed(inputs, forms) and form.dtype:
+                mask = _mask(key, result, form)
+                if mask is None:
+                    mask = real_among(joints, masks) if joints else masks.get(key) if is_alike else None
+                own_forms[key] = form._replace(mask=mask)
+            if form.dtype is None:
+                own_features[key] = _list_feature(result[key], stored, inputs.get(key))
+            elif stored and is_alike:
+                dtype = stored["dtype"] if forms[key].dtype == form.dtype else form.dtype.name
+                own_features[key] = stored | {"dtype": dtype}
+                if joints and any(each != [(key, place)] for place, each in enumerate(joints)):
+                    own_features[key]["names"] = names_of(key, joints, features)
+            elif stored or key not in inputs:
+                names = names_of(key, joints, features) if joints else None
+                own_features[key] = column_feature(form.dtype.name, form.shape, names)
         return replace(self, forms=own_forms, features=own_features, layout=layout)
+
+    def _form(
+        self, key: str, result: Columns, inputs: Columns, forms: Mapping[str, ColumnForm]
+    ) -> ColumnForm:
+        value = result[key]
+        if (
+            isinstance(value, list)
+            and isinstance(inputs.get(key), list)
+            and key in forms
+            and forms[key].dtype
+        ):
+            return forms[key]  # The rows that were tried happen to include one with no value.
+        self._check_pad(key, result, inputs)
+        follows, window = self._window(key, result, inputs, forms)
+        present = forms[follows].present if follows and forms[follows].window == window else None
+        if isinstance(value, list):
+            return ColumnForm(window, (), None, follows, present)
+        return ColumnForm(window, value.shape[1 + len(window) :], value.dtype, follows, present)
 
     def _check_pad(self, key: str, result: Columns, inputs: Columns) -> None:
         """Refuse a window that was cut or thinned out, while its padding was left as it was."""
@@ -217,37 +240,29 @@ class ColumnMapping:
             return bool(alike) and isinstance(value, np.ndarray) and is_same
         return False
 
-    def _names(self, key: str, inputs: Columns, feature: Feature) -> Feature:
-        """The names of a vector's numbers, which the functions may have put in another order."""
-        names = element_names(feature)
-        if (
-            not isinstance(inputs[key], np.ndarray)
-            or inputs[key].shape[-1:] != (len(names),)
-            or len(names) < 2
-        ):
-            return {}
-        with suppress(Exception):  # The functions may refuse the made-up values.
-            origins = list(self._origins(key, inputs, len(names)))
-            if origins == list(range(len(names))):
-                return {}
-            return {"names": None if None in origins else [names[n] for n in origins if n is not None]}
-        return {}
 
-    def _origins(self, key: str, inputs: Columns, width: int) -> Iterator[int | None]:
-        """For each of the result's numbers, the one of the input that it is made of."""
-        copies: Columns = {
-            k: [v[0]] * (width + 1) if isinstance(v, list) else v[[0] * (width + 1)]
-            for k, v in inputs.items()
-        }
-        copies[key][np.arange(1, width + 1), ..., np.arange(width)] += 1
-        result = self._called(copies, width + 1)[key]
-        moves = (result[1:] != result[0]).reshape(width, -1, width).any(axis=1)
-        for place, sources in enumerate(np.flatnonzero(each).tolist() for each in moves.T):
-            yield place if place in sources or not sources else sources[0] if len(sources) == 1 else None
+def _is_mixed(inputs: Columns, forms: Mapping[str, ColumnForm]) -> bool:
+    return "dataset_index" in inputs and "dataset_index" not in forms
 
 
-def _has_numbers(form: ColumnForm | None) -> bool:
-    return form is not None and form.dtype is not None
+def _is_label(key: str, result: Columns, inputs: Columns, forms: Mapping[str, ColumnForm]) -> bool:
+    """Whether a key of the result only says something of the others, as a pad or a mixture's mask does."""
+    suffixes = ("_is_pad", "_mask") if _is_mixed(inputs, forms) and key not in forms else ("_is_pad",)
+    is_beside = any(key.endswith(each) and key.removesuffix(each) in result for each in suffixes)
+    return is_beside or key == "task" or (key in inputs and key not in forms)
+
+
+def _widths(forms: Mapping[str, ColumnForm]) -> dict[str, int]:
+    widths = {key: prod(form.shape) for key, form in forms.items() if len(form.shape) < 2}
+    return {key: width for key, width in widths.items() if 0 < width <= MOST_JOINTS}
+
+
+def _mask(key: str, columns: Columns, form: ColumnForm) -> NDArray[np.bool_] | None:
+    """One row of `<key>_mask`, if that fits the key."""
+    mask = columns.get(f"{key}_mask")
+    if not (isinstance(mask, np.ndarray) and mask.shape[1:] == form.window + form.shape):
+        return None
+    return mask.any(axis=tuple(range(1 + len(form.window))), keepdims=True).reshape(form.shape)
 
 
 def _list_feature(values: list[Any], stored: Feature | None, own_input: Any) -> Feature:
