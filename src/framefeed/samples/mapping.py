@@ -185,7 +185,7 @@ class ColumnMapping:
     def _check_pad(self, key: str, result: Columns, inputs: Columns) -> None:
         """Refuse a window that was cut or thinned out, while its padding was left as it was."""
         values = inputs.get(key), result[key], result.get(f"{key}_is_pad")
-        before, after, pad = (getattr(each, "shape", ()) for each in values)
+        before, after, pad = (list(getattr(each, "shape", ())) for each in values)
         if min(map(len, (before, after, pad))) < 2 or before[2:] != after[2:]:
             return
         if after[1] != before[1] == pad[1]:
@@ -262,7 +262,7 @@ def _mask(key: str, columns: Columns, form: ColumnForm) -> NDArray[np.bool_] | N
     mask = columns.get(f"{key}_mask")
     if not (isinstance(mask, np.ndarray) and mask.shape[1:] == form.window + form.shape):
         return None
-    return mask.any(axis=tuple(range(1 + len(form.window))), keepdims=True).reshape(form.shape)
+    return np.asarray(mask.any(axis=tuple(range(1 + len(form.window)))))
 
 
 def _list_feature(values: list[Any], stored: Feature | None, own_input: Any) -> Feature:
