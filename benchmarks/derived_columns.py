@@ -77,7 +77,7 @@ def batches_of(pair, seed):
 
 def open_loader(state, name, is_derived):
     state["dataset"], state["batches"] = dataset_of(name, is_derived), Batches()
-    state["loader"] = state["dataset"].to_dataloader(batch_sampler=state["batches"])
+    state["loader"] = state["dataset"].to_dataloader(batch_sampler=state["batches"], look_ahead=0)
 
 
 def counted_pass(state, batches):
