@@ -32,7 +32,7 @@ class Pair:
     """How many of the samples are drawn from. A cache is warm for these."""
 
 
-PAIRS = {"columns": Pair(256, 0.9, 512), "latents": Pair(1024, 0.4), "goal": Pair(8, 0.9)}
+PAIRS = {"columns": Pair(128, 0.9, 512), "latents": Pair(256, 0.4), "goal": Pair(6, 0.9)}
 
 
 def saved(name, shape, dtype):
