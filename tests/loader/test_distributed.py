@@ -1,5 +1,7 @@
 """Real ranks on gloo: under torchrun, Lightning and accelerate, with the recipes of docs/distributed.md."""
 
+from pathlib import Path
+
 import pytest
 
 from support.datasets import edit_column, edit_json, make_dataset
