@@ -30,6 +30,7 @@ from framefeed.loader.ranks import rank_and_world_size
 from framefeed.process import ProcessLocal, callers, module_of
 from framefeed.samples.indices import BatchIndices, Repeats
 from framefeed.samples.population import Draw
+from framefeed.samples.spans import times_before
 from framefeed.storage.mapping import HAS_MEMORY_FILES, create_memory_file
 
 _NUMBER_BYTES = 8
@@ -109,7 +110,7 @@ class _Pass:
     repeats: Repeats | None = None
 
     def count(self, numbers: IntArray, samples: int, readers: int, has_draws: bool) -> IntArray | None:
-        """Count these samples, and return how often each came before in this lap."""
+        """Count these samples, and return in how many earlier batches of this lap each came."""
         # In a pass of a usual length, a reader may well get more than an even share of this dataset.
         readers = readers if self.batches > samples else 1
         if (lap := self.samples_read * readers // samples) != self.lap:
@@ -118,7 +119,8 @@ class _Pass:
         if not has_draws:
             return None
         self.repeats = repeats = self.repeats or Repeats(samples)
-        repeats.record(numbers, before := repeats.before(numbers))
+        before: IntArray = repeats.before(numbers) - times_before(numbers % samples)
+        repeats.record(numbers, before)
         return before
 
 
