@@ -56,7 +56,7 @@ BASELINE_COMMIT := $(or $(shell git rev-parse -q --verify "$(BASELINE)^{commit}"
 BASELINE_SITE := .bench/framefeed-$(BASELINE_COMMIT)
 
 bench: $(PEERS)/.installed $(VENV)/.installed $(BASELINE_SITE)
-	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out look_ahead,$(BENCHMARKS)) --only "$(ONLY)"
+	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out look_ahead derived_columns openpi_speed,$(BENCHMARKS)) --only "$(ONLY)"
 
 # The same Python builds both kernels, so they have the same compiler and flags.
 $(BASELINE_SITE): | $(VENV)/.installed

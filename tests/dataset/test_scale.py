@@ -171,7 +171,7 @@ def test_a_process_that_never_finishes_its_rows_holds_nobody_up(root, monkeypatc
     def held(*_):
         raise BlockingIOError(11, "held")
 
-    monkeypatch.setattr(records._SharedSpace, "lock", held)
+    monkeypatch.setattr(records._SharedRegion, "lock", held)
     monkeypatch.setattr(row_reader, "PATIENCE_S", 0.01)
     assert painted_numbers(read(root)[3]["cam"]) == 3
 

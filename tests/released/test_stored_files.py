@@ -15,7 +15,7 @@ import framefeed as ff
 from support import stored_probes as use
 from support.datasets import edit_column, edit_json, make_dataset
 from support.media import painted_numbers, write_video
-from support.probes import digest
+from support.probes import DEPTH, digest
 from support.recordings import (
     GRIPPER,
     Message,
@@ -94,7 +94,7 @@ def test_a_version_2_state_is_the_same_and_resumes(latest_release, sources, opti
 @pytest.mark.parametrize(
     ("source", "view"),
     [("v3.0", view) for view in use.VIEWS]
-    + [(source, "resized") for source in ("v2.1", "images", "depth", "renamed", "mix.toml")]
+    + [(source, "resized") for source in ("v2.1", "images", "renamed", "mix.toml")]
     + [(source, view) for source in ("recordings", "clips", "nested") for view in ("full size", "augmented")],
 )
 def test_a_frame_cache_on_disk_hits_on_either_side(latest_release, sources, tmp_path, source, view):
@@ -109,6 +109,22 @@ def test_a_frame_cache_on_disk_hits_on_either_side(latest_release, sources, tmp_
     for warm in (use.read_source(*arguments("theirs")), latest_release(use.read_source, *arguments("ours"))):
         # Opening a recording decodes its first picture.
         assert (warm["packets_decoded"], warm["content"]) == (source == "recordings", cold["content"])
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_cached_depth_hits_if_its_bits_are_declared(latest_release, sources, tmp_path, is_declared):
+    """Where they are not, the release may have cached 16-bit values as 12-bit codes."""
+    root = shutil.copytree(sources / "depth", tmp_path / "depth")
+    declared = {"video.pix_fmt": "gray12le"} if is_declared else {}
+    edit_json(root / "meta/info.json", lambda info: info["features"][DEPTH]["info"].update(declared))
+
+    def arguments(name):
+        return tmp_path, "depth", "resized", {"cache_dir": tmp_path / name, "cache": "16MiB"}
+
+    cold = use.read_source(*arguments("ours"))
+    latest_release(use.read_source, *arguments("theirs"))
+    for warm in (use.read_source(*arguments("theirs")), latest_release(use.read_source, *arguments("ours"))):
+        assert (warm["packets_decoded"] == 0, warm["content"]) == (is_declared, cold["content"])
 
 
 @pytest.mark.parametrize("source", ["v3.0", "images"])

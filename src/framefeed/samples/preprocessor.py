@@ -100,8 +100,9 @@ class Preprocessor:
 
     It applies a `Camera`'s flip and crop, the centre crop of `Augment.for_evaluation()`, `image_size`,
     `letterbox`, `channels_last`, `return_uint8` and the depth unit. The result equals the item's to the byte
-    where the dataset stores images or arrays, and is within 1.5 levels on average where it stores video. It
-    needs no torch and reads no dataset. It is thread-safe and pickles, and the caller owns what it returns.
+    where the dataset stores images or arrays. With video it differs by a level or two on average, and more
+    at 10 bits. It needs no torch and reads no dataset. It is thread-safe and pickles, and the caller owns
+    what it returns.
 
     Attributes:
         cameras: The cameras' keys, as the dataset's items have them.
