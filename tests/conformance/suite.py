@@ -201,6 +201,7 @@ class Conformance:
     )
     def test_the_cache_changes_no_pixel_and_saves_all_decoding(self, opened, look):
         dataset, expected = opened(cache="3MiB", **look), pictures(opened(**look))
+        dataset.set_epoch(0)
         assert np.array_equal(pictures(dataset), expected)
         decoded, hits = dataset.counters.packets_decoded, dataset.counters.cache_hits
         assert np.array_equal(pictures(dataset), expected)
@@ -228,11 +229,14 @@ class Conformance:
 
     def test_augmentation_goes_by_the_epoch_and_the_sample(self, opened):
         dataset = opened(augment=AUGMENT)
-        first = pictures(dataset)
+        first, second = pictures(dataset), pictures(dataset)
+        dataset.set_epoch(0)
+        assert np.array_equal(pictures(dataset), first)
         assert np.array_equal(batched_pictures(dataset.to_dataloader(7)), first)
         assert np.array_equal(pictures(dataset.select([33, 4]), [0, 1]), first[[33, 4]])
         dataset.set_epoch(1)
-        for other in (pictures(dataset), pictures(opened())):
+        assert np.array_equal(pictures(dataset), second)
+        for other in (second, pictures(opened())):
             assert (other != first).any(axis=(1, 2, 3)).all()
 
     def test_a_camera_is_turned_and_cropped_and_cached_apart(self, opened, tmp_path):

@@ -35,7 +35,10 @@ def in_video(root, stored, info, values=MILLIMETRES):
         return frame
 
     make_dataset(root, lengths=(2,))
-    write_video(next(root.rglob("*.mp4")), [frame(), frame()], "ffv1", pix_fmt=stored)
+    # av 15 cannot write FFV1 into an MP4. A video is read by its content, whatever its name.
+    written = root / "depth.avi"
+    write_video(written, [frame(), frame()], "ffv1", pix_fmt=stored)
+    written.replace(next(root.rglob("*.mp4")))
     return declare(root, info)
 
 
