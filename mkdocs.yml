@@ -39,6 +39,7 @@ nav:
       - augment.md
       - mixtures.md
       - distributed.md
+      - trainers.md
       - tuning.md
       - checking.md
       - train.md
@@ -61,6 +62,7 @@ nav:
       - reference/augment.md
       - reference/mixtures.md
       - reference/distributed.md
+      - reference/trainers.md
       - reference/tuning.md
       - reference/scale.md
       - reference/checking.md
