@@ -47,6 +47,7 @@ for stop in 3, None:  # The first run stops after three batches. The second resu
         if step == stop:
             break
     if dist.get_rank() == 0:
+        folder.mkdir(exist_ok=True)
         torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
         mixture.preprocessor().save(folder / "pictures.json")
     dist.barrier()

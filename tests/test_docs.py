@@ -78,8 +78,7 @@ def test_links_lead_somewhere(page):
 
 def test_each_kind_of_error_is_listed():
     sources = "".join(path.read_text() for path in ROOT.glob("src/framefeed/**/*.py"))
-    not_of_errors = {"stable", "schemas"}  # A kind of sort, and a kind of MCAP record.
-    kinds = set(re.findall(r'\bkind ?= ?"(\w\w+)"', sources)) - not_of_errors
+    kinds = set(re.findall(r'\bkind ?= ?"(\w\w+)"', sources)) - {"stable"}  # That one is a kind of sort.
     listed = re.findall(r"`\"?(\w+)", (ROOT / "docs/reference/checking.md").read_text())
     assert len(kinds) > 40 and kinds <= set(listed)
 

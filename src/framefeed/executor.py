@@ -470,22 +470,22 @@ def torch_worker() -> Any:
     return get_worker_info and get_worker_info()
 
 
-def _launched_ranks() -> int:
-    """The ranks on this machine under a launcher that, like Lightning's, does not say how many they are."""
-    if "LOCAL_RANK" not in os.environ:
-        return 1
+def local_ranks() -> int:
+    """The ranks on this machine, also under a launcher that, like Lightning's, does not say their number."""
+    if (told := number_in_environment("LOCAL_WORLD_SIZE", 0)) or "LOCAL_RANK" not in os.environ:
+        return max(1, told)
     group = sys.modules.get("torch.distributed")
     is_in_group = group and group.is_available() and group.is_initialized()
     ranks = group.get_world_size() if group and is_in_group else number_in_environment("WORLD_SIZE", 1)
     # With more ranks than GPUs there are several machines, each with a rank for each of its GPUs.
     cuda = sys.modules.get("torch.cuda")
-    return int(min(ranks, (cuda and cuda.device_count()) or ranks))
+    return max(1, int(min(ranks, (cuda and cuda.device_count()) or ranks)))
 
 
 def default_parallelism() -> int:
     """The cores this process may use, divided among local ranks and DataLoader workers."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    sharers = max(1, number_in_environment("LOCAL_WORLD_SIZE", 0) or _launched_ranks())
+    sharers = local_ranks()
     if worker := torch_worker():
         sharers *= worker.num_workers
     return max(1, min(cores, _cgroup_cores()) // sharers)

@@ -195,6 +195,11 @@ def test_auto_is_shared_by_a_ranks_loaders_and_shrinks_with_the_memory(roots, mo
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert capacity(True, 1 << 30) == total and 0.8 * total < capacity(True, 8 * total) <= total
     assert capacity("blocks", 1 << 30) > 32 * 64 * FRAME_BYTES and capacity("blocks", 1 << 24) <= 1 << 21
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+    assert capacity("blocks", 1 << 24) > 1 << 21
+    for name, value in {"LOCAL_RANK": "0", "WORLD_SIZE": "2"}.items():  # As Lightning's launcher sets them.
+        monkeypatch.setenv(name, value)
+    assert capacity("blocks", 1 << 24) <= 1 << 21
 
 
 @pytest.mark.parametrize("size", ["much", -1, True, 1.5j])

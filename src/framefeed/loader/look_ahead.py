@@ -21,13 +21,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from framefeed import cgroups
-from framefeed.arguments import IntArray, number_in_environment
+from framefeed.arguments import IntArray
 from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine, Request
 from framefeed.engine.plan import Targets, group_edges
 from framefeed.engine.store import HeldFrames, Load, Reservation, partition_key
 from framefeed.errors import FramefeedError
-from framefeed.executor import check_stop
+from framefeed.executor import check_stop, local_ranks
 from framefeed.loader.frame_table import NEVER, Clock, FrameTable, TableShape, slot_bytes
 from framefeed.loader.order import BatchOrder
 from framefeed.pixels.compact import compact
@@ -78,7 +78,7 @@ def _spare_memory(samples: Samples) -> int:
     """This rank's part of a quarter of the memory that the cache and the rows leave."""
     free = available_memory() if HAS_MEMORY_FILES else cgroups.total_memory() // 2
     left = free - samples.source.resident_bytes - (samples.cache.memory_to_come() if samples.cache else 0)
-    return max(0, left) // 4 // max(1, number_in_environment("LOCAL_WORLD_SIZE", 1))
+    return max(0, left) // 4 // local_ranks()
 
 
 class LookAhead:

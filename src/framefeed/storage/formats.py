@@ -41,10 +41,10 @@ class Format(NamedTuple):
         return raised(message, kind=self.kind, file=name, remedy=self.remedy)
 
 
-def _to_lerobot(reader: str) -> str:
+def _read_with(reader: str) -> str:
     return (
-        f"Convert it to a LeRobot dataset: read it with {reader}, and write each episode with lerobot's "
-        "LeRobotDataset.create, add_frame and save_episode."
+        f"Read it with {reader}. Give its arrays to ff.Dataset.from_episodes if they fit in memory, or else "
+        "write each episode with lerobot's LeRobotDataset.create, add_frame and save_episode."
     )
 
 
@@ -52,8 +52,8 @@ def _to_lerobot(reader: str) -> str:
 _REWRITE_BAG = "`rosbags-convert --src BAG_FOLDER --dst NEW_FOLDER --dst-storage mcap`"
 _THEN_OPEN = "and open the result with ff.Episode or ff.RecordingDataset."
 
-_HDF5 = Format("an HDF5 file", _to_lerobot("h5py"))
-_ZARR = Format("a Zarr store", _to_lerobot("zarr"))
+_HDF5 = Format("an HDF5 file", _read_with("h5py"))
+_ZARR = Format("a Zarr store", _read_with("zarr"))
 _TFRECORD = Format(
     "TFRecord data, as in an RLDS dataset",
     "Give the folder NAME/VERSION, which holds dataset_info.json and features.json, to ff.RLDSDataset.",

@@ -94,8 +94,8 @@ def define(index: FileIndex, opcode: int, body: Buffer) -> None:
         channel = Channel(fields.text(), fields.text(), schema_id)
         agrees = index.channels.setdefault(number, channel) == channel
     if not agrees:
-        kind = "schemas" if opcode == SCHEMA else "channels"
-        raise ContainerError(f"two different {kind} share id {number}")
+        records = "schemas" if opcode == SCHEMA else "channels"
+        raise ContainerError(f"two different {records} share id {number}")
 
 
 def is_cut(stored: Buffer) -> bool:
