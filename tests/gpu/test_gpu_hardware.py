@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).parents[2] / "src"))
+    sys.path[:0] = [str(Path(__file__).parents[2] / folder) for folder in ("src", "tests")]
 
 import av
 import numpy as np

@@ -91,7 +91,7 @@ def read(engine, stream, pixels, cache=None, *, held=False):
     draws = pixels.augment and Draws(pixels.augment, "top", FRAMES.astype(np.uint64), 1)
     output = engine.output(pixels, len(FRAMES), draws)
     requests = [Request(stream, FRAMES, output, FRAMES, cache=cache)]
-    engine.read(requests, Stores(Held([Hold(engine, requests, Stores()).start(0)]) if held else None))
+    engine.read(requests, Stores(Held(Hold(engine, requests, Stores()).start(0)) if held else None))
     return np.asarray(output.take(0))
 
 
