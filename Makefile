@@ -20,7 +20,7 @@ docs: $(VENV)/.documenting
 	$(VENV)/bin/python -m mkdocs build
 
 test: $(VENV)/.testing
-	$(VENV)/bin/python -m pytest -q
+	$(VENV)/bin/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
 
 # The kernel's tests, on a copy of the package whose kernel is built with ASan and UBSan.
 SANITIZE := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all

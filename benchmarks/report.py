@@ -8,8 +8,10 @@ from pathlib import Path
 import chart
 import clips
 import datasets_speed
+import derived_columns
 import droid
 import kernel
+import look_ahead
 import mixture
 import recordings
 import remote
@@ -17,7 +19,7 @@ import table_formats
 import training
 import videos_speed
 from harness import RESULTS
-from tables import markdown
+from tables import markdown, seconds
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -72,6 +74,12 @@ def mixing(rows):
     )
 
 
+def openpi(rows):
+    return markdown(
+        ["Reader", "CPU ms a sample"], [[who, seconds(ms, 1)] for who, ms in rows["cpu_ms"].items()]
+    )
+
+
 def main():
     datasets, sizes = rows_of("datasets"), rows_of("scale")
     sections = {
@@ -90,6 +98,9 @@ def main():
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
     sections["opening"] = recordings.opening_table(mcap)
     sections["tables"] = table_formats.table(rows_of("table_formats"))
+    sections["look_ahead"] = look_ahead.table(rows_of("look_ahead"))
+    sections["derived"] = derived_columns.tables(rows_of("derived_columns"))
+    sections["openpi"] = openpi(rows_of("openpi_speed"))
     page, pattern = DOCS / "benchmarks.md", r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
     # Python-Markdown takes a line straight after a table for one more row.
     page.write_text(

@@ -30,7 +30,7 @@ def test_one_group_for_each_request_and_gop(clip):
     assert groups[0].gop_data == groups[1].gop_data and groups[0].source_name == str(clip)
     with ff.Decoder() as decoder:
         decoded = decoder.decode_groups(groups)
-        assert decoder.counters.packets_decoded == 10 + 2 + 2 + 7
+        assert decoder.counters.packets_decoded == 10 + 2 + 7  # The first two groups share one decode.
         assert np.array_equal(decoder.decode_groups(groups, as_bgr=True)[0].data, decoded[0].data[:, ::-1])
     first, second = ff.scatter(groups, decoded)
     assert painted_numbers(first.data) == first.indices.tolist() == [9, 6, 8, 6]

@@ -15,6 +15,7 @@ Format version 1, little-endian:
 A frame whose packet is not below `packets` was cut off the end of the source.
 """
 
+import hashlib
 import json
 import struct
 import zlib
@@ -95,7 +96,8 @@ class BundleStream(Stream):
             raise ValueError(f"it is damaged, or its format version {version} needs a newer framefeed")
         if zlib.crc32(data[_PREFIX.size :]) != checksum:
             raise ValueError("it is damaged or cut off, since its checksum does not match")
-        self.identity = f"bundle:{checksum}:{len(data)}"
+        # Groups of one identity share a decode, and 32 bits are too few to tell all GOPs apart.
+        self.identity = f"bundle:{hashlib.sha256(data).hexdigest()}"
         (length,) = struct.unpack_from("<I", data, _PREFIX.size)
         position = _PREFIX.size + 4 + length
         header = json.loads(bytes(data[_PREFIX.size + 4 : position][:_MAX_HEADER_BYTES]))
