@@ -61,8 +61,11 @@ accelerator.state.device = device
 
 accelerator.free_memory()
 loader = odd.to_dataloader(4, shuffle=True)
-accelerator.prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0))
+first = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0)
+prepared = accelerator.prepare(first)
 found["unprepared"] = [len(loader), len(list(loader))]
+second, loader = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0), odd.to_dataloader(4)
+found["second run"] = [len(loader), len(accelerator.prepare(second, loader)[1])]
 
 class Model(torch.nn.Linear):
     def forward(self, index, cam, dataset_index=None, labels=None):
@@ -120,6 +123,7 @@ def test_accelerate_and_hugging_faces_trainer_treat_it_as_torchs(ranks):
         assert ours["resumed"][1] == ours["shuffled"][10:]
         assert ours["gathered"] == theirs["gathered"]
         assert found["devices"] == ["meta", "cpu"] and found["unprepared"] == [6, 6]
+        assert found["second run"] == [11, 6]
         for whole, *resumed in (ours["trainer"], theirs["trainer"]):
             assert whole["rates"] == theirs["trainer"][0]["rates"] and len(whole["batches"]) == 15
             assert whole["predicted"] == list(range(43))

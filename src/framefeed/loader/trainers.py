@@ -63,11 +63,14 @@ def awaits_accelerate() -> bool:
         "transformers", "tqdm", "lightning", "pytorch_lightning", within=2
     ):
         return False
-    # A program that has prepared its optimizer without the loader lets the loader shard itself.
     frame, kind = asking_frame(), sys.modules["accelerate.accelerator"].Accelerator
     values = [*frame.f_locals.values(), *frame.f_globals.values()]
     values += getattr(frame.f_locals.get("self"), "__dict__", {}).values()
-    return not any(type(each) is kind and each._optimizers for each in values)
+    prepared = [one for each in values if type(each) is kind for one in each._optimizers]
+    done = {id(each) for one in prepared for each in (one, one.optimizer)}
+    optimizers = [each for each in values if issubclass(type(each), sys.modules["torch"].optim.Optimizer)]
+    # A program that has prepared all its optimizers without the loader lets the loader shard itself.
+    return not prepared or any(id(each) not in done for each in optimizers)
 
 
 def evaluating_accelerator() -> Any:
