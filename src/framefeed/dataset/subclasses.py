@@ -92,8 +92,8 @@ class _WrappingDriver(BatchDriver):
         shared = {name: getattr(inner, name) for name in BatchDriver.__dataclass_fields__}
         return cls(**(shared | own), inner=inner)
 
-    def output_spec(self, collate: bool) -> OutputSpec:
-        return self.inner.output_spec(collate)
+    def output_spec(self, collate: bool, parallelism: int) -> OutputSpec:
+        return self.inner.output_spec(collate, parallelism)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +114,8 @@ class SubclassDriver(_WrappingDriver):
     def rows(self, indices: BatchIndices, *, with_offsets: bool = True) -> BatchIndices:
         return self.inner.rows(self._folded(indices), with_offsets=with_offsets)
 
-    def output_spec(self, collate: bool) -> OutputSpec:
-        return self.inner.output_spec(False)
+    def output_spec(self, collate: bool, parallelism: int) -> OutputSpec:
+        return self.inner.output_spec(False, parallelism)
 
     def read(self, indices: BatchIndices, collate: bool, begun: Decoding | None = None) -> Delivered:
         ready = ReadyItems(self.dataset, self.inner, folded := self._folded(indices))

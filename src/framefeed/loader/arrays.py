@@ -33,7 +33,7 @@ def array_type_on(device: "Device | None", array_type: str) -> ArrayType:
 def as_array_type(value: Any, array_type: ArrayType) -> Any:
     """A NumPy array as the kind asked for, sharing its memory on the CPU. So too those in a list."""
     if array_type != "numpy" and type(value) is list:
-        return [as_array_type(each, array_type) for each in value]
+        return [each if type(each) is str else as_array_type(each, array_type) for each in value]
     if array_type == "numpy" or not isinstance(value, np.ndarray):
         return value
     if isinstance(array_type, str):

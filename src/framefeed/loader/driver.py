@@ -102,15 +102,15 @@ class BatchDriver:
         past_the_end = numbers - layout.size + self.population.episode_edges[-1]
         return found._replace(rows=np.where(numbers < layout.size, found.rows, past_the_end))
 
-    def output_spec(self, collate: bool) -> OutputSpec:
+    def output_spec(self, collate: bool, parallelism: int) -> OutputSpec:
         # Two batches fit the budget, so that one can be decoded while the other is handed over.
-        return OutputSpec(collate, self.transforms.cameras, budget_bytes(self.engine.parallelism) // 2)
+        return OutputSpec(collate, self.transforms.cameras, budget_bytes(parallelism) // 2)
 
     def read(self, indices: BatchIndices, collate: bool, begun: Decoding | None = None) -> Delivered:
         """These samples, as one batch or as items. `begun` was planned from `rows` and `output_spec`."""
         if begun:
             return self._arrays(self._rows(indices).rows, begun)
-        indices, spec, scope = self.rows(indices), self.output_spec(collate), Scope()
+        indices, spec, scope = self.rows(indices), self.output_spec(collate, self.engine.parallelism), Scope()
 
         def within_scope(function: Callable[..., Any], *arguments: Any) -> Any:
             with scope.entered():

@@ -82,7 +82,8 @@ class PrefetchIterator:
         driver = dataset.batch_driver()
         samples, engine = driver.samples, driver.engine
         stays_here = engine.device or not all(each.can_travel() for each in driver.credentials)
-        self._helpers = 0 if stays_here else helpers_wanted(samples, engine.parallelism)
+        self._parallelism = engine.parallelism
+        self._helpers = 0 if stays_here else helpers_wanted(samples, self._parallelism)
         self._fetches_ahead = samples.source.is_remote
         self._prefetch = options.prefetch or DEFAULT_PREFETCH * max(1, self._helpers)
         # A sampler may share its random numbers with the trainer, so how far it is read ahead never varies.
@@ -182,7 +183,7 @@ class PrefetchIterator:
             self._pending.append(_PendingBatch(number, indices))
         if not self._pending:
             return self._options.look_ahead.end_pass(self._order, first)
-        spec = driver.output_spec(self._options.collate)
+        spec = driver.output_spec(self._options.collate, self._parallelism)
         if self._opened_for != (os.getpid(), spec):
             self._open(driver, spec)
         assert self._reader is not None
