@@ -1,6 +1,9 @@
 import gc
+import sys
 import threading
+import time
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -162,6 +165,30 @@ def test_a_long_chain_runs_in_order_or_is_cancelled_whole():
         go.set()
         assert isinstance(last.future.exception(60), CancelledError) == cancels
         assert order == ([] if cancels else list(range(3000)))
+
+
+@pytest.mark.parametrize("calls", range(1, 12))
+def test_ctrl_c_as_a_thread_is_woken_loses_no_later_job(calls):
+    pool, left = ThreadPool(f"interrupted at {calls}", 1), iter(range(calls - 1))
+
+    def interrupt(frame, event, _):
+        is_inside = "enqueue" in (frame.f_code.co_name, frame.f_back.f_code.co_name)
+        if event == "c_return" and is_inside and next(left, None) is None:
+            raise KeyboardInterrupt
+
+    def run_one():
+        assert call(pool, lambda: 7).future.result(10) == 7
+        time.sleep(0.02)  # For the thread to fall asleep.
+
+    run_one()
+    sys.setprofile(interrupt)
+    try:
+        with suppress(KeyboardInterrupt):
+            call(pool, int)
+    finally:
+        sys.setprofile(None)
+    time.sleep(0.02)
+    run_one(), run_one()
 
 
 def test_a_claimed_item_waits_behind_the_others():

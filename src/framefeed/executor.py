@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from functools import cache
+from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from framefeed import cgroups
@@ -246,9 +247,10 @@ class Job(Scope, Generic[R]):
 class _Threads:
     """A pool's queue, and the threads that serve it. They start on demand."""
 
-    def __init__(self, lock: threading.Lock) -> None:
+    def __init__(self) -> None:
         self.queue: list[_Entry] = []
-        self.wake = threading.Condition(lock)
+        self.wakes = SimpleQueue[None]()
+        """Not a `Condition`: Ctrl-C inside its `notify` leaves a waiter that swallows the next one."""
         self.started = self.idle = 0
 
 
@@ -275,10 +277,11 @@ class _Executor:
     def enqueue(self, pool: ThreadPool, priority: int, job: Job[Any]) -> None:
         wanted = max(1, len(job._items))
         with self.lock:
-            threads = self._pools.get(pool) or self._pools.setdefault(pool, _Threads(self.lock))
+            threads = self._pools.get(pool) or self._pools.setdefault(pool, _Threads())
             heapq.heappush(threads.queue, (priority, next(self._arrivals), job))
             woken = min(wanted, threads.idle)
-            threads.wake.notify(woken)  # This comes first, so that Ctrl-C here loses no thread.
+            for _ in range(woken):  # This comes first, so that Ctrl-C here loses no thread.
+                threads.wakes.put(None)
             threads.idle -= woken
             # Daemons, since one that waits for a stalled server must not keep the process from exiting.
             for _ in range(0 if self._is_exiting else min(wanted - woken, pool.width - threads.started)):
@@ -293,14 +296,16 @@ class _Executor:
     def _serve_one(self, threads: _Threads) -> None:
         queue = threads.queue
         with self.lock:
-            while not queue or self._is_exiting:
+            if is_idle := not queue or self._is_exiting:
                 threads.idle += 1
-                threads.wake.wait()
-            entry = queue[0]
-            job = entry[2]
-            job._threads += 1
-            job._count(1)
-            self._busy.append(job)
+            else:
+                entry = queue[0]
+                job = entry[2]
+                job._threads += 1
+                job._count(1)
+                self._busy.append(job)
+        if is_idle:
+            return threads.wakes.get()
         job._work(queue, entry)
         with self.lock:
             job._threads -= 1

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import time
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -153,6 +154,16 @@ def test_damage_costs_the_same_samples_as_without(tmp_path, in_process, packet, 
 
     expected = run(0)
     assert run("auto") == expected and (len(expected) < 72 or packet % 2 == 0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_frame_that_is_given_up_as_it_is_found_does_not_count_as_sound(tmp_path, in_process, monkeypatch):
+    def pin_and_let_writers_end(table, slots, tick, pin=FrameTable.pin):
+        pin(table, slots, tick)
+        time.sleep(0.005)
+
+    monkeypatch.setattr(FrameTable, "pin", pin_and_let_writers_end)
+    test_damage_costs_the_same_samples_as_without(tmp_path, in_process, 0, halve)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=["helpers", "workers"])

@@ -159,6 +159,9 @@ class FrameTable:
         """The tick of the batch that is still to write each of these slots, or else a negative number."""
         return self._state[slots] - _WRITTEN_BY
 
+    def is_ready(self, slots: IntArray) -> NDArray[np.bool_]:
+        return np.equal(self._state[slots], READY)
+
     def renew(self, slots: IntArray, dues: IntArray, tick: int) -> None:
         """Note that these slots' frames are needed at these ticks."""
         # A batch that has been planned already has noted the use that comes after its own.

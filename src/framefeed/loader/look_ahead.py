@@ -294,7 +294,8 @@ class BatchLookAhead:
             if self._is_planned_early:
                 slots[table.writers(slots) > tick] = 0
             table.pin(slots, tick)
-            is_late = table.writers(slots) >= 0
+            # A writer that meets damage gives its slots up without the lock, even now.
+            is_late = (slots > 0) & ~table.is_ready(slots)
             if nearby and (is_new or not slots.all()):
                 streams = np.array([self._streams[each.stream.identity] for each in requests])
                 gops = (streams[owners] << 32 | targets.start[chosen])[slots == 0]
