@@ -99,7 +99,7 @@ class _OtherEpoch(ff.LeRobotDataset):
 
 
 def _one_level_off(window):
-    window[..., 0, 0, 0] += 1
+    window[..., 0, 0, :1] += 1
     return window
 
 

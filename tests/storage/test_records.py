@@ -117,6 +117,16 @@ def test_a_claim_ends_with_its_holder(subject):
         assert is_ours
 
 
+def test_a_claim_lasts_until_the_last_of_a_process_leaves_it(subject):
+    twice = "with records.claim('a'):\n with records.claim('a'): pass\n print(flush=True); time.sleep(99)"
+    records = Records(subject, LARGE, 1, "label")
+    with start_script(OPEN + twice, subject) as other:
+        other.stdout.readline()
+        with records.claim("a") as is_ours:
+            other.kill()
+    assert not is_ours
+
+
 def test_they_are_bounded_and_those_that_have_outgrown_it_get_no_new_holder(subject):
     records = Records(subject, LARGE, 1, "label")
     assert [bool(records.offer(str(n), [bytes(LARGE + 99)])) for n in range(4)] == [True, True, False, False]

@@ -149,6 +149,10 @@ class _SharedRegion(_Region):
         fcntl.lockf(self._appender.get(), operation, 1, place)
 
 
+_claims = ProcessLocal(list[tuple[_Region, int]])
+"""A lock is its whole process's, so only the last of the threads that claim one key may give it up."""
+
+
 def memory_budget() -> int:
     if (given := os.environ.get(BUDGET_VARIABLE, "").strip()) not in ("", "auto"):
         return shared_file.byte_count(f"The environment variable {BUDGET_VARIABLE}", given)
@@ -276,13 +280,17 @@ class Records:
     def claim(self, key: str) -> Iterator[bool]:
         """Whether no other process is making what this key stands for. A claim dies with its holder."""
         region, place = self._opened(), int.from_bytes(_digest(key)[:7])
-        is_ours = True
+        is_ours, claims = True, _claims.get()
+        with self._lock.get():
+            claims.append((region, place))
         try:
-            region.lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            is_ours = error.errno not in (errno.EAGAIN, errno.EACCES)
-        try:
+            try:
+                region.lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                is_ours = error.errno not in (errno.EAGAIN, errno.EACCES)
             yield is_ours
         finally:
-            with suppress(OSError):
-                region.lock(place, fcntl.LOCK_UN)
+            with self._lock.get(), suppress(OSError):
+                claims.remove((region, place))
+                if (region, place) not in claims:
+                    region.lock(place, fcntl.LOCK_UN)
