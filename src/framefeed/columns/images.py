@@ -13,7 +13,7 @@ from framefeed.columns.parquet import RowFile
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
 from framefeed.errors import BadValueError
-from framefeed.executor import ThreadPool, call, check_stop
+from framefeed.executor import ThreadPool, call, check_stop, holding_on
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.records import Records
@@ -128,7 +128,7 @@ class ImageColumn(StillStream):
         return Packets(CodecConfig("image"), [memoryview(image.as_buffer())])
 
     def _read_group(self, group: int) -> Any:
-        table, stored = self._file.read_with_bytes(self._key, group)
+        table, stored = holding_on(partial(self._file.read_with_bytes, self._key, group))
         column, key = table[self._key], f"{self.identity} {group}"
         if pa.types.is_struct(column.type) and (field := column.type.get_field_index("bytes")) >= 0:
             column = column.flatten()[field]
