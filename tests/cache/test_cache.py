@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import re
 import shutil
@@ -237,11 +238,15 @@ def test_memory_is_freed_with_the_dataset(root):
         return Path("/proc/self/maps").read_text().count("memfd:framefeed")
 
     before = held()
-    dataset = read(root, cache="16MiB")
-    epoch(dataset)
-    assert held() == before + 1
-    del dataset
-    assert held() <= before
+    gc.disable()  # A collection would hide a cycle.
+    try:
+        dataset = read(root, cache="16MiB")
+        epoch(dataset)
+        assert held() == before + 1
+        del dataset
+        assert held() <= before
+    finally:
+        gc.enable()
 
 
 def test_damaged_runs_leave_nothing_in_the_cache(tmp_path):

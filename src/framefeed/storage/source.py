@@ -87,6 +87,7 @@ def ignoring_os_errors(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         check_descriptors(name, error)
+        error.__traceback__ = None  # From Python 3.12 on it is a cycle, which keeps the callers' datasets.
 
 
 class Source(ABC):
