@@ -28,6 +28,7 @@ from datasets_speed import (
     summary,
 )
 from harness import Contender, in_rotation, save, shown
+from tables import markdown
 
 ROUNDS = 3
 # Each has its input, and the batches in a cold pass.
@@ -86,18 +87,16 @@ def run(workload, ours, peers):
 
 
 def table(rows):
-    lines = [
-        "| Workload | Packets a sample | Cold | Samples/s | Cold | Over cold | lerobot | Lance |",
-        "|---" * 8 + "|",
-    ]
+    lines, peers = [], [peer for peer in PEERS if any(peer in row for row in rows.values())]
     for name, row in rows.items():
         ours, cold = row["framefeed"], row["cold"]
         cells = [f"{each['packets_a_sample']:.2f}" for each in (ours, cold)]
         cells += [shown(each["samples_per_s"]) for each in (ours, cold)]
         cells.append(f"{ours['samples_per_s']['median'] / cold['samples_per_s']['median']:.2f}×")
-        cells += [shown(row[peer]["samples_per_s"]) if peer in row else "" for peer in PEERS]
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        cells += [shown(row[peer]["samples_per_s"]) if peer in row else "" for peer in peers]
+        lines.append([name, *cells])
+    header = ["Workload", "Packets a sample", "Cold", "Samples/s", "Cold", "Over cold", *peers]
+    return markdown(header, lines)
 
 
 def main():
