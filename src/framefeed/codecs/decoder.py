@@ -29,6 +29,8 @@ class Codec(ABC):
 
     config: CodecConfig
     inspector: NalInspector | None = None
+    needs_earlier_packets = True
+    """False if any packet of a run gives its picture alone, so that the unwanted ones may be skipped."""
 
     @abstractmethod
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:

@@ -12,6 +12,7 @@ from framefeed.codecs.compressed_depth import compressed_depth, is_inverse
 from framefeed.codecs.decoder import Codec, CodecError, FfmpegCodec
 from framefeed.codecs.encodings import RAW, as_raw, frame_of, is_measure, raw_picture
 from framefeed.codecs.images import deep_channels, read_samples
+from framefeed.codecs.slabs import SLAB
 from framefeed.codecs.stream import CodecConfig
 from framefeed.pixels.convert import PixelFormat, convert, plane_view
 from framefeed.pixels.picture import UPRIGHT, Picture
@@ -42,7 +43,7 @@ def robot_codec(config: CodecConfig) -> Codec:
 
 def codec_name(config: CodecConfig) -> str:
     """For people."""
-    if config.codec in (LUMA, MOSAIC):
+    if config.codec in (LUMA, MOSAIC, SLAB):
         return config.extradata.partition(b" ")[0].decode(errors="replace")
     return _CODEC_NAMES.get(config.codec, config.codec)
 

@@ -8,6 +8,7 @@ from itertools import chain
 from framefeed.codecs.decoder import Codec, CodecError, CodecSource, FfmpegCodec
 from framefeed.codecs.images import ImageCodec
 from framefeed.codecs.raw import robot_codec
+from framefeed.codecs.slabs import SLAB, SlabCodec
 from framefeed.codecs.stream import CodecConfig, Packets, Stream
 from framefeed.counters import Counters
 from framefeed.executor import check_stop
@@ -49,6 +50,8 @@ class CodecPool:
     def _create(self, config: CodecConfig) -> Codec:
         if config.codec.startswith("robot/"):
             return robot_codec(config)
+        if config.codec == SLAB:
+            return SlabCodec(config)
         return ImageCodec(config) if config.codec == "image" else FfmpegCodec(config)
 
     def give_back(self, codec: Codec) -> None:
@@ -173,7 +176,7 @@ class RunDecoder:
         """Whether the packet may be skipped, and whether it is plainly damaged."""
         assert self._codec is not None
         if self._codec.inspector is None:
-            return False, False
+            return not self._codec.needs_earlier_packets, False
         disposable, reconfigures, has_hole = self._codec.inspector.inspect(data)
         self._reusable &= not reconfigures
         return disposable and self._reusable, has_hole
