@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from framefeed.errors import BadValueError
-from framefeed.formats.lerobot_base.libraries import PinnedFiles, import_extra, library_errors, plain_settings
+from framefeed.extras import import_extra
+from framefeed.formats.lerobot_base.libraries import PinnedFiles, library_errors, plain_settings
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.options import SERVICES, RemoteOptions

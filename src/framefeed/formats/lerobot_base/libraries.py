@@ -1,7 +1,6 @@
 """Reading through a table format's own library: its import, its errors, its settings and its bytes."""
 
 import hashlib
-import importlib
 import os
 import re
 from abc import abstractmethod
@@ -22,7 +21,6 @@ from framefeed.errors import (
     FramefeedError,
     MissingFileError,
     StorageError,
-    UnavailableError,
 )
 from framefeed.executor import default_parallelism
 from framefeed.formats.lerobot_base.layout import Layout
@@ -40,18 +38,6 @@ _DENIED = re.compile(r"(?i)access.?denied|permission denied|forbidden|unauthoriz
 _MISSING = re.compile(
     r"(?i)not.?found|does not exist|no longer exists|no.?such.?(key|file|bucket)|status code: 404"
 )
-
-
-def import_extra(module: str, extra: str, what: str) -> Any:
-    """`what` says what was found, as in "/data is a Paimon table"."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UnavailableError(
-            f"{what}, and {module.partition('.')[0]} cannot be imported to read it ({error}).",
-            kind="missing_extra",
-            remedy=f"Run `pip install 'framefeed[{extra}]'`.",
-        ) from None
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
 from framefeed.errors import BadValueError, FramefeedError, counted, errors_at
 from framefeed.executor import CancellableLock, map_parallel
+from framefeed.extras import import_extra
 from framefeed.formats.lerobot_base.layout import Layout
-from framefeed.formats.lerobot_base.libraries import import_extra
 from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows
 from framefeed.formats.paimon.blobs import BlobFiles
 from framefeed.formats.paimon.rows import PaimonRows

@@ -13,7 +13,8 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.columns.kinds import arrow_to_numpy, integers_to_arrow
 from framefeed.errors import BadValueError, warn_of
-from framefeed.formats.lerobot_base.libraries import PinnedFiles, import_extra, library_errors
+from framefeed.extras import import_extra
+from framefeed.formats.lerobot_base.libraries import PinnedFiles, library_errors
 from framefeed.formats.paimon.warehouse import local_path
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal

@@ -8,7 +8,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from framefeed.errors import BadTypeError, BadValueError, FramefeedError, MissingFileError
-from framefeed.formats.lerobot_base.libraries import import_extra, library_errors, plain_settings
+from framefeed.extras import import_extra
+from framefeed.formats.lerobot_base.libraries import library_errors, plain_settings
 from framefeed.storage.formats import wrong_folder
 from framefeed.storage.locations import open_folder
 from framefeed.storage.options import remote_options

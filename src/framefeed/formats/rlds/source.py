@@ -10,16 +10,14 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.codecs.images import deep_channels
 from framefeed.codecs.stream import CodecConfig, Packets
-from framefeed.columns.kinds import Column, NumberColumn, Numbers, ObjectColumn, RaggedColumn
-from framefeed.columns.store import ColumnStore, Extras
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
-from framefeed.errors import BadValueError, errors_at, errors_within
-from framefeed.executor import map_parallel
+from framefeed.errors import BadValueError, errors_at
+from framefeed.formats.late_rows import LateRows
 from framefeed.formats.rlds.split import Episode, Split
 from framefeed.formats.rlds.tfrecord import Span
-from framefeed.formats.stored_paths import ItemKeys
-from framefeed.lru import Lru, dataset_lru
+from framefeed.formats.stored_paths import ItemKeys, Stored
+from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import NumberedSource, StreamShare, places_by_value
 from framefeed.samples.spans import edges_of
@@ -37,6 +35,7 @@ class Episodes:
 
     def __init__(self, split: Split, found: Mapping[int, Episode]) -> None:
         self.split, self.numbers = split, np.fromiter(found, np.int64)
+        self.name = f"{split.folder.name} {split.name}"
         self.edges = edges_of([each.length for each in found.values()])
         self.shards = split.shards_of(self.numbers)
         self._payloads = np.array([(each.begin, each.end) for each in found.values()], np.int64)
@@ -44,45 +43,15 @@ class Episodes:
     def place(self, slot: int) -> tuple[Source, Span]:
         return self.split.file(self.shards.item(slot)), tuple(self._payloads[slot].tolist())
 
+    def open_width(self) -> int:
+        return self.split.folder.open_width()
 
-class _LateRows:
-    """Some paths' values for each step, which the first process to need an episode reads for them all."""
+    def identity(self, slot: int) -> str:
+        file, payload = self.place(slot)
+        return f"{file.identity} {payload}"
 
-    def __init__(self, episodes: Episodes, columns: Mapping[str, Column], read: Read) -> None:
-        self._episodes, self._read = episodes, read
-        self.store = ColumnStore(
-            f"{episodes.split.folder.name} {episodes.split.name}", columns, episodes.edges
-        )
-        self.store.records.hold()
-        self._is_attached = np.zeros(len(episodes.numbers), bool)
-        self._turns = ProcessLocal(partial(Lru, 0, int))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_is_attached": np.zeros_like(self._is_attached)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _is_attached=state["_is_attached"].copy())
-
-    def load(self, slots: IntArray) -> None:
-        if self.store.columns and len(missing := slots[~self._is_attached[slots]]):
-            turns, width = self._turns.get(), self._episodes.split.folder.open_width()
-            load = lambda slot: turns.get(slot, partial(self._load, slot))  # noqa: E731
-            map_parallel("open", width, load, np.unique(missing).tolist())
-
-    def _load(self, slot: int) -> bool:
-        if not self._is_attached[slot]:
-            episodes, store = self._episodes, self.store
-            with errors_at(episodes.numbers.item(slot)):
-                file, payload = episodes.place(slot)
-                if (stored := store.find(key := f"{file.identity} {payload}", slot)) is None:
-                    length = episodes.edges.item(slot + 1) - episodes.edges.item(slot)
-                    values = self._read(file, payload, length, list(store.columns))
-                    lists = {path: each for path, each in values.items() if isinstance(each, list)}
-                    numbers = {path: Numbers(values[path], None) for path in values.keys() - lists.keys()}
-                    stored = store.put(key, slot, numbers, Extras(lists))
-            store.attach(slot, stored)
-            self._is_attached[slot] = True
-        return True
+    def read(self, reader: Read, slot: int, paths: Sequence[str]) -> dict[str, Any]:
+        return reader(*self.place(slot), self.edges.item(slot + 1) - self.edges.item(slot), paths)
 
 
 class _Images(StillStream):
@@ -139,25 +108,14 @@ class RLDSSource(NumberedSource):
         self._task_starts, self._task_numbers = np.array(runs, np.int64).T.copy()
         self.sentences = list(numbers)
 
-        columns = {path: self._column_of(path) for path in keys.column_paths}
-        self._rows = _LateRows(self.episodes, columns, split.columns)
-        # The store drops an axis of length 1, as lerobot does. TensorFlow keeps it.
-        self._of_one_number = {path for path in columns if split.steps[path].stored[::2] == ("numbers", (1,))}
-        places = dict.fromkeys(sorted(configs), NumberColumn(np.uint32, (2,), _DECLARED_IN))
-        self._places = _LateRows(self.episodes, places, split.images)
+        episodes, columns = self.episodes, {path: split.steps[path].stored for path in keys.column_paths}
+        self._rows = LateRows(episodes, columns, partial(episodes.read, split.columns), _DECLARED_IN)
+        places = dict.fromkeys(sorted(configs), Stored("numbers", "uint32", (2,)))
+        self._places = LateRows(episodes, places, partial(episodes.read, split.images), _DECLARED_IN)
         self._streams = ProcessLocal(partial(dataset_lru, _stream_bytes))
-        records = self._rows.store.records, self._places.store.records
-        private_bytes = sum(each.expected_bytes for each in records if not each.is_shared)
-        self.resident_bytes = _EPISODE_BYTES * len(found) + private_bytes
-
-    def _column_of(self, path: str) -> Column:
-        stored: Any = self.episodes.split.steps[path].stored
-        if stored.kind == "text":
-            return ObjectColumn()
-        if not stored.is_array:
-            return RaggedColumn(np.dtype(stored.dtype).type, _DECLARED_IN)
-        with errors_within(f"{self.name}: {path!r}", remedy="Leave it out with features=."):
-            return NumberColumn(np.dtype(stored.dtype).type, stored.shape, _DECLARED_IN)
+        self.resident_bytes = (
+            _EPISODE_BYTES * len(found) + self._rows.private_bytes + self._places.private_bytes
+        )
 
     def load(self, episodes: IntArray) -> None:
         self._rows.load(episodes)
@@ -167,12 +125,7 @@ class RLDSSource(NumberedSource):
             return self._task_numbers[self._task_starts.searchsorted(rows, "right") - 1]
         if key not in self._keys.features:
             return super().column(key, rows)
-        return self._keys.column(key, rows, partial(self._values, rows))
-
-    def _values(self, rows: IntArray, path: str) -> Any:
-        store = self._rows.store
-        values = store.gather(path, store.addresses(rows, self.episodes_of(rows)))
-        return values.reshape(*rows.shape, 1) if path in self._of_one_number else values
+        return self._keys.column(key, rows, partial(self._rows.values, rows, self.episodes_of(rows)))
 
     def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
         return [self.sentences[each] for each in self.column("task_index", rows).tolist()]
