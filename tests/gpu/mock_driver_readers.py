@@ -14,6 +14,7 @@ from mock_driver_routes import KINDS, clip, driver, exports, gpu  # noqa: F401
 import framefeed as ff
 from support.media import painted_numbers
 from support.mock_driver import mock_gpu
+from support.stand_in_gpu import assert_close
 
 WANTED = [5, 11, 2, 7, 0, 1]
 
@@ -31,11 +32,13 @@ def test_every_mode_gives_the_same_frames_or_the_reason(gpu, clip, codec, bits):
         for mode in ("auto", "off", "require")
     )
     found = video.frames_at_indices(WANTED).data
-    assert painted_numbers(found) == WANTED and found.equal(uploaded.frames_at_indices(WANTED).data)
+    assert painted_numbers(found) == WANTED
+    assert_close(found, uploaded.frames_at_indices(WANTED).data, blended=bits > 8)
     (route,) = video.decode_routes.values()
     if route.startswith("nvdec: "):
         assert found.equal(required.frames_at_indices(WANTED).data)
     else:
+        assert found.equal(uploaded.frames_at_indices(WANTED).data)
         with pytest.raises(ff.FramefeedError, match="cannot be decoded on the GPU") as raised:
             required.frames_at_indices(WANTED)
         assert route.removeprefix("cpu: ") in str(raised.value)

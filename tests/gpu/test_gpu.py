@@ -1,4 +1,4 @@
-"""The GPU path's conversion, routes, pool and workers, on a stand-in. See also test_gpu_hardware.py."""
+"""The `nvdec` route on a stand-in, with short GOPs. See also test_upload.py and test_gpu_hardware.py."""
 
 import pickle
 import subprocess
@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import framefeed as ff
+from framefeed.counters import Counters
+from framefeed.engine.engine import Engine
 from framefeed.pixels.convert import PixelFormat, unit_floats
 from framefeed.pixels.output import ArrayOutput, BufferPool
 from framefeed.pixels.picture import AV_MAJOR, UPRIGHT, Orientation
@@ -21,11 +23,17 @@ from support.streams import encode, flagged, in_decode_order, mux
 
 torch = pytest.importorskip("torch")
 
-from framefeed.gpu import backend, device, nvdec, output  # noqa: E402
-from support.stand_in_gpu import HAS_NVDEC, assert_close, stand_in_gpu  # noqa: E402
+from framefeed.gpu import backend, colour, device, nvdec, output  # noqa: E402
+from support.stand_in_gpu import HAS_NVDEC, assert_close, short_gops_on_nvdec, stand_in_gpu  # noqa: E402
 
 BEST_ROUTE = "nvdec" if HAS_NVDEC else "cpu"
 nvdec_only = pytest.mark.skipif(not HAS_NVDEC, reason="this av is too old for NVDEC")
+
+
+@pytest.fixture(autouse=True)
+def _short_gops():
+    with short_gops_on_nvdec():
+        yield
 
 
 @pytest.fixture
@@ -47,8 +55,10 @@ def noise(pix_fmt, size=(48, 64), colorspace=2, color_range=1, seed=0):
 
 
 def both(gpu, picture, pixels, orientation=UPRIGHT):
-    """What the tensor output and the CPU's output make of one picture."""
-    outputs = output.TensorOutput(pixels, 1, gpu), ArrayOutput(pixels, 1, BufferPool())
+    """What a stream of the `nvdec` route, and one on the CPU, make of one picture."""
+    on_gpu = Engine(1, Counters(), "cuda").output(pixels, 1)
+    on_gpu.pixels = colour.converted_on(gpu, pixels)
+    outputs = on_gpu, ArrayOutput(pixels, 1, BufferPool())
     for each in outputs:
         each.put(picture, orientation, [0])
     return [each.take(0) for each in outputs]
@@ -101,7 +111,7 @@ def test_rotation_letterbox_bgr_and_floats(gpu, turn):
         PixelFormat(rotate=False),
     ):
         found, expected = both(gpu, frame, pixels, orientation)
-        assert found.is_contiguous() and found.handed_over
+        assert found.is_contiguous()
         assert_close(found, expected, blended=False)
 
 
@@ -138,6 +148,7 @@ def test_scatter_does_not_depend_on_how_pictures_are_batched(gpu, monkeypatch, c
     assert torch.equal(found, torch.cat([both(gpu, frames[n], pixels)[0] for n in picture_of_slot]))
 
 
+@nvdec_only
 def test_only_wanted_frames_are_converted_and_together(gpu, clip):
     with mock.patch.object(output, "converted", wraps=output.converted) as converted:
         frames = ff.Video(clip, device="cuda").frames_at_indices([23, 7, 7, 15])
@@ -242,7 +253,7 @@ def test_a_refusal_in_mid_stream_is_reported_or_raised(gpu, clip):
         assert painted_numbers(video.frames_at_indices([3]).data) == [3]
         with pytest.raises(ff.FramefeedError, match="NVDEC refused"):
             required.frames_at_indices([3])
-    assert route(video).startswith("cpu: NVDEC refused")
+    assert route(video).startswith("nvdec: the CPU took some GOPs, since NVDEC refused")
 
 
 @pytest.mark.parametrize("fault", ["flags", "order"])
@@ -318,10 +329,9 @@ def test_recordings(gpu, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    """Open GOPs, and a camera of images."""
-    root = tmp_path_factory.mktemp("mixed")
-    return make_dataset(root, images=("still",), codec="hevc", gop=8, b_frames=3, open_gop=True)
+def open_gops(tmp_path_factory):
+    """Open GOPs."""
+    return make_dataset(tmp_path_factory.mktemp("open"), codec="hevc", gop=8, b_frames=3, open_gop=True)
 
 
 def windows(root, **options):
@@ -338,45 +348,49 @@ def assert_same(batches, expected):
             assert torch.equal(value, other[key]) if torch.is_tensor(value) else value == other[key], key
 
 
-def test_every_tensor_is_handed_over_and_matches_the_cpus(gpu, mixed):
-    found, expected = (windows(mixed, device=place)[22] for place in ("cuda", "cpu"))
+@nvdec_only
+def test_a_caller_on_another_stream_waits_and_keeps_the_memory(gpu, open_gops):
+    found, expected = (windows(open_gops, device=place)[22] for place in ("cuda", "cpu"))
     assert_close(found.pop("cam"), expected.pop("cam"), blended=False)
     assert_same([found], [expected])
-    batch = next(iter(windows(mixed, device="cuda").to_dataloader(4)))
-    assert all(batch[key].handed_over for key in batch.keys() - {"cam", "still", "task"})
+    with gpu.cuda.stream(side := gpu.cuda.Stream()):
+        batch = next(iter(windows(open_gops, device="cuda").to_dataloader(4)))
+    assert side.waited_for == {gpu.cuda.default}
+    assert all((batch[key].data_ptr(), side) in gpu.cuda.recorded for key in batch.keys() - {"task"})
 
 
 @pytest.mark.parametrize("options", [{}, {"image_size": (32, 40)}, {"image_transforms": torch.square}])
-def test_neither_workers_nor_a_cache_change_pixels(gpu, mixed, options):
-    plain = windows(mixed, device="cuda", **options)
-    expected = list(plain.to_dataloader(8, True))
-    fetched = windows(mixed, device="cuda", **options)
-    assert_same(fetched.to_dataloader(8, True, num_workers=2), expected)  # The stand-in fails in a worker.
+def test_neither_workers_nor_a_cache_change_pixels(gpu, open_gops, options):
+    plain = windows(open_gops, device="cuda", **options)
+    expected = list(plain.to_dataloader(8, True, look_ahead=0))
+    fetched = windows(open_gops, device="cuda", **options)
+    assert_same(fetched.to_dataloader(8, True, num_workers=2, look_ahead=0), expected)
     assert fetched.counters.packets_decoded == plain.counters.packets_decoded
     assert fetched.counters.bytes_read > 0
-    assert (
-        sorted(r.partition(":")[0] for r in fetched.decode_routes.values()) == ["cpu"] * 2 + [BEST_ROUTE] * 2
-    )
-    cached = windows(mixed, device="cuda", cache="32MiB", **options)
+    held = windows(open_gops, device="cuda", **options)
+    assert_same(held.to_dataloader(8, True), expected)
+    assert held.counters.packets_decoded < plain.counters.packets_decoded
+    assert [each.partition(":")[0] for each in fetched.decode_routes.values()] == [BEST_ROUTE] * 2
+    cached = windows(open_gops, device="cuda", cache="32MiB", **options)
     cached[20:26]  # So that runs are planned anew, round the hits.
     for _ in range(2):
         assert_same(cached.to_dataloader(8, True, seed=0, num_workers=1), expected)
-    assert cached.counters.cache_hits > 100
+    assert cached.counters.cache_hits > 50
 
 
-def test_spawned_workers_need_no_gpu(gpu, mixed):
-    dataset = windows(mixed, device="cuda")
+def test_spawned_workers_need_no_gpu(gpu, open_gops):
+    dataset = windows(open_gops, device="cuda")
     loader = dataset.to_dataloader(25, num_workers=1, multiprocessing_context="spawn", collate_fn=len)
     assert list(loader) == [25, 25]
 
 
-def test_the_cpus_cache_is_not_the_gpus(gpu, mixed):
+def test_the_cpus_cache_is_not_the_gpus(gpu, open_gops):
     options = {"image_size": (32, 40), "cameras": ["cam"]}
-    on_cpu = windows(mixed, cache="33MiB", **options)
+    on_cpu = windows(open_gops, cache="33MiB", **options)
     on_cpu[:]
     assert_same(
-        windows(mixed, device="cuda", cache="33MiB", **options)[:],
-        windows(mixed, device="cuda", **options)[:],
+        windows(open_gops, device="cuda", cache="33MiB", **options)[:],
+        windows(open_gops, device="cuda", **options)[:],
     )
 
 
@@ -390,16 +404,16 @@ def test_an_error_in_a_worker_keeps_its_message_and_its_turn(gpu, tmp_path, plac
         next(batches)
 
 
-def test_a_foreign_dataloaders_workers_are_refused(gpu, mixed):
+def test_a_foreign_dataloaders_workers_are_refused(gpu, open_gops):
     with pytest.raises(ff.FramefeedError, match="to_dataloader"):
-        batches = iter(torch.utils.data.DataLoader(windows(mixed, device="cuda"), num_workers=1))
+        batches = iter(torch.utils.data.DataLoader(windows(open_gops, device="cuda"), num_workers=1))
         next(batches)
     batches._shutdown_workers()  # Left to the garbage collector, this takes torch five seconds.
 
 
-def test_reading_in_inference_mode(gpu, mixed, monkeypatch):
+def test_reading_in_inference_mode(gpu, open_gops, monkeypatch):
     monkeypatch.setattr(output, "CHUNK_PIXELS", 20_000)
-    dataset = windows(mixed, device="cuda", image_transforms=torch.square)
+    dataset = windows(open_gops, device="cuda", image_transforms=torch.square)
     expected = list(dataset.to_dataloader(25, True, seed=0))
     with torch.inference_mode():
         assert_same(dataset.to_dataloader(25, True, seed=0), expected)
@@ -415,9 +429,9 @@ def test_reading_in_inference_mode(gpu, mixed, monkeypatch):
         ({"device": "cuda", "array_type": "numpy"}, "cannot lie on a GPU"),
     ],
 )
-def test_bad_arguments(gpu, mixed, options, message):
+def test_bad_arguments(gpu, open_gops, options, message):
     with pytest.raises(ff.FramefeedError, match=message):
-        ff.LeRobotDataset(mixed, **options)
+        ff.LeRobotDataset(open_gops, **options)
 
 
 @pytest.mark.parametrize(
@@ -428,8 +442,8 @@ def test_bad_arguments(gpu, mixed, options, message):
         ({"gpus": 0, "driver": False}, "no NVIDIA driver"),
         ({"gpus": 0}, "finds no GPU"),
         ({"gpus": 1}, "there is no GPU 1"),
-        ({"av": "15.1.0"}, r'av 15\.1\.0 is too old.*hardware_decode="off"'),
-        ({"av": "15.1.0", "mode": "off"}, None),
+        ({"av": "15.1.0", "mode": "require"}, r'av 15\.1\.0 is too old.*hardware_decode="auto"'),
+        ({"av": "15.1.0"}, None),
         ({}, None),
     ],
 )
@@ -452,17 +466,6 @@ def test_what_is_missing_is_named(monkeypatch, machine, message):
     monkeypatch.setitem(sys.modules, "torch", has["torch"])
     with pytest.raises(ff.FramefeedError, match=message) if message else nullcontext():
         assert ff.Decoder("cuda:1", hardware_decode=has["mode"])._engine.device.place.index == 1
-
-
-def test_a_caller_on_another_stream_waits_and_keeps_the_memory(monkeypatch):
-    default, side, tensor = mock.Mock(), mock.Mock(), mock.Mock()
-    monkeypatch.setattr(torch.cuda, "default_stream", lambda place: default)
-    for current in (default, side):
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda place, current=current: current)
-        device.Device(torch.device("cuda", 0), "H100").hand_over(tensor)
-    assert default.mock_calls == []
-    side.wait_stream.assert_called_once_with(default)
-    tensor.record_stream.assert_called_once_with(side)
 
 
 _BARE = """

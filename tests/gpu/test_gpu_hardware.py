@@ -55,11 +55,14 @@ from framefeed.gpu.backend import sessions_of  # noqa: E402
 from framefeed.gpu.nvdec import MAX_SESSIONS  # noqa: E402
 from framefeed.gpu.yuv import is_on_device, on_host  # noqa: E402
 from framefeed.pixels import kernel  # noqa: E402
-from support.stand_in_gpu import HAS_NVDEC, assert_close, stand_in_gpu  # noqa: E402
+from framefeed.pixels.convert import PixelFormat  # noqa: E402
+from support.stand_in_gpu import HAS_NVDEC, assert_close, short_gops_on_nvdec, stand_in_gpu  # noqa: E402
 
 
 class _DecodedFrames:
     """An output that keeps what the decoder gave."""
+
+    pixels = PixelFormat()
 
     def __init__(self):
         self.frames = {}
@@ -83,12 +86,13 @@ def place_of(reader):
 
 
 class Checks:
-    """Those that hold by any route. With "off", which is all that av 15 has, only these run."""
+    """Those that hold by any route. They need no NVDEC while `mode` is "off"."""
 
     mode = "off"
 
     @classmethod
     def setUpClass(cls):
+        cls.enterClassContext(short_gops_on_nvdec())
         cls.folder = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
         cls.clips = {
             name: write_video(cls.folder / f"{name}.mp4", FRAMES, **{"gop": 8, "size": SIZE} | options)
@@ -100,7 +104,7 @@ class Checks:
         mode = mode or self.mode
         return ff.Video(self.clips[name], device="cuda", hardware_decode=mode, decode_parallelism=2)
 
-    def test_rgb_is_the_same_by_either_route_and_close_to_the_cpus(self):
+    def test_rgb_is_the_cpus_or_on_nvdec_close_to_it(self):
         wanted = [23, 0, 7, 7, 15]
         for name in CLIPS:
             for options in ({}, {"image_size": (96, 112)}, {"dtype": "uint16"}):
@@ -108,10 +112,10 @@ class Checks:
                     video = self.video(name, "off" if self.mode == "off" else "auto")
                     found = video.frames_at_indices(wanted, **options).data
                     self.assertEqual(found.device, place_of(video))
-                    uploaded = self.video(name, "off").frames_at_indices(wanted, **options).data
-                    np.testing.assert_array_equal(found.cpu().numpy(), uploaded.cpu().numpy())
                     expected = ff.Video(self.clips[name]).frames_at_indices(wanted, **options).data
                     assert_close(found, expected, blended=bool(options) or "10" in name)
+                    if all(route.startswith("cpu: ") for route in video.decode_routes.values()):
+                        np.testing.assert_array_equal(found.cpu().numpy(), expected)
 
     def test_a_gop_passes_through_the_decoder_once(self):
         with ff.Decoder("cuda", hardware_decode=self.mode) as decoder:
@@ -168,6 +172,16 @@ class Checks:
             self.assertTrue(on_gpu.is_contiguous() and torch.equal(on_gpu, cached))
             errors = (on_gpu.cpu().float() - on_cpu).abs() * (255 if on_cpu.is_floating_point() else 1)
             self.assertLess(errors.flatten(2).mean(2).max(), 2.5)
+            self.assertTrue(self.mode != "off" or torch.equal(on_gpu.cpu(), on_cpu))
+
+    def test_uploaded_floats_are_the_cpus_at_every_level(self):
+        pictures = (np.arange(4 * 16 * 16 * 3) // 3).astype(np.uint8).reshape(4, 16, 16, 3)
+        on_cpu, on_gpu = (
+            next(iter(ff.Dataset.from_episodes([{"top": pictures}], fps=30, device=place).to_dataloader(4)))
+            for place in ("cpu", "cuda")
+        )
+        self.assertEqual(len(on_cpu["top"].unique()), 256)
+        self.assertTrue(torch.equal(on_gpu["top"].cpu(), on_cpu["top"]))
 
     def test_batches_are_the_same_with_workers_a_cache_or_blocks(self):
         def read(dataset, **options):
@@ -273,6 +287,31 @@ class TestOffOnGpu(Checks, unittest.TestCase):
                 del data
         torch.cuda.synchronize()
         self.assertEqual(painted_numbers(torch.cat(copies).cpu()), list(range(FRAMES)))
+
+    def test_a_loaders_batches_are_whole_and_stay_so_on_a_busy_stream(self):
+        square = torch.rand(8192, 8192, device="cuda")
+        dataset = ff.LeRobotDataset(self.dataset, device="cuda", hardware_decode=self.mode, return_uint8=True)
+        expected = torch.stack([dataset[index]["cam"] for index in range(16)]).cpu()
+        for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+            copies = []
+            with torch.cuda.stream(stream):
+                for batch in dataset.to_dataloader(batch_sampler=[list(range(16))] * 24):
+                    copies.append(batch["cam"].clone())  # At once, so that a missing wait shows.
+                    torch.mm(square, square)
+                    copies.append(batch["cam"].clone())  # Late, so that memory reused too early shows.
+                    batch["cam"].zero_()
+            torch.cuda.synchronize()
+            self.assertTrue(all(torch.equal(each.cpu(), expected) for each in copies))
+
+    def test_uploads_do_not_queue_behind_the_trainers_kernels(self):
+        device, array = ff.Decoder("cuda")._engine.device, np.ones(1 << 24, np.uint8)
+        square = torch.rand(8192, 8192, device="cuda")
+        device.send(array).done.synchronize()  # The first use of new memory may wait for the whole card.
+        for _ in range(100):
+            torch.mm(square, square)
+        device.send(array).done.synchronize()
+        self.assertFalse(torch.cuda.current_stream().query())
+        torch.cuda.synchronize()
 
 
 class TestOnGpu(NvdecChecks, TestOffOnGpu):

@@ -393,10 +393,6 @@ def test_local_and_remote_sources_share_a_loader(painted, other, serve, anywhere
 
 
 def test_on_a_gpu(painted, larger, torch):
-    import av
-
-    if not hasattr(av.video.plane.VideoPlane, "__dlpack__"):
-        pytest.skip("this av has no DLPack export")
     from support.stand_in_gpu import stand_in_gpu
 
     on_gpu = {"device": "cuda", "array_type": "torch"}

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from lerobot.scripts import lerobot_train
 import framefeed as ff
 from framefeed.integrations.lerobot import trainer
 from support.datasets import edit_json, make_dataset
+from support.stand_in_gpu import stand_in_gpu
 from support.training import SMALL_ACT, TOP, trainer_runs  # noqa: F401
 
 
@@ -43,6 +45,23 @@ def test_same_losses_with_a_worker_and_a_cache(run, cameras, tmp_path):
     cached = ff.LeRobotDataset(cameras, cache="8MiB", cache_dir=tmp_path / "c")
     cached.__getitems__(expected[0]["index"])
     assert (cached.counters.cache_hits, cached.counters.packets_decoded) == (12, 0)
+
+
+def test_on_a_gpu_batches_are_uploaded_ahead_with_the_same_losses(run, cameras, monkeypatch):
+    def as_on_a_card(*arguments, make=trainer.make_datasets):
+        with mock.patch.object(torch.version, "cuda", "13.0"):
+            return make(*arguments[:-1], torch.device("cuda"))
+
+    arguments = ["--dataset.eval_split=0.5", "--eval_steps=2", "--max_eval_samples=4", "--steps=2"]
+    expected = run("lerobot", cameras, *arguments)
+    monkeypatch.setattr(trainer, "make_datasets", as_on_a_card)
+    with stand_in_gpu() as gpu:
+        assert run("framefeed", cameras, *arguments) == expected and len(expected) == 3
+        pictures = [(thread.name, dtype.name) for thread, _, dtype, size in gpu.cuda.uploads if size > 1000]
+        assert set(pictures) == {("framefeed-waiting", "uint8")}
+        gpu.cuda.uploads.clear()
+        assert len(run("framefeed", cameras, "--steps=1", "--dataset.image_transforms.enable=true")) == 1
+        assert not gpu.cuda.uploads
 
 
 def test_augmentation_applies_to_the_same_samples(run, cameras):

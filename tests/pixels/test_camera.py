@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import FrozenInstanceError, replace
 from functools import partial
 
@@ -105,12 +105,13 @@ def sliced(frames, camera):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def engine(request):
-    context = nullcontext()
+    context = ExitStack()
     if request.param == "cuda":
         pytest.importorskip("torch")
-        from support.stand_in_gpu import stand_in_gpu
+        from support.stand_in_gpu import short_gops_on_nvdec, stand_in_gpu
 
-        context = stand_in_gpu()
+        context.enter_context(stand_in_gpu())
+        context.enter_context(short_gops_on_nvdec())
     with context:
         yield Engine(1, Counters(), request.param)
 
@@ -148,7 +149,9 @@ def test_sizes_augments_and_stores_come_after_it(engine, kind, tmp_path):
             error = np.abs(found.astype(float) - read(engine, as_files, reference))
             # FFmpeg or torch resizes video and raw frames, and Pillow resizes the files.
             is_same_filter = augment or kind not in ("video", "raw")
-            assert error.mean() <= (0 if is_same_filter else 3)
+            # torch augments what NVDEC decodes, and the kernel augments the files.
+            rounding = 0.05 if engine.may_use_nvdec and kind == "video" else 0
+            assert error.mean() <= (rounding if is_same_filter else 3)
             np.testing.assert_array_equal(read(engine, stream, small, held=True), found)
             np.testing.assert_array_equal(read(engine, stream, small, cache), found)
             hits = engine.counters.cache_hits

@@ -19,7 +19,7 @@ import torch
 from framefeed.gpu import device as device_module
 from framefeed.gpu import yuv
 from support.media import decode_from_start
-from support.stand_in_gpu import StandIn, samples_of
+from support.stand_in_gpu import StandIn, as_the_gpu, samples_of, short_gops_on_nvdec
 
 _FIND = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 3, *[ctypes.c_uint] * 4)
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
@@ -98,8 +98,5 @@ def _as_host_tensor(capsule):
 def mock_gpu():
     """Within this, device="cuda" means a new card on the mock, which has no decoders yet."""
     device = _OnMock(torch.device("cpu", 0), f"mock {next(_serial)}", os.getpid())
-    with (
-        mock.patch.object(device_module, "find_device", return_value=device),
-        mock.patch.object(yuv, "from_dlpack", _as_host_tensor),
-    ):
+    with as_the_gpu(device), short_gops_on_nvdec(), mock.patch.object(yuv, "from_dlpack", _as_host_tensor):
         yield device

@@ -1,14 +1,18 @@
 """A stand-in for a GPU, so that all but the CUDA calls themselves run on a CPU.
 
 Tensors lie on the CPU. Its "NVDEC" is the software decoder, whose pictures are repacked as NV12 or P010
-and exported by PyAV's own DLPack code. It has the gaps of an H100, and a minimum size.
+and exported by PyAV's own DLPack code. It has the gaps of an H100, and a minimum size. A copy on a stream
+other than the default one leaves garbage until somebody waits for its event, so a missing wait shows.
 """
 
 import itertools
 import os
+import threading
+from collections import deque
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import ClassVar
 from unittest import mock
 
 import av
@@ -78,6 +82,74 @@ class _Context:
         )
 
 
+class _Stream:
+    def __init__(self, place=None):
+        self.copies, self.waited_for, self._lock = deque(), set(), threading.Lock()
+
+    def record_event(self):
+        with self._lock:
+            self.copies.append(event := SimpleNamespace(stream=self, is_done=False))
+        return event
+
+    def wait_event(self, event):
+        with event.stream._lock:
+            while not event.is_done:
+                work = event.stream.copies.popleft()
+                work.is_done = True
+                if hasattr(work, "target"):
+                    work.target[...] = work.source
+
+    def wait_stream(self, other):
+        self.waited_for.add(other)
+
+
+class _Cuda(threading.local):
+    """As much of torch.cuda as `Device` uses. Each thread has its current stream."""
+
+    Stream = _Stream
+    default = current = _Stream()
+    uploads: ClassVar = deque(maxlen=4096)
+    """The thread, the stream, the type and the size of each recent copy."""
+    recorded: ClassVar = deque(maxlen=4096)
+    """The address and the stream of each recent `record_stream`."""
+
+    def device(self, place):
+        return nullcontext()
+
+    def default_stream(self, place):
+        return self.default
+
+    def current_stream(self, place):
+        return self.current
+
+    @contextmanager
+    def stream(self, stream):
+        outer, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = outer
+
+
+class _Pinned:
+    def __init__(self, tensor):
+        self._tensor, self.numpy = tensor, tensor.numpy
+
+    def to(self, place, *, non_blocking):
+        cuda, source = StandIn.cuda, self.numpy()
+        assert non_blocking
+        cuda.uploads.append((threading.current_thread(), cuda.current, source.dtype, source.size))
+        if cuda.current is cuda.default:
+            return self._tensor
+        target = torch.ones_like(self._tensor)
+        cuda.current.copies.append(SimpleNamespace(source=source, target=target.numpy()))
+        return target
+
+
+def _record_stream(tensor, stream):
+    StandIn.cuda.recorded.append((tensor.data_ptr(), stream))
+
+
 @dataclass(frozen=True)
 class StandIn(device_module.Device):
     owner_pid: int = 0
@@ -85,19 +157,17 @@ class StandIn(device_module.Device):
     flaw: int = 0
     """Bits to flip in each luma sample that its decoder gives."""
 
-    def working(self):
-        assert os.getpid() == self.owner_pid, "another process touched the GPU"
-        return nullcontext()
+    cuda = _Cuda()
 
-    def hand_over(self, tensor):
-        tensor.handed_over = True
-        return tensor
+    def working(self, stream=None):
+        assert os.getpid() == self.owner_pid, "another process touched the GPU"
+        return super().working(stream)
 
     def _pinned(self, count, dtype):
-        return torch.empty(count, dtype=dtype)
+        return _Pinned(torch.empty(count, dtype=dtype))
 
     def missing_nvdec(self):
-        return self.missing if HAS_NVDEC else "this av is too old"
+        return self.missing if HAS_NVDEC else super().missing_nvdec()
 
     def decoder_context(self, codec):
         with self.working():
@@ -105,11 +175,25 @@ class StandIn(device_module.Device):
 
 
 @contextmanager
+def as_the_gpu(device):
+    """Within this, device="cuda" means that device."""
+    device.cuda.uploads.clear()
+    device.cuda.recorded.clear()
+    with (
+        mock.patch.object(device_module, "find_device", return_value=device),
+        mock.patch.object(torch.Tensor, "record_stream", _record_stream, create=True),
+    ):
+        yield device
+
+
 def stand_in_gpu(**faults):
     """Within this, device="cuda" means a new stand-in, which has no decoders yet."""
-    device = StandIn(torch.device("cpu"), f"stand-in {next(_serial)}", os.getpid(), **faults)
-    with mock.patch.object(device_module, "find_device", return_value=device):
-        yield device
+    return as_the_gpu(StandIn(torch.device("cpu"), f"stand-in {next(_serial)}", os.getpid(), **faults))
+
+
+def short_gops_on_nvdec():
+    """Within this, "auto" takes NVDEC for the short GOPs of small clips too."""
+    return mock.patch("framefeed.gpu.backend.MIN_NVDEC_GOP", 1)
 
 
 def assert_close(found, expected, *, blended):

@@ -496,6 +496,7 @@ def _new_driver(description: Description, options: Options) -> BatchDriver:
         meta = description.meta.derived(description.meta.features, partial(derived_stats, samples))
         description = replace(description, meta=meta)
     population = Population.whole(source.edges) if description.population is None else description.population
+    engine.choose_route(lambda: samples.streams_of(population.rows(np.arange(1))) if len(population) else [])
     credentials = [Credentials(options.storage_options)] if source.is_remote else []
     return BatchDriver(description, samples, population, engine, array_type, credentials)
 

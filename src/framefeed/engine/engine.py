@@ -39,6 +39,7 @@ from framefeed.pixels.augmented import AugmentedOutput
 from framefeed.pixels.compact import MarkedPlanes, compact
 from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.draws import Draws
+from framefeed.pixels.levels import LevelsOutput
 from framefeed.pixels.output import ArrayOutput, BufferPool, OutputBuffer, process_buffers
 from framefeed.pixels.picture import Picture
 from framefeed.process import ProcessLocal
@@ -130,8 +131,8 @@ class Engine:
 
     def another(self, decode_parallelism: int | None) -> "Engine":
         """One on the same device, with counters and routes of its own."""
-        engine = Engine(decode_parallelism, Counters(), "cpu", self.hardware_decode)
-        engine._gpu = self._gpu and type(self._gpu)(self._gpu.device, self.hardware_decode)
+        engine = Engine(decode_parallelism, Counters())
+        engine.hardware_decode, engine._gpu = self.hardware_decode, self._gpu and self._gpu.another()
         return engine
 
     def default_to_one_core(self) -> None:
@@ -142,6 +143,21 @@ class Engine:
     def device(self) -> "Device | None":
         """None on the CPU."""
         return self._gpu.device if self._gpu else None
+
+    @property
+    def may_use_nvdec(self) -> bool:
+        """If so, only this process can decode for it."""
+        return bool(self._gpu and not self._gpu.why_cpu)
+
+    def choose_route(self, first_streams: Callable[[], Sequence[Stream]]) -> None:
+        """On a GPU, settle whether a dataset may use NVDEC, from the first stream of each camera."""
+        if self._gpu:
+            self._gpu.choose_for_dataset(first_streams)
+
+    def note_cpu_routes(self, names: Iterable[str]) -> None:
+        """Add streams to `decode_routes` that a helper may have decoded."""
+        if self._gpu:
+            self._gpu.note_cpu_routes(names)
 
     @property
     def decode_routes(self) -> dict[str, str]:
@@ -160,7 +176,18 @@ class Engine:
     def output(self, pixels: PixelFormat, block_len: int, draws: Draws | None = None) -> OutputBuffer:
         """Pictures can be put on it only if `draws` goes with any `augment` in `pixels`."""
         if self._gpu:
-            return self._gpu.output(pixels, block_len, draws)
+            return self._gpu.output(self.upload_output(pixels, block_len, draws), draws)
+        return self._array_output(pixels, block_len, draws)
+
+    def upload_output(self, pixels: PixelFormat, block_len: int, draws: Draws | None) -> LevelsOutput:
+        """An output in host memory, whose blocks the caller sends to a GPU. It takes nothing from NVDEC."""
+        return LevelsOutput(pixels, partial(self._array_output, block_len=block_len, draws=draws))
+
+    def routed(self, output: OutputBuffer, stream: Stream) -> OutputBuffer:
+        """The same output, whose `pixels` are the form in which this stream's frames are kept."""
+        return self._gpu.routed(output, stream) if self._gpu else output
+
+    def _array_output(self, pixels: PixelFormat, block_len: int, draws: Draws | None) -> ArrayOutput:
         buffers = self._outputs or process_buffers.get()
         if draws:
             return AugmentedOutput(pixels, block_len, buffers, draws)
@@ -174,6 +201,8 @@ class Engine:
         self, requests: Sequence[Request], stores: Stores = NO_STORES, *, with_kept: bool = True
     ) -> list[Step]:
         """Plan the requests and announce their reads to storage. Nothing is decoded yet."""
+        if self._gpu:
+            requests = [replace(each, output=self.routed(each.output, each.stream)) for each in requests]
         by_cache = defaultdict(list)
         for request in requests:
             by_cache[request.cache].append(request)

@@ -49,7 +49,8 @@ class Hold:
         self._outputs: dict[str, _KeepingOutput] = {}
         keeping = []
         for request in requests:
-            pixels, packets = request.output.pixels, request.stream.locate(request.frame_ids)[0]
+            pixels = engine.routed(request.output, request.stream).pixels
+            packets = request.stream.locate(request.frame_ids)[0]
             output = _KeepingOutput(pixels)
             output = self._outputs.setdefault(partition_key(request.stream, pixels), output)
             keeping.append(replace(request, output=output, slots=packets.astype(np.int64)))

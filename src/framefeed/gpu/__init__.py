@@ -1,4 +1,4 @@
-"""The decode and deliver stages on a CUDA device.
+"""Uploads to a CUDA device, and decoding and conversion on it.
 
 Its modules import torch, so they are imported only once a GPU is asked for. Every call that needs real
 hardware is in `device.py`; the rest runs on any torch device.

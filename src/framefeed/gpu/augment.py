@@ -18,17 +18,16 @@ _WARP_BITS = 24
 def augmented(
     pictures: Sequence[torch.Tensor], programs: NDArray[np.void], size: Size, device: Device
 ) -> torch.Tensor:
-    """Each picture through its program: RGB as uint8, or depth as float32. No value depends on the others."""
-    is_depth = pictures[0].dtype != torch.uint8
+    """Each uint8 picture through its program. No value depends on the others."""
     crops = [
         picture[:, top : top + height, left : left + width]
         for picture, (top, left), (height, width) in zip(
             pictures, programs["begin"].astype(int).tolist(), programs["length"].astype(int).tolist()
         )
     ]
-    frames = torch.stack([(_nearest if is_depth else _resized)(crop, size) for crop in crops])
+    frames = torch.stack([_resized(crop, size) for crop in crops])
     for kinds, amounts in zip(programs["kinds"].T, programs["amounts"].T):
-        for op in set(kinds.tolist()) & ({Op.WARP} if is_depth else set(Op) - {Op.NONE}):
+        for op in set(kinds.tolist()) - {Op.NONE}:
             (chosen,) = (kinds == op).nonzero()
             given = (
                 _warps(programs[chosen], size) if op == Op.WARP else amounts[chosen, None].astype(np.float32)
@@ -39,7 +38,7 @@ def augmented(
                 _warped(before, given_here) if op == Op.WARP else _levels(_COLOURS[op](before, given_here))
             )
             frames.index_copy_(0, places, after)
-    return frames if is_depth else frames.to(torch.uint8)
+    return frames.to(torch.uint8)
 
 
 def _levels(values: torch.Tensor) -> torch.Tensor:
@@ -52,14 +51,6 @@ def _resized(crop: torch.Tensor, size: Size) -> torch.Tensor:
         step = [max(new, -(-old // MAX_SHRINK)) for old, new in zip(values.shape[2:], size)]
         values = interpolate(values, step, mode="bilinear", antialias=True)
     return _levels(values[0])
-
-
-def _nearest(crop: torch.Tensor, size: Size) -> torch.Tensor:
-    rows, columns = (
-        torch.arange(1, 2 * new, 2, device=crop.device) * old // (2 * new)
-        for old, new in zip(crop.shape[1:], size)
-    )
-    return crop[:, rows[:, None], columns]
 
 
 def _warps(programs: NDArray[np.void], size: Size) -> NDArray[np.int64]:

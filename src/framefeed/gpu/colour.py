@@ -18,6 +18,11 @@ from framefeed.pixels.picture import Orientation, Picture
 MAX_SHRINK = 64
 
 
+def converted_on(device: Device, pixels: PixelFormat) -> PixelFormat:
+    """The format for a stream that takes NVDEC. The GPU augments its pictures at their full size."""
+    return replace(pixels, converter=DeviceConverter(device), shrink=None)
+
+
 def convertible(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> YuvFormat | None:
     """The picture's format if `to_rgb` makes what is wanted of it. Any other is converted on the CPU."""
     if isinstance(picture, np.ndarray) or wanted.content == "depth":

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import av
 import numpy as np
@@ -15,18 +15,33 @@ import torch
 from av.codec.hwaccel import HWAccel, hwdevices_available
 from numpy.typing import NDArray
 
-from framefeed.errors import UnavailableError
+from framefeed.errors import BadValueError, UnavailableError
+from framefeed.pixels.levels import Levels
 from framefeed.pixels.picture import AV_MAJOR
+from framefeed.process import ProcessLocal
 
 # Earlier versions cannot hand a decoded frame over on the device.
 MIN_AV_MAJOR = 18
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NVDEC = "nvcuvid.dll" if sys.platform == "win32" else "libnvcuvid.so.1"
+_upload_streams: "ProcessLocal[dict[Device, torch.cuda.Stream]]" = ProcessLocal(dict)
 
 
-# Note [One stream]
-# FFmpeg copies each decoded picture on CUDA's default stream, and PyAV offers no other. All of our work
+@dataclass(frozen=True)
+class Upload:
+    """An array on its way to the device. Only `Device.receive` may touch its tensor."""
+
+    tensor: torch.Tensor
+    done: torch.cuda.Event
+    is_levels: bool
+
+
+# Note [Two streams]
+# What the CPU has made is copied on a stream of our own, so the copy runs beside the trainer's kernels. Each
+# copy has an event, since a wait for the stream would also be a wait for later batches. torch gives a dropped
+# tensor's memory back to the stream that it was made on, so `record_stream` must name the caller's.
+# FFmpeg copies each of NVDEC's pictures on CUDA's default stream, and PyAV offers no other. Their conversion
 # goes there too, from whichever thread. That alone orders FFmpeg's copy, our reading of it, and FFmpeg's
 # reuse of the memory. A caller on another stream is made to wait when a tensor is handed over.
 @dataclass(frozen=True)
@@ -35,20 +50,45 @@ class Device:
 
     place: torch.device
     model: str
+    cuda: ClassVar[Any] = torch.cuda
 
     @contextmanager
-    def working(self) -> Iterator[None]:
-        """Put this thread's torch calls on the default stream. See Note [One stream]."""
-        with torch.cuda.device(self.place), torch.cuda.stream(torch.cuda.default_stream(self.place)):
+    def working(self, stream: "torch.cuda.Stream | None" = None) -> Iterator[None]:
+        """Put this thread's torch calls on that stream, or on the default one. See Note [Two streams]."""
+        # A new thread's current device is GPU 0, where leaving the stream's block would make a context.
+        with self.cuda.device(self.place), self.cuda.stream(stream or self.cuda.default_stream(self.place)):
             yield
 
-    def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Make what was written while `working` safe to use, and to drop, on this thread's stream."""
-        ours, theirs = torch.cuda.default_stream(self.place), torch.cuda.current_stream(self.place)
-        if theirs != ours:
+    def send(self, value: Any) -> Any:
+        """Begin to upload an array, or those in a list. Their memory is free on return."""
+        if type(value) is list:
+            return [self.send(each) for each in value]
+        array = value.array if isinstance(value, Levels) else value
+        if not isinstance(array, np.ndarray):
+            return value
+        if self not in (streams := _upload_streams.get()):
+            self.check_usable()
+            streams.setdefault(self, self.cuda.Stream(self.place))
+        with self.working(stream := streams[self]):
+            # Autograd restricts in-place changes to the views that a split makes.
+            tensor = self.upload([array])[0].detach()
+            return Upload(tensor, stream.record_event(), isinstance(value, Levels))
+
+    def receive(self, value: Any) -> Any:
+        """An array, an `Upload` or a tensor made while `working`, as a tensor for this thread's stream.
+
+        The tensor is safe to use and to drop there. The thread itself does not wait.
+        """
+        value, theirs = self.send(value), self.cuda.current_stream(self.place)
+        if isinstance(value, Upload):
+            theirs.wait_event(value.done)
+            value.tensor.record_stream(theirs)
+            return as_unit_floats(value.tensor) if value.is_levels else value.tensor
+        is_ours = isinstance(value, torch.Tensor) and value.device.type == self.place.type
+        if is_ours and theirs != (ours := self.cuda.default_stream(self.place)):
             theirs.wait_stream(ours)
-            tensor.record_stream(theirs)
-        return tensor
+            value.record_stream(theirs)
+        return value
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[torch.Tensor]:
         """Copy arrays of one type in a single transfer, without waiting for it. Call while `working`.
@@ -68,25 +108,30 @@ class Device:
     def _pinned(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
-    def tensor_of(self, array: NDArray[Any]) -> torch.Tensor:
-        """A copy of the array, for the caller."""
-        with self.working():
-            # Autograd restricts in-place changes to the views that a split makes.
-            tensor = self.upload([array])[0].detach()
-        return self.hand_over(tensor)
-
-    def wake(self) -> None:
-        """Make torch's CUDA context current on this thread, which takes a real kernel."""
+    def check_usable(self) -> None:
+        """Raise if this process must not use CUDA, or cannot."""
+        if torch.utils.data.get_worker_info() is not None:
+            raise BadValueError(
+                "A DataLoader worker must not use the GPU. Use dataset.to_dataloader(), which needs no "
+                'workers, or num_workers=0, or device="cpu".'
+            )
         try:
-            torch.ones(1, device=self.place)
+            with self.working():
+                self.wake()
         except RuntimeError as error:
             raise UnavailableError(
                 f"{self.place} cannot be used in this process: {str(error).partition(chr(10))[0]}. "
                 'If it was forked, start it with "spawn", or pass device="cpu".'
             ) from None
 
+    def wake(self) -> None:
+        """Make torch's CUDA context current on this thread, which takes a real kernel."""
+        torch.ones(1, device=self.place)
+
     def missing_nvdec(self) -> str | None:
         """Why nothing at all can be decoded in hardware here."""
+        if AV_MAJOR < MIN_AV_MAJOR:
+            return f"av {av.__version__} is too old for NVDEC, which needs av {MIN_AV_MAJOR}"
         if "cuda" not in hwdevices_available():
             return "the FFmpeg in this av was built without CUDA, unlike that in av's wheels"
         if not _loads(_NVDEC):
@@ -107,6 +152,11 @@ class Device:
         with self.working():
             self.wake()
             return cast(av.VideoCodecContext, av.CodecContext.create(codec, "r", hwaccel=hwaccel))
+
+
+def as_unit_floats(levels: torch.Tensor) -> torch.Tensor:
+    """The CPU's very floats. CUDA divides by a plain number through its reciprocal, which can differ."""
+    return levels / levels.new_full((), 255, dtype=torch.float32)
 
 
 @cache
@@ -134,11 +184,10 @@ def find_device(index: int | None, hardware_decode: str) -> Device:
         )
     if index is not None and index >= (count := torch.cuda.device_count()):
         raise _unavailable(f"there is no GPU {index}", f"Choose a number below {count}")
-    if hardware_decode != "off" and AV_MAJOR < MIN_AV_MAJOR:
+    if hardware_decode == "require" and AV_MAJOR < MIN_AV_MAJOR:
         raise _unavailable(
             f"av {av.__version__} is too old to decode on it",
-            f'Install av>={MIN_AV_MAJOR}, pass hardware_decode="off" to decode on the CPU and convert on '
-            "the GPU",
+            f'Install av>={MIN_AV_MAJOR}, pass hardware_decode="auto" to decode on the CPU',
         )
     try:
         index = torch.cuda.current_device() if index is None else index

@@ -1,34 +1,80 @@
-"""The deliver stage on a device: gather pictures of one kind, then convert and scatter them together."""
+"""Outputs on a device. NVDEC's pictures are gathered by kind, and then converted and scattered together."""
 
 import threading
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from framefeed.gpu.augment import augmented
-from framefeed.gpu.colour import converted, converted_size, convertible
-from framefeed.gpu.device import Device
+from framefeed.gpu.colour import converted, converted_on, converted_size, convertible
+from framefeed.gpu.device import Device, as_unit_floats
 from framefeed.gpu.yuv import YuvFormat, on_host, yuv_planes
+from framefeed.pixels import kernel
 from framefeed.pixels.augmented import check_kind, plan_programs
-from framefeed.pixels.convert import PixelFormat, Size, convert, unit_floats
+from framefeed.pixels.convert import PixelFormat, Size, convert
 from framefeed.pixels.draws import Draws
+from framefeed.pixels.levels import LevelsOutput
 from framefeed.pixels.output import OutputBuffer, check_same_kind
 from framefeed.pixels.picture import Orientation, Picture
 from framefeed.process import ProcessLocal
+
+if TYPE_CHECKING:
+    from framefeed.pixels._kernel import Job
 
 # Conversion takes about 50 bytes a pixel while it runs. So it runs on this many at most, and one at a time.
 CHUNK_PIXELS = 1 << 22
 _converting = ProcessLocal(threading.Lock)
 
 
+class DeviceOutput(OutputBuffer):
+    """Blocks are tensors on a device. Each picture is converted by the converter that `pixels` names.
+
+    A stream on the `nvdec` route gets a shallow copy, with other `pixels` and the same blocks.
+    """
+
+    def __init__(self, on_host: LevelsOutput, device: Device, draws: Draws | None) -> None:
+        super().__init__(on_host.wanted, on_host.block_len)
+        self._device, self._on_host = device, on_host
+        self._on_device = TensorOutput(converted_on(device, self.wanted), self.block_len, device, draws)
+        self._device_places: dict[int, set[int]] = defaultdict(set)
+        """By block, the frames that the GPU converts."""
+
+    def join(self, first: "DeviceOutput") -> None:
+        self._on_host.join(first._on_host)
+        self._on_device.join(first._on_device)
+        self._device_places = first._device_places
+
+    def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        kernel.render(self.begin_put(picture, orientation, slots))
+
+    def begin_put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> "list[Job]":
+        if not self.pixels.converter or self.pixels.content == "depth":
+            picture = picture if isinstance(picture, np.ndarray) else on_host(picture, self._device)
+            return self._on_host.begin_put(picture, orientation, slots)
+        for slot in slots:
+            self._device_places[slot // self.block_len].add(slot % self.block_len)
+        return self._on_device.begin_put(picture, orientation, slots)
+
+    def take(self, block: int) -> Any:
+        receive = self._device.receive
+        if not (places := self._device_places.pop(block, None)):
+            return receive(self._on_host.take(block))
+        converted = receive(self._on_device.take(block))
+        if len(places) == self.block_len:
+            return converted
+        uploaded = receive(self._on_host.take(block))
+        check_same_kind((*converted.shape[1:],), converted.dtype, (*uploaded.shape[1:],), uploaded.dtype)
+        is_converted = receive(np.isin(np.arange(self.block_len), list(places)))
+        return torch.where(is_converted[:, None, None, None], converted, uploaded)
+
+
 class _Kind(NamedTuple):
     """What pictures must share to be converted together."""
 
     stored: YuvFormat | None
-    """None for planes that the CPU has converted."""
+    """None for planes that were converted earlier, or that only the CPU can convert."""
     size: Size
     channels: int
     dtype: np.dtype[Any]
@@ -50,7 +96,7 @@ class _Waiting(NamedTuple):
 
 
 class TensorOutput(OutputBuffer):
-    """Blocks are tensors on a device. Nothing here waits for that device."""
+    """The GPU converts colour pictures into blocks on its default stream. Nothing here waits for it."""
 
     def __init__(
         self, pixels: PixelFormat, block_len: int, device: Device, draws: Draws | None = None
@@ -89,7 +135,7 @@ class TensorOutput(OutputBuffer):
             for output in (self, *self._joined):
                 output._flush()
             tensor, (_, dtype) = self._blocks.pop(block), self._forms.pop(block)
-        return self._device.hand_over(tensor.view(torch.uint16) if dtype == np.uint16 else tensor)
+        return tensor.view(torch.uint16) if dtype == np.uint16 else tensor
 
     def _on_device(self, picture: Picture, orientation: Orientation) -> tuple[_Kind, list[torch.Tensor]]:
         wanted, device = self.pixels, self._device
@@ -101,14 +147,10 @@ class TensorOutput(OutputBuffer):
                 return _Kind(stored, size, 3, dtype, turn), yuv_planes(picture, stored.sampling.bits, device)
             picture = on_host(picture, device)
         planes = np.asarray(convert(picture, wanted, orientation))
-        if wanted.to_float and not (wanted.to_float is unit_floats and planes.dtype == np.uint8):
-            values = np.empty(planes.shape, np.float32)
-            for plane, out in zip(planes, values):
-                wanted.to_float(plane, out)
-            planes = values
-        planes = planes.astype(planes.dtype.newbyteorder("="), copy=False)
         channels, height, width = planes.shape
-        return _Kind(None, (height, width), channels, planes.dtype, turn), device.upload([_signed(planes)])
+        # torch has few kernels for uint16, so such values travel as int16.
+        signed = planes.view(np.int16) if planes.dtype == np.uint16 else planes
+        return _Kind(None, (height, width), channels, planes.dtype, turn), device.upload([signed])
 
     def _flush(self) -> None:
         waiting, self._waiting, self._waiting_pixels = self._waiting, defaultdict(list), 0
@@ -137,9 +179,7 @@ class TensorOutput(OutputBuffer):
 
     def _framed(self, frames: torch.Tensor) -> torch.Tensor:
         wanted, (height, width) = self.wanted, frames.shape[2:]
-        if wanted.to_float and frames.dtype == torch.uint8:
-            # CUDA divides by a plain number through its reciprocal, which differs in the last bit.
-            frames = frames.float().div_(frames.new_full((), 255, dtype=torch.float32))
+        frames = as_unit_floats(frames) if wanted.to_float else frames
         if wanted.size and wanted.size != (height, width):
             top, left = wanted.corner((height, width))
             inner, frames = frames, frames.new_zeros((*frames.shape[:2], *wanted.size))
@@ -177,8 +217,3 @@ class TensorOutput(OutputBuffer):
             for begin in range(0, len(pairs), step):
                 part = slice(begin, begin + step)
                 block.index_copy_(0, positions[part], frames.index_select(0, rows[part]))
-
-
-def _signed(planes: NDArray[Any]) -> NDArray[Any]:
-    """torch has few kernels for uint16, so such values travel as int16."""
-    return planes.view(np.int16) if planes.dtype == np.uint16 else planes

@@ -34,11 +34,11 @@ def as_array_type(value: Any, array_type: ArrayType) -> Any:
     """A NumPy array as the kind asked for, sharing its memory on the CPU. So too those in a list."""
     if array_type != "numpy" and type(value) is list:
         return [each if type(each) is str else as_array_type(each, array_type) for each in value]
+    if not isinstance(array_type, str):
+        return array_type.receive(value)
     if array_type == "numpy" or not isinstance(value, np.ndarray):
         return value
-    if isinstance(array_type, str):
-        return import_torch('array_type="torch"', 'pass array_type="numpy"').from_numpy(value)
-    return array_type.tensor_of(value)
+    return import_torch('array_type="torch"', 'pass array_type="numpy"').from_numpy(value)
 
 
 def is_tensor(value: Any) -> bool:
@@ -97,4 +97,6 @@ def split_rows(column: Any, array_type: ArrayType) -> list[Any]:
     """Each sample's value, with memory of its own."""
     if isinstance(column, list):
         return [as_array_type(value, array_type) for value in column]
+    if not isinstance(array_type, str):
+        return [row.clone() for row in array_type.receive(column)]
     return [as_array_type(column[i, ...].copy(), array_type) for i in range(len(column))]

@@ -1,7 +1,7 @@
 """One batch in the process that decodes it: from rows to plain arrays, with or without damaged samples."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -35,6 +35,8 @@ class OutputSpec(NamedTuple):
     """The cameras whose windows are converted a few at a time, for a transform to shrink."""
     hold_bytes: int
     """The most of their frames to hold at once."""
+    is_uploaded: bool
+    """Whether the CPU converts them all for a GPU, which makes their floats."""
 
 
 class Decoded(NamedTuple):
@@ -44,6 +46,8 @@ class Decoded(NamedTuple):
     stages: int
     faults: Mapping[int, FramefeedError] = {}
     """By position, why each sample that is not in it was left out."""
+    streams: Collection[str] = ()
+    """If it is to be uploaded, the names of its streams, for `decode_routes`."""
 
 
 Stage = list[tuple[str, int, Any]]
@@ -65,6 +69,8 @@ class Batch:
         self._engine, self._spec, self._stores = engine, spec, stores
         self._renumbered: set[str | None] = set()
         self._columns, cameras = samples.gather(indices.rows, indices.offsets)
+        self._output = engine.upload_output if spec.is_uploaded else engine.output
+        self._streams = _stream_names(cameras) if spec.is_uploaded else ()
         self._plan_direct(cameras)
         self._take_staged(cameras)
         self._draws = [each.draws(indices) for each in self._staged]
@@ -87,7 +93,7 @@ class Batch:
         for each in cameras:
             if each.key in self._spec.staged:
                 continue
-            output = engine.output(each.camera.pixels, each.window_len * windows, each.draws(self._indices))
+            output = self._output(each.camera.pixels, each.window_len * windows, each.draws(self._indices))
             if (first := self._direct.setdefault(each.key, (each, output))[1]) is not output:
                 output.join(first)
             requests += each.requests(output)
@@ -124,7 +130,7 @@ class Batch:
             else:
                 pictures[each.key] = [_shaped(output.take(n), *each.window_shape) for n in range(self._count)]
         columns, self._columns = self._columns, {}
-        return Decoded(columns, pictures, len(self._stages))
+        return Decoded(columns, pictures, len(self._stages), streams=self._streams)
 
     def staged_reads(self) -> tuple[list[Request], Stores]:
         """After `decode`, the frames that all the stages will ask for, and where some of them are."""
@@ -177,9 +183,7 @@ class Batch:
         requests, outputs = [], {}
         for number, is_chosen in chosen.items():
             each = self._staged[number]
-            outputs[number] = output = self._engine.output(
-                each.camera.pixels, each.window_len, self._draws[number]
-            )
+            outputs[number] = output = self._output(each.camera.pixels, each.window_len, self._draws[number])
             for share in np.unique(self._share_of[number][is_chosen]).tolist():
                 stream, frame_ids, slots = each.shares[share]
                 mine = is_chosen[slots // each.window_len]
@@ -187,6 +191,10 @@ class Batch:
                     Request(stream, frame_ids[mine], output, slots[mine], each.describe, cache=each.cache)
                 )
         return requests, outputs
+
+
+def _stream_names(cameras: list[CameraWindows]) -> Collection[str]:
+    return {share.stream.whole_name for each in cameras for share in each.shares}
 
 
 def _put_blank(output: OutputBuffer, key: str, blank: Blank) -> None:
@@ -324,7 +332,7 @@ def check_fits(batch_bytes: int, subject: str) -> None:
 def plan_batch(
     samples: Samples, engine: Engine, indices: BatchIndices, spec: OutputSpec, stores: Stores
 ) -> Batch | SkippingBatch:
-    if not engine.device:
+    if not engine.may_use_nvdec:
         check_fits(len(indices.rows) * samples.sample_bytes((), without=spec.staged), samples.source.name)
     if (ticket := indices.look_ahead) and ticket.table:
         stores = replace(stores, ahead=BatchLookAhead(samples, engine, indices.rows, ticket.table, ticket))

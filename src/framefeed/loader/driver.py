@@ -104,7 +104,8 @@ class BatchDriver:
 
     def output_spec(self, collate: bool, parallelism: int) -> OutputSpec:
         # Two batches fit the budget, so that one can be decoded while the other is handed over.
-        return OutputSpec(collate, self.transforms.cameras, budget_bytes(parallelism) // 2)
+        is_uploaded = bool(self.engine.device) and not self.engine.may_use_nvdec
+        return OutputSpec(collate, self.transforms.cameras, budget_bytes(parallelism) // 2, is_uploaded)
 
     def read(self, indices: BatchIndices, collate: bool, begun: Decoding | None = None) -> Delivered:
         """These samples, as one batch or as items. `begun` was planned from `rows` and `output_spec`."""
@@ -127,6 +128,8 @@ class BatchDriver:
 
     def _arrays(self, rows: IntArray, decoding: Decoding) -> Delivered:
         decoded, kind = decoding.decoded(), self.array_type
+        if decoded.streams:
+            self.engine.note_cpu_routes(decoded.streams)
         rows = np.delete(rows, list(decoded.faults)) if decoded.faults else rows
         columns = self.samples.finished(decoded.columns, rows) if len(rows) else {}
         transformed = self._transformed(rows, decoded.stages, decoding)

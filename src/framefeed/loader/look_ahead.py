@@ -363,10 +363,11 @@ class BatchLookAhead:
         """For each stream of each camera, the GOPs, packets and ticks of the frames worth holding."""
         forms, parts = [], []
         for windows in self._samples.gather(rows, with_columns=False)[1]:
-            pixels, cache = self._engine.output(windows.camera.pixels, 1).pixels, windows.cache
+            output, cache = self._engine.output(windows.camera.pixels, 1), windows.cache
             frame_bytes = windows.camera.frame_bytes(is_held=True)
             camera = zlib.crc32(f"{windows.key!r} {frame_bytes}".encode())
             for stream, frame_ids, slots in windows.shares:
+                pixels = self._engine.routed(output, stream).pixels
                 if stream.is_raw and not (pixels.size or pixels.shrink):
                     continue
                 key, (packets, starts) = partition_key(stream, pixels), stream.locate(frame_ids)

@@ -8,6 +8,7 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from framefeed.errors import UnavailableError
@@ -25,6 +26,8 @@ from framefeed.samples.indices import IndicesOrError
 DEFAULT_PREFETCH = 2
 _REMOTE_BATCHES = 8
 _REMOTE_SAMPLES = 64
+# Later batches wait in host memory, since the GPU's is the trainer's.
+_UPLOADED_AHEAD = 2
 
 
 class PrefetchOptions(NamedTuple):
@@ -54,6 +57,7 @@ class _PendingBatch:
     task: Task | None = None
     """Once the reader has it."""
     decoded: Future[Decoded] | None = None
+    is_uploading: bool = False
 
 
 class PrefetchIterator:
@@ -81,7 +85,7 @@ class PrefetchIterator:
         self._opened_for: tuple[int, OutputSpec] | None = None
         driver = dataset.batch_driver()
         samples, engine = driver.samples, driver.engine
-        stays_here = engine.device or not all(each.can_travel() for each in driver.credentials)
+        stays_here = engine.may_use_nvdec or not all(each.can_travel() for each in driver.credentials)
         self._parallelism = engine.parallelism
         self._helpers = 0 if stays_here else helpers_wanted(samples, self._parallelism)
         self._fetches_ahead = samples.source.is_remote
@@ -197,6 +201,10 @@ class PrefetchIterator:
                     self._reader.plan(pending.task)
             if pending.task and is_due:
                 pending.decoded = self._pinning(driver, self._reader.decode(pending.task), spec)
+        if driver.engine.device:
+            for pending in islice(self._pending, _UPLOADED_AHEAD):
+                if pending.decoded and not pending.is_uploading:
+                    pending.decoded, pending.is_uploading = self._uploading(driver, pending.decoded), True
 
     def _task(self, driver: BatchDriver, pending: _PendingBatch, is_alone: bool) -> Task | None:
         if isinstance(pending.indices, Exception):
@@ -235,6 +243,7 @@ class PrefetchIterator:
         self._opened_for = os.getpid(), spec
         for pending in self._pending:
             pending.task = pending.decoded = None
+            pending.is_uploading = False
 
     def _pinning(self, driver: BatchDriver, decoded: Future[Decoded], spec: OutputSpec) -> Future[Decoded]:
         """The copy into pinned memory, made ahead. What a transform or `collate_fn` makes is pinned later."""
@@ -256,6 +265,20 @@ class PrefetchIterator:
 
         with self._scope.entered():
             return call(WAITERS, pin).future
+
+    def _uploading(self, driver: BatchDriver, decoded: Future[Decoded]) -> Future[Decoded]:
+        """The copy to the GPU, begun ahead. Columns that a user's function is yet to get are sent later."""
+        device, is_mapped = driver.engine.device, driver.samples.mapping
+        assert device
+
+        def upload() -> Decoded:
+            plain = result_of(decoded)
+            columns = {key: each if is_mapped else device.send(each) for key, each in plain.columns.items()}
+            pictures = {key: device.send(each) for key, each in plain.pictures.items()}
+            return plain._replace(columns=columns, pictures=pictures)
+
+        with self._scope.entered():
+            return call(WAITERS, upload).future
 
     def cancel(self) -> None:
         """See Note [Finalisers only signal]."""

@@ -356,7 +356,8 @@ def _one_engine(drivers: Sequence[BatchDriver], labels: list[str], parallelism: 
                 )
     if parallelism is None:
         parallelism = min(filter(None, (each.engine._parallelism for each in drivers)), default=None)
-    return drivers[0].engine.another(parallelism)
+    # One source that needs the CPU keeps the helpers for all.
+    return min((each.engine for each in drivers), key=lambda each: each.may_use_nvdec).another(parallelism)
 
 
 def _with_cache(parts: list[Part], contents: Contents, options: Options) -> list[Part]:

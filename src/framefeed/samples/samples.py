@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, checked_indices
 from framefeed.cache.frames import FrameCache
+from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Request
 from framefeed.engine.store import FrameStore
 from framefeed.errors import BadValueError
@@ -173,6 +174,9 @@ class Samples:
     def cameras_by_source(self) -> list[tuple[int | None, Mapping[str, CameraSpec]]]:
         """Each source's `dataset_index`, which is None outside a mixture, and its cameras."""
         return [(None, self.cameras)]
+
+    def streams_of(self, rows: IntArray) -> list[Stream]:
+        return [share.stream for each in self.gather(rows, with_columns=False)[1] for share in each.shares]
 
     def describe(self, key: str, rows: IntArray, window_len: int, slot: int) -> tuple[int, str]:
         return int(self.source.episode_numbers[self.source.episodes_of(rows[slot // window_len])]), key

@@ -45,4 +45,4 @@ def pixel_format(
 def no_frames(pixels: PixelFormat, engine: Engine) -> Frames:
     data = np.empty((0, 3, *(pixels.size or (0, 0))), np.uint8 if pixels.content == "rgb" else np.uint16)
     nothing = np.empty((2, 0), np.int64)
-    return Frames(engine.device.tensor_of(data) if engine.device else data, *nothing)
+    return Frames(engine.device.receive(data) if engine.device else data, *nothing)

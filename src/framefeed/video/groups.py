@@ -137,8 +137,8 @@ class Decoder:
     Args:
         device: "cpu" gives NumPy arrays. "cuda", "cuda:N" or such a `torch.device` gives tensors there.
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
-        hardware_decode: On a GPU, "auto" uses NVDEC where it can, "require" refuses a stream that it cannot
-            decode, and "off" decodes on the CPU.
+        hardware_decode: On a GPU, "auto" uses NVDEC for long GOPs that it can decode, "require" uses it for
+            every stream or raises, and "off" decodes on the CPU.
     """
 
     def __init__(

@@ -39,8 +39,8 @@ class Video:
         decode_parallelism: The most decodes at once. The default is this process's share of the cores.
         storage_options: Credentials and settings for a remote source.
         device: "cpu" gives NumPy arrays. "cuda", "cuda:N" or such a `torch.device` gives tensors there.
-        hardware_decode: On a GPU, "auto" uses NVDEC where it can, "require" refuses a stream that it cannot
-            decode, and "off" decodes on the CPU.
+        hardware_decode: On a GPU, "auto" uses NVDEC for long GOPs that it can decode, "require" uses it for
+            every stream or raises, and "off" decodes on the CPU.
 
     Raises:
         OSError: The source is missing or cannot be read.

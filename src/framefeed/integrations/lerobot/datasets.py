@@ -142,15 +142,19 @@ class _Sources:
 
 
 def make_datasets(
-    config: Any, reader_options: Mapping[str, Any], preset: Preset | None, run: ExitStack
+    config: Any, reader_options: Mapping[str, Any], preset: Preset | None, run: ExitStack, device: Any
 ) -> tuple[Served, Served | None]:
-    """The training set, and the evaluation set or None."""
+    """The training set, and the evaluation set or None. `device` is where the policy trains."""
     flags, options = config.dataset, {key: value for key, value in reader_options.items() if value}
     file = _as_file(config).adjusted(_THE_TRAINERS, options.pop("frames_by", "time"), config.tolerance_s)
     options |= {"return_uint8": True, "storage_options": flags.storage_options}
     options |= {"depth_output_unit": "m"} if flags.depth_output_unit == "m" else {}
     is_relative = any(each.derived.relative for each in file.sources)
-    sources = _Sources(file := with_absolute_actions(config, file), options)
+    sources = on_cpu = _Sources(file := with_absolute_actions(config, file), options)
+    transforms = None if preset else _python_transforms(flags.image_transforms)
+    # Python transforms stay in lerobot's workers. NVDEC stays off, since its pixels are not lerobot-train's.
+    if _takes_uploads(device) and not transforms:
+        sources = _Sources(file, options := options | {"device": device, "hardware_decode": "off"})
     if sources.is_mixed:
         _check_flags(config, file)
     plain = sources.open(**_UNCACHED)
@@ -163,14 +167,14 @@ def make_datasets(
 
     def rows_only(steps: Mapping[str, list[int]]) -> Dataset:
         unshaped: dict[str, Any] = dict.fromkeys(("image_size", "letterbox", "augment")) | _UNCACHED
-        dataset = sources.open(**unshaped, cameras=[], delta_steps=steps)
+        dataset = on_cpu.open(**unshaped, cameras=[], delta_steps=steps)
         count_padding_in(dataset)
         return dataset
 
     run.enter_context(rows_for_groot(config, rows_only, plain.meta.fps or 0))
     colour = [key for key in plain.meta.camera_keys if key not in plain.meta.depth_keys]
     steps = _policy_steps(config, plain.meta.features)
-    shaping = {"image_transforms": _python_transforms(flags.image_transforms)}
+    shaping = {"image_transforms": transforms}
     if preset:
         shaping = {"augment": preset.options(colour)["augment"]}
     dataset = sources.open(training, getattr(plain, "weights", None), delta_steps=steps, **shaping)
@@ -185,6 +189,13 @@ def make_datasets(
         evaluation, delta_steps=steps, **shaping
     )
     return served, Served(dataset, _Meta(dataset, config, root), evaluation)
+
+
+def _takes_uploads(device: Any) -> bool:
+    """torch calls AMD's cards "cuda" too. accelerate moves the batches to those, and to any other device."""
+    import torch
+
+    return bool(device.type == "cuda" and torch.version.cuda)
 
 
 def _as_file(config: Any) -> MixtureFile:

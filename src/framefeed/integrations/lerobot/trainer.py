@@ -26,7 +26,7 @@ from framefeed.pixels.presets import LEROBOT, Preset, preset_of
 def train(arguments: Sequence[str], flags: Flags) -> None:
     """Run `lerobot-train` with these arguments, on framefeed's reader with these flags."""
     script = lerobot_module("scripts.lerobot_train")
-    make_accelerator, checkpoints = script.make_accelerator, Checkpoints()
+    make_accelerator, checkpoints, devices = script.make_accelerator, Checkpoints(), list[Any]()
 
     def make_our_datasets(config: Any) -> tuple[Any, Any]:
         if config.dataset.streaming:
@@ -48,13 +48,14 @@ def train(arguments: Sequence[str], flags: Flags) -> None:
         chosen = _chosen_preset(
             config.dataset.image_transforms, preset if used.augment else None, used.augment == LEROBOT
         )
-        training, evaluation = make_datasets(config, options, chosen, run)
+        training, evaluation = make_datasets(config, options, chosen, run, devices[-1])
         checkpoints.describe(used, training.dataset, config.rename_map)
         _warn_of_other_sizes(config, training.meta)
         return training, evaluation
 
     def make_our_accelerator(config: Any) -> Any:
         accelerator = make_accelerator(config)
+        devices.append(accelerator.device)
         prepare = accelerator.prepare_data_loader
 
         def prepare_ours(*arguments: Any, **options: Any) -> Any:
