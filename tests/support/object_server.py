@@ -187,7 +187,11 @@ class ObjectServer:
         """A page of the (name, size) of files under `root`, and where the next starts."""
         files = ((p.relative_to(root).as_posix(), p) for p in Path(root).rglob("*") if p.is_file())
         found = sorted((name, p.stat().st_size) for name, p in files if name.startswith(prefix))
-        found = [each for each in found if is_deep or "/" not in each[0].removeprefix(prefix)]
+        if not is_deep:  # A folder is listed once, with a slash and no size.
+            parts = ((name.removeprefix(prefix).partition("/"), size) for name, size in found)
+            found = sorted(
+                {(prefix + name + slash, None if slash else size) for (name, slash, _), size in parts}
+            )
         stop = int(start or 0) + self.page_size
         return found[int(start or 0) : stop], stop if stop < len(found) else ""
 
@@ -201,6 +205,8 @@ class ObjectServer:
             entries = "".join(
                 f"<Blob><Name>{escape(name)}</Name><Properties><Last-Modified>{DATE}</Last-Modified>"
                 f"<Content-Length>{size}</Content-Length><Content-Type>a/b</Content-Type></Properties></Blob>"
+                if size is not None
+                else f"<BlobPrefix><Name>{escape(name)}</Name></BlobPrefix>"
                 for name, size in files
             )
             xml = f"<EnumerationResults><Blobs>{entries}</Blobs><NextMarker>{more}</NextMarker>"
@@ -208,6 +214,8 @@ class ObjectServer:
         entries = "".join(
             f"<Contents><Key>{escape(name)}</Key><Size>{size}</Size>"
             "<LastModified>2023-11-14T22:13:20.000Z</LastModified></Contents>"
+            if size is not None
+            else f"<CommonPrefixes><Prefix>{escape(name)}</Prefix></CommonPrefixes>"
             for name, size in files
         )
         entries += f"<IsTruncated>{str(bool(more)).lower()}</IsTruncated>"
@@ -287,7 +295,10 @@ class HubServer(ObjectServer):
                 f"{self.folder}/{commit}", prefix, request.query.get("cursor"), deep == "true"
             )
             link = f'<{self.url}{quote(request.path)}?recursive={deep}&cursor={more}>; rel="next"'
-            entries = [{"type": "directory", "path": path}] + [{"type": "file", "path": n} for n, _ in files]
+            entries = [{"type": "directory", "path": path}] * (deep == "true") + [
+                {"type": "directory" if size is None else "file", "path": name.rstrip("/")}
+                for name, size in files
+            ]
             return 200 if files else 404, {"Link": link} if more else {}, json.dumps(entries).encode()
         if limit := self._over_quota(request):
             return 429, limit, b""

@@ -49,7 +49,10 @@ class Bucket(ABC):
 
     @abstractmethod
     def keys_under(self, prefix: str, *, recursive: bool = True, one_page: bool = False) -> list[str]:
-        """The keys below a prefix, which is empty or ends with a slash."""
+        """The keys below a prefix, which is empty or ends with a slash.
+
+        Unless it is `recursive`, it gives each folder there as one key that ends with a slash.
+        """
 
     def _listing_error(self, prefix: str, response: Response) -> StorageError:
         name = f"{self.name}/{prefix}"
@@ -76,5 +79,5 @@ class BucketFolder(RemoteFolder):
         prefix = self._prefix + (relative.strip("/") and f"{relative.strip('/')}/")
         keys = self._bucket.keys_under(prefix, **how)
         names = sorted(key.removeprefix(self._prefix) for key in keys if key.startswith(prefix))
-        self._odd_names |= {name for name in names if {"", "."} & {*name.split("/")}}
+        self._odd_names |= {name for name in names if {"", "."} & {*name.removesuffix("/").split("/")}}
         return names

@@ -167,7 +167,8 @@ class ObstoreBucket(Bucket):
                 pages = obstore.get().list(store, prefix, chunk_size=1000)
                 entries: Any = next(pages, []) if one_page else pages.collect()
             else:
-                entries = obstore.get().list_with_delimiter(store, prefix)["objects"]
+                found = obstore.get().list_with_delimiter(store, prefix)
+                entries = found["objects"] + [{"path": f"{each}/"} for each in found["common_prefixes"]]
             keys[:] = [entry["path"] for entry in entries]
             return Response(200)
 

@@ -119,6 +119,7 @@ class _Hub:
             try:
                 entries: Any = json.loads(bytes(response.body))
                 found += [str(entry["path"]) for entry in entries if entry["type"] == "file"]
+                found += [f"{each['path']}/" for each in entries if each["type"] != "file" and not recursive]
                 if one_page or not following:
                     return found
                 link = link.to(following[1])

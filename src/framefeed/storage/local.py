@@ -460,5 +460,9 @@ class LocalFolder(Folder):
     def files_at_top(self) -> list[str]:
         return sorted(next(os.walk(self.name, onerror=_unless_absent), ("", [], list[str]()))[2])
 
+    def folders_in(self, relative: str) -> list[str]:
+        walk = os.walk(os.path.join(self.name, relative), onerror=_unless_absent)
+        return sorted(next(walk, ("", list[str](), []))[1])
+
     def open_width(self) -> int:
         return default_parallelism()

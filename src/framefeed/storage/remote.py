@@ -21,7 +21,7 @@ from framefeed.storage.options import RemoteOptions
 from framefeed.storage.prefetch import announce
 from framefeed.storage.retry import BROKEN, Response, refusal, retried
 from framefeed.storage.shared_answers import IS_COPY, SharedAnswers, answers_of_unpickled
-from framefeed.storage.source import Buffer, Folder, Source, changed_error, removed_error
+from framefeed.storage.source import Buffer, Folder, Source, changed_error, folders_of, removed_error
 
 WAITING_THREADS = 64
 # The request that learns a file's size and version also brings its start: a container's header, or the
@@ -293,7 +293,7 @@ class RemoteFolder(Folder):
 
     @abstractmethod
     def _list(self, relative: str, **how: bool) -> list[str]:
-        """Sorted names. `how` may be `recursive=False` or `one_page=True`."""
+        """Sorted names. `how` is `one_page=True`, or `recursive=False`, which gives folders as "name/"."""
 
     def files_under(self, relative: str) -> list[str]:
         return self._list(relative)
@@ -303,6 +303,9 @@ class RemoteFolder(Folder):
 
     def files_at_top(self) -> list[str]:
         return [name for name in self._list("", recursive=False) if "/" not in name]
+
+    def folders_in(self, relative: str) -> list[str]:
+        return folders_of(self._list(relative, recursive=False), relative)
 
     def open_width(self) -> int:
         return WAITING_THREADS

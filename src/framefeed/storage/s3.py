@@ -179,7 +179,7 @@ class S3Bucket(Bucket):
             if page is None or (token := page[1]) in tokens:
                 response = Response(UNUSABLE, cause="the server's answer is not a whole listing")
                 break
-            keys += [key.removeprefix(self._root) for key in page[0] if not key.endswith("/")]
+            keys += [key.removeprefix(self._root) for key in page[0]]
             if one_page or not token:
                 return keys
             tokens.add(token)
@@ -193,7 +193,9 @@ def _parsed_listing(body: bytes) -> tuple[list[str], str] | None:
         page = ElementTree.fromstring(body)
         token = page.findtext("{*}NextContinuationToken") or ""
         if page.tag.endswith("ListBucketResult") and (token or page.findtext("{*}IsTruncated") != "true"):
-            return [key.text for key in page.iterfind("{*}Contents/{*}Key") if key.text], token
+            keys = [key.text for key in page.iterfind("{*}Contents/{*}Key") if key.text]
+            folders = [each.text for each in page.iterfind("{*}CommonPrefixes/{*}Prefix") if each.text]
+            return [key for key in keys if not key.endswith("/")] + folders, token
     return None
 
 

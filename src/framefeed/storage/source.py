@@ -6,7 +6,7 @@ import math
 import os
 import resource
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -161,9 +161,19 @@ class Folder(ABC):
         """The names of all the files that lie directly in it, sorted. Raises as `files_under`."""
         return [name for name in self.files_under("") if "/" not in name]
 
+    def folders_in(self, relative: str) -> list[str]:
+        """The names of the folders that lie directly in a subfolder, sorted. Raises as `files_under`."""
+        return folders_of(self.files_under(relative), relative)
+
     @abstractmethod
     def open_width(self) -> int:
         """How many of its files are worth opening at once."""
+
+
+def folders_of(paths: Iterable[str], relative: str) -> list[str]:
+    """The folders in the subfolder `relative` that these paths below it lead through, sorted."""
+    parts = (path[len(relative) :].lstrip("/").partition("/") for path in paths)
+    return sorted({name for name, slash, _ in parts if slash})
 
 
 class SpanSource(Source):
