@@ -50,6 +50,7 @@ nav:
       - lerobot.md
       - from_episodes.md
       - rlds.md
+      - zarr.md
       - recordings.md
       - videos.md
       - tables.md

@@ -18,6 +18,7 @@ from support.datasets import make_dataset
 from support.media import write_video
 from support.recordings import make_bag, make_recording
 from support.rlds import write_bridge
+from support.zarr_stores import write_examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -53,6 +54,8 @@ def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
     make_bag(tmp_path / "my_bag")
     if page.name == "rlds.md":
         write_bridge(tmp_path / "bridge_dataset/1.0.0")
+    if page.name == "zarr.md":
+        write_examples(tmp_path)
     if page.name == "from_episodes.md":
         write_episode(tmp_path / "my_episodes/0", 12)
         write_episode(tmp_path / "my_episodes/1", 9)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:  # Type checkers cannot follow the registry.
     from framefeed.formats.paimon.dataset import PaimonDataset as PaimonDataset
     from framefeed.formats.rlds.dataset import RLDSDataset as RLDSDataset
     from framefeed.formats.ros.dataset import RecordingDataset as RecordingDataset
+    from framefeed.formats.zarr.dataset import ZarrDataset as ZarrDataset
     from framefeed.opening import open_dataset as open_dataset
     from framefeed.samples.preprocessor import Preprocessor as Preprocessor
     from framefeed.tools.check import check as check

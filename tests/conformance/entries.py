@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 import framefeed as ff
-from support import recordings, rlds
+from support import recordings, rlds, zarr_stores
 from support.datasets import code, make_dataset
 from support.media import paint, write_video
 from support.tables import to_lance, to_paimon
@@ -87,6 +87,11 @@ def _write_rlds(folder):
     rlds.write_rlds(folder / "set", steps, [episodes[:2], episodes[2:]])
 
 
+def _write_zarr(name, folder, **options):
+    arrays = {CAMERA: np.stack([paint(each) for each in FRAMES]), "action": ACTIONS}
+    zarr_stores.write_store(folder / name, arrays, EDGES[1:], **options)
+
+
 def _write_mixture(folder):
     _write_lerobot("v3.0", folder)
     _write_recordings(folder)
@@ -128,6 +133,22 @@ ENTRIES = [
     ),
     Entry("clips", _write_videos, "videos/2.mp4", "clips", "videos", has_columns=False),
     Entry("rlds", _write_rlds, "set/*-00001-of-00002", "rlds", "set", {"fps": FPS}),
+    Entry(
+        "zarr 2",
+        partial(_write_zarr, "set.zarr", rows=11),
+        "set.zarr/data/video/4.0.0.0",
+        "zarr",
+        "set.zarr",
+        {"fps": FPS},
+    ),
+    Entry(
+        "zarr 3 in shards, zipped",
+        partial(_write_zarr, "set.zarr.zip", version=3, rows=2, shard_rows=8),
+        "set.zarr.zip",
+        "zarr",
+        "set.zarr.zip",
+        {"fps": FPS},
+    ),
     Entry("mixture", _write_mixture, "2.mcap", path="mix.toml"),
     Entry(
         "episodes of videos",

@@ -92,9 +92,7 @@ def _print_mixture(report: Report) -> None:
         _print_faults(source)
         _print_safe(source)
         if source.safe_episodes and source.unsafe_episodes and source.kind == "dataset":
-            say(
-                f"To keep to them, as a LeRobot, Paimon or RLDS source can: episodes = {source.safe_episodes}"
-            )
+            say(f"To keep to them, if the source takes this option: episodes = {source.safe_episodes}")
         say()
     own = [fault for fault in report.faults if fault.dataset_index is None]
     _print_faults(replace(report, faults=own), len(_entries(report)))

@@ -16,6 +16,7 @@ _MODULES = (
     "framefeed.formats.paimon.format",
     "framefeed.formats.ros.format",
     "framefeed.formats.rlds.format",
+    "framefeed.formats.zarr.format",
     "framefeed.formats.clips.format",
 )
 FORMATS: dict[str, Format] = {

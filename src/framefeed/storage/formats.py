@@ -53,7 +53,9 @@ _REWRITE_BAG = "`rosbags-convert --src BAG_FOLDER --dst NEW_FOLDER --dst-storage
 _THEN_OPEN = "and open the result with ff.Episode or ff.RecordingDataset."
 
 _HDF5 = Format("an HDF5 file", _read_with("h5py"))
-_ZARR = Format("a Zarr store", _read_with("zarr"))
+_ZARR = Format(
+    "a Zarr store", "Give the folder or zip file that holds its data/ and meta/ to ff.ZarrDataset."
+)
 _TFRECORD = Format(
     "TFRecord data, as in an RLDS dataset",
     "Give the folder NAME/VERSION, which holds dataset_info.json and features.json, to ff.RLDSDataset.",
