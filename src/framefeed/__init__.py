@@ -27,6 +27,7 @@ _LATE = {
 
 if TYPE_CHECKING:  # Type checkers cannot follow the registry.
     from framefeed.formats.clips.dataset import ClipDataset as ClipDataset
+    from framefeed.formats.hdf5.dataset import HDF5Dataset as HDF5Dataset
     from framefeed.formats.lerobot.dataset import LeRobotDataset as LeRobotDataset
     from framefeed.formats.lerobot.metadata import LeRobotDatasetMetadata as LeRobotDatasetMetadata
     from framefeed.formats.paimon.dataset import PaimonDataset as PaimonDataset
@@ -57,6 +58,7 @@ __all__ = [
     "FramefeedError",
     "Frames",
     "GopGroup",
+    "HDF5Dataset",
     "Latest",
     "Mixture",
     "Video",

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 import framefeed as ff
-from support import recordings, rlds, zarr_stores
+from support import hdf5, recordings, rlds, zarr_stores
 from support.datasets import code, make_dataset
 from support.media import paint, write_video
 from support.tables import to_lance, to_paimon
@@ -92,6 +92,12 @@ def _write_zarr(name, folder, **options):
     zarr_stores.write_store(folder / name, arrays, EDGES[1:], **options)
 
 
+def _write_hdf5(store, folder):
+    for episode, (first, stop) in enumerate(zip(EDGES, EDGES[1:])):  # noqa: RUF007
+        arrays = {CAMERA: store(hdf5.painted(episode, stop - first)), "action": ACTIONS[first:stop]}
+        hdf5.write_hdf5(folder / f"episode_{episode}.hdf5", arrays, {"/": {"fps": FPS}})
+
+
 def _write_mixture(folder):
     _write_lerobot("v3.0", folder)
     _write_recordings(folder)
@@ -148,6 +154,21 @@ ENTRIES = [
         "zarr",
         "set.zarr.zip",
         {"fps": FPS},
+    ),
+    *(
+        Entry(
+            f"hdf5 {name}",
+            partial(_write_hdf5, store),
+            "*_2.hdf5",
+            "hdf5",
+            [f"episode_{n}.hdf5" for n in range(3)],
+        )
+        for name, store in {
+            "gzip": lambda pictures: {"data": pictures, "chunks": (6, 40, 48, 1), "compression": "gzip"},
+            "jpeg": lambda pictures: hdf5.variable(
+                [recordings.image_file(each, "JPEG") for each in pictures]
+            ),
+        }.items()
     ),
     Entry("mixture", _write_mixture, "2.mcap", path="mix.toml"),
     Entry(

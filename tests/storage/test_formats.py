@@ -46,8 +46,8 @@ def refusal(path):
 @pytest.mark.parametrize(
     ("content", "name", "tool"),
     [
-        (HDF5, "HDF5", "h5py"),
-        (b"MATLAB 7.3".ljust(512) + HDF5, "HDF5", "h5py"),
+        (HDF5, "HDF5", "ff.HDF5Dataset"),
+        (b"MATLAB 7.3".ljust(512) + HDF5, "HDF5", "ff.HDF5Dataset"),
         (TFRECORD, "TFRecord", "ff.RLDSDataset"),
         (gzip.compress(TFRECORD, mtime=0), "TFRecord", "ff.RLDSDataset"),
         (zstandard.compress(b"something else"), "compressed with zstd", "zstd -d"),
@@ -200,7 +200,7 @@ def test_every_way_in_names_the_format(foreign, serve, service, capsys, tmp_path
                 read(source, storage_options=options)
             assert caught.value.kind == "wrong_format" and said in caught.value.cause, (name, read)
             assert SECRET not in str(caught.value)
-        for command in COMMANDS:
+        for command in COMMANDS if said != "HDF5" else ():  # The commands read that.
             status, output = main([*command, source, *flags]), " ".join("".join(capsys.readouterr()).split())
             assert status and said in output and "again" not in output, (name, command, output)
 

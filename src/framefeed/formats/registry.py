@@ -17,6 +17,7 @@ _MODULES = (
     "framefeed.formats.ros.format",
     "framefeed.formats.rlds.format",
     "framefeed.formats.zarr.format",
+    "framefeed.formats.hdf5.format",
     "framefeed.formats.clips.format",
 )
 FORMATS: dict[str, Format] = {
@@ -24,7 +25,7 @@ FORMATS: dict[str, Format] = {
 }
 # No format reads the last few. They count as files so that they are refused by name.
 _FILE_SUFFIXES = {suffix for each in FORMATS.values() for suffix in each.suffixes}
-_FILE_SUFFIXES |= {".h5", ".hdf5", ".tfrecord", ".bag", ".db3", ".zstd"}
+_FILE_SUFFIXES |= {".tfrecord", ".bag", ".db3", ".zstd"}
 
 
 class Found(NamedTuple):

@@ -111,13 +111,31 @@ class SampleSource(ABC):
         return tuple(output.take(0).shape[1:])
 
 
+class TaskRuns:
+    """Each row's `task_index`, kept as runs of rows, since tasks seldom change within an episode."""
+
+    def __init__(self, edges: IntArray, changes: Iterable[Iterable[tuple[int, str]]]) -> None:
+        """For each episode, `changes` has each step at which the task changes, and the task from there on."""
+        numbers: dict[str, int] = {}
+        runs = [
+            (first + step, numbers.setdefault(sentence, len(numbers)))
+            for first, each in zip(edges.tolist(), changes)
+            for step, sentence in each
+        ]
+        self._starts, self._numbers = np.array(runs, np.int64).T.copy()
+        self.sentences = list(numbers)
+
+    def __getitem__(self, rows: IntArray) -> Any:
+        return self._numbers[self._starts.searchsorted(rows, "right") - 1]
+
+
 class NumberedSource(SampleSource):
     """A source whose files lack `INDEX_COLUMNS`, which are worked out here. Without `fps` it has no times."""
 
     fps: float | None
     sentences: Sequence[str]
     """The distinct tasks, by `task_index`."""
-    task_of_row: NDArray[np.int32]
+    task_of_row: NDArray[np.int32] | TaskRuns
 
     @property
     def index_features(self) -> dict[str, Feature]:

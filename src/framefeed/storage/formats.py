@@ -15,6 +15,7 @@ from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileE
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, Buffer, ByteSpan, Folder, Location, Source, SourceFile
 
+HDF5_SUFFIXES = (".hdf5", ".h5")
 # zstd gives nothing until it has a whole block, of up to 128 KiB.
 _HEAD_BYTES = 1 << 18
 _MAX_FILES_TRIED = 8
@@ -41,18 +42,11 @@ class Format(NamedTuple):
         return raised(message, kind=self.kind, file=name, remedy=self.remedy)
 
 
-def _read_with(reader: str) -> str:
-    return (
-        f"Read it with {reader}. Give its arrays to ff.Dataset.from_episodes if they fit in memory, or else "
-        "write each episode with lerobot's LeRobotDataset.create, add_frame and save_episode."
-    )
-
-
 # rosbags is a dependency, so its converter is at hand.
 _REWRITE_BAG = "`rosbags-convert --src BAG_FOLDER --dst NEW_FOLDER --dst-storage mcap`"
 _THEN_OPEN = "and open the result with ff.Episode or ff.RecordingDataset."
 
-_HDF5 = Format("an HDF5 file", _read_with("h5py"))
+_HDF5 = Format("an HDF5 file", "Give it, or its folder, to ff.HDF5Dataset.")
 _ZARR = Format(
     "a Zarr store", "Give the folder or zip file that holds its data/ and meta/ to ff.ZarrDataset."
 )
@@ -179,10 +173,15 @@ def _head_format(head: bytes) -> Format | None:
     for magic, found in _BY_MAGIC.items():
         if head.startswith(magic):
             return found
-    # HDF5 may begin with a block of the user's own, as MATLAB's files do.
-    if any(head.startswith(b"\x89HDF\r\n\x1a\n", at) for at in (0, *(512 << n for n in range(9)))):
+    if hdf5_start(head) is not None:
         return _HDF5
     return _TFRECORD if _is_tfrecord(head) else None
+
+
+def hdf5_start(head: bytes) -> int | None:
+    """Where HDF5's signature lies, if anywhere. A user's block may come first, as in MATLAB's files."""
+    places = (0, *(512 << n for n in range(9)))
+    return next((at for at in places if head.startswith(b"\x89HDF\r\n\x1a\n", at)), None)
 
 
 def _unzstd(head: bytes) -> bytes:

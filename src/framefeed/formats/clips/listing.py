@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -97,7 +97,7 @@ def _is_file(text: str) -> bool:
 
 
 def _of_folder(folder: Folder, text: str, access: Access) -> Listing:
-    files = folder.files_under("") if folder.is_remote else _local_files(folder.name)
+    files = folder.files_under("") if folder.is_remote else local_files(folder.name, _is_video)
     # Hidden files include the "._a.mp4" that macOS leaves beside each file, and the Hub's ".cache".
     files = [name for name in files if "/." not in f"/{name}"]
     if not (relative := sorted(filter(_is_video, files))):
@@ -108,12 +108,12 @@ def _of_folder(folder: Folder, text: str, access: Access) -> Listing:
     return Listing(folder.name, [os.path.join(folder.name, name) for name in relative], access)
 
 
-def _local_files(root: str) -> list[str]:
-    """A video that links lead to is listed once: by its own path if it lies here, or else by the first."""
+def local_files(root: str, is_wanted: Callable[[str], bool]) -> list[str]:
+    """All files. A wanted one that links lead to is listed once: by its own path here, or by the first."""
     real_root = os.path.realpath(root)
     found = sorted(_walk(root, real_root, "", frozenset()))
-    names = {real: name for name, real in reversed(found) if _is_video(name)}
-    names |= {real: name for name, real in found if _is_video(name) and real == os.path.join(real_root, name)}
+    names = {real: name for name, real in reversed(found) if is_wanted(name)}
+    names |= {real: name for name, real in found if is_wanted(name) and real == os.path.join(real_root, name)}
     return [name for name, real in found if names.get(real, name) == name]
 
 
@@ -133,7 +133,7 @@ def _walk(path: str, real: str, prefix: str, above: frozenset[tuple[int, int]]) 
         raise MissingFileError(cause, kind="missing_file", file=path, remedy=remedy) from None
     except OSError as error:
         check_descriptors(path, error)
-        cause, remedy = f"{path}: {error.strerror}.", "Check its permissions, or list the videos yourself."
+        cause, remedy = f"{path}: {error.strerror}.", "Check its permissions, or list the files yourself."
         raise StorageError(cause, kind="unreadable", file=path, remedy=remedy) from None
     for name, is_folder, is_link in found:
         target = os.path.realpath(os.path.join(real, name)) if is_link else os.path.join(real, name)

@@ -19,7 +19,7 @@ from framefeed.formats.rlds.tfrecord import Span
 from framefeed.formats.stored_paths import ItemKeys, Stored
 from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
-from framefeed.samples.source import NumberedSource, StreamShare, places_by_value
+from framefeed.samples.source import NumberedSource, StreamShare, TaskRuns, places_by_value
 from framefeed.samples.spans import edges_of
 from framefeed.storage.source import Buffer, Source
 
@@ -98,15 +98,8 @@ class RLDSSource(NumberedSource):
         self.edges, self.episode_numbers = self.episodes.edges, self.episodes.numbers
         self.column_keys = [*keys.features, *self.index_features]
 
-        # Tasks seldom change within an episode, so they are kept as runs of rows.
-        numbers: dict[str, int] = {}
-        runs = [
-            (first + step, numbers.setdefault(sentence, len(numbers)))
-            for first, each in zip(self.edges.tolist(), found.values())
-            for step, sentence in each.tasks
-        ]
-        self._task_starts, self._task_numbers = np.array(runs, np.int64).T.copy()
-        self.sentences = list(numbers)
+        self.task_of_row = runs = TaskRuns(self.edges, (each.tasks for each in found.values()))
+        self.sentences = runs.sentences
 
         episodes, columns = self.episodes, {path: split.steps[path].stored for path in keys.column_paths}
         self._rows = LateRows(episodes, columns, partial(episodes.read, split.columns), _DECLARED_IN)
@@ -121,14 +114,9 @@ class RLDSSource(NumberedSource):
         self._rows.load(episodes)
 
     def column(self, key: str, rows: IntArray) -> Any:
-        if key == "task_index":
-            return self._task_numbers[self._task_starts.searchsorted(rows, "right") - 1]
         if key not in self._keys.features:
             return super().column(key, rows)
         return self._keys.column(key, rows, partial(self._rows.values, rows, self.episodes_of(rows)))
-
-    def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
-        return [self.sentences[each] for each in self.column("task_index", rows).tolist()]
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
         self._places.load(episodes)

@@ -1,0 +1,1 @@
+"""HDF5 files, as ALOHA, robomimic, LIBERO and many simulators write them."""

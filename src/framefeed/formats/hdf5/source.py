@@ -1,0 +1,123 @@
+"""Episodes in HDF5 files as a source of samples. An episode's columns are read on first use."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from framefeed.arguments import IntArray
+from framefeed.errors import errors_at
+from framefeed.formats.hdf5.arrays import Array, ArrayReader
+from framefeed.formats.hdf5.episodes import Found, checked_length
+from framefeed.formats.hdf5.files import Files
+from framefeed.formats.hdf5.images import ImageRows, PixelRows
+from framefeed.formats.late_rows import LateRows
+from framefeed.formats.stored_paths import ItemKeys, Stored
+from framefeed.lru import dataset_lru
+from framefeed.process import ProcessLocal
+from framefeed.samples.source import NumberedSource, StreamShare, TaskRuns, places_by_value
+from framefeed.samples.spans import edges_of
+
+
+class Episodes:
+    """Where the chosen episodes' chosen arrays lie, by slot. Immutable, and pickles.
+
+    The arrays are packed into one string of bytes, since helpers share that, and not Python's objects.
+    """
+
+    def __init__(self, files: Files, found: list[Found], paths: Mapping[str, Stored]) -> None:
+        self.name, self._width, self._paths = files.name, files.open_width(), dict(paths)
+        self.numbers = np.array([each.number for each in found], np.int64)
+        self.edges = edges_of([checked_length(each, paths) for each in found])
+        self._members = [each.member for each in found]
+        self._groups = [each.episode.group for each in found]
+        self._places = {path: place for place, path in enumerate(paths)}
+        packed = [msgspec.msgpack.encode(each.episode.arrays[path]) for each in found for path in paths]
+        self.packed, self._starts = (
+            np.frombuffer(b"".join(packed), np.uint8),
+            edges_of(list(map(len, packed))),
+        )
+
+    def open_width(self) -> int:
+        return self._width
+
+    def identity(self, slot: int) -> str:
+        return f"{self._members[slot].open().identity} {self._groups[slot]!r} {self._length(slot)}"
+
+    def _length(self, slot: int) -> int:
+        return self.edges.item(slot + 1) - self.edges.item(slot)
+
+    def readers(self, slot: int, paths: Sequence[str]) -> list[ArrayReader]:
+        file, first = self._members[slot].open(), slot * len(self._places)
+        spans = (self._starts[first + self._places[path] :][:2] for path in paths)
+        return [
+            ArrayReader(file, msgspec.msgpack.decode(self.packed[a:b].data, type=Array)) for a, b in spans
+        ]
+
+    def read(self, slot: int, paths: Sequence[str]) -> dict[str, Any]:
+        """As `LateRows` takes them. All the reads of numbers are announced before any is waited for."""
+        reads = {
+            path: reader.texts if self._paths[path].kind == "text" else reader.fetch_values()
+            for path, reader in zip(paths, self.readers(slot, paths))
+        }
+        found: dict[str, Any] = {path: read()[: self._length(slot)] for path, read in reads.items()}
+        for path in (path for path in paths if self._paths[path].kind == "numbers"):
+            values = found[path].astype(self._paths[path].dtype, copy=False)
+            found[path] = values if self._paths[path].is_array else list(values)
+        return found
+
+
+def _stream_bytes(stream: ImageRows | PixelRows) -> int:
+    array = stream.reader.array
+    return 2048 + len(array.chunks or b"") + len(array.pointers)
+
+
+class HDF5Source(NumberedSource):
+    """`tasks` is as `TaskRuns` takes it. `swaps` has `is_swapped` for `ImageRows`, by camera and slot."""
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        stored: Mapping[str, Stored],
+        keys: ItemKeys,
+        tasks: Sequence[Sequence[tuple[int, str]]],
+        swaps: Mapping[str, Sequence[bool | None]],
+        fps: float | None,
+        is_remote: bool,
+    ) -> None:
+        self._episodes, self._keys, self._swaps = episodes, keys, swaps
+        self.name, self.is_remote, self.fps = episodes.name, is_remote, fps
+        self.edges, self.episode_numbers = episodes.edges, episodes.numbers
+        self.column_keys = [*keys.features, *self.index_features]
+        self.task_of_row = runs = TaskRuns(self.edges, tasks)
+        self.sentences = runs.sentences
+        self._rows = LateRows(
+            episodes, {path: stored[path] for path in keys.column_paths}, episodes.read, "HDF5"
+        )
+        self._streams = ProcessLocal(partial(dataset_lru, _stream_bytes))
+        self.resident_bytes = self._rows.private_bytes
+
+    def load(self, episodes: IntArray) -> None:
+        self._rows.load(episodes)
+
+    def column(self, key: str, rows: IntArray) -> Any:
+        if key not in self._keys.features:
+            return super().column(key, rows)
+        return self._keys.column(key, rows, partial(self._rows.values, rows, self.episodes_of(rows)))
+
+    def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
+        streams, steps = self._streams.get(), rows - self.edges[episodes]
+        for places in places_by_value(episodes):
+            slot = episodes.item(places[0])
+            stream = streams.get((camera, slot), partial(self._stream, camera, slot))
+            if not stream.reader.is_complete:
+                with errors_at(self.episode_numbers.item(slot), camera):
+                    stream.reader.require_written(steps[places])
+            yield StreamShare(stream, steps[places], places)
+
+    def _stream(self, camera: str, slot: int) -> ImageRows | PixelRows:
+        with errors_at(self.episode_numbers.item(slot), camera):
+            (reader,) = self._episodes.readers(slot, [self._keys.cameras[camera]])
+        return ImageRows(reader, self._swaps[camera][slot]) if reader.array.image else PixelRows(reader)
