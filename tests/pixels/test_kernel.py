@@ -160,6 +160,19 @@ def test_yuv_is_converted_by_its_matrix_and_range(colorspace, is_full):
     assert abs(frame - expected).max() <= 3  # It rounds down three times, as FFmpeg does.
 
 
+@pytest.mark.parametrize("width, shift", [(128, 0), (128, 16), (96, 0)])
+def test_a_large_batch_gets_the_same_bytes_whether_or_not_its_rows_are_whole_lines(width, shift, monkeypatch):
+    size = (6, width)
+    planes, room = noise(0, size), np.zeros(9 << 20, np.uint8)
+    block = room[-room.ctypes.data % 64 + shift :]
+    for path in kernel.paths():
+        monkeypatch.setenv("FRAMEFEED_SIMD", path)
+        kernel.render([_job(as_planes(planes), program(size), 0, (*size, 0, 0, *size, 0, 0), block, 1)])
+        assert block[planes.size : 2 * planes.size].tobytes() == planes.tobytes()
+        block[planes.size : 2 * planes.size] = 0
+        assert not room.any()
+
+
 def test_floats_are_the_quotients_by_255():
     levels = np.arange(256, dtype=np.uint8).reshape(1, 4, 64).repeat(3, 0)
     frame = render(as_planes(levels), program((4, 64)), (4, 64), is_float=True)

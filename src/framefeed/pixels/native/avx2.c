@@ -22,6 +22,13 @@ INLINE void store_bytes(uint8_t *to, Vector value) {
     store_group(to, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 
+INLINE void stream_line(uint8_t *to, const int16_t *from) {
+    for (int x = 0; x < LINE_BYTES; x += 2 * LANES) {
+        __m256i bytes = INTRINSIC(packus_epi16, load(from + x), load(from + x + LANES));
+        _mm256_stream_si256((void *)(to + x), _mm256_permute4x64_epi64(bytes, 0xD8));
+    }
+}
+
 INLINE Vector doubled_low(Vector value) {
     Vector spread = (Vector)_mm256_permute4x64_epi64((__m256i)value, 0xD8);
     return zip_low(spread, spread);

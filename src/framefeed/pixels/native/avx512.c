@@ -21,6 +21,11 @@ INLINE Vector load_bytes(const uint8_t *from) {
 
 INLINE void store_bytes(uint8_t *to, Vector value) { _mm256_storeu_si256((void *)to, _mm512_cvtepi16_epi8((__m512i)value)); }
 
+INLINE void stream_line(uint8_t *to, const int16_t *from) {
+    __m512i bytes = INTRINSIC(packus_epi16, load(from), load(from + LANES));
+    _mm512_stream_si512((void *)to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), bytes));
+}
+
 INLINE Vector doubled_low(Vector value) {
     Vector spread = (Vector)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), (__m512i)value);
     return zip_low(spread, spread);

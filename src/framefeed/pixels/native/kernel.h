@@ -20,6 +20,9 @@ enum {
     MAX_OPS = 8,
     /* The widest vector, in 16-bit lanes. Rows of scratch memory have this much to spare. */
     MAX_LANES = 32,
+    /* A line of the processor's caches, and a batch that would not stay in them. */
+    LINE_BYTES = 64,
+    FAR_BYTES = 1 << 23,
     /* A warp's coordinates have this many bits after the point. */
     WARP_BITS = 24,
 };
@@ -56,6 +59,7 @@ typedef struct {
     uint8_t *data;
     int frame_height, frame_width, top, left, height, width;
     bool is_float, is_interleaved;
+    bool is_far; /* Whether its batch has FAR_BYTES or more. */
 } Target;
 
 /* Output n is the weighted sum of `taps` samples from `first[n]`. All of them lie in [low, high). */

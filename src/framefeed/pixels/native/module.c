@@ -130,7 +130,7 @@ static bool parse_target(Job *job, Held *held, PyObject *layout, PyObject *block
     if (!view) return false;
     int64_t size = (int64_t)t->frame_height * t->frame_width * job->channels * (is_float ? 4 : 1);
     if (position < 0 || position >= view->len / size) return refuse("a frame does not fit its buffer");
-    t->data = (uint8_t *)view->buf + position * size;
+    t->data = (uint8_t *)view->buf + position * size, t->is_far = view->len >= FAR_BYTES;
     if (is_float ? (uintptr_t)t->data % sizeof(float) : job->channels == 1) return refuse("a frame needs aligned floats");
     return true;
 }

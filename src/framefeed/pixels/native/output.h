@@ -12,6 +12,12 @@ static void write_bytes(uint8_t *restrict to, const int16_t *from, int count) {
     for (; x < count; x++) to[x] = (uint8_t)from[x];
 }
 
+/* A plain store first reads its line from memory. That is spared where a row is whole lines. */
+static void stream_bytes(uint8_t *restrict to, const int16_t *from, int count) {
+    if (((uintptr_t)to | (uintptr_t)count) % LINE_BYTES) return write_bytes(to, from, count);
+    for (int x = 0; x < count; x += LINE_BYTES) stream_line(to + x, from + x);
+}
+
 /* The same bits as a division by 255, which is far slower. The first product is exact. */
 INLINE float unit(int16_t value) { return value * (257.0f / 65536) + value * (float)(1 / 255.0 - 257.0 / 65536); }
 
@@ -28,10 +34,10 @@ static void write_row(const Target *target, Row row, int y) {
     uint8_t *restrict bytes = target->data;
     if (!target->is_interleaved) {
         for (int c = 0; c < 3; c++) {
-            if (!target->is_float)
-                write_bytes(bytes + c * area + at, channels[c], row.width);
-            else
+            if (target->is_float)
                 write_floats(floats + c * area + at, channels[c], row.width);
+            else
+                (target->is_far ? stream_bytes : write_bytes)(bytes + c * area + at, channels[c], row.width);
         }
     } else if (target->is_float) {
         for (ptrdiff_t x = 0; x < row.width; x++)

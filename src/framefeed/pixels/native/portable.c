@@ -33,6 +33,11 @@ INLINE void store_bytes(uint8_t *to, Vector value) {
     memcpy(to, &bytes, LANES);
 }
 
+INLINE void stream_line(uint8_t *to, const int16_t *from) {
+    for (int x = 0; x < LINE_BYTES; x += LANES) store_bytes(to + x, load(from + x));
+}
+
+INLINE void end_streams(void) {}
 INLINE Vector doubled_low(Vector value) { return zip_low(value, value); }
 INLINE Vector doubled_high(Vector value) { return zip_high(value, value); }
 INLINE Vector load_groups(const int16_t *from, ptrdiff_t step) { return (void)step, load(from); }

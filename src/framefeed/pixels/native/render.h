@@ -94,6 +94,7 @@ static void render(const Work *work, const Picture *picture, const Target *targe
         }
         mean = (int16_t)((greys + area / 2) / area);
     }
+    end_streams();
 }
 
 static void shrink(const Work *work, const Plane *from, const Plane *to) {

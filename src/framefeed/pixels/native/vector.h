@@ -1,6 +1,7 @@
 /* Vectors of LANES 16-bit numbers. The kernel is written once over these, and each instruction set adds:
  *
  *   load_bytes, store_bytes     a byte for each lane, which must hold 0 to 255
+ *   stream_line, end_streams    an aligned line of such bytes, past the caches; and the fence after the last one
  *   doubled_low, doubled_high   each lane of one half, twice
  *   load_groups, store_groups   each group of eight lanes at an address of its own, `step` numbers apart
  *   zip_low, zip_high           within each group, the lanes of one half of a and of b in turn

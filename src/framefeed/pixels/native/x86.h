@@ -3,6 +3,7 @@
 
 INLINE __m128i load_group(const void *from) { return _mm_loadu_si128(from); }
 INLINE void store_group(void *to, __m128i value) { _mm_storeu_si128(to, value); }
+INLINE void end_streams(void) { _mm_sfence(); }
 INLINE Vector zip_low(Vector a, Vector b) { return (Vector)INTRINSIC(unpacklo_epi16, a, b); }
 INLINE Vector zip_high(Vector a, Vector b) { return (Vector)INTRINSIC(unpackhi_epi16, a, b); }
 INLINE Vector smaller(Vector a, Vector b) { return (Vector)INTRINSIC(min_epi16, a, b); }
