@@ -14,6 +14,7 @@ import pytest
 import framefeed as ff
 from framefeed.loader import look_ahead
 from framefeed.loader.frame_table import Clock, FrameTable, TableShape
+from framefeed.loader.reader import BatchReader
 from support.datasets import code, make_dataset
 from support.loading import checked, eventually, halve, helpers, read
 from support.media import painted_numbers
@@ -128,6 +129,31 @@ def test_no_memory_is_taken_where_no_frame_is_needed_again(roots, order):
     loader = read(roots[2]).to_dataloader(8, **order)
     checked(loader)
     assert table_of(loader) is None or table_of(loader).used_bytes == 0
+
+
+@pytest.mark.parametrize(("gop", "is_held"), [(2, False), (30, True)])
+def test_auto_holds_tiny_frames_only_where_that_pays(roots, monkeypatch, gop, is_held):
+    monkeypatch.setattr(look_ahead, "AUTO_BYTES", 20 * FRAME_BYTES)
+    loader = read(roots[gop]).to_dataloader(
+        2, sampler=np.random.default_rng(0).permutation(FRAMES)[:80].tolist()
+    )
+    checked(loader)
+    assert bool(table_of(loader).used_bytes) == is_held
+
+
+@pytest.mark.parametrize(
+    ("gop", "options", "least", "most"),
+    [(30, {}, 5, 600 // 2 // 4 // 4), (30, {"prefetch_factor": 3}, 3, 3), (2, {}, 2, 2)],
+)
+def test_more_batches_decode_ahead_where_each_has_only_a_few_long_runs(
+    roots, in_process, monkeypatch, gop, options, least, most
+):
+    begun, decode = [], BatchReader.decode
+    monkeypatch.setattr(BatchReader, "decode", lambda self, task: begun.append(task) or decode(self, task))
+    dataset = read(roots[gop], decode_parallelism=2)
+    loader = dataset.to_dataloader(4, True, look_ahead=FRAMES // 2 * FRAME_BYTES, **options)
+    ahead = [len(begun) - had for had, _ in enumerate(loader, 1)]
+    assert least <= max(ahead) <= most
 
 
 def test_arrays_are_not_held():

@@ -31,7 +31,8 @@ EMPTY, READY, _WRITTEN_BY = 0, 1, 2
 """A slot's state. One that is reserved has `_WRITTEN_BY` plus the tick of the batch that will write it."""
 NEVER = 1 << 60
 
-_LIMIT, _USED, _PROMISED, _TOP, _REACH, _HAND, _SCHEDULE = range(7)
+_LIMIT, _USED, _PROMISED, _TOP, _REACH, _HAND, _SCHEDULE, _RUNS = range(8)
+_RUN_UNITS = 256
 _WAYS = 8
 _SIZES = 256
 _SCANNED_SLOTS = 4096
@@ -55,6 +56,8 @@ class TableShape(NamedTuple):
     slots: int
     horizon: int
     """The most samples in a schedule."""
+    least_pixels: int = 0
+    """A batch holds nothing unless the later samples near it have this many in their GOPs."""
 
 
 def slot_bytes(frame_bytes: int) -> int:
@@ -120,6 +123,15 @@ class FrameTable:
     def limit_to(self, size: int) -> None:
         """Take no more memory once this much is used."""
         self._header[_LIMIT] = min(size, self.shape.capacity)
+
+    @property
+    def runs_a_batch(self) -> float:
+        """How many long GOPs the latest batches have had to decode, on average. It is 0 if none has."""
+        return int(self._header[_RUNS]) / _RUN_UNITS
+
+    def count_runs(self, count: int) -> None:
+        mean = int(self._header[_RUNS]) or count * _RUN_UNITS
+        self._header[_RUNS] = mean + (count * _RUN_UNITS - mean) // 8
 
     def set_schedule(self, rows: IntArray, ticks: IntArray) -> None:
         """Say when the samples of these rows come, in the order of their ticks. It is only advice."""

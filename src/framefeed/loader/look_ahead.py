@@ -6,6 +6,7 @@ Holding only ever saves time: a frame that is not held is decoded, and that read
 """
 
 import hashlib
+import math
 import os
 import struct
 import time
@@ -45,6 +46,12 @@ _HORIZON_FACTOR, _MIN_HORIZON, _MAX_HORIZON = 64, 1 << 15, 1 << 20
 _MAX_SLOTS = 1 << 21
 # With fewer later samples near a batch than this share of its own, finding their frames would not pay.
 _LEAST_SHARE = 1 / 16
+# Nor does it pay to spare the decoder fewer pixels than this, where "auto" cannot hold the whole dataset.
+# A packet costs as much as some pixels, whatever its size.
+_LEAST_PIXELS, _PACKET_PIXELS = 250_000, 16_000
+# With GOPs this long, a batch that finds most of its frames is left with a few long runs. To keep the
+# threads busy, each needs several among the batches that are under way.
+_LONG_GOP, _RUNS_A_THREAD = 16, 5
 _MAX_NEARBY_FRAMES = 1 << 17
 _WRITER_PATIENCE_S = 60
 _POLL_S = 0.001
@@ -143,6 +150,16 @@ class LookAhead:
             self._schedule(table, order, driver, delivered)
         return Ticket(table, Clock(self._first_tick + number, self._first_tick + delivered), is_planned_early)
 
+    def batches_to_fill(self, threads: int, samples: Samples, batch_size: int) -> int:
+        """How many batches must be under way for every thread to have work, or 0 if the usual few do.
+
+        Their frames cannot be replaced meanwhile, so they may take only a quarter of the table.
+        """
+        if (table := self._table) is None or not (runs := table.runs_a_batch):
+            return 0
+        fitting = table.shape.capacity // 4 // (batch_size * samples.sample_bytes(samples.cameras))
+        return min(round(_RUNS_A_THREAD * threads / runs), fitting)
+
     def _schedule(self, table: FrameTable, order: BatchOrder, driver: "_Driver", delivered: int) -> None:
         """Write the coming order anew whenever twice as much of it is known as the table has left."""
         # A short look keeps the trainer's thread free for the first batch.
@@ -168,10 +185,12 @@ class LookAhead:
                 _sharers.get().add(self)
         if not sizes or capacity < min(sizes):
             return None
-        slots = min(2 * capacity // min(sizes), 2 * int(samples.source.edges[-1]) * len(sizes), _MAX_SLOTS)
+        rows = int(samples.source.edges[-1])
+        slots = min(2 * capacity // min(sizes), 2 * rows * len(sizes), _MAX_SLOTS)
         horizon = min(max(_MIN_HORIZON, _HORIZON_FACTOR * capacity // row_bytes), _MAX_HORIZON)
+        must_pay = self._size is None and not self._blocks and rows * row_bytes > capacity
         try:
-            return FrameTable.new(TableShape(capacity, slots, horizon))
+            return FrameTable.new(TableShape(capacity, slots, horizon, must_pay * _LEAST_PIXELS))
         except OSError:  # The process has no descriptor or address space to spare.
             return None
 
@@ -336,7 +355,9 @@ class BatchLookAhead:
             np.minimum(rows + reach + 1, edges[episodes + 1]),
         )
         rows, ticks = self._table.scheduled(firsts, stops, self._clock)
-        if len(rows) < _LEAST_SHARE * len(self._rows):
+        pixels = sum(math.prod(each.stored_size) + _PACKET_PIXELS for each in samples.cameras.values())
+        least_rows = self._table.shape.least_pixels / pixels / (radius + 1)
+        if len(rows) < max(_LEAST_SHARE * len(self._rows), least_rows):
             return None
         frames = sum(len(samples.steps.get(key, [0])) for key in samples.cameras)
         if len(rows) * frames > _MAX_NEARBY_FRAMES:
@@ -392,7 +413,9 @@ class BatchLookAhead:
         table.renew(held[is_later], nearby.due[is_later], clock.tick)
         if not len(gops):
             return reservations
-        gops = np.sort(gops)
+        gops = np.unique(gops)
+        if self._radius >= _LONG_GOP * self._samples.source.rows_a_frame:
+            table.count_runs(len(gops))
         is_decoded = gops[gops.searchsorted(nearby.gop).clip(max=len(gops) - 1)] == nearby.gop
         new = (is_decoded & (held == 0)).nonzero()[0]
         by_form = [table.expected_size(each.camera, each.frame_bytes) for each in nearby.forms]

@@ -90,9 +90,12 @@ class PrefetchIterator:
         self._helpers = 0 if stays_here else helpers_wanted(samples, self._parallelism)
         self._fetches_ahead = samples.source.is_remote
         self._prefetch = options.prefetch or DEFAULT_PREFETCH * max(1, self._helpers)
+
+    @property
+    def _indices_ahead(self) -> int:
         # A sampler may share its random numbers with the trainer, so how far it is read ahead never varies.
-        ahead = self._prefetch if order.is_foreseeable else options.prefetch
-        self._indices_ahead = usual_ahead(ahead, options.batch_size, self._fetches_ahead)
+        ahead = self._prefetch if self._order.is_foreseeable else self._options.prefetch
+        return usual_ahead(ahead, self._options.batch_size, self._fetches_ahead)
 
     def read(self, number: int) -> Delivered | None:
         """None past the last. Any exception leaves the batch to be read again, unless it is `failed`."""
@@ -190,6 +193,11 @@ class PrefetchIterator:
         spec = driver.output_spec(self._options.collate, self._parallelism)
         if self._opened_for != (os.getpid(), spec):
             self._open(driver, spec)
+        elif not self._options.prefetch:
+            wanted = self._options.look_ahead.batches_to_fill(self._parallelism, driver.samples, self._size)
+            if wanted > self._prefetch:
+                self._prefetch = wanted
+                self._reserve(driver, spec)
         assert self._reader is not None
         for position, pending in enumerate(self._pending):
             is_due = position < self._depth
@@ -228,10 +236,8 @@ class PrefetchIterator:
         samples, engine = driver.samples, driver.engine
         threads = engine.parallelism
         batches = [each.indices for each in self._pending if not isinstance(each.indices, Exception)]
-        size = max((len(each.rows) for each in batches), default=1)
-        batch_bytes = min(size * samples.sample_bytes(spec.staged), spec.hold_bytes)
-        depth = min(self._prefetch, self._indices_ahead)
-        self._depth = max(1, self._scope.reserve(depth * batch_bytes, budget_bytes(threads)) // batch_bytes)
+        self._size = max((len(each.rows) for each in batches), default=1)
+        self._reserve(driver, spec)
         count = min(self._helpers, self._depth)
         try:
             arguments = samples, engine.counters, threads, count, spec, self._options.timeout_s
@@ -244,6 +250,12 @@ class PrefetchIterator:
         for pending in self._pending:
             pending.task = pending.decoded = None
             pending.is_uploading = False
+
+    def _reserve(self, driver: BatchDriver, spec: OutputSpec) -> None:
+        """Settle how many batches decode ahead: those that are wanted, as far as the budget holds them."""
+        batch_bytes = min(self._size * driver.samples.sample_bytes(spec.staged), spec.hold_bytes)
+        wanted = min(self._prefetch, self._indices_ahead) * batch_bytes
+        self._depth = max(1, self._scope.reserve(wanted, budget_bytes(self._parallelism)) // batch_bytes)
 
     def _pinning(self, driver: BatchDriver, decoded: Future[Decoded], spec: OutputSpec) -> Future[Decoded]:
         """The copy into pinned memory, made ahead. What a transform or `collate_fn` makes is pinned later."""
