@@ -116,20 +116,21 @@ class EpisodeRows:
         )
         self._checks = RowChecks(layout, selection, self.tasks, self.report, files.has_holes)
         self._is_loaded = np.zeros(len(selection.numbers), bool)
-        self._last: tuple[object, RowAddresses] | None = None
+        self._last: dict[int, tuple[object, RowAddresses]] = {}
         self._lock = ProcessLocal(CancellableLock)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_is_loaded": np.zeros_like(self._is_loaded), "_last": None}
+        return self.__dict__ | {"_is_loaded": np.zeros_like(self._is_loaded), "_last": {}}
 
     def column(self, key: str, rows: IntArray) -> Any:
         """A fresh array that begins with the shape of `rows`, or lists for values that are not numbers."""
-        # A batch asks for one column after another of the same rows.
-        asked, last = (rows.shape, rows.dtype, rows.tobytes()), self._last
+        # A batch asks for one column after another of the same rows, or of the same windows.
+        asked, last = (rows.shape, rows.dtype, rows.tobytes()), self._last.get(rows.ndim)
         if last is None or last[0] != asked:
             self.load(slots := self.selection.edges.searchsorted(rows, "right") - 1)
             last = asked, self.store.addresses(np.ascontiguousarray(rows), np.ascontiguousarray(slots))
-            self._last = last if rows.size <= _REMEMBERED_ROWS else None
+            if rows.size <= _REMEMBERED_ROWS:
+                self._last[rows.ndim] = last
         return self.store.gather(key, last[1])
 
     def numbers(self, key: str, rows: IntArray | slice) -> Any:
