@@ -369,3 +369,21 @@ def test_resized_rgb_video_keeps_its_full_range(tmp_path, pix_fmt):
     video = ff.Video(write_video(tmp_path / "a.mkv", frames, "ffv1", pix_fmt=pix_fmt))
     black, white = video.frames_at_indices([0, 1], image_size=(32, 48)).data
     assert black.max() <= 1 and white.min() >= 254
+
+
+def test_a_read_deep_in_a_gop_keeps_its_place_until_another_video_has_one(tmp_path):
+    path = write_video(tmp_path / "long.mp4", 120, "h264", gop=120)
+
+    def packets(video, frame):
+        before = video.counters.packets_decoded
+        assert painted_numbers(video.frames_at_indices([frame]).data) == [frame]
+        return video.counters.packets_decoded - before
+
+    first, second, third = (ff.Video(path) for _ in range(3))
+    assert [packets(first, frame) for frame in (70, 100, 80)] == [71, 30, 81]
+    assert [packets(second, 90), packets(first, 100), packets(third, 10), packets(third, 20)] == [
+        91,
+        101,
+        11,
+        21,
+    ]

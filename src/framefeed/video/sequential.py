@@ -1,7 +1,9 @@
 """Reading a video in order, a few frames a call: the calls that look set to come are decoded ahead."""
 
 import threading
+import weakref
 from collections import deque
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +16,27 @@ from framefeed.errors import FramefeedError
 from framefeed.executor import URGENT, Job, budget_bytes, next_priority
 from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.output import OutputBuffer
+from framefeed.process import ProcessLocal
 
 # Calls decoded ahead for each one that has kept the pattern, which bounds the waste when it ends.
 _GROWTH = 16
 # All videos together leave most of the budget to loaders.
 _BUDGET_DIVISOR = 4
+# Keeping a decoder open can cost a few packets past the last target. A random read does so only if it goes
+# this far into a GOP, and only until another video's does, so that open videos hold no memory.
+_DEEP_PACKETS = 64
+_last_deep: ProcessLocal["deque[weakref.ref[SequentialReader]]"] = ProcessLocal(deque)
 
 
 class _Call(NamedTuple):
     frame_ids: IntArray
     output: OutputBuffer
     jobs: list[Job[None]]
+
+    def result(self) -> Any:
+        for job in self.jobs:
+            job.wait()
+        return self.output.take(0)
 
 
 class SequentialReader:
@@ -39,6 +51,8 @@ class SequentialReader:
         self._reader: InOrder | None = None
         self._ahead: deque[_Call] = deque()
         self._last: tuple[IntArray, PixelFormat] | None = None
+        self._is_deep = False
+        """Whether its decoder is kept for the sake of a random read alone."""
         self._step = self._streak = 0
         self._min_streak = 2
         """The equal steps that make a pattern. A wrong forecast loses a decoder's place, and doubles it."""
@@ -57,6 +71,20 @@ class SequentialReader:
             raise
         finally:
             self._lock.release()
+            if self._is_deep:
+                self._displace_others()
+
+    def _displace_others(self) -> None:
+        (readers := _last_deep.get()).append(weakref.ref(self))
+        with suppress(IndexError):  # Another thread has taken the last one.
+            while len(readers) > 1:
+                # One that is busy comes here again.
+                if (other := readers.popleft()()) and other is not self and other._lock.acquire(False):
+                    try:
+                        if other._is_deep:
+                            other._close_reader()
+                    finally:
+                        other._lock.release()
 
     def _read(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
         last, self._last = self._last, (frame_ids.copy(), pixels)
@@ -67,17 +95,19 @@ class SequentialReader:
             self._close_reader()
             self._min_streak *= 2
         if not is_decoded_ahead and not self._follows(frame_ids, last):
-            # Keeping a decoder open can cost packets past the last target, which a random read is spared.
             self._close_reader()
-            return self._read_alone(self._stream, frame_ids, pixels)
+            packet, start = self._stream.locate(frame_ids.max(keepdims=True))
+            if packet[0] - start[0] < _DEEP_PACKETS:
+                return self._read_alone(self._stream, frame_ids, pixels)
+            self._is_deep = True
+            return self._start(frame_ids, pixels, URGENT).result()
+        self._is_deep = False
         call = self._ahead.popleft() if is_decoded_ahead else self._start(frame_ids, pixels, URGENT)
         step = 0
         if last and pixels == last[1] and len(frame_ids) == len(last[0]) and not np.ptp(frame_ids - last[0]):
             step = int(frame_ids[0] - last[0][0])
         self._step, self._streak = step, self._streak + 1 if step == self._step else 1
-        for job in call.jobs:
-            job.wait()
-        data = call.output.take(0)
+        data = call.result()
         if self._reads_ahead and step and self._streak >= self._min_streak:
             self._decode_ahead(frame_ids, pixels, data.nbytes)
         return data
