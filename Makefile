@@ -6,8 +6,9 @@ PEERS := .peers/env
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
+RELEASE := 0cc1f624b18a9a5cc3442c5cc3a8ffe2e88ccf5e
 PEER_TESTS ?= tests/peers
-BENCHMARKS ?= training datasets_speed look_ahead mixture derived_columns kernel videos_speed clips scale remote recordings table_formats droid openpi_speed
+BENCHMARKS ?= training datasets_speed look_ahead images mixture derived_columns kernel videos_speed clips scale remote recordings table_formats droid openpi_speed
 # The demo reads the public G1 dataset where the sample data is at hand, and otherwise makes a small one.
 DATA ?= $(wildcard $(or $(FRAMEFEED_DATA),../shared/data)/lerobot/g1_v30)
 
@@ -56,17 +57,20 @@ BASELINE_COMMIT := $(or $(shell git rev-parse -q --verify "$(BASELINE)^{commit}"
 BASELINE_SITE := .bench/framefeed-$(BASELINE_COMMIT)
 
 bench: $(PEERS)/.installed $(VENV)/.installed $(BASELINE_SITE)
-	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out look_ahead derived_columns openpi_speed,$(BENCHMARKS)) --only "$(ONLY)"
+	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out look_ahead images derived_columns openpi_speed,$(BENCHMARKS)) --only "$(ONLY)"
 
-# The same Python builds both kernels, so they have the same compiler and flags.
-$(BASELINE_SITE): | $(VENV)/.installed
-	FRAMEFEED_REQUIRE_KERNEL=1 $(VENV)/bin/python -m pip install -q --no-deps --target $@ \
-		"git+file://$(CURDIR)@$(BASELINE_COMMIT)"
 else
-bench: $(PEERS)/.installed $(VENV)/.installed
+bench: $(PEERS)/.installed $(VENV)/.installed .peers/torchcodec .bench/framefeed-$(RELEASE)
 	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done
 	$(IN_PEERS) benchmarks/report.py
 endif
+
+# The same Python builds both kernels, so they have the same compiler and flags.
+.bench/framefeed-%: | $(VENV)/.installed
+	FRAMEFEED_REQUIRE_KERNEL=1 $(VENV)/bin/python -m pip install -q --no-deps --target $@ "git+file://$(CURDIR)@$*"
+
+.peers/torchcodec: | $(PEERS)/.installed
+	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python --no-deps --target $@ "torchcodec==1.0.*"
 
 # These two run on the Python given, which needs only a CUDA build of torch, NumPy, PyArrow and av.
 test-gpu:

@@ -383,7 +383,7 @@ def of_droid():
     yield "first batch, v3.0", _start(v30)
     yield "first batch, v2.1", _start(v21)
     yield "batches, v3.0", _passes(partial(_open_loader, v30), partial(droid.batches_of, 7500, count=8))
-    images = partial(_dataset, "LeRobotDataset", inputs.built("images", droid.image_dataset))
+    images = partial(_dataset, "LeRobotDataset", droid.image_dataset())
     yield "images", _epochs(images, partial(_shuffled, True, BATCH, 80))
 
 

@@ -16,7 +16,17 @@ from functools import partial
 import numpy as np
 
 import inputs
-from harness import Contender, cold_options, cpu_s, in_rotation, save, shown, spread, timed
+from harness import (
+    Contender,
+    cold_options,
+    cpu_s,
+    in_rotation,
+    save,
+    shown,
+    spread,
+    timed,
+    use_newest_torchcodec,
+)
 from tables import markdown
 
 CORES = len(os.sched_getaffinity(0))
@@ -220,6 +230,7 @@ def table(rows):
 
 
 def main():
+    use_newest_torchcodec()
     for name in sys.argv[1:] or ("30", "250", "opening"):
         rows = save(
             "clips", opening() if name == "opening" else race(int(name)), ["av", "torchcodec", "torch"]

@@ -64,11 +64,15 @@ def batches_of(workload, seed, count=None):
     if workload.consecutive:
         firsts = random.permutation(SAMPLES // BATCH)[:count] * BATCH
         return (firsts[:, None] + np.arange(BATCH)).tolist()
-    return random.permutation(SAMPLES)[: count * BATCH].reshape(count, BATCH).tolist()
+    return (
+        random.permutation(SAMPLES * inputs.copies_in(workload.dataset))[: count * BATCH]
+        .reshape(count, BATCH)
+        .tolist()
+    )
 
 
 def options_of(workload):
-    cameras = sorted(path.name for path in (inputs.dataset(workload.dataset) / "videos").iterdir())
+    cameras = sorted(path.name for path in inputs.dataset(workload.dataset).glob("videos/*"))
     offsets = {"action": [step / 30 for step in range(workload.actions)]}
     if workload.frames > 1:
         offsets |= {key: [step / 30 for step in range(1 - workload.frames, 1)] for key in cameras}

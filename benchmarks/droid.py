@@ -1,9 +1,8 @@
 """DROID's shape at 7,500 and 75,000 episodes: first batch, samples/s and memory.
 
-python benchmarks/droid.py [start | steady | lerobot | images] [LAYOUT]
+python benchmarks/droid.py [start | later | steady | lerobot | images] [LAYOUT]
 """
 
-import io
 import os
 import sys
 import time
@@ -13,19 +12,18 @@ from functools import partial
 from itertools import islice
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 import inputs
+from datasets_speed import median
 from droid_inputs import CAMERAS, FPS, LAYOUTS, LENGTH, droid
 from harness import Contender, cold_options, family, in_rotation, save, shown, spread
-from support.datasets import episode_rows, write_meta
-from support.media import decode_from_start
 from tables import markdown
 
 SIZES = (7500, 75_000)
 BATCH, EARLY_BATCHES, TIMED_BATCHES, PEER_BATCHES = 32, 20, 40, 4
 OPTIONS = {"delta_timestamps": {"action": [step / FPS for step in range(16)]}, "return_uint8": True}
+LATER_BATCHES = range(100, 160)
 PACKAGES = ["av", "pyarrow", "numpy"]
 
 
@@ -67,6 +65,24 @@ def starts(layout):
         }
         for size in SIZES
     }
+
+
+def later(state, root):
+    import framefeed as ff
+
+    dataset = ff.LeRobotDataset(root, array_type="numpy", **OPTIONS)
+    batches = iter(dataset.to_dataloader(BATCH, True, **cold_options()))
+    rate(islice(batches, LATER_BATCHES.start))
+    return rate(islice(batches, len(LATER_BATCHES)))
+
+
+def laters(layout):
+    def fresh(root, _):
+        with Contender() as contender:
+            return contender(later, root)
+
+    rates = in_rotation({size: partial(fresh, droid(layout, size)) for size in SIZES})
+    return {f"later, {name_of(layout, size)}": {"samples_per_s": spread(rates[size], 0)} for size in SIZES}
 
 
 def memory_mb(state):
@@ -185,25 +201,8 @@ def beside_lerobot(layout):
     return {}
 
 
-def image_dataset(root):
-    """G1's footage as 4,800 PNG files of 72×96, in a row group for each episode of 48."""
-    from PIL import Image
-
-    frames, entries, tables = (
-        (frame for path in inputs.g1_videos() * 2 for frame in decode_from_start(path)),
-        [],
-        [],
-    )
-    for episode in range(100):
-        files = [io.BytesIO() for _ in range(48)]
-        for file, frame in zip(files, frames):
-            Image.fromarray(frame.reformat(96, 72, "rgb24").to_ndarray()).save(file, "PNG")
-        pictures = [{"bytes": file.getvalue(), "path": None} for file in files]
-        tables.append(pa.table(episode_rows(episode, 48, 48 * episode, 30) | {"picture": pictures}))
-        entries.append({"episode_index": episode, "length": 48, "data/chunk_index": 0, "data/file_index": 0})
-    (root / "data/chunk-000").mkdir(parents=True)
-    pq.write_table(pa.concat_tables(tables), root / "data/chunk-000/file-000.parquet", row_group_size=48)
-    write_meta(root, "v3.0", entries, [], ["picture"], 30, (72, 96))
+def image_dataset():
+    return inputs.built("small-images", lambda root: inputs.with_images(root, "PNG", (72, 96), [48] * 100))
 
 
 def image_bytes(state, root):
@@ -212,7 +211,7 @@ def image_bytes(state, root):
     import framefeed as ff
     from framefeed.columns import images
 
-    pictures = pq.read_table(root / "data/chunk-000/file-000.parquet")["picture"].to_pylist()
+    pictures = pq.read_table(root / "data/chunk-000/file-000.parquet")[inputs.CAMERA].to_pylist()
     stored = sum(len(each["bytes"]) for each in pictures)
     images.MAX_GROUP_BYTES = stored // 10
     dataset, totals = ff.LeRobotDataset(root, array_type="numpy"), [0]
@@ -224,7 +223,7 @@ def image_bytes(state, root):
 
 def images(_):
     with Contender() as contender:
-        return {"bytes of an image": contender(image_bytes, inputs.built("images", image_dataset))}
+        return {"bytes of an image": contender(image_bytes, image_dataset())}
 
 
 def _cells(row, *keys):
@@ -252,7 +251,14 @@ def tables(rows):
         for name in names
     ]
     theirs = [[name, *_cells(row, *peer)] for name in names if (row := rows.get(f"lerobot, {name}"))]
+    pairs = {layout: [rows.get(f"later, {name_of(layout, size)}") for size in SIZES] for layout in LAYOUTS}
+    hundredth = [
+        [layout, *(shown(each["samples_per_s"]) for each in pair), f"{median(pair[1]) / median(pair[0]):.0%}"]
+        for layout, pair in pairs.items()
+        if all(pair)
+    ]
     return {
+        "droid_later": markdown(["Layout", *(f"{size:,} episodes" for size in SIZES), "Share"], hundredth),
         "scale": markdown(["Dataset", *early.values(), *later.values()], ours),
         "droid_lerobot": markdown(["Dataset", *peer.values()], theirs),
         "image_bytes": markdown(list(image.values()), [_cells(rows.get("bytes of an image"), *image)]),
@@ -260,7 +266,7 @@ def tables(rows):
 
 
 def main(*chosen):
-    parts = {"start": (starts, LAYOUTS), "steady": (steady, LAYOUTS)}
+    parts = {"start": (starts, LAYOUTS), "later": (laters, LAYOUTS), "steady": (steady, LAYOUTS)}
     parts |= {"lerobot": (beside_lerobot, ["v3.0"]), "images": (images, [None])}
     for part in chosen[:1] or parts:
         measure, layouts = parts[part]

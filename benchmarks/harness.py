@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 RESULTS = Path(__file__).parent / "results"
+NEWEST_TORCHCODEC = Path(__file__).absolute().parents[1] / ".peers/torchcodec"
 ROUNDS = 5
 os.environ |= {
     "HF_HUB_OFFLINE": "1",
@@ -88,6 +89,14 @@ def cold_options():
     import framefeed as ff
 
     return {"look_ahead": 0} if (Path(ff.__file__).parent / "loader/look_ahead.py").exists() else {}
+
+
+def use_newest_torchcodec():
+    """For this process and its contenders. lerobot needs an older one, so this has a folder of its own."""
+    if not NEWEST_TORCHCODEC.is_dir():
+        sys.exit(f"{NEWEST_TORCHCODEC} is missing. `make bench` installs it.")
+    sys.path.insert(0, str(NEWEST_TORCHCODEC))
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(NEWEST_TORCHCODEC), os.environ.get("PYTHONPATH", "")])
 
 
 def family(pid=None):

@@ -1,19 +1,21 @@
 """Benchmark inputs, built once under .bench/ from the G1 dataset."""
 
+import io
 import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
-from support.datasets import edit_json
+from support.datasets import edit_json, episode_rows, write_meta
 from support.media import decode_from_start, write_video
 
 REPOSITORY = Path(__file__).absolute().parents[1]
@@ -71,7 +73,61 @@ def _g1_with_cameras(root, cameras, size, codec="av1", gop=2):
     pq.write_table(pa.table(columns), path)
 
 
+def _copies(root, source, count):
+    """A v3.0 dataset of one camera, `count` times over. The videos are links."""
+    shutil.copytree(source, root, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("*.mp4"))
+    (rows,), (episodes,) = root.glob("data/*/*.parquet"), root.glob("meta/episodes/*/*.parquet")
+    videos = sorted(source.glob(f"videos/{CAMERA}/*/*.mp4"))
+    row_count, episode_count = (pq.read_metadata(each).num_rows for each in (rows, episodes))
+    shifts = dict.fromkeys(("index", "dataset_from_index", "dataset_to_index"), row_count)
+    shifts |= {"episode_index": episode_count, f"videos/{CAMERA}/file_index": len(videos)}
+    for path in (rows, episodes):
+        table, copies = pq.read_table(path), []
+        for copy in range(count):
+            shifted = {
+                k: table[k].to_numpy() + copy * n for k, n in shifts.items() if k in table.column_names
+            }
+            copies.append(pa.table(dict(zip(table.column_names, table.columns)) | shifted, table.schema))
+        pq.write_table(pa.concat_tables(copies), path)
+    for number, video in enumerate(videos * count):
+        os.link(video, root / f"videos/{CAMERA}/chunk-000/file-{number:03d}.mp4")
+    totals = {"total_frames": count * row_count, "total_episodes": count * episode_count}
+    totals["splits"] = {"train": f"0:{count * episode_count}"}
+    edit_json(root / "meta/info.json", lambda info: info.update(totals))
+
+
+def with_images(root, kind, size, lengths, different=None):
+    """G1's footage as images in Parquet, a row group for each episode. Only so many are `different`."""
+
+    def encoded(frame):
+        picture, file = Image.fromarray(frame.reformat(size[1], size[0], "rgb24").to_ndarray()), io.BytesIO()
+        picture.save(file, kind, quality=95)
+        return {"bytes": file.getvalue(), "path": None}
+
+    frames = (frame for path in g1_videos() for frame in decode_from_start(path))
+    pictures, entries, first = cycle(map(encoded, islice(frames, different))), [], 0
+    (root / "data/chunk-000").mkdir(parents=True)
+    tables = []
+    for episode, length in enumerate(lengths):
+        rows = episode_rows(episode, length, first, 30, 28) | {CAMERA: list(islice(pictures, length))}
+        tables.append(pa.table(rows))
+        entry = {"episode_index": episode, "length": length, "data/chunk_index": 0, "data/file_index": 0}
+        entries.append(entry | {"dataset_from_index": first, "dataset_to_index": (first := first + length)})
+    pq.write_table(
+        pa.concat_tables(tables), root / "data/chunk-000/file-000.parquet", row_group_size=lengths[0]
+    )
+    write_meta(root, "v3.0", entries, [], [CAMERA], 30, size, 28)
+
+
+def copies_in(name):
+    return int(name.partition("-x")[2] or 1)
+
+
 def dataset(name):
+    if name in ("g1-PNG", "g1-JPEG"):
+        return built(name, lambda root: with_images(root, name[3:], (256, 256), [239] * 12, 700))
+    if (count := copies_in(name)) > 1:
+        return built(name, lambda root: _copies(root, dataset(name.partition("-x")[0]), count))
     views = {
         CAMERA: lambda a: a,
         "observation.images.mirrored": lambda a: a[:, ::-1],

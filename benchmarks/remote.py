@@ -242,6 +242,11 @@ def large():
     return rows
 
 
+def on_own_cores(row):
+    """The rate if the server's CPU time, spread over all cores, is taken out of the pass."""
+    return 1 / (1 / median(row) - row["server_cpu_ms_a_sample"] / 1e3 / CORES)
+
+
 def rates_table(rows):
     cells, fetched = [], []
     for name in filter(rows.__contains__, [*WORKLOADS, "large"]):
@@ -253,6 +258,7 @@ def rates_table(rows):
                     f"lerobot {who}, stand-in ({', '.join(setting)})" if who in PEER_SETTINGS else who,
                     shown(row["samples_per_s"]),
                     f"{median(row) / median(rows[name][LOCAL]):.0%}",
+                    f"{on_own_cores(row) / median(rows[name][LOCAL]):.0%}" if who != LOCAL else "",
                     f"{row['first_batch_ms']:,.0f}",
                     row.get("requests_a_sample", "") if who != LOCAL else "",
                     f"{row['cpu_ms_a_sample']:.1f} + {row['server_cpu_ms_a_sample']:.1f}",
@@ -260,7 +266,8 @@ def rates_table(rows):
             )
         if name in WORKLOADS:
             fetched.append(f"{rows[name][STAND_IN]['bytes_over_packets']:.2f}× for `{name}`")
-    header = ["Workload", "Reader", "Samples/s", "Of local", "A pass's first batch, ms", "Requests a sample"]
+    header = ["Workload", "Reader", "Samples/s", "Of local", "Without the server's CPU"]
+    header += ["A pass's first batch, ms", "Requests a sample"]
     return (
         f"{markdown([*header, 'CPU ms a sample, reader + server'], cells)}\n\n"
         "With empty caches, framefeed's first pass fetches this much beside the size of the packets that it\n"

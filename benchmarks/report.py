@@ -10,6 +10,7 @@ import clips
 import datasets_speed
 import derived_columns
 import droid
+import images
 import kernel
 import look_ahead
 import mixture
@@ -99,6 +100,7 @@ def main():
     sections["opening"] = recordings.opening_table(mcap)
     sections["tables"] = table_formats.table(rows_of("table_formats"))
     sections["look_ahead"] = look_ahead.table(rows_of("look_ahead"))
+    sections["images"] = images.table(rows_of("images"))
     sections["derived"] = derived_columns.tables(rows_of("derived_columns"))
     sections["openpi"] = openpi(rows_of("openpi_speed"))
     page, pattern = DOCS / "benchmarks.md", r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"

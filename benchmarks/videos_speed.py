@@ -11,7 +11,7 @@ import numpy as np
 
 import framefeed as ff
 import inputs
-from harness import Contender, in_rotation, save, shown, spread, timed
+from harness import Contender, in_rotation, save, shown, spread, timed, use_newest_torchcodec
 
 CORES = len(os.sched_getaffinity(0))
 FRAMES = 500
@@ -119,6 +119,7 @@ def table(rows):
 
 
 def main():
+    use_newest_torchcodec()
     rows = {}
     with ExitStack() as stack:
         ours, theirs = (stack.enter_context(Contender()) for _ in range(2))
