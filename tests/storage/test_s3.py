@@ -11,10 +11,15 @@ from pathlib import Path
 from urllib.parse import parse_qs
 
 import pytest
+from botocore.auth import S3ExpressAuth, S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 
 import framefeed as ff
+from framefeed.loader.helpers.transport import SharedPickle
+from framefeed.lru import Lru
+from framefeed.process import ProcessLocal
 from framefeed.storage import s3
-from framefeed.storage.aws import AwsSettings
+from framefeed.storage.aws import AwsSettings, Keys
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access
 from storage.test_remote_logins import BLOB, guarded, opened, plain, read, root, write  # noqa: F401
@@ -246,12 +251,56 @@ def test_options_for_certificates_and_proxies(plain, root, tmp_path, monkeypatch
     assert_readable(keys(plain, client_options={"proxy_url": isolated, "proxy_excludes": "127.0.0.1"}))
 
 
-def test_botocore_is_imported_by_the_first_s3_url_alone(plain):
+@pytest.mark.parametrize(("service", "token"), [("s3", None), ("s3", "to/ken+="), ("s3express", "token")])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://bkt.s3.eu-west-3.amazonaws.com/a%20b/%C3%A9%2B~//./c.mp4",
+        "https://Host.example:443/bkt?list-type=2&prefix=a%2Fb%20&delimiter=%2F&continuation-token=1%3D",
+        "http://127.0.0.1:9000/?list-type=2&prefix=",
+        "http://[::1]:80/bkt/key",
+        "http://localhost:443/bkt/key",
+    ],
+)
+def test_signatures_are_botocores(url, token, service):
+    """Nothing is sent."""
+    given, found = {"X-Amz-Request-Payer": " a  b ", "User-Agent": "robot"}, Keys("id", "se/cret", token)
+    ours = s3.signed(url, given, found, "eu-west-3", service)
+    signer = S3SigV4Auth(found, service, "eu-west-3")
+    if service == "s3express":
+        signer = S3ExpressAuth(found, service, "eu-west-3", identity_cache=None)
+    request = AWSRequest("GET", url, given)
+    request.context["timestamp"] = ours["x-amz-date"]
+    signer._modify_request_before_signing(request)
+    statement = signer.string_to_sign(request, signer.canonical_request(request))
+    signer._inject_signature_to_request(request, signer.signature(statement, request))
+    assert {k.lower(): v for k, v in ours.items()} == {k.lower(): v for k, v in request.headers.items()}
+
+
+def test_an_endpoint_and_keys_that_are_spelt_out_need_no_botocore(plain, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "variable")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     script = f"""
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access
-for url, options in (("{plain.url}/bucket/blob", None), ("s3://bucket/blob", {keys(plain)})):
-    open_source(url, Access(storage_options=options))
-    print([name for name in ("botocore", "botocore.session", "obstore") if name in sys.modules])
+for options in {keys(plain)}, {{"endpoint": "{plain.url}"}}:
+    open_source("s3://bucket/blob", Access(storage_options=options))
+print([name for name in ("botocore", "obstore") if name in sys.modules])
 """
-    assert run_script(script, "") == "[]\n['botocore']\n"
+    assert run_script(script, "") == "[]\n"
+    assert [each.signer[0] for each in plain.seen] == ["dummy", "variable"]
+
+
+def test_a_helper_signs_with_the_trainers_keys_until_they_are_refused(guarded, monkeypatch):
+    def asked():
+        return sum(each.path == "/container" for each in guarded.seen)
+
+    guarded.lifetime_s = 3600
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{guarded.url}/container")
+    source = opened(retries=0)
+    in_helper = SharedPickle(source).pickled.load(None)
+    assert guarded.token.encode() not in pickle.dumps(source) + pickle.dumps(in_helper)
+    monkeypatch.setattr(s3, "_signers", ProcessLocal(lambda: Lru(1)))  # As in a new process.
+    assert read(in_helper) and asked() == 1
+    guarded.expire()
+    assert read(in_helper) and asked() == 2

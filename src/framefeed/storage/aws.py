@@ -1,4 +1,7 @@
-"""S3's endpoint, region and credentials: `storage_options` first, and then whatever botocore finds."""
+"""S3's endpoint, region and credentials: `storage_options` first, and then whatever botocore finds.
+
+Importing botocore takes about 0.2 s, so it waits until something has to be looked for.
+"""
 
 import os
 import re
@@ -7,10 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
-from typing import Any
-
-import botocore
-from botocore import exceptions
+from typing import Any, NamedTuple
 
 from framefeed.errors import AccessDeniedError, BadValueError, FramefeedError
 from framefeed.executor import CancellableLock
@@ -28,6 +28,15 @@ _IN_FILES = ("shared-credentials-file", "config-file")
 _RENEWAL_MARGIN = timedelta(minutes=5)
 
 
+class Keys(NamedTuple):
+    access_key: str
+    secret_key: str
+    token: str | None
+
+    def __repr__(self) -> str:
+        return "Keys(...)"  # See Note [Secrets].
+
+
 def _files_now() -> tuple[object, ...]:
     """Differs once either of AWS's files has changed."""
     paths = (os.path.expanduser(os.path.expandvars(os.environ.get(*each))) for each in _FILES.items())
@@ -36,13 +45,13 @@ def _files_now() -> tuple[object, ...]:
 
 def _new_session(profile: str | None) -> tuple[Any, bool]:
     """botocore's session, and whether its profile exists. Only a search for credentials needs it to."""
-    import botocore.session  # This takes 0.1 s, which a reader that is given an endpoint and keys is spared.
+    import botocore.session
 
     check_descriptors("~/.aws")  # botocore takes a file that it cannot open for an empty one.
     session = botocore.session.Session(profile=profile)
     try:
         profiles = session.full_config["profiles"]
-    except exceptions.ConfigParseError as error:
+    except botocore.exceptions.ConfigParseError as error:
         # The parser's own message repeats the line, which may hold a key.
         path, parser = error.kwargs["path"], error.__context__
         line = getattr(parser, "lineno", None) or getattr(parser, "errors", [[None]])[0][0]
@@ -77,19 +86,19 @@ class _NotSentError(Exception):
 @lru_cache(64)
 def _amazon_url(bucket: str, region: str, profile: str | None, _environment: object) -> str:
     """botocore knows each partition's domain, and the FIPS, dual-stack and zonal ones. Nothing is sent."""
-    from botocore.config import Config
+    import botocore.config
 
     def stop(params: Mapping[str, Any], **_: object) -> None:
         raise _NotSentError(params["url"])
 
-    config = Config(signature_version=botocore.UNSIGNED, ignore_configured_endpoint_urls=True)
+    config = botocore.config.Config(signature_version=botocore.UNSIGNED, ignore_configured_endpoint_urls=True)
     try:
         client = _new_session(profile)[0].create_client("s3", region, config=config)
         client.meta.events.register("before-call.s3", stop)
         client.head_bucket(Bucket=bucket)
     except _NotSentError as error:
         return str(error.args[0]).rstrip("/")
-    except (exceptions.BotoCoreError, ValueError) as error:
+    except (botocore.exceptions.BotoCoreError, ValueError) as error:
         raise BadValueError(f"s3://{bucket} has no address in the region {region!r}: {error}") from None
     raise AssertionError("botocore sent a request")
 
@@ -175,6 +184,10 @@ class AwsSettings:
         return config
 
 
+def _keys_of(found: Any) -> Keys:
+    return found if isinstance(found, Keys) else Keys(*found.get_frozen_credentials()[:3])
+
+
 class AwsCredentials:
     """One process's credentials for a bucket, which are found on first use and renewed. Thread-safe."""
 
@@ -182,18 +195,21 @@ class AwsCredentials:
         self._settings = settings
         self._lock = CancellableLock()
         self._found: Any = None
-        """botocore's credentials, which renew themselves."""
+        """`Keys` that were given, or botocore's credentials, which renew themselves."""
         self._files: object = None
         """The state of AWS's files when they were last read."""
         self._expires_at: datetime | None = None
         self._express: tuple[Any, Any] = None, None
+        config, has_token = settings.config, settings.get("web_identity_token_file")
+        self._names_role = bool(has_token and {*_ROLE_OPTIONS, "sts_endpoint"} & config.keys())
+        self._container = {f"AWS_{k.upper()}": v for k, v in config.items() if k.startswith("container_")}
         self._profile = settings.chosen_profile or first_variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE")
         self._source = f"the AWS profile {self._profile!r}" if self._profile else "AWS's configuration"
         self.remedy = f"Check what {self._source} may read." if self._profile else REMEDIES["S3"]
         """What to do when S3 refuses them."""
 
-    def current(self, of_express_session: bool = False) -> Any:
-        """The key, secret and token, or a `Response` that says why there are none.
+    def current(self, of_express_session: bool = False) -> Keys | Response:
+        """The keys, or a `Response` that says why there are none.
 
         A directory bucket of S3 Express takes only those of a session that was opened with it.
         """
@@ -201,37 +217,43 @@ class AwsCredentials:
             try:
                 is_expiring = self._expires_at and self._expires_at < datetime.now(UTC) + _RENEWAL_MARGIN
                 if self._found is None or is_expiring:
-                    self._found = self._find()
-                elif self._found.method in _IN_FILES and self._files != _files_now():
+                    self._found = self._given() or self._find()
+                elif getattr(self._found, "method", "") in _IN_FILES and self._files != _files_now():
                     # Other programs write new keys into a profile. Its file is then empty for a moment, and
                     # the machine's own role must not take their place.
-                    with suppress(exceptions.BotoCoreError, FramefeedError):
+                    with suppress(Exception):
                         self._found = new if (new := self._find()).method in _IN_FILES else self._found
-                keys = self._found.get_frozen_credentials()
-                return self._express_session(keys).get_frozen_credentials() if of_express_session else keys
+                keys = _keys_of(self._found)
+                return _keys_of(self._express_session(keys)) if of_express_session else keys
             except FramefeedError:
                 raise
             except Exception as error:
                 self._found = None  # The next request then sees a new login.
                 return self._failure(error)
 
+    def _given(self) -> Keys | None:
+        """The keys that the options, or else their variables, spell out. Nothing is looked for."""
+        settings, config = self._settings, self._settings.config
+        if settings.chosen_profile:
+            return None
+        if provider := config.get("credential_provider"):
+            keys = provider()
+            self._expires_at = keys.get("expires_at")
+            return Keys(keys["access_key_id"], keys["secret_access_key"], keys.get("token"))
+        key, secret = settings.get("access_key_id"), settings.get("secret_access_key")
+        if not {"access_key_id", "secret_access_key"} & config.keys():
+            if not (key and secret) or self._names_role or self._container:
+                return None
+        elif not (key and secret):
+            raise BadValueError(f"s3://{settings.bucket}: give both access_key_id and secret_access_key.")
+        # The variable's token belongs to the variable's key alone.
+        lookup = settings.get if key == os.environ.get("AWS_ACCESS_KEY_ID") else config.get
+        return Keys(key, secret, lookup("session_token") or lookup("security_token"))
+
     def _find(self) -> Any:
         from botocore import credentials
 
         settings, config = self._settings, self._settings.config
-        if (provider := config.get("credential_provider")) and not settings.chosen_profile:
-            keys = provider()
-            self._expires_at = keys.get("expires_at")
-            return credentials.Credentials(
-                keys["access_key_id"], keys["secret_access_key"], keys.get("token")
-            )
-        if {"access_key_id", "secret_access_key"} & config.keys() and not settings.chosen_profile:
-            key, secret = settings.get("access_key_id"), settings.get("secret_access_key")
-            if not (key and secret):
-                raise BadValueError(f"s3://{settings.bucket}: give both access_key_id and secret_access_key.")
-            # The variable's token belongs to the variable's key alone.
-            lookup = settings.get if key == os.environ.get("AWS_ACCESS_KEY_ID") else config.get
-            return credentials.Credentials(key, secret, lookup("session_token"))
         self._files = _files_now()
         session, has_profile = self._session()
         if not has_profile and (settings.chosen_profile or not settings.get("access_key_id")):
@@ -240,16 +262,14 @@ class AwsCredentials:
                 "Check its name, or run `aws configure`."
             )
         # Options that stand for botocore's variables go to the provider that would read those.
-        if {*_ROLE_OPTIONS, "sts_endpoint"} & config.keys() and settings.get("web_identity_token_file"):
+        if self._names_role:
             profiles = {"profiles": {"": {key: settings.get(key) for key in _ROLE_OPTIONS}}}
             sts = partial(session.create_client, endpoint_url=config.get("sts_endpoint"))
             found = credentials.AssumeRoleWithWebIdentityProvider(
                 lambda: profiles, sts, "", None, True
             ).load()
-        elif container := {
-            f"AWS_{key.upper()}": config[key] for key in config if key.startswith("container_")
-        }:
-            found = credentials.ContainerProvider(os.environ | container).load()
+        elif self._container:
+            found = credentials.ContainerProvider(os.environ | self._container).load()
         else:
             found = session.get_credentials()
         if found is None:
@@ -285,6 +305,8 @@ class AwsCredentials:
 
     def _failure(self, error: Exception) -> Response:
         """See Note [Secrets]."""
+        from botocore import exceptions
+
         kinds, source = {kind.__name__ for kind in type(error).__mro__}, self._source
         for command, marks in (("sso login", {"SSOError", "TokenRetrievalError"}), ("login", {"LoginError"})):
             if kinds & marks:

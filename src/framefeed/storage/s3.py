@@ -1,28 +1,27 @@
-"""s3://. botocore signs each request in its headers, as AWS's own tools do, and libcurl sends it."""
+"""s3://. Each request is signed in its headers, as AWS's own tools do, and libcurl sends it."""
 
 import base64
 import hashlib
-import logging
+import hmac
 import re
-import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from urllib.parse import quote, urlencode
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
 from xml.etree import ElementTree
-
-from botocore.auth import S3ExpressAuth, S3SigV4Auth
-from botocore.awsrequest import AWSRequest
 
 from framefeed.errors import BadValueError
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
-from framefeed.storage.aws import AwsSettings
+from framefeed.storage.aws import AwsSettings, Keys
 from framefeed.storage.buckets import MAX_CLIENTS, Bucket
 from framefeed.storage.network import NetworkOptions
 from framefeed.storage.options import PUBLIC_REMEDY, RemoteOptions
 from framefeed.storage.remote import RemoteObject
 from framefeed.storage.retry import UNUSABLE, Response, retried
+from framefeed.storage.shared_answers import is_for_helpers
 from framefeed.storage.web import MAX_PAGE_BYTES, Link, LinkedObject, follow, header_line
 
 SIGNATURE_LIFETIME_S = 720
@@ -48,9 +47,28 @@ _REFUSALS = {
 }
 
 
-# botocore logs what it signs, session token and all. See Note [Secrets].
-_signing = threading.local()
-logging.getLogger("botocore.auth").addFilter(lambda _: not getattr(_signing, "is_ours", False))
+_EMPTY_DIGEST = hashlib.sha256().hexdigest()
+
+
+def signed(url: str, headers: Mapping[str, str], keys: Keys, region: str, service: str) -> dict[str, str]:
+    """The headers of a GET of this URL, which is escaped already, with AWS's Signature Version 4."""
+    parts, now = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    headers = {**headers, "x-amz-date": now, "x-amz-content-sha256": _EMPTY_DIGEST}
+    if keys.token:
+        headers["x-amz-s3session-token" if service == "s3express" else "x-amz-security-token"] = keys.token
+    host = parts.netloc.rpartition("@")[2].lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+    lowered = {"host": host} | {name.lower(): " ".join(str(value).split()) for name, value in headers.items()}
+    names = sorted(name for name in lowered if name == "host" or name.startswith(("x-amz-", "content-")))
+    query = "&".join(sorted(parts.query.split("&")))
+    lines = [f"{name}:{lowered[name]}" for name in names]
+    request = "\n".join(["GET", parts.path, query, *lines, "", ";".join(names), _EMPTY_DIGEST])
+    scope = f"{now[:8]}/{region}/{service}/aws4_request"
+    statement = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
+    digest = f"AWS4{keys.secret_key}".encode()
+    for message in (*scope.split("/"), statement):
+        digest = hmac.digest(digest, message.encode(), "sha256")
+    fields = f"Credential={keys.access_key}/{scope}, SignedHeaders={';'.join(names)}"
+    return headers | {"Authorization": f"AWS4-HMAC-SHA256 {fields}, Signature={digest.hex()}"}
 
 
 def _text(value: object) -> str:
@@ -61,7 +79,7 @@ class _Signer:
     """One process's credentials and headers for a bucket. Thread-safe."""
 
     def __init__(self, settings: AwsSettings) -> None:
-        self._settings, self.credentials = settings, settings.login()
+        self.credentials, self._is_express = settings.login(), settings.bucket.endswith("--x-s3")
 
         def option(key: str) -> str:
             return _text(settings.get(key))
@@ -81,23 +99,19 @@ class _Signer:
         self._headers |= {"x-amz-request-payer": "requester"} if settings.is_on("request_payer") else {}
         self._object_headers = _encryption_headers(settings.bucket, option("sse_customer_key_base64"))
 
-    def link(self, url: str, region: str) -> Link | Response:
+    def keys(self) -> Keys | Response | None:
+        """None for a bucket that is read unsigned."""
+        return self.credentials and self.credentials.current(self._is_express)
+
+    def link(self, url: str, region: str, lent: Keys | None) -> Link | Response:
         """A signed request, or why there can be none."""
-        request = AWSRequest("GET", url, self._headers | ({} if "?" in url else self._object_headers))
-        if self.credentials:
-            is_express = self._settings.bucket.endswith("--x-s3")
-            if isinstance(keys := self.credentials.current(is_express), Response):
-                return keys
-            _signing.is_ours = True
-            try:
-                if is_express:
-                    S3ExpressAuth(keys, "s3express", region, identity_cache=None).add_auth(request)
-                else:
-                    S3SigV4Auth(keys, "s3", region).add_auth(request)
-            finally:
-                _signing.is_ours = False
-        headers = tuple(header_line(*header) for header in request.headers.items())
-        return Link(url, headers, self._network, time.time() + SIGNATURE_LIFETIME_S)
+        headers = self._headers | ({} if "?" in url else self._object_headers)
+        if isinstance(keys := lent or self.keys(), Response):
+            return keys
+        if keys:
+            headers = signed(url, headers, keys, region, "s3express" if self._is_express else "s3")
+        lines = tuple(header_line(*header) for header in headers.items())
+        return Link(url, lines, self._network, time.time() + SIGNATURE_LIFETIME_S)
 
 
 def _encryption_headers(bucket: str, key: str) -> dict[str, str]:
@@ -115,6 +129,11 @@ _signers: ProcessLocal[Lru[_Signer]] = ProcessLocal(lambda: Lru(MAX_CLIENTS))
 
 
 class S3Bucket(Bucket):
+    """A helper signs with the trainer's keys until S3 refuses them, and only then looks for its own."""
+
+    _lent: Keys | None = None
+    _has_refused_lent = False
+
     def __init__(self, scheme: str, bucket: str, options: RemoteOptions) -> None:
         super().__init__(scheme, bucket, options)
         config = dict(self._config)
@@ -128,6 +147,10 @@ class S3Bucket(Bucket):
             self.address = self._address(settings.profile_endpoint)
         self._root = f"{root}/" if (root := str(config.get("prefix", "")).strip("/")) else ""
         self._region_and_url = settings.region, settings.bucket_url(settings.region)
+
+    def __getstate__(self) -> dict[str, Any]:
+        keys = self._signer().keys() if is_for_helpers.get() else None
+        return self.__dict__ | {"_lent": keys if isinstance(keys, Keys) else None}
 
     def _signer(self) -> _Signer:
         key = self._client_key, self._settings.endpoint, self._settings.ca_bundle
@@ -143,7 +166,8 @@ class S3Bucket(Bucket):
             path = f"?{urlencode(query, quote_via=quote)}" if key is None else f"/{quote(self._root + key)}"
         except UnicodeError:
             return Response(UNUSABLE, cause="its key has a character that is not text")
-        return self._signer().link(url + "/" * (key is None and url.count("/") == 2) + path, region)
+        url += "/" * (key is None and url.count("/") == 2) + path
+        return self._signer().link(url, region, None if self._has_refused_lent else self._lent)
 
     def explained(self, response: Response, link: Link | Response) -> Response:
         """S3's answer with its cause. If it names another region, the next try goes there."""
@@ -155,8 +179,10 @@ class S3Bucket(Bucket):
         if response.status in (301, 307, 400) and re.fullmatch("[a-z0-9-]+", region):
             self._region_and_url = region, self._settings.bucket_url(region)
             response = response._replace(stale_link=link)
+        elif self._lent and response.status in (400, 401, 403):
+            self._has_refused_lent, response = True, response._replace(stale_link=link)
         if code := re.search(f"<Code>({'|'.join(_REFUSALS)})</Code>", body):
-            return Response(403, {}, b"", *_REFUSALS[code[1]])
+            return Response(403, {}, b"", *_REFUSALS[code[1]], response.stale_link)
         if response.status == 301:
             return response._replace(
                 cause="the bucket is in another region", remedy="Set region and endpoint."

@@ -52,3 +52,5 @@ class SharedAnswers:
 
 answers_of_unpickled: ContextVar[SharedAnswers | None] = ContextVar("answers_of_unpickled", default=None)
 """A helper sets it while it unpickles a dataset, whose remote files and folders then keep it."""
+is_for_helpers = ContextVar("is_for_helpers", default=False)
+"""The trainer sets it while it pickles a dataset for its helpers. No one else sees that pickle."""

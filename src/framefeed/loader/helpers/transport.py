@@ -17,6 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from framefeed.loader.batch import check_fits
 from framefeed.pixels.output import MIN_RECYCLED_BYTES, BufferPool
 from framefeed.samples.mapping import UserFunction
 from framefeed.storage.mapping import SharedMapping, create_memory_file, map_file
+from framefeed.storage.shared_answers import is_for_helpers
 
 _LENGTH_BYTES = 8
 _RECEIVE_BYTES = 1 << 16
@@ -264,7 +266,8 @@ class SharedPickle:
         )
         # A helper imports none of the user's code.
         pickler.dispatch_table = copyreg.dispatch_table | {UserFunction: lambda _: (UserFunction, (None,))}
-        pickler.dump(value)
+        (context := copy_context()).run(is_for_helpers.set, True)
+        context.run(pickler.dump, value)
         self.pickled = Pickled(stream.getvalue(), self._places)
 
     def _stays_in_stream(self, buffer: pickle.PickleBuffer) -> bool:
