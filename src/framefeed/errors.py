@@ -4,12 +4,12 @@ import copy
 import pickle
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+E = TypeVar("E", bound=BaseException)
 
 
 def printable(text: str) -> str:
@@ -172,19 +172,37 @@ def or_fault(call: Callable[[T], R], argument: T) -> R | FramefeedError:
         return error
 
 
-@contextmanager
-def errors_within(context: str, **fields: Any) -> Iterator[None]:
+class Translating(Generic[E]):
+    """A block whose errors of some kinds are raised as what `translate` makes of them, if that is not None.
+
+    From Python 3.12 on, an error that a generator's `contextmanager` catches is left in a cycle with its
+    traceback. That keeps the callers' datasets, with their memory and descriptors, until a collection.
+    """
+
+    __slots__ = ("_kinds", "_translate")
+
+    def __init__(
+        self, kinds: type[E] | tuple[type[E], ...], translate: Callable[[E], BaseException | None]
+    ) -> None:
+        self._kinds, self._translate = kinds, translate
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, self._kinds) and (ours := self._translate(error)):
+            try:
+                # Another library's error is not shown. See Note [Secrets].
+                raise ours from error.__cause__ if isinstance(error, FramefeedError) else None
+            finally:
+                del ours  # Its traceback has this frame.
+
+
+def errors_within(context: str, **fields: Any) -> Translating[FramefeedError]:
     """Name `context` in any framefeed error that the block raises."""
-    try:
-        yield
-    except FramefeedError as error:
-        raise error.within(context, **fields) from error.__cause__
+    return Translating(FramefeedError, lambda error: error.within(context, **fields))
 
 
-@contextmanager
-def errors_at(episode: int | None = None, camera: str | None = None) -> Iterator[None]:
+def errors_at(episode: int | None = None, camera: str | None = None) -> Translating[FramefeedError]:
     """Give any framefeed error that the block raises this episode and camera."""
-    try:
-        yield
-    except FramefeedError as error:
-        raise error.at(episode, camera) from error.__cause__
+    return Translating(FramefeedError, lambda error: error.at(episode, camera))

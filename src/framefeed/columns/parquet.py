@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 from framefeed.arguments import IntArray
 from framefeed.columns.footers import KeptFooter, footer_record, group_lengths, read_footer
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.errors import BadValueError, FramefeedError
+from framefeed.errors import BadValueError, FramefeedError, Translating
 from framefeed.storage.read_ahead import Announced
 from framefeed.storage.records import Records
 from framefeed.storage.source import Source, SourceFile
@@ -21,20 +20,18 @@ from framefeed.storage.source import Source, SourceFile
 WHOLE_BYTES = 1 << 18
 
 
-@contextmanager
-def parse_errors(name: str, kind: str, where: str = "") -> Iterator[None]:
+def damaged_error(name: str, cause: str) -> BadValueError:
+    return BadValueError(cause, kind="damaged", file=name, remedy="Restore it from the dataset's source.")
+
+
+def parse_errors(name: str, kind: str, where: str = "") -> Translating[Exception]:
     """Report whatever a parser raises as damage to the file."""
-    try:
-        yield
-    except FramefeedError:
-        raise
-    except (ValueError, RecursionError, OSError, pa.ArrowException) as error:
-        raise BadValueError(
-            f"{name}{where} is not valid {kind}: {str(error).rstrip('. ')}.",
-            kind="damaged",
-            file=name,
-            remedy="Restore it from the dataset's source.",
-        ) from None
+
+    def translate(error: Exception) -> FramefeedError | None:
+        cause = f"{name}{where} is not valid {kind}: {str(error).rstrip('. ')}."
+        return None if isinstance(error, FramefeedError) else damaged_error(name, cause)
+
+    return Translating((ValueError, RecursionError, OSError, pa.ArrowException), translate)
 
 
 class RowFile(ABC):

@@ -1,13 +1,12 @@
 """Where a video file's index comes from: the cache folder, its container's tables, or all of its packets."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from framefeed.codecs.headers import sets_sent
 from framefeed.codecs.stream import StreamIndex
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, Translating
 from framefeed.storage.formats import wrong_file
 from framefeed.storage.read_ahead import ReadAhead
 from framefeed.storage.source import Buffer, Source
@@ -81,13 +80,12 @@ def stored_verified_index(
     return index
 
 
-@contextmanager
-def _naming_errors(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except ContainerError as error:
+def _naming_errors(source: Source) -> Translating[ContainerError]:
+    def named(error: ContainerError) -> BadValueError:
         message = f"{source.name} cannot be read as a video: {error}."
-        raise BadValueError(message, kind=error.kind, file=source.name, remedy=error.remedy) from None
+        return BadValueError(message, kind=error.kind, file=source.name, remedy=error.remedy)
+
+    return Translating(ContainerError, named)
 
 
 def index_from_tables(source: Source, stream_index: int | None) -> StreamIndex | None:

@@ -4,16 +4,16 @@ import hashlib
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
 
-from framefeed.columns.parquet import RowFile
+from framefeed.columns.parquet import RowFile, damaged_error
 from framefeed.counters import Counters
 from framefeed.errors import (
     AccessDeniedError,
@@ -21,6 +21,7 @@ from framefeed.errors import (
     FramefeedError,
     MissingFileError,
     StorageError,
+    Translating,
 )
 from framefeed.executor import default_parallelism
 from framefeed.formats.lerobot_base.layout import Layout
@@ -40,19 +41,9 @@ _MISSING = re.compile(
 )
 
 
-@contextmanager
-def library_errors(name: str, is_remote: bool, if_missing: str) -> Iterator[None]:
+def library_errors(name: str, is_remote: bool, if_missing: str) -> Translating[BaseException]:
     """Make ours of whatever a library raises. `if_missing` is the remedy for a file that is not there."""
-    try:
-        yield
-    except (FramefeedError, MemoryError):
-        raise
-    except BaseException as error:
-        # A panic in Rust is no `Exception`.
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        check_descriptors(name, error)
-        raise _translated(error, name, is_remote, if_missing) from None
+    return Translating(BaseException, partial(_translated, name, is_remote, if_missing))
 
 
 class PinnedFiles:
@@ -66,24 +57,29 @@ class PinnedFiles:
         walk = () if self._is_remote else os.walk(self._name)
         return hashlib.sha256(repr(sorted((at, sorted(names)) for at, _, names in walk)).encode()).digest()
 
-    @contextmanager
-    def errors(self) -> Iterator[None]:
+    def errors(self) -> Translating[BaseException]:
         """Make ours of whatever the table's library raises."""
-        with self.missing_as_changed(), library_errors(self._name, self._is_remote, self._if_gone):
-            yield
+        return Translating(BaseException, self._translated)
 
-    @contextmanager
-    def missing_as_changed(self) -> Iterator[None]:
+    def _translated(self, error: BaseException) -> FramefeedError | None:
+        ours = _translated(self._name, self._is_remote, self._if_gone, error)
+        self._mark_if_changed(ours or error)
+        return ours
+
+    def missing_as_changed(self) -> Translating[MissingFileError]:
+        return Translating(MissingFileError, self._mark_if_changed)
+
+    def _mark_if_changed(self, error: BaseException) -> None:
         """A missing file means that the table has changed, unless its folder is known to be as it was."""
-        try:
-            yield
-        except MissingFileError as error:
-            if self._is_remote or self._listing() != self._at_first:
-                error.kind, error.remedy = "changed", self._if_gone
-            raise
+        if isinstance(error, MissingFileError) and (self._is_remote or self._listing() != self._at_first):
+            error.kind, error.remedy = "changed", self._if_gone
 
 
-def _translated(error: BaseException, name: str, is_remote: bool, if_missing: str) -> FramefeedError:
+def _translated(name: str, is_remote: bool, if_missing: str, error: BaseException) -> FramefeedError | None:
+    is_failure = isinstance(error, Exception) or type(error).__name__ == "PanicException"  # Rust's panic.
+    if isinstance(error, FramefeedError | MemoryError) or not is_failure:
+        return None
+    check_descriptors(name, error)
     text = f"{type(error).__name__}: {error}".partition("\n")[0]
     # What a library says of remote storage may repeat a request. See Note [Secrets].
     said = type(error).__name__ if is_remote else f"{text:.400}".rstrip(". ")
@@ -99,7 +95,7 @@ def _translated(error: BaseException, name: str, is_remote: bool, if_missing: st
     if is_remote:
         remedy = "Check the address, the network and the credentials, and that the table is whole."
         return StorageError(cause, kind="unreachable", file=name, remedy=remedy)
-    return BadValueError(cause, kind="damaged", file=name, remedy="Restore it from the dataset's source.")
+    return damaged_error(name, cause)
 
 
 def plain_settings(url: str, options: RemoteOptions) -> dict[str, str]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from framefeed.arguments import IntArray
 from framefeed.columns.kinds import NumberColumn, Numbers, Objects
-from framefeed.columns.parquet import RowFile
+from framefeed.columns.parquet import RowFile, damaged_error
 from framefeed.columns.store import ColumnStore, Extras, StoredEpisode
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_within
 from framefeed.executor import check_stop, map_parallel
@@ -192,9 +192,7 @@ class RowReader:
         begin, end = file.group_edges[[span.groups.start, span.groups.stop]].tolist()
         if len(table) != end - begin:
             cause = f"{name} gives {len(table):,} rows where its footer lists {end - begin:,}."
-            raise BadValueError(
-                cause, kind="damaged", file=name, remedy="Restore it from the dataset's source."
-            )
+            raise damaged_error(name, cause)
         slots, edges = self._locator.slots_within(span.file, begin, end), self._selection.edges
         firsts = self._locator.start_of_slot[slots] - begin
         pieces = np.stack([slots, firsts, firsts + edges[slots + 1] - edges[slots]], axis=1)
