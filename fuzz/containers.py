@@ -57,7 +57,7 @@ def read(path, data):
         if data.startswith(b"FFGP"):
             # The checksum is made right, or nothing behind it would be reached.
             data = data[:8] + struct.pack("<I", zlib.crc32(data[12:])) + data[12:]
-            first = BundleStream(data, "fuzz").first_frame_id
+            first = BundleStream(data, "fuzz", 0).first_frame_id
             ff.Decoder().decode_groups([ff.GopGroup(data, 0, "fuzz", [first], [[0]], first, 1)])
         else:
             path.write_bytes(data)

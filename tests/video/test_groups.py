@@ -81,6 +81,17 @@ def test_mixed_codecs_and_sizes_in_changing_order(tmp_path):
     assert decoder.counters.peak_parallel_decodes == 1
 
 
+def test_bundles_that_have_only_their_checksum_in_common_share_no_decode(clip):
+    (group,) = ff.gop_groups([(clip, [0])])
+    data, times = bytearray(group.gop_data), ff.Video(clip).timestamps_ns
+    at = data.index(times[1:3].astype("<i8").tobytes())
+    for place, byte in enumerate(bytes.fromhex("410671db01"), at):  # CRC-32 misses its own polynomial.
+        data[place] ^= byte
+    decoder = ff.Decoder()
+    decoder.decode_groups([group, dataclasses.replace(group, gop_data=bytes(data))])
+    assert decoder.counters.packets_decoded == 2
+
+
 def test_any_damage_to_a_bundle_is_refused(clip):
     (group,) = ff.gop_groups([(clip, [3])])
     data = group.gop_data

@@ -15,8 +15,8 @@ Format version 1, little-endian:
 A frame whose packet is not below `packets` was cut off the end of the source.
 """
 
-import hashlib
 import json
+import secrets
 import struct
 import zlib
 from collections.abc import Callable, Sequence
@@ -76,8 +76,9 @@ def pack_bundle(stream: TimedStream, gop: Gop, packets: Packets) -> bytes:
 class BundleStream(Stream):
     """A bundle as a stream of one GOP, whose frames keep their numbers. It borrows the bytes."""
 
-    def __init__(self, gop_data: bytes, name: str) -> None:
-        self.name = name
+    def __init__(self, gop_data: bytes, source_name: str, first_frame_id: int) -> None:
+        self.name = name = f"{source_name} (GOP of frame {first_frame_id})"
+        self.identity, self._source_name = f"bundle:{secrets.token_hex(16)}", source_name
         try:
             self._parse(memoryview(gop_data).cast("B"))
         except (ValueError, TypeError, KeyError, struct.error) as error:
@@ -89,15 +90,13 @@ class BundleStream(Stream):
             ) from None
 
     def _parse(self, data: memoryview) -> None:
-        magic, version, checksum = _PREFIX.unpack_from(data)
+        magic, version, self.checksum = _PREFIX.unpack_from(data)
         if magic != _MAGIC:
             raise ValueError("it is not a framefeed bundle")
         if version != VERSION:
             raise ValueError(f"it is damaged, or its format version {version} needs a newer framefeed")
-        if zlib.crc32(data[_PREFIX.size :]) != checksum:
+        if zlib.crc32(data[_PREFIX.size :]) != self.checksum:
             raise ValueError("it is damaged or cut off, since its checksum does not match")
-        # Groups of one identity share a decode, and 32 bits are too few to tell all GOPs apart.
-        self.identity = f"bundle:{hashlib.sha256(data).hexdigest()}"
         (length,) = struct.unpack_from("<I", data, _PREFIX.size)
         position = _PREFIX.size + 4 + length
         header = json.loads(bytes(data[_PREFIX.size + 4 : position][:_MAX_HEADER_BYTES]))
@@ -127,6 +126,10 @@ class BundleStream(Stream):
         ranks = {packet: rank for rank, packet in enumerate(self._packet_of_frame.tolist())}
         is_inter = bool(headers) and headers[0][0] is Role.INTER
         return not is_inter and agree(headers, [ranks.get(packet, -1) for packet in range(len(headers))])
+
+    @property
+    def whole_name(self) -> str:
+        return self._source_name
 
     def __len__(self) -> int:
         return len(self.times_ns)

@@ -118,16 +118,6 @@ def _open(access: Access, source: Location | Video) -> TimedStream:
     return cached_stream(open_file(source, access, "a video"))
 
 
-class _GroupStream(BundleStream):
-    def __init__(self, group: GopGroup) -> None:
-        super().__init__(group.gop_data, f"{group.source_name} (GOP of frame {group.first_frame_id})")
-        self._source_name = group.source_name
-
-    @property
-    def whole_name(self) -> str:
-        return self._source_name
-
-
 class Decoder:
     """Decodes GOP groups from any sources, on at most `decode_parallelism` threads.
 
@@ -188,9 +178,13 @@ class Decoder:
         if self._closed:
             raise BadValueError("This Decoder is closed. Make a new one.")
         pixels = pixel_format(image_size, letterbox, dtype, rotate=rotate, bgr=as_bgr)
-        requests, times = [], []
+        requests, times, firsts = [], [], dict[int, tuple[bytes, str]]()
         for group in _listed(groups, GopGroup, "decode_groups"):
-            stream = _GroupStream(group)
+            stream = BundleStream(data := group.gop_data, group.source_name, group.first_frame_id)
+            # Equal bundles share a decode. A checksum alone is too short to tell all GOPs apart.
+            first, identity = firsts.setdefault(stream.checksum, (data, stream.identity))
+            if first is data or bytes(first) == bytes(data):
+                stream.identity = identity
             frame_ids = np.array([whole_number("Each of frame_ids", n, 0) for n in group.frame_ids], np.int64)
             within = frame_ids - stream.first_frame_id
             if not len(within) or within.min() < 0 or within.max() >= len(stream):
