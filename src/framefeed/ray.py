@@ -19,7 +19,7 @@ from framefeed.executor import map_parallel
 from framefeed.opening import open_dataset
 from framefeed.pixels.convert import checked_size
 from framefeed.storage.formats import open_file
-from framefeed.storage.source import Access, Location, Source
+from framefeed.storage.source import WAITING_THREADS, Access, Location, Source
 from framefeed.video.parts import video_part
 
 try:
@@ -31,7 +31,6 @@ except ImportError:
 
 __all__ = ["read_dataset", "read_videos"]
 
-_OPEN_WIDTH = 64
 _Read = Callable[[], Iterator[dict[str, Any]]]
 
 
@@ -87,7 +86,7 @@ def read_videos(
     # Opening here gives all workers the same version of each file, and reports a wrong name at once.
     access = Access(storage_options=storage_options)
     open_video = partial(open_file, access=access, wanted="a video")
-    files = map_parallel("open", _OPEN_WIDTH, open_video, list(sources))
+    files = map_parallel("open", WAITING_THREADS, open_video, list(sources))
     if not files:
         raise BadValueError("read_videos was given no videos. Check the list.")
     total = max(1, sum(file.size for file in files))

@@ -22,12 +22,11 @@ from framefeed.samples.meta import DatasetMetadata, column_feature
 from framefeed.samples.source import INDEX_COLUMNS, Description, NumberedSource, StreamShare, places_by_value
 from framefeed.samples.spans import edges_of
 from framefeed.storage.late import LateFiles, local_versions
-from framefeed.storage.source import ByteSpan
+from framefeed.storage.source import WAITING_THREADS, ByteSpan
 from framefeed.storage.urls import shown
 
 T = TypeVar("T")
 _LOCATION = (str, os.PathLike, ByteSpan)
-_REMOTE_OPENS_AT_ONCE = 64
 
 
 def describe_episodes(
@@ -122,7 +121,7 @@ class EpisodesSource(NumberedSource):
             for at in places_by_value(episodes)
             for each in footage[episodes[at[0]]].by_stream(frame_ids[at], at)
         ]
-        return map_parallel("open", _REMOTE_OPENS_AT_ONCE if self.is_remote else 1, share, groups)
+        return map_parallel("open", WAITING_THREADS if self.is_remote else 1, share, groups)
 
     def _check(self, camera: str, number: int, frame_id: int) -> None:
         """Compare the footage's length with its episode's, and once its size with the first episode's."""

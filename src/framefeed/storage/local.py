@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from framefeed.counters import Counters
 from framefeed.errors import MissingFileError, StorageError
-from framefeed.executor import check_stop, default_parallelism
+from framefeed.executor import check_stop
 from framefeed.storage.source import (
     Folder,
     Source,
@@ -463,6 +463,3 @@ class LocalFolder(Folder):
     def folders_in(self, relative: str) -> list[str]:
         walk = os.walk(os.path.join(self.name, relative), onerror=_unless_absent)
         return sorted(next(walk, ("", list[str](), []))[1])
-
-    def open_width(self) -> int:
-        return default_parallelism()

@@ -21,9 +21,16 @@ from framefeed.storage.options import RemoteOptions
 from framefeed.storage.prefetch import announce
 from framefeed.storage.retry import BROKEN, Response, refusal, retried
 from framefeed.storage.shared_answers import IS_COPY, SharedAnswers, answers_of_unpickled
-from framefeed.storage.source import Buffer, Folder, Source, changed_error, folders_of, removed_error
+from framefeed.storage.source import (
+    WAITING_THREADS,
+    Buffer,
+    Folder,
+    Source,
+    changed_error,
+    folders_of,
+    removed_error,
+)
 
-WAITING_THREADS = 64
 # The request that learns a file's size and version also brings its start: a container's header, or the
 # whole of a small table.
 HEAD_BYTES = 16 << 10
@@ -306,6 +313,3 @@ class RemoteFolder(Folder):
 
     def folders_in(self, relative: str) -> list[str]:
         return folders_of(self._list(relative, recursive=False), relative)
-
-    def open_width(self) -> int:
-        return WAITING_THREADS

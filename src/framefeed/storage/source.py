@@ -15,9 +15,12 @@ from typing import Any, TypeAlias
 from framefeed.arguments import whole_number
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError, MissingFileError, StorageError
+from framefeed.executor import default_parallelism
 from framefeed.storage.urls import shown
 
 Buffer: TypeAlias = bytes | memoryview
+WAITING_THREADS = 64
+"""The width of a pool whose threads only wait for remote storage."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,11 @@ def ignoring_os_errors(name: str) -> Iterator[None]:
     except OSError as error:
         check_descriptors(name, error)
         error.__traceback__ = None  # From Python 3.12 on it is a cycle, which keeps the callers' datasets.
+
+
+def open_width(is_remote: bool) -> int:
+    """How many files are worth opening at once."""
+    return WAITING_THREADS if is_remote else default_parallelism()
 
 
 class Source(ABC):
@@ -165,9 +173,8 @@ class Folder(ABC):
         """The names of the folders that lie directly in a subfolder, sorted. Raises as `files_under`."""
         return folders_of(self.files_under(relative), relative)
 
-    @abstractmethod
     def open_width(self) -> int:
-        """How many of its files are worth opening at once."""
+        return open_width(self.is_remote)
 
 
 def folders_of(paths: Iterable[str], relative: str) -> list[str]:

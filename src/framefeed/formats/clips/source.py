@@ -11,12 +11,12 @@ from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, MissingFileError, errors_at, warn_of
 from framefeed.executor import map_parallel
 from framefeed.formats.clips.catalogue import VideoInfo
-from framefeed.formats.clips.survey import VideoFile, open_width
+from framefeed.formats.clips.survey import VideoFile
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import SampleSource, StreamShare, places_by_value
 from framefeed.storage.locations import open_source
-from framefeed.storage.source import Access, Source, changed_error, removed_error
+from framefeed.storage.source import WAITING_THREADS, Access, Source, changed_error, removed_error
 from framefeed.video.indexes import FRAME_BYTES, MAX_INDEX_BYTES, cached_stream
 from framefeed.video.stream import FileStream
 
@@ -52,7 +52,7 @@ class ClipSource(SampleSource):
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
         frame_ids, by_video = rows - self.edges[episodes], places_by_value(episodes)
         wanted = [int(episodes[slots[0]]) for slots in by_video]
-        streams = map_parallel("open", open_width(True) if self.is_remote else 1, self._stream, wanted)
+        streams = map_parallel("open", WAITING_THREADS if self.is_remote else 1, self._stream, wanted)
         for episode, stream, slots in zip(wanted, streams, by_video):
             if len(stream) != self._videos[episode].info.frames:
                 self._report_miscount(episode, stream, int(frame_ids[slots].max()))

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from framefeed.errors import FramefeedError
-from framefeed.executor import default_parallelism, map_parallel
+from framefeed.executor import map_parallel
 from framefeed.formats.clips.catalogue import (
     VideoInfo,
     catalogue_key,
@@ -15,11 +15,9 @@ from framefeed.formats.clips.catalogue import (
 from framefeed.formats.clips.listing import Listing, name_of
 from framefeed.loader.batch import is_damage
 from framefeed.storage.local import FileVersion, version_at
-from framefeed.storage.source import Location, Source
+from framefeed.storage.source import Location, Source, open_width
 from framefeed.storage.urls import scheme_of
 from framefeed.video.indexes import open_stream
-
-_REMOTE_WIDTH = 64
 
 
 class VideoFile(NamedTuple):
@@ -66,8 +64,3 @@ def survey(listing: Listing) -> list[VideoFile | FramefeedError]:
             in_use = {stamp_of(each.identity): each.info for each in found if each}
             save_catalogue(key, in_use | new.copy())
     return [next(others) if each is None else each for each in found]
-
-
-def open_width(is_remote: bool) -> int:
-    """How many videos are worth opening at once."""
-    return _REMOTE_WIDTH if is_remote else default_parallelism()

@@ -79,9 +79,6 @@ class MetaTable(Folder):
     def files_under(self, relative: str) -> list[str]:
         return sorted(name for name in self._files if name.startswith(f"{relative}/".lstrip("/")))
 
-    def open_width(self) -> int:
-        return 1
-
 
 def _require_columns(table: LanceTable, *columns: str) -> None:
     names = table.use(lambda t: t.schema.names)

@@ -28,6 +28,7 @@ from framefeed.inspection.streams import (
 from framefeed.pixels.convert import Size
 from framefeed.samples.meta import camera_info
 from framefeed.samples.source import places_by_value
+from framefeed.storage.source import open_width
 from framefeed.video.stream import FileStream
 
 _CODEC_OF_ENCODER = {"libsvtav1": "av1", "libdav1d": "av1", "libx264": "h264", "avc1": "h264", "h265": "hevc"}
@@ -37,7 +38,7 @@ def by_file(
     table: EpisodeRows, file_of_slot: IntArray, open_together: Callable[[list[IntArray]], object]
 ) -> Iterator[IntArray]:
     """Each file's episodes. Files are first opened many at a time, which hides remote storage's latency."""
-    files, width = places_by_value(file_of_slot), table.open_width()
+    files, width = places_by_value(file_of_slot), open_width(table.is_remote)
     for first in range(0, len(files), width):
         with suppress(FramefeedError):  # The check of the file at fault meets it again.
             open_together(files[first : first + width])

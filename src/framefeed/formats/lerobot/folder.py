@@ -130,9 +130,6 @@ class _ParquetFiles(DataFiles):
         file.if_no_column = "Restore the file, or take the feature out of meta/info.json."
         return file
 
-    def open_width(self) -> int:
-        return self._folder.open_width()
-
     def identify(self, number: int) -> tuple[str, str]:
         source = self._named.open(number)
         return source.name, source.identity

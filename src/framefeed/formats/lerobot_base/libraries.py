@@ -23,13 +23,12 @@ from framefeed.errors import (
     StorageError,
     Translating,
 )
-from framefeed.executor import default_parallelism
 from framefeed.formats.lerobot_base.layout import Layout
 from framefeed.formats.lerobot_base.row_locator import DataFiles
 from framefeed.storage.options import SERVICES, RemoteOptions, store_config
 from framefeed.storage.prefetch import announce
 from framefeed.storage.records import Records
-from framefeed.storage.remote import WAITING_THREADS, RemoteFile, read_on_thread
+from framefeed.storage.remote import RemoteFile, read_on_thread
 from framefeed.storage.source import Buffer, Source, changed_error, check_descriptors
 from framefeed.storage.urls import scheme_of
 
@@ -152,9 +151,6 @@ class TableAsDataFile(DataFiles):
 
     def rows(self, number: int, footers: Records | None = None) -> RowFile:
         return self._table
-
-    def open_width(self) -> int:
-        return WAITING_THREADS if self._table.is_remote else default_parallelism()
 
 
 class LibrarySource(Source):

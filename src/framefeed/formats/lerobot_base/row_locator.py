@@ -36,10 +36,6 @@ class DataFiles(ABC):
     @abstractmethod
     def rows(self, number: int, footers: Records | None = None) -> RowFile: ...
 
-    @abstractmethod
-    def open_width(self) -> int:
-        """How many of the dataset's files are worth opening at once."""
-
     def identify(self, number: int) -> tuple[str, str]:
         """A file's name and identity, at the least cost."""
         file = self.rows(number)

@@ -27,7 +27,7 @@ from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import INDEX_COLUMNS, SampleSource, StreamShare, places_by_value
 from framefeed.storage.records import Records
-from framefeed.storage.source import Folder
+from framefeed.storage.source import Folder, open_width
 
 # Estimated sizes: of a frame in a video's index, of one column of an episode in a footer, of a file's other
 # records, and of what a folder remembers of a file that it has opened.
@@ -103,7 +103,7 @@ class EpisodeRows:
         report: Reporter | None = None,
         keys: Collection[str] | None = None,
     ) -> None:
-        self.name, self.is_remote, self.open_width = layout.name, layout.is_remote, files.open_width
+        self.name, self.is_remote = layout.name, layout.is_remote
         self.selection, self.report = selection, report or WarnOnce()
         self.store = _new_store(layout, files, selection, keys)
         self.image_records = _image_records_for(layout, selection)
@@ -159,7 +159,7 @@ class EpisodeRows:
 
     def try_to_load(self, slots: IntArray) -> list[FramefeedError]:
         """Load those that can be, and give an error for each of the others."""
-        failed, width = dict[int, FramefeedError](), self.open_width()
+        failed, width = dict[int, FramefeedError](), open_width(self.is_remote)
         with self._lock.get():
             missing = np.unique(slots[~self._is_loaded[slots]])
             files = places_by_value(self.locator.file_of_slot[missing]) if len(missing) else []
@@ -212,7 +212,7 @@ class ImageCamera(CameraFrames):
                 named = {at: path for at in places.tolist() if (path := column.path(file_rows.item(at)))}
                 # Each file is a stream of its own, so that a cache never outlives a change to it.
                 files = [(path, slots.item(at)) for at, path in named.items()]
-                streams = map_parallel("open", self._rows.open_width(), self._file, files)
+                streams = map_parallel("open", open_width(self._rows.is_remote), self._file, files)
                 for at, stream in zip(named, streams):
                     yield StreamShare(stream, np.zeros(1, np.int64), np.array([at]))
                 places = places[~np.isin(places, list(named))]

@@ -18,7 +18,7 @@ from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows
 from framefeed.lru import Lru, dataset_lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import StreamShare, places_by_value
-from framefeed.storage.source import Source
+from framefeed.storage.source import Source, open_width
 from framefeed.video.indexes import SharedIndexes
 from framefeed.video.stream import FileStream
 
@@ -176,7 +176,7 @@ class VideoCamera(CameraFrames):
         if (is_new := ~(self._was_opened[files] | self._was_announced[files])).any():
             self._was_announced[files] = True
             # A failure here is met again, and reported, by the thread that needs the file.
-            pool = ThreadPool("opening ahead", self._rows.open_width())
+            pool = ThreadPool("opening ahead", open_width(self._rows.is_remote))
             Job(pool, self._open_quietly, slots[firsts[is_new]].tolist())
 
     def _open_quietly(self, slot: int) -> None:
@@ -187,7 +187,7 @@ class VideoCamera(CameraFrames):
         files = self.file_of_slot[slots]
         if self._was_opened[files].all():
             return [self.stream(slot) for slot in slots]
-        streams = map_parallel("open", self._rows.open_width(), self.stream, slots)
+        streams = map_parallel("open", open_width(self._rows.is_remote), self.stream, slots)
         self._was_opened[files] = True
         for fault in filter(None, map(mirror_fault, streams)):
             self._rows.report(Discrepancy(fault.at(camera=self._key)))

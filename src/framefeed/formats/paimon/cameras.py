@@ -21,7 +21,7 @@ from framefeed.formats.paimon.blobs import BlobFiles
 from framefeed.formats.paimon.rows import PaimonRows
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import StreamShare, places_by_value
-from framefeed.storage.source import Buffer, Source, SpanSource
+from framefeed.storage.source import Buffer, Source, SpanSource, open_width
 from framefeed.video.indexes import cached_stream
 
 # Descriptors repeat their URI, so those of a large selection are read in parts.
@@ -60,7 +60,7 @@ class PaimonCamera(CameraFrames):
     ) -> None:
         self._key, self._column, self._is_video = key, layout.stored_key(key), key in layout.video_keys
         self._table, self._blobs = table, blobs
-        self._selection, self._open_width = rows.selection, rows.open_width
+        self._selection = rows.selection
         with errors_at(camera=key):
             table.require([self._column])
         self._is_loaded = np.zeros(len(self._selection.numbers), bool)
@@ -86,7 +86,9 @@ class PaimonCamera(CameraFrames):
         by_holder = places_by_value(holders)
         wanted = [(int(holders[places[0]]), int(slots[places[0]])) for places in by_holder]
         is_known = self._opened.issuperset(number for number, _ in wanted)
-        streams = map_parallel("open", 1 if is_known else self._open_width(), self._stream, wanted)
+        streams = map_parallel(
+            "open", 1 if is_known else open_width(self._table.is_remote), self._stream, wanted
+        )
         for stream, places in zip(streams, by_holder):
             if frame_ids[last := int(places[frame_ids[places].argmax()])] >= len(stream):
                 held = counted(len(stream), "frame")
