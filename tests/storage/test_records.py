@@ -117,6 +117,18 @@ def test_a_claim_ends_with_its_holder(subject):
         assert is_ours
 
 
+def test_a_wait_for_a_stopped_maker_ends(subject):
+    records = Records(subject, LARGE, 1, "label")
+    with start_script(OPEN + "with records.claim('a'): print(flush=True); time.sleep(99)", subject) as other:
+        other.stdout.readline()
+        with records.turn_to_make("a", 0.01) as record:
+            assert record is None
+            records.put("a", [b"made here"])
+        with records.turn_to_make("a", 99) as record:
+            assert record.data.tobytes() == b"made here"
+        other.kill()
+
+
 def test_a_claim_lasts_until_the_last_of_a_process_leaves_it(subject):
     twice = "with records.claim('a'):\n with records.claim('a'): pass\n print(flush=True); time.sleep(99)"
     records = Records(subject, LARGE, 1, "label")

@@ -1,6 +1,5 @@
 """A column of image files, as a stream in which every row is a keyframe."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from framefeed.columns.parquet import RowFile
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
 from framefeed.errors import BadValueError
-from framefeed.executor import ThreadPool, call, check_stop, holding_on
+from framefeed.executor import ThreadPool, call, holding_on
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.records import Records
@@ -24,7 +23,7 @@ MAX_GROUP_BYTES = 1 << 30
 # The others stay only for the threads that were waiting for them.
 _PASSING_GROUP_BYTES = 1 << 24
 _GROUPS_AT_ONCE = 8
-_CLAIM_POLL_S = 0.005
+PATIENCE_S = 30.0
 
 
 def _group_cost(images: Any) -> int:
@@ -73,14 +72,10 @@ class ImageColumn(StillStream):
 
     def _fetch_group(self, group: int) -> None:
         """One process fetches a remote group whole, and the others then find its images' ranges."""
-        key = f"{self.identity} {group}"
-        while not self._ranges.get(key) and _groups.get().peek((self.identity, group)) is None:
-            with self._ranges.claim(key) as is_ours:
-                if is_ours and not self._ranges.get(key):
+        if _groups.get().peek((self.identity, group)) is None:
+            with self._ranges.turn_to_make(f"{self.identity} {group}", PATIENCE_S) as ranges:
+                if not ranges:
                     self._images(group)
-                    return
-            check_stop()
-            time.sleep(_CLAIM_POLL_S)
 
     @property
     def has_paths(self) -> bool:

@@ -20,18 +20,19 @@ import os
 import struct
 import tempfile
 import threading
+import time
 import warnings
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.errors import StorageError, printable
+from framefeed.executor import check_stop
 from framefeed.process import ProcessLocal
 from framefeed.storage import shared_file
 from framefeed.storage.mapping import HAS_MEMORY_FILES, SharedMapping, create_memory_file, map_file
@@ -49,6 +50,8 @@ _HEADER = struct.Struct("=16sQQ")
 _MAX_PARTS = 512
 _MAX_PRIVATE_BYTES = 1 << 28
 _FIRST_MAPPED_BYTES = 1 << 33
+POLL_S = 0.002
+"""How often to look again for what another process has claimed."""
 
 
 class Record(NamedTuple):
@@ -57,27 +60,9 @@ class Record(NamedTuple):
     data: NDArray[np.uint8]
 
 
-class _Region(ABC):
-    memory: NDArray[np.uint8]
-    buckets: memoryview
+class _PrivateRegion:
+    """Records in this process's own memory. Its methods are those of `_SharedRegion`."""
 
-    @abstractmethod
-    def has_room(self) -> bool:
-        """For records that their makers can do without."""
-
-    @abstractmethod
-    def append(self, parts: Sequence[Any], length: int) -> int:
-        """Gives the offset. The caller holds the process's lock."""
-
-    @abstractmethod
-    def reach(self, end: int) -> None:
-        """Make `memory` at least this long. The caller holds the process's lock."""
-
-    def lock(self, place: int, operation: int) -> None:  # noqa: B027
-        """As `lockf`, on one byte."""
-
-
-class _PrivateRegion(_Region):
     def __init__(self, buckets: int, expected_bytes: int) -> None:
         self._size = 8 * buckets
         self.memory = np.empty(self._size + min(expected_bytes, MIN_SHARED_BYTES), np.uint8)
@@ -98,6 +83,9 @@ class _PrivateRegion(_Region):
             larger[: len(self.memory)] = self.memory
             self.memory = larger
 
+    def lock(self, place: int, operation: int) -> None:
+        pass
+
 
 def _reopened_to_append(descriptor: int) -> int:
     """Give the descriptor a position of its own, which one that a forked child inherits does not have."""
@@ -107,8 +95,11 @@ def _reopened_to_append(descriptor: int) -> int:
     return descriptor
 
 
-class _SharedRegion(_Region):
-    """Records are written by system call, so a full disk is an error, and no crash."""
+class _SharedRegion:
+    """Records are written by system call, so a full disk is an error, and no crash.
+
+    The caller of `append` and `reach` holds the process's lock.
+    """
 
     def __init__(self, name: str, buckets: int, expected_bytes: int, on_disk: bool) -> None:
         def is_sound(descriptor: int) -> bool:
@@ -127,6 +118,7 @@ class _SharedRegion(_Region):
         self.memory = map_file(self._descriptor, 8 * buckets + min(2 * expected_bytes, _FIRST_MAPPED_BYTES))
 
     def has_room(self) -> bool:
+        """For records that their makers can do without."""
         size, disk = os.fstat(self._descriptor).st_size, os.fstatvfs(self._descriptor)
         # Memory has no blocks. Of a disk, it leaves as much as it takes.
         return size < self._limit and not (disk.f_blocks and disk.f_bavail * disk.f_frsize < size)
@@ -149,6 +141,7 @@ class _SharedRegion(_Region):
         fcntl.lockf(self._appender.get(), operation, 1, place)
 
 
+_Region: TypeAlias = _PrivateRegion | _SharedRegion
 _claims = ProcessLocal(list[tuple[_Region, int]])
 """A lock is its whole process's, so only the last of the threads that claim one key may give it up."""
 
@@ -294,3 +287,18 @@ class Records:
                 claims.remove((region, place))
                 if (region, place) not in claims:
                     region.lock(place, fcntl.LOCK_UN)
+
+    @contextmanager
+    def turn_to_make(self, key: str, patience_s: float) -> Iterator[Record | None]:
+        """The record, once any other process that is making it has done so. With None, the block makes it.
+
+        That process may have been stopped, so the wait ends after `patience_s`.
+        """
+        deadline = time.monotonic() + patience_s
+        while True:
+            with self.claim(key) as is_ours:
+                if (record := self.get(key)) or is_ours or time.monotonic() > deadline:
+                    yield record
+                    return
+            check_stop()
+            time.sleep(POLL_S)

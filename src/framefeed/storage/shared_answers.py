@@ -5,11 +5,9 @@ batch needs each.
 """
 
 import pickle
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from framefeed.executor import check_stop
 from framefeed.storage.records import Records
 from framefeed.storage.retry import Response
 
@@ -18,7 +16,6 @@ IS_COPY = "is copy"
 _EXPECTED_BYTES, _EXPECTED_COUNT = 1 << 27, 1 << 16
 _MAX_ANSWER_BYTES = 1 << 23
 _PATIENCE_S = 5.0
-_POLL_S = 0.002
 
 
 class SharedAnswers:
@@ -36,18 +33,13 @@ class SharedAnswers:
     def answer(self, address: str, begin: int, end: int, ask: Callable[[], Response]) -> Response:
         if (records := self._records) is None or end - begin > _MAX_ANSWER_BYTES:
             return ask()
-        key, deadline = f"{address} {begin} {end}", time.monotonic() + _PATIENCE_S
-        while True:
-            with records.claim(key) as is_ours:
-                if record := records.get(key):
-                    headers, body = pickle.loads(record.data.data)
-                    return Response(206, headers | {IS_COPY: ""}, body)
-                if is_ours or time.monotonic() > deadline:
-                    if (response := ask()).status == 206:
-                        records.offer(key, [pickle.dumps((dict(response.headers), bytes(response.body)))])
-                    return response
-            check_stop()
-            time.sleep(_POLL_S)
+        with records.turn_to_make(key := f"{address} {begin} {end}", _PATIENCE_S) as record:
+            if record:
+                headers, body = pickle.loads(record.data.data)
+                return Response(206, headers | {IS_COPY: ""}, body)
+            if (response := ask()).status == 206:
+                records.offer(key, [pickle.dumps((dict(response.headers), bytes(response.body)))])
+            return response
 
 
 answers_of_unpickled: ContextVar[SharedAnswers | None] = ContextVar("answers_of_unpickled", default=None)

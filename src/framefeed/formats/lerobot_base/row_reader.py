@@ -19,6 +19,7 @@ from framefeed.formats.lerobot_base.layout import Selection
 from framefeed.formats.lerobot_base.row_locator import RowLocator, whole_numbers
 from framefeed.formats.lerobot_base.tasks import EpisodeTasks
 from framefeed.samples.meta import POLICY_INPUTS
+from framefeed.storage.records import POLL_S
 from framefeed.storage.source import changed_error
 
 REQUIRED = {"timestamp": "float32", "episode_index": "int64", "task_index": "int64"}
@@ -28,7 +29,6 @@ _NEEDED = ("timestamp", "episode_index", *POLICY_INPUTS)
 _MAX_JOINED_ROWS = 1 << 16
 # For another process that is reading the same rows. It may have been stopped.
 PATIENCE_S = 10.0
-_POLL_S = 0.002
 # Of the rows that a process reads at once. Arrow takes some three times as much meanwhile.
 _READING_BYTES = 1 << 27
 
@@ -152,7 +152,7 @@ class RowReader:
             if spans := [span for span, result in zip(spans, results) if result is None]:
                 deadline = deadline or time.monotonic() + PATIENCE_S
                 check_stop()
-                time.sleep(_POLL_S)
+                time.sleep(POLL_S)
         if largest > _READING_BYTES // 8:
             pa.default_memory_pool().release_unused()
         return outcomes
