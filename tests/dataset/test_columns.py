@@ -623,3 +623,11 @@ def test_a_window_of_text_that_one_source_lacks():
     labelled = robot().with_columns({"label": list("abcdefghijklmnopqrstu")}, delta_steps={"label": [0, 1]})
     mixture = ff.Mixture([labelled.map_columns(dict), robot()])
     assert mixture.column("label")[[1, 22]].tolist() == ["b", None]
+
+
+def test_added_columns_keep_what_a_source_says_of_itself():
+    """Look-ahead needs `rows_a_frame` to find the samples that share a slow camera's frame."""
+    whole = (dataset := robot()).batch_driver().samples.source
+    whole.rows_a_frame, whole.resident_bytes = 3, 1000
+    source = dataset.with_columns({"z": np.zeros(len(dataset))}).batch_driver().samples.source
+    assert (source.rows_a_frame, source.resident_bytes, source.may_share_frames) == (3, 1000, True)

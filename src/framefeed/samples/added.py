@@ -69,13 +69,29 @@ class Joined(NamedTuple):
         )
 
 
-class WithColumns(SampleSource):
-    def __init__(self, whole: SampleSource, columns: Mapping[str, Column | Joined]) -> None:
-        self._whole, self._columns = whole, columns
+class ExtendedSource(SampleSource):
+    """Another source, with more columns under these keys. A subclass gives those in `column`."""
+
+    def __init__(self, whole: SampleSource, keys: Iterable[str]) -> None:
+        self._whole, self.column_keys = whole, list(dict.fromkeys([*whole.column_keys, *keys]))
         self.name, self.edges, self.episode_numbers = whole.name, whole.edges, whole.episode_numbers
-        self.is_remote, self.is_bare = whole.is_remote, whole.is_bare
+        self.is_remote, self.is_bare, self.rows_a_frame = whole.is_remote, whole.is_bare, whole.rows_a_frame
         self.resident_bytes, self.may_share_frames = whole.resident_bytes, whole.may_share_frames
-        self.column_keys = list(dict.fromkeys([*whole.column_keys, *columns]))
+
+    def load(self, episodes: IntArray) -> None:
+        self._whole.load(episodes)
+
+    def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
+        return self._whole.tasks(rows, episodes)
+
+    def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
+        return self._whole.frames(camera, rows, episodes)
+
+
+class WithColumns(ExtendedSource):
+    def __init__(self, whole: SampleSource, columns: Mapping[str, Column | Joined]) -> None:
+        super().__init__(whole, columns)
+        self._columns = columns
         self.added_keys = whole.added_keys | {*columns}
 
     def narrowed(self, keys: Collection[str]) -> Self:
@@ -90,19 +106,10 @@ class WithColumns(SampleSource):
         source._whole = self._whole.for_seconds()
         return source
 
-    def load(self, episodes: IntArray) -> None:
-        self._whole.load(episodes)
-
     def column(self, key: str, rows: IntArray) -> Any:
         if (column := self._columns.get(key)) is None:
             return self._whole.column(key, rows)
         return column.of(self._whole, rows) if isinstance(column, Joined) else column.take(rows)
-
-    def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
-        return self._whole.tasks(rows, episodes)
-
-    def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
-        return self._whole.frames(camera, rows, episodes)
 
 
 def feature_of(column: Column) -> Feature:

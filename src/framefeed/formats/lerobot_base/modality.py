@@ -12,7 +12,8 @@ from framefeed.errors import BadTypeError, BadValueError, FramefeedError
 from framefeed.formats.lerobot_base.files import as_json, bad_metadata
 from framefeed.formats.lerobot_base.stats import FeatureStats
 from framefeed.formats.lerobot_base.storage import Storage
-from framefeed.samples.source import SampleSource, StreamShare
+from framefeed.samples.added import ExtendedSource
+from framefeed.samples.source import SampleSource
 
 ModalityKeys: TypeAlias = Iterable[str] | bool | None
 Cameras: TypeAlias = Sequence[str] | Mapping[str, str] | None
@@ -212,23 +213,12 @@ def choose_names(storage: Storage, cameras: Cameras, modality_keys: ModalityKeys
     return parts
 
 
-class WithParts(SampleSource):
+class WithParts(ExtendedSource):
     """A source with more columns, each cut from one of its own, or spelt out from one."""
 
     def __init__(self, whole: SampleSource, parts: Mapping[str, Part], sentences: Mapping[int, str]) -> None:
-        self._whole, self._parts, self._sentences = whole, parts, sentences
-        self.name, self.is_remote, self.resident_bytes = whole.name, whole.is_remote, whole.resident_bytes
-        self.edges, self.episode_numbers = whole.edges, whole.episode_numbers
-        self.column_keys = list(dict.fromkeys([*whole.column_keys, *parts]))
-
-    def load(self, episodes: IntArray) -> None:
-        self._whole.load(episodes)
-
-    def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
-        return self._whole.tasks(rows, episodes)
-
-    def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
-        return self._whole.frames(camera, rows, episodes)
+        super().__init__(whole, parts)
+        self._parts, self._sentences = parts, sentences
 
     def column(self, key: str, rows: IntArray) -> Any:
         if (part := self._parts.get(key)) is None:
