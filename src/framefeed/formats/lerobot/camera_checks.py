@@ -190,10 +190,10 @@ def _offset_faults(
 
     Gives a slot, its fault, and whether its rows may get wrong frames.
     """
-    offsets, name, edges = camera.offsets, stream.name, table.selection.edges
+    offsets, name = camera.offsets, stream.name
     places, in_file = camera.place_of_slot[slots], offsets.of_file(int(camera.place_of_slot[slots[0]]))
     frames_s, frame_s = stream.times_ns / 1e9, 1 / offsets.fps
-    times_s = [table.numbers("timestamp", slice(*edges[slot : slot + 2])) for slot in slots.tolist()]
+    times_s = [table.numbers("timestamp", slot) for slot in slots.tolist()]
     firsts_s = offsets.from_s[places] + [each.min() for each in times_s]
     lasts_s = offsets.from_s[places] + [each.max() for each in times_s]
     alignments = [camera.alignment(slot, stream) for slot in slots.tolist()]

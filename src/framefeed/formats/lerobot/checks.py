@@ -195,17 +195,16 @@ def _spare_rows(table: EpisodeRows) -> Iterator[FramefeedError]:
 
 
 def _row_faults(table: EpisodeRows, slot: int) -> Iterator[FramefeedError]:
-    rows = slice(*table.selection.edges[slot : slot + 2])
-    for task in np.unique(table.numbers("task_index", rows)).tolist():
+    for task in np.unique(table.numbers("task_index", slot)).tolist():
         try:
             table.tasks.sentence(task, slot)
         except FramefeedError as error:
             yield error
-    if not (rising := np.diff(table.numbers("timestamp", rows)) > 0).all():
+    if not (rising := np.diff(table.numbers("timestamp", slot)) > 0).all():
         cause = f"Its timestamps do not rise at row {rising.argmin() + 1}."
         yield BadValueError(cause, kind="time_order", file=table.file(slot).name, remedy="Correct them.")
     for key in POLICY_INPUTS:
-        if numbers := table.of_episode(key, slot):
-            is_bad = ~np.isfinite(numbers.values).reshape(rows.stop - rows.start, -1).all(axis=1)
+        if numbers := table.store.of_episode(key, slot):
+            is_bad = ~np.isfinite(numbers.values).reshape(len(numbers.values), -1).all(axis=1)
             is_bad |= numbers.is_null is not None and numbers.is_null
             yield from not_finite(key, is_bad, table.file(slot).name)

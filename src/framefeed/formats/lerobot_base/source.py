@@ -11,7 +11,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.codecs.stream import CodecConfig, Stream
 from framefeed.columns.images import ImageColumn
-from framefeed.columns.kinds import Column, NumberColumn, Numbers, ObjectColumn, RaggedColumn
+from framefeed.columns.kinds import Column, NumberColumn, ObjectColumn, RaggedColumn
 from framefeed.columns.parquet import RowFile
 from framefeed.columns.store import ColumnStore, RowAddresses
 from framefeed.engine.stills import PackedStills
@@ -35,7 +35,6 @@ _FRAME_BYTES, _CHUNK_BYTES, _FILE_BYTES, _OPENED_BYTES = 12, 128, 512, 300
 _USUAL_IMAGE_BYTES = 480 * 640 * 3
 _FRAMES_IN_A_FILE = 1 << 16
 _FILES_AT_ONCE = 64
-_ROWS_AT_ONCE = 1 << 20
 _REMEMBERED_ROWS = 1 << 12
 _INFO = "meta/info.json"
 
@@ -133,18 +132,12 @@ class EpisodeRows:
                 self._last[rows.ndim] = last
         return self.store.gather(key, last[1])
 
-    def numbers(self, key: str, rows: IntArray | slice) -> Any:
-        """A required column's values."""
-        if not isinstance(rows, slice):
-            return self.column(key, rows)
-        first, stop, _ = rows.indices(int(self.selection.edges[-1]))
-        parts = (np.arange(at, min(at + _ROWS_AT_ONCE, stop)) for at in range(first, stop + 1, _ROWS_AT_ONCE))
-        return np.concatenate([self.column(key, part) for part in parts])
-
-    def of_episode(self, key: str, slot: int) -> Numbers | None:
-        """A loaded episode's values, or None if that is no column of numbers."""
-        assert self._is_loaded[slot]
-        return self.store.of_episode(key, slot)
+    def numbers(self, key: str, slot: int) -> Any:
+        """A read-only view of an episode's values in a required column."""
+        self.load(np.array([slot]))
+        numbers = self.store.of_episode(key, slot)
+        assert numbers is not None
+        return numbers.values
 
     def file(self, slot: int) -> RowFile:
         """The data file of an episode."""
@@ -248,7 +241,7 @@ class LeRobotSource(SampleSource):
             raise error.within(place, kind="bad_column", episode=episode, file=self.name) from None
 
     def tasks(self, rows: IntArray, episodes: IntArray) -> list[str]:
-        numbers = self.rows.numbers("task_index", rows).tolist()
+        numbers = self.rows.column("task_index", rows).tolist()
         try:
             return list(map(self.rows.tasks.unambiguous.__getitem__, numbers))
         except KeyError:

@@ -94,7 +94,7 @@ class VideoCamera(CameraFrames):
     def _at_times(
         self, rows: IntArray, slots: IntArray, streams: list[FileStream], by_file: list[IntArray]
     ) -> IntArray:
-        stored_s = self._rows.numbers("timestamp", rows)
+        stored_s = self._rows.column("timestamp", rows)
         times_s = self._from_s[slots] + stored_s
         # Past 2,048 s, float32 itself cannot hold a time to within the default tolerance.
         tolerance_s = np.maximum(self._tolerance_s, np.spacing(stored_s) / 2, dtype=np.float64) + 1e-9
@@ -152,8 +152,7 @@ class VideoCamera(CameraFrames):
             file, place = int(self.file_of_slot[slot]), int(self.place_of_slot[slot])
             new_fit = partial(FileAlignment, self.offsets, place, stream)
             fit: FileAlignment = self._fits.get().get((file, len(stream)), new_fit)
-            row_s = self._rows.numbers("timestamp", slice(*self._selection.edges[slot : slot + 2]))
-            row_s = np.nan_to_num(row_s).astype(np.float64).clip(-4e9, 4e9)
+            row_s = np.nan_to_num(self._rows.numbers("timestamp", slot)).astype(np.float64).clip(-4e9, 4e9)
             if self._frames_by == "position":
                 alignment = fit.align_by_position(place, stream, row_s)
             else:
@@ -204,7 +203,7 @@ class VideoCamera(CameraFrames):
     def _time_error(self, row: int, slot: int, time_s: float, found_s: float, near: bool) -> FramefeedError:
         stream = self.stream(slot)
         alignment, step = self.alignment(slot, stream), row - self._selection.edges[slot]
-        first_s = self._rows.numbers("timestamp", np.array([row - step]))[0]
+        first_s = self._rows.numbers("timestamp", slot)[0]
         if alignment.by_position and first_s * self.offsets.fps > 0.5:
             why = "There is a frame for each row, but the timestamps start late."
         elif near:
