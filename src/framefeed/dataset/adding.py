@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from framefeed.errors import BadTypeError, BadValueError
 from framefeed.loader.driver import BatchDriver
 from framefeed.samples.added import Joined, WithColumns, feature_of, given_column
 from framefeed.samples.mapping import UserFunction
-from framefeed.samples.stats import derived_stats
+from framefeed.samples.stats import derived_meta
 from framefeed.samples.windows import Steps, varying_offsets, window_steps
 
 
@@ -28,7 +27,7 @@ def with_added(
         key: each if isinstance(each, Joined) else given_column(key, each, source, counters)
         for key, each in columns.items()
     }
-    features = stored | {
+    features = {
         key: each.feature(source, stored) if isinstance(each, Joined) else feature_of(each)
         for key, each in added.items()
     }
@@ -46,16 +45,11 @@ def with_added(
         replace(each, unseen=each.unseen | unseen)
         for each in (samples.mapping.functions if samples.mapping else ())
     ]
-    source, steps, varying = (
-        WithColumns(source, added),
-        {**samples.steps, **steps},
-        {**samples.varying, **varying},
-    )
-    samples = replace(samples, source=source, steps=steps, varying=varying, mapping=None)
-    meta = description.meta.derived(features, partial(derived_stats, samples))
-    return replace(
-        driver, description=replace(description, source=source, meta=meta), samples=samples
-    ), functions
+    steps, varying = {**samples.steps, **steps}, {**samples.varying, **varying}
+    samples = replace(samples, source=WithColumns(source, added), steps=steps, varying=varying, mapping=None)
+    meta = derived_meta(description.meta, samples, features)
+    description = replace(description, source=samples.source, meta=meta)
+    return replace(driver, description=description, samples=samples), functions
 
 
 def _check_keys(driver: BatchDriver, columns: Any) -> None:

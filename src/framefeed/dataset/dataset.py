@@ -28,7 +28,7 @@ from framefeed.samples.meta import DatasetMetadata, Stats
 from framefeed.samples.population import Population
 from framefeed.samples.source import Description
 from framefeed.samples.spans import Spans
-from framefeed.samples.stats import derived_stats, mapped_meta, sample_stats, source_stats
+from framefeed.samples.stats import derived_meta, sample_stats, source_stats
 from framefeed.samples.windows import Steps
 from framefeed.storage.options import Credentials
 
@@ -432,7 +432,7 @@ class Dataset:
         before = driver.samples.mapping.before if driver.samples.mapping else None
         trial = stored.features, driver.population.first_rows()
         samples = driver.samples.mapped(ColumnMapping(driver.name, tuple(functions), before, trial))
-        return self._with(replace(driver, samples=samples), mapped_meta(stored, samples))
+        return self._with(replace(driver, samples=samples), derived_meta(stored, samples))
 
     def _sample_stats(self, per_step: bool) -> Stats:
         return sample_stats(self._driver.samples, self._driver.population.layout(), per_step)
@@ -489,12 +489,11 @@ def _new_driver(description: Description, options: Options) -> BatchDriver:
     source, engine = description.source, options.engine
     array_type, samples = options.arrays_on(engine), options.samples_of(description)
     stats = partial(source_stats, source, samples.cameras, options.decode_parallelism, engine.counters)
-    description.meta.complete(samples.cameras, stats)
+    description.meta._complete(samples.cameras, stats)
     if description.population is not None:
         description.meta._sample_rows = description.population.layout()
     if source.added_keys:
-        meta = description.meta.derived(description.meta.features, partial(derived_stats, samples))
-        description = replace(description, meta=meta)
+        description = replace(description, meta=derived_meta(description.meta, samples))
     population = Population.whole(source.edges) if description.population is None else description.population
     engine.choose_route(lambda: samples.streams_of(population.rows(np.arange(1))) if len(population) else [])
     credentials = [Credentials(options.storage_options)] if source.is_remote else []

@@ -26,12 +26,12 @@ from framefeed.mixture.meta import MixtureMetadata
 from framefeed.mixture.parts import (
     Leaf,
     Part,
-    Pictures,
     Rename,
     leaf_of,
     renamed,
     renames_of,
     with_cameras,
+    with_pictures,
     with_windows,
 )
 from framefeed.mixture.samples import MixedSamples, MixedSource
@@ -40,7 +40,7 @@ from framefeed.samples.mapping import UserFunction
 from framefeed.samples.meta import Stats
 from framefeed.samples.population import Population, apportioned
 from framefeed.samples.source import Description
-from framefeed.samples.stats import mapped_meta
+from framefeed.samples.stats import derived_meta
 from framefeed.samples.windows import Steps
 
 MAX_SAMPLES = 1 << 32
@@ -112,8 +112,7 @@ class Mixture(Dataset):
         before, parts = parts, with_windows(parts, delta_timestamps, delta_steps)
         leaves = list(map(leaf_of, parts, before, (leaf for each in sources for leaf in _leaves_of(each))))
         self._leaves = leaves
-        pictures = Pictures(image_size, letterbox, augment, channels_last, return_uint8, options.adjustments)
-        parts = with_cameras(pictures.applied(parts, leaves), options.camera_names)
+        parts = with_cameras(with_pictures(parts, leaves, options), options.camera_names)
         columns, views = forms_of(parts, [leaf.meta.features for leaf in leaves])
         drivers = [each._driver for each in sources]
         engine = _one_engine(drivers, labels, decode_parallelism)
@@ -191,7 +190,7 @@ class Mixture(Dataset):
             keys = {key: key for key in own.forms} | {key: part.keys[key] for key in part.cameras}
             parts.append(replace(part, samples=own, keys=keys))
         leaves = [
-            leaf._replace(meta=mapped_meta(leaf.description.meta, part.samples))
+            leaf._replace(meta=derived_meta(leaf.description.meta, part.samples))
             for leaf, part in zip(self._leaves, parts)
         ]
         mapped._leaves, metas = leaves, [leaf.meta for leaf in leaves]

@@ -4,23 +4,21 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from framefeed.arguments import IntArray, of_kind, one_of
 from framefeed.counters import Counters
-from framefeed.dataset.options import Augments, ImageSize, Options
+from framefeed.dataset.options import Options
 from framefeed.errors import BadTypeError, BadValueError, errors_within
 from framefeed.loader.driver import BatchDriver
-from framefeed.pixels.camera import Camera
 from framefeed.pixels.convert import check_letterbox, unit_floats
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata
 from framefeed.samples.samples import Samples
 from framefeed.samples.source import INDEX_COLUMNS, OFFSET_TOLERANCE_S, Description
-from framefeed.samples.stats import derived_stats, mapped_meta
+from framefeed.samples.stats import derived_meta
 from framefeed.samples.windows import varying_offsets, window_steps
 
 Rename = Mapping[str, str | None]
@@ -201,68 +199,49 @@ def _with_steps(part: Part, steps: Mapping[str, IntArray], varying: Mapping[str,
 
 def leaf_of(part: Part, before: Part, leaf: Leaf) -> Leaf:
     """The statistics of mapped and added columns depend on their windows, which may have changed."""
-    samples, stored = part.samples, leaf.description.meta
-    is_same = all(
-        each is before.samples.steps.get(key)
-        for key, each in samples.steps.items()
-        if key not in samples.cameras
-    )
+    samples, steps = part.samples, before.samples.steps
+    is_same = all(each is steps.get(key) for key, each in samples.steps.items() if key not in samples.cameras)
     if is_same or not (samples.mapping or samples.source.added_keys):
         return leaf
-    meta = (
-        mapped_meta(stored, samples)
-        if samples.mapping
-        else stored.derived(stored.features, partial(derived_stats, samples))
+    return leaf._replace(meta=derived_meta(leaf.description.meta, samples))
+
+
+def with_pictures(parts: Sequence[Part], leaves: Sequence[Leaf], options: Options) -> list[Part]:
+    """The options that shape pictures. In a mixture, one that is None leaves each source its own."""
+    adjustments = options.adjustments
+    one_of("return_uint8", options.return_uint8, None, False, True)
+    for name, given in (("image_size", options.image_size), ("augment", options.augment)):
+        _check_keys(name, given if isinstance(given, Mapping) else (), _camera_keys(parts), "cameras")
+    shaped = []
+    for part, leaf in zip(parts, leaves):
+        with errors_within(part.label) if adjustments else nullcontext():
+            cameras = {
+                own: _shaped(options, key, each, leaf.description.cameras[own])
+                for key, own in part.keys.items()
+                if (each := part.samples.cameras.get(own))
+            }
+        shaped.append(replace(part, samples=replace(part.samples, cameras=cameras)))
+    sizes = (each.pixels.size for part in shaped for each in part.cameras.values())
+    check_letterbox(options.letterbox or False, next(filter(None, sizes), None))
+    return shaped
+
+
+def _shaped(options: Options, key: str, camera: CameraSpec, stored: CameraSpec) -> CameraSpec:
+    own = camera.pixels
+    is_skipped = camera.is_depth and not isinstance(options.augment, Mapping)
+    chosen = Options(
+        image_size={key: _of_camera(options.image_size, key, own.size)},
+        letterbox=own.letterbox if options.letterbox is None else options.letterbox,
+        augment={key: own.augment if is_skipped else _of_camera(options.augment, key, own.augment)},
+        channels_last=own.channels_last if options.channels_last is None else options.channels_last,
     )
-    return leaf._replace(meta=meta)
-
-
-@dataclass(frozen=True)
-class Pictures:
-    """The arguments that shape pictures. None leaves each source its own."""
-
-    image_size: ImageSize
-    letterbox: bool | str | None
-    augment: Augments
-    channels_last: bool | None
-    return_uint8: bool | None
-    adjustments: Mapping[str, Camera]
-
-    def applied(self, parts: Sequence[Part], leaves: Sequence[Leaf]) -> list[Part]:
-        one_of("return_uint8", self.return_uint8, None, False, True)
-        for name, given in (("image_size", self.image_size), ("augment", self.augment)):
-            _check_keys(name, given if isinstance(given, Mapping) else (), _camera_keys(parts), "cameras")
-        shaped = []
-        for part, leaf in zip(parts, leaves):
-            with errors_within(part.label) if self.adjustments else nullcontext():
-                cameras = {
-                    own: self._shaped(key, each, leaf.description.cameras[own])
-                    for key, own in part.keys.items()
-                    if (each := part.samples.cameras.get(own))
-                }
-            shaped.append(replace(part, samples=replace(part.samples, cameras=cameras)))
-        sizes = (each.pixels.size for part in shaped for each in part.cameras.values())
-        check_letterbox(self.letterbox or False, next(filter(None, sizes), None))
-        return shaped
-
-    def _shaped(self, key: str, camera: CameraSpec, stored: CameraSpec) -> CameraSpec:
-        own = camera.pixels
-        size = _of_camera(self.image_size, key, own.size)
-        is_skipped = camera.is_depth and not isinstance(self.augment, Mapping)
-        augment = own.augment if is_skipped else _of_camera(self.augment, key, own.augment)
-        letterbox = own.letterbox if self.letterbox is None else self.letterbox
-        is_last = own.channels_last if self.channels_last is None else self.channels_last
-        if key in self.adjustments:
-            camera = stored.adjusted(self.adjustments[key])
-        to_float = own.to_float
-        if self.return_uint8 is not None and not camera.is_depth:
-            to_float = None if self.return_uint8 else unit_floats
-        options = Options(
-            image_size={key: size}, letterbox=letterbox, augment={key: augment}, channels_last=is_last
-        )
-        return options.shaped(
-            {key: replace(camera, pixels=replace(camera.pixels, to_float=to_float))}, "Mixture"
-        )[key]
+    if key in options.adjustments:
+        camera = stored.adjusted(options.adjustments[key])
+    to_float = own.to_float
+    if options.return_uint8 is not None and not camera.is_depth:
+        to_float = None if options.return_uint8 else unit_floats
+    camera = replace(camera, pixels=replace(camera.pixels, to_float=to_float))
+    return chosen.shaped({key: camera}, "Mixture")[key]
 
 
 def _of_camera(given: Any, key: str, own: Any) -> Any:

@@ -1,9 +1,8 @@
 """`dataset.meta`: what a policy is built from, under lerobot's names."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import Any, Self, TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,15 +73,8 @@ class DatasetMetadata:
         self.total_frames, self.total_episodes = int(edges[-1]), len(edges) - 1
         self._edges, self._own_stats = edges, stored_stats
 
-    def complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
-        """Called by the dataset once its options are applied, with what the format may not have declared.
-
-        It is not a public API.
-
-        Args:
-            cameras: The cameras, as the items have them.
-            compute_stats: What computes the statistics, if the format stores none.
-        """
+    def _complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
+        """The dataset adds what its format may lack: the cameras as the items have them, and statistics."""
         added = {
             key: camera_feature("video", each.frame_shape, each.pixels.channels_last, each.is_depth)
             for key, each in cameras.items()
@@ -101,18 +93,6 @@ class DatasetMetadata:
 
     def _find_stats(self) -> Any:
         return self._own_stats and self._own_stats()
-
-    def derived(self, features: dict[str, Feature], find_stats: Callable[["DatasetMetadata"], Stats]) -> Self:
-        """A copy for a dataset with other columns. It is not a public API.
-
-        Args:
-            features: The copy's features.
-            find_stats: What finds the copy's statistics. It is given this object.
-        """
-        derived = copy.copy(self)
-        vars(derived).pop("stats", None)
-        derived.features, derived._derived_stats = features, partial(find_stats, self)
-        return derived
 
     @cached_property
     def episodes(self) -> Any:

@@ -19,7 +19,7 @@ from framefeed.errors import BadValueError
 from framefeed.pixels.convert import unit_floats
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.indices import BatchIndices
-from framefeed.samples.meta import DatasetMetadata, Stats
+from framefeed.samples.meta import DatasetMetadata, Feature, Stats
 from framefeed.samples.samples import Samples
 from framefeed.samples.source import SampleSource
 from framefeed.samples.spans import Spans
@@ -58,7 +58,7 @@ def sample_stats(samples: Samples, rows: Spans, per_step: bool) -> Stats:
     }
 
 
-def derived_stats(samples: Samples, stored: DatasetMetadata) -> Stats:
+def _derived_stats(samples: Samples, stored: DatasetMetadata) -> Stats:
     """`meta.stats` of a dataset with added or mapped columns. The others keep those of `stored`."""
     rows, own = stored._sample_rows or Spans.range(0, int(samples.source.edges[-1])), stored.stats
     tallies = tally_samples(samples, rows, False, with_stored=own is None)
@@ -67,16 +67,18 @@ def derived_stats(samples: Samples, stored: DatasetMetadata) -> Stats:
     return copy.deepcopy(kept) | {key: each.stats() for key, (each,) in tallies.items()}
 
 
-def mapped_meta(stored: DatasetMetadata, samples: Samples) -> DatasetMetadata:
-    """The `meta` of mapped samples, from that of the stored ones."""
-    assert samples.mapping
-    columns = samples.mapping.features
-    kept = {
-        key: columns.get(key, each)
-        for key, each in stored.features.items()
-        if key in columns or key in stored.camera_keys
-    }
-    return stored.derived(kept | dict(columns), partial(derived_stats, samples))
+def derived_meta(
+    stored: DatasetMetadata, samples: Samples, added: Mapping[str, Feature] | None = None
+) -> DatasetMetadata:
+    """The `meta` of samples with `added` or mapped columns, from that of the stored ones."""
+    features = stored.features | dict(added or {})
+    if samples.mapping:
+        mapped, cameras = dict(samples.mapping.features), stored.camera_keys
+        features = {key: each for key, each in features.items() if key in mapped or key in cameras} | mapped
+    meta = copy.copy(stored)
+    vars(meta).pop("stats", None)
+    meta.features, meta._derived_stats = features, partial(_derived_stats, samples, stored)
+    return meta
 
 
 def by_step(stats: Sequence[Mapping[str, NDArray[Any]]], has_time_axis: bool) -> dict[str, NDArray[Any]]:
@@ -115,7 +117,7 @@ def tally_samples(
     widest = max(
         (int(np.prod(form.window + form.shape)) for form in samples.gathered_forms.values()), default=1
     )
-    for chunk in _chunks(source, rows, widest) if tried else ():
+    for chunk in _chunks(rows, widest) if tried else ():
         columns = inputs = samples.inputs(BatchIndices(chunk))
         if mapping:
             columns = mapping.result({k: v.copy() for k, v in inputs.items()}, len(chunk))
@@ -156,7 +158,7 @@ def _tally_rows(source: SampleSource, keys: Iterable[str], rows: Spans, share: f
     forms = {key: form for key, form in forms.items() if isinstance(form, np.ndarray)}
     room = _room(share, len(forms))
     tallies = {key: Tally(form, rows.size, room) for key, form in forms.items() if np.prod(form.shape[1:])}
-    for chunk in _chunks(source, rows, max(each.width for each in tallies.values())) if tallies else ():
+    for chunk in _chunks(rows, max(each.width for each in tallies.values())) if tallies else ():
         source.load(np.unique(source.episodes_of(chunk)))
         for key, tally in tallies.items():
             tally.add(source.column(key, chunk))
@@ -167,7 +169,7 @@ def _room(share: float, columns: int) -> int:
     return int(share * min(KEPT_VALUES, ALL_KEPT_VALUES // max(1, columns)))
 
 
-def _chunks(source: SampleSource, rows: Spans, width: int) -> Iterator[IntArray]:
+def _chunks(rows: Spans, width: int) -> Iterator[IntArray]:
     """The rows in stored order, so that each part of a table is read once. On a terminal, many get a bar."""
     order = rows.firsts.argsort()
     spans = Spans.between(rows.firsts[order], (rows.firsts + rows.lengths)[order])

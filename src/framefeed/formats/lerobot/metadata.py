@@ -88,15 +88,8 @@ class LeRobotDatasetMetadata(DatasetMetadata):
         for fault in list(layout.wrong_totals("frames", "episodes"))[:1]:
             warn_of(fault, stacklevel=3)
 
-    def complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
-        """Policies are built from the declared shapes, so those must be the shapes that they will get.
-
-        It is not a public API.
-
-        Args:
-            cameras: The cameras, as the items have them.
-            compute_stats: What computes the statistics, if the format stores none.
-        """
+    def _complete(self, cameras: Mapping[str, CameraSpec], compute_stats: Callable[[], Stats]) -> None:
+        """Policies are built from the declared shapes, so those must be the shapes that they will get."""
         for key, camera in cameras.items():
             is_cropped = camera.pixels.adjustment and camera.pixels.adjustment.crop
             shape = self.features[key]["shape"]
