@@ -36,13 +36,8 @@ Revision = Annotated[str | None, typer.Option(help="A Hub dataset's branch, tag 
 Tolerance = Annotated[
     float, typer.Option("--tolerance-s", min=0, help="How far a frame may be from its row's time.")
 ]
-FramesBy = Annotated[
-    str,
-    typer.Option(
-        metavar="MODE",
-        help="time; time_only, which trusts the timestamps; or position: row n gets frame n.",
-    ),
-]
+FRAMES_BY_HELP = "time; time_only, which trusts the timestamps; or position: row n gets frame n."
+FramesBy = Annotated[str, typer.Option(metavar="MODE", help=FRAMES_BY_HELP)]
 ImageSize = Annotated[str | None, typer.Option(metavar="HxW", help="Resize, such as 224x224.")]
 AugmentOption = Annotated[
     str | None,

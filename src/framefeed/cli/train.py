@@ -31,7 +31,7 @@ def train(
     camera: options.Cameras = None,
     frames_by: Annotated[
         str | None,
-        typer.Option(metavar="time|position", help="With position, row n of an episode gets its frame n."),
+        typer.Option(metavar="MODE", help=options.FRAMES_BY_HELP),
     ] = None,
     decode_parallelism: options.Parallelism = None,
     tolerance_s: Annotated[float | None, typer.Option(min=0, help="The trainer's --tolerance_s.")] = None,

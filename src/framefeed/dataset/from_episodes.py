@@ -94,13 +94,8 @@ class EpisodesSource(NumberedSource):
             for number in (n for n in range(len(each)) if not (n and each[n].locations)):
                 self._check(key, number, 0)
             if key not in self.shapes:
-                raise _bad(
-                    0,
-                    key,
-                    "its first picture is not a PNG, JPEG, TIFF, WebP or BMP image",
-                    "Replace it.",
-                    "damaged",
-                )
+                cause = "its first picture is not a PNG, JPEG, TIFF, WebP or BMP image"
+                raise _bad(0, key, cause, "Replace it.", "damaged")
         videos = (each[0] for each in self.footage.values() if isinstance(each[0], VideoFile))
         self.fps = fps or next((each.stream.mean_fps or None for each in videos), None)
         self.column_keys = [*self.columns, *self.index_features]
@@ -127,21 +122,16 @@ class EpisodesSource(NumberedSource):
         """Compare the footage's length with its episode's, and once its size with the first episode's."""
         footage, length = self.footage[camera][number], int(self.edges[number + 1] - self.edges[number])
         with errors_at(number, camera):
-            count, shape = (
-                len(footage),
-                None if (camera, number) in self._checked else footage.shape(frame_id),
-            )
+            count = len(footage)
+            shape = None if (camera, number) in self._checked else footage.shape(frame_id)
         if count != length:
             raise _wrong_length(number, camera, count, f"the episode has {length}")
         if shape:
             first = self.shapes.setdefault(camera, shape) if number == 0 else self.shapes.get(camera, shape)
             if shape[0] != first[0] or (shape != first and camera not in self._is_resized):
                 cause = f"its pictures have the shape {shape}, and episode 0's have {first}"
-                remedy = (
-                    "Pass image_size=(height, width)."
-                    if shape[0] == first[0]
-                    else "Give depth a key of its own."
-                )
+                is_depth = shape[0] != first[0]
+                remedy = "Give depth a key of its own." if is_depth else "Pass image_size=(height, width)."
                 raise _bad(number, camera, cause, remedy, "mixed_sizes")
             self._checked.add((camera, number))
 

@@ -19,6 +19,13 @@ Shape = tuple[int, ...]
 T = TypeVar("T", bound=Hashable)
 _NAMED_SOURCES = 3
 _WINDOW_REMEDY = "Give them windows of one length, for example with delta_steps= on the mixture."
+# Each field of `Frame`, what messages call it, and how to make the sources agree in it.
+_PICTURE_TRAITS = (
+    ("size", "size", "Give the mixture image_size=(height, width), or give them different keys with rename."),
+    ("dtype", "type", "Give the mixture return_uint8=True or False."),
+    ("channels_last", "channels_last", "Give the mixture channels_last=True or False."),
+    ("channels", "channels", "Give them different keys with rename."),
+)
 
 
 class Column(NamedTuple):
@@ -133,10 +140,8 @@ def forms_of(
     columns, views = {}, {}
     for key, owns in holders.items():
         kinds = {n: _kind(parts[n].samples.cameras.get(own)) for n, own in owns.items()}
-        if (
-            agreed(parts, kinds, f"{key!r} differs in kind", "Give them different keys, with rename.")
-            == "a column"
-        ):
+        kind = agreed(parts, kinds, f"{key!r} differs in kind", "Give them different keys, with rename.")
+        if kind == "a column":
             columns[key] = _column(parts, key, owns, {n: features[n].get(own, {}) for n, own in owns.items()})
             continue
         units = {n: parts[n].samples.cameras[own].unit for n, own in owns.items()}
@@ -203,20 +208,10 @@ def _orders(
 
 
 def check_frames(parts: Sequence[Part], key: str, frames: Mapping[int, Frame]) -> None:
-    for field, what, remedy in (
-        (
-            "size",
-            "size",
-            "Give the mixture image_size=(height, width), or give them different keys with rename.",
-        ),
-        ("dtype", "type", "Give the mixture return_uint8=True or False."),
-        ("channels_last", "channels_last", "Give the mixture channels_last=True or False."),
-        ("channels", "channels", "Give them different keys with rename."),
-    ):
+    for field, what, remedy in _PICTURE_TRAITS:
         values = {number: getattr(frame, field) for number, frame in frames.items()}
-        agreed(
-            parts, values, f"the pictures of {key!r} differ in {what}", remedy, kind="mixed_sizes", camera=key
-        )
+        cause = f"the pictures of {key!r} differ in {what}"
+        agreed(parts, values, cause, remedy, kind="mixed_sizes", camera=key)
 
 
 def labels_of(

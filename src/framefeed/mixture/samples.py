@@ -307,10 +307,8 @@ class MixedSamples(Samples):
             }
         elif with_columns:
             columns = source.merge(rows, groups, [each[0] for each in gathered])
-        by_key, keys = (
-            [{each.key: each for each in cameras} for _, cameras in gathered],
-            source.views if with_frames else (),
-        )
+        by_key = [{each.key: each for each in cameras} for _, cameras in gathered]
+        keys = source.views if with_frames else ()
         return columns, [each for key in keys for each in self._windows(key, rows, groups, by_key)]
 
     def _windows(

@@ -47,20 +47,17 @@ class Joined(NamedTuple):
 
     def of(self, source: SampleSource, rows: IntArray) -> NDArray[Any]:
         parts = [source.column(key, rows) for key in self.keys]
-        for key in (
-            key for key, each in zip(self.keys, parts) if isinstance(each, list) or each.ndim > rows.ndim + 1
-        ):
-            cause = f"{source.name}: {key!r} cannot be joined, since not every row has a vector or a number."
-            raise BadValueError(cause, kind="bad_column", remedy="Leave it out.")
+        for key, each in zip(self.keys, parts):
+            if isinstance(each, list) or each.ndim > rows.ndim + 1:
+                cause = f"{key!r} cannot be joined, since not every row has a vector or a number."
+                raise BadValueError(f"{source.name}: {cause}", kind="bad_column", remedy="Leave it out.")
         vectors = [each if each.ndim > rows.ndim else each[..., None] for each in parts]
         return np.concatenate(vectors, axis=-1, dtype=common_dtype([each.dtype for each in parts]))
 
     def feature(self, source: SampleSource, features: Mapping[str, Feature]) -> Feature:
         for key in (key for key in self.keys if key not in source.column_keys):
-            cause, remedy = (
-                f"{source.name} has no column {key!r:.200}.",
-                f"Choose from {list(source.column_keys)}.",
-            )
+            cause = f"{source.name} has no column {key!r:.200}."
+            remedy = f"Choose from {list(source.column_keys)}."
             raise BadValueError(cause, kind="missing_column", remedy=remedy)
         empty = self.of(source, np.empty(0, np.int64))
         names = [name for key in self.keys for name in element_names(features.get(key, {})) or [key]]
@@ -114,21 +111,16 @@ class WithColumns(ExtendedSource):
 
 def feature_of(column: Column) -> Feature:
     empty = column.take(np.empty(0, np.int64))
-    return (
-        column_feature(empty.dtype.name, empty.shape[1:])
-        if isinstance(empty, np.ndarray)
-        else column_feature("string")
-    )
+    is_text = not isinstance(empty, np.ndarray)
+    return column_feature("string") if is_text else column_feature(empty.dtype.name, empty.shape[1:])
 
 
 def given_column(key: str, given: Any, source: SampleSource, counters: Counters) -> Column:
     """From a value for each row, or from a list with each episode's values, or with one value for each."""
     # An episode with deleted rows in its midst is several stretches of the source, which have one number.
     firsts = np.flatnonzero(np.diff(source.episode_numbers, prepend=-1))
-    edges, numbers = (
-        np.append(source.edges[firsts], source.edges[-1]),
-        source.episode_numbers[firsts].tolist(),
-    )
+    edges = np.append(source.edges[firsts], source.edges[-1])
+    numbers = source.episode_numbers[firsts].tolist()
     name, lengths, rows = f"{source.name}: the column {key!r}", np.diff(edges).tolist(), int(edges[-1])
     if (
         not isinstance(given, list | tuple)
@@ -156,10 +148,8 @@ def given_column(key: str, given: Any, source: SampleSource, counters: Counters)
 
 def episode_column(key: str, episodes: Any, source: SampleSource, counters: Counters) -> Column:
     """A field of `meta.episodes`, whose value each of the episode's rows has."""
-    by_number, name = (
-        dict(zip(episodes["episode_index"], episodes[key])),
-        f"{source.name}: the episodes' {key!r}",
-    )
+    by_number = dict(zip(episodes["episode_index"], episodes[key]))
+    name = f"{source.name}: the episodes' {key!r}"
     values = _array([by_number[number] for number in source.episode_numbers.tolist()], name)
     return _ByEpisode(_joined([values], name, counters), source.edges)
 

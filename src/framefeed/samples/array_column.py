@@ -58,10 +58,8 @@ class ArrayColumn:
 
     def _read(self, rows: IntArray) -> NDArray[Any]:
         """These rows, which rise. Each run of consecutive rows in one array is one read."""
-        found, numbers = (
-            np.empty((len(rows), *self.shape), self.dtype),
-            self._edges.searchsorted(rows, "right") - 1,
-        )
+        found = np.empty((len(rows), *self.shape), self.dtype)
+        numbers = self._edges.searchsorted(rows, "right") - 1
         is_new = (rows[1:] != rows[:-1] + 1) | (numbers[1:] != numbers[:-1])
         begins = np.concatenate([[0], np.flatnonzero(is_new) + 1])
         numbers = numbers[begins]

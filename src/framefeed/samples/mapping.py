@@ -70,10 +70,8 @@ class ColumnMapping:
             raise self._error(f"gives the key {key!r} for some batches, and not for others")
         for key, (shape, dtype) in ((k, v) for k, v in self.layout.items() if v):
             # A column that has rows with no value is a list in the batches that have those.
-            if isinstance(value := result[key], np.ndarray) and (value.shape[1:], value.dtype) != (
-                shape,
-                dtype,
-            ):
+            value = result[key]
+            if isinstance(value, np.ndarray) and (value.shape[1:], value.dtype) != (shape, dtype):
                 now = f"{value.dtype} of shape {value.shape[1:]}"
                 raise self._error(f"gave a sample's {key!r} as {dtype} of shape {shape}, and now as {now}")
         return result
@@ -168,12 +166,8 @@ class ColumnMapping:
         self, key: str, result: Columns, inputs: Columns, forms: Mapping[str, ColumnForm]
     ) -> ColumnForm:
         value = result[key]
-        if (
-            isinstance(value, list)
-            and isinstance(inputs.get(key), list)
-            and key in forms
-            and forms[key].dtype
-        ):
+        is_numeric = key in forms and forms[key].dtype
+        if is_numeric and isinstance(value, list) and isinstance(inputs.get(key), list):
             return forms[key]  # The rows that were tried happen to include one with no value.
         self._check_pad(key, result, inputs)
         follows, window = self._window(key, result, inputs, forms)

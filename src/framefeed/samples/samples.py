@@ -90,10 +90,8 @@ class Samples:
         """Those of the columns that the user's functions get."""
         forms = {}
         for key in (key for key in self.source.column_keys if key != "task"):
-            empty, follows = (
-                self.source.column(key, np.empty(0, np.int64)),
-                key if key in self.steps else None,
-            )
+            empty = self.source.column(key, np.empty(0, np.int64))
+            follows = key if key in self.steps else None
             shape, dtype = (empty.shape[1:], empty.dtype) if isinstance(empty, np.ndarray) else ((), None)
             zeros = (
                 np.flatnonzero(self.steps[key] == 0).tolist() if follows and key not in self.varying else []

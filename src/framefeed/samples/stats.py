@@ -206,10 +206,8 @@ class Tally:
         given = np.reshape(column, (count, self.width)).T
         self._keep(given)
         values, total = given.astype(np.float64, order="C"), self.count + count
-        self._least, self._most = (
-            np.minimum(self._least, values.min(1)),
-            np.maximum(self._most, values.max(1)),
-        )
+        self._least = np.minimum(self._least, values.min(1))
+        self._most = np.maximum(self._most, values.max(1))
         if not self.count:
             self._origin = np.nan_to_num(values[:, 0], posinf=0, neginf=0)
         with np.errstate(invalid="ignore"):
@@ -329,9 +327,8 @@ def pooled(
     result = {}
     for name, stacked in stats.items():
         is_absent = np.broadcast_to(weights <= 0, stacked.shape)
-        if side := _side(
-            name
-        ):  # Stored quantiles cannot be pooled exactly. Like lerobot, take the outermost.
+        # Stored quantiles cannot be pooled exactly. Like lerobot, take the outermost.
+        if side := _side(name):
             real = np.ma.masked_array(stacked, is_absent)
             result[name] = np.ma.filled(real.max(0) if side > 0 else real.min(0), side)
             continue

@@ -101,7 +101,7 @@ class _Signer:
 
     def keys(self) -> Keys | Response | None:
         """None for a bucket that is read unsigned."""
-        return self.credentials and self.credentials.current(self._is_express)
+        return self.credentials.current(self._is_express) if self.credentials else None
 
     def link(self, url: str, region: str, lent: Keys | None) -> Link | Response:
         """A signed request, or why there can be none."""

@@ -35,10 +35,8 @@ def split(config: Any, dataset: Dataset, name: str) -> tuple[Share, Share]:
     """A source's shares for training and for evaluation."""
     flags = config.dataset
     numbers = dict.fromkeys(dataset.batch_driver().samples.source.episode_numbers.tolist())
-    asked, excluded = (
-        list(numbers) if flags.episodes is None else flags.episodes,
-        flags.exclude_episodes or [],
-    )
+    asked = list(numbers) if flags.episodes is None else flags.episodes
+    excluded = flags.exclude_episodes or []
     if unknown := [number for number in (*asked, *excluded) if number not in numbers]:
         warn_of(f"{name} has no episode {unknown[0]}, which the --dataset flags name. It is ignored.")
     chosen = list(filter(set(numbers).difference(excluded).__contains__, dict.fromkeys(asked)))

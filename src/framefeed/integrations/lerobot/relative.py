@@ -61,6 +61,5 @@ def take_relative_stats(config: Any, dataset: Dataset) -> None:
         raise BadValueError(cause, remedy="Take relative out of the mixture's file.")
     is_relative = relative_joints(dataset, _ACTION, _STATE, config.trainable_config.relative_exclude_joints)
     dataset.features[_ACTION]["names"] = element_names(dataset.features[_ACTION]) or None
-    dataset.meta.stats[_ACTION] = dataset.map_columns(Relative(_ACTION, _STATE, is_relative)).compute_stats()[
-        _ACTION
-    ]
+    relative = dataset.map_columns(Relative(_ACTION, _STATE, is_relative))
+    dataset.meta.stats[_ACTION] = relative.compute_stats()[_ACTION]

@@ -59,9 +59,8 @@ def train(arguments: Sequence[str], flags: Flags) -> None:
         prepare = accelerator.prepare_data_loader
 
         def prepare_ours(*arguments: Any, **options: Any) -> Any:
-            if (
-                loader := take_over(prepared := prepare(*arguments, **options), config.seed or 0)
-            ) is not None:
+            prepared = prepare(*arguments, **options)
+            if (loader := take_over(prepared, config.seed or 0)) is not None:
                 run.enter_context(loader)
             return prepared
 
