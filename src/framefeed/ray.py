@@ -20,7 +20,7 @@ from framefeed.opening import open_dataset
 from framefeed.pixels.convert import checked_size
 from framefeed.storage.formats import open_file
 from framefeed.storage.source import WAITING_THREADS, Access, Location, Source
-from framefeed.video.parts import video_part
+from framefeed.video.video import video_part
 
 try:
     import ray.cloudpickle

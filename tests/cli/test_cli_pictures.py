@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from framefeed.tools.sheet import PADDING_COLOUR, tile
+from framefeed.tools.show import PADDING_COLOUR, tile
 from support.datasets import code, edit_column, edit_json, make_dataset
 from support.media import oracle, painted_numbers, write_video
 from support.recordings import painted_packets, video_messages, write_recording

@@ -230,7 +230,7 @@ def test_each_way_to_log_in_reaches_pypaimon(imported, serve, tmp_path, monkeypa
 def test_a_catalog_that_hides_its_credentials_is_read_through_pypaimon(imported, serve, monkeypatch):  # noqa: F811
     table = connect(**s3_catalog(serve("s3", imported))).get_table("set")
     monkeypatch.setattr("framefeed.formats.paimon.storage.catalog_options", lambda _: None)
-    monkeypatch.setattr("framefeed.formats.paimon.blobs.open_source", None)
+    monkeypatch.setattr("framefeed.formats.paimon.cameras.open_source", None)
     assert indexes(pickle.loads(pickle.dumps(read(table)))) == list(range(50))
 
 

@@ -21,8 +21,7 @@ from framefeed.errors import BadTypeError, BadValueError, UnavailableError, coun
 from framefeed.loader.arrays import import_torch
 from framefeed.loader.driver import NO_TRANSFORMS, BatchDriver, Transforms
 from framefeed.mixture.forms import forms_of
-from framefeed.mixture.merging import computed_stats, stretches_of
-from framefeed.mixture.meta import MixtureMetadata
+from framefeed.mixture.meta import MixtureMetadata, computed_stats, stretches_of
 from framefeed.mixture.parts import (
     Leaf,
     Part,

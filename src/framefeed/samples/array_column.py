@@ -12,7 +12,7 @@ from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError
 from framefeed.samples.spans import edges_of
-from framefeed.storage.arrays import mapped_file
+from framefeed.storage.given import mapped_file
 from framefeed.storage.source import Source
 
 

@@ -16,7 +16,7 @@ from framefeed.counters import Counters
 from framefeed.engine.stills import PackedStills
 from framefeed.samples.source import StreamShare, places_by_value
 from framefeed.samples.spans import edges_of
-from framefeed.storage.arrays import array_source
+from framefeed.storage.given import array_source
 from framefeed.storage.late import LateFiles
 from framefeed.storage.source import Location
 from framefeed.video.indexes import cached_stream

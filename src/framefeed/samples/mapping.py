@@ -1,6 +1,10 @@
-"""`map_columns`: the user's functions on a batch's columns, and what is known of their result."""
+"""`map_columns`: the user's functions on a batch's columns, and what is known of their result.
 
-from collections.abc import Callable, Mapping
+Moving one joint of the input at a time shows which joints each number of the result is made of. A joint's
+name, and whether it is only a mixture's padding, then follow it through the functions.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -12,13 +16,20 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.errors import BadTypeError, BadValueError
-from framefeed.samples.joints import MOST_JOINTS, names_of, real_among, traced, with_unmoved
-from framefeed.samples.meta import Feature, column_feature
+from framefeed.samples.meta import Feature, column_feature, element_names
 
 Columns: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
 _NUMBER = (int, float, np.number, np.bool_)
 _REMEDY = "It must give the same keys, shapes and types for every batch."
+Joint: TypeAlias = tuple[str, int]
+"""An input's key, and a place in its vector."""
+Origins: TypeAlias = Sequence[Sequence[Joint]]
+"""For each number of a vector, the joints that move it."""
+
+MOST_JOINTS = 512
+"""A wider vector, such as an embedding, is not traced."""
+_TRIAL_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -137,18 +148,18 @@ class ColumnMapping:
             if isinstance(inputs[key], np.ndarray) and (each.shape or inputs[key].dtype.kind == "f")
         }
         vectors = {k: each for k, each in own_forms.items() if each.shape and layout[k]}
-        origins = traced(self._called, inputs, _widths(movable), _widths(vectors))
+        origins = _traced(self._called, inputs, _widths(movable), _widths(vectors))
         masks = {key: mask for key in forms if (mask := _mask(key, inputs, forms[key])) is not None}
         masks = masks if _is_mixed(inputs, forms) else {}
         own_features = {}
         for key, form in own_forms.items():
             is_alike = key in forms and forms[key].shape == form.shape
             stored, joints = features.get(key), origins.get(key)
-            joints = with_unmoved(key, joints) if joints and is_alike else joints
+            joints = _with_unmoved(key, joints) if joints and is_alike else joints
             if _is_mixed(inputs, forms) and form.dtype:
                 mask = _mask(key, result, form)
                 if mask is None:
-                    mask = real_among(joints, masks) if joints else masks.get(key) if is_alike else None
+                    mask = _real_among(joints, masks) if joints else masks.get(key) if is_alike else None
                 own_forms[key] = form._replace(mask=mask)
             if form.dtype is None:
                 own_features[key] = _list_feature(result[key], stored, inputs.get(key))
@@ -156,9 +167,9 @@ class ColumnMapping:
                 dtype = stored["dtype"] if forms[key].dtype == form.dtype else form.dtype.name
                 own_features[key] = stored | {"dtype": dtype}
                 if joints and any(each != [(key, place)] for place, each in enumerate(joints)):
-                    own_features[key]["names"] = names_of(key, joints, features)
+                    own_features[key]["names"] = _names_of(key, joints, features)
             elif stored or key not in inputs:
-                names = names_of(key, joints, features) if joints else None
+                names = _names_of(key, joints, features) if joints else None
                 own_features[key] = column_feature(form.dtype.name, form.shape, names)
         return replace(self, forms=own_forms, features=own_features, layout=layout)
 
@@ -267,3 +278,63 @@ def _list_feature(values: list[Any], stored: Feature | None, own_input: Any) -> 
         if (first := np.asarray(next((v for v in values if v is not None), ""))).dtype.kind in "biufc":
             return column_feature(first.dtype.name) | {"shape": (None,) * first.ndim or (1,)}
     return column_feature("string")
+
+
+def _traced(
+    function: Callable[[dict[str, Any], int], Mapping[str, Any]],
+    inputs: Mapping[str, Any],
+    widths: Mapping[str, int],
+    result_widths: Mapping[str, int],
+) -> dict[str, Origins]:
+    """The origins of the result's vectors among the input's. Both are given by their widths."""
+    joints = [(key, place) for key, width in widths.items() for place in range(width)]
+    origins = {key: [list[Joint]() for _ in range(width)] for key, width in result_widths.items()}
+    step = max(1, _TRIAL_BYTES // (1 + sum(getattr(each[0], "nbytes", 0) for each in inputs.values())))
+    for begin in range(0, len(joints) if origins else 0, step):
+        moved = joints[begin : begin + step]
+        count = len(moved) + 1  # The last sample stays as it is.
+        batch: dict[str, Any] = {
+            key: [each[0]] * count if isinstance(each, list) else each[:1].repeat(count, axis=0)
+            for key, each in inputs.items()
+        }
+        with suppress(Exception), np.errstate(all="ignore"):  # The function may refuse the made-up values.
+            for row, (key, place) in enumerate(moved):
+                values = batch[key][row : row + 1].reshape(-1, widths[key])[:, place]
+                values[...] = np.where(np.abs(values) <= 1, 1 + values, 0)
+            result = function(batch, count)
+            for key, by_place in origins.items():
+                values = result[key].reshape(count, -1, len(by_place))
+                is_same: Any = np.isclose(values[:-1], values[-1], rtol=0, atol=0, equal_nan=True)
+                for row, place in np.argwhere(~is_same.all(axis=1)).tolist():
+                    by_place[place].append(moved[row])
+    return dict(origins)
+
+
+def _with_unmoved(key: str, origins: Origins) -> Origins:
+    """For a vector that has kept its key and width, where each joint stays itself unless others take over."""
+    return [
+        [(key, place)] if not joints or (key, place) in joints else joints
+        for place, joints in enumerate(origins)
+    ]
+
+
+def _names_of(key: str, origins: Origins, features: Mapping[str, Feature]) -> list[str] | None:
+    """The names of a vector's numbers, if each has one. Joints of the same key count before others."""
+    known, names = {name: element_names(each) for name, each in features.items()}, []
+    for joints in origins:
+        found = {
+            known[name][place] if place < len(known.get(name, ())) else ""
+            for name, place in [each for each in joints if each[0] == key] or joints
+        }
+        names.append(found.pop() if len(found) == 1 else "")
+    return names if all(names) else None
+
+
+def _real_among(origins: Origins, masks: Mapping[str, NDArray[np.bool_]]) -> NDArray[np.bool_]:
+    """A number is padding if it is made only of padding. `masks` has a mixture's, by key, for one row."""
+    return np.array(
+        [
+            not joints or any(key not in masks or masks[key].flat[place] for key, place in joints)
+            for joints in origins
+        ]
+    )

@@ -19,8 +19,7 @@ from framefeed.executor import check_stop
 from framefeed.pixels.picture import AV_MAJOR, MAX_PIXELS, Orientation
 from framefeed.storage.source import Source, SourceFile
 from framefeed.video.framing import Framing
-from framefeed.video.rebuild import Scan, rebuilt_index
-from framefeed.video.retime import NO_TIME
+from framefeed.video.rebuild import NO_TIME, Scan, rebuilt_index
 from framefeed.video.track import (
     ContainerError,
     Track,

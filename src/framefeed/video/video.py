@@ -13,13 +13,13 @@ from framefeed.codecs.stream import nearest_unsorted, seconds_to_ns
 from framefeed.counters import Counters
 from framefeed.engine.engine import Engine
 from framefeed.errors import BadValueError
-from framefeed.pixels.convert import PixelFormat
+from framefeed.pixels.convert import PixelFormat, Size
 from framefeed.process import ProcessLocal
 from framefeed.storage.formats import open_file
 from framefeed.storage.given import FileObject, Given, open_given
-from framefeed.storage.source import Access, ByteSpan, Location
+from framefeed.storage.source import Access, ByteSpan, Location, Source
 from framefeed.video.frames import Frames, no_frames, pixel_format
-from framefeed.video.indexes import open_stream
+from framefeed.video.indexes import cached_stream, open_stream
 from framefeed.video.sequential import SequentialReader
 from framefeed.video.stream import TimedStream, with_current
 
@@ -209,3 +209,21 @@ def _read_only(array: IntArray) -> IntArray:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+def _whole_gops(starts: IntArray, stop: int, block_rows: int) -> Iterator[IntArray]:
+    """The rows from the first of `starts` to `stop`, in blocks that are cut at those starts alone."""
+    edges, at = np.append(starts, stop), 0
+    while at < len(starts):
+        after = max(at + 1, int(edges.searchsorted(edges[at] + block_rows, "right")) - 1)
+        yield np.arange(edges[at], edges[after])
+        at = after
+
+
+def video_part(file: Source, part: int, parts: int, size: Size | None, block_rows: int) -> Iterator[Frames]:
+    """The blocks of one of `parts` about equal parts, decoded on one core. No two parts share a GOP."""
+    video = Video._of_stream(cached_stream(file), Engine(1, Counters()))
+    edges = np.append(video.keyframes, len(video))
+    first, stop = edges.searchsorted([len(video) * part // parts, len(video) * (part + 1) // parts])
+    for frame_ids in _whole_gops(edges[first:stop], int(edges[stop]), block_rows):
+        yield video.frames_at_indices(frame_ids, size)

@@ -15,10 +15,9 @@ from framefeed.codecs.stream import MAX_PACKETS
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
 from framefeed.errors import BadValueError, FramefeedError, counted, warn_of
-from framefeed.formats.clips.catalogue import VideoInfo
+from framefeed.formats.clips.catalogue import VideoFile, VideoInfo, survey
 from framefeed.formats.clips.listing import list_videos, name_of
 from framefeed.formats.clips.source import CAMERA, ClipSource
-from framefeed.formats.clips.survey import VideoFile, survey
 from framefeed.pixels.picture import Size
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata, camera_feature, column_feature

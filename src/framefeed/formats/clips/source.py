@@ -10,8 +10,7 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, MissingFileError, errors_at, warn_of
 from framefeed.executor import map_parallel
-from framefeed.formats.clips.catalogue import VideoInfo
-from framefeed.formats.clips.survey import VideoFile
+from framefeed.formats.clips.catalogue import VideoFile, VideoInfo
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import SampleSource, StreamShare, places_by_value

@@ -14,8 +14,7 @@ from framefeed.arguments import IntArray
 from framefeed.columns.kinds import arrow_to_numpy, integers_to_arrow
 from framefeed.counters import Counters
 from framefeed.errors import FramefeedError, MissingFileError
-from framefeed.formats.lance.blob import BLOB_COLUMN, LanceBlob
-from framefeed.formats.lance.table import LanceTable
+from framefeed.formats.lance.table import BLOB_COLUMN, LanceBlob, LanceTable
 from framefeed.formats.lerobot_base.files import bad_metadata
 from framefeed.formats.lerobot_base.info import Info
 from framefeed.formats.lerobot_base.layout import numbered_files

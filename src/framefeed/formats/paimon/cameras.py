@@ -1,10 +1,11 @@
 """From rows to frames, by each row's descriptor. The list of episodes goes stale when a video is replaced."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -16,17 +17,75 @@ from framefeed.errors import BadValueError, FramefeedError, counted, errors_at
 from framefeed.executor import CancellableLock, map_parallel
 from framefeed.extras import import_extra
 from framefeed.formats.lerobot_base.layout import Layout
+from framefeed.formats.lerobot_base.libraries import LibrarySource
 from framefeed.formats.lerobot_base.source import CameraFrames, EpisodeRows
-from framefeed.formats.paimon.blobs import BlobFiles
 from framefeed.formats.paimon.rows import PaimonRows
+from framefeed.formats.paimon.snapshot import Snapshot
+from framefeed.formats.paimon.warehouse import S3_SCHEMES, local_path, s3_options
+from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.samples.source import StreamShare, places_by_value
-from framefeed.storage.source import Buffer, Source, SpanSource, open_width
+from framefeed.storage.locations import open_source
+from framefeed.storage.options import remote_options, store_config
+from framefeed.storage.source import Access, Buffer, Source, SpanSource, open_width
+from framefeed.storage.urls import scheme_of, shown
 from framefeed.video.indexes import cached_stream
 
+MAX_OPEN_FILES = 1 << 16
 # Descriptors repeat their URI, so those of a large selection are read in parts.
 _ROWS_AT_ONCE = 1 << 16
 _REPLACE = "Replace it, or go without the episode."
+
+
+class BlobFiles:
+    """The files that descriptors point into. Paimon never changes a file that it has written.
+
+    Those on disk and on S3 are read as any other file is. The rest need pypaimon and its catalog.
+    """
+
+    def __init__(self, snapshot: Snapshot, catalog: Mapping[str, Any] | None, access: Access) -> None:
+        self._snapshot, self._catalog, self._access = snapshot, catalog, access
+        self._files: ProcessLocal[Lru[Source]] = ProcessLocal(partial(Lru, MAX_OPEN_FILES))
+
+    def open(self, uri: str) -> Source:
+        if (file := self._files.get().peek(uri)) is not None:
+            return file
+        with self._snapshot.files.missing_as_changed():
+            return self._files.get().get(uri, partial(self._open, uri))
+
+    def _open(self, uri: str) -> Source:
+        if path := local_path(uri):
+            return open_source(path, self._access)
+        if self._catalog is None or scheme_of(uri) not in S3_SCHEMES:
+            return _CatalogFile(self._snapshot, uri, self._access)
+        given = store_config("S3", self._access.storage_options or {})
+        options = s3_options(self._catalog, urlsplit(uri).netloc)
+        if "endpoint" in given:
+            options.pop("virtual_hosted_style_request", None)
+        if {"access_key_id", "credential_provider", "profile", "skip_signature"} & given.keys():
+            options = {
+                key: each for key, each in options.items() if not key.endswith(("_id", "_key", "_token"))
+            }
+        return open_source(uri, Access(self._access.counters, options | given))
+
+
+class _CatalogFile(LibrarySource):
+    def __init__(self, snapshot: Snapshot, uri: str, access: Access) -> None:
+        super().__init__(access.counters, remote_options(access.storage_options))
+        self._snapshot, self._uri = snapshot, uri
+        self.name, self.size = shown(uri), snapshot.with_files(lambda files: files.get_file_size(uri))
+        self.identity = f"{self.name}:{self.size}"
+
+    def _read(self, offset: int, length: int) -> bytes:
+        def read(files: Any) -> bytes:
+            with files.new_input_stream(self._uri) as stream:
+                stream.seek(offset)
+                data = b""
+                while len(data) < length and (more := stream.read(length - len(data))):
+                    data += more
+            return data
+
+        return self._snapshot.with_files(read)
 
 
 class _Video(NamedTuple):

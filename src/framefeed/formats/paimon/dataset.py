@@ -6,8 +6,7 @@ from typing import Any
 
 from framefeed.arguments import of_kind
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
-from framefeed.formats.lerobot.dataset import LeRobotDataset
-from framefeed.formats.lerobot.description import choose
+from framefeed.formats.lerobot.dataset import LeRobotDataset, choose
 from framefeed.formats.lerobot.locate import Address
 from framefeed.formats.lerobot_base.videos import Matching
 from framefeed.formats.paimon.storage import PaimonStorage

@@ -20,8 +20,7 @@ from framefeed.formats.lerobot_base.stats import StoredStats, parse_stats
 from framefeed.formats.lerobot_base.storage import Storage
 from framefeed.formats.lerobot_base.tasks import TaskList
 from framefeed.formats.lerobot_base.videos import Matching
-from framefeed.formats.paimon.blobs import BlobFiles
-from framefeed.formats.paimon.cameras import PaimonCamera
+from framefeed.formats.paimon.cameras import BlobFiles, PaimonCamera
 from framefeed.formats.paimon.rows import PaimonRows
 from framefeed.formats.paimon.snapshot import Snapshot
 from framefeed.formats.paimon.warehouse import catalog_and_table, catalog_options
