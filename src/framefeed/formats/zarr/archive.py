@@ -9,8 +9,6 @@ import numpy as np
 from isal import isal_zlib
 
 from framefeed.errors import BadValueError, MissingFileError
-from framefeed.executor import default_parallelism
-from framefeed.storage.remote import WAITING_THREADS
 from framefeed.storage.source import Buffer, Folder, Source
 
 MAX_DIRECTORY_BYTES = 1 << 30
@@ -72,9 +70,6 @@ class ZipFolder(Folder):
             found += [name.decode(errors="surrogateescape")] if name and slash else []
             at = self._position(prefix + name + b"0") if slash else at + 1
         return sorted(found)
-
-    def open_width(self) -> int:
-        return WAITING_THREADS if self.is_remote else default_parallelism()
 
 
 def _directory(file: Source) -> bytes:
