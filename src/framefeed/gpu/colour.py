@@ -63,7 +63,7 @@ def to_rgb(
 
     No value depends on N, and there is no matrix product for autocast or TF32 to round.
     """
-    bits, top = stored.sampling.bits, 65535 if deep else 255
+    bits, top = stored.bits, 65535 if deep else 255
     step = 1 << bits - 8
     black, luma_span, chroma_span = 16 * step, 219 * step, 224 * step
     if stored.full_range:
@@ -87,20 +87,12 @@ def _spread(chroma: torch.Tensor, stored: YuvFormat, size: Size, deep: bool) -> 
 
     The two differ by tens of levels at a coloured edge, so this makes the same choice.
     """
-    height, width = size
-    if stored.sampling.chroma == "444" or deep or size != stored.size:
+    if deep or size != stored.size:
         return _resized(chroma, size)
-    if stored.sampling.bits == 8 and height % 2 == 0:
-        return _doubled(chroma, size)
-    if width % 2 == 0:
-        return _doubled(_resized(chroma, (height, width // 2)), size)
-    return _resized(chroma, size)
-
-
-def _doubled(planes: torch.Tensor, size: Size) -> torch.Tensor:
-    rows = 1 if planes.shape[2] == size[0] else 2
-    doubled = planes[:, :, :, None, :, None].expand(-1, -1, -1, rows, -1, 2)
-    return doubled.flatten(4).flatten(2, 3)[..., : size[1]]
+    if stored.bits > 8:
+        chroma = _resized(chroma, (size[0], size[1] // 2))
+    doubled = chroma[:, :, :, None, :, None].expand(-1, -1, -1, size[0] // chroma.shape[2], -1, 2)
+    return doubled.flatten(4).flatten(2, 3)
 
 
 @dataclass(frozen=True)
@@ -118,11 +110,11 @@ class DeviceConverter:
             host = picture if isinstance(picture, np.ndarray) else on_host(picture, self.device)
             return compact(host, replace(wanted, converter=None), orientation)
         is_whole = not wanted.adjustment and fitted_size(stored.size, wanted, orientation) == stored.size
-        if is_whole and stored.sampling.bits == 8:
+        if is_whole and stored.bits == 8:
             frame: av.VideoFrame = on_host(picture, self.device)
             if keeps_yuv(frame, wanted, orientation):
                 return frame
         with self.device.working():
-            y, u, v = yuv_planes(picture, stored.sampling.bits, self.device)
+            y, u, v = yuv_planes(picture, stored.bits, self.device)
             planes = converted(y[None, None], torch.stack([u, v])[None], stored, wanted, orientation)[0].cpu()
         return planes.numpy().view(np.uint16 if wanted.content == "deep" else np.uint8)

@@ -138,7 +138,7 @@ class Sessions:
         except CodecError as error:
             raise _UndecidedError(f"the keyframe tried does not decode by itself: {error}") from None
         what, stored = _described(config, expected), yuv_format(expected)
-        if not stored or stored.sampling.chroma != "420" or expected.width % 2 or expected.height % 2:
+        if not stored:
             return Verdict(False, f"only 4:2:0 at even sizes stays on the device, and this is {what}")
         try:
             if (codec := self.take(config, required=True)) is None:

@@ -144,7 +144,7 @@ class TensorOutput(OutputBuffer):
             if stored := convertible(picture, wanted, orientation):
                 size = converted_size(stored.size, wanted, orientation)
                 dtype = np.dtype(np.uint16 if wanted.content == "deep" else np.uint8)
-                return _Kind(stored, size, 3, dtype, turn), yuv_planes(picture, stored.sampling.bits, device)
+                return _Kind(stored, size, 3, dtype, turn), yuv_planes(picture, stored.bits, device)
             picture = on_host(picture, device)
         planes = np.asarray(convert(picture, wanted, orientation))
         channels, height, width = planes.shape

@@ -11,24 +11,15 @@ from framefeed.gpu.device import Device
 from framefeed.pixels.convert import Size, plane_view
 from framefeed.pixels.kernel import FULL_RANGE
 
-
-class Sampling(NamedTuple):
-    chroma: str
-    bits: int
-
-
-_PLANAR = {
-    f"yuv{prefix}{chroma}p{suffix}": Sampling(chroma, bits)
-    for chroma in ("420", "422", "444")
-    for prefix, suffix, bits in (("", "", 8), ("j", "", 8), ("", "10le", 10), ("", "12le", 12))
-}
+# The bits of each layout of 4:2:0, which is all that NVDEC is used for.
+_PLANAR = {"yuv420p": 8, "yuvj420p": 8, "yuv420p10le": 10, "yuv420p12le": 12}
 # What PyAV can export from the device. Deep samples lie in the high bits. FFmpeg uses P016 for 12 bits.
-_SURFACES = {"nv12": Sampling("420", 8), "p010le": Sampling("420", 10), "p016le": Sampling("420", 12)}
+_SURFACES = {"nv12": 8, "p010le": 10, "p016le": 12}
 
 
 class YuvFormat(NamedTuple):
     size: Size
-    sampling: Sampling
+    bits: int
     colorspace: int
     full_range: bool
 
@@ -46,13 +37,12 @@ def layout_name(frame: av.VideoFrame) -> str:
 def yuv_format(frame: av.VideoFrame) -> YuvFormat | None:
     """None unless `yuv_planes` can read the frame."""
     name, size = layout_name(frame), (frame.height, frame.width)
-    if is_on_device(frame):
-        # At an odd size, PyAV's export leaves out the last row or column of chroma.
-        sampling = None if size[0] % 2 or size[1] % 2 else _SURFACES.get(name)
-    else:
-        sampling = _PLANAR.get(name)
+    bits = (_SURFACES if is_on_device(frame) else _PLANAR).get(name)
+    # At an odd size, PyAV's export leaves out the last row or column of chroma.
+    if not bits or size[0] % 2 or size[1] % 2:
+        return None
     full_range = frame.color_range == FULL_RANGE or name.startswith("yuvj")
-    return sampling and YuvFormat(size, sampling, frame.colorspace, full_range)
+    return YuvFormat(size, bits, frame.colorspace, full_range)
 
 
 def yuv_planes(frame: av.VideoFrame, bits: int, device: Device) -> list[torch.Tensor]:
@@ -75,7 +65,7 @@ def on_host(frame: av.VideoFrame, device: Device) -> av.VideoFrame:
     """The frame as the software decoder would have given it."""
     if not is_on_device(frame):
         return frame
-    bits = _SURFACES[layout_name(frame)].bits
+    bits = _SURFACES[layout_name(frame)]
     with device.working():
         planes = [plane.cpu().numpy() for plane in yuv_planes(frame, bits, device)]
     copy = av.VideoFrame(frame.width, frame.height, "yuv420p" if bits == 8 else f"yuv420p{bits}le")
