@@ -72,11 +72,12 @@ endif
 .peers/torchcodec: | $(PEERS)/.installed
 	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python --no-deps --target $@ "torchcodec==1.0.*"
 
-# These two run on the Python given, which needs only a CUDA build of torch, NumPy, PyArrow and av.
+# These two run on the Python given, which needs a CUDA build of torch, psutil and `pip install -e .`.
 test-gpu:
-	FRAMEFEED_REQUIRE_GPU=1 $(PYTHON) tests/gpu/test_gpu_hardware.py
+	FRAMEFEED_REQUIRE_GPU=1 $(PYTHON) tests/gpu/test_gpu_hardware.py $(GPU_TESTS)
 
 bench-gpu:
+	$(PYTHON) benchmarks/gpu_training.py
 	$(PYTHON) benchmarks/gpu.py
 
 $(VENV)/.installed: pyproject.toml setup.py $(wildcard src/framefeed/pixels/native/*)

@@ -50,14 +50,18 @@ FULL = Scale((900, 1600), 960, (1, 7, 14), 5, 1.5, 8192)
 TINY = Scale((64, 96), 120, (1, 2), 2, 0.01, 256)
 
 
-def clip(scale):
+def textured_frames(count, size):
     """The painted number under a panning texture, so that inter frames are not empty."""
+    grain = np.random.default_rng(0).integers(0, 20, (size[0] // 4, size[1] // 4, 1), np.uint8)
+    texture = grain.repeat(4, 0).repeat(4, 1)
+    return (paint(n, size) + np.roll(texture, 3 * n, 1) for n in range(count))
+
+
+def clip(scale):
     height, width = scale.size
     path = ROOT / f".bench/gpu/hevc-{width}x{height}-{scale.frames}.mp4"
     if not path.exists():
-        grain = np.random.default_rng(0).integers(0, 20, (height // 4, width // 4, 1), np.uint8)
-        texture = grain.repeat(4, 0).repeat(4, 1)
-        frames = (paint(n, scale.size) + np.roll(texture, 3 * n, 1) for n in range(scale.frames))
+        frames = textured_frames(scale.frames, scale.size)
         shape = f"keyint={GOP}:min-keyint={GOP}:scenecut=0:bframes=0:open-gop=0:log-level=none"
         partial = path.with_suffix(".partial.mp4")
         write_video(partial, frames, "hevc", size=scale.size, options={"x265-params": shape}).rename(path)
@@ -234,6 +238,9 @@ def main():
     card = None if options.stand_in else card_name()
     clip(scale)
     contenders = [*MODES, PEER] if find_spec(PEER) else [*MODES]
+    if card and (missing := ff.Decoder("cuda")._engine.device.missing_nvdec()):
+        print(f"framefeed's NVDEC is left out: {missing}.")
+        contenders.remove("nvdec")
     rows, failed = [], []
     for turn, load in enumerate(LOADS):
         for name in contenders[turn:] + contenders[:turn]:

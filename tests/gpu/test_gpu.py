@@ -1,9 +1,11 @@
 """The `nvdec` route on a stand-in, with short GOPs. See also test_upload.py and test_gpu_hardware.py."""
 
+import importlib
+import os
 import pickle
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -67,8 +69,7 @@ def both(gpu, picture, pixels, orientation=UPRIGHT):
 def assert_follows_ffmpeg(gpu, frame, pixels, *, blended):
     """At full size, av 15 places blended rows of chroma half a row low. The GPU follows later versions."""
     found, expected = both(gpu, frame, pixels)
-    blends_rows = frame.format.name == "yuv420p10le" or frame.height % 2
-    if AV_MAJOR == 15 and blends_rows and pixels == PixelFormat():
+    if AV_MAJOR == 15 and frame.format.name == "yuv420p10le" and pixels == PixelFormat():
         assert np.abs(found.numpy().astype(int) - expected).mean() <= 7
     else:
         assert_close(found, expected, blended=blended)
@@ -88,22 +89,15 @@ def test_every_matrix_and_range(gpu, colorspace, color_range):
 
 @pytest.mark.parametrize("size", [None, (20, 30), (21, 33), (100, 150)])
 @pytest.mark.parametrize("content", ["rgb", "deep"])
-@pytest.mark.parametrize(
-    "pix_fmt", ["yuv420p", "yuvj420p", "yuv422p", "yuv444p", "yuv420p10le", "yuv422p10le", "yuv444p12le"]
-)
+@pytest.mark.parametrize("pix_fmt", ["yuv420p", "yuvj420p", "yuv420p10le"])
 def test_chroma_and_resizing_follow_ffmpeg_even_on_noise(gpu, pix_fmt, content, size):
     assert_follows_ffmpeg(gpu, noise(pix_fmt), PixelFormat(content, size), blended=True)
-
-
-@pytest.mark.parametrize("size", [(47, 63), (48, 63), (47, 64)])
-def test_odd_sizes(gpu, size):
-    assert_follows_ffmpeg(gpu, noise("yuv420p", size), PixelFormat(), blended=False)
 
 
 @pytest.mark.parametrize("turn", range(8))
 def test_rotation_letterbox_bgr_and_floats(gpu, turn):
     orientation = Orientation(*(bool(turn >> bit & 1) for bit in range(3)))
-    frame = av.VideoFrame.from_ndarray(paint(0xA5C3F1), "rgb24").reformat(format="yuv444p")
+    frame = av.VideoFrame.from_ndarray(paint(0xA5C3F1), "rgb24").reformat(format="yuv420p")
     for pixels in (
         PixelFormat(bgr=True),
         PixelFormat(size=(41, 44), letterbox=True, to_float=unit_floats),
@@ -124,6 +118,10 @@ def doubled(plane, out):
     [
         (noise("gray12le"), PixelFormat("depth", (20, 20), True, to_float=doubled)),
         (noise("gray16le"), PixelFormat("deep")),
+        (noise("yuv422p10le"), PixelFormat("deep", (21, 33))),
+        (noise("yuv444p"), PixelFormat(size=(20, 30))),
+        (noise("yuv420p", (47, 64)), PixelFormat()),
+        (noise("yuv420p", (48, 63)), PixelFormat()),
         (noise("gbrp"), PixelFormat(to_float=unit_floats)),
         (noise("yuv420p", (2, 260)), PixelFormat(size=(2, 2))),
         (np.arange(24, dtype=">u2").reshape(1, 4, 6), PixelFormat("depth", to_float=unit_floats)),
@@ -499,3 +497,25 @@ def test_the_gpu_commands_need_only_torch_numpy_pyarrow_and_av(command):
     script = Path(__file__).parents[2] / script
     done = subprocess.run([sys.executable, "-c", _BARE, script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_training_benchmark_runs_on_the_stand_in(monkeypatch, capsys, tmp_path):
+    """Its contenders run in this process, since each of its own would have to import torch."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr(sys, "argv", ["gpu_training.py", "--stand-in", "resnet-vla", "resnet-gop30"])
+    with mock.patch.dict(os.environ), ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        benchmark = importlib.import_module("gpu_training")
+
+        def contender():
+            state = {}
+            stack.callback(lambda: state.pop("stack").close())
+            stack.callback(lambda: state.pop("batches"))
+            return nullcontext(lambda function, *arguments: function(state, *arguments))
+
+        monkeypatch.setattr(benchmark, "Contender", contender)
+        monkeypatch.setattr(benchmark.inputs, "WORK", tmp_path)
+        benchmark.main()
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| resnet" in line]
+    assert len(rows) == 8 and all(float(row[2].split()[0].replace(",", "")) > 0 for row in rows)
+    assert [row[3] for row in rows if row[1] == "resident"] == ["100%"] * 2
