@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 import framefeed as ff
-from support import hdf5, recordings, rlds, zarr_stores
+from support import bags, hdf5, recordings, rlds, zarr_stores
 from support.datasets import code, make_dataset
 from support.media import paint, write_video
 from support.tables import to_lance, to_paimon
@@ -60,14 +60,14 @@ def _write_lerobot(version, folder, **options):
     return make_dataset(folder / "set", version, LENGTHS, **{"videos": [CAMERA], "gop": 4} | options)
 
 
-def _write_recordings(folder):
+def _write_recordings(folder, suffix=".mcap", write=recordings.write_recording):
     for episode, frames in enumerate(EPISODES):
         joints = [
             message._replace(fields=message.fields | {"position": action.tolist()})
             for message, action in zip(recordings.joint_messages(len(frames)), ACTIONS[EDGES[episode] :])
         ]
         video = recordings.video_messages(recordings.encode(frames, gop=4), topic=CAMERA)
-        recordings.write_recording(folder / f"{episode}.mcap", recordings.by_time(video, joints))
+        write(folder / f"{episode}{suffix}", recordings.by_time(video, joints))
 
 
 def _write_videos(folder):
@@ -129,13 +129,20 @@ ENTRIES = [
         "lerobot",
         "set",
     ),
-    Entry(
-        "recordings",
-        _write_recordings,
-        "2.mcap",
-        "recordings",
-        ["0.mcap", "1.mcap", "2.mcap"],
-        {"fps": FPS, "features": {"action": "/joint_states.position"}},
+    *(
+        Entry(
+            name,
+            partial(_write_recordings, suffix=suffix, write=write),
+            f"2{suffix}",
+            "recordings",
+            [f"{episode}{suffix}" for episode in range(3)],
+            {"fps": FPS, "features": {"action": "/joint_states.position"}},
+        )
+        for name, suffix, write in [
+            ("recordings", ".mcap", recordings.write_recording),
+            ("ros1 bags", ".bag", bags.write_ros1),
+            ("db3 bags", ".db3", bags.write_db3),
+        ]
     ),
     Entry("clips", _write_videos, "videos/2.mp4", "clips", "videos", has_columns=False),
     Entry("rlds", _write_rlds, "set/*-00001-of-00002", "rlds", "set", {"fps": FPS}),

@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 import zstandard
-from rosbags import rosbag1, rosbag2
+from rosbags import rosbag2
 from rosbags.typesys import Stores, get_typestore
 
 import framefeed as ff
@@ -64,10 +64,7 @@ def test_a_file_is_known_by_its_bytes_whatever_its_name(tmp_path, content, name,
     assert error.kind == "wrong_format" and name in error.cause and tool in error.remedy
 
 
-def test_a_ros1_bag_and_a_zipped_zarr_store(tmp_path):
-    with rosbag1.Writer(tmp_path / "a.bag"):
-        pass
-    assert "ROS 1 bag. Convert it with `mcap convert" in str(refusal(tmp_path / "a.bag"))
+def test_a_zipped_zarr_store(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as file:
         file.writestr("data/0.0", bytes(1 << 20))
         file.writestr(".zgroup", ZARR_GROUP)
@@ -75,30 +72,33 @@ def test_a_ros1_bag_and_a_zipped_zarr_store(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("storage", "mode", "of_file", "of_folder"),
-    [
-        ("SQLITE3", None, "(.db3)", "(.db3)"),
-        ("SQLITE3", "FILE", "(.db3) form that is compressed with zstd as a whole", "zstd as a whole file"),
-        ("SQLITE3", "MESSAGE", "(.db3)", "each message is compressed with zstd"),
-        ("MCAP", "FILE", "MCAP bag that is compressed with zstd as a whole", "zstd as a whole file"),
-        ("MCAP", "MESSAGE", "each message is compressed with zstd", "each message is compressed with zstd"),
-    ],
+    ("storage", "of_file"),
+    [("SQLITE3", "(.db3) form that is compressed with zstd as a whole"), ("MCAP", "MCAP bag that is compr")],
 )
-def test_ros2_bags_read_after_the_conversion_that_is_advised(tmp_path, storage, mode, of_file, of_folder):
-    path = write_bag(tmp_path / "BAG_FOLDER", storage, mode)
+def test_ros2_bags_read_after_the_conversion_that_is_advised(tmp_path, storage, of_file):
+    path = write_bag(tmp_path / "BAG_FOLDER", storage, "FILE")
     assert of_file in refusal(path).cause
     error = refusal(path.parent)
-    assert error.kind == "wrong_format" and of_folder in error.cause
+    assert error.kind == "wrong_format" and "zstd as a whole file" in error.cause
     (command,) = [part.split() for part in error.remedy.split("`") if part.startswith("rosbags-convert ")]
     subprocess.run([sys.executable, "-m", "rosbags.convert", *command[1:]], cwd=tmp_path, check=True)
     (frame,) = ff.Episode(tmp_path / "NEW_FOLDER").frames()
     assert frame.data.tolist() == [[[7, 9]]] * 3
 
 
-def test_a_dataset_names_messages_that_are_compressed(tmp_path):
-    with pytest.raises(ff.FramefeedError, match="each message is compressed with zstd") as caught:
-        ff.RecordingDataset(write_bag(tmp_path / "bag", "MCAP", "MESSAGE"), 30, array_type="numpy")
-    assert caught.value.kind == "wrong_format"
+@pytest.mark.parametrize("storage", ["SQLITE3", "MCAP"])
+def test_messages_that_are_compressed_need_no_conversion(tmp_path, storage):
+    path = write_bag(tmp_path / "bag", storage, "MESSAGE")
+    for source in (path, path.parent):
+        assert [frame.data.tolist() for frame in ff.Episode(source).frames()] == [[[[7, 9]]] * 3]
+
+
+def test_other_readers_send_a_bag_to_ours(foreign):
+    for name, said in BAGS.items():
+        for read in (ff.Video, ff.LeRobotDataset):
+            with pytest.raises(ff.FramefeedError, match=r"ff\.Episode or ff\.RecordingDataset") as caught:
+                read(foreign / name)
+            assert said in caught.value.cause and "onvert" not in caught.value.remedy
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,8 @@ def test_a_dataset_names_messages_that_are_compressed(tmp_path):
         ("task/day/episode_0.h5", HDF5, "HDF5"),
         ("1.0.0/droid-train.tfrecord-00000-of-02048", TFRECORD, "TFRecord"),
         ("dataset_info.json", b'{"fileFormat": "tfrecord"}', "it is TFRecord"),
-        ("run.bag", b"#ROSBAG V2.0\n", "ROS 1 bag"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_folder_is_known_by_what_it_holds(tmp_path, inner, content, said):
     (tmp_path / inner).parent.mkdir(parents=True, exist_ok=True)
@@ -125,7 +124,7 @@ def test_a_folder_is_known_by_what_it_holds(tmp_path, inner, content, said):
 
 def test_a_folder_of_recordings_is_told_apart_from_one_of_nothing_known(tmp_path):
     make_recording(tmp_path / "runs" / "a.mcap", 12)
-    assert "Give the path of the .mcap file" in refusal(tmp_path).remedy
+    assert "Give the path of one file" in refusal(tmp_path).remedy
     shutil.rmtree(tmp_path / "runs")
     (tmp_path / "notes.hdf5").write_text("not really")
     (tmp_path / "loop").symlink_to(tmp_path)
@@ -149,15 +148,12 @@ FOREIGN = {
     "pusht.zarr.zip": "Zarr",
     "rlds/1.0.0": "TFRecord",
     "rlds/1.0.0/a.tfrecord-00000-of-00001": "TFRecord",
-    "ros1/a.bag": "ROS 1 bag",
-    "db3": "(.db3)",
-    "db3/db3.db3": "(.db3)",
     "by_file": "zstd as a whole file",
     "by_file/by_file.mcap.zstd": "zstd as a whole file",
-    "by_message": "each message is compressed",
-    "by_message/metadata.yaml": "each message is compressed",
+    "by_file/metadata.yaml": "zstd as a whole file",
 }
-ONLY_BY_LISTING = {"aloha": "HDF5", "rlds": "TFRecord", "ros1": "ROS 1 bag"}
+BAGS = {"ros1/a.bag": "ROS 1 bag", "ros1": "ROS 1 bag", "db3": "(.db3)", "db3/db3.db3": "(.db3)"}
+ONLY_BY_LISTING = {"aloha": "HDF5", "rlds": "TFRecord"}
 READERS = [
     ff.Video,
     ff.Episode,
@@ -183,7 +179,6 @@ def foreign(tmp_path_factory):
     shutil.make_archive(top / "pusht.zarr", "zip", top / "pusht.zarr")
     write_bag(top / "db3", "SQLITE3", None)
     write_bag(top / "by_file", "MCAP", "FILE")
-    write_bag(top / "by_message", "MCAP", "MESSAGE")
     return top
 
 
@@ -205,13 +200,6 @@ def test_every_way_in_names_the_format(foreign, serve, service, capsys, tmp_path
             assert status and said in output and "again" not in output, (name, command, output)
 
 
-@pytest.mark.parametrize("command", COMMANDS, ids=str)
-def test_commands_name_messages_that_are_compressed(foreign, command, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert main([*command, str(foreign / "by_message/by_message.mcap")])
-    assert "each message is compressed with zstd" in " ".join("".join(capsys.readouterr()).split())
-
-
 def test_a_hub_id_is_named_by_one_page_of_its_files(foreign, serve):  # noqa: F811
     hub = serve("hf", foreign).hub
     hub.page_size = 1
@@ -224,5 +212,5 @@ def test_a_relative_path_that_looks_like_a_hub_id(foreign, monkeypatch):
     monkeypatch.chdir(foreign)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     for name in ("ros1/a.bag", "rlds/1.0.0"):
-        with pytest.raises(FileNotFoundError, match=FOREIGN[name]):
+        with pytest.raises(FileNotFoundError, match=(FOREIGN | BAGS)[name]):
             ff.LeRobotDataset(name)

@@ -25,7 +25,7 @@ FORMATS: dict[str, Format] = {
 }
 # No format reads the last few. They count as files so that they are refused by name.
 _FILE_SUFFIXES = {suffix for each in FORMATS.values() for suffix in each.suffixes}
-_FILE_SUFFIXES |= {".tfrecord", ".bag", ".db3", ".zstd"}
+_FILE_SUFFIXES |= {".tfrecord", ".zstd"}
 
 
 class Found(NamedTuple):

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from framefeed.errors import Advice, BadValueError, FramefeedError, MissingFileError, StorageError
 from framefeed.storage.locations import open_folder, open_source
-from framefeed.storage.source import Access, Buffer, ByteSpan, Folder, Location, Source, SourceFile
+from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SourceFile
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 # zstd gives nothing until it has a whole block, of up to 128 KiB.
 _HEAD_BYTES = 1 << 18
 _MAX_FILES_TRIED = 8
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _BAG_MARK = "rosbag2_bagfile_information"
 _ZARR_MARKERS = (".zgroup", ".zarray", "zarr.json")
 # The files in which a folder of each format describes itself.
@@ -54,32 +54,24 @@ _TFRECORD = Format(
     "TFRecord data, as in an RLDS dataset",
     "Give the folder NAME/VERSION, which holds dataset_info.json and features.json, to ff.RLDSDataset.",
 )
-_ROS1_BAG = Format("a ROS 1 bag", f"Convert it with `mcap convert IN.bag OUT.mcap`, {_THEN_OPEN}")
-_DB3_BAG = Format(
-    "a ROS 2 bag in SQLite (.db3) form",
-    f"Convert it with `mcap convert IN.db3 OUT.mcap` or {_REWRITE_BAG}, {_THEN_OPEN}",
-)
 _ZSTD_MCAP = Format(
     "an MCAP bag that is compressed with zstd as a whole file",
     f"Decompress it with `zstd -d IN.mcap.zstd -o OUT.mcap` or {_REWRITE_BAG}, {_THEN_OPEN}",
 )
 _ZSTD_DB3 = Format(
     "a ROS 2 bag in SQLite (.db3) form that is compressed with zstd as a whole file",
-    f"Convert it with {_REWRITE_BAG}, or with `zstd -d IN.db3.zstd -o IN.db3` and then "
-    f"`mcap convert IN.db3 OUT.mcap`, {_THEN_OPEN}",
-)
-_ZSTD_MESSAGES = Format(
-    "a ROS 2 bag in which each message is compressed with zstd",
-    f"Decompress it with {_REWRITE_BAG} or `ros2 bag convert`, {_THEN_OPEN}",
+    f"Decompress it with `zstd -d IN.db3.zstd -o IN.db3` or {_REWRITE_BAG}, {_THEN_OPEN}",
 )
 _ZSTD = Format("a file that is compressed with zstd", "Decompress it with `zstd -d IN -o OUT`.")
 _MCAP = Format(
     "an MCAP recording",
     Advice(
-        "Give the path of the .mcap file, or of its rosbag2 folder, to ff.Episode or ff.RecordingDataset.",
-        'Name one .mcap file or rosbag2 folder. For many, give a TOML file with recordings = "FOLDER/*".',
+        "Give the path of the file, or of its bag's folder, to ff.Episode or ff.RecordingDataset.",
+        'Name one file or rosbag2 folder. For many, give a TOML file with recordings = "FOLDER/*".',
     ),
 )
+_ROS1_BAG = _MCAP._replace(what="a ROS 1 bag")
+_DB3_BAG = _MCAP._replace(what="a ROS 2 bag in SQLite (.db3) form")
 _LFS_POINTER = Format("a Git LFS pointer", "Run `git lfs pull` to fetch the file.", "missing_file")
 
 # Tables are known by the names of their files.
@@ -146,15 +138,10 @@ def wrong_folder(folder: Folder, wanted: str, raised: type[StorageError]) -> Fra
     return None
 
 
-def wrong_message(payload: Buffer, name: str, wanted: str) -> FramefeedError | None:
-    """For a message of the recording `name` that its schema could not decode."""
-    return _ZSTD_MESSAGES.error(name, wanted) if bytes(payload[:4]) == _ZSTD_MAGIC else None
-
-
 def _file_format(source: Source) -> Format | None:
     file = SourceFile(source)
     head = file.read(_HEAD_BYTES)
-    if head.startswith(_ZSTD_MAGIC):
+    if head.startswith(ZSTD_MAGIC):
         return {_MCAP: _ZSTD_MCAP, _DB3_BAG: _ZSTD_DB3}.get(_head_format(_unzstd(head)) or _ZSTD, _ZSTD)
     if head.startswith(b"\x1f\x8b"):
         with suppress(zlib.error):
@@ -210,7 +197,7 @@ def _bag_format(metadata: str) -> Format | None:
     mode, is_db3 = said.get("compression_mode"), said.get("storage_identifier") == "sqlite3"
     if mode == "file":
         return _ZSTD_DB3 if is_db3 else _ZSTD_MCAP
-    return _ZSTD_MESSAGES if mode == "message" else _DB3_BAG if is_db3 else None
+    return _DB3_BAG if is_db3 else None
 
 
 def _described_format(name: str, description: Source) -> Format | None:

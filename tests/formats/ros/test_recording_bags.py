@@ -212,7 +212,7 @@ def test_a_folder_of_bags_is_refused_even_with_a_file_at_its_top(bag, tmp_path):
         assert "subfolders, such as bag/bag_0.mcap" in error.cause and "iterdir" in error.remedy
         make_recording(tmp_path / "a.mcap")
     (tmp_path / "empty").mkdir()
-    assert "no .mcap file" in refusal(tmp_path / "empty").cause
+    assert "no .mcap, .bag or .db3 file" in refusal(tmp_path / "empty").cause
 
 
 def test_a_crash_while_compressing_does_not_hide_the_compressed_splits(bag):

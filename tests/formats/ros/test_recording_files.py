@@ -261,7 +261,7 @@ def test_files_joined_end_to_end_are_refused(tmp_path):
     ("content", "cause"),
     [
         (b"", "empty"),
-        (b"#ROSBAG V2.0\n", "mcap convert"),
+        (b"#ROSBAG V1.2\n#ROSRECORD", "another version"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (b"anything else", "does not begin as"),
     ],

@@ -93,7 +93,7 @@ def test_bags_open_again_with_no_chunk_read(tmp_path):
     fresh, _ = outcome(bags, **options)
     stored = [(path, path.stat().st_ino) for path in records(tmp_path)]
     descriptions = sum(path.stat().st_size for path in tmp_path.glob("*/metadata.yaml"))
-    assert outcome(bags, **options) == (fresh, descriptions + 9 * 8)
+    assert outcome(bags, **options) == (fresh, descriptions + 9 * 16)
     assert stored == [(path, path.stat().st_ino) for path in records(tmp_path)]
     assert sorted(tmp_path.glob("bag*/**/*")) == before
 
@@ -219,7 +219,7 @@ def test_an_episode_scans_a_file_with_no_indexes_once(tmp_path):
     path = make_recording(tmp_path / "a.mcap", use_chunking=False)
     assert ff.Episode(path).counters.bytes_read > 0.9 * path.stat().st_size
     episode = ff.Episode(path)
-    assert (len(episode.timestamps(JOINTS)), episode.counters.bytes_read) == (60, 8)
+    assert (len(episode.timestamps(JOINTS)), episode.counters.bytes_read) == (60, 16)
     assert numbers(episode.frames(fps=None)) == list(range(60))
 
 

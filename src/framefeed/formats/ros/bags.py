@@ -1,14 +1,18 @@
-"""Which files make a recording: one file, or the splits of a rosbag2 folder in their order.
+"""Which files make a recording: one file, or the splits in a bag's folder in their order.
 
 Note [The files of a bag]
 rosbag2 writes metadata.yaml only when it stops cleanly, and users rename, decompress and convert the files
 afterwards. So the list in it is held against the folder. Without it the names tell: rosbag2 calls the splits
 FOLDER_0, FOLDER_1, ... and, from version 0.33, 0_NAME_TIME, 1_NAME_TIME, ...
+
+ROS 1 has no folder or list of its own. Its splits are NAME_0, NAME_1, ... or NAME_TIME_0, NAME_TIME_1, ...,
+each with the time at which it began.
 """
 
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate, count, pairwise
 from typing import Any, NamedTuple
@@ -22,27 +26,34 @@ from framefeed.errors import (
     StorageError,
 )
 from framefeed.executor import map_parallel
-from framefeed.formats.ros.container import Container, FileIndex
+from framefeed.formats.ros.container import Container
+from framefeed.formats.ros.db3.file import Db3File
+from framefeed.formats.ros.index import FileIndex
 from framefeed.formats.ros.mcap.file import McapFile
+from framefeed.formats.ros.ros1.file import Ros1File
 from framefeed.formats.ros.scan_cache import key_of, load_record, save_record
 from framefeed.storage import formats
 from framefeed.storage.locations import open_folder, open_source
 from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source, SourceFile
+from framefeed.storage.urls import WEB_SCHEMES, scheme_of
 
-CONTAINERS: tuple[type[Container], ...] = (McapFile,)
-"""The formats that a recording's files may have."""
-WANTED = "an MCAP recording"
+CONTAINERS: tuple[type[Container], ...] = (McapFile, Db3File, Ros1File)
+"""The formats that a recording's files may have. Where a folder has a file in two, the first is read."""
+WANTED = "a recording"
 METADATA = "metadata.yaml"
 MAX_METADATA_BYTES = 1 << 22
 MAX_METADATA_DEPTH = 32
 _TOP_KEY = "rosbag2_bagfile_information"
-_SPLIT = re.compile(r"([^.].*?)\.(?:mcap|db3)(?:\.zstd?)?", re.IGNORECASE | re.DOTALL)
+# A ROS 1 bag's stem is its whole name. `rosbag reindex` and `rosbag compress` leave a NAME.orig.bag behind.
+_SPLIT = re.compile(r"([^.].*?)\.(?:mcap|db3)(?:\.zstd?)?|[^.].*(?<!\.orig)\.bag(?:\.active)?", re.I | re.S)
 _TIME = r"\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d"
 _COUNTED_FIRST = re.compile(rf"(?P<number>\d{{1,9}})_(?P<series>.*)_{_TIME}", re.DOTALL)
 _COUNTED_LAST = re.compile(r"(?P<series>.*)_(?P<number>\d{1,9})", re.DOTALL)
-_REINDEX = "`ros2 bag reindex FOLDER -s mcap` writes it anew."
+_COUNTED_IN_ROS1 = re.compile(r"(.*?)(?:\d{4}(?:-\d\d){5})?_(\d{1,9})\.bag(?:\.active)?", re.I | re.S)
+_WAL_MAGIC = b"\x37\x7f\x06"
+_REINDEX = "`ros2 bag reindex FOLDER -s mcap`, or `-s sqlite3`, writes it anew."
 _ONE_OR_A_LIST = (
-    "Give the path of the .mcap file, or of its rosbag2 folder. ff.RecordingDataset takes a list of them, "
+    "Give the path of one file, or of one bag's folder. ff.RecordingDataset takes a list of them, "
     "such as sorted(Path(folder).iterdir())."
 )
 
@@ -62,6 +73,7 @@ class BagFiles(NamedTuple):
 class _Metadata(NamedTuple):
     names: list[str]
     compresses_messages: bool = False
+    """It is a part of the stored record, and is not used: each message shows whether it is compressed."""
     fault: str = ""
     """Why it cannot be used."""
 
@@ -73,9 +85,11 @@ def find_files(location: Location, access: Access) -> BagFiles:
         source = open_source(location, access)
         # A web server may answer for a folder with a page of its own.
         if not source.is_remote or _container_of(_head(source)):
+            if not isinstance(location, ByteSpan):
+                _refuse_log_beside(os.fsdecode(location), access)
             return BagFiles(source.name, [source])
     except FramefeedError as error:
-        if error.kind in ("unreachable", "unreadable"):
+        if error.kind in ("unreachable", "unreadable", "cut_short"):
             raise
     folder = None if isinstance(location, ByteSpan) else _folder(location, access)
     if folder and (files := _files_of_bag(folder)):
@@ -90,13 +104,32 @@ def find_files(location: Location, access: Access) -> BagFiles:
 
 def open_container(source: Source, recording: str) -> Container:
     """`recording` is the name of the file, or of the folder that it is a part of."""
-    record = load_record("layout", key := key_of(source))
+    key, named = key_of(source), _container_named(source.name)
     # A stored index spares a remote file its first read. A local one needs it to tell rewrite from chmod.
-    container = _container_named(source.name) if record and source.is_remote else None
-    container = container or _container_of(head := _head(source))
-    if container is None:
+    if source.is_remote and named and (record := load_record(named.STORED_AS, key)):
+        return named(source, recording, key, FileIndex.of_record(record))
+    if (container := _container_of(head := _head(source))) is None:
         raise _no_container(source, head)
+    record = load_record(container.STORED_AS, key)
     return container(source, recording, key, record and FileIndex.of_record(record))
+
+
+def _refuse_log_beside(location: str, access: Access) -> None:
+    path, mark, query = location.partition("?") if scheme_of(location) in WEB_SCHEMES else (location, "", "")
+    # SQLite keeps its log beside the file that a link leads to.
+    for name in {path, os.path.realpath(path) if os.path.islink(path) else path}:
+        _refuse_pending_log(name, lambda log: open_source(f"{log}{mark}{query}", access))
+
+
+def _refuse_pending_log(name: str, open_file: Callable[[str], Source]) -> None:
+    """After a crash, SQLite may have the last messages in a write-ahead log. Merging it would write."""
+    if _container_named(name) is not Db3File:
+        return
+    with suppress(MissingFileError, AccessDeniedError):
+        if SourceFile(log := open_file(f"{name}-wal")).read(len(_WAL_MAGIC)) == _WAL_MAGIC:
+            cause = f"its last messages lie in {log.name}, since its recorder crashed or is still running"
+            remedy = "Once nothing records, run `sqlite3 FILE.db3 'PRAGMA wal_checkpoint(TRUNCATE)'` on it."
+            raise Db3File.refusal(log.name.removesuffix("-wal"), cause, "cut_short", remedy)
 
 
 def _head(source: Source) -> bytes:
@@ -108,11 +141,13 @@ def _container_of(head: bytes) -> type[Container] | None:
 
 
 def _container_named(name: str) -> type[Container] | None:
-    return next((each for each in CONTAINERS if name.lower().endswith(each.SUFFIX)), None)
+    name = name.lower().removesuffix(".active")
+    return next((each for each in CONTAINERS if name.endswith(each.SUFFIX)), None)
 
 
 def _no_container(source: Source, head: bytes) -> FramefeedError:
-    for each in CONTAINERS:
+    named = _container_named(source.name) or McapFile
+    for each in (named, *CONTAINERS):
         if each.MAGIC.startswith(head):
             cause = "it is cut off within its first bytes" if head else "it is empty"
             return each.refusal(source.name, cause, "cut_short", "Copy the file again.")
@@ -120,8 +155,8 @@ def _no_container(source: Source, head: bytes) -> FramefeedError:
             cause = f"it begins with {head!r}, so it is of another version, or was copied as text"
             remedy = f"Give a file that begins with {each.MAGIC!r}, byte for byte."
             return each.refusal(source.name, cause, "unsupported", remedy)
-    cause, remedy = "it does not begin as an MCAP file does", "Give the path of an .mcap file."
-    return formats.wrong_file(source, WANTED) or McapFile.refusal(source.name, cause, "wrong_format", remedy)
+    cause, remedy = "it does not begin as one does", "Give the path of an .mcap, .bag or .db3 file."
+    return formats.wrong_file(source, WANTED) or named.refusal(source.name, cause, "wrong_format", remedy)
 
 
 def is_bag(folder: Folder) -> bool:
@@ -135,7 +170,8 @@ def is_bag(folder: Folder) -> bool:
 def _folder(location: Any, access: Access) -> Folder | None:
     with suppress(BadValueError):
         folder = open_folder(location, access)
-        return None if folder.is_remote and _SPLIT.fullmatch(folder.name.rpartition("/")[2]) else folder
+        name = folder.name.rpartition("/")[2]  # A rosbag2 folder may be called NAME.bag.
+        return None if folder.is_remote and _SPLIT.fullmatch(name) and not name.endswith(".bag") else folder
     return None
 
 
@@ -146,22 +182,27 @@ def _listing(folder: Folder) -> list[str] | None:
 
 
 def _stem(name: str) -> str:
-    return found[1] if (found := _SPLIT.fullmatch(name)) else name
+    return found[1] if (found := _SPLIT.fullmatch(name)) and found[1] else name
 
 
-def _is_readable(name: str) -> bool:
-    return name.lower().endswith(tuple(each.SUFFIX for each in CONTAINERS))
+def _rank(name: str) -> int:
+    """The place of a file's format in `CONTAINERS`. A compressed file comes last."""
+    return (*CONTAINERS, None).index(_container_named(name))
 
 
 def _names_by_stem(listing: list[str]) -> dict[str, str]:
     """A file that was decompressed or converted takes the place of its original."""
-    return {_stem(name): name for name in sorted(sorted(listing), key=_is_readable) if _SPLIT.fullmatch(name)}
+    names = sorted(sorted(filter(_SPLIT.fullmatch, listing)), key=_rank, reverse=True)
+    of_ros2 = [name for name in names if _container_named(name) is not Ros1File]
+    return {_stem(name): name for name in of_ros2 or names}
 
 
 def _series_and_number(stem: str) -> tuple[str | None, int]:
     """The series that a name belongs to, if any, and its number in it."""
     if found := _COUNTED_FIRST.fullmatch(stem):
         return f"/{found['series']}", int(found["number"])
+    if found := _COUNTED_IN_ROS1.fullmatch(stem):
+        return f"{found[1]}/", int(found[2])  # No folder has this name, so the times must confirm the series.
     found = _COUNTED_LAST.fullmatch(stem)
     return (found["series"], int(found["number"])) if found else (None, 0)
 
@@ -183,7 +224,7 @@ def _files_of_bag(folder: Folder) -> BagFiles | None:
         if metadata and metadata.fault:
             raise _bad_metadata(folder, f"{metadata.fault}, and the folder cannot be listed")
         present = listed | _guessed_splits(folder, listed)
-    if not any(map(_is_readable, present.values())) or (metadata and metadata.compresses_messages):
+    if not any(map(_container_named, present.values())):
         if not listed:
             return None
         raise formats.wrong_folder(folder, WANTED, StorageError) or _missing(folder, *listed.values())
@@ -203,17 +244,23 @@ def _files_of_bag(folder: Folder) -> BagFiles | None:
                 raise _missing_split(folder, present[before], present[after])
     elif len(stems) > 1 and not is_listed:
         raise separate_recordings(folder.name, len(stems), "their names are not those of one bag's splits")
+    names = [present[stem] for stem in stems]
     is_named_so = series is not None and (series[:1] == "/" or series == folder.name.rpartition("/")[2])
-    if not (is_listed or is_named_so):
-        _refuse_nested(folder)
-    width = folder.open_width() if folder.is_remote else 1
-    sources = map_parallel("splits", width, folder.open, [present[stem] for stem in stems])
-    return BagFiles(folder.name, sources, True, not (is_listed or is_named_so), tuple(warnings))
+    is_guess = not (is_listed or is_named_so)
+    if is_guess:
+        _refuse_nested(folder, min(map(_rank, names)))
+    for name in names:
+        if listing is None or f"{name}-wal" in listing:
+            _refuse_pending_log(name, folder.open)
+    sources = map_parallel("splits", folder.open_width() if folder.is_remote else 1, folder.open, names)
+    return BagFiles(folder.name, sources, True, is_guess, tuple(warnings))
 
 
-def _refuse_nested(folder: Folder) -> None:
+def _refuse_nested(folder: Folder, rank: int = len(CONTAINERS)) -> None:
+    """Files of a later `rank` do not count, since those at the top may have been converted from them."""
     with suppress(CannotListError, AccessDeniedError, MissingFileError):
-        names = [name for name in folder.first_files() if "/" in name and _is_readable(name)]
+        names = [name for name in folder.first_files() if "/" in name and _container_named(name)]
+        names = [name for name in names if _rank(name) <= rank]
         if nested := [name for name in names if _SPLIT.fullmatch(name.rpartition("/")[2])]:
             raise StorageError(
                 f"{folder.name} is no single recording: it has some in subfolders, such as {min(nested)}.",
@@ -229,14 +276,15 @@ def _guessed_splits(folder: Folder, listed: dict[str, str]) -> dict[str, str]:
     if listed:
         series = _series_of(list(listed)) or "/"
         first = max(_series_and_number(stem)[1] for stem in listed) + 1
-    suffixes = (each.SUFFIX for each in CONTAINERS if any(each.SUFFIX in name for name in listed.values()))
-    suffix = next(suffixes, McapFile.SUFFIX)
     names: dict[str, str] = {}
-    with suppress(MissingFileError, AccessDeniedError):
-        for stem in () if series[:1] == "/" else (f"{series}_{number}" for number in count(first)):
-            if not _container_of(_head(folder.open(f"{stem}{suffix}"))):
-                break
-            names[stem] = f"{stem}{suffix}"
+    for suffix in () if series[:1] == "/" else (McapFile.SUFFIX, Db3File.SUFFIX):
+        if names or (listed and not any(suffix in name for name in listed.values())):
+            continue
+        with suppress(MissingFileError, AccessDeniedError):
+            for stem in (f"{series}_{number}" for number in count(first)):
+                if not _container_of(_head(folder.open(f"{stem}{suffix}"))):
+                    break
+                names[stem] = f"{stem}{suffix}"
     return names
 
 
@@ -298,10 +346,10 @@ def separate_recordings(name: str, count: int, cause: str) -> FramefeedError:
 
 def _no_recording(folder: Folder) -> FramefeedError:
     return StorageError(
-        f"{folder.name} is a folder with no .mcap file and no bag's {METADATA}.",
+        f"{folder.name} is a folder with no .mcap, .bag or .db3 file and no bag's {METADATA}.",
         kind="not_a_file",
         file=folder.name,
-        remedy="Give an .mcap file or a rosbag2 folder. Others are for ff.LeRobotDataset or ff.ClipDataset.",
+        remedy="Give such a file or a bag's folder. Others are for ff.LeRobotDataset or ff.ClipDataset.",
     )
 
 

@@ -23,7 +23,7 @@ _LOST = "lost_frames", "Leave them out."
 
 
 class RecordingInspector(StreamInspector):
-    """An MCAP file, or a rosbag2 folder."""
+    """A file of any container, or a folder of splits."""
 
     kind = noun = "recording"
 
@@ -67,7 +67,7 @@ class RecordingInspector(StreamInspector):
                     f"{file.name} has no summary that indexes all its messages, so it is read from end to "
                     "end when it is first opened."
                 )
-                error = BadValueError(cause, kind="no_summary", remedy="Rewrite it with `mcap recover`.")
+                error = BadValueError(cause, kind="no_summary", remedy=f"Rewrite it with `{file.REPAIR}`.")
                 checker.add(error, stops_training=False)
 
     def _check_other_topics(self, checker: Checker) -> None:

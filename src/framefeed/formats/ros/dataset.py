@@ -55,7 +55,8 @@ class RecordingDataset(Dataset):
     topic, they choose the messages with that frame id or joint: "/poses[left].pose".
 
     Args:
-        paths: One recording, or several. Each is an MCAP file or a rosbag2 folder.
+        paths: One recording, or several. Each is an .mcap, .bag or .db3 file, a rosbag2 folder, or a folder
+            with the splits of one ROS 1 bag.
         fps: The ticks a second. Each tick is a row.
         cameras: Topics, or a dict from item key to topic. The default is all of the first recording's. Where
             two cameras share a topic, "/images[left]" chooses one by its frame id.
@@ -251,7 +252,7 @@ def _camera_specs(
 def _listed(paths: Any) -> list[Location]:
     is_one = isinstance(paths, str | bytes | os.PathLike | ByteSpan) or not np.iterable(paths)
     if not (locations := [paths] if is_one else list(paths)):
-        raise BadValueError("paths is empty. Give one or more MCAP files or rosbag2 folders.")
+        raise BadValueError("paths is empty. Give one or more .mcap, .bag or .db3 files, or rosbag2 folders.")
     return locations
 
 

@@ -177,7 +177,7 @@ class FrameSequence:
 
 
 class Episode:
-    """One recording: an MCAP file, or a rosbag2 folder of them.
+    """One recording: an .mcap, .bag or .db3 file, or a folder with the splits of one bag.
 
     Frame n of a camera is the picture in its topic's nth message, in file order. An `Episode` is
     thread-safe, survives a fork, pickles, and holds no open file. The caller owns every array that it

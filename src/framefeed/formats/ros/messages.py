@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import operator
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from framefeed.storage.source import Buffer
@@ -17,6 +19,12 @@ MAX_ROS_SCHEMA_BYTES = 1 << 18
 # rosbags writes out code for each element of a fixed array of strings or messages.
 MAX_ROS_ARRAY_LENGTH = 1024
 _RULE = "=" * 80
+# The variable that lists the folders in which ROS 2 packages are installed.
+_PREFIXES = "AMENT_PREFIX_PATH"
+_INSTALLED = "installed"
+"""The language of a schema that was put together from the user's .msg files."""
+_TYPE_NAME = re.compile(r"\w{1,99}/msg/\w{1,99}", re.ASCII)
+_FIELD_TYPE = re.compile(r"^[ \t]*(?:(\w{1,99})/(?:msg/)?)?([A-Z]\w{0,98})", re.ASCII | re.MULTILINE)
 
 
 class Schema(NamedTuple):
@@ -53,7 +61,7 @@ def decoder_for(schema: Schema, encoding: str) -> Decode:
     try:
         return partial(_guarded, _build(schema, encoding), schema.name or encoding)
     except Exception as error:
-        return partial(_refuse, f"its schema, {schema.name!r}, cannot be used ({str(error)[:200]})")
+        return partial(_refuse, f"its schema, {schema.name!r}, cannot be used ({str(error)[:400]})")
 
 
 def _guarded(decode: Decode, name: str, payload: Buffer) -> Any:
@@ -73,7 +81,8 @@ def _build(schema: Schema, encoding: str) -> Decode:
     if encoding == "protobuf":
         return _protobuf(schema)
     # Where rosbag2 finds no definition, it writes an empty one, in the language "" or "unknown".
-    is_ros = schema.encoding in ("ros1msg", "ros2msg", "ros2idl", "", "unknown") or not schema.data.strip()
+    languages = ("ros1msg", "ros2msg", "ros2idl", "", "unknown", _INSTALLED)
+    is_ros = schema.encoding in languages or not schema.data.strip()
     if encoding in ("cdr", "ros1") and is_ros and schema.name:
         # Some converters call every channel "cdr". A ROS 1 definition can only describe ROS 1 bytes.
         if encoding == "ros1" or schema.encoding == "ros1msg":
@@ -134,9 +143,11 @@ def _ros_decoder(schema: Schema, distribution: str) -> Decode:
     due = [name, *(used for each in types.values() for used in _types_used(each))]
     for each in due:
         if each not in types:
-            standard = get_typestore(Stores[distribution]).fielddefs
+            standard = _standard_types(distribution)
             if each not in standard:
-                raise ValueError(f"it lacks the definition of {each}")
+                where = f", and no folder in ${_PREFIXES} has share/{each}.msg"
+                is_sought = schema.encoding == _INSTALLED or _is_only_named(schema)
+                raise ValueError(f"it lacks the definition of {each}{where * is_sought}")
             types[each] = standard[each]
             due += _types_used(standard[each])
     _check_ros_types(types)
@@ -146,6 +157,37 @@ def _ros_decoder(schema: Schema, distribution: str) -> Decode:
     return partial(
         store.deserialize_ros1 if distribution == "ROS1_NOETIC" else store.deserialize_cdr, typename=name
     )
+
+
+@cache
+def _standard_types(distribution: str) -> Mapping[str, Any]:
+    from rosbags.typesys import Stores, get_typestore
+
+    return get_typestore(Stores[distribution]).fielddefs
+
+
+def _is_only_named(schema: Schema) -> bool:
+    """Whether it is a ROS 2 type with no definition, as all are in SQLite bags up to Humble."""
+    return not schema.data.strip() and bool(_TYPE_NAME.fullmatch(schema.name))
+
+
+def installed_schema(schema: Schema) -> Schema | None:
+    """For a custom type that a recording only names, its .msg files from where ROS 2 looks for them."""
+    prefixes = list(filter(None, os.environ.get(_PREFIXES, "").split(os.pathsep)))
+    if not prefixes or not _is_only_named(schema):
+        return None
+    texts, due = dict[str, str](), [schema.name]
+    for name in due:
+        if name in texts or name in _standard_types("LATEST"):
+            continue
+        for prefix in prefixes:
+            with suppress(OSError):
+                texts[name] = Path(prefix, "share", f"{name}.msg").read_text("utf-8-sig", "replace")
+                own = name.partition("/")[0]
+                due += [f"{package or own}/msg/{each}" for package, each in _FIELD_TYPE.findall(texts[name])]
+                break
+    joined = f"\n{_RULE}\n".join(f"MSG: {name}\n{text}" for name, text in texts.items())
+    return Schema(schema.name, _INSTALLED, joined.encode()) if texts else None
 
 
 def _full_name(name: str) -> str:

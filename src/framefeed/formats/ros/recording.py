@@ -13,19 +13,15 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.errors import BadValueError, warn_of
 from framefeed.formats.ros.bags import BagFiles, open_container, separate_recordings
-from framefeed.formats.ros.container import (
-    CACHED_CHUNK_BYTES,
-    Container,
-    ContainerError,
-    MessageIndex,
-    merged,
-)
+from framefeed.formats.ros.chunks import ContainerError
+from framefeed.formats.ros.container import CACHED_CHUNK_BYTES, Container
+from framefeed.formats.ros.index import MessageIndex, merged
 from framefeed.formats.ros.messages import MessageError
 
 T = TypeVar("T")
 
 _AHEAD_BYTES = CACHED_CHUNK_BYTES // 4
-_AHEAD_CHUNKS = 16
+_AHEAD_CHUNKS = 64
 _LEAST_FILE_BYTES = 8
 _LEAST_PAUSE_NS = 5 * 10**8
 # One split begins where the one before it ends, give or take this much.
@@ -79,7 +75,8 @@ class Recording:
     def key(self) -> str | None:
         """What its scan is stored under, if it can be stored."""
         keys = [file.key for file in self.files]
-        return None if None in keys else ascii([keys, self._chunks_after_losses.tolist()])
+        installed = [file.installed_schemas for file in self.files if file.installed_schemas]
+        return None if None in keys else ascii([keys, self._chunks_after_losses.tolist(), *installed])
 
     def identity(self, topic: str) -> str:
         """It begins with that of the first file, by which the frame cache knows what is still alive."""
@@ -153,9 +150,7 @@ class Recording:
     def sequence(self, topic: str, number: int) -> int:
         """The number that the writer gave a message. It is 0 if there is none, or it cannot be read."""
         file, within = self._message_at(topic, number)
-        with suppress(MessageError):
-            return file.sequence(topic, within)
-        return 0
+        return file.sequence(topic, within)
 
     def lost_before(self, topic: str, number: int, *, is_sparse: bool = False) -> bool:
         """Whether sequence numbers that skip just before a message stand for lost messages of its topic.
@@ -216,22 +211,20 @@ class Recording:
         return file.prefetch(within)
 
     def read_ahead(self, chunks: Iterable[int]) -> Iterator[int]:
-        """Yield each chunk's number once it is in memory, while slow storage fetches the next few."""
+        """Yield each chunk's number in turn, while slow storage fetches it and the next few."""
+        if not self.is_remote:
+            yield from chunks
+            return
         started: deque[tuple[int, int, object]] = deque()
-
-        def finish() -> int:
-            file, within = self._chunk_at(started[0][0])
-            with suppress(MessageError):  # It is for whoever reads the messages.
-                file.chunk(within)
-            return started.popleft()[0]
-
         for chunk in chunks:
             file, within = self._chunk_at(chunk)
-            started.append((chunk, int(file.index.chunk_ranges[within, 1]), file.prefetch(within)))
+            started.append((chunk, file.ranges(within)[-1][1], file.prefetch(within)))
             while len(started) > _AHEAD_CHUNKS or sum(each[1] for each in started) > _AHEAD_BYTES:
-                yield finish()
+                yield started[0][0]
+                started.popleft()
         while started:
-            yield finish()
+            yield started[0][0]
+            started.popleft()
 
     def scan(self, wanted: dict[str, IntArray]) -> Iterator[tuple[str, IntArray]]:
         """Each topic with its sorted message numbers, chunk by chunk, so that each chunk is loaded once."""

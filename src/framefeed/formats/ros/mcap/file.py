@@ -1,13 +1,16 @@
 """An MCAP file as a container."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.formats.ros.container import Container, ContainerError, FileIndex, MessageIndex
+from framefeed.formats.ros.chunks import ContainerError
+from framefeed.formats.ros.container import Container
+from framefeed.formats.ros.index import FileIndex, MessageIndex
 from framefeed.formats.ros.mcap import records
 from framefeed.formats.ros.mcap.records import MESSAGE_HEAD, PREFIX, BufferedReader, unpacked
 from framefeed.formats.ros.mcap.scan import is_cut_at, scanned_index
@@ -20,7 +23,7 @@ _HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
 
 
 class McapFile(Container):
-    MAGIC, SUFFIX, NOUN = records.MAGIC, ".mcap", "an MCAP recording"
+    MAGIC, SUFFIX, NOUN, STORED_AS = records.MAGIC, ".mcap", "an MCAP recording", "layout"
     REPAIR, SHRINK = "mcap recover", "Rewrite it with `mcap compress`, or cut it with `mcap filter`."
 
     @cached_property
@@ -70,6 +73,11 @@ class McapFile(Container):
         body = data[offset + PREFIX.size :][: PREFIX.unpack_from(data, offset)[1]]
         channel_id, sequence, _, _ = MESSAGE_HEAD.unpack_from(body)
         return channel_id, sequence, body[MESSAGE_HEAD.size :]
+
+    def sequence(self, topic: str, number: int) -> int:
+        with suppress(MessageError):
+            return self._stored_message(topic, number)[1]
+        return 0
 
     def sequences(self, chunk: int, offset: int) -> Iterator[tuple[int, int]]:
         for since, opcode, body in records.walk(self.chunk(chunk)[offset:]):

@@ -7,20 +7,12 @@ chunk before allocating it, or salvage a cut one. So the few records that matter
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.formats.ros.container import (
-    MAX_CHUNK_BYTES,
-    Channel,
-    ContainerError,
-    FileIndex,
-    LimitError,
-    check_size,
-    interned,
-)
+from framefeed.formats.ros.chunks import ContainerError, LimitError, decompressed, salvaged
+from framefeed.formats.ros.index import Channel, FileIndex, interned
 from framefeed.formats.ros.messages import Schema
 from framefeed.storage.source import Buffer, Source
 
@@ -30,13 +22,9 @@ STATISTICS, DATA_END = 0x0B, 0x0F
 
 PREFIX = struct.Struct("<BQ")
 """Every record's opcode, and the length of its body."""
-MESSAGE_HEAD = struct.Struct("<HIQQ")
+MESSAGE_HEAD = struct.Struct("<HIqq")
 """Channel, sequence number, log time and publish time. The payload follows."""
 INDEX_ENTRY = np.dtype([("time_ns", "<i8"), ("offset", "<i8")])
-
-_PIECE_BYTES = 1 << 22
-# A read that fails gives nothing, so smaller ones save more of a chunk whose end is damaged.
-_SALVAGE_PIECE_BYTES = 1 << 12
 
 
 class Fields:
@@ -117,49 +105,11 @@ def unpacked(stored: Buffer) -> Buffer:
         raise kind(f"its compression, {compression[:40]!r}, is neither zstd nor lz4")
     if is_cut(stored):
         # Some writers fill the sizes in last, so these may be placeholders.
-        data = memoryview(stored)[PREFIX.size + fields.position :][: length or None]
-        pieces = []
-        with suppress(ContainerError):
-            for piece in _inflate(compression, data, MAX_CHUNK_BYTES, _SALVAGE_PIECE_BYTES):
-                pieces.append(piece)
-        return b"".join(pieces)
-    check_size("decompressed, it", size)
-    whole = list(_inflate(compression, fields.take(length), size + 1, _PIECE_BYTES))
-    records = whole[0] if len(whole) == 1 else b"".join(whole)
-    if len(records) != size:
-        raise ContainerError(f"it does not hold the {size} bytes that it declares")
+        return salvaged(compression, memoryview(stored)[PREFIX.size + fields.position :][: length or None])
+    records = decompressed(compression, fields.take(length), size)
     if checksum and zlib.crc32(records) != checksum:
         raise ContainerError("its checksum does not match")
     return records
-
-
-def _inflate(compression: str, data: memoryview, limit: int, step: int) -> Iterator[Buffer]:
-    """At most `limit` bytes, in pieces, so that memory follows the real size and not the declared one."""
-    if not compression:
-        yield data
-    elif compression == "zstd":
-        import zstandard
-
-        reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-        try:
-            while limit and (piece := reader.read(min(limit, step))):
-                limit -= len(piece)
-                yield piece
-        except zstandard.ZstdError as error:
-            raise ContainerError(str(error)) from None
-    else:
-        import lz4.frame
-
-        context = lz4.frame.create_decompression_context()
-        try:
-            while limit and len(data):
-                piece, used, _ = lz4.frame.decompress_chunk(context, data, max_length=min(limit, step))
-                if not piece and not used:
-                    break
-                data, limit = data[used:], limit - len(piece)
-                yield piece
-        except RuntimeError as error:
-            raise ContainerError(str(error)) from None
 
 
 class BufferedReader:

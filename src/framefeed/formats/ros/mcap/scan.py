@@ -1,19 +1,9 @@
 """An MCAP file's index from one pass over its bytes, for a file that has no usable one of its own."""
 
 import re
-from array import array
-from collections import defaultdict
 
-import numpy as np
-
-from framefeed.formats.ros.container import (
-    ContainerError,
-    FileIndex,
-    LimitError,
-    MessageIndex,
-    check_size,
-    merged,
-)
+from framefeed.formats.ros.chunks import BLOCK_BYTES, ContainerError, LimitError, check_size, written_size
+from framefeed.formats.ros.index import FileIndex, IndexBuilder
 from framefeed.formats.ros.mcap import records
 from framefeed.formats.ros.mcap.records import (
     MAGIC,
@@ -27,7 +17,6 @@ from framefeed.formats.ros.mcap.records import (
 from framefeed.formats.ros.mcap.summary import read_footer
 from framefeed.storage.source import Buffer, Source, SpanSource
 
-_BLOCK_BYTES = 1 << 22
 _LOOSE_CHUNK_BYTES = 1 << 18
 # A chunk's length, times, size, checksum and compression. The group is the length of its records.
 _CHUNK_START = re.compile(
@@ -41,39 +30,27 @@ def scanned_index(source: Source, fault: str) -> FileIndex:
     return _Scanner(FileIndex(is_scanned=True, fault=fault)).run(source)
 
 
-class _Scanner:
+class _Scanner(IndexBuilder):
+    """Messages outside chunks form chunks of their own."""
+
     def __init__(self, index: FileIndex) -> None:
-        self._index = index
-        self._columns: dict[int, tuple[array[int], ...]] = defaultdict(lambda: tuple(array(c) for c in "Qii"))
-        self._ranges = array("q")
-        """Messages outside chunks form chunks of their own."""
+        super().__init__(index)
         self._damage: ContainerError | None = None
         """What is wrong with the last chunk, until its message indexes stand in for it."""
         self._last_channel: int | None = None
         """That of the message with which the last record ends, if it does."""
 
     def run(self, source: Source) -> FileIndex:
-        index = self._index
         if read_footer(source) is not None:
             self._scan(source, is_finished=True)
         else:
-            written = SpanSource(source, 0, _written_size(source))
-            index.unfinished_tail = written.size, self._scan(written, is_finished=False)
-        index.chunk_ranges = np.array(self._ranges, np.int64).reshape(-1, 2)
-        if index.holes:  # The definition of a channel may be lost in one.
-            self._columns = {n: each for n, each in self._columns.items() if n in index.channels and each[0]}
-        index.used_channels = set(self._columns)
-        if unknown := index.used_channels - index.channels.keys():
-            raise ContainerError(f"it has messages on channel {min(unknown)}, which it never defines")
-        for channel_id, (times, *others) in sorted(self._columns.items()):
-            chunks, offsets = (np.frombuffer(each, np.int32) for each in others)
-            found = MessageIndex(np.frombuffer(times, np.int64), chunks, offsets)
-            index.messages[channel_id] = merged([found])
-        return index
+            written = SpanSource(source, 0, written_size(source))
+            self.index.unfinished_tail = written.size, self._scan(written, is_finished=False)
+        return self.finish()
 
     def _scan(self, source: Source, *, is_finished: bool) -> int:
         """Returns the offset of the record at which it stops."""
-        reader, position = BufferedReader(source, _BLOCK_BYTES), len(MAGIC)
+        reader, position = BufferedReader(source, BLOCK_BYTES), len(MAGIC)
         loose_begin, needs_index = None, False
         while True:
             opcode, end = reader.prefix(position)
@@ -81,32 +58,32 @@ class _Scanner:
             if is_broken and is_finished:
                 raise ContainerError(f"the record at byte {position} is damaged")
             if not is_finished and (is_broken or (self._damage and opcode != records.MESSAGE_INDEX)):
-                stop = self._ranges[-2] if self._damage else position
+                stop = self.ranges[-2] if self._damage else position
                 if (resumed := self._cross_hole(reader, stop)) is None:
                     if opcode == records.CHUNK and not self._damage:
-                        self._add_chunk(reader, position, source.size)
+                        self._scan_chunk(reader, position, source.size)
                     return stop
                 position, loose_begin, needs_index = resumed, None, False
                 continue
             self._last_channel = None
             if opcode == records.MESSAGE_INDEX:
                 if needs_index:
-                    self._add_index(self._body(reader, position, end))
+                    self._scan_index(self._body(reader, position, end))
             elif self._damage:
                 raise self._damage
             elif opcode == records.CHUNK:
-                self._add_chunk(reader, position, end)
+                self._scan_chunk(reader, position, end)
                 loose_begin, needs_index = None, self._damage is not None
             elif opcode == records.MESSAGE:
                 check_size(f"the message at byte {position}", end - position)
                 head = reader.read(position, min(PREFIX.size + MESSAGE_HEAD.size, end - position))
                 if loose_begin is None or end - loose_begin > _LOOSE_CHUNK_BYTES:
                     loose_begin, needs_index = position, False
-                    self._ranges.extend((position, 0))
-                self._ranges[-1] = end - loose_begin
-                self._add_message(head[PREFIX.size :], position - loose_begin)
+                    self.add_chunk(position, 0)
+                self.ranges[-1] = end - loose_begin
+                self._scan_message(head[PREFIX.size :], position - loose_begin)
             elif opcode in (records.SCHEMA, records.CHANNEL):
-                records.define(self._index, opcode, self._body(reader, position, end))
+                records.define(self.index, opcode, self._body(reader, position, end))
             elif opcode in (records.DATA_END, records.FOOTER):
                 _check_nothing_follows(reader, position, source.size)
                 return end
@@ -114,28 +91,27 @@ class _Scanner:
 
     def _cross_hole(self, reader: BufferedReader, begin: int) -> int | None:
         """Note a hole if records break off at `begin` before the file does, and give where they go on."""
-        is_chunked = bool(self._ranges) and reader.prefix(self._ranges[-2])[0] == records.CHUNK
+        is_chunked = bool(self.ranges) and reader.prefix(self.ranges[-2])[0] == records.CHUNK
         resumed = self._next_record(reader, begin, is_chunked or reader.prefix(begin)[0] == records.CHUNK)
         if resumed is not None or not is_cut_at(reader, begin):
-            self._index.holes.append((begin, reader.size if resumed is None else resumed))
+            self.index.holes.append((begin, reader.size if resumed is None else resumed))
             if self._last_channel is not None and not reader.read(begin - 1, 1)[0]:
-                for column in self._columns[self._last_channel]:  # The hole may begin in this message.
-                    column.pop()
+                self.drop_last_message(self._last_channel)  # The hole may begin in it.
         if resumed is not None:
             self._damage = self._last_channel = None
         return resumed
 
     def _next_record(self, reader: BufferedReader, begin: int, is_chunked: bool) -> int | None:
         """The first chunk after `begin` whose lengths agree, or a message that more records follow."""
-        for block in range(begin + 1, reader.size, _BLOCK_BYTES):
-            data = reader.read(block, _BLOCK_BYTES + 64)
+        for block in range(begin + 1, reader.size, BLOCK_BYTES):
+            data = reader.read(block, BLOCK_BYTES + 64)
             for found in (_CHUNK_START if is_chunked else _CHUNK_OR_MESSAGE_START).finditer(data):
                 opcode, end = reader.prefix(position := block + found.start())
                 if opcode == records.CHUNK:
                     is_sound = end == block + found.end(1) + int.from_bytes(found[1], "little")
                 else:
                     channel_id = int.from_bytes(reader.read(position + PREFIX.size, 2), "little")
-                    is_sound = channel_id in self._index.channels and _records_follow(reader, end)
+                    is_sound = channel_id in self.index.channels and _records_follow(reader, end)
                 if is_sound and end - position >= PREFIX.size + MESSAGE_HEAD.size:
                     return position
         return None
@@ -145,8 +121,8 @@ class _Scanner:
         check_size(f"the record at byte {position}", end - position)
         return reader.read(position + PREFIX.size, end - position - PREFIX.size)
 
-    def _add_chunk(self, reader: BufferedReader, position: int, end: int) -> None:
-        self._ranges.extend((position, end - position))
+    def _scan_chunk(self, reader: BufferedReader, position: int, end: int) -> None:
+        self.add_chunk(position, end - position)
         try:
             check_size("it", end - position)
             stored = reader.read(position, end - position)
@@ -158,30 +134,24 @@ class _Scanner:
             return
         for offset, opcode, body in inside:
             if opcode == records.MESSAGE:
-                self._add_message(body, offset)
+                self._scan_message(body, offset)
             elif opcode in (records.SCHEMA, records.CHANNEL):
-                records.define(self._index, opcode, body)
+                records.define(self.index, opcode, body)
 
-    def _add_message(self, body: Buffer, offset: int) -> None:
+    def _scan_message(self, body: Buffer, offset: int) -> None:
         if len(body) < MESSAGE_HEAD.size:
             raise ContainerError("a message is shorter than its fields")
         channel_id, _, time_ns, _ = MESSAGE_HEAD.unpack_from(body)
-        self._add_entry(channel_id, time_ns, offset)
+        self.add_message(channel_id, time_ns, offset)
         self._last_channel = channel_id
 
-    def _add_index(self, body: Buffer) -> None:
+    def _scan_index(self, body: Buffer) -> None:
         """A damaged chunk's messages keep their numbers, and fail when they are read."""
         fields = Fields(body)
         channel_id = fields.number(2)
         for time_ns, _ in fields.table(records.INDEX_ENTRY).tolist():
-            self._add_entry(channel_id, time_ns % (1 << 64), 0)
+            self.add_message(channel_id, time_ns, 0)
         self._damage = None
-
-    def _add_entry(self, channel_id: int, time_ns: int, offset: int) -> None:
-        times, chunks, offsets = self._columns[channel_id]
-        times.append(time_ns)
-        chunks.append(len(self._ranges) // 2 - 1)
-        offsets.append(offset)
 
 
 def is_cut_at(reader: BufferedReader, position: int) -> bool:
@@ -200,16 +170,6 @@ def _records_follow(reader: BufferedReader, position: int) -> bool:
         if not 0 < opcode <= records.DATA_END or position > reader.size:
             return False
     return True
-
-
-def _written_size(source: Source) -> int:
-    """A crash can leave zeros for the last bytes written, and these may begin inside any record."""
-    end, step = source.size, 1 << 12
-    while True:
-        begin = max(end - step, 0)
-        if (kept := len(bytes(source.read(begin, end - begin)).rstrip(b"\0"))) or not begin:
-            return begin + kept
-        end, step = begin, min(4 * step, _BLOCK_BYTES)
 
 
 def _check_nothing_follows(reader: BufferedReader, position: int, size: int) -> None:

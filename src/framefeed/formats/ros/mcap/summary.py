@@ -2,25 +2,17 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 
-from framefeed.formats.ros.container import (
-    MAX_CHUNK_BYTES,
-    ContainerError,
-    FileIndex,
-    MessageIndex,
-    check_size,
-    merged,
-)
+from framefeed.formats.ros.chunks import MAX_CHUNK_BYTES, ContainerError, check_size, read_each
+from framefeed.formats.ros.index import FileIndex, MessageIndex, merged
 from framefeed.formats.ros.mcap import records
 from framefeed.formats.ros.mcap.records import MAGIC, PREFIX, BufferedReader, Fields
 from framefeed.storage.source import Buffer, Source
 
 _FOOTER = struct.Struct("<BQQQI8s")
 _BY_CHANNEL = np.dtype([("channel", "<u2"), ("value", "<i8")])
-_READS_AHEAD = 64
 
 
 class NotIndexedError(Exception):
@@ -77,12 +69,13 @@ class Summary:
 
     def messages(self, channel_id: int) -> MessageIndex:
         rows = np.flatnonzero(self._channels == channel_id)
-        room = int((self._ends[rows] - self._begins[rows]).sum())
+        begins, lengths = self._begins[rows].tolist(), (self._ends[rows] - self._begins[rows]).tolist()
+        room = sum(lengths)
         check_size("a topic's message index", room)
         room //= records.INDEX_ENTRY.itemsize
         times, chunks, offsets = np.empty(room, np.int64), np.empty(room, np.int32), np.empty(room, np.int32)
         count = 0
-        for chunk, data in zip(self._chunks[rows].tolist(), self._indexes(rows)):
+        for chunk, data in zip(self._chunks[rows].tolist(), read_each(self._source, [*zip(begins, lengths)])):
             fields = Fields(data)
             opcode, _, channel = fields.number(1), fields.number(8), fields.number(2)
             if (opcode, channel) != (records.MESSAGE_INDEX, channel_id):
@@ -94,14 +87,6 @@ class Summary:
         if self._counts.get(channel_id, count) != count:
             raise ContainerError("its message indexes and its statistics disagree")
         return merged([MessageIndex(times[:count], chunks[:count], offsets[:count])])
-
-    def _indexes(self, rows: np.ndarray) -> Iterator[Buffer]:
-        # These ranges are never merged: on remote storage that would fetch the chunks between them.
-        for first in range(0, len(rows), _READS_AHEAD):
-            some = rows[first : first + _READS_AHEAD]
-            ranges = zip(self._begins[some].tolist(), self._ends[some].tolist())
-            for complete in [self._source.start_read(begin, end - begin) for begin, end in ranges]:
-                yield complete()
 
 
 def _read_summary(source: Source) -> tuple[int, Buffer]:

@@ -1,0 +1,1 @@
+"""ROS 2 bags in SQLite, which rosbag2 wrote by default up to Humble."""
