@@ -23,7 +23,7 @@ from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
 import framefeed as ff
-from framefeed.formats.ros import chunks
+from framefeed.formats.ros import chunks, container
 from framefeed.formats.ros.db3.pages import Database
 from framefeed.storage.locations import open_source
 from framefeed.storage.source import Access
@@ -473,3 +473,28 @@ def test_sqlite_files_that_are_refused(tmp_path, monkeypatch):
         assert (error.kind, error.file) == (kind, str(path)) and said in str(error)
     monkeypatch.setattr(chunks, "MAX_CHUNK_BYTES", 10_000)
     assert "past the limit" in refusal(write_db3(tmp_path / "b.db3", raw_images(1), "zstd")).cause
+
+
+# Any container
+
+
+@pytest.mark.parametrize("service", ["local", "http"])
+@pytest.mark.parametrize("name", ["a.mcap", "a.bag"])
+def test_a_batch_reads_a_chunk_once_for_all_its_cameras(tmp_path, monkeypatch, serve, service, name):
+    write = write_ros1 if name == "a.bag" else write_recording
+    cameras = {"/a": 0, "/b": 7, "/c": 14}
+    images = [
+        [m._replace(topic=topic, time_ns=tick_ns(n)) for n, m in enumerate(raw_images()[first:][:10])]
+        for topic, first in cameras.items()
+    ]
+    path = write(tmp_path / "top" / name, by_time(*images), compression="lz4", chunk_size=50_000)
+    served = serve(service, path.parent) if service == "http" else None
+    source, options = (served.url(name), served.options) if served else (path, None)
+    dataset = ff.RecordingDataset(source, 30, array_type="numpy", storage_options=options)
+    monkeypatch.setattr(container, "CACHED_CHUNK_BYTES", 100_000)  # Two chunks of the ten.
+    monkeypatch.setattr(container, "_chunks", container.ProcessLocal(container._chunks._factory))
+    loads, load = [], container.Container._load
+    monkeypatch.setattr(container.Container, "_load", lambda self, n: loads.append(n) or load(self, n))
+    for n, item in enumerate(dataset.__getitems__(range(10))):
+        assert {topic: painted_numbers(item[topic]) - n for topic in cameras} == cameras
+    assert sorted(loads) == list(range(10))

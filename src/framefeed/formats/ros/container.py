@@ -2,14 +2,20 @@
 
 A container holds messages on channels, and stores them in chunks, which are read whole. A format subclasses
 `Container` and is listed in `bags.CONTAINERS`. All caching, decoding and numbering of messages is done here.
+
+Note [Wanted images]
+A batch is decoded camera by camera, and its cameras share chunks. These are too many to stay in the cache
+from one camera to the next. So the images that a batch wants are noted for each chunk, and whoever reads one
+of them copies out the others. Each chunk is then read and decompressed once.
 """
 
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 from framefeed.codecs.stream import MAX_PACKETS
@@ -31,10 +37,22 @@ _NO_SCHEMA = Schema("", "", b"")
 _chunks: ProcessLocal[Lru[Buffer | str]] = ProcessLocal(
     lambda: Lru(CACHED_CHUNK_BYTES, lambda chunk: min(4096 + len(chunk), CACHED_CHUNK_BYTES // 2))
 )
-# Reads of chunks that have begun. Each lasts until it is used, or until nobody waits for it.
-_prefetches: ProcessLocal[WeakValueDictionary[tuple[int, int], Callable[[], list[Buffer]]]] = ProcessLocal(
-    WeakValueDictionary
-)
+
+StoredMessage: TypeAlias = tuple[int, int, Buffer]
+"""A message's channel, sequence number (0 where the format has none) and payload."""
+
+
+@dataclass
+class _WantedChunk:
+    """It lasts for as long as anyone who will read the chunk keeps it."""
+
+    complete: Callable[[], list[Buffer]] | None = None
+    """The read that slow storage has begun, until it is used."""
+    images: dict[tuple[str, int], StoredMessage | None] = field(default_factory=dict)
+    """By topic and number. See Note [Wanted images]."""
+
+
+_wanted: ProcessLocal[WeakValueDictionary[tuple[int, int], _WantedChunk]] = ProcessLocal(WeakValueDictionary)
 
 
 class Container(ABC):
@@ -84,8 +102,8 @@ class Container(ABC):
         """Read the file's own index, or scan the file. Its `messages` may be left for `_read_channel`."""
 
     @abstractmethod
-    def _stored_message(self, topic: str, number: int) -> tuple[int, int, Buffer]:
-        """A message's channel, sequence number (0 where the format has none) and payload."""
+    def _stored_message(self, topic: str, number: int) -> StoredMessage:
+        """A topic's nth message. It may raise a `MessageError` or a `ContainerError`."""
 
     def _read_channel(self, channel_id: int) -> MessageIndex:
         """Find a channel's messages, if `_read_index` leaves that for later."""
@@ -198,7 +216,7 @@ class Container(ABC):
     def message(self, topic: str, number: int) -> tuple[str, Any, int]:
         """The schema name, decoded content and `sequence` of a topic's nth message, or a `MessageError`."""
         try:
-            channel_id, sequence, payload = self._stored_message(topic, number)
+            channel_id, sequence, payload = self._take_message(topic, number)
             schema, encoding = self._schema(channel_id), self.index.channels[channel_id].encoding
             # rosbag2 may compress each message. CDR itself begins with a zero.
             if encoding == "cdr" and payload[:4] == ZSTD_MAGIC:
@@ -208,6 +226,21 @@ class Container(ABC):
         if channel_id not in (decoders := self._decoders.get()):
             decoders[channel_id] = decoder_for(schema, encoding)
         return schema.name, decoders[channel_id](payload), sequence
+
+    def _take_message(self, topic: str, number: int) -> StoredMessage:
+        """See Note [Wanted images]."""
+        every = _wanted.get()
+        wanted = every.get((self._token, self.messages(topic).chunks.item(number))) if every else None
+        if wanted is None:
+            return self._stored_message(topic, number)
+        if stored := wanted.images.pop((topic, number), None):
+            return stored
+        stored = self._stored_message(topic, number)
+        for other in [key for key, copy in wanted.images.copy().items() if copy is None]:
+            with suppress(MessageError, ContainerError):  # Its own reader will meet that again.
+                channel_id, sequence, payload = self._stored_message(*other)
+                wanted.images[other] = channel_id, sequence, bytes(payload)
+        return stored
 
     def sequence(self, topic: str, number: int) -> int:
         """The number that the writer gave a message. It is 0 if there is none, or it cannot be read."""
@@ -227,21 +260,26 @@ class Container(ABC):
 
     def _load(self, chunk: int) -> Buffer | str:
         """A chunk's content, or what is wrong with it, which is as worth caching."""
-        ranges = self.ranges(chunk)
+        ranges, wanted = self.ranges(chunk), _wanted.get().get((self._token, chunk)) or _WantedChunk()
         try:
             check_size("it", ranges[-1][1])
-            complete = _prefetches.get().pop((self._token, chunk), None)
+            complete, wanted.complete = wanted.complete, None
             pieces = complete() if complete else [self.source.read(*each) for each in ranges]
             return self._unpacked(pieces[0] if len(pieces) == 1 else b"".join(pieces))
         except ContainerError as error:
             return f"the chunk at byte {ranges[0][0]} cannot be read: {error}"
 
-    def prefetch(self, chunk: int) -> object:
-        """Set slow storage fetching a chunk that is not in memory, for as long as the result is kept."""
-        key = self._token, chunk
-        if not self.source.is_remote or _chunks.get().peek(key) is not None:
+    def prefetch(self, chunk: int, image: tuple[str, int] | None = None) -> object:
+        """Announce a read, for as long as the result is kept. Slow storage begins to fetch the chunk.
+
+        `image` is the topic and number of a whole image that is wanted from it.
+        """
+        if not (image or self.source.is_remote):
             return None
-        if (ranges := self.ranges(chunk))[-1][1] > MAX_CHUNK_BYTES:
-            return None
-        prefetches = _prefetches.get()
-        return prefetches.get(key) or prefetches.setdefault(key, fetch_ranges(self.source, [ranges])[0])
+        wanted = _wanted.get().setdefault(key := (self._token, chunk), _WantedChunk())
+        if image:
+            wanted.images.setdefault(image)
+        is_due = self.source.is_remote and not wanted.complete and _chunks.get().peek(key) is None
+        if is_due and (ranges := self.ranges(chunk))[-1][1] <= MAX_CHUNK_BYTES:
+            (wanted.complete,) = fetch_ranges(self.source, [ranges])
+        return wanted

@@ -49,6 +49,7 @@ class Recording:
                 self.files.append(file := open_container(source, self.name))
                 after_losses += [self._first_chunks[-1] + chunk for chunk in file.index.chunks_after_losses]
                 self._first_chunks.append(self._first_chunks[-1] + len(file.index.chunk_ranges))
+        self.is_remote = self.files[0].source.is_remote
         self._chunks_after_losses = np.array(after_losses, np.int64)
         """The chunks that follow a hole, or the lost end of a file."""
         if found.is_guess and len(self.files) > 1:
@@ -66,10 +67,6 @@ class Recording:
                 side = "after" if begin_ns > end_ns else "before"
                 cause = f"one begins {abs(begin_ns - end_ns) / 1e9:.3f} s {side} the previous one ends"
                 raise separate_recordings(self.name, len(self.files), cause)
-
-    @property
-    def is_remote(self) -> bool:
-        return self.files[0].source.is_remote
 
     @property
     def key(self) -> str | None:
@@ -205,10 +202,13 @@ class Recording:
                 if (chunk, offset) >= end:
                     return
 
-    def prefetch(self, chunk: int) -> object:
-        """Set slow storage fetching a chunk that is not in memory, for as long as the result is kept."""
-        file, within = self._chunk_at(chunk)
-        return file.prefetch(within)
+    def prefetch(self, topic: str, first: int, stop: int, *, is_video: bool) -> object:
+        """Announce that these messages will be read, for as long as the result is kept."""
+        if is_video:
+            chunks = dict.fromkeys(self.messages(topic).chunks[first:stop].tolist()) if self.is_remote else ()
+            return [file.prefetch(within) for file, within in map(self._chunk_at, chunks)]
+        images = (self._message_at(topic, number) for number in range(first, stop))
+        return [file.prefetch(file.messages(topic).chunks.item(n), (topic, n)) for file, n in images]
 
     def read_ahead(self, chunks: Iterable[int]) -> Iterator[int]:
         """Yield each chunk's number in turn, while slow storage fetches it and the next few."""

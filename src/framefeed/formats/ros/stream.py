@@ -241,11 +241,8 @@ class TopicStream(TimedStream):
         return frozenset(self._gops.not_shown(first_packet, stop_packet))
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
-        chunks, prefetch = self._index.chunks, self._recording.prefetch
-        return [
-            partial(self._packets, first, stop, [*map(prefetch, dict.fromkeys(chunks[first:stop].tolist()))])
-            for first, stop in spans
-        ]
+        prefetch = partial(self._recording.prefetch, self._topic, is_video=bool(self._is_video))
+        return [partial(self._packets, first, stop, prefetch(first, stop)) for first, stop in spans]
 
     def _packets(self, first: int, stop: int, prefetches: object) -> Packets:
         """Holding `prefetches` keeps the reads of the chunks going."""

@@ -7,12 +7,11 @@ two ranges: the leaf, and that message's overflow pages. A message's offset is i
 from functools import cached_property
 
 from framefeed.formats.ros.chunks import ContainerError
-from framefeed.formats.ros.container import Container
+from framefeed.formats.ros.container import Container, StoredMessage
 from framefeed.formats.ros.db3 import pages
 from framefeed.formats.ros.db3.pages import Database, text, values
 from framefeed.formats.ros.index import Channel, FileIndex, IndexBuilder, interned
 from framefeed.formats.ros.messages import Schema
-from framefeed.storage.source import Buffer
 
 # Each table's first columns. Later versions of rosbag2 add more, and only they have the last table.
 _COLUMNS = {
@@ -70,7 +69,7 @@ class Db3File(Container):
                 raise self.refusal(self.name, cause, "wrong_format", "Give a file that rosbag2 wrote.")
         return {name: table.root_page for name, table in tables.items()}
 
-    def _stored_message(self, topic: str, number: int) -> tuple[int, int, Buffer]:
+    def _stored_message(self, topic: str, number: int) -> StoredMessage:
         database, (_, chunks, offsets) = self._database, self.messages(topic)
         data = self.chunk(chunks.item(number))
         cell = database.cell(data[: database.page_bytes], offsets.item(number))

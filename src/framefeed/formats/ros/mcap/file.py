@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.formats.ros.chunks import ContainerError
-from framefeed.formats.ros.container import Container
+from framefeed.formats.ros.container import Container, StoredMessage
 from framefeed.formats.ros.index import FileIndex, MessageIndex
 from framefeed.formats.ros.mcap import records
 from framefeed.formats.ros.mcap.records import MESSAGE_HEAD, PREFIX, BufferedReader, unpacked
@@ -61,7 +61,7 @@ class McapFile(Container):
     def _unpacked(self, stored: Buffer) -> Buffer:
         return unpacked(stored)
 
-    def _stored_message(self, topic: str, number: int) -> tuple[int, int, Buffer]:
+    def _stored_message(self, topic: str, number: int) -> StoredMessage:
         times_ns, chunks, offsets = self.messages(topic)
         chunk, offset = chunks.item(number), offsets.item(number)
         data = self.chunk(chunk)

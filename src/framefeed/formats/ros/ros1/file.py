@@ -1,7 +1,7 @@
 """A ROS 1 bag as a container."""
 
 from framefeed.formats.ros.chunks import ContainerError, LimitError
-from framefeed.formats.ros.container import Container
+from framefeed.formats.ros.container import Container, StoredMessage
 from framefeed.formats.ros.index import FileIndex
 from framefeed.formats.ros.messages import MessageError
 from framefeed.formats.ros.ros1 import records
@@ -37,7 +37,7 @@ class Ros1File(Container):
     def _unpacked(self, stored: Buffer) -> Buffer:
         return records.unpacked(stored)
 
-    def _stored_message(self, topic: str, number: int) -> tuple[int, int, Buffer]:
+    def _stored_message(self, topic: str, number: int) -> StoredMessage:
         times_ns, chunks, offsets = self.messages(topic)
         for _, record, data in records.walk(self.chunk(chunks.item(number)), offsets.item(number)):
             if record.opcode != records.CONNECTION:  # Some writers index the one before a first message.
