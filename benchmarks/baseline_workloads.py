@@ -322,11 +322,16 @@ def _served(url, endpoint, workload, **options):
     return ff.LeRobotDataset(url, **options_of(workload), **options)
 
 
+def _served_trustingly(*arguments, **options):
+    """A version with no `Dataset` always trusts the timestamps."""
+    return _served(*arguments, **options, **remote.TRUSTING if hasattr(ff, "Dataset") else {})
+
+
 def of_remote():
     with servers.stand_in({"g1-mp4": inputs.dataset("g1"), "many": remote.many_files(200)}) as server:
         served = partial(_served, "s3://g1-mp4", server.endpoint, ACT)
         yield "act", _passes(partial(_open_loader, served), partial(batches_of, ACT, count=BATCHES["act"]))
-        yield "first batch, 200 files", _start(partial(_served, "s3://many", server.endpoint, ACT))
+        yield "first batch, 200 files", _start(partial(_served_trustingly, "s3://many", server.endpoint, ACT))
 
 
 def _frames(path, work):

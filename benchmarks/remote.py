@@ -47,6 +47,10 @@ CAMERAS, VIDEO_FILES, EPISODE_ROWS = 4, (200, 800), 600
 PACKAGES = ["av", "obstore", "pycurl", "lerobot", "lancedb", "s3fs", "torchcodec", "torch"]
 
 
+# The videos of `many_files` run on past their rows, which is refused unless the timestamps are trusted.
+TRUSTING = {"frames_by": "time_only"}
+
+
 def many_files(count, length=EPISODE_ROWS):
     """A file for each episode and camera. The `count` videos are links to the G1 footage."""
 
@@ -90,10 +94,10 @@ def reader_of(server):
         contender(close)
 
 
-def open_ours(state, workload, root, cameras=None):
+def open_ours(state, workload, root, options=None):
     import framefeed as ff
 
-    dataset, batches = ff.LeRobotDataset(root, cameras=cameras, **options_of(workload)), Batches()
+    dataset, batches = ff.LeRobotDataset(root, **options_of(workload), **options or {}), Batches()
     state |= {
         "dataset": dataset,
         "batches": batches,
@@ -195,7 +199,7 @@ def wait_for_first_batch(state, url):
 
     options = options_of(WORKLOADS["act"])
     begin = time.perf_counter()
-    dataset = LeRobotDataset(url, array_type="numpy", **options)
+    dataset = LeRobotDataset(url, array_type="numpy", **options, **TRUSTING)
     batches = iter(dataset.to_dataloader(BATCH, shuffle=True, **cold_options()))
     next(batches)
     wait_s = time.perf_counter() - begin
@@ -234,7 +238,7 @@ def large():
         runs = {}
         for who, server in {LOCAL: stand_in, STAND_IN: stand_in, SEAWEEDFS: weed}.items():
             reader = stack.enter_context(reader_of(server))
-            reader(open_ours, workload, root if who == LOCAL else url, ["camera0"])
+            reader(open_ours, workload, root if who == LOCAL else url, {"cameras": ["camera0"]} | TRUSTING)
             reader(one_pass, batches_for(102))
             runs[who] = partial(served_pass, reader, server, batches_for)
         rows = {who: summary(passes) for who, passes in in_rotation(runs).items()}
