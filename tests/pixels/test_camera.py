@@ -103,17 +103,18 @@ def sliced(frames, camera):
     return frames[..., top : top + height, left : left + width]
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "cuda", "nvdec"])
 def engine(request):
     context = ExitStack()
-    if request.param == "cuda":
+    if request.param != "cpu":
         pytest.importorskip("torch")
         from support.stand_in_gpu import short_gops_on_nvdec, stand_in_gpu
 
         context.enter_context(stand_in_gpu())
         context.enter_context(short_gops_on_nvdec())
     with context:
-        yield Engine(1, Counters(), request.param)
+        device = "cpu" if request.param == "cpu" else "cuda"
+        yield Engine(1, Counters(), device, "auto" if request.param == "nvdec" else "off")
 
 
 @pytest.mark.parametrize("turn", range(8))
