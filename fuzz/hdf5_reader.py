@@ -47,7 +47,7 @@ def write_seed(path):
 
 def by_sound_index(sound, file):
     """The pointers into the heap are data, so they come from the input."""
-    camera = index.replace(sound.arrays["demo_0/variable"], pointers=b"")
+    camera = index.replace(sound.arrays["demo_0/variable"], image=None, pointers=b"")
     return index.FileIndex(sound.arrays | {"demo_0/variable": index._with_image(file, camera)}, sound.values)
 
 

@@ -52,14 +52,16 @@ def noise(shape, dtype="u1"):
     "chunk", [(1, 10, 14, 3), (4, 10, 14, 3), (4, 4, 5, 1), (3, 3, 14, 2), (20, 16, 16, 4)]
 )
 @pytest.mark.parametrize("channels_first", [False, True])
-def test_tiles_make_the_stored_picture(chunk, channels_first):
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_tiles_make_the_stored_picture(chunk, channels_first, is_raw):
     planes, wanted = noise((11, 3, 10, 14)), [10, 2, 3, 2, 5]
     if channels_first:
         stream = Chunked(planes, (chunk[0], chunk[3], *chunk[1:3]), True)
     else:
         stream = Chunked(planes.transpose(0, 2, 3, 1), chunk)
+    stream.is_raw = is_raw
     assert np.array_equal(read(stream, wanted), planes[wanted])
-    assert sorted(stream.cut) == [2, 3, 5, 10]
+    assert stream.cut == wanted if is_raw else sorted(stream.cut) == [2, 3, 5, 10]
 
 
 def test_a_slab_is_fetched_once_for_its_frames():
@@ -76,7 +78,9 @@ def test_reads_in_order_go_on_within_a_slab():
 
 
 @pytest.mark.parametrize("channels, kept", [(1, [0, 0, 0]), (4, [0, 1, 2])])
-def test_grey_and_rgba_are_given_as_rgb(channels, kept):
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_grey_and_rgba_are_given_as_rgb(channels, kept, is_raw, monkeypatch):
+    monkeypatch.setattr(Chunked, "is_raw", is_raw)
     array = noise((2, 6, 8, channels))
     assert np.array_equal(read(Chunked(array, (2, 4, 4, 1)), [1])[0], array[1].transpose(2, 0, 1)[kept])
 
@@ -89,7 +93,10 @@ def test_depth_keeps_its_values(dtype):
     assert (found.dtype.kind == "f") == (array.dtype.kind == "f")
 
 
-def test_damage_names_the_frame():
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_damage_names_the_frame(is_raw, monkeypatch):
+    monkeypatch.setattr(Chunked, "is_raw", is_raw)
+
     def refuse(frame_id):
         raise CodecError("its chunk is missing")
 

@@ -171,6 +171,7 @@ ENTRIES = [
             [f"episode_{n}.hdf5" for n in range(3)],
         )
         for name, store in {
+            "raw": lambda pictures: pictures,
             "gzip": lambda pictures: {"data": pictures, "chunks": (6, 40, 48, 1), "compression": "gzip"},
             "jpeg": lambda pictures: hdf5.variable(
                 [recordings.image_file(each, "JPEG") for each in pictures]

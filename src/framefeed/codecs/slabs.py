@@ -44,12 +44,12 @@ class PictureLayout:
     """NumPy's code with the byte order, such as "|u1" or ">u2"."""
     channels_first: bool = False
 
-    @property
+    @cached_property
     def planes_shape(self) -> tuple[int, ...]:
         """The channels, height and width as they are stored."""
         return self.shape if self.channels_first else (self.shape[2], *self.shape[:2])
 
-    @property
+    @cached_property
     def is_depth(self) -> bool:
         return self.planes_shape[0] == 1 and self.dtype[1:] in _DEPTH
 
@@ -68,21 +68,33 @@ class PictureLayout:
         return math.prod(self.tile) * np.dtype(self.dtype).itemsize
 
     def picture(self, tiles: Sequence[Buffer]) -> Picture:
+        """Colour is FFmpeg's frame, so that it is resized as every raw picture is."""
+        if self.is_depth:
+            return self.planes(tiles)
         channels, height, width = self.planes_shape
-        check_size(width, height)
-        planes = self._planes(tiles)
+        return frame_of(
+            _COLOUR[channels], width, height, self._stored(tiles).transpose(1, 2, 0).reshape(height, -1)
+        )
+
+    def planes(self, tiles: Sequence[Buffer]) -> NDArray[Any]:
+        """One of depth, or else red, green and blue."""
+        planes = self._stored(tiles)
         if self.is_depth:
             return planes.astype(_DEPTH[self.dtype[1:]])
-        return frame_of(_COLOUR[channels], width, height, planes.transpose(1, 2, 0).reshape(height, -1))
+        return planes[:3] if len(planes) > 1 else planes.repeat(3, axis=0)
 
-    def _planes(self, tiles: Sequence[Buffer]) -> NDArray[Any]:
-        data = np.frombuffer(tiles[0] if len(tiles) == 1 else b"".join(tiles), np.uint8)
-        if len(data) != (due := math.prod(self.grid) * self.tile_bytes):
-            raise CodecError(f"its chunks hold {len(data)} bytes of it, where its shape calls for {due}")
-        axes = (0, 3, 1, 4, 2, 5) if self.channels_first else (2, 5, 0, 3, 1, 4)
-        values = data.view(self.dtype).reshape(*self.grid, *self.tile).transpose(axes)
-        a, b, c, d, e, f = values.shape
+    def _stored(self, tiles: Sequence[Buffer]) -> NDArray[Any]:
         channels, height, width = self.planes_shape
+        check_size(width, height)
+        data = tiles[0] if len(tiles) == 1 else b"".join(tiles)
+        if (size := memoryview(data).nbytes) != (due := math.prod(self.grid) * self.tile_bytes):
+            raise CodecError(f"its chunks hold {size} bytes of it, where its shape calls for {due}")
+        if self.tile == self.shape:
+            whole: NDArray[Any] = np.ndarray(self.shape, self.dtype, data)
+            return whole if self.channels_first else whole.transpose(2, 0, 1)
+        axes = (0, 3, 1, 4, 2, 5) if self.channels_first else (2, 5, 0, 3, 1, 4)
+        values = np.frombuffer(data, self.dtype).reshape(*self.grid, *self.tile).transpose(axes)
+        a, b, c, d, e, f = values.shape
         return values.reshape(a * b, c * d, e * f)[:channels, :height, :width]
 
 

@@ -102,6 +102,15 @@ class Stream(ABC):
         """The name of the file that holds it."""
         return self.whole_name
 
+    @property
+    def gives_planes(self) -> bool:
+        """Whether it is raw and upright, and has `planes`."""
+        return False
+
+    def planes(self, frame_id: int) -> NDArray[Any]:
+        """What decoding and converting a frame would give at full size, as a view of the stored bytes."""
+        raise NotImplementedError
+
     def picture_sizes(self, declared: Size | None) -> Sequence[Size]:
         """The sizes of its pictures as stored, or none if that is unknown. `declared` is its camera's."""
         return [declared] if declared and all(declared) else []

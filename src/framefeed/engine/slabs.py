@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from numpy.typing import NDArray
+
 from framefeed.arguments import IntArray
 from framefeed.codecs.slabs import SLAB, PictureLayout, Slab, Tiles
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
+from framefeed.storage.source import Buffer
 
 
 class SlabStream(Stream):
@@ -29,6 +32,17 @@ class SlabStream(Stream):
         A decode thread makes each call, which waits for the bytes. It then asks the `Tiles` for the frames
         that it wants, in rising order, and those do the decompressing.
         """
+
+    def read_tiles(self, frame_id: int) -> Sequence[Buffer]:
+        """One frame's, here and now. A format may have a shorter way."""
+        return self.fetch_tiles([(frame_id, frame_id + 1)])[0]()(frame_id)
+
+    @property
+    def gives_planes(self) -> bool:
+        return self.is_raw
+
+    def planes(self, frame_id: int) -> NDArray[Any]:
+        return self.layout.planes(self.read_tiles(frame_id))
 
     def __len__(self) -> int:
         return self._length

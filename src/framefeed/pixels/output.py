@@ -207,6 +207,13 @@ class ArrayOutput(OutputBuffer):
             frame.fill(0)
             top, left = wanted.corner((height, width))
             inner = inner[:, top : top + height, left : left + width]
+        if (
+            not wanted.to_float
+            and isinstance(planes, np.ndarray)
+            and planes.strides[::2] == inner.strides[::2]
+        ):
+            inner[...] = planes  # Channels that are interleaved on both sides are copied as whole rows.
+            return frame
         for channel, plane in enumerate(planes):
             if wanted.to_float:
                 wanted.to_float(plane, inner[channel])

@@ -322,6 +322,13 @@ def test_a_wrong_pointer_into_the_heap(tmp_path, place, value, kind):
     refusal(lambda: opened(path)[1], kind, "a.h5: 'cam' has")
 
 
+@pytest.mark.parametrize("head", [bytes(16), struct.pack("<H6xQ", 1, 2**64 - 16)])
+def test_a_heap_at_which_h5py_would_hang(tmp_path, head):
+    path = write_hdf5(tmp_path / "a.h5", {"action": actions(0, 2)}, {"/": {"task": "wave"}})
+    overwrite(path, path.read_bytes().index(b"GCOL") + 16, head)
+    refusal(lambda: opened(path), "damaged", "a.h5: its heap at byte .* is damaged")
+
+
 def test_files_that_cannot_be_opened(tmp_path):
     data = write_aloha(tmp_path / "a.h5").read_bytes()
     for content, kind, cause in [

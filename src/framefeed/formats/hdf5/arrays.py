@@ -1,6 +1,7 @@
 """An array's place in its file, and the reading of its rows from there, with no h5py where that can be."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -27,6 +28,7 @@ OWN_FILTERS = ((), (GZIP,), (SHUFFLE, GZIP))
 CHUNK = np.dtype([("number", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("skipped", "<u4")])
 """A stored chunk. Numbers run through the grid in C order. Bit n of `skipped` says that filter n was."""
 
+_ISAL_BUFFER_BYTES = 1 << 16
 _libraries: ProcessLocal[Lru[Library]] = ProcessLocal(partial(Lru, 16))
 
 
@@ -126,13 +128,19 @@ class ArrayReader:
         """As `SlabStream.fetch_tiles`."""
         if self.array.needs_h5py:
             return [partial(self._tiles_by_h5py, *span) for span in spans]
-        slabs, size = [self._slab(first) for first, _ in spans], self._tile_bytes
-        if self.array.filters:
-            reads = self._fetch([[chunk[1:3] for chunk in slab] for slab in slabs])
-            return [partial(self._inflated_tiles, *each) for each in zip(spans, slabs, reads)]
-        skips = [first % self._rows_a_chunk * size for first, _ in spans]
-        reads = self._fetch([[(chunk[1] + skip, size) for chunk in slab] for slab, skip in zip(slabs, skips)])
-        return [partial(_same_tiles, read) for read in reads]
+        if not self.array.filters:
+            return [
+                partial(_same_tiles, read)
+                for read in self._fetch([self.tile_ranges(row) for row, _ in spans])
+            ]
+        slabs = [self._slab(first) for first, _ in spans]
+        reads = self._fetch([[chunk[1:3] for chunk in slab] for slab in slabs])
+        return [partial(self._inflated_tiles, *each) for each in zip(spans, slabs, reads)]
+
+    def tile_ranges(self, row: int) -> list[tuple[int, int]]:
+        """The offset and size of each tile of a row, in an array with no filters."""
+        size = self._tile_bytes
+        return [(chunk[1] + row % self._rows_a_chunk * size, size) for chunk in self._slab(row)]
 
     def _inflated_tiles(
         self, span: tuple[int, int], slab: Sequence[tuple[int, ...]], read: Callable[[], list[Buffer]]
@@ -160,10 +168,14 @@ class ArrayReader:
         is_whole = rows == self._rows_a_chunk or is_shuffled or GZIP not in filters
         size = (self._rows_a_chunk if is_whole else rows) * self._tile_bytes
         if GZIP in filters:
-            inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB)
+            # ISA-L is quicker than zlib, but it fills its whole buffer however little is wanted.
+            is_little = not is_whole and 2 * rows <= self._rows_a_chunk and size < _ISAL_BUFFER_BYTES
+            inflater: Any = (
+                zlib.decompressobj() if is_little else igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB)
+            )
             try:
                 data = inflater.decompress(data, size + is_whole)
-            except igzip_lib.IsalError as error:  # type: ignore[misc]
+            except (zlib.error, igzip_lib.IsalError) as error:  # type: ignore[misc]
                 raise self._fault(f"has a damaged chunk ({error})") from None
             if is_whole and not inflater.eof:
                 raise self._fault("has a chunk that does not end where it should")

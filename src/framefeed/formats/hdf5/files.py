@@ -11,8 +11,7 @@ from framefeed.formats.clips.listing import local_files
 from framefeed.storage.formats import HDF5_SUFFIXES, open_file, wrong_folder
 from framefeed.storage.local import FileVersion, files_in, files_of
 from framefeed.storage.locations import open_folder
-from framefeed.storage.remote import WAITING_THREADS
-from framefeed.storage.source import Access, ByteSpan, Folder, Location, Source
+from framefeed.storage.source import WAITING_THREADS, Access, ByteSpan, Folder, Location, Source
 from framefeed.storage.urls import scheme_of, suffix_of
 
 WANTED = "HDF5"

@@ -39,3 +39,14 @@ def heap_objects(head: Buffer) -> dict[int, memoryview]:
         found[number] = data[position : position + size]
         position += size + -size % 8
     return found
+
+
+def is_sound(collection: Buffer) -> bool:
+    """Whether each object leads on to the next. The HDF5 library loops for ever at one that does not."""
+    position = HEADER_BYTES
+    while position + HEADER_BYTES <= len(collection):
+        number, size = _OBJECT.unpack_from(collection, position)
+        if not (step := HEADER_BYTES + size + -size % 8 if number else size):
+            return False
+        position += step
+    return position <= len(collection)

@@ -84,6 +84,9 @@ class PixelRows(_Camera, SlabStream):
     def fetch_tiles(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Tiles]]:
         return self.reader.fetch_tiles(spans)
 
+    def read_tiles(self, frame_id: int) -> list[Buffer]:
+        return [self.reader.file.read(*each) for each in self.reader.tile_ranges(frame_id)]
+
 
 class ImageRows(_Camera, StillStream):
     """`is_swapped` says that OpenCV was given RGB to encode. None leaves every row as it is stored."""

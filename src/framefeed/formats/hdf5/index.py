@@ -13,8 +13,7 @@ from framefeed.executor import map_parallel
 from framefeed.formats.hdf5.arrays import CHUNK, OWN_FILTERS, SHUFFLE, Array, ArrayReader
 from framefeed.formats.hdf5.images import row_shape
 from framefeed.formats.hdf5.library import Library, bad_file
-from framefeed.storage.remote import WAITING_THREADS
-from framefeed.storage.source import Source
+from framefeed.storage.source import WAITING_THREADS, Source
 from framefeed.storage.stored import IndexFormat
 
 Value: TypeAlias = bool | int | float | str

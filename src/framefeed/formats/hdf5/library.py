@@ -16,6 +16,7 @@ from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import CancellableLock, check_stop
 from framefeed.extras import import_extra
+from framefeed.formats.hdf5.heap import collection_bytes, is_sound
 from framefeed.storage.formats import hdf5_start, wrong_file
 from framefeed.storage.source import Buffer, Source, SourceFile, SpanSource
 
@@ -40,30 +41,39 @@ class _NotHereError(Exception):
 class _File(SourceFile):
     """What h5py reads. It notes why a read failed, since h5py may hide that or word it as damage."""
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+    def __init__(self, file: Source, base: int) -> None:
+        super().__init__(SpanSource(file, base, file.size - base) if base else file)
+        self._whole = file
         self.blocks: dict[int, Buffer] = {}
         self.lacking: list[int] = []
         self.failure: BaseException | None = None
 
     def readinto(self, buffer: Any) -> int:
         begin = self.tell()
-        end = max(begin, min(begin + len(buffer), self._source.size))
         try:
-            data = self._held(begin, end) if self._source.is_remote else self.read(end - begin)
+            data = self._bytes(begin, len(buffer))
+            if (size := collection_bytes(data)) and not (
+                size <= self._source.size and is_sound(self._bytes(begin, size))
+            ):
+                raise bad_file(self._whole, f"its heap at byte {begin} is damaged")
         except BaseException as error:
             self.failure = self.failure or error
             raise
         memoryview(buffer).cast("B")[: len(data)] = data
+        self.seek(begin + len(data))
         return len(data)
 
-    def _held(self, begin: int, end: int) -> bytes:
-        numbers = _blocks_of(begin, end) if begin < end else ()
+    def _bytes(self, begin: int, size: int) -> Buffer:
+        """There are fewer at the end of the file."""
+        if (size := min(size, self._source.size - begin)) <= 0:
+            return b""
+        if not self._source.is_remote:
+            return self._source.read(begin, size)
+        numbers = _blocks_of(begin, begin + size)
         if lacking := [number for number in numbers if number not in self.blocks]:
             self.lacking += lacking
             raise _NotHereError
-        self.seek(end)
-        return b"".join(self.blocks[number] for number in numbers)[begin % _BLOCK_BYTES :][: end - begin]
+        return b"".join(self.blocks[number] for number in numbers)[begin % _BLOCK_BYTES :][:size]
 
     def fetch(self, numbers: Iterable[int]) -> None:
         size, wanted = self._source.size, sorted(set(numbers) - self.blocks.keys())
@@ -92,7 +102,7 @@ class Library:
             raise wrong_file(file, "HDF5") or bad_file(file, "it is not an HDF5 file", "wrong_format")
         self.h5py = import_extra("h5py", "hdf5", f"{file.name} is an HDF5 file")
         self.file, self.base, self._lock = file, base, CancellableLock()
-        self._file = _File(SpanSource(file, base, file.size - base) if base else file)
+        self._file = _File(file, base)
         (self.root,) = self.each(lambda opened: self.h5py.File(opened, "r"), [self._file])
         self.close = weakref.finalize(self, self.root.close)
 
