@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from framefeed.codecs import jpeg, png
 from framefeed.codecs.decoder import Codec, CodecError, check_size
 from framefeed.codecs.stream import CodecConfig
+from framefeed.errors import Translating
 from framefeed.pixels.picture import UPRIGHT, LabelPlanes, Orientation, Picture, upright
 from framefeed.storage.source import Buffer
 
@@ -112,7 +113,7 @@ def is_plain(data: Buffer) -> bool:
 
 def _orientation(data: Buffer) -> Orientation:
     """Tags that cannot be read ask for nothing."""
-    with suppress(CodecError), _opened(io.BytesIO(data)) as image:
+    with suppress(CodecError), _pillow_errors(), _opened(io.BytesIO(data)) as image:
         return _EXIF_ORIENTATIONS.get(image.getexif().get(_EXIF_ORIENTATION_TAG), UPRIGHT)
     return UPRIGHT
 
@@ -133,7 +134,7 @@ def read_samples(data: Buffer, *, roughly: bool = False) -> NDArray[Any]:
 
 def image_shape(data: Buffer) -> tuple[int, int, int] | None:
     """From a file's header, if it has one: 1 for depth or else 3, and then the height and the width."""
-    with suppress(CodecError), _opened(io.BytesIO(data)) as image:
+    with suppress(CodecError), _pillow_errors(), _opened(io.BytesIO(data)) as image:
         return 1 if image.mode.startswith(("I", "F")) else 3, image.height, image.width
     return None
 
@@ -144,33 +145,36 @@ def deep_channels(data: Buffer) -> int:
     if head.startswith(png.MAGIC):
         return png.deep_channels(head)
     if head.startswith((b"II", b"MM")):
-        with suppress(CodecError), _opened(io.BytesIO(data)) as image:
+        with suppress(CodecError), _pillow_errors(), _opened(io.BytesIO(data)) as image:
             return len(image.getbands()) if max(image.tag_v2.get(_TIFF_SAMPLE_BITS, [1])) > 8 else 0
     return 0
 
 
-@contextmanager
-def _opened(file: io.BytesIO) -> Iterator[Any]:
+def _pillow_errors() -> Translating[Exception]:
     from PIL import Image, UnidentifiedImageError
 
-    try:
-        with Image.open(file, formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"]) as image:
-            check_size(*image.size)
-            yield image
-    except UnidentifiedImageError:
-        raise CodecError(_NOT_WHOLE) from None
-    except (
-        *(OSError, ValueError, SyntaxError, TypeError, LookupError, EOFError, OverflowError, struct.error),
-        Image.DecompressionBombError,
-    ) as error:
-        raise CodecError(f"{_NOT_WHOLE} ({error})") from None
+    def ours(error: Exception) -> CodecError:
+        detail = "" if isinstance(error, UnidentifiedImageError) else f" ({error})"
+        return CodecError(f"{_NOT_WHOLE}{detail}")
+
+    kinds = OSError, ValueError, SyntaxError, TypeError, LookupError, EOFError, OverflowError, struct.error
+    return Translating((*kinds, Image.DecompressionBombError), ours)
+
+
+@contextmanager
+def _opened(file: io.BytesIO) -> Iterator[Any]:
+    from PIL import Image
+
+    with Image.open(file, formats=["PNG", "JPEG", "TIFF", "WEBP", "BMP"]) as image:
+        check_size(*image.size)
+        yield image
 
 
 def _jpeg_by_pillow(data: bytes, versions: list[bytes]) -> tuple[NDArray[Any], str]:
     """See Note [Short JPEGs]. Unlike `load`, `frombytes` always refuses data that runs out."""
     from PIL import Image
 
-    with _opened(io.BytesIO(data)) as image:
+    with _pillow_errors(), _opened(io.BytesIO(data)) as image:
         first, *others = (
             np.asarray(Image.frombytes(image.mode, image.size, each, "jpeg", image.tile[0][3]))
             for each in versions
@@ -182,7 +186,7 @@ def _jpeg_by_pillow(data: bytes, versions: list[bytes]) -> tuple[NDArray[Any], s
 
 def _by_pillow(data: bytes, palette_colours: bool) -> tuple[NDArray[Any], str, bool]:
     """The pixels, their mode, and whether further pictures follow. One bit becomes 0 or 255."""
-    with _opened(file := io.BytesIO(data)) as image:
+    with _pillow_errors(), _opened(file := io.BytesIO(data)) as image:
 
         def read(size: int) -> bytes:
             if not (part := file.read(size)):

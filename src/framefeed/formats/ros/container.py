@@ -12,7 +12,7 @@ of them copies out the others. Each chunk is then read and decompressed once.
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 
 from framefeed.codecs.stream import MAX_PACKETS
 from framefeed.engine.fetch import fetch_ranges
-from framefeed.errors import BadValueError, counted, warn_of
+from framefeed.errors import BadValueError, Translating, counted, warn_of
 from framefeed.formats.ros.chunks import MAX_CHUNK_BYTES, ContainerError, LimitError, check_size, decompressed
 from framefeed.formats.ros.index import FileIndex, MessageIndex, merged
 from framefeed.formats.ros.messages import Decode, MessageError, Schema, decoder_for, installed_schema
@@ -147,16 +147,13 @@ class Container(ABC):
             self._stored_channels = len(self.index.messages)
             save_record(self.STORED_AS, self.key, *self.index.record(), self._recording)
 
-    @contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except LimitError as error:
-            raise self.refusal(self.name, str(error), "too_large", self.SHRINK) from None
-        except ContainerError as error:
-            raise self.refusal(
-                self.name, str(error), "damaged", f"Rewrite it with `{self.REPAIR}`."
-            ) from None
+    def _naming_errors(self) -> Translating[ContainerError]:
+        return Translating(ContainerError, self._named)
+
+    def _named(self, error: Exception) -> BadValueError:
+        if isinstance(error, LimitError):
+            return self.refusal(self.name, str(error), "too_large", self.SHRINK)
+        return self.refusal(self.name, str(error), "damaged", f"Rewrite it with `{self.REPAIR}`.")
 
     @classmethod
     def refusal(cls, name: str, cause: str, kind: str, remedy: str) -> BadValueError:

@@ -8,8 +8,7 @@ import lzma
 import math
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 
 from framefeed.codecs.decoder import CodecError
 from framefeed.codecs.images import read_samples
-from framefeed.errors import BadValueError, FramefeedError
+from framefeed.errors import BadValueError, FramefeedError, Translating
 from framefeed.extras import import_extra
 from framefeed.formats.zarr.archive import damaged
 from framefeed.formats.zarr.blosc import decode_blosc
@@ -116,18 +115,19 @@ def _filter(codec: Codec) -> Any:
     return found
 
 
-@contextmanager
-def decoding(name: str) -> Iterator[None]:
+_LIBRARY_ERRORS: tuple[type[Exception], ...] = (
+    *(ValueError, RuntimeError, OSError, TypeError, LookupError, ArithmeticError, AssertionError),
+    *(struct.error, zlib.error, lzma.LZMAError, CodecError),
+)
+
+
+def decoding(name: str) -> Translating[Exception]:
     """Blame the chunk `name` for what the libraries raise in the block."""
-    try:
-        yield
-    except FramefeedError:
-        raise
-    except (
-        *(ValueError, RuntimeError, OSError, TypeError, LookupError, ArithmeticError, AssertionError),
-        *(struct.error, zlib.error, lzma.LZMAError, CodecError),
-    ) as error:
-        raise damaged(name, f"it cannot be decoded: {error}") from None
+
+    def blamed(error: Exception) -> FramefeedError | None:
+        return None if isinstance(error, FramefeedError) else damaged(name, f"it cannot be decoded: {error}")
+
+    return Translating(_LIBRARY_ERRORS, blamed)
 
 
 def encoded_limit(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
