@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import bags_speed
 import chart
 import clips
 import datasets_speed
@@ -98,6 +99,7 @@ def main():
     sections |= {"remote": remote.rates_table(s3), "first_batch": remote.first_batch_table(s3)}
     sections |= {"recordings": recordings.peers_table(mcap), "lengths": recordings.lengths_table(mcap)}
     sections["opening"] = recordings.opening_table(mcap)
+    sections["bags"] = bags_speed.table(rows_of("bags"))
     sections["tables"] = table_formats.table(rows_of("table_formats"))
     sections["look_ahead"] = look_ahead.table(rows_of("look_ahead"))
     sections["images"] = images.table(rows_of("images"))
