@@ -23,7 +23,7 @@ from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError, Translating, counted, warn_of
 from framefeed.formats.ros.chunks import MAX_CHUNK_BYTES, ContainerError, LimitError, check_size, decompressed
 from framefeed.formats.ros.index import FileIndex, MessageIndex, merged
-from framefeed.formats.ros.messages import Decode, MessageError, Schema, decoder_for, installed_schema
+from framefeed.formats.ros.messages import Decode, MessageError, Schema, decoder_for, installed_schemas
 from framefeed.formats.ros.scan_cache import save_record
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
@@ -84,13 +84,14 @@ class Container(ABC):
         self._by_topic: dict[str, MessageIndex] = {}
         self._channel_spans: dict[str, list[range]] = {}
         """For each topic with several channels, the message numbers from the first to the last of each."""
-        self._decoders: ProcessLocal[dict[int, Decode]] = ProcessLocal(dict)
+        self._decoders: ProcessLocal[dict[int, tuple[str, bool, Decode]]] = ProcessLocal(dict)
+        """By channel: its schema's name, whether it is in CDR, and its decoder."""
+        self._has_wanted_images = False
         self._token = uuid.uuid4().int
         with self._naming_errors():
             index = stored if stored and not self._is_outdated(stored) else self._read_index()
             self._set_index(index, is_stored=index is stored)
-        found = {number: installed_schema(each) for number, each in self.index.schemas.items()}
-        self.installed_schemas = {number: each for number, each in found.items() if each}
+        self.installed_schemas = installed_schemas(self.index.schemas)
         """The user's definitions of the types that the file only names."""
         self.topics: dict[str, list[int]] = {}
         """Each topic's channels. A publisher that starts again may get a new one."""
@@ -183,7 +184,7 @@ class Container(ABC):
             with self._naming_errors():
                 parts = list(map(self._channel_messages, self.topics.get(topic, ())))
                 self.check_count(self.name, topic, sum(len(part.times_ns) for part in parts))
-                whole = merged(parts)
+                whole = parts[0] if len(parts) == 1 else merged(parts)
                 if whole.times_ns.min(initial=0) < 0:
                     raise ContainerError(f"a log time of {topic!r} does not fit a signed 64-bit integer")
             ends = [part.positions[[0, -1]] for part in parts if len(parts) > 1 and len(part.times_ns)]
@@ -195,7 +196,7 @@ class Container(ABC):
     def _channel_messages(self, channel_id: int) -> MessageIndex:
         if channel_id not in (index := self.index).messages and not index.is_scanned:
             index.messages.setdefault(channel_id, self._read_channel(channel_id))  # It may set a new index.
-        return self.index.messages.get(channel_id, merged([]))
+        return self.index.messages.get(channel_id) or merged([])
 
     def span_ns(self) -> tuple[int, int] | None:
         """The first and last log time, if it has any message."""
@@ -213,21 +214,21 @@ class Container(ABC):
     def message(self, topic: str, number: int) -> tuple[str, Any, int]:
         """The schema name, decoded content and `sequence` of a topic's nth message, or a `MessageError`."""
         try:
-            channel_id, sequence, payload = self._take_message(topic, number)
-            schema, encoding = self._schema(channel_id), self.index.channels[channel_id].encoding
+            take = self._take_message if self._has_wanted_images else self._stored_message
+            channel_id, sequence, payload = take(topic, number)
+            if channel_id not in (decoders := self._decoders.get()):
+                schema, encoding = self._schema(channel_id), self.index.channels[channel_id].encoding
+                decoders[channel_id] = schema.name, encoding == "cdr", decoder_for(schema, encoding)
+            name, is_cdr, decode = decoders[channel_id]
             # rosbag2 may compress each message. CDR itself begins with a zero.
-            if encoding == "cdr" and payload[:4] == ZSTD_MAGIC:
-                payload = decompressed("zstd", payload)
+            is_compressed = is_cdr and payload[:4] == ZSTD_MAGIC
+            return name, decode(decompressed("zstd", payload) if is_compressed else payload), sequence
         except ContainerError as error:
             raise MessageError(str(error)) from None
-        if channel_id not in (decoders := self._decoders.get()):
-            decoders[channel_id] = decoder_for(schema, encoding)
-        return schema.name, decoders[channel_id](payload), sequence
 
     def _take_message(self, topic: str, number: int) -> StoredMessage:
         """See Note [Wanted images]."""
-        every = _wanted.get()
-        wanted = every.get((self._token, self.messages(topic).chunks.item(number))) if every else None
+        wanted = _wanted.get().get((self._token, self.messages(topic).chunks.item(number)))
         if wanted is None:
             return self._stored_message(topic, number)
         if stored := wanted.images.pop((topic, number), None):
@@ -245,7 +246,8 @@ class Container(ABC):
 
     def chunk(self, chunk: int) -> memoryview:
         """A chunk's content, or a `MessageError`."""
-        data = _chunks.get().get((self._token, chunk), partial(self._load, chunk))
+        chunks, key = _chunks.get(), (self._token, chunk)
+        data = chunks.peek(key) or chunks.get(key, partial(self._load, chunk))
         if isinstance(data, str):
             raise MessageError(data)
         return memoryview(data)
@@ -275,6 +277,7 @@ class Container(ABC):
             return None
         wanted = _wanted.get().setdefault(key := (self._token, chunk), _WantedChunk())
         if image:
+            self._has_wanted_images = True
             wanted.images.setdefault(image)
         is_due = self.source.is_remote and not wanted.complete and _chunks.get().peek(key) is None
         if is_due and (ranges := self.ranges(chunk))[-1][1] <= MAX_CHUNK_BYTES:

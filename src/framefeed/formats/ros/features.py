@@ -163,6 +163,8 @@ class FieldPath:
         walked = list(self._walk(message, self._steps))
         for position, step in self._steady_steps.items():
             value, _, is_element = walked[position]
+            if position == len(self._steps) and isinstance(value, list | float):  # Numbers have no names.
+                continue
             for key, name in _names_in(value, is_element).items():
                 if key != step and (is_element or self._is_identifying(key)):
                     if (position, key) not in self._names_seen:

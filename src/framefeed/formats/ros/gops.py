@@ -58,6 +58,7 @@ T = TypeVar("T")
 _KEYS = (Role.KEY, Role.OPEN_KEY)
 _NO_FRAME = (Role.NO_PICTURE.value, Role.CONTINUATION.value, Role.HIDDEN.value)
 _NOT_SHOWN = frozenset([Role.LEADING.value, Role.NO_PICTURE.value, Role.CONTINUATION.value])
+_LEADING = Role.LEADING.value
 _UNREADABLE = (Role.UNKNOWN, Role.FRAGMENT)
 _MAX_LOOK_BACK = 64
 _WHOLE = 1
@@ -184,7 +185,8 @@ class GopIndex:
         return unseen
 
     def headers(self, number: int) -> PacketHeaders:
-        if not (known := self._headers_id.item(number)):
+        known: int = self._headers_id.item(number)
+        if not known:
             try:
                 headers, form = self.read_message(number)
             except (MessageError, HeaderError) as error:
@@ -192,7 +194,7 @@ class GopIndex:
                 headers, form = PacketHeaders("", role), ImageFormat("")
             self.has_non_frames |= headers.role in _NO_FRAME
             self._headers_id[number] = known = self._headers.id_of((headers, form))
-        return self._headers[known][0]
+        return self._headers.values[known - 1][0]
 
     def read_message(self, number: int) -> tuple[PacketHeaders, ImageFormat]:
         """Fill in a message's row, or raise what is wrong with it."""
@@ -203,10 +205,19 @@ class GopIndex:
         headers, head = PacketHeaders(form.codec, Role.KEY), b""
         if form.codec in VIDEO_CODECS:
             headers, head = packet_headers(form.codec, data)
-        self._heads[number, : len(head)] = np.frombuffer(head, np.uint8)
+        self._heads[number].data[: len(head)] = head
         self._sequence[number] = sequence
         self._camera_hashes[number] = crc32(frame_id(message).encode(errors="replace"))
         return headers, form if form.codec in VIDEO_CODECS else ImageFormat(form.codec)
+
+    def starts(self, numbers: IntArray) -> list[int]:
+        """As `start`, for each. A picture that is known to be sound starts at its keyframe."""
+        keys: list[int] = (self._keyframe[numbers] - 1).tolist()
+        facts = zip(numbers.tolist(), keys, self._ending[numbers].tolist(), self._roles[numbers].tolist())
+        return [
+            key if key >= 0 and ending == _WHOLE and role != _LEADING else self.start(number)
+            for number, key, ending, role in facts
+        ]
 
     def start(self, number: int) -> int:
         """The message at which decoding must start for this one's picture, or a `Fault`."""
@@ -221,7 +232,7 @@ class GopIndex:
             self._ending[number] = ending = self._end(number)
         if ending < 0:
             return ending
-        if role != Role.LEADING.value:
+        if role != _LEADING:
             return key
         if not key or self._roles[key] == Role.KEY.value:
             return Fault.NO_KEYFRAME
@@ -246,11 +257,12 @@ class GopIndex:
         is_plain = stop < count and self._has_whole_key and not (self.has_non_frames or misses_cuts)
         if is_plain and self._chunks[stop] != self._chunks[number] and not self._is_in_burst(stop):
             return _WHOLE
-        while stop < count and self.headers(stop).role is Role.CONTINUATION:
+        role = None
+        while stop < count and (role := self.headers(stop).role) is Role.CONTINUATION:
             if (fault := self._resolve(stop)) < 0:
                 return fault
             stop += 1
-        if stop < count and self.headers(stop).role is Role.FRAGMENT:
+        if role is Role.FRAGMENT:
             return Fault.CUT if misses_cuts or self._is_in_burst(stop) else _WHOLE
         more, is_lost = stop - number - 1, stop < count and self._loss_before(stop)
         if is_lost and (more or self._continuations_before(number) or (misses_cuts and self.has_non_frames)):
@@ -271,7 +283,7 @@ class GopIndex:
 
     def broken_at(self, number: int) -> int:
         """The first message of the stretch that shares this one's fault."""
-        if self._resolve(number) >= 0 and self._roles[number] == Role.LEADING.value:
+        if self._resolve(number) >= 0 and self._roles[number] == _LEADING:
             number = max(self._resolve(number) - 1, 0)
         fault = self._resolve(number)
         while number and fault < 0 and self._keyframe[number - 1] == fault:
@@ -285,7 +297,7 @@ class GopIndex:
         roles, keyframes = self._roles[first:stop], self._keyframe[first:stop]
         if _NOT_SHOWN.isdisjoint(roles.tobytes()):
             return []
-        leading = (roles == Role.LEADING.value) & (keyframes == first + 1)
+        leading = (roles == _LEADING) & (keyframes == first + 1)
         numbers: list[int] = (first + np.flatnonzero(leading | _are_non_frames(roles))).tolist()
         return numbers
 
@@ -334,7 +346,11 @@ class GopIndex:
             return Fault.MANY_PICTURES
         if key >= 0 and role not in _KEYS and (fault := self._link_fault(number, key)):
             return fault
-        return Fault.LOST_SLICE if key >= 0 and self._may_lack_slices(number) else key
+        return (
+            Fault.LOST_SLICE
+            if key >= 0 and headers.codec == "hevc" and self._may_lack_slices(number)
+            else key
+        )
 
     def _link_fault(self, number: int, key: int) -> Fault | None:
         """Why a message may not go on from the one before it. See Note [Lost messages]."""
@@ -420,7 +436,7 @@ class GopIndex:
         """
         headers = self.headers(number)
         may_be_split = self.has_non_frames or headers.role in _KEYS
-        if headers.codec != "hevc" or headers.role in _NO_FRAME or not may_be_split:
+        if headers.role in _NO_FRAME or not may_be_split:
             return False
         following = next(self._pictures(number + 1, number + _MAX_LOOK_BACK), None)
         after = None if following is None else self._continuations_after(following)
@@ -460,7 +476,8 @@ class GopIndex:
             return self.headers(number - 1).role is not Role.NO_PICTURE
         for previous in range(number - 1, max(key, number - _MAX_LOOK_BACK) - 1, -1):
             if self.headers(previous).is_reference:
-                return follows(codec, self.sets(key), *(self._heads[n].tobytes() for n in (number, previous)))
+                heads = self._heads
+                return follows(codec, self.sets(key), heads[number].tobytes(), heads[previous].tobytes())
         return True
 
     def missing_sets(self, key: int) -> list[str]:
@@ -473,7 +490,7 @@ class GopIndex:
 
         Where they are not repeated, only reading back to their message proves that they have not changed.
         """
-        if not self._sets_id[key]:
+        if not self._sets_id.item(key):
             codec, first = self.headers(key).codec, key
             needed = SET_NAMES.get(codec, {}).keys()
             missing = needed - {kind for kind, _, _ in self.headers(key).sets_before}
@@ -493,7 +510,7 @@ class GopIndex:
                     if number < key:
                         sets = _updated(sets, headers.sets_after)
             self._sets_id[key] = self._sets.id_of(sets)
-        return self._sets[self._sets_id[key]]
+        return self._sets[self._sets_id.item(key)]
 
     def packets(self, first: int, stop: int, parts: list[Buffer]) -> tuple[Packets, Caveat | None]:
         """What a decoder gets for these messages. They have been located, so decode threads need no lock.

@@ -42,10 +42,17 @@ class MessageIndex(NamedTuple):
         return self.chunks.astype(np.int64) << 32 | self.offsets
 
 
+def joined(parts: list[MessageIndex]) -> MessageIndex:
+    """The messages of one part after those of another."""
+    if len(parts) == 1:
+        return parts[0]
+    empty = MessageIndex(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32))
+    return MessageIndex(*map(np.concatenate, zip(empty, *parts)))
+
+
 def merged(parts: list[MessageIndex]) -> MessageIndex:
     """The messages of all parts, in file order."""
-    empty = MessageIndex(np.empty(0, np.int64), np.empty(0, np.int32), np.empty(0, np.int32))
-    whole = parts[0] if len(parts) == 1 else MessageIndex(*map(np.concatenate, zip(empty, *parts)))
+    whole = joined(parts)
     _, chunks, offsets = whole
     if ((chunks[1:] > chunks[:-1]) | ((chunks[1:] == chunks[:-1]) & (offsets[1:] > offsets[:-1]))).all():
         return whole

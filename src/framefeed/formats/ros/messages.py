@@ -171,11 +171,16 @@ def _is_only_named(schema: Schema) -> bool:
     return not schema.data.strip() and bool(_TYPE_NAME.fullmatch(schema.name))
 
 
-def installed_schema(schema: Schema) -> Schema | None:
-    """For a custom type that a recording only names, its .msg files from where ROS 2 looks for them."""
+def installed_schemas(schemas: dict[int, Schema]) -> dict[int, Schema]:
+    """For the custom types that a recording only names, their .msg files from where ROS 2 looks for them."""
     prefixes = list(filter(None, os.environ.get(_PREFIXES, "").split(os.pathsep)))
-    if not prefixes or not _is_only_named(schema):
-        return None
+    found = {
+        n: _installed(each, prefixes) for n, each in schemas.items() if prefixes and _is_only_named(each)
+    }
+    return {number: schema for number, schema in found.items() if schema.data}
+
+
+def _installed(schema: Schema, prefixes: list[str]) -> Schema:
     texts, due = dict[str, str](), [schema.name]
     for name in due:
         if name in texts or name in _standard_types("LATEST"):
@@ -187,7 +192,7 @@ def installed_schema(schema: Schema) -> Schema | None:
                 due += [f"{package or own}/msg/{each}" for package, each in _FIELD_TYPE.findall(texts[name])]
                 break
     joined = f"\n{_RULE}\n".join(f"MSG: {name}\n{text}" for name, text in texts.items())
-    return Schema(schema.name, _INSTALLED, joined.encode()) if texts else None
+    return Schema(schema.name, _INSTALLED, joined.encode())
 
 
 def _full_name(name: str) -> str:
@@ -259,11 +264,16 @@ def _fields_of_type(kind: Any) -> tuple[str, ...]:
     return tuple(field.name for field in kind.DESCRIPTOR.fields) if hasattr(kind, "DESCRIPTOR") else ()
 
 
+@lru_cache(maxsize=1024)
+def _is_protobuf(kind: Any) -> bool:
+    return hasattr(kind, "HasField")
+
+
 def optional_field(message: Any, name: str) -> Any:
     """None if the message has no such field, or leaves it unset. A protobuf map comes as a dict."""
     if isinstance(message, dict):
         return message.get(name)
-    if not hasattr(type(message), "HasField"):
+    if not _is_protobuf(message.__class__):
         return getattr(message, name, None)
     described = message.DESCRIPTOR.fields_by_name.get(name)
     if not described or (

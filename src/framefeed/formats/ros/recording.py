@@ -15,7 +15,7 @@ from framefeed.errors import BadValueError, warn_of
 from framefeed.formats.ros.bags import BagFiles, open_container, separate_recordings
 from framefeed.formats.ros.chunks import ContainerError
 from framefeed.formats.ros.container import CACHED_CHUNK_BYTES, Container
-from framefeed.formats.ros.index import MessageIndex, merged
+from framefeed.formats.ros.index import MessageIndex, joined
 from framefeed.formats.ros.messages import MessageError
 
 T = TypeVar("T")
@@ -55,6 +55,7 @@ class Recording:
         if found.is_guess and len(self.files) > 1:
             self._check_joins()
         self.topics = sorted({topic for file in self.files for topic in file.topics})
+        self._shared_topics = {topic for file in self.files for topic, ids in file.topics.items() if ids[1:]}
         self._by_topic: dict[str, MessageIndex] = {}
         self._first_numbers: dict[str, list[int]] = {}
         """For each topic, the number of each file's first message."""
@@ -106,7 +107,7 @@ class Recording:
                 for part, first in zip(parts[1:], self._first_chunks[1:])
             ]
             self._first_numbers[topic] = first_numbers
-            self._by_topic.setdefault(topic, merged(parts))
+            self._by_topic.setdefault(topic, joined(parts))
         return self._by_topic[topic]
 
     def losses_before(self, topic: str) -> IntArray:
@@ -120,7 +121,8 @@ class Recording:
         return frozenset((np.flatnonzero(np.diff(self.losses_before(topic))) + 1).tolist())
 
     def _message_at(self, topic: str, number: int) -> tuple[Container, int]:
-        self.messages(topic)
+        if topic not in self._first_numbers:
+            self.messages(topic)
         firsts = self._first_numbers[topic]
         at = bisect_right(firsts, number) - 1
         return self.files[at], number - firsts[at]
@@ -131,6 +133,8 @@ class Recording:
 
     def channels_overlap(self, topic: str, number: int) -> bool:
         """Whether a message lies where two channels take turns on its topic."""
+        if topic not in self._shared_topics:
+            return False
         file, number = self._message_at(topic, number)
         return file.channels_overlap(topic, number)
 

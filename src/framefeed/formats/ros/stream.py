@@ -139,7 +139,7 @@ class TopicStream(TimedStream):
         with self._lock.get():
             if len(unseen := self._gops.unseen(frame_ids)):
                 self._read_headers(sorted(set(unseen.tolist())))
-            return [self._gops.start(number) for number in wanted]
+            return self._gops.starts(frame_ids)
 
     def _read_headers(self, numbers: list[int]) -> None:
         """Chunk by chunk, while slow storage fetches the next few."""

@@ -1,5 +1,6 @@
 """An MCAP file as a container."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -20,6 +21,8 @@ from framefeed.storage.source import Buffer, SpanSource
 
 _HEAD = np.dtype("u1, <u8, <u2, <u4, <i8, <i8")
 """A message record's opcode, length, channel, sequence number, log time and publish time."""
+_START = struct.Struct("<BQHI")
+"""The first four of those."""
 
 
 class McapFile(Container):
@@ -70,9 +73,9 @@ class McapFile(Container):
             if not _agree(data, offsets[first:stop], times_ns[first:stop], self.topics[topic]):
                 raise MessageError("the file's index disagrees with the messages in its chunk")
             self._checked.add((topic, chunk))
-        body = data[offset + PREFIX.size :][: PREFIX.unpack_from(data, offset)[1]]
-        channel_id, sequence, _, _ = MESSAGE_HEAD.unpack_from(body)
-        return channel_id, sequence, body[MESSAGE_HEAD.size :]
+        _, length, channel_id, sequence = _START.unpack_from(data, offset)
+        begin = offset + PREFIX.size
+        return channel_id, sequence, data[begin + MESSAGE_HEAD.size : begin + length]
 
     def sequence(self, topic: str, number: int) -> int:
         with suppress(MessageError):
