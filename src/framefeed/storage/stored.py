@@ -65,8 +65,7 @@ class StoredFormat(ABC):
     def path(self, key: str) -> Path:
         return stored_path(self._folder, key, self._suffix)
 
-    def _read(self, key: str, parse: Callable[[memoryview], T]) -> T | None:
-        path = self.path(key)
+    def _read(self, path: Path, parse: Callable[[memoryview], T]) -> T | None:
         with suppress(*_MALFORMED), path.open("rb") as file:
             data = memoryview(file.read() if self._is_usable(os.fstat(file.fileno())) else b"")
             body = data[self._checksum_bytes :]
@@ -111,14 +110,15 @@ class IndexFormat(StoredFormat):
 
     def load(self, key: str, parse: Callable[[Any, memoryview], T]) -> T | None:
         """`parse` gets the header and the bytes after it."""
+        path = self.path(key)
 
         def split(body: memoryview) -> T:
             with suppress(OSError):
-                os.utime(self.path(key))
+                os.utime(path)
             end = 4 + struct.unpack_from("<I", body)[0]
             return parse(json.loads(bytes(body[4:end])), body[end:])
 
-        return self._read(key, split)
+        return self._read(path, split)
 
     def save(self, key: str, header: Mapping[str, Any], parts: Iterable[bytes]) -> None:
         text = json.dumps(header, default=int).encode()
@@ -161,7 +161,7 @@ class PrivateFormat(StoredFormat):
                     if is_private := _is_private(os.fstat(descriptor)):
                         stack.enter_context(locked(descriptor, patience_s))
             if is_private:
-                value = self._read(key, lambda body: json.loads(bytes(body)))
+                value = self._read(self.path(key), lambda body: json.loads(bytes(body)))
                 yield value, lambda new: self._write(key, json.dumps(new).encode())
             else:
                 yield None, lambda _: None
