@@ -96,7 +96,7 @@ def test_every_way_to_store_a_value(tmp_path):
     assert refusal(tmp_path, features={"deep": "deep"}).kind == "missing_column"
 
 
-def test_depth_grey_and_alpha(tmp_path):
+def test_depth_grey_and_alpha(tmp_path, capsys):
     random = np.random.default_rng(0)
     millimetres = random.integers(0, 1 << 16, (6, 10), np.uint16)
     metres, rgba = random.random((6, 10, 1), np.float32), random.integers(0, 256, (6, 10, 4), np.uint8)
@@ -105,8 +105,9 @@ def test_depth_grey_and_alpha(tmp_path):
         "m": image(6, 10, 1, dtype="float32"),
         "grey": image(6, 10, 1),
         "rgba": image(-1, -1, 4),
+        "la": image(6, 10, 2),
     }
-    pictures = zip(steps, (millimetres, metres.view(np.uint8), rgba[..., 0], rgba))
+    pictures = zip(steps, (millimetres, metres.view(np.uint8), rgba[..., 0], rgba, rgba[..., :2]))
     episode = {path: [image_file(each)] for path, each in pictures} | {"is_first": np.ones(1, bool)}
     write_rlds(tmp_path, steps | {"is_first": tensor("bool")}, [[episode]])
     dataset = opened(tmp_path)
@@ -115,6 +116,9 @@ def test_depth_grey_and_alpha(tmp_path):
     assert np.array_equal(item["mm"][..., 0], millimetres) and np.array_equal(item["m"], metres * 1000)
     assert np.array_equal(opened(tmp_path, depth_output_unit="m")[0]["m"], metres)
     assert np.array_equal(item["grey"], rgba[..., [0, 0, 0]]) and np.array_equal(item["rgba"], rgba[..., :3])
+    assert np.array_equal(item["la"], item["grey"]) and main(["info", str(tmp_path)]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert "m taken as depth in metres" in said and "mm taken as depth in millimetres" in said
     for path, other in (("mm", "grey"), ("m", "mm"), ("m", "grey"), ("grey", "mm")):
         write_rlds(tmp_path, steps | {"is_first": tensor("bool")}, [[episode | {path: episode[other]}]])
         assert refusal(tmp_path).file.endswith("00000-of-00001")
@@ -270,6 +274,7 @@ def test_a_damaged_shard(bridge, harm, kind, said):
         ({"rounded": None}, "missing_column", "lacks it"),
         ({"camera": None}, "missing_column", "lacks it"),
         ({"camera": [image_file(paint(1))] * 2}, "wrong_length", "'steps/camera' has a length of 2"),
+        ({"camera": [image_file(paint(1))] * 9}, "wrong_length", "more images than the episode's 3"),
         ({"camera": [b""] * 3}, "damaged", "camera"),
         ({"exact": [bytes(8), bytes(24), bytes(16)]}, "bad_column", "'steps/exact'"),
         ({"zipped": [zlib.compress(bytes(1 << 24))] * 3}, "bad_column", "more than its shape"),
@@ -296,6 +301,7 @@ def test_an_episode_that_does_not_fit_its_features_spoils_no_other(tmp_path, cha
         ({"filepathTemplate": "../{SHARD_INDEX}"}, "bad_path", "leaves the dataset"),
         ({"filepathTemplate": "/etc/{SHARD_INDEX}"}, "bad_path", "leaves the dataset"),
         ({"filepathTemplate": "{SHARD}"}, "bad_metadata", "SHARD"),
+        ({"filepathTemplate": FIRST, "shardLengths": ["2", "2"]}, "bad_metadata", "the same name"),
         ({"shardLengths": ["3", "1"]}, "cut_short", FIRST),
         ({"shardLengths": ["-1", "1"]}, "bad_metadata", "shardLengths"),
         ({"shardLengths": [str(1 << 70)]}, "bad_metadata", "shardLengths"),
@@ -310,14 +316,35 @@ def test_a_wrong_split(bridge, change, kind, said):
 
 def test_wrong_descriptions_and_arguments(bridge):
     assert "NAME/VERSION" in refusal(bridge.parent).remedy
+    converted = {"fileFormat": "array_record", "alternativeFileFormats": ["tfrecord"]}
+    edit_json(bridge / "dataset_info.json", lambda info: info.update(converted))
+    assert len(opened(bridge)) == 12
     assert "never written to" in refusal(bridge, cache="2MiB", cache_dir=bridge / "cache").cause
     with pytest.raises(ValueError, match="fps"):
         opened(bridge, delta_timestamps={"action": [0.2]})
-    for text, kind in (("{", "bad_metadata"), ("[" * 10**5, "bad_metadata"), ("{}", "wrong_format")):
+    for text, kind in (
+        *(("{", "bad_metadata"), ("[" * 10**5, "bad_metadata"), ("{}", "wrong_format")),
+        ('{"type": "FeaturesDict", "content": {}}', "unsupported"),
+    ):
         (bridge / "features.json").write_text(text)
         assert refusal(bridge).kind == kind and "features.json" in refusal(bridge).cause
-    edit_json(bridge / "dataset_info.json", lambda info: info.update(fileFormat="array_record"))
+    edit_json(bridge / "dataset_info.json", lambda info: info.update(alternativeFileFormats=[]))
     assert refusal(bridge).kind == "unsupported"
+
+
+@pytest.mark.parametrize("texts", ["a a a", "a a b", "ab ab a", "  ", "a  a", "a a " + "a\n\1a"])
+def test_texts_that_nearly_repeat(tmp_path, texts):
+    """The last text of the last case holds the bytes that lie between two members of a list."""
+    texts = texts.split(" ")
+    dataset = opened(write_rlds(tmp_path, {"t": TEXT}, [[{"t": texts}]]), task="t")
+    assert [item["task"] for item in dataset[:]] == texts
+
+
+def test_the_lengths_of_large_images_are_read_one_by_one(tmp_path):
+    episode = {"camera": [image_file(paint(n)).ljust(200_000, b"\0") for n in range(9)], "x": np.zeros(9)}
+    dataset = opened(write_rlds(tmp_path, {"camera": image(64, 96, 3), "x": tensor("float32")}, [[episode]]))
+    assert painted_numbers(dataset[7]["camera"].transpose(2, 0, 1)) == 7
+    assert dataset.counters.bytes_read < 250_000
 
 
 @settings(max_examples=30)

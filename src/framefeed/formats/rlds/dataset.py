@@ -41,6 +41,7 @@ _STORED_AS_BGR = {
 }
 _SWAPPED = CodecConfig(STILL, b"rgb8")
 _BY_DTYPE = {"uint8": b"", "uint16": b"16uc1", "float32": FLOAT_AS_RGBA.encode()}
+_DEPTH_UNITS = {"uint16": "millimetres", "float32": "metres"}
 
 
 class RLDSDataset(Dataset):
@@ -126,6 +127,9 @@ def _describe(
     swapped = ", ".join(key for key, camera in cameras.items() if camera.decoded_as == "bgr")
     assumed = f"{swapped} taken as BGR" if swapped else "Taken as upright RGB"
     assumed += ". RLDS does not say: ff.Camera sets channels and flip."
+    for key, path in keys.cameras.items():
+        if unit := _DEPTH_UNITS.get(split.steps[path].dtype):
+            assumed += f" {key} taken as depth in {unit}."
     return Description(
         "RLDS", source, meta, cameras, contents, unread_cameras=keys.unread_cameras, assumed=assumed
     )

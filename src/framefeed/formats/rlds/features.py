@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from framefeed.errors import BadValueError
 from framefeed.formats.rlds.tfrecord import BYTES, FLOATS, INTEGERS, MAX_VALUES
 from framefeed.formats.stored_paths import Stored
 
@@ -16,7 +17,7 @@ Shape: TypeAlias = tuple[int | None, ...]
 _NUMBERS = {"bool", "float16", "float32", "float64"}
 _NUMBERS |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 # By type and channels. TensorFlow Datasets stores no other kind of picture but 16-bit colour.
-_PICTURES = {("uint16", 1), ("float32", 1), *(("uint8", channels) for channels in (None, 1, 3, 4))}
+_PICTURES = {("uint16", 1), ("float32", 1), *(("uint8", channels) for channels in (None, 1, 2, 3, 4))}
 
 
 class Field(NamedTuple):
@@ -128,6 +129,11 @@ def _leaves(feature: Any, key: str, sequences: Shape) -> Iterator[Field]:
 
 def parse_features(document: Any) -> tuple[dict[str, Field], dict[str, Field]]:
     """The fields of each step, by their paths within it, and those of the episode as a whole."""
+    if "type" in document:
+        remedy = (
+            "Write it again with `tfds.features.FeatureConnector.from_config(FOLDER).save_config(FOLDER)`."
+        )
+        raise BadValueError("it is in TensorFlow Datasets' legacy form.", kind="unsupported", remedy=remedy)
     steps, others = {}, {}
     for field in _leaves(document, "", ()):
         if field.key.startswith("steps/") and field.sequences:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,9 +29,9 @@ MAX_EPISODES = 1 << 26
 MAX_METADATA_VALUES = 64
 """A field of the episodes with more values than this, such as an embedding, is not in `meta.episodes`."""
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-# The bytes that are read at once, from local and from remote storage. An image's length lies just before it,
-# so remotely it is quicker to read through a camera's images than to ask for each length.
-_KEYS_AHEAD, _IMAGES_AHEAD = (4 << 10, 32 << 10), (1 << 10, 2 << 20)
+# The bytes that are read at once, from local and from remote storage. An image's length lies just before it.
+# Where one read holds several images, reading through them is quicker than a read for each length.
+_KEYS_AHEAD, _IMAGES_AHEAD, _IMAGES_A_READ = (4 << 10, 32 << 10), (256 << 10, 2 << 20), 4
 # A shard's file has its `Episode`s in the header. An episode's has a u32 offset and size for each image.
 _SHARDS, _IMAGES = IndexFormat("rlds-shards-v1"), IndexFormat("rlds-images-v1")
 
@@ -59,7 +59,7 @@ class Split:
     def __init__(self, folder: Folder, split: str | None) -> None:
         of_kind("split", split, str, "the name of a split")
         self.folder = folder
-        self.dataset, self.name, self._shards, counts = self._json(
+        self.dataset, self.name, self._name_parts, counts = self._json(
             "dataset_info.json", partial(_split, split)
         )
         self._first_episodes, self.total_episodes = edges_of(counts), sum(counts)
@@ -98,7 +98,8 @@ class Split:
         return self._first_episodes.searchsorted(numbers, "right").astype(np.int64) - 1
 
     def file(self, shard: int) -> Source:
-        return self.folder.open(self._shards[shard])
+        digits = len(f"{len(self._first_episodes) - 1:05}")
+        return self.folder.open(f"{shard:0{digits}}".join(self._name_parts))
 
     def scan(self, episodes: Iterable[int] | None, task: str | None) -> dict[int, Episode]:
         """These episodes or else all, by rising number. Only the shards that hold them are opened."""
@@ -209,16 +210,25 @@ class _Example:
     def image_places(self, field: Field, length: int) -> NDArray[np.int64]:
         if field.key not in self._spans:
             raise self._fault(field, "the episode lacks it", "missing_column")
-        file = self._reader.file
-        spans = RecordReader(file, _IMAGES_AHEAD[file.is_remote]).pieces(self._spans[field.key], BYTES)
-        places = np.fromiter(((begin - self._begin, end - begin) for begin, end in spans), (np.int64, 2))
+        file, (first, stop) = self._reader.file, self._spans[field.key]
+        ahead = _IMAGES_AHEAD[file.is_remote]
+        reader = RecordReader(file, ahead if (stop - first) * _IMAGES_A_READ < ahead * length else 1 << 10)
+        spans = islice(reader.pieces((first, stop), BYTES), length + 1)
+        places = np.array([(begin - self._begin, end - begin) for begin, end in spans], np.int64)
+        if len(places) > length:
+            raise self._fault(field, f"it has more images than the episode's {length} steps", "wrong_length")
         self._check_length(field, len(places), length)
         return places
 
 
 def _split(wanted: str | None, info: Any) -> tuple[str, str, list[str], list[int]]:
-    """From dataset_info.json: the names of the dataset and the split, its shards, and their lengths."""
-    if (file_format := info.get("fileFormat", "tfrecord")) != "tfrecord":
+    """From dataset_info.json: the names of the dataset and the split, and its shards' names and lengths.
+
+    The shards' names are given as the parts between which a shard's number goes.
+    """
+    file_format = info.get("fileFormat", "tfrecord")
+    # A conversion in place adds its shards beside the old ones, and lists their format as an alternative.
+    if "tfrecord" not in (file_format, *info.get("alternativeFileFormats", ())):
         cause = f"its shards are in the format {file_format!r:.80}, and only TFRecord is read."
         raise BadValueError(cause, kind="unsupported", remedy="Convert it with `tfds convert_format`.")
     splits = {str(each["name"]): each for each in info.get("splits", ())}
@@ -233,11 +243,9 @@ def _split(wanted: str | None, info: Any) -> tuple[str, str, list[str], list[int
     if len(template) + len(dataset) + len(name) > 1024:
         raise ValueError("its shards' names are too long")
     total = f"{len(counts):05}"
-    parts = {"DATASET": dataset, "SPLIT": name, "FILEFORMAT": "tfrecord", "NUM_SHARDS": total}
-
-    def shard(number: int) -> str:
-        index = f"{number:0{len(total)}}"
-        known = parts | {"SHARD_INDEX": index, "SHARD_X_OF_Y": f"{index}-of-{total}"}
-        return re.sub(r"\{(\w+)\}", lambda found: known[found[1]], template)
-
-    return dataset, name, list(map(shard, range(len(counts)))), counts
+    known = {"DATASET": dataset, "SPLIT": name, "FILEFORMAT": "tfrecord", "NUM_SHARDS": total}
+    parts = template.replace("{SHARD_X_OF_Y}", "{SHARD_INDEX}-of-{NUM_SHARDS}").split("{SHARD_INDEX}")
+    parts = [re.sub(r"\{(\w+)\}", lambda found: known[found[1]], part) for part in parts]
+    if len(parts) == 1 < len(counts):
+        raise ValueError("filepathTemplate gives every shard the same name")
+    return dataset, name, parts, counts

@@ -5,6 +5,7 @@ protocol buffer that maps each key to one list, of bytes, of float32 or of int64
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, TypeAlias
 
 import google_crc32c
@@ -140,16 +141,36 @@ class RecordReader:
     def values(self, value: Span, kind: int) -> Any:
         """A list of bytes, or a flat array."""
         self._hold(*value)
-        parts = [self.read(*span) for span in self.pieces(value, kind)]
+        if kind == BYTES and (repeated := self._repeated(value)):
+            return repeated
+        parts = [self.read(*span) for span in islice(self.pieces(value, kind), MAX_VALUES + 1)]
+        self._check_count(len(parts), value)
         if kind == BYTES:
             return parts
         data = np.frombuffer(b"".join(parts), np.uint8)
         if len(data) % 4 if kind == FLOATS else len(data) and data[-1] >= 0x80:
             raise self.fault(f"the list at byte {value[0]} ends within a number")
-        if (len(data) // 4 if kind == FLOATS else np.count_nonzero(data < 0x80)) > MAX_VALUES:
+        self._check_count(len(data) // 4 if kind == FLOATS else int(np.count_nonzero(data < 0x80)), value)
+        return data.view("<f4") if kind == FLOATS else self._integers(data, value[0])
+
+    def _check_count(self, count: int, value: Span) -> None:
+        if count > MAX_VALUES:
             cause = f"the list at byte {value[0]} is past the limit of {MAX_VALUES} values"
             raise self.fault(cause, "too_large")
-        return data.view("<f4") if kind == FLOATS else self._integers(data, value[0])
+
+    def _repeated(self, value: Span) -> list[bytes] | None:
+        """A list of bytes whose members are all the same, as an instruction's are, without a walk."""
+        match list(islice(self._fields(*value), 2)):
+            case [(number, wire_type, (begin, end))] if (number, wire_type) == (
+                BYTES,
+                _SIZED,
+            ) and begin < end:
+                first = next(self.pieces(value, BYTES))
+                count = (end - begin) // (first[1] - begin)
+                if self.read(begin, first[1]) * count == self.read(begin, end):
+                    self._check_count(count, value)
+                    return [self.read(*first)] * count
+        return None
 
     def _integers(self, data: NDArray[np.uint8], offset: int) -> NDArray[np.int64]:
         lasts = np.flatnonzero(data < 0x80)
