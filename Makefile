@@ -6,13 +6,15 @@ PEERS := .peers/env
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 IN_PEERS := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests LD_LIBRARY_PATH=$(CURDIR)/$(PEERS)/lib PATH="$(CURDIR)/$(PEERS)/bin:$$PATH" \
 	HF_HUB_OFFLINE=1 $(PEERS)/bin/python
+TENSORFLOW := .peers/tensorflow
+IN_TENSORFLOW := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests $(TENSORFLOW)/bin/python
 RELEASE := 0cc1f624b18a9a5cc3442c5cc3a8ffe2e88ccf5e
 PEER_TESTS ?= tests/peers
-BENCHMARKS ?= training datasets_speed look_ahead images mixture derived_columns kernel videos_speed clips scale remote recordings bags_speed table_formats droid openpi_speed
+BENCHMARKS ?= training datasets_speed look_ahead images mixture derived_columns kernel videos_speed clips scale remote recordings bags_speed table_formats droid openpi_speed rlds_speed
 # The demo reads the public G1 dataset where the sample data is at hand, and otherwise makes a small one.
 DATA ?= $(wildcard $(or $(FRAMEFEED_DATA),../shared/data)/lerobot/g1_v30)
 
-.PHONY: demo docs test test-sanitized lint test-peers plain-tables bench soak test-gpu bench-gpu
+.PHONY: demo docs test test-sanitized lint test-peers test-tensorflow plain-tables bench soak test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	PYTHONPATH=tests $(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)") $(if $(FPS),--fps "$(FPS)")
@@ -47,6 +49,9 @@ soak: $(VENV)/.testing
 test-peers: $(PEERS)/.installed $(VENV)/.installed
 	$(IN_PEERS) -m pytest -q -o addopts= $(PEER_TESTS)
 
+test-tensorflow: $(TENSORFLOW)/.installed $(VENV)/.installed
+	$(IN_TENSORFLOW) -m pytest -q -o addopts= tests/with_tensorflow
+
 # Tables for a test of an installation that cannot write them.
 plain-tables: $(PEERS)/.installed $(VENV)/.installed
 	$(IN_PEERS) tests/peers/plain_tables.py write "$(TABLES)"
@@ -57,11 +62,13 @@ BASELINE_COMMIT := $(or $(shell git rev-parse -q --verify "$(BASELINE)^{commit}"
 BASELINE_SITE := .bench/framefeed-$(BASELINE_COMMIT)
 
 bench: $(PEERS)/.installed $(VENV)/.installed $(BASELINE_SITE)
-	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out bags_speed look_ahead images derived_columns openpi_speed,$(BENCHMARKS)) --only "$(ONLY)"
+	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out rlds_speed bags_speed look_ahead images derived_columns openpi_speed,$(BENCHMARKS)) --only "$(ONLY)"
 
 else
-bench: $(PEERS)/.installed $(VENV)/.installed .peers/torchcodec .bench/framefeed-$(RELEASE)
-	set -e; for name in $(BENCHMARKS); do $(IN_PEERS) benchmarks/$$name.py; done
+bench: $(PEERS)/.installed $(VENV)/.installed .peers/torchcodec .bench/framefeed-$(RELEASE) \
+		$(if $(filter rlds_speed,$(BENCHMARKS)),$(TENSORFLOW)/.installed)
+	set -e; for name in $(filter-out rlds_speed,$(BENCHMARKS)); do $(IN_PEERS) benchmarks/$$name.py; done
+	$(if $(filter rlds_speed,$(BENCHMARKS)),$(IN_TENSORFLOW) benchmarks/rlds_speed.py)
 	$(IN_PEERS) benchmarks/report.py
 endif
 
@@ -94,11 +101,20 @@ $(VENV)/.documenting: $(VENV)/.installed
 	touch $@
 
 # torchcodec needs FFmpeg's shared libraries, and the remote benchmark SeaweedFS: both come from conda-forge.
+$(PEERS):
+	@test -n "$(CONDA)" || { echo "The peers need micromamba, mamba or conda on PATH."; exit 1; }
+	$(CONDA) create -q -y -p $(CURDIR)/$(PEERS) -c conda-forge python=3.12 "ffmpeg<9" seaweedfs uv
+
+# TensorFlow gets an environment of its own, since it pins h5py. It cannot be imported with NumPy 2.6.
+$(TENSORFLOW)/.installed: pyproject.toml Makefile | $(PEERS)
+	$(PEERS)/bin/uv venv -q --allow-existing --python $(PEERS)/bin/python $(TENSORFLOW)
+	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(TENSORFLOW)/bin/python -r pyproject.toml \
+		tensorflow-cpu==2.22.1 tensorflow-datasets==4.9.10 "numpy<2.6" hypothesis psutil pytest pytest-timeout
+	touch $@
+
 # pypaimon pins a PyArrow that lerobot refuses, and openpi-client a NumPy, so they come without their pins.
 # Without bytecode, every new contender would compile torch again, and late imports would be timed as compilation.
-$(PEERS)/.installed: pyproject.toml Makefile
-	@test -n "$(CONDA)" || { echo "The peers need micromamba, mamba or conda on PATH."; exit 1; }
-	test -d $(PEERS) || $(CONDA) create -q -y -p $(CURDIR)/$(PEERS) -c conda-forge python=3.12 "ffmpeg<9" seaweedfs uv
+$(PEERS)/.installed: pyproject.toml Makefile | $(PEERS)
 	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python -r pyproject.toml --extra test \
 		"lerobot[dataset,lancedb,training]==0.7.1" py-spy s3fs hflow "mcap-frames[decode]" jax
 	$(PEERS)/bin/uv pip install -q --compile-bytecode --python $(PEERS)/bin/python --no-deps lerobot-lancedb openpi-client \

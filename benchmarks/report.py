@@ -17,6 +17,7 @@ import look_ahead
 import mixture
 import recordings
 import remote
+import rlds_speed
 import table_formats
 import training
 import videos_speed
@@ -105,11 +106,11 @@ def main():
     sections["images"] = images.table(rows_of("images"))
     sections["derived"] = derived_columns.tables(rows_of("derived_columns"))
     sections["openpi"] = openpi(rows_of("openpi_speed"))
-    page, pattern = DOCS / "benchmarks.md", r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)"
-    # Python-Markdown takes a line straight after a table for one more row.
-    page.write_text(
-        re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n\n{m[3]}", page.read_text(), flags=re.S)
-    )
+    sections |= rlds_speed.tables(rows_of("rlds_speed"))
+    pattern = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.S)
+    for page in DOCS.glob("*.md"):
+        # Python-Markdown takes a line straight after a table for one more row.
+        page.write_text(pattern.sub(lambda m: f"{m[1]}{sections[m[2]]}\n\n{m[3]}", page.read_text()))
     (DOCS / "ratios.svg").write_text(chart.svg(rows_of("training"), datasets))
 
 
