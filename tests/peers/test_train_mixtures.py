@@ -18,6 +18,7 @@ from lerobot.scripts import lerobot_train
 import framefeed as ff
 from support import recordings
 from support.datasets import code, make_dataset
+from support.hdf5 import write_libero
 from support.media import painted_numbers
 from support.rlds import write_bridge
 from support.training import SMALL_ACT, TOP, trainer_runs  # noqa: F401
@@ -312,3 +313,59 @@ def test_an_rlds_dataset_trains(train, tmp_path):
     rows = [row for batch in batches for row in painted_numbers(batch[TOP])]
     assert rows == [row for batch in batches for row in batch["action"][:, 0, 0].tolist()]
     assert sorted(rows) == list(range(12))
+
+
+FOUR_FORMATS = """
+image_size = [64, 64]
+[[source]]
+rlds = "{data}/rlds/octo_bridge"
+weight = 1
+fps = 5
+cameras = {{"{top}" = "observation/image_0"}}
+features = {{action = "action", "observation.state" = "observation/state"}}
+[[source]]
+zarr = "{data}/zarr/pusht_cchi_v7_replay.zarr"
+weight = 1
+fps = 10
+episodes = [0, 1]
+cameras = {{"{top}" = "img"}}
+features = {{action = "action", "observation.state" = "state"}}
+task = "push the T onto the target"
+[[source]]
+hdf5 = "bowl_demo.hdf5"
+weight = 1
+cameras = {{"{top}" = "obs/agentview_rgb"}}
+features = {{action = "actions", "observation.state" = ["obs/joint_states", "obs/gripper_states"]}}
+[[source]]
+lerobot = "{data}/lerobot/g1_v30"
+weight = 1
+rename = {{"observation.images.cam_high" = "{top}"}}
+"""
+
+
+def test_bridge_push_t_hdf5_and_g1_train_together(train, run, data, tmp_path):
+    """Each sample that the policy gets must be the one that its source gives alone."""
+    libero = write_libero(tmp_path / "bowl_demo.hdf5")
+    steps = train(f"samples = 24{FOUR_FORMATS.format(data=data, top=TOP)}", "--batch_size=8")
+    assert run.status == 0 and np.isfinite([step["loss"] for step in steps]).all()
+    assert Counter(each[0] for each in samples(steps)) == dict.fromkeys(range(4), 6)
+
+    def alone(path, camera, action, **more):
+        look = {"image_size": (64, 64), "return_uint8": True, "delta_steps": {action: range(5)}}
+        return ff.open_dataset(path, cameras={TOP: camera}, **look, **more), action
+
+    pushing = {"episodes": [0, 1], "task": "push the T onto the target"}
+    sources = [
+        alone(data / "rlds/octo_bridge", "observation/image_0", "action"),
+        alone(data / "zarr/pusht_cchi_v7_replay.zarr", "img", "action", **pushing),
+        alone(libero, "obs/agentview_rgb", "actions"),
+        alone(data / "lerobot/g1_v30", "observation.images.cam_high", "action"),
+    ]
+    for batch in (step["batch"] for step in steps):
+        for n, source in enumerate(batch["dataset_index"].tolist()):
+            dataset, action = sources[source]
+            item = dataset[batch["index"][n]]
+            width = item[action].shape[1]
+            assert torch.equal(batch[TOP][n], item[TOP]) and batch["task"][n] == item["task"]
+            assert torch.equal(batch["action"][n, :, :width], item[action].float())
+            assert not batch["action"][n, :, width:].any()

@@ -40,7 +40,15 @@ class _Replacement:
     def __iter__(self) -> Iterator[Any]:
         # The trainer restores the wrapper's epoch when it resumes, and `Augment` draws by epoch.
         self.loader.set_epoch(self._prepared.iteration)
-        return iter(self.loader)
+        return map(_without_float64, self.loader)
+
+
+def _without_float64(batch: dict[str, Any]) -> dict[str, Any]:
+    """Policies take float32, as lerobot's own reader gives it. DROID and LIBERO store float64."""
+    import torch
+
+    wide = [key for key, each in batch.items() if getattr(each, "dtype", None) is torch.float64]
+    return batch | {key: batch[key].float() for key in wide}
 
 
 def take_over(prepared: Any, seed: int) -> Loader | None:
