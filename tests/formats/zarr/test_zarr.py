@@ -183,6 +183,7 @@ def test_numbers_equal_zarr(tmp_path):
         "obs/deep/one": ACTIONS[:, :1].astype(">i2"),
         "reward": ACTIONS[:, 0].astype("f2"),
         "keypoints": (np.ones((10, 2, 21, 3), "f4").cumsum(2), {"chunks": (3, 1, 8, 2)}),
+        "empty": (ACTIONS[:, :0], {"chunks": (4, 1)}),
         "mostly absent": (np.where(ACTIONS > 6, 1, np.nan), {"fill_value": np.nan}),
     }
     path = write_store(tmp_path, arrays, ENDS)
@@ -262,7 +263,12 @@ def test_float_pictures_need_their_white_level_unless_they_are_whole(tmp_path, c
 def test_tasks(tmp_path, version, dtype):
     texts = ["push", "push", "", "pull it", "pull it", "pull it", "", "", "tür", "tür"]
     values = np.array([each.encode() for each in texts] if dtype == "S9" else texts)
-    arrays = {"language_instruction": (values, {"dtype": dtype, "compressors": "auto"})}
+    arrays = {
+        "language_instruction": (
+            values,
+            {"dtype": dtype, "compressors": "auto", "fill_value": values[0].item()},
+        )
+    }
     path = write_store(tmp_path, arrays, ENDS, version, 2, attributes={"task": "other", "fps": 5})
     dataset = opened(path, features={"said": "language_instruction"})
     batch = everything(dataset)
@@ -326,7 +332,7 @@ def test_plain_http_needs_consolidated_metadata_or_names(tmp_path, serve):  # no
     served = serve("http", tmp_path / "top")
     assert_usual(opened(served.url("3")))
     with pytest.raises(OSError, match=r"cannot be listed\. Name its arrays"):
-        opened(served.url("2"))
+        opened(served.url("2"), features={"action": "action"})
     assert_usual(opened(served.url("2"), cameras=["img"], features={"action": "action"}, task="Push it: now"))
 
 
@@ -367,7 +373,7 @@ def test_a_recording_on_a_web_server_and_in_a_zip_file(tmp_path, serve):  # noqa
         for path in folder.rglob("*"):
             file.write(path, path.relative_to(tmp_path))
     for location in (serve("http", folder).url(), tmp_path / "stored.zip"):
-        dataset = opened(location, cameras={"top": "camera_2"}, channels_last=False)
+        dataset = opened(location, cameras={"top": "camera_2"}, features={}, channels_last=False)
         assert painted_numbers(dataset[5]["top"]) == 21_003 and ff.check(dataset, decode=True).faults == []
     with pytest.raises(ValueError, match=r"0\.mp4 is deflated"):
         opened(shutil.make_archive(tmp_path / "deflated", "zip", folder))

@@ -85,7 +85,8 @@ class ZarrArray:
                 if error.kind != "missing_file" or self._folder.why_partial:
                     raise
                 chunks.append(error.with_traceback(None))
-        first, *others = (each.source.identity if isinstance(each, Chunk) else "" for each in chunks)
+        # A row that has no values has no chunks.
+        first, *others = [each.source.identity if isinstance(each, Chunk) else "" for each in chunks] or [""]
         rest = hashlib.sha256(repr(others).encode(errors="backslashreplace")).hexdigest() if others else ""
         nbytes = sum(each.nbytes if isinstance(each, Chunk) else Chunk.nbytes for each in chunks)
         return Slab(chunks, f"{first}|{self._digest}{rest}", nbytes)

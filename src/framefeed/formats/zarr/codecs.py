@@ -179,7 +179,7 @@ def _image(data: Any, codec: Codec, shape: tuple[int, ...], dtype: np.dtype[Any]
             data, keeporientation=option("keeporientation"), numthreads=1, out=out
         )
     elif codec.name == "imagecodecs_jpeg2k":
-        _check_jpeg2k_size(data := bytes(data), out.size)
+        _check_jpeg2k(data := bytes(data), out.size)
         pixels = imagecodecs.jpeg2k_decode(data, planar=option("planar"), numthreads=1, out=out)
     else:  # imagecodecs would paint over the end of a short JPEG.
         pixels = read_samples(data)
@@ -188,8 +188,13 @@ def _image(data: Any, codec: Codec, shape: tuple[int, ...], dtype: np.dtype[Any]
     return pixels.reshape(shape)
 
 
-def _check_jpeg2k_size(data: bytes, values: int) -> None:
-    """OpenJPEG allocates the picture that the SIZ marker declares before anything compares it with `out`."""
+def _check_jpeg2k(data: bytes, values: int) -> None:
+    """OpenJPEG allocates the picture that the SIZ marker declares before anything compares it with `out`.
+
+    Older versions of imagecodecs also give a blurred picture for data that is cut off.
+    """
+    if not data.endswith(b"\xff\xd9"):
+        raise ValueError("it is cut off before its end marker")
     at = data.index(b"\xff\x4f\xff\x51")
     right, bottom, left, top, channels = struct.unpack_from(">8xIIII16xH", data, at)
     if (right - left) * (bottom - top) * channels != values:

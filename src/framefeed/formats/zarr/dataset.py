@@ -17,6 +17,7 @@ from framefeed.cache.frames import Contents
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Options
 from framefeed.errors import BadValueError, errors_at
+from framefeed.executor import map_parallel
 from framefeed.formats.stored_paths import Features, ItemKeys, Stored, Task
 from framefeed.formats.zarr.archive import ZipFolder
 from framefeed.formats.zarr.metadata import ArraySpec
@@ -26,7 +27,7 @@ from framefeed.formats.zarr.store import Store
 from framefeed.formats.zarr.videos import VideoCamera, seconds_a_step, video_cameras
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata
-from framefeed.samples.source import Description
+from framefeed.samples.source import Description, TaskRuns
 from framefeed.storage.late import local_versions
 from framefeed.storage.local import files_in
 
@@ -139,7 +140,8 @@ def _describe(
     options: Options,
 ) -> Description:
     as_cameras, as_features = _paths_in(options.camera_names), _paths_in(features)
-    specs = store.specs([*as_cameras, *as_features], [*_USUAL_TASKS, _TIMES, *_task_paths(task)])
+    named = [*as_cameras, *as_features, *_task_paths(task), *_USUAL_TASKS, _TIMES]
+    specs = store.specs(named, are_all=options.cameras is not None and features is not None)
     videos, attributes = video_cameras(store, numbers.item(0)), store.attributes()
     stored = dict.fromkeys(videos, Stored("camera"))
     stored |= {path: _stored(path, spec, as_cameras, as_features) for path, spec in specs.items()}
@@ -162,14 +164,14 @@ def _describe(
 
     episodes = Episodes(store, numbers, {path: store.array(path, specs[path]) for path in keys.column_paths})
     if keys.task_path:
-        texts = store.array(keys.task_path, specs[keys.task_path])
-        tasks = (episodes.values(texts, slot) for slot in range(len(numbers)))
+        read = partial(episodes.task_changes, store.array(keys.task_path, specs[keys.task_path]))
+        tasks = map_parallel("open", episodes.open_width(), read, list(range(len(numbers))))
+    elif task is None and isinstance(attributes.get("task"), str):
+        tasks = [[(0, attributes["task"])]] * len(numbers)
     else:
-        sentences, stated = keys.sentences(len(store.edges) - 1), attributes.get("task")
-        tasks = (
-            [stated if task is None and isinstance(stated, str) else sentences[n]] for n in numbers.tolist()
-        )
-    source = ZarrSource(episodes, keys, stored, cameras, tasks, fps)
+        sentences = keys.sentences(len(store.edges) - 1)
+        tasks = [[(0, sentences[number])] for number in numbers.tolist()]
+    source = ZarrSource(episodes, keys, stored, cameras, TaskRuns(episodes.edges, tasks), fps)
     meta = ZarrMetadata(keys.column_features | source.index_features, fps, source.edges, source.sentences)
     meta.stored_episodes = episodes
     vars(meta)["episodes"] = meta.episodes | {"episode_index": numbers.tolist()}

@@ -1,5 +1,6 @@
 """An array's metadata, from Zarr 2's .zarray or Zarr 3's zarr.json, in one form."""
 
+import base64
 import json
 import math
 import re
@@ -120,7 +121,8 @@ def array_spec(file: Source, document: dict[str, Any]) -> ArraySpec:
 
 def _fill_value(value: Any, dtype: np.dtype[Any] | None) -> Any:
     if dtype is None or dtype.kind in "OSU":
-        return value if isinstance(value, str) and dtype is not None and dtype.kind != "S" else ""
+        text = value if isinstance(value, str) else ""
+        return base64.b64decode(text) if dtype is not None and dtype.kind == "S" else text
     if isinstance(value, str) and value.startswith("0x"):
         return np.frombuffer(bytes.fromhex(value[2:]), dtype.newbyteorder(">")).item()
     with np.errstate(all="ignore"):

@@ -81,7 +81,8 @@ class ArrayCamera:
         inside = tuple(slice(each.stop - each.start) for each in self.array.regions[position])
         tile, values = np.zeros(values.shape, np.uint8), values[inside]
         with np.errstate(all="ignore"):
-            levels = np.rint(values * np.float32(255 / self.white_level)) if self.white_level else values
+            scale = self.white_level and 255 / self.white_level
+            levels = np.rint(np.multiply(values, scale, dtype=np.float32)) if scale else values
             tile[inside] = levels
         if not np.array_equal(tile[inside], levels):
             due = f"from 0 to {self.white_level:g}" if self.white_level else "whole numbers from 0 to 255"

@@ -1,8 +1,10 @@
 """A replay buffer as a source of samples."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from framefeed.formats.zarr.codecs import decoding
 from framefeed.formats.zarr.pictures import ArrayCamera
 from framefeed.formats.zarr.store import Store
 from framefeed.formats.zarr.videos import VideoCamera
-from framefeed.samples.source import NumberedSource, StreamShare, places_by_value
+from framefeed.samples.source import NumberedSource, StreamShare, TaskRuns, places_by_value
 from framefeed.samples.spans import edges_of
 
 
@@ -56,9 +58,15 @@ class Episodes:
             is_bytes = values.dtype.kind == "S"
             return (np.char.decode(values, "utf-8", "surrogateescape") if is_bytes else values).tolist()
 
+    def task_changes(self, texts: ZarrArray, slot: int) -> list[tuple[int, str]]:
+        """Each step at which the episode's text changes, and the text from there on."""
+        with errors_at(self.numbers.item(slot)):
+            steps = enumerate(self.values(texts, slot))
+        return [next(run) for _, run in groupby(steps, key=itemgetter(1))]
+
 
 class ZarrSource(NumberedSource):
-    """`cameras` is by path. `tasks` has for each episode one sentence, or one for each row."""
+    """`cameras` is by path."""
 
     may_share_frames = True
 
@@ -68,7 +76,7 @@ class ZarrSource(NumberedSource):
         keys: ItemKeys,
         stored: Mapping[str, Stored],
         cameras: Mapping[str, ArrayCamera | VideoCamera],
-        tasks: Iterable[Sequence[str]],
+        tasks: TaskRuns,
         fps: float | None,
     ) -> None:
         self.episodes, self._keys, self._cameras, self.fps = episodes, keys, cameras, fps
@@ -79,12 +87,7 @@ class ZarrSource(NumberedSource):
             episodes, {path: stored[path] for path in episodes.arrays}, episodes.read, "Zarr"
         )
         self.resident_bytes = self._rows.private_bytes
-        numbers: dict[str, int] = {}
-        by_episode = ([numbers.setdefault(task, len(numbers)) for task in each] for each in tasks)
-        self.task_of_row = np.concatenate(
-            list(map(np.broadcast_to, by_episode, episodes.lengths)), dtype=np.int32
-        )
-        self.sentences = list(numbers)
+        self.task_of_row, self.sentences = tasks, tasks.sentences
 
     def load(self, episodes: IntArray) -> None:
         self._rows.load(episodes)

@@ -85,20 +85,22 @@ class Store:
             raise _wrong_ends(name, cause, "too_large")
         return edges
 
-    def specs(self, named: Sequence[str], likely: Sequence[str]) -> dict[str, ArraySpec]:
+    def specs(self, named: Sequence[str], *, are_all: bool) -> dict[str, ArraySpec]:
         """The arrays under data/, by their paths there.
 
-        Where nothing lists them, the user must have `named` some. The `likely` paths are then tried too.
+        Where nothing lists them, the `named` paths are tried, provided that they `are_all` that is wanted.
         """
         try:
             found = self._walk()
         except CannotListError as error:
-            if not ((paths := self._consolidated()) or named):
-                remedy = "Name its arrays in cameras= and features=, or run zarr.consolidate_metadata on it."
+            if not ((paths := self._consolidated()) or are_all):
+                remedy = (
+                    "Name its arrays in both cameras= and features=, or run zarr.consolidate_metadata on it."
+                )
                 raise CannotListError(
                     f"{self.name} cannot be listed.", kind=error.kind, remedy=remedy
                 ) from None
-            found = self._nodes(paths or [f"data/{path}" for path in {*named, *likely}])
+            found = self._nodes(sorted({*paths, *(f"data/{path}" for path in named)}))
         specs = sorted((path, spec) for path, spec in found.items() if isinstance(spec, ArraySpec))
         return {path.removeprefix("data/"): spec for path, spec in specs}
 
