@@ -21,6 +21,7 @@ import rlds_speed
 import table_formats
 import training
 import videos_speed
+import zarr_speed
 from harness import RESULTS
 from tables import markdown, seconds
 
@@ -102,6 +103,7 @@ def main():
     sections["opening"] = recordings.opening_table(mcap)
     sections["bags"] = bags_speed.table(rows_of("bags"))
     sections["tables"] = table_formats.table(rows_of("table_formats"))
+    sections["zarr"] = zarr_speed.table(rows_of("zarr_speed"))
     sections["look_ahead"] = look_ahead.table(rows_of("look_ahead"))
     sections["images"] = images.table(rows_of("images"))
     sections["derived"] = derived_columns.tables(rows_of("derived_columns"))
