@@ -4,6 +4,7 @@ Note [No waiting inside h5py]
 h5py runs one call at a time in a process, under one lock, which any thread's garbage collection may need
 too. So a call never waits for a server. It fails at the first bytes that have not come, and is made again
 once they have. Many calls are tried in turn, and the bytes that they all lack are fetched together.
+A failed read may leave half an object in HDF5's cache, so the file is opened anew after each.
 """
 
 import importlib
@@ -86,6 +87,11 @@ def _blocks_of(begin: int, end: int) -> range:
     return range(begin // _BLOCK_BYTES, -(-end // _BLOCK_BYTES))
 
 
+def _close(opened: list[Any]) -> None:
+    while opened:
+        opened.pop().close()
+
+
 class Library:
     """One open file. Thread-safe, and it closes itself.
 
@@ -93,7 +99,6 @@ class Library:
         h5py: The module.
         base: Where the file's addresses count from. h5py is shown only what follows, since versions of HDF5
             differ in whether they add this to the addresses that they report.
-        root: The `h5py.File`. Use it only inside `each`.
     """
 
     def __init__(self, file: Source) -> None:
@@ -103,8 +108,15 @@ class Library:
         self.h5py = import_extra("h5py", "hdf5", f"{file.name} is an HDF5 file")
         self.file, self.base, self._lock = file, base, CancellableLock()
         self._file = _File(file, base)
-        (self.root,) = self.each(lambda opened: self.h5py.File(opened, "r"), [self._file])
-        self.close = weakref.finalize(self, self.root.close)
+        self._opened: list[Any] = []
+        self.close = weakref.finalize(self, _close, self._opened)
+
+    @property
+    def root(self) -> Any:
+        """The `h5py.File`. Use it only inside `each`."""
+        if not self._opened:
+            self._opened.append(self.h5py.File(self._file, "r"))
+        return self._opened[0]
 
     def require_filters(self, path: str, filters: Iterable[int]) -> None:
         with suppress(ImportError):
@@ -148,5 +160,6 @@ class Library:
             ) from None
         finally:
             if failure := self._file.failure:
+                _close(self._opened)
                 self._file.failure = None
                 raise failure from None
