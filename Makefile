@@ -10,7 +10,7 @@ TENSORFLOW := .peers/tensorflow
 IN_TENSORFLOW := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/tests $(TENSORFLOW)/bin/python
 RELEASE := 0cc1f624b18a9a5cc3442c5cc3a8ffe2e88ccf5e
 PEER_TESTS ?= tests/peers
-BENCHMARKS ?= training datasets_speed look_ahead images mixture derived_columns kernel videos_speed clips scale remote recordings bags_speed table_formats zarr_speed droid openpi_speed rlds_speed
+BENCHMARKS ?= training datasets_speed look_ahead images mixture derived_columns kernel videos_speed clips scale remote recordings bags_speed table_formats hdf5_speed zarr_speed droid openpi_speed rlds_speed
 # The demo reads the public G1 dataset where the sample data is at hand, and otherwise makes a small one.
 DATA ?= $(wildcard $(or $(FRAMEFEED_DATA),../shared/data)/lerobot/g1_v30)
 
@@ -62,7 +62,7 @@ BASELINE_COMMIT := $(or $(shell git rev-parse -q --verify "$(BASELINE)^{commit}"
 BASELINE_SITE := .bench/framefeed-$(BASELINE_COMMIT)
 
 bench: $(PEERS)/.installed $(VENV)/.installed $(BASELINE_SITE)
-	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out rlds_speed bags_speed look_ahead images derived_columns zarr_speed openpi_speed,$(BENCHMARKS)) --only "$(ONLY)"
+	$(IN_PEERS) benchmarks/baseline.py $(BASELINE_SITE) $(filter-out rlds_speed bags_speed look_ahead images derived_columns hdf5_speed zarr_speed openpi_speed,$(BENCHMARKS)) --only "$(ONLY)"
 
 else
 bench: $(PEERS)/.installed $(VENV)/.installed .peers/torchcodec .bench/framefeed-$(RELEASE) \

@@ -50,6 +50,7 @@ nav:
       - lerobot.md
       - from_episodes.md
       - rlds.md
+      - hdf5.md
       - zarr.md
       - recordings.md
       - videos.md

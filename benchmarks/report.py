@@ -11,6 +11,7 @@ import clips
 import datasets_speed
 import derived_columns
 import droid
+import hdf5_speed
 import images
 import kernel
 import look_ahead
@@ -108,6 +109,7 @@ def main():
     sections["images"] = images.table(rows_of("images"))
     sections["derived"] = derived_columns.tables(rows_of("derived_columns"))
     sections["openpi"] = openpi(rows_of("openpi_speed"))
+    sections |= hdf5_speed.tables(rows_of("hdf5_speed"))
     sections |= rlds_speed.tables(rows_of("rlds_speed"))
     pattern = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.S)
     for page in DOCS.glob("*.md"):

@@ -15,6 +15,7 @@ import framefeed as ff
 from framefeed.dataset.options import Options
 from framefeed.samples.meta import DatasetMetadata
 from support.datasets import make_dataset
+from support.hdf5 import write_libero
 from support.media import write_video
 from support.recordings import make_bag, make_recording
 from support.rlds import write_bridge
@@ -54,6 +55,8 @@ def test_the_examples_of_each_page_run(page, torch, tmp_path, monkeypatch):
     make_bag(tmp_path / "my_bag")
     if page.name == "rlds.md":
         write_bridge(tmp_path / "bridge_dataset/1.0.0")
+    if page.name == "hdf5.md":
+        write_libero(tmp_path / "libero_spatial/a_demo.hdf5")
     if page.name == "zarr.md":
         write_examples(tmp_path)
     if page.name == "from_episodes.md":
