@@ -41,7 +41,8 @@ def yuv(seed, size):
 def render(planes, programs, size, bars=(0, 0, 0, 0), is_float=False, is_last=False):
     """The frame, on which all instruction sets agree, and beside which none writes."""
     top, left, bottom, right = bars
-    frame, channels = (top + size[0] + bottom, left + size[1] + right), len(planes[0])
+    frame = top + size[0] + bottom, left + size[1] + right
+    channels = 3 if isinstance(planes[4], bool) else len(planes[0])
     blocks = []
     for path in kernel.paths():
         shape = (*frame, channels) if is_last else (channels, *frame)
@@ -173,6 +174,14 @@ def test_a_large_batch_gets_the_same_bytes_whether_or_not_its_rows_are_whole_lin
         assert not room.any()
 
 
+@given(seeds, sizes, st.integers(0, 5), st.booleans(), st.booleans(), st.booleans())
+def test_a_packed_picture_gives_what_its_planes_do(seed, size, padding, is_bgr, is_float, is_last):
+    planes, layout = noise(seed, size), ((1, 2, 0, 3), is_float, is_last)
+    rows, stride = padded(planes[:: -1 if is_bgr else 1].transpose(1, 2, 0).reshape(size[0], -1), padding)
+    found = render(((rows,), (stride,), *size, is_bgr), program(size), size, *layout)
+    assert np.array_equal(found, render(as_planes(planes), program(size), size, *layout))
+
+
 def test_floats_are_the_quotients_by_255():
     levels = np.arange(256, dtype=np.uint8).reshape(1, 4, 64).repeat(3, 0)
     frame = render(as_planes(levels), program((4, 64)), (4, 64), is_float=True)
@@ -229,6 +238,9 @@ UNSOUND = {
     **{f"stride {n}": _job((_BUFFERS, (8, 8, n), 8, 8, None)) for n in (7, 9, 0, -8, 1 << 62)},
     **{f"height {n}": _job((_BUFFERS, (8, 8, 8), n, 8, None)) for n in (0, -1, 9, 1 << 30)},
     "two planes": _job((_BUFFERS[:2], (8, 8), 8, 8, None)),
+    "short packed rows": _job(((bytes(191),), (24,), 8, 8, False)),
+    "three packed buffers": _job((_BUFFERS, (8, 8, 8), 8, 8, True)),
+    "packed and resized": _job(((bytes(243),), (27,), 9, 9, False), program((9, 9), (8, 8))),
     "depth as bytes": _job(((bytes(256),), (32,), 8, 8, None)),
     **{f"program {n}": _job(number=n) for n in (-1, 1)},
     **{f"position {n}": _job(position=n) for n in (-1, 1, 1 << 60)},

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.pixels import kernel
-from framefeed.pixels.convert import ConvertedPlanes, PixelFormat, convert, plane_view
+from framefeed.pixels.convert import ConvertedPlanes, PixelFormat, contiguous, convert, plane_view
 from framefeed.pixels.picture import Orientation, Picture
 
 # FFmpeg converts these to RGB without regard to chroma siting, which a rebuilt frame would lose,
@@ -57,7 +57,7 @@ def compact(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> 
     if wanted.converter:
         picture = wanted.converter.compact(picture, wanted, orientation)
     elif not keeps_yuv(picture, wanted, orientation):
-        planes = np.ascontiguousarray(convert(picture, wanted, orientation))
+        planes = contiguous(convert(picture, wanted, orientation))
         picture = planes.astype(planes.dtype.newbyteorder("="), copy=False)
     is_due = wanted.shrink and not orientation.transpose and shape_of(picture) == (3, *wanted.shrink[0])
     if wanted.shrink and is_due and getattr(picture, "dtype", np.uint8) == np.uint8:

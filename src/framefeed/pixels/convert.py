@@ -185,7 +185,7 @@ def _frame_planes(picture: av.VideoFrame, wanted: PixelFormat, size: Size) -> Pl
     # Planar output saves a transposition that costs three times the conversion.
     if size != stored or (name in _PLANAR_FORMATS and _is_exact(_full_planar_rgb, picture)):
         return _planar_rgb(picture, "gbrp", size, np.uint8)
-    return _packed_rgb(picture)
+    return picture.to_ndarray().transpose(2, 0, 1)[::-1] if name == "bgr24" else _packed_rgb(picture)
 
 
 def _depth_bits(picture: av.VideoFrame, wanted: PixelFormat) -> int:
@@ -220,11 +220,15 @@ def _full_planar_rgb(frame: av.VideoFrame) -> Planes:
     return _planar_rgb(frame, "gbrp", (frame.height, frame.width), np.uint8)
 
 
-def _kernel_rgb(frame: av.VideoFrame) -> Planes:
-    size = frame.height, frame.width
-    planes, layout = np.zeros((3, *size), np.uint8), (*size, 0, 0, *size, False, False)
-    kernel.render([(kernel.planes_of(frame), whole_picture(size), 0, layout, planes, 0)])
+def _kernel_rgb(picture: Picture) -> NDArray[np.uint8]:
+    size = (source := kernel.planes_of(picture))[2:4]
+    planes, layout = np.empty((3, *size), np.uint8), (*size, 0, 0, *size, False, False)
+    kernel.render([(source, whole_picture(size), 0, layout, planes, 0)])
     return planes
+
+
+def contiguous(planes: Planes) -> NDArray[Any]:
+    return _kernel_rgb(planes) if kernel.can_unpack(planes) else np.ascontiguousarray(planes)
 
 
 def kernel_is_exact(frame: av.VideoFrame) -> bool:

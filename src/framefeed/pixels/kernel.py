@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import av
 import numpy as np
@@ -92,10 +92,21 @@ def shrunk(picture: av.VideoFrame | NDArray[Any], size: tuple[int, int]) -> av.V
     return smaller
 
 
+def can_unpack(planes: object) -> TypeGuard[NDArray[np.uint8]]:
+    """Whether these are a view of packed RGB or BGR, as image decoders give. NumPy is slow to copy those."""
+    if why_missing or not isinstance(planes, np.ndarray) or planes.flags.c_contiguous or len(planes) != 3:
+        return False
+    is_packed = (abs(planes.strides[0]), *planes.strides[1:]) == (1, 3 * planes.shape[2], 3)
+    return is_packed and planes.dtype == np.uint8 and max(planes.shape) <= MAX_SIDE
+
+
 def planes_of(picture: av.VideoFrame | NDArray[Any]) -> "Planes":
-    """A frame in one of `YUV_FORMATS`; or contiguous planes, three of uint8 or one of float32."""
+    """A frame in `YUV_FORMATS`; contiguous planes, three of uint8 or one of float32; or what `can_unpack`."""
     if isinstance(picture, np.ndarray):
         count, height, width = picture.shape
+        if can_unpack(picture):
+            step = picture.strides[0]
+            return (picture[::step].transpose(1, 2, 0),), (3 * width,), height, width, step < 0
         return tuple(picture), (width * picture.itemsize,) * count, height, width, None
     y, u, v = picture.planes
     is_full = picture.color_range == FULL_RANGE or picture.format.name == "yuvj420p"

@@ -170,6 +170,9 @@ class ArrayOutput(OutputBuffer):
             # Converting again, from planes that are in the processor's cache, is quicker than a copy.
             return self._jobs(picture, rendering, repeat(0), slots)
         planes = convert(picture, wanted, orientation)[:: -1 if wanted.bgr else 1]
+        if not turned and wanted.to_float in (None, unit_floats) and kernel.can_unpack(planes):
+            size = planes.shape[1], planes.shape[2]
+            return self._jobs(planes, Rendering.of(wanted, 3, size, whole_picture(size)), repeat(0), slots)
         first = self._write([upright(p, orientation) for p in planes] if turned else planes, slots[0])
         for slot in slots[1:]:
             self._frame(slot, first.shape, first.dtype)[...] = first
@@ -207,13 +210,6 @@ class ArrayOutput(OutputBuffer):
             frame.fill(0)
             top, left = wanted.corner((height, width))
             inner = inner[:, top : top + height, left : left + width]
-        if (
-            not wanted.to_float
-            and isinstance(planes, np.ndarray)
-            and planes.strides[::2] == inner.strides[::2]
-        ):
-            inner[...] = planes  # Channels that are interleaved on both sides are copied as whole rows.
-            return frame
         for channel, plane in enumerate(planes):
             if wanted.to_float:
                 wanted.to_float(plane, inner[channel])

@@ -52,6 +52,7 @@ typedef struct {
     Plane planes[3];
     bool is_yuv; /* 4:2:0, or else RGB. */
     Matrix matrix;
+    bool is_packed, is_bgr; /* If packed, the first plane has three bytes a pixel, and there is no other. */
 } Picture;
 
 /* A frame of a batch. The picture lies in a window of it, and the rest is zeros. */
@@ -108,6 +109,7 @@ typedef struct {
 
 bool program_is_sound(const Program *program, int height, int width);
 Warp warp_of(const Program *program, int height, int width);
+bool is_resized(const Picture *picture, const Program *program, const Target *target);
 /* These two give false if memory runs out. */
 bool prepare_render(Work *work, Scratch *scratch, const Picture *picture, const Program *program, const Target *target);
 bool prepare_shrink(Work *work, Scratch *scratch, const Plane *from, const Plane *to);

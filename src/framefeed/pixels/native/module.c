@@ -77,8 +77,15 @@ static bool parse_picture(Picture *picture, int *channels, Held *held, PyObject 
     if (!PyArg_ParseTuple(tuple, "O!O!iiO", &PyTuple_Type, &planes, &PyTuple_Type, &strides, &height, &width, &matrix))
         return false;
     Py_ssize_t count = PyTuple_Size(planes);
-    picture->is_yuv = matrix != Py_None;
+    picture->is_packed = PyBool_Check(matrix), picture->is_bgr = matrix == Py_True;
+    picture->is_yuv = matrix != Py_None && !picture->is_packed;
     if (!is_side(height) || !is_side(width)) return refuse("a picture's side is out of range");
+    if (picture->is_packed) {
+        if (count != 1 || PyTuple_Size(strides) != 1) return refuse("a packed picture must have one buffer and stride");
+        Py_ssize_t stride = PyLong_AsSsize_t(PyTuple_GetItem(strides, 0));
+        *channels = 3;
+        return !PyErr_Occurred() && parse_plane(picture->planes, held, PyTuple_GetItem(planes, 0), stride, height, width, 3, flags);
+    }
     if (PyTuple_Size(strides) != count || (count != 3 && (count != 1 || picture->is_yuv)))
         return refuse("a picture must have three planes and strides, or one of depth");
     Matrix *m = &picture->matrix;
@@ -140,7 +147,9 @@ static bool parse_render(Job *job, Held *held, PyObject *tuple) {
     Py_ssize_t number, position;
     return PyArg_ParseTuple(tuple, "OOnO!On", &picture, &programs, &number, &PyTuple_Type, &layout, &block, &position) &&
            parse_picture(&job->picture, &job->channels, held, picture, PyBUF_SIMPLE) &&
-           parse_program(job, held, programs, number) && parse_target(job, held, layout, block, position);
+           parse_program(job, held, programs, number) && parse_target(job, held, layout, block, position) &&
+           (!job->picture.is_packed || !is_resized(&job->picture, &job->program, &job->target) ||
+            refuse("a packed picture cannot be resized"));
 }
 
 static bool run_render(Worker *worker, const Job *job) {
@@ -158,7 +167,8 @@ static bool parse_shrink(Job *job, Held *held, PyObject *tuple) {
         !parse_picture(&job->picture, &job->channels, held, from, PyBUF_SIMPLE) ||
         !parse_picture(&job->smaller, &other_channels, held, to, PyBUF_WRITABLE))
         return false;
-    return (job->channels == 3 && other_channels == 3) || refuse("these pictures cannot be shrunk");
+    bool is_packed = job->picture.is_packed || job->smaller.is_packed;
+    return (job->channels == 3 && other_channels == 3 && !is_packed) || refuse("these pictures cannot be shrunk");
 }
 
 static bool run_shrink(Worker *worker, const Job *job) {

@@ -26,6 +26,13 @@ static void write_floats(float *restrict to, const int16_t *from, int count) {
     for (int x = 0; x < count; x++) to[x] = unit(from[x]);
 }
 
+/* Where a packed picture is wanted as it is. */
+static void copy_rows(const Target *target, const Plane *from) {
+    for (ptrdiff_t y = 0; y < target->height; y++)
+        memcpy(target->data + 3 * ((target->top + y) * target->frame_width + target->left), from->data + y * from->stride,
+               3 * (size_t)target->width);
+}
+
 static void write_row(const Target *target, Row row, int y) {
     const ptrdiff_t area = (ptrdiff_t)target->frame_height * target->frame_width;
     const ptrdiff_t at = (ptrdiff_t)(target->top + y) * target->frame_width + target->left;

@@ -141,6 +141,11 @@ static Op op_of(OpKind kind, double amount) {
     return (Op){kind, (int16_t)(parts >> 15), (int16_t)(parts & 32767)};
 }
 
+bool is_resized(const Picture *picture, const Program *program, const Target *target) {
+    int height = picture->planes[0].height, width = picture->planes[0].width;
+    return program->length[0] != height || program->length[1] != width || target->height != height || target->width != width;
+}
+
 bool prepare_render(Work *work, Scratch *scratch, const Picture *picture, const Program *program, const Target *target) {
     int height = picture->planes[0].height, width = picture->planes[0].width, images = 0;
     work->pitch = pitch_for(target->width);
@@ -157,8 +162,7 @@ bool prepare_render(Work *work, Scratch *scratch, const Picture *picture, const 
         work->images[n] = n < images ? part(scratch, PART_IMAGES + n, size) : NULL;
         if (n < images && !work->images[n]) return false;
     }
-    work->is_resized =
-        program->length[0] != height || program->length[1] != width || target->height != height || target->width != width;
+    work->is_resized = is_resized(picture, program, target);
     if (!work->is_resized) return true;
     Axis down = {program->begin[0], program->length[0], program->reach[0], height, target->height, DOWN_UNIT};
     Axis across = {program->begin[1], program->length[1], program->reach[1], width, target->width, ACROSS_UNIT};

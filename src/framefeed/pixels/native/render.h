@@ -8,7 +8,15 @@
 #include "output.h"
 #include "resize.h"
 
+static void unpack_row(int16_t *restrict a, int16_t *restrict b, int16_t *restrict c, const uint8_t *restrict from, ptrdiff_t count) {
+    for (ptrdiff_t x = 0; x < count; x++) a[x] = from[3 * x], b[x] = from[3 * x + 1], c[x] = from[3 * x + 2];
+}
+
 static void whole_row(Row row, const Picture *picture, ptrdiff_t y) {
+    if (picture->is_packed) {
+        const uint8_t *from = picture->planes[0].data + y * picture->planes[0].stride;
+        return unpack_row(picture->is_bgr ? row.blue : row.red, row.green, picture->is_bgr ? row.red : row.blue, from, row.width);
+    }
     const Plane planes[3] = {picture->planes[0], picture->planes[1], picture->planes[2]};
     const Matrix matrix = picture->matrix;
     const ptrdiff_t other_y = y >> picture->is_yuv;
@@ -65,6 +73,8 @@ static void image_row(Row row, const Work *work, const uint8_t *image, Op op, in
 INLINE bool begins_pass(Op op) { return op.kind == OP_CONTRAST || op.kind == OP_SHARPNESS || op.kind == OP_WARP; }
 
 static void render(const Work *work, const Picture *picture, const Target *target) {
+    if (picture->is_packed && !picture->is_bgr && target->is_interleaved && !target->is_float && !work->op_count)
+        return copy_rows(target, picture->planes);
     const ptrdiff_t pitch = work->pitch;
     const Row row = {work->rows, work->rows + pitch, work->rows + 2 * pitch, target->width};
     const uint64_t area = (uint64_t)target->height * (uint64_t)target->width;
