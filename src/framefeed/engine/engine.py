@@ -9,19 +9,27 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, pairwise, repeat
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, one_of, whole_number
-from framefeed.codecs.decoder import CodecError, CodecSource
+from framefeed.codecs.decoder import CodecSource
 from framefeed.codecs.stream import RENUMBERED, Packets, ReindexedError, Stream
 from framefeed.counters import Counters
 from framefeed.engine.decode import MAX_REORDER, CodecPool, Cursor, DecodeError, RunDecoder
 from framefeed.engine.plan import Runs, Targets, group_edges, plan_runs, plan_targets
-from framefeed.engine.store import FrameStore, HeldFrames, Load, Partition, Reservation, partition_key
+from framefeed.engine.store import (
+    FrameStore,
+    HeldFrames,
+    Load,
+    Partition,
+    RawFrames,
+    Reservation,
+    partition_key,
+)
 from framefeed.errors import BadValueError, FramefeedError
 from framefeed.executor import (
     URGENT,
@@ -41,7 +49,7 @@ from framefeed.pixels.convert import PixelFormat
 from framefeed.pixels.draws import Draws
 from framefeed.pixels.levels import LevelsOutput
 from framefeed.pixels.output import ArrayOutput, BufferPool, OutputBuffer, process_buffers
-from framefeed.pixels.picture import UPRIGHT, Picture
+from framefeed.pixels.picture import Picture
 from framefeed.process import ProcessLocal
 
 if TYPE_CHECKING:
@@ -87,10 +95,6 @@ class Request:
     cursor: Cursor | None = None
     """Given when the caller reads in order: go on from it, and leave it where this read stops."""
     cache: FrameStore | None = None
-
-
-_Copy = tuple[Request, int, int]
-"""One of a request's frames, and its slot."""
 
 
 class LookAheadStore(Protocol):
@@ -207,33 +211,11 @@ class Engine:
         """Plan the requests and announce their reads to storage. Nothing is decoded yet."""
         if self._gpu:
             requests = [replace(each, output=self.routed(each.output, each.stream)) for each in requests]
-        by_cache, copies = defaultdict(list), list[_Copy]()
+        by_cache = defaultdict(list)
         for request in requests:
-            pixels = request.output.pixels
-            if request.stream.gives_planes and not (request.cache or pixels.size or pixels.shrink):
-                copies += zip(repeat(request), request.frame_ids.tolist(), request.slots.tolist())
-            else:
-                by_cache[request.cache].append(request)
+            by_cache[request.cache].append(request)
         reads = (Read(self.codecs, self.counters, each, stores) for each in by_cache.values())
-        steps = [step for read in reads for step in read.steps(with_kept=with_kept)]
-        begins = range(0, len(copies) * with_kept, KEPT_PER_STEP)
-        return steps + [partial(self._copy, copies[begin : begin + KEPT_PER_STEP]) for begin in begins]
-
-    def _copy(self, copies: list[_Copy]) -> None:
-        """Pictures that are stored as planes need no decoder, so they are delivered as kept ones are.
-
-        One that fails goes the usual way, which meets the error again and reports it.
-        """
-        jobs, count = [], 0
-        for request, frame_id, slot in copies:
-            try:
-                jobs += request.output.begin_put(request.stream.planes(frame_id), UPRIGHT, [slot])
-                count += 1
-            except (FramefeedError, CodecError):
-                alone = replace(request, frame_ids=np.array([frame_id]), slots=np.array([slot]))
-                run_here(Read(self.codecs, self.counters, [alone], NO_STORES).steps())
-        kernel.render(jobs)
-        self.counters._count_packets(count)
+        return [step for read in reads for step in read.steps(with_kept=with_kept)]
 
     def start(self, steps: list[Step], priority: int = URGENT) -> Job[None]:
         if not (late := [step for step in steps if type(step) is _LateStep]):
@@ -276,7 +258,7 @@ class Read:
         """The longest first, so that threads finish together. This announces their reads to storage."""
         targets, cache, kept = self._targets, self._requests[0].cache, list[Step]()
         missing, self._with_kept = np.arange(len(targets.packet)), with_kept
-        for store in (self._stores.held, cache):
+        for store in (self._stores.held, cache or (self._raw_frames() if with_kept else None)):
             if store is not None and len(missing):
                 is_found, load = store.find(self._keys, targets.request[missing], targets.packet[missing])
                 for found in _in_steps(missing, is_found) if with_kept else ():
@@ -295,6 +277,13 @@ class Read:
         for found in _in_steps(missing, held.is_late):
             kept.append(_LateStep(held.wait, partial(self._deliver_kept, found, held.load, False)))
         return self._decode_steps(missing[~held.is_found], cache, held.reservations) + kept
+
+    def _raw_frames(self) -> RawFrames | None:
+        streams = [
+            each.stream if each.stream.gives_planes and not each.output.pixels.is_resized else None
+            for each in self._requests
+        ]
+        return RawFrames(streams, self._counters) if any(each is not None for each in streams) else None
 
     def _find_released(self, cache: FrameStore, missing: IntArray, kept: list[Step]) -> IntArray:
         """Add steps for the frames that an earlier release stored, and give the rest.

@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
+from framefeed.codecs.decoder import CodecError
 from framefeed.codecs.stream import Stream
+from framefeed.counters import Counters
+from framefeed.errors import FramefeedError
 from framefeed.pixels.convert import TOP_LEFT, PixelFormat, Size, fitted_size
 from framefeed.pixels.picture import Orientation, Picture
 
@@ -50,6 +54,28 @@ class FrameStore(ABC):
     def partition(self, name: str) -> Partition | None:
         """None if it takes no more frames."""
         return None
+
+
+class RawFrames(FrameStore):
+    """Frames that lie in their files as they are wanted, so that the files serve as a store."""
+
+    def __init__(self, streams: Sequence[Stream | None], counters: Counters) -> None:
+        """`streams` has, for each partition, a stream that `gives_planes`, or else None."""
+        self._streams, self._counters = streams, counters
+
+    def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
+        streams, frame_ids = [self._streams[n] for n in partition_of_packet.tolist()], packets.tolist()
+
+        def load(place: int) -> Picture | None:
+            stream = streams[place]
+            assert stream is not None
+            with suppress(FramefeedError, CodecError):  # Decoding the frame meets it again, and reports it.
+                planes = stream.planes(frame_ids[place])
+                self._counters._count_packets(1)
+                return planes
+            return None
+
+        return np.array([each is not None for each in streams], bool), load
 
 
 class Reservation(ABC):

@@ -389,7 +389,7 @@ class BatchLookAhead:
             camera = zlib.crc32(f"{windows.key!r} {frame_bytes}".encode())
             for stream, frame_ids, slots in windows.shares:
                 pixels = self._engine.routed(output, stream).pixels
-                if stream.is_raw and not (pixels.size or pixels.shrink):
+                if stream.is_raw and not pixels.is_resized:
                     continue
                 key, (packets, starts) = partition_key(stream, pixels), stream.locate(frame_ids)
                 part = (

@@ -86,6 +86,10 @@ class PixelFormat:
         """The form in which frames are kept, so that each epoch has fresh draws."""
         return replace(self, size=None, letterbox=False, augment=None) if self.augment else self
 
+    @property
+    def is_resized(self) -> bool:
+        return bool(self.size or self.shrink)
+
     def turn(self, orientation: Orientation) -> Orientation:
         """What is done about a stream's orientation."""
         return orientation if self.rotate else UPRIGHT
