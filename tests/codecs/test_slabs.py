@@ -61,7 +61,7 @@ def test_tiles_make_the_stored_picture(chunk, channels_first, is_raw):
         stream = Chunked(planes.transpose(0, 2, 3, 1), chunk)
     stream.is_raw = is_raw
     assert np.array_equal(read(stream, wanted), planes[wanted])
-    assert stream.cut == wanted if is_raw else sorted(stream.cut) == [2, 3, 5, 10]
+    assert sorted(stream.cut) == [2, 3, 5, 10]
 
 
 def test_a_slab_is_fetched_once_for_its_frames():

@@ -67,7 +67,7 @@ class RawFrames(FrameStore):
         streams, frame_ids = [self._streams[n] for n in partition_of_packet.tolist()], packets.tolist()
 
         def load(place: int) -> Picture | None:
-            stream = streams[place]
+            stream: Stream | None = streams[place]
             assert stream is not None
             with suppress(FramefeedError, CodecError):  # Decoding the frame meets it again, and reports it.
                 planes = stream.planes(frame_ids[place])

@@ -11,7 +11,7 @@ import numpy as np
 
 from framefeed.errors import FramefeedError
 from framefeed.executor import map_parallel
-from framefeed.formats.clips.listing import Listing, name_of
+from framefeed.formats.clips.listing import Listing
 from framefeed.loader.batch import is_damage
 from framefeed.storage.local import FileVersion, version_at
 from framefeed.storage.source import Location, Source, open_width
@@ -79,9 +79,8 @@ class VideoFile(NamedTuple):
     info: VideoInfo
 
 
-def survey(listing: Listing) -> list[VideoFile | FramefeedError]:
+def survey(listing: Listing, names: list[str]) -> list[VideoFile | FramefeedError]:
     """Each video, or what is wrong with it. Errors that are not the video's own are raised."""
-    names = list(map(name_of, listing.locations))
     known, new = _load_catalogue(key := _catalogue_key(names)), dict[bytes, VideoInfo]()
 
     def look_up(location: Location) -> VideoFile | None:

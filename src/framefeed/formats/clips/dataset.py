@@ -87,7 +87,7 @@ class ClipDataset(Dataset):
         """Each video's path or URL, by `video_index`."""
         self.left_out: dict[int, FramefeedError] = {}
         """By `video_index`, why each video that gives no clip does not."""
-        usable = self._usable_videos(survey(listing), span, on_error, name)
+        usable = self._usable_videos(survey(listing, self.videos), span, on_error, name)
         source = ClipSource(name, usable, options.access)
         counts = (np.diff(source.edges) - span) // step + 1
         self.clip_counts = np.zeros(len(self.videos), np.int64)

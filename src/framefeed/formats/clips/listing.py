@@ -105,15 +105,18 @@ def _of_folder(folder: Folder, text: str, access: Access) -> Listing:
     if folder.is_remote:
         urls: list[Location] = [f"{text.rstrip('/')}/{name}" for name in relative]
         return Listing(folder.name, urls, access, folder, tuple(relative))
-    return Listing(folder.name, [os.path.join(folder.name, name) for name in relative], access)
+    root = os.path.join(folder.name, "")
+    return Listing(folder.name, [root + name for name in relative], access)
 
 
 def local_files(root: str, is_wanted: Callable[[str], bool]) -> list[str]:
     """All files. A wanted one that links lead to is listed once: by its own path here, or by the first."""
-    real_root = os.path.realpath(root)
+    real_root = os.path.join(os.path.realpath(root), "")
     found = sorted(_walk(root, real_root, "", frozenset()))
-    names = {real: name for name, real in reversed(found) if is_wanted(name)}
-    names |= {real: name for name, real in found if is_wanted(name) and real == os.path.join(real_root, name)}
+    linked = {real for name, real in found if real != real_root + name}
+    ways = [(name, real) for name, real in found if real in linked and is_wanted(name)]
+    names = {real: name for name, real in reversed(ways)}
+    names |= {real: name for name, real in ways if real == real_root + name}
     return [name for name, real in found if names.get(real, name) == name]
 
 
@@ -135,8 +138,9 @@ def _walk(path: str, real: str, prefix: str, above: frozenset[tuple[int, int]]) 
         check_descriptors(path, error)
         cause, remedy = f"{path}: {error.strerror}.", "Check its permissions, or list the files yourself."
         raise StorageError(cause, kind="unreadable", file=path, remedy=remedy) from None
+    real = os.path.join(real, "")
     for name, is_folder, is_link in found:
-        target = os.path.realpath(os.path.join(real, name)) if is_link else os.path.join(real, name)
+        target = os.path.realpath(real + name) if is_link else real + name
         if is_folder:
             yield from _walk(os.path.join(path, name), target, f"{prefix}{name}/", above | {place})
         else:
