@@ -24,8 +24,12 @@ _JOB_SIGNALS = {
     signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")
 } | {number for number in signal.valid_signals() if number > signal.SIGSYS}
 # It runs none of the user's script, so that needs no guard. The path makes it import this same framefeed.
-_PROGRAM = """import sys
+# The package's `__init__` is not run, so that only the modules of the dataset's own format are imported.
+# A batch's plan has more objects than the collector's default threshold, which would go through each plan.
+_PROGRAM = """import gc, importlib.util, sys
+gc.set_threshold(10_000)
 sys.path[:] = sys.argv[5:]
+sys.modules["framefeed"] = importlib.util.module_from_spec(importlib.util.find_spec("framefeed"))
 from framefeed.loader.helpers.server import main
 main(*map(int, sys.argv[1:5]))"""
 

@@ -1,6 +1,5 @@
 """A helper's main program: it runs readers for its parent, and ends with it."""
 
-import gc
 import os
 import socket
 import threading
@@ -23,8 +22,6 @@ from framefeed.samples.samples import Samples
 from framefeed.storage.shared_answers import SharedAnswers, answers_of_unpickled
 
 _TICK_S = 0.1
-# A batch's plan has more objects than Python's default, which would have the collector go through each plan.
-_YOUNG_OBJECTS = 10_000
 _NOTHING = Counters()
 
 
@@ -137,7 +134,6 @@ def _adopt(environment: dict[bytes, bytes]) -> None:
 
 def main(parent: int, connection: int, ledger: int, claims: int) -> None:
     share_claims(claims)
-    gc.set_threshold(_YOUNG_OBJECTS)
     server = _Server(Channel(socket.socket(fileno=connection)), ledger)
     threading.Thread(target=server._watch, args=(parent,), daemon=True).start()
     with suppress(EOFError, ConnectionError):
