@@ -257,8 +257,13 @@ class FrameTable:
         if size > self._size[slot]:
             return False
         self._layouts[slot] = layout
-        np.concatenate(arrays, out=self._bytes(slot, length))
-        return True
+        # Through the mapping, each fresh page would cost a fault, and be zeroed first.
+        with suppress(OSError):
+            return (
+                os.pwritev(self._descriptor, [each.data for each in arrays], self._offset.item(slot))
+                == length
+            )
+        return False
 
     def publish(self, slots: list[int]) -> None:
         # Releasing a lock and taking it again orders the frames' bytes before their states on any processor,
