@@ -58,7 +58,6 @@ __all__ = [
     "FramefeedError",
     "Frames",
     "GopGroup",
-    "HDF5Dataset",
     "Latest",
     "Mixture",
     "Video",
