@@ -59,9 +59,10 @@ class Version(NamedTuple):
 
 
 def version_at(path: str, *, follow_links: bool = True) -> Version | None:
-    with suppress(OSError):
+    try:
         return Version.of(os.stat(path, follow_symlinks=follow_links))
-    return None
+    except OSError:
+        return None
 
 
 def versions_under(root: str) -> Iterator[tuple[str, Version]]:

@@ -87,7 +87,7 @@ def survey(listing: Listing, names: list[str]) -> list[VideoFile | FramefeedErro
         """A plain file that is known is not even opened."""
         if not isinstance(location, str) or "\0" in location or not (version := version_at(location)):
             return None
-        info = known.get(stamp_of(identity := FileVersion(os.path.abspath(location), version).identity))
+        info = known.get(stamp_of(identity := FileVersion(os.path.normpath(location), version).identity))
         return info and VideoFile(location, identity, info)
 
     def read(number: int) -> VideoFile | FramefeedError:
