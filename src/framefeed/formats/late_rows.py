@@ -1,7 +1,9 @@
 """Columns that are read episode by episode on first use, for formats that hold arrays under paths."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,9 +13,10 @@ from framefeed.columns.kinds import Column, NumberColumn, Numbers, ObjectColumn,
 from framefeed.columns.store import ColumnStore, Extras
 from framefeed.errors import errors_at, errors_within
 from framefeed.executor import map_parallel
-from framefeed.formats.stored_paths import Stored
+from framefeed.formats.stored_paths import ItemKeys, Stored
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
+from framefeed.samples.source import NumberedSource, TaskRuns
 
 
 class StoredEpisodes(Protocol):
@@ -90,6 +93,38 @@ class LateRows:
         """As `SampleSource.column`. `slots` has each row's episode, which must have been loaded."""
         values = self.store.gather(path, self.store.addresses(rows, slots))
         return values.reshape(*rows.shape, 1) if path in self._of_one_number else values
+
+
+class PathSource(NumberedSource):
+    """A source whose items' keys stand for stored paths. A format adds `frames`."""
+
+    def __init__(
+        self,
+        episodes: StoredEpisodes,
+        keys: ItemKeys,
+        rows: LateRows,
+        tasks: TaskRuns,
+        fps: float | None,
+        is_remote: bool,
+    ) -> None:
+        self.name, self.edges, self.episode_numbers = episodes.name, episodes.edges, episodes.numbers
+        self._keys, self._rows, self.fps, self.is_remote = keys, rows, fps, is_remote
+        self.column_keys = [*keys.features, *self.index_features]
+        self.task_of_row, self.sentences = tasks, tasks.sentences
+        self.resident_bytes = rows.private_bytes
+
+    def load(self, episodes: IntArray) -> None:
+        self._rows.load(episodes)
+
+    def column(self, key: str, rows: IntArray) -> Any:
+        if key not in self._keys.features:
+            return super().column(key, rows)
+        return self._keys.column(key, rows, partial(self._rows.values, rows, self.episodes_of(rows)))
+
+
+def task_changes(sentences: Iterable[str]) -> list[tuple[int, str]]:
+    """From an episode's task at each step, as `TaskRuns` takes it."""
+    return [next(run) for _, run in groupby(enumerate(sentences), key=itemgetter(1))]
 
 
 def _column_of(stored: Any, declared_in: str) -> Column:

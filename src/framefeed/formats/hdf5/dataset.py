@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from framefeed.arguments import checked_fps
@@ -18,6 +17,7 @@ from framefeed.formats.hdf5.files import Files
 from framefeed.formats.hdf5.images import picture_shape
 from framefeed.formats.hdf5.layouts import TASK_NAMES
 from framefeed.formats.hdf5.source import Episodes, HDF5Source
+from framefeed.formats.late_rows import task_changes
 from framefeed.formats.stored_paths import Features, ItemKeys, Task
 from framefeed.pixels.picture import MAX_PIXELS
 from framefeed.samples.camera import CameraSpec, DepthValues
@@ -100,8 +100,7 @@ def _describe(
         if not keys.task_path:
             return [(0, found[slot].episode.task if task is None else sentences[found[slot].number])]
         with errors_at(found[slot].number):
-            steps = enumerate(episodes.read(slot, [keys.task_path])[keys.task_path])
-        return [next(run) for _, run in groupby(steps, key=lambda each: each[1])]
+            return task_changes(episodes.read(slot, [keys.task_path])[keys.task_path])
 
     sentences = [] if keys.task_path else keys.sentences(total)
     tasks = map_parallel("open", files.open_width() if keys.task_path else 1, task_runs, [*range(len(found))])

@@ -13,11 +13,11 @@ from framefeed.formats.hdf5.arrays import Array, ArrayReader
 from framefeed.formats.hdf5.episodes import Found, checked_length
 from framefeed.formats.hdf5.files import Files
 from framefeed.formats.hdf5.images import ImageRows, PixelRows
-from framefeed.formats.late_rows import LateRows
+from framefeed.formats.late_rows import LateRows, PathSource
 from framefeed.formats.stored_paths import ItemKeys, Stored
 from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
-from framefeed.samples.source import NumberedSource, StreamShare, TaskRuns, places_by_value
+from framefeed.samples.source import StreamShare, TaskRuns, places_by_value
 from framefeed.samples.spans import edges_of
 
 
@@ -74,7 +74,7 @@ def _stream_bytes(stream: ImageRows | PixelRows) -> int:
     return 2048 + len(array.chunks or b"") + len(array.pointers)
 
 
-class HDF5Source(NumberedSource):
+class HDF5Source(PathSource):
     """`tasks` is as `TaskRuns` takes it. `swaps` has `is_swapped` for `ImageRows`, by camera and slot."""
 
     def __init__(
@@ -87,25 +87,10 @@ class HDF5Source(NumberedSource):
         fps: float | None,
         is_remote: bool,
     ) -> None:
-        self._episodes, self._keys, self._swaps = episodes, keys, swaps
-        self.name, self.is_remote, self.fps = episodes.name, is_remote, fps
-        self.edges, self.episode_numbers = episodes.edges, episodes.numbers
-        self.column_keys = [*keys.features, *self.index_features]
-        self.task_of_row = runs = TaskRuns(self.edges, tasks)
-        self.sentences = runs.sentences
-        self._rows = LateRows(
-            episodes, {path: stored[path] for path in keys.column_paths}, episodes.read, "HDF5"
-        )
+        rows = LateRows(episodes, {path: stored[path] for path in keys.column_paths}, episodes.read, "HDF5")
+        super().__init__(episodes, keys, rows, TaskRuns(episodes.edges, tasks), fps, is_remote)
+        self._episodes, self._swaps = episodes, swaps
         self._streams = ProcessLocal(partial(dataset_lru, _stream_bytes))
-        self.resident_bytes = self._rows.private_bytes
-
-    def load(self, episodes: IntArray) -> None:
-        self._rows.load(episodes)
-
-    def column(self, key: str, rows: IntArray) -> Any:
-        if key not in self._keys.features:
-            return super().column(key, rows)
-        return self._keys.column(key, rows, partial(self._rows.values, rows, self.episodes_of(rows)))
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
         streams, steps = self._streams.get(), rows - self.edges[episodes]

@@ -13,13 +13,13 @@ from framefeed.codecs.stream import CodecConfig, Packets
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
 from framefeed.errors import BadValueError, errors_at
-from framefeed.formats.late_rows import LateRows
+from framefeed.formats.late_rows import LateRows, PathSource
 from framefeed.formats.rlds.split import Episode, Split
 from framefeed.formats.rlds.tfrecord import Span
 from framefeed.formats.stored_paths import ItemKeys, Stored
 from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
-from framefeed.samples.source import NumberedSource, StreamShare, TaskRuns, places_by_value
+from framefeed.samples.source import StreamShare, TaskRuns, places_by_value
 from framefeed.samples.spans import edges_of
 from framefeed.storage.source import Buffer, Source
 
@@ -82,7 +82,7 @@ def _stream_bytes(stream: _Images) -> int:
     return 2048
 
 
-class RLDSSource(NumberedSource):
+class RLDSSource(PathSource):
     """`configs` has the decoder of each camera's path."""
 
     def __init__(
@@ -93,30 +93,16 @@ class RLDSSource(NumberedSource):
         configs: Mapping[str, CodecConfig],
         fps: float | None,
     ) -> None:
-        self.episodes, self._keys, self._configs = Episodes(split, found), keys, configs
-        self.name, self.is_remote, self.fps = split.folder.name, split.folder.is_remote, fps
-        self.edges, self.episode_numbers = self.episodes.edges, self.episodes.numbers
-        self.column_keys = [*keys.features, *self.index_features]
-
-        self.task_of_row = runs = TaskRuns(self.edges, (each.tasks for each in found.values()))
-        self.sentences = runs.sentences
-
-        episodes, columns = self.episodes, {path: split.steps[path].stored for path in keys.column_paths}
-        self._rows = LateRows(episodes, columns, partial(episodes.read, split.columns), _DECLARED_IN)
+        self.episodes = episodes = Episodes(split, found)
+        columns = {path: split.steps[path].stored for path in keys.column_paths}
+        rows = LateRows(episodes, columns, partial(episodes.read, split.columns), _DECLARED_IN)
+        tasks = TaskRuns(episodes.edges, (each.tasks for each in found.values()))
+        super().__init__(episodes, keys, rows, tasks, fps, split.folder.is_remote)
+        self.name, self._configs = split.folder.name, configs
         places = dict.fromkeys(sorted(configs), Stored("numbers", "uint32", (2,)))
         self._places = LateRows(episodes, places, partial(episodes.read, split.images), _DECLARED_IN)
         self._streams = ProcessLocal(partial(dataset_lru, _stream_bytes))
-        self.resident_bytes = (
-            _EPISODE_BYTES * len(found) + self._rows.private_bytes + self._places.private_bytes
-        )
-
-    def load(self, episodes: IntArray) -> None:
-        self._rows.load(episodes)
-
-    def column(self, key: str, rows: IntArray) -> Any:
-        if key not in self._keys.features:
-            return super().column(key, rows)
-        return self._keys.column(key, rows, partial(self._rows.values, rows, self.episodes_of(rows)))
+        self.resident_bytes += _EPISODE_BYTES * len(found) + self._places.private_bytes
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterator[StreamShare]:
         self._places.load(episodes)

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from framefeed.arguments import IntArray, checked_indices, of_kind
 from framefeed.codecs.stream import MAX_PACKETS
 from framefeed.errors import BadValueError, FramefeedError, MissingFileError, errors_at
 from framefeed.executor import map_parallel
+from framefeed.formats.late_rows import task_changes
 from framefeed.formats.rlds.features import Field, parse_features
 from framefeed.formats.rlds.tfrecord import BYTES, COPY_AGAIN, RecordReader, Span
 from framefeed.progress import progress
@@ -138,8 +139,7 @@ class Split:
                 example = _Example(reader, payload, fields)
                 if (length := len(example.values(self._ruler))) > MAX_PACKETS:
                     raise reader.fault(f"the episode is past the limit of {MAX_PACKETS} steps", "too_large")
-                sentences = enumerate(example.values(self.steps[task], length) if task else ())
-                tasks = [next(run) for _, run in groupby(sentences, key=lambda each: each[1])]
+                tasks = task_changes(example.values(self.steps[task], length) if task else ())
                 metadata = list(map(example.single_value, self.metadata.values()))
             found.append(Episode(*payload, length, tasks, metadata))
         if file.is_versioned:

@@ -2,9 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import partial
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,14 +9,14 @@ import numpy as np
 from framefeed.arguments import IntArray
 from framefeed.errors import errors_at
 from framefeed.executor import map_parallel
-from framefeed.formats.late_rows import LateRows
+from framefeed.formats.late_rows import LateRows, PathSource, task_changes
 from framefeed.formats.stored_paths import ItemKeys, Stored
 from framefeed.formats.zarr.array import ZarrArray
 from framefeed.formats.zarr.codecs import decoding
 from framefeed.formats.zarr.pictures import ArrayCamera
 from framefeed.formats.zarr.store import Store
 from framefeed.formats.zarr.videos import VideoCamera
-from framefeed.samples.source import NumberedSource, StreamShare, TaskRuns, places_by_value
+from framefeed.samples.source import StreamShare, TaskRuns, places_by_value
 from framefeed.samples.spans import edges_of
 
 
@@ -61,11 +58,10 @@ class Episodes:
     def task_changes(self, texts: ZarrArray, slot: int) -> list[tuple[int, str]]:
         """Each step at which the episode's text changes, and the text from there on."""
         with errors_at(self.numbers.item(slot)):
-            steps = enumerate(self.values(texts, slot))
-        return [next(run) for _, run in groupby(steps, key=itemgetter(1))]
+            return task_changes(self.values(texts, slot))
 
 
-class ZarrSource(NumberedSource):
+class ZarrSource(PathSource):
     """`cameras` is by path."""
 
     may_share_frames = True
@@ -79,23 +75,9 @@ class ZarrSource(NumberedSource):
         tasks: TaskRuns,
         fps: float | None,
     ) -> None:
-        self.episodes, self._keys, self._cameras, self.fps = episodes, keys, cameras, fps
-        self.name, self.is_remote = episodes.name, episodes.folder.is_remote
-        self.edges, self.episode_numbers = episodes.edges, episodes.numbers
-        self.column_keys = [*keys.features, *self.index_features]
-        self._rows = LateRows(
-            episodes, {path: stored[path] for path in episodes.arrays}, episodes.read, "Zarr"
-        )
-        self.resident_bytes = self._rows.private_bytes
-        self.task_of_row, self.sentences = tasks, tasks.sentences
-
-    def load(self, episodes: IntArray) -> None:
-        self._rows.load(episodes)
-
-    def column(self, key: str, rows: IntArray) -> Any:
-        if key not in self._keys.features:
-            return super().column(key, rows)
-        return self._keys.column(key, rows, partial(self._rows.values, rows, self.episodes_of(rows)))
+        rows = LateRows(episodes, {path: stored[path] for path in episodes.arrays}, episodes.read, "Zarr")
+        super().__init__(episodes, keys, rows, tasks, fps, episodes.folder.is_remote)
+        self.episodes, self._cameras = episodes, cameras
 
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> list[StreamShare]:
         stored, steps = self._cameras[self._keys.cameras[camera]], rows - self.edges[episodes]
