@@ -21,6 +21,7 @@ from weakref import WeakValueDictionary
 from framefeed.codecs.stream import MAX_PACKETS
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.errors import BadValueError, Translating, counted, warn_of
+from framefeed.executor import CancellableLock
 from framefeed.formats.ros.chunks import MAX_CHUNK_BYTES, ContainerError, LimitError, check_size, decompressed
 from framefeed.formats.ros.index import FileIndex, MessageIndex, merged
 from framefeed.formats.ros.messages import Decode, MessageError, Schema, decoder_for, installed_schemas
@@ -50,6 +51,9 @@ class _WantedChunk:
     """The read that slow storage has begun, until it is used."""
     images: dict[tuple[str, int], StoredMessage | None] = field(default_factory=dict)
     """By topic and number. See Note [Wanted images]."""
+    lock: CancellableLock = field(default_factory=CancellableLock)
+    content: Buffer | None = None
+    """The chunk while its images are copied, since other threads may push it out of the cache."""
 
 
 _wanted: ProcessLocal[WeakValueDictionary[tuple[int, int], _WantedChunk]] = ProcessLocal(WeakValueDictionary)
@@ -228,17 +232,22 @@ class Container(ABC):
 
     def _take_message(self, topic: str, number: int) -> StoredMessage:
         """See Note [Wanted images]."""
-        wanted = _wanted.get().get((self._token, self.messages(topic).chunks.item(number)))
-        if wanted is None:
+        chunk = self.messages(topic).chunks.item(number)
+        if (wanted := _wanted.get().get((self._token, chunk))) is None:
             return self._stored_message(topic, number)
-        if stored := wanted.images.pop((topic, number), None):
-            return stored
-        stored = self._stored_message(topic, number)
-        for other in [key for key, copy in wanted.images.copy().items() if copy is None]:
-            with suppress(MessageError, ContainerError):  # Its own reader will meet that again.
-                channel_id, sequence, payload = self._stored_message(*other)
-                wanted.images[other] = channel_id, sequence, bytes(payload)
-        return stored
+        with wanted.lock:
+            if stored := wanted.images.pop((topic, number), None):
+                return stored
+            others = [key for key, copy in wanted.images.copy().items() if copy is None]
+            try:
+                wanted.content = self.chunk(chunk) if others else None
+                for other in others:
+                    with suppress(MessageError, ContainerError):  # Its own reader will meet that again.
+                        channel_id, sequence, payload = self._stored_message(*other)
+                        wanted.images[other] = channel_id, sequence, bytes(payload)
+                return self._stored_message(topic, number)
+            finally:
+                wanted.content = None
 
     def sequence(self, topic: str, number: int) -> int:
         """The number that the writer gave a message. It is 0 if there is none, or it cannot be read."""
@@ -247,7 +256,11 @@ class Container(ABC):
     def chunk(self, chunk: int) -> memoryview:
         """A chunk's content, or a `MessageError`."""
         chunks, key = _chunks.get(), (self._token, chunk)
-        data = chunks.peek(key) or chunks.get(key, partial(self._load, chunk))
+        data = (
+            chunks.peek(key)
+            or ((wanted := _wanted.get().get(key)) and wanted.content)
+            or chunks.get(key, partial(self._load, chunk))
+        )
         if isinstance(data, str):
             raise MessageError(data)
         return memoryview(data)
