@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from itertools import islice, repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +37,7 @@ from tables import markdown
 
 CAMERAS = tuple(f"observation.images.{name}" for name in ("top", "left", "right"))
 ACTION_STEPS, JOINTS = 50, 3
+HAS_LEROBOT = any(distributions(name="lerobot"))
 RESIDENT = "resident"
 
 
@@ -218,7 +219,7 @@ def run_resnet(workload, scale):
     for route, mode in ({"": "auto"} if workload.gop == 2 else {", CPU": "off", ", auto": "auto"}).items():
         loaders[f"framefeed{route}, cold"] = our_loader, mode, 0
         loaders[f"framefeed{route}, look-ahead"] = our_loader, mode, "auto"
-    if find_spec("lerobot"):
+    if HAS_LEROBOT:
         loaders |= {f"lerobot, {each} workers": (lerobot_loader, each) for each in scale.workers}
     sample = ff.LeRobotDataset(**dataset_options(dataset_root(workload, scale)))[21]
     expected, runs = np.stack([sample[camera] for camera in CAMERAS]).astype(int), {}
@@ -307,7 +308,7 @@ def main():
     scale, card = (TINY, None) if options.stand_in else (FULL, card_name())
     rows = {}
     for name in options.workloads or WORKLOADS:
-        if name == "act" and not find_spec("lerobot"):
+        if name == "act" and not HAS_LEROBOT:
             print("act is left out, since lerobot is not installed.")
             continue
         passes = (run_act if name == "act" else run_resnet)(WORKLOADS[name], scale)
