@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections import deque
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ _BUDGET_DIVISOR = 4
 # Keeping a decoder open can cost a few packets past the last target. A random read does so only if it goes
 # this far into a GOP, and only until another video's does, so that open videos hold no memory.
 _DEEP_PACKETS = 64
-_last_deep: ProcessLocal["deque[weakref.ref[SequentialReader]]"] = ProcessLocal(deque)
+_last_deep = ProcessLocal(lambda: (threading.Lock(), weakref.WeakSet["SequentialReader"]()))
 
 
 class _Call(NamedTuple):
@@ -72,19 +71,20 @@ class SequentialReader:
         finally:
             self._lock.release()
             if self._is_deep:
-                self._displace_others()
+                self._displace_other()
 
-    def _displace_others(self) -> None:
-        (readers := _last_deep.get()).append(weakref.ref(self))
-        with suppress(IndexError):  # Another thread has taken the last one.
-            while len(readers) > 1:
-                # One that is busy comes here again.
-                if (other := readers.popleft()()) and other is not self and other._lock.acquire(False):
-                    try:
-                        if other._is_deep:
-                            other._close_reader()
-                    finally:
-                        other._lock.release()
+    def _displace_other(self) -> None:
+        lock, last = _last_deep.get()
+        with lock:
+            other = next(iter(last), None)
+            last.clear()
+            last.add(self)
+        if other and other is not self and other._lock.acquire(False):  # One that is busy comes here again.
+            try:
+                if other._is_deep:
+                    other._close_reader()
+            finally:
+                other._lock.release()
 
     def _read(self, frame_ids: IntArray, pixels: PixelFormat) -> Any:
         last, self._last = self._last, (frame_ids.copy(), pixels)
