@@ -221,7 +221,10 @@ def test_remote_folders(tmp_path, serve, service, expected):
     served = serve(service, tmp_path / "top")
     for name in ("run.bag", "ros1")[: 1 if service == "http" else 2]:
         assert items(served.url(name), storage_options=served.options) == expected
-        assert len(ff.open_dataset(served.url(name), fps=30, storage_options=served.options)) == 60
+        assert (
+            len(ff.open_dataset(served.url(name), fps=30, array_type="numpy", storage_options=served.options))
+            == 60
+        )
 
 
 @pytest.mark.parametrize("name", ["a.bag", "a.db3"])
