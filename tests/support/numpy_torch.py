@@ -31,3 +31,4 @@ def install_if_missing():
         torch = mock.Mock(Tensor=_Tensor, int16=np.int16, from_dlpack=_from_dlpack)
         torch.device = lambda kind, index: SimpleNamespace(index=index)
         sys.modules |= {"torch": torch, "torch.utils": torch.utils, "torch.utils.dlpack": torch}
+        sys.modules |= {"torch.nn": torch.nn, "torch.nn.functional": torch.nn.functional}
