@@ -10,7 +10,6 @@ import sys
 import time
 import warnings
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -64,11 +63,9 @@ def batches_of(workload, seed, count=None):
     if workload.consecutive:
         firsts = random.permutation(SAMPLES // BATCH)[:count] * BATCH
         return (firsts[:, None] + np.arange(BATCH)).tolist()
-    return (
-        random.permutation(SAMPLES * inputs.copies_in(workload.dataset))[: count * BATCH]
-        .reshape(count, BATCH)
-        .tolist()
-    )
+    samples = SAMPLES * inputs.copies_in(workload.dataset)
+    epochs = [random.permutation(samples) for _ in range(0, count * BATCH, samples)]
+    return np.concatenate(epochs)[: count * BATCH].reshape(count, BATCH).tolist()
 
 
 def options_of(workload):
@@ -185,21 +182,30 @@ def floor_pass(state, workload, batches):
                     for packet, part in zip(runs[-1], data):
                         packet.update(part)
 
-    def decode(remaining):
+    # Processes, since threads would wait for one interpreter.
+    cores, forking = dataset.batch_driver().engine.parallelism, multiprocessing.get_context("fork")
+    together, taken = forking.Barrier(cores + 1, timeout=120), forking.Value("q")
+
+    def take():
+        with taken.get_lock():
+            taken.value += 1
+            return runs[taken.value - 1 : taken.value]
+
+    def decode():
         context = av.CodecContext.create("libdav1d", "r")
-        context.thread_count, context.options, context.extradata = (
-            1,
-            {"max_frame_delay": "1"},
-            config.extradata,
-        )
-        for run in remaining:
+        context.thread_count, context.extradata = 1, config.extradata
+        context.options = {"max_frame_delay": "1"}
+        context.decode(runs[0][0])
+        together.wait()
+        for (run,) in iter(take, []):
             for packet in run:
                 context.decode(packet)
+        together.wait()
 
-    threads = dataset.batch_driver().engine.parallelism
-    with ThreadPoolExecutor(threads) as pool:
-        seconds = timed(lambda: list(pool.map(decode, [iter(runs)] * threads)))
-    return {"rate": len(batches) * BATCH / seconds}
+    for _ in range(cores):
+        forking.Process(target=decode).start()
+    together.wait()
+    return {"rate": len(batches) * BATCH / timed(together.wait)}
 
 
 def tune(contender, reopen, workload, settings):
