@@ -150,7 +150,8 @@ class BatchDriver:
         """By camera, what its transforms give for each sample."""
         pictures: dict[str, Any] = {}
         for stage in range(stages):
-            windows = decoding.next_stage(stage == stages - 1)[::-1]
+            windows = decoding.next_stage(stage == stages - 1)
+            windows.reverse()  # In place, since the thread that made the list may not have let go of it yet.
             while windows:  # No name holds a full-size window once it has been transformed.
                 key, at, value = windows.pop()
                 value = as_array_type(value, self.array_type)

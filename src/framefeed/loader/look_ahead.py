@@ -51,7 +51,7 @@ _LEAST_SHARE = 1 / 16
 _LEAST_PIXELS, _PACKET_PIXELS = 250_000, 16_000
 # With GOPs this long, a batch that finds most of its frames is left with a few long runs. To keep the
 # threads busy, each needs several among the batches that are under way.
-_LONG_GOP, _RUNS_A_THREAD = 16, 5
+_SPARSE_RUNS_GOP, _RUNS_A_THREAD = 16, 5
 _MAX_NEARBY_FRAMES = 1 << 17
 _WRITER_PATIENCE_S = 60
 _POLL_S = 0.001
@@ -414,7 +414,7 @@ class BatchLookAhead:
         if not len(gops):
             return reservations
         gops = np.unique(gops)
-        if self._radius >= _LONG_GOP * self._samples.source.rows_a_frame:
+        if self._radius >= _SPARSE_RUNS_GOP * self._samples.source.rows_a_frame:
             table.count_runs(len(gops))
         is_decoded = gops[gops.searchsorted(nearby.gop).clip(max=len(gops) - 1)] == nearby.gop
         new = (is_decoded & (held == 0)).nonzero()[0]

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,8 +27,8 @@ from framefeed.samples.indices import IndicesOrError
 DEFAULT_PREFETCH = 2
 _REMOTE_BATCHES = 8
 _REMOTE_SAMPLES = 64
-# Later batches wait in host memory, since the GPU's is the trainer's.
-_UPLOADED_AHEAD = 2
+# Later batches wait in ordinary memory, since pinned memory is scarce and the GPU's is the trainer's.
+_MOVED_AHEAD = 2
 
 
 class PrefetchOptions(NamedTuple):
@@ -57,7 +58,7 @@ class _PendingBatch:
     task: Task | None = None
     """Once the reader has it."""
     decoded: Future[Decoded] | None = None
-    is_uploading: bool = False
+    is_moving: bool = False
 
 
 class PrefetchIterator:
@@ -208,11 +209,12 @@ class PrefetchIterator:
                 if pending.task and not is_due:
                     self._reader.plan(pending.task)
             if pending.task and is_due:
-                pending.decoded = self._pinning(driver, self._reader.decode(pending.task), spec)
-        if driver.engine.device:
-            for pending in islice(self._pending, _UPLOADED_AHEAD):
-                if pending.decoded and not pending.is_uploading:
-                    pending.decoded, pending.is_uploading = self._uploading(driver, pending.decoded), True
+                pending.decoded = self._reader.decode(pending.task)
+        if move := self._mover(driver, spec):
+            for pending in islice(self._pending, _MOVED_AHEAD):
+                if pending.decoded and not pending.is_moving:
+                    pending.decoded = self._moving(pending.decoded, move, bool(driver.samples.mapping))
+                    pending.is_moving = True
 
     def _task(self, driver: BatchDriver, pending: _PendingBatch, is_alone: bool) -> Task | None:
         if isinstance(pending.indices, Exception):
@@ -249,7 +251,7 @@ class PrefetchIterator:
         self._opened_for = os.getpid(), spec
         for pending in self._pending:
             pending.task = pending.decoded = None
-            pending.is_uploading = False
+            pending.is_moving = False
 
     def _reserve(self, driver: BatchDriver, spec: OutputSpec) -> None:
         """Settle how many batches decode ahead: those that are wanted, as far as the budget holds them."""
@@ -257,40 +259,33 @@ class PrefetchIterator:
         wanted = min(self._prefetch, self._indices_ahead) * batch_bytes
         self._depth = max(1, self._scope.reserve(wanted, budget_bytes(self._parallelism)) // batch_bytes)
 
-    def _pinning(self, driver: BatchDriver, decoded: Future[Decoded], spec: OutputSpec) -> Future[Decoded]:
-        """The copy into pinned memory, made ahead. What a transform or `collate_fn` makes is pinned later."""
-        if (
-            not (self._options.pin and spec.collated and driver.array_type == "torch")
-            or driver.samples.mapping
-        ):
-            return decoded
+    def _mover(self, driver: BatchDriver, spec: OutputSpec) -> Callable[[Any], Any] | None:
+        """What copies an array ahead of the trainer: to the GPU, or into pinned memory."""
+        if device := driver.engine.device:
+            return device.send
+        if not (self._options.pin and spec.collated and driver.array_type == "torch"):
+            return None
         cuda = sys.modules["torch"].cuda
-        device = cuda.current_device() if cuda.is_initialized() else -1
+        current = cuda.current_device() if cuda.is_initialized() else -1
 
-        def pin() -> Decoded:
+        def pin(array: Any) -> Any:
+            with cuda.device(current):
+                return pinned(as_array_type(array, "torch"))
+
+        return pin
+
+    def _moving(
+        self, decoded: Future[Decoded], move: Callable[[Any], Any], is_mapped: bool
+    ) -> Future[Decoded]:
+        """Columns that a user's function is yet to get are moved later, as is what a transform makes."""
+
+        def moved() -> Decoded:
             plain = result_of(decoded)
-            with cuda.device(device):
-                columns, pictures = (
-                    {k: pinned(as_array_type(v, "torch")) for k, v in part.items()} for part in plain[:2]
-                )
-            return plain._replace(columns=columns, pictures=pictures)
+            columns = {key: each if is_mapped else move(each) for key, each in plain.columns.items()}
+            return plain._replace(columns=columns, pictures={k: move(v) for k, v in plain.pictures.items()})
 
         with self._scope.entered():
-            return call(WAITERS, pin).future
-
-    def _uploading(self, driver: BatchDriver, decoded: Future[Decoded]) -> Future[Decoded]:
-        """The copy to the GPU, begun ahead. Columns that a user's function is yet to get are sent later."""
-        device, is_mapped = driver.engine.device, driver.samples.mapping
-        assert device
-
-        def upload() -> Decoded:
-            plain = result_of(decoded)
-            columns = {key: each if is_mapped else device.send(each) for key, each in plain.columns.items()}
-            pictures = {key: device.send(each) for key, each in plain.pictures.items()}
-            return plain._replace(columns=columns, pictures=pictures)
-
-        with self._scope.entered():
-            return call(WAITERS, upload).future
+            return call(WAITERS, moved).future
 
     def cancel(self) -> None:
         """See Note [Finalisers only signal]."""
