@@ -135,7 +135,7 @@ def read_picture(text, data):
             is_sound(config, data)
             codec = robot_codec(config)
             for _, picture in codec.decode(data, 0) + codec.decode(None, 0):
-                assert picture is None or isinstance(picture, np.ndarray) == is_depth
+                assert picture is None or (getattr(picture, "itemsize", 1) > 1) == is_depth
 
 
 def read_schema(text):

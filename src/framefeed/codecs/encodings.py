@@ -1,6 +1,6 @@
 """Bare pixels. An encoding, in ROS's and Foxglove's words, says what their samples mean.
 
-Colour and 8-bit grey come out as FFmpeg frames, and so as RGB. Depth comes out as one finished plane.
+Colour and 8-bit grey come out as RGB, which FFmpeg resizes. Depth comes out as one finished plane.
 """
 
 import re
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from framefeed.codecs.decoder import CodecError, check_size
 from framefeed.codecs.stream import CodecConfig
 from framefeed.pixels.convert import reformat
-from framefeed.pixels.picture import Picture
+from framefeed.pixels.picture import PackedColour, Picture
 from framefeed.storage.source import Buffer
 
 RAW = "robot/raw"
@@ -97,12 +97,22 @@ def raw_picture(config: CodecConfig, data: Buffer) -> Picture:
         return rows.view(dtype).astype(dtype.newbyteorder("="))[None]
     if layout in _HIGH_BYTES:  # Older FFmpeg goes through YUV, and loses contrast. Keep the high bytes.
         layout, rows = _HIGH_BYTES[layout], rows[:, int(byte_order == "le") :: 2]
-    frame = frame_of(layout + byte_order if layout.endswith("16") else layout, width, height, rows)
+    if not is_bayer:
+        return picture_of(layout, width, height, rows)
+    frame = _frame_of(layout + byte_order if layout.endswith("16") else layout, width, height, rows)
     # Scaling before the colours are interpolated would take another route through FFmpeg.
-    return reformat(frame, "rgb24", (height, width)) if is_bayer else frame
+    return reformat(frame, "rgb24", (height, width))
 
 
-def frame_of(layout: str, width: int, height: int, rows: NDArray[np.uint8]) -> av.VideoFrame:
+def picture_of(layout: str, width: int, height: int, rows: NDArray[np.uint8]) -> Picture:
+    """`layout` is FFmpeg's name for the rows' pixel format. The picture may share their memory."""
+    if layout not in ("rgb24", "bgr24"):
+        return _frame_of(layout, width, height, rows)
+    planes = np.ascontiguousarray(rows).reshape(height, width, 3).transpose(2, 0, 1).view(PackedColour)
+    return planes[::-1] if layout == "bgr24" else planes
+
+
+def _frame_of(layout: str, width: int, height: int, rows: NDArray[np.uint8]) -> av.VideoFrame:
     try:
         frame = av.VideoFrame(width, height, layout)
     except (av.FFmpegError, ValueError) as error:

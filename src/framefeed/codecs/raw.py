@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from framefeed.codecs.compressed_depth import compressed_depth, is_inverse
 from framefeed.codecs.decoder import Codec, CodecError, FfmpegCodec
-from framefeed.codecs.encodings import RAW, as_raw, frame_of, is_measure, raw_picture
+from framefeed.codecs.encodings import RAW, as_raw, is_measure, picture_of, raw_picture
 from framefeed.codecs.images import deep_channels, read_samples
 from framefeed.codecs.slabs import SLAB
 from framefeed.codecs.stream import CodecConfig
@@ -157,4 +157,4 @@ def _still(encoding: str, data: Buffer, *, roughly: bool = False) -> Picture:
         return pixels.reshape(1, height, width)
     layouts = ("bgr24", "bgra") if encoding.startswith("rgb") else ("rgb24", "rgba")
     layout, pixels = (layouts[channels - 3], pixels) if channels > 2 else ("gray", pixels[..., 0])
-    return frame_of(layout, width, height, pixels.reshape(height, -1))
+    return picture_of(layout, width, height, pixels.reshape(height, -1))

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.codecs.decoder import Codec, CodecError, check_size
-from framefeed.codecs.encodings import frame_of
+from framefeed.codecs.encodings import picture_of
 from framefeed.codecs.stream import CodecConfig
 from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer
@@ -68,11 +68,11 @@ class PictureLayout:
         return math.prod(self.tile) * np.dtype(self.dtype).itemsize
 
     def picture(self, tiles: Sequence[Buffer]) -> Picture:
-        """Colour is FFmpeg's frame, so that it is resized as every raw picture is."""
+        """Colour is resized as every raw picture is."""
         if self.is_depth:
             return self.planes(tiles)
         channels, height, width = self.planes_shape
-        return frame_of(
+        return picture_of(
             _COLOUR[channels], width, height, self._stored(tiles).transpose(1, 2, 0).reshape(height, -1)
         )
 

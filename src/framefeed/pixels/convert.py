@@ -27,6 +27,7 @@ from framefeed.pixels.picture import (
     Adjustment,
     LabelPlanes,
     Orientation,
+    PackedColour,
     Picture,
 )
 from framefeed.pixels.picture import Size as Size
@@ -146,6 +147,8 @@ def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> 
     """A picture's planes in RGB order, adjusted and at `fitted_size`. They are not yet turned upright."""
     if isinstance(picture, ConvertedPlanes):
         return picture
+    if isinstance(picture, PackedColour) and (wanted.size or wanted.content != "rgb"):
+        picture = picture.as_frame()
     if isinstance(picture, np.ndarray):
         planes = _adjusted(picture, wanted, orientation)
     else:

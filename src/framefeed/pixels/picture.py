@@ -20,6 +20,17 @@ class LabelPlanes(np.ndarray[Any, Any]):
     """Planes whose values name classes, as a palette's indexes do. A resize must not blend them."""
 
 
+class PackedColour(np.ndarray[Any, Any]):
+    """A view of packed RGB or BGR as planes in RGB order. It stands for FFmpeg's frame of the same bytes,
+    which costs a copy, and so is made only for FFmpeg to resize.
+    """
+
+    def as_frame(self) -> av.VideoFrame:
+        is_bgr = self.strides[0] < 0
+        packed = np.asarray(self[::-1] if is_bgr else self).transpose(1, 2, 0)
+        return av.VideoFrame.from_ndarray(packed, "bgr24" if is_bgr else "rgb24")
+
+
 class Orientation(NamedTuple):
     """What turns a stored picture upright, in the order of the fields."""
 

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.codecs.encodings import frame_of
+from framefeed.codecs.encodings import picture_of
 from framefeed.errors import BadTypeError, BadValueError, MissingFileError, StorageError, errors_within
 from framefeed.pixels import kernel
 from framefeed.pixels.augment import centre_crop, settings_of
@@ -254,7 +254,7 @@ def _as_decoded(picture: NDArray[Any], settings: CameraSettings) -> Picture:
         return np.atleast_3d(picture).transpose(2, 0, 1)
     height, width, _ = picture.shape
     stored = picture[..., ::-1] if settings.stored_as == "raw_swapped" else picture
-    return frame_of("rgb24", width, height, stored.reshape(height, -1))
+    return picture_of("rgb24", width, height, stored.reshape(height, -1))
 
 
 def _chosen(
