@@ -238,6 +238,7 @@ def _trainers_own_cpu(batches_for, state, seed):
 
 
 def _open_trainer(flags, state):
+    flags = [*flags, training.COLD] if cold_options() else flags
     training.build_trainer(state, "framefeed", "--dataset.episodes=[0]", "--num_workers=0", *flags)
 
 

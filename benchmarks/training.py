@@ -37,6 +37,7 @@ ACT, CORES = WORKLOADS["act"], len(os.sched_getaffinity(0))
 STEP_S, STEPS = 0.25, 16
 GIL_SAMPLES_A_S = 400
 TRANSFORMED, CACHED = "--dataset.image_transforms.enable=true", "--cache=4GiB"
+COLD = "--look-ahead=0"
 
 
 def open_on_one_thread(state):
@@ -160,15 +161,15 @@ def trainers(common, variants):
 
 
 def train():
-    return trainers([], {"cold": [], "warm": [CACHED]})
+    return trainers([], {"cold": [COLD], "warm": [CACHED]})
 
 
 def train_augmented():
     """lerobot's transforms are slow, so an epoch is two episodes."""
     variants = {
-        "--augment, cold": ["--augment"],
+        "--augment, cold": ["--augment", COLD],
         "--augment, warm": ["--augment", CACHED],
-        "transforms in Python, cold": [],
+        "transforms in Python, cold": [COLD],
     }
     return trainers([TRANSFORMED, "--dataset.episodes=[0,1]"], variants)
 

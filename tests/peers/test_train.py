@@ -47,6 +47,18 @@ def test_same_losses_with_a_worker_and_a_cache(run, cameras, tmp_path):
     assert (cached.counters.cache_hits, cached.counters.packets_decoded) == (12, 0)
 
 
+def test_look_ahead_changes_only_the_packets_decoded(run, cameras, monkeypatch):
+    def watched(*arguments, take_over=trainer.take_over):
+        loaders.append(take_over(*arguments))
+        return loaders[-1]
+
+    loaders = []
+    monkeypatch.setattr(trainer, "take_over", watched)
+    cold, held = (run("framefeed", cameras, "--steps=12", f"--look-ahead={size}") for size in (0, "64MiB"))
+    assert len(cold) == 12 and held == cold
+    assert loaders[1].dataset.counters.packets_decoded < 0.8 * loaders[0].dataset.counters.packets_decoded
+
+
 def test_on_a_gpu_batches_are_uploaded_ahead_with_the_same_losses(run, cameras, monkeypatch):
     def as_on_a_card(*arguments, make=trainer.make_datasets):
         with mock.patch.object(torch.version, "cuda", "13.0"):
@@ -126,7 +138,7 @@ def test_python_transforms_keep_lerobots_workers_and_their_draws(run, cameras, m
     arguments = ["--dataset.image_transforms.enable=true", "--num_workers=1", "--batch_size=1"]
     arguments += ["--dataloader_multiprocessing_context=fork"]
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "take_over", lambda prepared, seed: None)
+        patch.setattr(trainer, "take_over", lambda *_: None)
         in_torchs_loader = run("framefeed", cameras, *arguments)
     monkeypatch.setattr("framefeed.loader.epoch.PrefetchIterator", None)
     assert len(in_torchs_loader) == 3 and run("framefeed", cameras, *arguments) == in_torchs_loader

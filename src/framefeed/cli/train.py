@@ -25,6 +25,9 @@ def train(
     cache_dir: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Keep them on disk, between runs.")
     ] = None,
+    look_ahead: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Memory for the frames that later batches need, or 0.")
+    ] = None,
     image_size: options.ImageSize = None,
     letterbox: Annotated[bool, typer.Option("--letterbox", help="Keep the aspect ratio, and pad.")] = False,
     augment: options.AugmentOption = None,
@@ -45,6 +48,7 @@ def train(
     flags = Flags(
         cache=cache,
         cache_dir=cache_dir and os.path.abspath(os.path.expanduser(cache_dir)),
+        look_ahead=look_ahead,
         image_size=options.parse_size(image_size),
         letterbox=letterbox or None,
         augment=augment,

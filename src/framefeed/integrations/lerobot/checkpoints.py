@@ -29,6 +29,7 @@ class Flags(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     cache: str | None = None
     cache_dir: str | None = None
+    look_ahead: str | None = None
     image_size: tuple[int, int] | None = None
     letterbox: bool | None = None
     augment: str | None = None
@@ -62,7 +63,7 @@ class Checkpoints:
     """One run's additions. `describe` is called once the dataset is open, before any pipeline is made."""
 
     def __init__(self) -> None:
-        self._flags = Flags()
+        self.flags = Flags()
         self._step_config: Any = None
 
     def describe(self, flags: Flags, dataset: Dataset, rename_map: dict[str, str]) -> None:
@@ -79,7 +80,7 @@ class Checkpoints:
             for each in settings
             if each.camera in changed
         ]
-        self._flags, self._step_config = flags, as_config(settings) if settings else None
+        self.flags, self._step_config = flags, as_config(settings) if settings else None
 
     @contextmanager
     def patching(self, script: Any) -> Iterator[None]:
@@ -93,7 +94,7 @@ class Checkpoints:
         def save_checkpoint(checkpoint_dir: Path, **arguments: Any) -> None:
             if script.is_main_process():  # The flags come first, so no whole checkpoint is without them.
                 (folder := checkpoint_dir / script.PRETRAINED_MODEL_DIR).mkdir(parents=True, exist_ok=True)
-                self._flags.save(folder)
+                self.flags.save(folder)
             save(checkpoint_dir=checkpoint_dir, **arguments)
 
         with replaced(script, save_checkpoint=save_checkpoint, **ours), _trusting_our_step():

@@ -51,7 +51,7 @@ def _without_float64(batch: dict[str, Any]) -> dict[str, Any]:
     return batch | {key: batch[key].float() for key in wide}
 
 
-def take_over(prepared: Any, seed: int) -> Loader | None:
+def take_over(prepared: Any, seed: int, look_ahead: str) -> Loader | None:
     """Have what `accelerator.prepare` made of a DataLoader use our loader, if its dataset is ours."""
     import torch.utils.data
 
@@ -72,6 +72,7 @@ def take_over(prepared: Any, seed: int) -> Loader | None:
         collate_fn=None if original.collate_fn is torch.utils.data.default_collate else original.collate_fn,
         pin_memory=original.pin_memory,
         seed=seed,
+        look_ahead=look_ahead,
         **options,
     )
     seed_workers_from(loader, original.generator or torch.default_generator)

@@ -45,6 +45,7 @@ def train(arguments: Sequence[str], flags: Flags) -> None:
             "letterbox": preset.letterbox,
             "augment": None,
         }
+        del options["look_ahead"]  # It is the loader's.
         chosen = _chosen_preset(
             config.dataset.image_transforms, preset if used.augment else None, used.augment == LEROBOT
         )
@@ -60,7 +61,8 @@ def train(arguments: Sequence[str], flags: Flags) -> None:
 
         def prepare_ours(*arguments: Any, **options: Any) -> Any:
             prepared = prepare(*arguments, **options)
-            if (loader := take_over(prepared, config.seed or 0)) is not None:
+            look_ahead = checkpoints.flags.look_ahead or "auto"
+            if (loader := take_over(prepared, config.seed or 0, look_ahead)) is not None:
                 run.enter_context(loader)
             return prepared
 
