@@ -37,7 +37,7 @@ def machine():
     """A sentence for each machine that the results come from, since the pages name none themselves."""
     parts = defaultdict(list)
     for path in sorted(RESULTS.glob("*.json")):
-        if path.stem != "gpu":
+        if path.stem not in ("gpu", "gpu_training", "cores"):  # These have no table.
             described = json.loads(path.read_text())["machine"]
             parts["{cores} cores of {cpu}, with Python {python}".format(**described)].append(path.stem)
     if len(parts) == 1:
