@@ -258,7 +258,11 @@ def of_training():
     transformed = partial(our_dataset, WORKLOADS["diffusion"], image_transforms=training.unchanged)
     yield "transforms", _passes(partial(_open_loader, transformed), partial(batches_of, ACT, count=8))
     yield "first batch", _start(partial(our_dataset, ACT))
-    for name, flags, epochs in (("cold", [], 1), ("--augment, warm", ["--augment", training.CACHED], 4)):
+    for name, flags, epochs in (
+        ("cold", [], 1),
+        ("--augment, warm", ["--augment", training.CACHED], 4),
+        ("transforms in Python", [training.TRANSFORMED], 1),
+    ):
         run = partial(_trainers_epochs, epochs)
         yield f"train, {name}", Workload(partial(_open_trainer, flags), _trainers_batch, run)
 
