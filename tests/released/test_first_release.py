@@ -57,14 +57,18 @@ print(dataset.counters.packets_decoded, dataset.counters.cache_hits)
 
 @pytest.mark.parametrize("cameras", [{}, {"videos": [], "images": ["cam"]}], ids=["video", "images"])
 def test_a_cache_folder_that_it_filled_lives_on(released, tmp_path, in_process, cameras):
-    """It holds one dead copy's frames and one live one's, and is full."""
+    """It holds one dead copy's frames and one live one's, and is full.
+
+    Batches fill it one at a time, since the release may store a frame twice where they overlap.
+    """
     script = """
 import shutil
 for run in range(2):
     shutil.rmtree(root, ignore_errors=True)
     shutil.copytree(root + "-master", root)
     dataset = ff.LeRobotDataset(root, cache=sys.argv[3], cache_dir=root + "-cache", array_type="numpy")
-    list(dataset.to_dataloader(8, shuffle=True))
+    for first in range(7):
+        dataset.__getitems__(list(range(first, 50, 7)))
 """
     frame_bytes = 64 * 96 * (3 if cameras else 1.5) + 128
     root, master = tmp_path / "dataset", make_dataset(tmp_path / "dataset-master", **cameras)
