@@ -52,7 +52,7 @@ def _print(report: dict[str, Any]) -> None:
         say()
         say(f"A random sample of one frame a camera costs up to {pictures} on average.")
     if any(each["files_opened"] != each["files"] for each in cameras):
-        say(f"These come from {FILES_TO_OPEN} files of each camera. Pass --all-files to open the rest.")
+        say(f"These come from {FILES_TO_OPEN} files or episodes a camera. Pass --all-files to open the rest.")
 
 
 def _figure(count: int | None) -> str:

@@ -79,7 +79,7 @@ class EpisodesSource(NumberedSource):
         lengths = [_length(n, {key: each[n] for key, each in given.items()}) for n in range(len(episodes))]
         self.edges = edges_of(lengths)
         self.columns = {
-            key: ArrayColumn(_rows(key, each, lengths), options.access.counters)
+            key: ArrayColumn(key, _rows(key, each, lengths), options.access.counters)
             for key, each in arrays.items()
         }
         numbers: dict[str, int] = {}

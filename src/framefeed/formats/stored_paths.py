@@ -7,10 +7,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray, of_kind
 from framefeed.dataset.options import Options
 from framefeed.errors import BadTypeError, BadValueError, counted
+from framefeed.samples.array_column import check_widening
 from framefeed.samples.meta import Feature, column_feature
 from framefeed.samples.source import INDEX_COLUMNS
 
@@ -34,6 +36,15 @@ class Stored(NamedTuple):
     def is_array(self) -> bool:
         """Whether its rows are numbers of one shape. Other columns are lists."""
         return self.kind == "numbers" and None not in self.shape
+
+
+def paths_in(given: Any) -> list[str]:
+    """The paths that `cameras` or `features` names. `ItemKeys` refuses their wrong forms."""
+    if isinstance(given, str) or not isinstance(given, Collection):
+        return [given] if isinstance(given, str) else []
+    values = given.values() if isinstance(given, Mapping) else given
+    listed = (each if isinstance(each, list | tuple) else [each] for each in values)
+    return [path for paths in listed for path in paths if isinstance(path, str)]
 
 
 class ItemKeys:
@@ -123,7 +134,10 @@ class ItemKeys:
         if len(paths := self.features[key]) == 1:
             return read(paths[0])
         parts = [each.reshape(*rows.shape, math.prod(each.shape[rows.ndim :])) for each in map(read, paths)]
-        return np.concatenate(parts, axis=-1)
+        joined: NDArray[Any] = np.concatenate(parts, axis=-1)
+        for part in parts:
+            check_widening(part, joined.dtype, f"{self._name}: {key!r}")
+        return joined
 
     def sentences(self, episodes: int) -> list[str]:
         """Each episode's task, where there is no `task_path`."""

@@ -188,7 +188,7 @@ def _joined(parts: list[NDArray[Any]], name: str, counters: Counters) -> Column:
         raise _unusable(
             name, f"differs by episode, in its kind or among the shapes {sorted({each[0] for each in kinds})}"
         )
-    return _Text(parts) if parts[0].dtype.kind in "UO" else ArrayColumn(parts, counters)
+    return _Text(parts) if parts[0].dtype.kind in "UO" else ArrayColumn(name, parts, counters)
 
 
 def _unusable(name: str, cause: str) -> BadValueError:

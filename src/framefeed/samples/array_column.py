@@ -23,21 +23,35 @@ def common_dtype(dtypes: Collection[np.dtype[Any]]) -> np.dtype[Any]:
     return np.result_type(*floats, *[np.float32] * has_integers) if floats else np.result_type(*dtypes)
 
 
+def check_widening(values: NDArray[Any], dtype: np.dtype[Any], name: str) -> None:
+    """NumPy puts 64-bit integers in a float64 beside floats or the other sign, which may round them."""
+    may_round = dtype.kind == "f" and values.dtype.kind in "iu" and values.itemsize == 8 and values.size
+    if may_round and max(-int(values.min()), int(values.max())) > 1 << 53:
+        raise BadValueError(
+            f"{name} has {values.dtype.name} values past 2**53 beside numbers of another type, and no one "
+            "type holds them all exactly.",
+            kind="bad_column",
+            remedy="Store them all in one type, or read them apart.",
+        )
+
+
 class ArrayColumn:
     """The rows of several arrays, end to end. Thread-safe, and pickles.
 
     Those in memory are joined into one array, which helpers share. The mapped ones stay in their files.
     """
 
-    def __init__(self, arrays: Sequence[NDArray[Any]], counters: Counters) -> None:
+    def __init__(self, name: str, arrays: Sequence[NDArray[Any]], counters: Counters) -> None:
         """All must have rows of one shape."""
         if any(map(np.ma.is_masked, arrays)):
-            cause = "A column is a masked array, and its hidden values would count as real."
+            cause = f"The column {name!r} is a masked array, and its hidden values would count as real."
             raise BadValueError(
                 cause, kind="bad_column", remedy="Give its filled(), and its mask as a column."
             )
         self.shape: tuple[int, ...] = arrays[0].shape[1:]
         self.dtype = np.result_type(*{each.dtype for each in arrays}).newbyteorder("=")
+        for each in arrays:
+            check_widening(each, self.dtype, f"The column {name!r}")
         self._files: dict[int, tuple[Source, np.dtype[Any]]] = {
             number: (file, each.dtype)
             for number, each in enumerate(arrays)

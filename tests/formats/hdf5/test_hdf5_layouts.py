@@ -333,6 +333,35 @@ def test_types_are_widened_and_constants_left_out(tmp_path):
     assert keys(dataset) == {"action"} and everything(dataset)["action"].tolist() == [[1]] * 8 + [[0.5]] * 9
 
 
+@pytest.mark.parametrize("other", ["u8", "f4"])
+def test_widening_rounds_no_integer(tmp_path, other):
+    stamps, small = 1_700_000_000_000_000_001 + np.arange(3), np.arange(3).astype(other)
+    path = write_hdf5(tmp_path / "a.h5", {"ep0/t": stamps, "ep0/u": small, "ep1/t": small, "ep1/u": small})
+    assert everything(opened(path, episodes=[0]))["t"].tolist() == stamps.tolist()
+    for read in (
+        lambda: opened(path)[0],
+        lambda: opened(path, episodes=[0], features={"t": ["t", "u"]})[0],
+        lambda: ff.Dataset.from_episodes([{"t": stamps}, {"t": small}], fps=10),
+    ):
+        with pytest.raises(ValueError, match=r"'t' has int64 values past 2\*\*53"):
+            read()
+
+
+def test_naming_an_array_makes_it_a_camera_or_a_column(tmp_path):
+    touch, grey = np.arange(96, dtype="u1").reshape(3, 2, 4, 4), painted(0, 3)[..., 0]
+    path = write_hdf5(tmp_path / "a.h5", {"touch": touch, "grey": grey})
+    assert opened(path).meta.camera_keys == ["touch"]
+    batch = everything(opened(path, cameras=["grey"], features={"touch": "touch"}))
+    assert np.array_equal(batch["touch"], touch) and np.array_equal(batch["grey"], np.stack([grey] * 3, -1))
+
+
+def test_an_episode_under_another_name_is_not_lost_in_silence(tmp_path):
+    groups = ("episode_0", "episode_1", "episode_1/try_1", "run_2", "mean")
+    path = write_hdf5(tmp_path / "a.h5", {f"{group}/action": actions(0, 3) for group in groups})
+    with pytest.warns(UserWarning, match=r"a\.h5: the groups \['run_2'\] are left out"):
+        assert len(opened(path, features={"action": "action"})) == 6
+
+
 def test_cameras_of_two_sizes_need_one(tmp_path):
     for number, size in enumerate([(64, 96), (32, 48)]):
         write_aloha(tmp_path / f"{number}.h5", number, 2, size=size, compress=True)

@@ -57,7 +57,13 @@ def test_any_chunking_equals_what_was_written(tmp_path_factory, data):
     def stored(array):
         chunks = data.draw(st.none() | st.tuples(*(st.integers(1, side + 2) for side in array.shape)))
         filters = data.draw(st.sampled_from(FILTERS + H5PY_FILTERS))
-        return {"data": array, "chunks": chunks, "maxshape": chunks and (None,) * array.ndim, **filters}
+        limits = (st.none() | st.just(side + 2) for side in array.shape)
+        return {
+            "data": array,
+            "chunks": chunks,
+            "maxshape": chunks and data.draw(st.tuples(*limits)),
+            **filters,
+        }
 
     random = np.random.default_rng(0)
     colour = random.integers(0, 256, (5, 6, 7, 3), np.uint8)
@@ -165,6 +171,27 @@ def test_links_within_the_file_are_followed(tmp_path):
     assert np.array_equal(stacked(opened(path), "again"), np.tile(PICTURES, (3, 1, 1, 1)))
 
 
+@pytest.mark.parametrize("target", ["/ep9", "/gone/ep9", "/ep1"])
+def test_a_link_that_leads_nowhere_is_left_out(tmp_path, target):
+    path = write_hdf5(tmp_path / "a.h5", {"ep0/cam": PICTURES, "ep1": h5py.SoftLink(target)})
+    assert np.array_equal(stacked(opened(path), "cam"), PICTURES)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_arrays_that_grow_along_another_axis_than_time(tmp_path, libver):
+    rows = padded(FILES)["data"]
+    with h5py.File(path := tmp_path / "a.h5", "w", libver=libver) as file:
+        file.create_dataset("files", data=rows, chunks=(1, 64), maxshape=(7, None))
+        stored = {"chunks": (2, 8, 8, 3), "maxshape": (7, 16, None, 3)}
+        file.create_dataset("pixels", data=PICTURES, **stored)
+        file.create_dataset("cut", PICTURES.shape, "u1", **stored)[:2] = PICTURES[:2]
+        file.create_dataset("state", (7, 7), "f4", chunks=(1, 1), maxshape=(7, None))[:, 0] = range(7)
+    dataset = opened(path, cameras=["files", "pixels"])
+    assert all(np.array_equal(stacked(dataset, key), PICTURES) for key in ("files", "pixels"))
+    assert stacked(dataset, "state").tolist() == [[row] + [0] * 6 for row in range(7)]
+    refusal(lambda: opened(path, cameras=["cut"])[6], "missing_frames", "'cut' has chunks that were never")
+
+
 def test_a_slab_is_read_once_and_held_for_later_batches(tmp_path):
     stored = {"data": painted(0, 64), "chunks": (16, 32, 48, 1), "compression": "gzip"}
     dataset, reads = opened(write_hdf5(tmp_path / "a.h5", {"cam": stored})), {}
@@ -198,7 +225,7 @@ def test_a_second_opening_and_a_pickle_need_no_h5py(tmp_path, monkeypatch):
 def test_a_stale_or_damaged_index_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FRAMEFEED_CACHE_HOME", str(tmp_path / "home"))
     opened(path := write_aloha(tmp_path / "a.h5", 0, 3))
-    (stored,) = (tmp_path / "home/indexes/hdf5-v1").iterdir()
+    (stored,) = (tmp_path / "home/indexes/hdf5-v2").iterdir()
     stored.write_bytes(stored.read_bytes()[:-9])
     assert np.array_equal(stacked(opened(path), TOP), painted(0, 3))
     assert np.array_equal(stacked(opened(write_aloha(path, 1, 4)), TOP), painted(1, 4))

@@ -50,6 +50,8 @@ class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
     needs_h5py: bool
     base: int
     """Where the addresses in its `POINTER`s count from."""
+    has_unknown_gaps: bool = False
+    """Whether some chunks were never written, and HDF5 does not say which."""
     image: tuple[int, int, int] | None = None
     """If its rows are image files, the channels, height and width of one."""
     pointers: bytes = b""

@@ -18,7 +18,7 @@ from framefeed.formats.hdf5.images import picture_shape
 from framefeed.formats.hdf5.layouts import TASK_NAMES
 from framefeed.formats.hdf5.source import Episodes, HDF5Source
 from framefeed.formats.late_rows import task_changes
-from framefeed.formats.stored_paths import Features, ItemKeys, Task
+from framefeed.formats.stored_paths import Features, ItemKeys, Task, paths_in
 from framefeed.pixels.picture import MAX_PIXELS
 from framefeed.samples.camera import CameraSpec, DepthValues
 from framefeed.samples.meta import DatasetMetadata
@@ -91,7 +91,7 @@ def _describe(
     options: Options,
 ) -> Description:
     found, total = find_episodes(files, split, numbers)
-    stored = stored_paths(found)
+    stored = stored_paths(found, paths_in(options.camera_names), paths_in(features))
     keys = ItemKeys(files.name, stored, options, features, _own_task(found, total, task), TASK_NAMES)
     paths = [*keys.cameras.values(), *keys.column_paths, *filter(None, [keys.task_path])]
     episodes = Episodes(files, found, {path: stored[path] for path in paths})

@@ -8,13 +8,13 @@ import numpy as np
 
 from framefeed.arguments import checked_indices, of_kind
 from framefeed.codecs.stream import MAX_PACKETS
-from framefeed.errors import BadValueError
+from framefeed.errors import BadValueError, warn_of
 from framefeed.executor import map_parallel
 from framefeed.formats.hdf5.arrays import Array
 from framefeed.formats.hdf5.files import Files, Member
-from framefeed.formats.hdf5.images import picture_shape
+from framefeed.formats.hdf5.images import is_usual_camera, picture_shape
 from framefeed.formats.hdf5.index import file_index
-from framefeed.formats.hdf5.layouts import Episode, episodes_in, in_split, split_names
+from framefeed.formats.hdf5.layouts import Episode, episodes_in, in_split, misnamed_episodes, split_names
 from framefeed.formats.hdf5.library import bad_file
 from framefeed.formats.stored_paths import Stored
 from framefeed.progress import progress
@@ -48,6 +48,10 @@ def find_episodes(files: Files, split: str | None, numbers: Iterable[int] | None
         episodes = episodes_in(index := file_index(file := member.open()))
         if not episodes:
             raise bad_file(file, "it holds no arrays of numbers or pictures", "wrong_format", "Leave it out.")
+        if others := misnamed_episodes(index, episodes):
+            cause = f"the groups {others!r:.200} are left out, since they are not named as its episodes are"
+            remedy = f"To read them, name them like {episodes[0].group!r}."
+            warn_of(bad_file(file, cause, "bad_metadata", remedy))
         if within is not None:
             if within not in (names := split_names(index, episodes)):
                 remedy = f"Pass split= as one of {names}." if names else "It has none, so leave split= out."
@@ -70,8 +74,8 @@ def find_episodes(files: Files, split: str | None, numbers: Iterable[int] | None
     return found, total
 
 
-def stored_paths(found: list[Found]) -> dict[str, Stored]:
-    """What any episode has for each step, by path."""
+def stored_paths(found: list[Found], cameras: list[str], features: list[str]) -> dict[str, Stored]:
+    """What any episode has for each step, by path. The user has named `cameras` and `features` as such."""
     by_path: dict[str, list[Array]] = defaultdict(list)
     for each in found:
         for path, array in each.episode.arrays.items():
@@ -81,7 +85,8 @@ def stored_paths(found: list[Found]) -> dict[str, Stored]:
     for path, arrays in sorted(by_path.items()):
         length, *others = {array.shape[0] for array in arrays}
         is_constant = not others and length <= min(MAX_CONSTANT_ROWS, max(usual) // 2)
-        if any(map(picture_shape, arrays)):
+        is_column = path in features and path not in cameras and not any(each.image for each in arrays)
+        if not is_column and any(map(picture_shape if path in cameras else is_usual_camera, arrays)):
             stored[path] = Stored("camera")
         elif not is_constant:
             stored[path] = _column(arrays)

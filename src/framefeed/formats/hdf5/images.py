@@ -12,6 +12,7 @@ from framefeed.codecs.stream import CodecConfig, Packets, Stream
 from framefeed.engine.slabs import SlabStream
 from framefeed.engine.stills import StillStream
 from framefeed.formats.hdf5.arrays import GZIP, Array, ArrayReader
+from framefeed.formats.hdf5.library import bad_file
 from framefeed.storage.source import Buffer
 
 # An axis that is no longer than this holds channels, or belongs to a matrix.
@@ -21,11 +22,15 @@ _BARE_SIDES = ((480, 640), (720, 1280))
 _FILTER_NAMES = {GZIP: "gzip", 4: "szip", 32000: "lzf"}
 
 
+def _is_named_depth(array: Array) -> bool:
+    return b"depth" in array.path.lower()
+
+
 def picture_layout(array: Array, tile: tuple[int, ...] = ()) -> PictureLayout | None:
     """None unless its rows are pictures. Masks and other maps have the shape of depth, so its name tells."""
     shape, tile = array.shape[1:], tile or array.shape[1:]
-    is_depth = b"depth" in array.path.lower()
-    if len(shape) == 2 and is_depth and min(shape) > _MAX_CHANNELS:
+    is_depth = _is_named_depth(array)
+    if len(shape) == 2 and min(shape) > _MAX_CHANNELS:
         shape, tile = (*shape, 1), (*tile, 1)
     if len(shape) != 3 or array.is_variable or not all(shape):
         return None
@@ -37,6 +42,11 @@ def picture_shape(array: Array) -> tuple[int, ...] | None:
     """For a camera: 1 for depth or else 3, and then the height and the width."""
     layout = picture_layout(array)
     return (1 if layout.is_depth else 3, *layout.planes_shape[1:]) if layout else array.image
+
+
+def is_usual_camera(array: Array) -> bool:
+    """Whether it is a camera though the user has not named it. Grey with no channel may be a mask."""
+    return bool(picture_shape(array)) and (len(array.shape) != 3 or _is_named_depth(array))
 
 
 def _bare_pixels(array: Array, data: Buffer) -> tuple[str, int, int] | None:
@@ -74,6 +84,9 @@ class PixelRows(_Camera, SlabStream):
     def __init__(self, reader: ArrayReader) -> None:
         array, layout = reader.array, picture_layout(reader.array, reader.tile)
         assert layout
+        if array.has_unknown_gaps:  # h5py would give black pictures.
+            cause = f"{reader.path!r} has chunks that were never written, and HDF5 does not say which"
+            raise bad_file(reader.file, cause, "missing_frames", "Leave the episode out.")
         names = (_FILTER_NAMES[each] for each in array.filters if each in _FILTER_NAMES)
         super().__init__(
             layout, array.shape[0], reader.slab_len, next(names, "filtered" if array.filters else "raw")

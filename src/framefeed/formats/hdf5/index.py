@@ -27,7 +27,7 @@ _SMALLEST_IMAGE_BYTES = 64
 # robomimic keeps a simulator's whole scene in this attribute of each episode.
 _UNREAD_ATTRIBUTES = (b"model_file",)
 # After an empty header, a `FileIndex` in MessagePack.
-_STORED = IndexFormat("hdf5-v1")
+_STORED = IndexFormat("hdf5-v2")
 
 
 class FileIndex(msgspec.Struct, array_like=True):
@@ -120,7 +120,13 @@ def _leaves(library: Library, path: bytes, how: str) -> BadValueError:
 
 def _visit(library: Library, link: _Link) -> _Found:
     h5py, path = library.h5py, link.path
-    item = h5py.h5o.open(library.root.id, path or b"/")
+    try:
+        item = h5py.h5o.open(library.root.id, path or b"/")
+    except (KeyError, RuntimeError):
+        # It leads nowhere, or round in a circle. Damage would have been met on the way of the hard links.
+        if link.is_soft:
+            return _Found(None, {}, [])
+        raise
     if isinstance(item, h5py.h5d.DatasetID):
         array = _array(library, path, item)
         is_single = item.shape == () or (item.shape == (1,) and h5py.check_string_dtype(item.dtype))
@@ -183,8 +189,9 @@ def _array(library: Library, path: bytes, item: Any) -> Array | None:
 
     filters = tuple(settings.get_filter(number)[0] for number in range(settings.get_nfilters()))
     chunk, chunks, fill = tuple(max(1, side) for side in shape), None, b""
+    has_gaps = False
     if layout == h5py.h5d.CHUNKED:
-        chunks = _chunks(library, path, item, chunk := settings.get_chunk())
+        chunks, has_gaps = _chunks(library, path, item, chunk := settings.get_chunk())
     elif layout == h5py.h5d.CONTIGUOUS:
         offsets = [library.base + item.get_offset()] if item.get_storage_size() else []
         chunks = np.array([(0, offset, 0, 0) for offset in offsets], CHUNK).tobytes()
@@ -195,20 +202,24 @@ def _array(library: Library, path: bytes, item: Any) -> Array | None:
     elif settings.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
         fill = np.array(h5py.Dataset(item).fillvalue, stored).tobytes()
     needs_h5py = chunks is None or filters not in OWN_FILTERS or not is_plain
-    return Array(
-        path, shape, stored.str, element is not None, chunk, filters, chunks, fill, needs_h5py, library.base
-    )
+    storage = chunk, filters, chunks, fill, needs_h5py, library.base, has_gaps
+    return Array(path, shape, stored.str, element is not None, *storage)
 
 
-def _chunks(library: Library, path: bytes, item: Any, chunk: tuple[int, ...]) -> bytes:
+def _chunks(library: Library, path: bytes, item: Any, chunk: tuple[int, ...]) -> tuple[bytes | None, bool]:
+    """`chunks` and `has_unknown_gaps`, as `Array` has them."""
     grid = [-(-side // part) for side, part in zip(item.shape, chunk, strict=True)]
-    if max(math.prod(grid), item.get_num_chunks()) > MAX_CHUNKS:
+    if max(math.prod(grid), written := item.get_num_chunks()) > MAX_CHUNKS:
         cause = f"{_text(path)!r} is past the limit of {MAX_CHUNKS} chunks"
         raise bad_file(library.file, cause, "too_large", "Store it in larger chunks.")
+    # For its newer files, HDF5 lists chunks at the wrong corners if the only unlimited axis is not the first.
+    limits = item.get_space().get_simple_extent_dims(True)
+    if written and limits.count(unlimited := library.h5py.h5s.UNLIMITED) == 1 and limits[0] != unlimited:
+        return None, written < math.prod(grid)
     found: list[Any] = []
     item.chunk_iter(found.append)
     if not found:
-        return b""
+        return b"", False
     corners, skipped, offsets, sizes = zip(*found)
     chunks = np.empty(len(found), CHUNK)
     chunks["number"] = np.ravel_multi_index(tuple((np.array(corners) // chunk).T), grid)
@@ -216,4 +227,4 @@ def _chunks(library: Library, path: bytes, item: Any, chunk: tuple[int, ...]) ->
     chunks["offset"] += library.base
     if len(np.unique(chunks["number"])) < len(chunks):
         raise bad_file(library.file, f"{_text(path)!r} lists a chunk twice")
-    return chunks[chunks["number"].argsort()].tobytes()
+    return chunks[chunks["number"].argsort()].tobytes(), False

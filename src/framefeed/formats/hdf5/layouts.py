@@ -13,7 +13,7 @@ from typing import Any
 from framefeed.arguments import checked_fps
 from framefeed.formats.hdf5.arrays import Array, ArrayReader
 from framefeed.formats.hdf5.files import by_numbers
-from framefeed.formats.hdf5.images import picture_shape
+from framefeed.formats.hdf5.images import is_usual_camera
 from framefeed.formats.hdf5.index import FileIndex, Value
 from framefeed.formats.hdf5.library import bad_file
 from framefeed.storage.source import Source
@@ -53,7 +53,7 @@ class Episode:
     def usual_length(self) -> int:
         """That of its actions, or else the commonest among its cameras, or else among all its arrays."""
         actions = [path for path in _ACTIONS if path in self.arrays]
-        cameras = actions or [path for path, array in self.arrays.items() if picture_shape(array)]
+        cameras = actions or [path for path, array in self.arrays.items() if is_usual_camera(array)]
         return _commonest(self.lengths[path] for path in cameras or self.arrays)
 
     @property
@@ -147,6 +147,21 @@ def episodes_in(index: FileIndex) -> list[Episode]:
             episode.values |= outer.get(above, {})
         episode.values |= episode.own_values
     return [episodes[group] for group in sorted(episodes, key=by_numbers)]
+
+
+def misnamed_episodes(index: FileIndex, episodes: list[Episode]) -> list[str]:
+    """The numbered groups that hold all that the first episode holds, but are not named as it is."""
+    if not (episodes[0].group and (paths := list(episodes[0].arrays))):
+        return []
+    groups = {path.removesuffix(f"/{paths[0]}") for path in index.arrays} - {each.group for each in episodes}
+    return sorted(
+        group
+        for group in groups
+        if all(f"{group}/{path}" in index.arrays for path in paths)
+        and _NUMBERED.fullmatch(group.rpartition("/")[2])
+        and not _group_of(f"{group}/", _EPISODE)
+        and _group_of(f"{episodes[0].group}/", _EPISODE)
+    )
 
 
 def split_names(index: FileIndex, episodes: list[Episode]) -> list[str]:

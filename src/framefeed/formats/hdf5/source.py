@@ -17,6 +17,7 @@ from framefeed.formats.late_rows import LateRows, PathSource
 from framefeed.formats.stored_paths import ItemKeys, Stored
 from framefeed.lru import dataset_lru
 from framefeed.process import ProcessLocal
+from framefeed.samples.array_column import check_widening
 from framefeed.samples.source import StreamShare, TaskRuns, places_by_value
 from framefeed.samples.spans import edges_of
 
@@ -64,7 +65,9 @@ class Episodes:
         }
         found: dict[str, Any] = {path: read()[: self._length(slot)] for path, read in reads.items()}
         for path in (path for path in paths if self._paths[path].kind == "numbers"):
-            values = found[path].astype(self._paths[path].dtype, copy=False)
+            dtype = np.dtype(self._paths[path].dtype)
+            check_widening(found[path], dtype, f"{self._members[slot].open().name}: {path!r}")
+            values = found[path].astype(dtype, copy=False)
             found[path] = values if self._paths[path].is_array else list(values)
         return found
 

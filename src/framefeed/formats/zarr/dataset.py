@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Options
 from framefeed.errors import BadValueError, errors_at
 from framefeed.executor import map_parallel
-from framefeed.formats.stored_paths import Features, ItemKeys, Stored, Task
+from framefeed.formats.stored_paths import Features, ItemKeys, Stored, Task, paths_in
 from framefeed.formats.zarr.archive import ZipFolder
 from framefeed.formats.zarr.metadata import ArraySpec
 from framefeed.formats.zarr.pictures import ArrayCamera, is_usual_camera, picture_layout
@@ -106,15 +106,6 @@ def _chosen_episodes(store: Store, episodes: Iterable[int] | None) -> IntArray:
     return numbers
 
 
-def _paths_in(given: Any) -> list[str]:
-    """The paths that `cameras` or `features` names. `ItemKeys` refuses their wrong forms."""
-    if isinstance(given, str) or not isinstance(given, Collection):
-        return [given] if isinstance(given, str) else []
-    values = given.values() if isinstance(given, Mapping) else given
-    listed = (each if isinstance(each, list | tuple) else [each] for each in values)
-    return [path for paths in listed for path in paths if isinstance(path, str)]
-
-
 def _task_paths(task: Task) -> list[str]:
     """`task` if it may be a path, and not a sentence."""
     return [task] if isinstance(task, str) and re.fullmatch(r"\w+(/\w+)*", task) else []
@@ -139,7 +130,7 @@ def _describe(
     white_level: float | None,
     options: Options,
 ) -> Description:
-    as_cameras, as_features = _paths_in(options.camera_names), _paths_in(features)
+    as_cameras, as_features = paths_in(options.camera_names), paths_in(features)
     named = [*as_cameras, *as_features, *_task_paths(task), *_USUAL_TASKS, _TIMES]
     specs = store.specs(named, are_all=options.cameras is not None and features is not None)
     videos, attributes = video_cameras(store, numbers.item(0)), store.attributes()
