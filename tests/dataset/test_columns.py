@@ -571,7 +571,7 @@ def test_any_rows_of_mapped_and_other_arrays(tmp_path):
     for number, dtype in (0, "<f2"), (2, ">f4"), (3, "<f8"):
         np.save(tmp_path / f"{number}.npy", parts[number].astype(dtype))
         parts[number] = np.load(tmp_path / f"{number}.npy", mmap_mode="r")
-    column = ArrayColumn(parts, Counters())
+    column = ArrayColumn("z", parts, Counters())
     for shape in [(0,), (0, 2), (1,), (5,), (4, 3), (40, 3)] * 5:
         rows = random.integers(random.integers(10), 30, shape)
         assert np.array_equal(column.take(rows), values[rows])

@@ -151,7 +151,7 @@ def test_a_mapped_array_travels_as_its_file_and_others_as_buffers(tmp_path):
     assert 20 * LENGTH * 800 in [each.raw().nbytes for each in buffers]
 
 
-@pytest.mark.parametrize("change", ["copy on write", "replaced", "removed", "strided"])
+@pytest.mark.parametrize("change", ["copy on write", "replaced", "moved", "removed", "strided", "cast"])
 def test_a_mapping_whose_file_lacks_its_values_is_read_from_memory(tmp_path, change):
     np.save(path := tmp_path / "z.npy", np.arange(8.0))
     values = np.load(path, mmap_mode="c" if change == "copy on write" else "r")
@@ -159,11 +159,40 @@ def test_a_mapping_whose_file_lacks_its_values_is_read_from_memory(tmp_path, cha
         values[3] = -1
     elif change == "strided":
         values = values[::2]
+    elif change == "cast":
+        values = values.astype("f4")
+    elif change == "moved":
+        path.rename(tmp_path / "old.npy")
     else:
         path.unlink()
-    if change == "replaced":
-        np.save(path, np.ones(8))
+    if change in ("replaced", "moved"):
+        np.save(path, [0.0, *[5] * 6, 7])
     assert [item["z"] for item in opened([{"z": values}])[:]] == values.tolist()
+
+
+def test_a_cache_sees_writes_through_a_mapping(tmp_path):
+    frames = np.lib.format.open_memmap(tmp_path / "cam.npy", "w+", np.uint8, pictures(0).shape)
+    for first in (0, 20):
+        frames[:] = pictures(first)
+        dataset = opened([{"cam": frames}], image_size=(32, 48), cache="8MiB", cache_dir=tmp_path / "cache")
+        assert painted_numbers(dataset[0]["cam"]) == first
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"image_size": (32, 48), "cache": "8MiB"}, {"augment": ff.Augment(hue=0.1)}]
+)
+@pytest.mark.parametrize(
+    "other",
+    [encoded(paint(0)), encoded(paint(0)[..., 0]), encoded(paint(0), "JPEG")],
+    ids=["rgb", "grey", "jpeg"],
+)
+def test_colour_and_depth_are_refused_among_each_other(other, options):
+    files = [encoded(np.full((64, 96), 1500, np.uint16)), other]
+    for listed, cause in ((files, "colour or grey"), (files[::-1], "depth")):
+        dataset = opened([{"cam": listed}], **options)
+        with pytest.raises(BadValueError, match=f"episode 0, camera 'cam'.*frame 1.*it is {cause}, but"):
+            dataset[1]
+        assert [fault.kind for fault in ff.check(dataset, decode=True).faults] == ["mixed_sizes"]
 
 
 def test_a_cache_folder_tells_arrays_apart(tmp_path):

@@ -166,7 +166,8 @@ def _footage(files: LateFiles, options: Options, value: Any, name: str) -> Foota
 def _array(value: Any, name: str, kinds: str = "biufc") -> NDArray[Any]:
     with suppress(ValueError, TypeError, RuntimeError):
         array: NDArray[Any] = np.asanyarray(value)
-        if array.dtype.kind in kinds and (kinds != "U" or array.ndim < 2):
+        # torch has no long doubles.
+        if array.dtype.kind in kinds and array.dtype.char not in "gG" and (kinds != "U" or array.ndim < 2):
             return array
     wanted = "text" if kinds == "U" else "numbers of one shape, nor files of one kind"
     raise BadValueError(

@@ -128,7 +128,7 @@ def check_camera(
                 ranges[stream.identity].append((int(frame_ids[0]), int(frame_ids[-1]), episode, stream.name))
             if checker.decode or not wanted or len(stream) > 1:  # Of single images, the first stands for all.
                 wanted.append((stream, frame_ids if checker.decode else frame_ids[:1]))
-        for (stream, _), sizes in zip(wanted, decoded_sizes_of(engine, wanted)):
+        for (stream, _), sizes in zip(wanted, decoded_sizes_of(engine, wanted, camera.pixels)):
             for size in sizes:
                 files_by_size[upright(size, stream, camera.pixels.rotate)].append((episode, stream.name))
 

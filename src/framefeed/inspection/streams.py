@@ -10,7 +10,7 @@ from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine, Request
 from framefeed.errors import Advice, BadValueError, counted
 from framefeed.inspection.report import Checker, number_ranges
-from framefeed.pixels.convert import PixelFormat, Size
+from framefeed.pixels.convert import PixelFormat, Size, check_depth_or_colour
 from framefeed.pixels.output import OutputBuffer
 from framefeed.pixels.picture import Orientation, Picture
 from framefeed.video.indexes import cut_off_error
@@ -28,11 +28,13 @@ FRAMES_AT_ONCE = 512
 class _SizesOutput(OutputBuffer):
     """An output that keeps only the sizes of its pictures."""
 
-    def __init__(self) -> None:
+    def __init__(self, camera: PixelFormat) -> None:
         super().__init__(PixelFormat(), 1)
+        self._camera = camera
         self.seen: set[Size] = set()
 
     def put(self, picture: Picture, orientation: Orientation, slots: list[int]) -> None:
+        check_depth_or_colour(picture, self._camera)
         size = picture.shape[1:] if isinstance(picture, np.ndarray) else (picture.height, picture.width)
         self.seen.add((size[0], size[1]))
 
@@ -42,12 +44,14 @@ class _SizesOutput(OutputBuffer):
 
 def decoded_sizes(engine: Engine, stream: Stream, frame_ids: IntArray) -> set[Size]:
     """Decode these frames, and give their stored (height, width). A damaged one raises the usual error."""
-    return decoded_sizes_of(engine, [(stream, frame_ids)])[0]
+    return decoded_sizes_of(engine, [(stream, frame_ids)], PixelFormat())[0]
 
 
-def decoded_sizes_of(engine: Engine, wanted: Sequence[tuple[Stream, IntArray]]) -> list[set[Size]]:
+def decoded_sizes_of(
+    engine: Engine, wanted: Sequence[tuple[Stream, IntArray]], camera: PixelFormat
+) -> list[set[Size]]:
     """The same for several streams. They decode together, since each may be a single image file."""
-    outputs, requests, frames = [_SizesOutput() for _ in wanted], [], 0
+    outputs, requests, frames = [_SizesOutput(camera) for _ in wanted], [], 0
     for (stream, frame_ids), output in zip(wanted, outputs):
         for first in range(0, len(frame_ids), FRAMES_AT_ONCE):
             part = frame_ids[first : first + FRAMES_AT_ONCE]

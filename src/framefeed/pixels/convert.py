@@ -79,6 +79,8 @@ class PixelFormat:
     """The bits of a depth video's values, if they are known. A video with others is refused."""
     is_depth_assumed: bool = False
     """Whether nothing declares those bits. Caches of earlier releases may then hold rescaled values."""
+    is_one_kind: bool = False
+    """Whether a picture of colour is refused among depth, and one of depth among colour."""
     declared_size: Size | None = None
     """The size that a letterboxed camera's pictures are said to have. Only the keys of caches rest on it."""
 
@@ -143,10 +145,22 @@ def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> 
     return height, width
 
 
+def check_depth_or_colour(picture: Picture, wanted: PixelFormat) -> None:
+    is_depth = isinstance(picture, np.ndarray) and len(picture) == 1
+    if wanted.is_one_kind and is_depth != (wanted.content == "depth"):
+        kinds = ("depth", "colour or grey") if is_depth else ("colour or grey", "depth")
+        raise BadValueError(
+            "it is {}, but the camera's first picture is {}.".format(*kinds),
+            kind="mixed_sizes",
+            remedy="Keep depth in a camera of its own, or leave this part of it out.",
+        )
+
+
 def convert(picture: Picture, wanted: PixelFormat, orientation: Orientation) -> Planes:
     """A picture's planes in RGB order, adjusted and at `fitted_size`. They are not yet turned upright."""
     if isinstance(picture, ConvertedPlanes):
         return picture
+    check_depth_or_colour(picture, wanted)
     if isinstance(picture, PackedColour) and (wanted.size or wanted.content != "rgb"):
         picture = picture.as_frame()
     if isinstance(picture, np.ndarray):

@@ -79,8 +79,9 @@ class CameraSpec:
         """The camera whose decoded pictures have this (channels, height, width). One channel is depth."""
         size = shape[1], shape[2]
         if shape[0] == 1:
-            return cls(PixelFormat("depth", to_float=DepthValues(depth_unit)), size, unit=depth_unit)
-        return cls(PixelFormat(to_float=None if return_uint8 else unit_floats), size)
+            pixels = PixelFormat("depth", to_float=DepthValues(depth_unit), is_one_kind=True)
+            return cls(pixels, size, unit=depth_unit)
+        return cls(PixelFormat(to_float=None if return_uint8 else unit_floats, is_one_kind=True), size)
 
     @property
     def is_depth(self) -> bool:

@@ -2,12 +2,14 @@
 
 import hashlib
 import io
+import mmap
 import os
 import secrets
 import tempfile
 import zlib
 from abc import abstractmethod
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -183,17 +185,30 @@ class FileObject(_OpenFile):
         return b"".join(parts)
 
 
+def _digest(array: NDArray[Any]) -> str:
+    return f"array:{hashlib.sha256(array.data).hexdigest()}"
+
+
 class _InMemory(Source):
     """It holds an array, and not bytes, since helpers map a source's arrays from one shared copy."""
 
     def __init__(self, array: NDArray[Any], name: str, is_versioned: bool) -> None:
         self._bytes = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         self.name, self.size, self.is_versioned = name, len(self._bytes), is_versioned
-        digest = hashlib.sha256(self._bytes.data).hexdigest() if is_versioned else secrets.token_hex(16)
-        self.identity = f"array:{digest}"
+        self.identity = _digest(self._bytes) if is_versioned else f"array:{secrets.token_hex(16)}"
 
     def read(self, offset: int, length: int) -> Buffer:
         return self._bytes[offset : offset + length].data
+
+
+def _has_lost_its_name(whole: np.memmap[Any, Any]) -> bool:
+    """Whether the mapped file is known to have been moved or removed since."""
+    begin = whole.ctypes.data - whole.offset % mmap.ALLOCATIONGRANULARITY
+    end = whole.ctypes.data + whole.nbytes
+    with suppress(OSError):
+        now = os.readlink(f"/proc/self/map_files/{begin:x}-{end + -end % mmap.PAGESIZE:x}")
+        return now != os.path.realpath(whole.filename or "")
+    return False
 
 
 def mapped_file(array: NDArray[Any], counters: Counters) -> Source | None:
@@ -204,18 +219,24 @@ def mapped_file(array: NDArray[Any], counters: Counters) -> Source | None:
     # The changes to a copy-on-write mapping are not in its file.
     if not (isinstance(whole, np.memmap) and whole.mode != "c" and array.flags.c_contiguous and array.size):
         return None
-    offset = whole.offset + array.ctypes.data - whole.ctypes.data
-    if not (whole.filename and os.path.isfile(whole.filename)):
+    if not (whole.filename and os.path.isfile(whole.filename)) or _has_lost_its_name(whole):
         return None
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
     file = LocalFile(os.fspath(whole.filename), counters)
     if offset + array.nbytes > file.size:
         return None
     span, ends = SpanSource(file, offset, array.nbytes), (array[:1].tobytes(), array[-1:].tobytes())
-    # Another file may have taken the name since the array was mapped.
+    # Where the system does not say which file is mapped, only this tells that another has taken the name.
     is_same = ends == (span.read(0, len(ends[0])), span.read(span.size - len(ends[1]), len(ends[1])))
     return span if is_same else None
 
 
 def array_source(array: NDArray[Any], name: str, counters: Counters, is_versioned: bool) -> Source:
     """If it `is_versioned`, an array in memory is known by a digest, so that a later run finds its frames."""
-    return mapped_file(array, counters) or _InMemory(array, name, is_versioned)
+    if (file := mapped_file(array, counters)) is None:
+        return _InMemory(array, name, is_versioned)
+    if (
+        is_versioned and array.flags.writeable
+    ):  # A write through the mapping may leave the file's times alone.
+        file.identity = _digest(array)
+    return file
