@@ -10,6 +10,7 @@ import framefeed as ff
 from framefeed.counters import Counters
 from framefeed.errors import BadIndexError, BadTypeError, BadValueError, MissingFileError
 from framefeed.mixture.derived import Derived
+from framefeed.samples.added import Joined
 from framefeed.samples.array_column import ArrayColumn
 from framefeed.samples.stats import QUANTILES
 from support.datasets import edit_column, edit_json, make_dataset
@@ -631,3 +632,14 @@ def test_added_columns_keep_what_a_source_says_of_itself():
     whole.rows_a_frame, whole.resident_bytes = 3, 1000
     source = dataset.with_columns({"z": np.zeros(len(dataset))}).batch_driver().samples.source
     assert (source.rows_a_frame, source.resident_bytes, source.may_share_frames) == (3, 1000, True)
+
+
+def test_mixtures_and_joins_round_no_integer():
+    whole, floats = (
+        ff.Dataset.from_episodes([{"t": [each], "x": np.ones(1, "f4")}])
+        for each in (2**24 + 1, np.float32(1))
+    )
+    with pytest.raises(ValueError, match=r"'t' has int64 values past 2\*\*24"):
+        ff.Mixture([whole, floats])[0]
+    with pytest.raises(ValueError, match=r"'t' has int64 values past 2\*\*24"):
+        Joined(("x", "t")).of(whole.batch_driver().samples.source, np.zeros(1, np.int64))

@@ -170,6 +170,21 @@ def test_a_mapping_whose_file_lacks_its_values_is_read_from_memory(tmp_path, cha
     assert [item["z"] for item in opened([{"z": values}])[:]] == values.tolist()
 
 
+@pytest.mark.parametrize(
+    "key, value, cause",
+    [
+        ("depth", np.ma.masked_equal(np.zeros((2, 8, 8, 1), np.uint16), 0), "masked"),
+        ("z", [np.ma.masked_equal([1, 0], 0)] * 2, "masked"),
+        ("z", np.ma.masked, "masked"),
+        ("z", np.ones(2, np.longdouble), "is not numbers"),
+        ("task", ["pick", float("nan")], "is not text"),
+    ],
+)
+def test_values_that_would_pass_for_others_are_refused(key, value, cause):
+    with pytest.raises(BadValueError, match=f"episode 0, key '{key}'.*{cause}"):
+        opened([{"action": [1, 2], key: value}])
+
+
 def test_a_cache_sees_writes_through_a_mapping(tmp_path):
     frames = np.lib.format.open_memmap(tmp_path / "cam.npy", "w+", np.uint8, pictures(0).shape)
     for first in (0, 20):

@@ -15,7 +15,7 @@ from framefeed.cache.frames import Contents
 from framefeed.dataset.options import Options
 from framefeed.errors import BadTypeError, BadValueError, errors_at, errors_within
 from framefeed.executor import map_parallel
-from framefeed.samples.array_column import ArrayColumn
+from framefeed.samples.array_column import ArrayColumn, check_unmasked
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.footage import ARRAY_ENCODINGS, Footage, ImageFiles, PackedPictures, VideoFile
 from framefeed.samples.meta import DatasetMetadata, column_feature
@@ -164,10 +164,12 @@ def _footage(files: LateFiles, options: Options, value: Any, name: str) -> Foota
 
 
 def _array(value: Any, name: str, kinds: str = "biufc") -> NDArray[Any]:
+    check_unmasked(value, "it")
     with suppress(ValueError, TypeError, RuntimeError):
         array: NDArray[Any] = np.asanyarray(value)
-        # torch has no long doubles.
-        if array.dtype.kind in kinds and array.dtype.char not in "gG" and (kinds != "U" or array.ndim < 2):
+        # NumPy makes text of any number among texts, and torch has no long doubles.
+        is_text = array.ndim == 0 or all(isinstance(each, str) for each in value)
+        if array.dtype.kind in kinds and (is_text if kinds == "U" else array.dtype.char not in "gG"):
             return array
     wanted = "text" if kinds == "U" else "numbers of one shape, nor files of one kind"
     raise BadValueError(

@@ -15,6 +15,7 @@ from framefeed.counters import Counters
 from framefeed.executor import map_parallel
 from framefeed.mixture.forms import Column, Shape, View, corner, labels_of
 from framefeed.mixture.parts import Part
+from framefeed.samples.array_column import check_widening
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.indices import BatchIndices, Offsets
 from framefeed.samples.mapping import ColumnForm, ColumnMapping, Columns
@@ -102,7 +103,7 @@ class MixedSource(SampleSource):
             for group in self.groups(rows.reshape(-1))
             if key in (part := self.parts[group.part]).keys
         ]
-        values = merged(self.columns[key], (), rows.size, pieces)
+        values = merged(key, self.columns[key], (), rows.size, pieces)
         if isinstance(values, np.ndarray):
             return values.reshape(*rows.shape, *values.shape[1:])
         return (
@@ -143,13 +144,13 @@ class MixedSource(SampleSource):
                     # An inner mixture's function may have dropped its mask, or made a key that has none.
                     if group.part in column.masks and mask is not None and _fits(mask, own_columns[own]):
                         alone = group._replace(places=np.arange(len(group.rows)))
-                        mask = merged(column, column.window, len(group.rows), [(alone, mask)])
+                        mask = merged(key, column, column.window, len(group.rows), [(alone, mask)])
                         labels[f"{key}_mask"][group.places] = mask
                 if f"{own}_is_pad" in own_columns and f"{key}_is_pad" in labels and part.has_window(key):
                     labels[f"{key}_is_pad"][group.places] = own_columns[f"{own}_is_pad"]
             tasks[group.places] = own_columns.get("task", "")
         for key, column in self.columns.items():
-            columns[key] = values = merged(column, column.window, len(rows), pieces[key])
+            columns[key] = values = merged(key, column, column.window, len(rows), pieces[key])
             if isinstance(values, list) and column.dtype is not None and f"{key}_mask" in labels:
                 labels[f"{key}_mask"][[each is None for each in values]] = False
         return columns | labels | ({} if self.is_bare else {"task": tasks.tolist()})
@@ -171,7 +172,7 @@ def _fits(mask: NDArray[np.bool_], values: Any) -> bool:
     return isinstance(values, list) or mask.shape == values.shape
 
 
-def merged(column: Column, window: Shape, count: int, pieces: Sequence[tuple[Group, Any]]) -> Any:
+def merged(key: str, column: Column, window: Shape, count: int, pieces: Sequence[tuple[Group, Any]]) -> Any:
     """The parts' values in their places. Elsewhere numbers are zero, and other values None."""
     if column.dtype is None:
         listed: list[Any] = [None] * count
@@ -185,6 +186,8 @@ def merged(column: Column, window: Shape, count: int, pieces: Sequence[tuple[Gro
             is_null = np.array([each is None for each in values])
             nulls.update(places[is_null].tolist())
             places, values = places[~is_null], np.array([each for each in values if each is not None])
+        if values.dtype != padded.dtype:
+            check_widening(values, padded.dtype, f"The mixture's {key!r}")
         values = column.aligned(part, values) if len(values) else values
         if values.shape[1:] == padded.shape[1:]:
             padded[places] = values

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError, MissingFileError, counted
-from framefeed.samples.array_column import ArrayColumn, common_dtype
+from framefeed.samples.array_column import ArrayColumn, check_widening, common_dtype
 from framefeed.samples.meta import Feature, column_feature, element_names
 from framefeed.samples.source import SampleSource, StreamShare
 
@@ -52,7 +52,10 @@ class Joined(NamedTuple):
                 cause = f"{key!r} cannot be joined, since not every row has a vector or a number."
                 raise BadValueError(f"{source.name}: {cause}", kind="bad_column", remedy="Leave it out.")
         vectors = [each if each.ndim > rows.ndim else each[..., None] for each in parts]
-        return np.concatenate(vectors, axis=-1, dtype=common_dtype([each.dtype for each in parts]))
+        dtype = common_dtype([each.dtype for each in parts])
+        for key, each in zip(self.keys, parts):
+            check_widening(each, dtype, f"{source.name}: {key!r}")
+        return np.concatenate(vectors, axis=-1, dtype=dtype)
 
     def feature(self, source: SampleSource, features: Mapping[str, Feature]) -> Feature:
         for key in (key for key in self.keys if key not in source.column_keys):

@@ -24,15 +24,22 @@ def common_dtype(dtypes: Collection[np.dtype[Any]]) -> np.dtype[Any]:
 
 
 def check_widening(values: NDArray[Any], dtype: np.dtype[Any], name: str) -> None:
-    """NumPy puts 64-bit integers in a float64 beside floats or the other sign, which may round them."""
-    may_round = dtype.kind == "f" and values.dtype.kind in "iu" and values.itemsize == 8 and values.size
-    if may_round and max(-int(values.min()), int(values.max())) > 1 << 53:
+    """Integers become floats beside floats, and a uint64 beside an int64. That must round none of them."""
+    if dtype.kind not in "fc" or values.dtype.kind not in "iu" or not values.size:
+        return
+    if max(-int(values.min()), int(values.max())) > 1 << (bits := np.finfo(dtype).nmant + 1):
         raise BadValueError(
-            f"{name} has {values.dtype.name} values past 2**53 beside numbers of another type, and no one "
-            "type holds them all exactly.",
+            f"{name} has {values.dtype.name} values past 2**{bits} beside numbers of another type, and the "
+            f"{dtype.name} that they share would round them.",
             kind="bad_column",
-            remedy="Store them all in one type, or read them apart.",
+            remedy="Give them all one type, or keep them under different keys.",
         )
+
+
+def check_unmasked(values: Any, name: str) -> None:
+    if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
+        cause = f"{name} is a masked array, and its hidden values would count as real."
+        raise BadValueError(cause, kind="bad_column", remedy="Give its filled(), and its mask as a column.")
 
 
 class ArrayColumn:
@@ -43,11 +50,7 @@ class ArrayColumn:
 
     def __init__(self, name: str, arrays: Sequence[NDArray[Any]], counters: Counters) -> None:
         """All must have rows of one shape."""
-        if any(map(np.ma.is_masked, arrays)):
-            cause = f"The column {name!r} is a masked array, and its hidden values would count as real."
-            raise BadValueError(
-                cause, kind="bad_column", remedy="Give its filled(), and its mask as a column."
-            )
+        check_unmasked(arrays, f"The column {name!r}")
         self.shape: tuple[int, ...] = arrays[0].shape[1:]
         self.dtype = np.result_type(*{each.dtype for each in arrays}).newbyteorder("=")
         for each in arrays:

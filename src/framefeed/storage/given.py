@@ -222,6 +222,9 @@ def mapped_file(array: NDArray[Any], counters: Counters) -> Source | None:
     if not (whole.filename and os.path.isfile(whole.filename)) or _has_lost_its_name(whole):
         return None
     offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    # A write through any mapping moves the file's times only if it finds its page clean.
+    with suppress(OSError), open(whole.filename, "rb") as opened:
+        os.fsync(opened)
     file = LocalFile(os.fspath(whole.filename), counters)
     if offset + array.nbytes > file.size:
         return None
@@ -235,8 +238,6 @@ def array_source(array: NDArray[Any], name: str, counters: Counters, is_versione
     """If it `is_versioned`, an array in memory is known by a digest, so that a later run finds its frames."""
     if (file := mapped_file(array, counters)) is None:
         return _InMemory(array, name, is_versioned)
-    if (
-        is_versioned and array.flags.writeable
-    ):  # A write through the mapping may leave the file's times alone.
+    if is_versioned and array.flags.writeable:  # On tmpfs, its writes leave the file's times alone.
         file.identity = _digest(array)
     return file

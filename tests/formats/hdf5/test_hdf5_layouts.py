@@ -356,9 +356,9 @@ def test_naming_an_array_makes_it_a_camera_or_a_column(tmp_path):
 
 
 def test_an_episode_under_another_name_is_not_lost_in_silence(tmp_path):
-    groups = ("episode_0", "episode_1", "episode_1/try_1", "run_2", "mean")
+    groups = ("episode_0", "episode_1", "episode_1/try_1", "last", "stats/mean")
     path = write_hdf5(tmp_path / "a.h5", {f"{group}/action": actions(0, 3) for group in groups})
-    with pytest.warns(UserWarning, match=r"a\.h5: the groups \['run_2'\] are left out"):
+    with pytest.warns(UserWarning, match=r"a\.h5: the groups \['last'\] are left out"):
         assert len(opened(path, features={"action": "action"})) == 6
 
 

@@ -147,6 +147,24 @@ def test_what_only_h5py_can_read(tmp_path):
     assert (dataset[3]["narrow"], dataset[3]["scaled"]) == (-3, 1003)
 
 
+@pytest.mark.parametrize("fault", ["unmapped", "unwritten", "absent", "itself"])
+def test_a_virtual_camera_gives_no_black_frames(tmp_path, fault):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["first"] = PICTURES[:3]
+        file.create_dataset("unwritten", PICTURES[3:].shape, "u1", chunks=(1, 16, 24, 3))[0] = PICTURES[3]
+        layout = h5py.VirtualLayout(PICTURES.shape, "u1")
+        layout[:3] = h5py.VirtualSource(".", "/first", PICTURES[:3].shape, "u1")
+        if fault != "unmapped":
+            layout[3:] = h5py.VirtualSource(
+                ".", "ep0/cam" if fault == "itself" else fault, (4, 16, 24, 3), "u1"
+            )
+        file.create_virtual_dataset("ep0/cam", layout)
+    if fault in ("absent", "itself"):
+        refusal(lambda: opened(path), "bad_path", "'ep0/cam' maps .* absent or itself virtual")
+    else:
+        refusal(lambda: opened(path)[5], "missing_frames", "'ep0/cam' has parts that were never written")
+
+
 def test_a_filter_that_h5py_lacks_is_named(tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         options = {"chunks": PICTURES.shape, "compression": 40000, "allow_unknown_filter": True}
@@ -189,7 +207,7 @@ def test_arrays_that_grow_along_another_axis_than_time(tmp_path, libver):
     dataset = opened(path, cameras=["files", "pixels"])
     assert all(np.array_equal(stacked(dataset, key), PICTURES) for key in ("files", "pixels"))
     assert stacked(dataset, "state").tolist() == [[row] + [0] * 6 for row in range(7)]
-    refusal(lambda: opened(path, cameras=["cut"])[6], "missing_frames", "'cut' has chunks that were never")
+    refusal(lambda: opened(path, cameras=["cut"])[6], "missing_frames", "'cut' has parts that were never")
 
 
 def test_a_slab_is_read_once_and_held_for_later_batches(tmp_path):

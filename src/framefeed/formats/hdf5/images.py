@@ -85,7 +85,7 @@ class PixelRows(_Camera, SlabStream):
         array, layout = reader.array, picture_layout(reader.array, reader.tile)
         assert layout
         if array.has_unknown_gaps:  # h5py would give black pictures.
-            cause = f"{reader.path!r} has chunks that were never written, and HDF5 does not say which"
+            cause = f"{reader.path!r} has parts that were never written"
             raise bad_file(reader.file, cause, "missing_frames", "Leave the episode out.")
         names = (_FILTER_NAMES[each] for each in array.filters if each in _FILTER_NAMES)
         super().__init__(

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from posixpath import dirname
 from typing import Any
 
 from framefeed.arguments import checked_fps
@@ -150,18 +151,12 @@ def episodes_in(index: FileIndex) -> list[Episode]:
 
 
 def misnamed_episodes(index: FileIndex, episodes: list[Episode]) -> list[str]:
-    """The numbered groups that hold all that the first episode holds, but are not named as it is."""
+    """The groups beside the first episode that hold all that it holds, but are not named as episodes."""
     if not (episodes[0].group and (paths := list(episodes[0].arrays))):
         return []
     groups = {path.removesuffix(f"/{paths[0]}") for path in index.arrays} - {each.group for each in episodes}
-    return sorted(
-        group
-        for group in groups
-        if all(f"{group}/{path}" in index.arrays for path in paths)
-        and _NUMBERED.fullmatch(group.rpartition("/")[2])
-        and not _group_of(f"{group}/", _EPISODE)
-        and _group_of(f"{episodes[0].group}/", _EPISODE)
-    )
+    beside = (group for group in groups if dirname(group) == dirname(episodes[0].group))
+    return sorted(group for group in beside if all(f"{group}/{path}" in index.arrays for path in paths))
 
 
 def split_names(index: FileIndex, episodes: list[Episode]) -> list[str]:
