@@ -47,6 +47,11 @@ def paths_in(given: Any) -> list[str]:
     return [path for paths in listed for path in paths if isinstance(path, str)]
 
 
+def with_stored_fields(own: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """`meta.episodes`, from the fields that every dataset has and those that the files hold."""
+    return {f"stored/{name}" if name in own else name: each for name, each in stored.items()} | dict(own)
+
+
 class ItemKeys:
     """The stored paths that each key of the items comes from. Immutable, and pickles.
 

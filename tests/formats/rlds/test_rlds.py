@@ -385,3 +385,16 @@ def test_any_damage_is_read_or_refused_by_name(tmp_path):
             assert error.kind and error.file.startswith(str(folder)), error
             refused += 1
     assert 30 < refused < 120
+
+
+def test_instructions_and_fields_in_unusual_places_are_not_lost(tmp_path):
+    steps, episode = {"action": tensor("float32")}, {"action": np.ones(2), "language_instruction": ["pour"]}
+    others = {"language_instruction": TEXT, "length": tensor("float32")}
+    dataset = opened(write_rlds(tmp_path / "a", steps, [[episode | {"length": np.array([0.25])}]], others))
+    assert dataset[1]["task"] == "pour"
+    assert (dataset.meta.episodes["length"], dataset.meta.episodes["stored/length"]) == ([2], [0.25])
+    steps["language_instruction"], episode["language_instruction"] = tensor("string", 1), ["pick", "pour"]
+    assert [item["task"] for item in opened(write_rlds(tmp_path / "b", steps, [[episode]]))[:]] == [
+        "pick",
+        "pour",
+    ]

@@ -459,6 +459,20 @@ def test_messages_in_a_write_ahead_log_are_not_passed_over(tmp_path, serve, serv
     assert shown(crashed) == [0, 1, 2] * 2 and files_of(crashed.parent) == before
 
 
+def test_a_half_changed_file_is_refused(tmp_path):
+    path = write_db3(tmp_path / "live/run_0.db3", raw_images(12))
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA cache_size = 1")  # So changed pages reach the file before the commit.
+        database.execute("UPDATE messages SET data = zeroblob(length(data))")
+        crashed = shutil.copytree(path.parent, tmp_path / "run") / path.name
+    for source in (crashed.parent, crashed):
+        error = refusal(source)
+        assert "run_0.db3-journal" in error.cause
+    with closing(sqlite3.connect(crashed)) as database:
+        database.execute(error.remedy.split("'")[1])
+    assert shown(crashed) == list(range(12))
+
+
 def test_sqlite_files_that_are_refused(tmp_path, monkeypatch):
     data = write_db3(path := tmp_path / "a.db3", raw_images()).read_bytes()
     root = (Database(open_source(path, Access())).tables()["messages"].root_page - 1) * 4096

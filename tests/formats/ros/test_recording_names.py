@@ -195,6 +195,24 @@ def test_cameras_that_share_a_topic_are_chosen_by_frame_id(tmp_path):
         ff.RecordingDataset(path, 30, [f"{CAMERA}[0]"], array_type="numpy")
 
 
+def test_a_second_camera_in_the_middle_of_a_topic_is_not_taken_for_the_first(tmp_path):
+    fields = [
+        {"frame_id": "other" if n == 15 else "front", "format": "png", "data": image_file(paint(n))}
+        for n in range(30)
+    ]
+    messages = [
+        Message(CAMERA, "foxglove.CompressedImage", "json", tick_ns(n), f) for n, f in enumerate(fields)
+    ]
+    path = write_recording(tmp_path / "a.mcap", messages, chunk_size=1)
+    for _ in range(2):  # The second opening finds the stored alignment.
+        dataset = ff.RecordingDataset(path, 30, {"cam": CAMERA}, array_type="numpy")
+        assert painted_numbers(dataset[14]["cam"]) == 14
+        with pytest.raises(ff.FramefeedError, match=r"frame 15 .*'other'.*front\[front\]"):
+            dataset[15]
+    either = ff.RecordingDataset(path, 30, {"cam": f"{CAMERA}[*]"}, array_type="numpy")
+    assert painted_numbers(either[15]["cam"]) == 15
+
+
 @pytest.mark.parametrize("language", ["", "unknown", "ros2msg", "ros2idl", "omgidl"])
 def test_a_standard_type_with_no_definition(tmp_path, language):
     store = get_typestore(Stores.LATEST)

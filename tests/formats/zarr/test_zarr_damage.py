@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import framefeed as ff
 from support.media import paint
-from support.zarr_stores import blosc, image_codec, write_store
+from support.zarr_stores import blosc, image_codec, opened, write_store
 
 pytestmark = pytest.mark.usefixtures("in_process")
 PICTURES = np.stack([paint(number, (16, 24)) for number in range(8)])
@@ -152,6 +152,13 @@ def test_wrong_metadata(tmp_path, version, fields, kind, said):
 def test_wrong_episode_ends(tmp_path, ends, said):
     error = refusal(write_store(tmp_path, {"action": ACTIONS}, ends))
     assert said in error.cause and "meta/episode_ends" in error.cause
+
+
+def test_an_absent_chunk_of_the_ends_joins_no_episodes(tmp_path):
+    with opened(write_store(tmp_path, {"action": ACTIONS}, [8]), "a") as root:
+        root.create_array("meta/episode_ends", data=np.array([2, 4, 6, 8]), chunks=(2,), overwrite=True)
+    (tmp_path / "meta/episode_ends/0").unlink()
+    assert "meta/episode_ends/0" in refusal(tmp_path).cause
 
 
 def test_what_is_no_replay_buffer(tmp_path):

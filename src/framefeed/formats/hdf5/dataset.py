@@ -18,7 +18,7 @@ from framefeed.formats.hdf5.images import picture_shape
 from framefeed.formats.hdf5.layouts import TASK_NAMES
 from framefeed.formats.hdf5.source import Episodes, HDF5Source
 from framefeed.formats.late_rows import task_changes
-from framefeed.formats.stored_paths import Features, ItemKeys, Task, paths_in
+from framefeed.formats.stored_paths import Features, ItemKeys, Task, paths_in, with_stored_fields
 from framefeed.pixels.picture import MAX_PIXELS
 from framefeed.samples.camera import CameraSpec, DepthValues
 from framefeed.samples.meta import DatasetMetadata
@@ -114,7 +114,9 @@ def _describe(
 
     cameras = {key: _camera(found, path, options) for key, path in keys.cameras.items()}
     meta = DatasetMetadata(keys.column_features | source.index_features, fps, source.edges, source.sentences)
-    vars(meta)["episodes"] = _fields(found) | meta.episodes | {"episode_index": episodes.numbers.tolist()}
+    own = meta.episodes | {"episode_index": episodes.numbers.tolist()}
+    own |= {"file": [each.file for each in found], "group": [each.episode.group for each in found]}
+    vars(meta)["episodes"] = with_stored_fields(own, _fields(found))
     name = f"{files.name} {split}" if split else files.name
     contents = Contents(
         name, meta.total_frames * len(cameras), len(found) * len(cameras), files.local_versions
@@ -142,8 +144,7 @@ def _own_task(found: list[Found], total: int, task: Task) -> Task:
 
 def _fields(found: list[Found]) -> dict[str, list[Any]]:
     names = Counter(name for each in found for name in each.episode.own_values).most_common(MAX_FIELDS)
-    fields = {name: [each.episode.own_values.get(name) for each in found] for name, _ in names}
-    return fields | {"file": [each.file for each in found], "group": [each.episode.group for each in found]}
+    return {name: [each.episode.own_values.get(name) for each in found] for name, _ in names}
 
 
 def _camera(found: list[Found], path: str, options: Options) -> CameraSpec:

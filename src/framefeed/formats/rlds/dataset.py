@@ -16,7 +16,7 @@ from framefeed.errors import BadValueError
 from framefeed.formats.rlds.features import Field
 from framefeed.formats.rlds.source import Episodes, RLDSSource
 from framefeed.formats.rlds.split import Split
-from framefeed.formats.stored_paths import Features, ItemKeys, Task
+from framefeed.formats.stored_paths import Features, ItemKeys, Task, with_stored_fields
 from framefeed.pixels.picture import MAX_PIXELS
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata
@@ -102,7 +102,11 @@ def _describe(
     stored = {path: field.stored for path, field in split.steps.items()}
     keys = ItemKeys(name, stored, options, features, task, _USUAL_TASKS)
     found = split.scan(episodes, keys.task_path)
-    if not keys.task_path:
+    whole = [n for n, path in enumerate(split.metadata) if path.rpartition("/")[2] in _USUAL_TASKS]
+    if task is None and not keys.task_path and whole:
+        texts = {n: text for n, each in found.items() if isinstance(text := each.metadata[whole[0]], str)}
+        found = {number: each._replace(tasks=[(0, texts.get(number, ""))]) for number, each in found.items()}
+    elif not keys.task_path:
         sentences = keys.sentences(split.total_episodes)
         found = {number: each._replace(tasks=[(0, sentences[number])]) for number, each in found.items()}
     if not (found := {number: each for number, each in found.items() if each.length}):
@@ -118,7 +122,7 @@ def _describe(
     meta = RLDSMetadata(keys.column_features | source.index_features, fps, source.edges, source.sentences)
     meta.stored_episodes = source.episodes
     fields = dict(zip(split.metadata, map(list, zip(*(each.metadata for each in found.values())))))
-    vars(meta)["episodes"] = fields | meta.episodes | {"episode_index": list(found)}
+    vars(meta)["episodes"] = with_stored_fields(meta.episodes | {"episode_index": list(found)}, fields)
 
     files = partial(files_in, *[name] * is_local)
     contents = Contents(

@@ -39,7 +39,7 @@ class Field(NamedTuple):
             if not self.sequences and len(self.shape) == 3 and (self.dtype, self.shape[2]) in _PICTURES:
                 return Stored("camera", self.dtype, self.shape)
         elif len(self.sequences) < 2 and 0 not in self.shape:
-            if self.dtype == "string" and is_plain and not self.shape:
+            if self.dtype == "string" and is_plain and self.shape in ((), (1,)):
                 return Stored("text", shape=self.sequences)
             if self.dtype in _NUMBERS and (is_plain or self.encoding in ("bytes", "zlib")):
                 return Stored("numbers", self.dtype, self.sequences + self.shape)

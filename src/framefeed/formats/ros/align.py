@@ -33,9 +33,9 @@ _CORRECT_PATH = (
     "Correct the path in features= or task=, or leave the recording out. A name in brackets chooses one "
     'thing, as in "/joint_states.position[elbow]".'
 )
-# Raise this version when aligning the same files would give another result. The first had no number, and
-# lacks what would tell whether its samples are sound: the names in messages, and the losses of `Latest`.
-_STORED_AS = "alignment-v2"
+# Raise this version when aligning the same files would give another result. Earlier ones lack what would
+# tell whether their samples are sound: the names in messages, and the losses of `Latest`.
+_STORED_AS = "alignment-v3"
 
 
 class Gap(NamedTuple):
@@ -182,6 +182,8 @@ class _Aligner:
         wanted = {path: np.unique(each[self._usable]) for path, each in numbers.items()}
         followers = {path: self._followers(path, wanted[path]) for path in held}
         rows, sentences, losses = self._read(wanted, followers)
+        for camera, stream in self._cameras.items():
+            stream.camera_name = "" if camera.series in self._videos else camera.steady_frame_id()
         for path in numbers:
             path.check_names(self._recording.name)
         if any(stream.has_non_frames and name not in split for name, stream in self._videos.items()):

@@ -50,7 +50,11 @@ _TIME = r"\d{4}_\d\d_\d\d-\d\d_\d\d_\d\d"
 _COUNTED_FIRST = re.compile(rf"(?P<number>\d{{1,9}})_(?P<series>.*)_{_TIME}", re.DOTALL)
 _COUNTED_LAST = re.compile(r"(?P<series>.*)_(?P<number>\d{1,9})", re.DOTALL)
 _COUNTED_IN_ROS1 = re.compile(r"(.*?)(?:\d{4}(?:-\d\d){5})?_(\d{1,9})\.bag(?:\.active)?", re.I | re.S)
-_WAL_MAGIC = b"\x37\x7f\x06"
+# What SQLite leaves beside a file after a crash, by suffix: how it begins, what it means, and the cure.
+_LOGS = {
+    "-wal": (b"\x37\x7f\x06", "its last messages lie in", "PRAGMA wal_checkpoint(TRUNCATE)"),
+    "-journal": (b"\xd9\xd5\x05\xf9", "it is half changed, and its old pages lie in", "PRAGMA quick_check"),
+}
 _REINDEX = "`ros2 bag reindex FOLDER -s mcap`, or `-s sqlite3`, writes it anew."
 _ONE_OR_A_LIST = (
     "Give the path of one file, or of one bag's folder. ff.RecordingDataset takes a list of them, "
@@ -122,14 +126,15 @@ def _refuse_log_beside(location: str, access: Access) -> None:
 
 
 def _refuse_pending_log(name: str, open_file: Callable[[str], Source]) -> None:
-    """After a crash, SQLite may have the last messages in a write-ahead log. Merging it would write."""
+    """Applying a log would write."""
     if _container_named(name) is not Db3File:
         return
-    with suppress(MissingFileError, AccessDeniedError):
-        if SourceFile(log := open_file(f"{name}-wal")).read(len(_WAL_MAGIC)) == _WAL_MAGIC:
-            cause = f"its last messages lie in {log.name}, since its recorder crashed or is still running"
-            remedy = "Once nothing records, run `sqlite3 FILE.db3 'PRAGMA wal_checkpoint(TRUNCATE)'` on it."
-            raise Db3File.refusal(log.name.removesuffix("-wal"), cause, "cut_short", remedy)
+    for suffix, (magic, meaning, command) in _LOGS.items():
+        with suppress(MissingFileError, AccessDeniedError):
+            if SourceFile(log := open_file(name + suffix)).read(len(magic)) == magic:
+                cause = f"{meaning} {log.name}, since its writer crashed or is still running"
+                remedy = f"Once nothing writes to it, run `sqlite3 FILE.db3 '{command}'` on it."
+                raise Db3File.refusal(log.name.removesuffix(suffix), cause, "cut_short", remedy)
 
 
 def _head(source: Source) -> bytes:
@@ -250,7 +255,7 @@ def _files_of_bag(folder: Folder) -> BagFiles | None:
     if is_guess:
         _refuse_nested(folder, min(map(_rank, names)))
     for name in names:
-        if listing is None or f"{name}-wal" in listing:
+        if listing is None or any(name + suffix in listing for suffix in _LOGS):
             _refuse_pending_log(name, folder.open)
     sources = map_parallel("splits", folder.open_width() if folder.is_remote else 1, folder.open, names)
     return BagFiles(folder.name, sources, True, is_guess, tuple(warnings))

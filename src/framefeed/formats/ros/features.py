@@ -268,6 +268,11 @@ class CameraPath(FieldPath):
     def values(self, message: Any) -> None:
         self._follow(message)
 
+    def steady_frame_id(self) -> str:
+        """Before `check_names`: the one frame id that several messages have shown, or else ""."""
+        counts, _ = self._names_seen.get((len(self._steps), "frame_id"), (Counter(), False))
+        return next(iter(counts)) if len(counts) == 1 < counts.total() else ""
+
 
 def _step(found: re.Match[str]) -> str | int | tuple[str, ...]:
     """A field, a position, or names."""

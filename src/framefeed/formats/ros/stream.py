@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ from framefeed.formats.ros.cameras import (
 )
 from framefeed.formats.ros.gops import Fault, GopIndex
 from framefeed.formats.ros.messages import MessageError, UnsupportedError
+from framefeed.formats.ros.messages import frame_id as frame_id_of
 from framefeed.formats.ros.recording import Recording
 from framefeed.formats.ros.scan_cache import Record
 from framefeed.process import ProcessLocal
@@ -82,6 +84,8 @@ class TopicStream(TimedStream):
         """Set by a reader that takes all pictures for depth, or all for colour. Others then raise."""
         self.settled: frozenset[str] | None = None
         """Set by a reader that has arguments to settle a `Caveat`: those given. Others then raise."""
+        self.camera_name = ""
+        """Set by a reader that takes all whole images to have this ROS frame id. Any other then raises."""
         self.gave_declared_size = False
         """Whether its camera's size was taken from it. Other recordings' pictures may have any size."""
         self._warned: set[str] = set()
@@ -109,12 +113,12 @@ class TopicStream(TimedStream):
     def state(self) -> Record:
         """What its messages have shown so far, for `restore` in another run."""
         header, arrays = self._gops.state()
-        return Record(header | {"is_video": self._is_video}, arrays)
+        return Record(header | {"is_video": self._is_video, "camera_name": self.camera_name}, arrays)
 
     def restore(self, state: Record) -> None:
         """Before any other use."""
         self._gops.restore(state)
-        self._is_video = state.header["is_video"]
+        self._is_video, self.camera_name = state.header["is_video"], state.header["camera_name"]
 
     def picture_sizes(self, declared: tuple[int, int] | None) -> list[tuple[int, int]]:
         return [declared] if declared and self.gave_declared_size else []
@@ -251,7 +255,9 @@ class TopicStream(TimedStream):
         end = self._gops.continuations(stop - 1).stop if self._is_video and first < stop else stop
         for number in range(first, end):
             try:
-                config, part, form = _packet(self._recording, self._topic, number)
+                schema_name, message = self._recording.message(self._topic, number)[:2]
+                self._check_camera(message)
+                config, part, form = packet_of(schema_name, message)
                 if form.caveat and config.codec not in VIDEO_CODECS:
                     self._warn_or_refuse(form.caveat)
             except MessageError as error:
@@ -273,6 +279,14 @@ class TopicStream(TimedStream):
         except MessageError as error:
             raise self._error(first, error) from None
         return packets
+
+    def _check_camera(self, message: Any) -> None:
+        if self.camera_name and (other := frame_id_of(message)) not in ("", self.camera_name):
+            raise UnsupportedError(
+                f"its frame id is {other!r:.200}, where its topic began with {self.camera_name!r:.200}",
+                f"Choose one camera, as in '{self._topic}[{self.camera_name:.200}]'. If any of them will do, "
+                f"give '{self._topic}[*]'.",
+            )
 
     def _check_kind(self, config: CodecConfig, data: Buffer) -> None:
         if self.must_be_depth is not None and gives_depth(config, data) != self.must_be_depth:

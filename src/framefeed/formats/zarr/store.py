@@ -76,7 +76,10 @@ class Store:
             raise _wrong_ends(name, "it is not a list of whole numbers")
         if spec.shape[0] > MAX_EPISODES:
             raise _wrong_ends(name, f"it is past the limit of {MAX_EPISODES:,} episodes", "too_large")
-        ends = ZarrArray(self.folder, self.root + _ENDS, spec).read(0, spec.shape[0])
+        ends = (array := ZarrArray(self.folder, self.root + _ENDS, spec)).read(0, spec.shape[0])
+        for chunk in (each for n in array.slab_numbers(0, len(ends)) for each in array.slab(n).chunks):
+            if isinstance(chunk, MissingFileError):  # Its fill value would join episodes.
+                raise chunk.within(name, remedy="Copy the store again.")
         edges = np.concatenate([[0], ends.astype(np.int64)])
         if (falls := edges[1:] < edges[:-1]).any():
             raise _wrong_ends(name, f"episode {falls.argmax()} ends before it begins")
