@@ -12,6 +12,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 import framefeed as ff
+from framefeed.codecs import jpeg
 from framefeed.codecs.decoder import CodecError
 from framefeed.codecs.images import is_plain, read_image
 from support.datasets import edit_column, make_dataset
@@ -123,6 +124,19 @@ def test_a_jpeg_that_lacks_only_its_last_bytes_or_some_in_the_middle():
     for short in (data[:-5] + data[-2:], data[:-1500] + data[-900:]):
         with pytest.raises(CodecError, match="premature end"):
             read_image(short)
+
+
+def test_zeros_that_would_decode_as_flat_blocks_do_not_finish_a_jpeg():
+    data = saved(paint(77), "JPEG", optimize=True, quality=30)
+    assert jpeg._zeros_are_flat([body for kind, body, _ in jpeg._segments(data)[0] if kind == 0xC4])
+    with pytest.raises(CodecError, match="premature end"):
+        read_image(data[:-40] + bytes(5000))
+
+
+def test_spare_bytes_in_the_header_hide_no_damage():
+    data = saved(NOISY, "JPEG", restart_marker_rows=1).replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+    with pytest.raises(CodecError, match="premature end"):
+        read_image(data[: data.index(b"\xff\xd0") + 20] + data[data.index(b"\xff\xd1") :])
 
 
 def chunk(name, body):

@@ -52,6 +52,7 @@ except ImportError:
 
 from framefeed.engine.engine import Request  # noqa: E402
 from framefeed.gpu.backend import sessions_of  # noqa: E402
+from framefeed.gpu.device import _upload_streams  # noqa: E402
 from framefeed.gpu.nvdec import MAX_SESSIONS  # noqa: E402
 from framefeed.gpu.yuv import is_on_device, on_host  # noqa: E402
 from framefeed.pixels import kernel  # noqa: E402
@@ -302,6 +303,13 @@ class TestOffOnGpu(Checks, unittest.TestCase):
                     batch["cam"].zero_()
             torch.cuda.synchronize()
             self.assertTrue(all(torch.equal(each.cpu(), expected) for each in copies))
+
+    def test_an_upload_is_waited_for(self):
+        device = ff.Decoder("cuda")._engine.device
+        device.send(np.zeros(1 << 24, np.uint8)).done.synchronize()
+        with torch.cuda.stream(_upload_streams.get()[device]):
+            torch.cuda._sleep(10**9)
+        self.assertEqual(int(device.receive(np.ones(1 << 24, np.uint8)).min()), 1)
 
     def test_uploads_do_not_queue_behind_the_trainers_kernels(self):
         device, array = ff.Decoder("cuda")._engine.device, np.ones(1 << 24, np.uint8)

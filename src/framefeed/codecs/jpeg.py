@@ -4,10 +4,10 @@ Note [Short JPEGs]
 libjpeg takes any marker for the end of a scan's data, and paints the blocks that are still due grey, with a
 warning. USB cameras deliver such pictures, complete with an end marker. simplejpeg's strict mode refuses
 them. It cannot see that whole scans are missing, or that zeros stand for lost bytes, so the markers are read
-for those. It also stops at harmless flaws, such as the spare bytes that many webcams write, and at unusual
-subsampling. Pillow decodes those files, to the same pixels, but it drops the warning. So Pillow gets a lone
-scan without its end marker, and runs out of input if the scan is short. Several scans need the marker, so
-they are decoded twice, once with spare bytes before it: only a short scan reads those.
+for those. It also stops at harmless flaws, such as the spare bytes that many webcams put in a scan, and at
+unusual subsampling. Pillow decodes those files, to the same pixels, but it drops the warning. So Pillow gets
+a lone scan without its end marker, and runs out of input if the scan is short. Several scans need the marker,
+so they are decoded twice, once with spare bytes before it: only a short scan reads those.
 """
 
 import re
@@ -50,6 +50,11 @@ class Jpeg(NamedTuple):
 def read_jpeg(data: bytes, roughly: bool) -> Jpeg:
     """Raises `CodecError` if any of the picture is plainly missing. See Note [Short JPEGs]."""
     segments, end = _segments(data)
+    # libjpeg would stop at spare bytes in the header, and tell of nothing worse.
+    if spares := [after for kind, _, after in segments if after and kind != _SCAN]:
+        edges = [0, *(edge for each in spares for edge in (each.start, each.stop)), len(data)]
+        data = b"".join(data[begin:stop] for begin, stop in zip(edges[::2], edges[1::2]))
+        segments = _segments(data)[0]
     return Jpeg(*_decoded(data, segments, roughly), end, any(kind == _TAGS for kind, _, _ in segments))
 
 
@@ -66,8 +71,10 @@ def _decoded(data: bytes, segments: _Segments, roughly: bool) -> tuple[NDArray[n
     # Where zeros stand for lost bytes, the data ends. A whole scan has ended before any such padding, though
     # its own last bytes may be zeros too.
     hole = data.find(_HOLE, scan.start, scan.stop)
-    is_cut = hole >= 0 and not _zeros_are_flat([body for k, body, _ in segments if k == _TABLES])
-    head = data[: hole + 2] if is_cut else data[: scan.stop].rstrip(b"\xff")
+    if hole < 0 or _zeros_are_flat([body for k, body, _ in segments if k == _TABLES]):
+        has_no_end = scan.stop == len(data) and data.endswith(b"\0")
+        hole = len(data.rstrip(b"\0")) if has_no_end else -1
+    head = data[: hole + 2] if hole >= 0 else data[: scan.stop].rstrip(b"\xff")
     if (pixels := _strictly(head + _END, roughly)) is not None:
         return pixels, []
     interval = next((int.from_bytes(body) for k, body, _ in reversed(segments) if k == _INTERVAL), 0)
