@@ -639,7 +639,7 @@ def test_mixtures_and_joins_round_no_integer():
         ff.Dataset.from_episodes([{"t": [each], "x": np.ones(1, "f4")}])
         for each in (2**24 + 1, np.float32(1))
     )
-    with pytest.raises(ValueError, match=r"'t' has int64 values past 2\*\*24"):
+    with pytest.raises(ValueError, match="'t' has the integer 16777217 beside"):
         ff.Mixture([whole, floats])[0]
-    with pytest.raises(ValueError, match=r"'t' has int64 values past 2\*\*24"):
+    with pytest.raises(ValueError, match="'t' has the integer 16777217 beside"):
         Joined(("x", "t")).of(whole.batch_driver().samples.source, np.zeros(1, np.int64))

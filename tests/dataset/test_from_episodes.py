@@ -185,6 +185,11 @@ def test_values_that_would_pass_for_others_are_refused(key, value, cause):
         opened([{"action": [1, 2], key: value}])
 
 
+def test_tasks_may_be_objects_as_pandas_keeps_them():
+    dataset = opened([{"action": [1, 2], "task": np.array(["pick", "pour"], object)}])
+    assert [item["task"] for item in dataset[:]] == ["pick", "pour"]
+
+
 def test_a_cache_sees_writes_through_a_mapping(tmp_path):
     frames = np.lib.format.open_memmap(tmp_path / "cam.npy", "w+", np.uint8, pictures(0).shape)
     for first in (0, 20):

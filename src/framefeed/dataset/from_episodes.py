@@ -72,9 +72,7 @@ class EpisodesSource(NumberedSource):
         footage = {key: _each(episodes, key, partial(_footage, files, options)) for key in {*stored.values()}}
         self.footage, self.is_remote = {name: footage[key] for name, key in stored.items()}, files.has_remote
         arrays = {key: _each(episodes, key, _array) for key in numeric}
-        tasks = _each(
-            [{"task": each.get("task", "")} for each in episodes], "task", partial(_array, kinds="U")
-        )
+        tasks = _each([{"task": each.get("task", "")} for each in episodes], "task", _texts)
         given: dict[str, list[Any]] = arrays | self.footage | {"task": tasks}
         lengths = [_length(n, {key: each[n] for key, each in given.items()}) for n in range(len(episodes))]
         self.edges = edges_of(lengths)
@@ -163,18 +161,26 @@ def _footage(files: LateFiles, options: Options, value: Any, name: str) -> Foota
     )
 
 
-def _array(value: Any, name: str, kinds: str = "biufc") -> NDArray[Any]:
+def _array(value: Any, name: str) -> NDArray[Any]:
     check_unmasked(value, "it")
     with suppress(ValueError, TypeError, RuntimeError):
         array: NDArray[Any] = np.asanyarray(value)
-        # NumPy makes text of any number among texts, and torch has no long doubles.
-        is_text = array.ndim == 0 or all(isinstance(each, str) for each in value)
-        if array.dtype.kind in kinds and (is_text if kinds == "U" else array.dtype.char not in "gG"):
+        if array.dtype.kind in "biufc" and array.dtype.char not in "gG":  # torch has no long doubles.
             return array
-    wanted = "text" if kinds == "U" else "numbers of one shape, nor files of one kind"
-    raise BadValueError(
-        f"{value!r:.80} is not {wanted}.", remedy="Give a value for each row, or one for all."
-    )
+    raise _not_of_one_kind(value, "numbers of one shape, nor files of one kind")
+
+
+def _texts(value: Any, name: str) -> NDArray[Any]:
+    with suppress(ValueError, TypeError):
+        array = np.array(value, object)  # Or else NumPy makes text of any number among them.
+        if array.ndim < 2 and all(isinstance(each, str) for each in array.flat):
+            return array
+    raise _not_of_one_kind(value, "text")
+
+
+def _not_of_one_kind(value: Any, wanted: str) -> BadValueError:
+    remedy = "Give a value for each row, or one for all."
+    return BadValueError(f"{value!r:.80} is not {wanted}.", remedy=remedy)
 
 
 def _each(episodes: list[Any], key: str, convert: Callable[[Any, str], T]) -> list[T]:

@@ -25,12 +25,14 @@ def common_dtype(dtypes: Collection[np.dtype[Any]]) -> np.dtype[Any]:
 
 def check_widening(values: NDArray[Any], dtype: np.dtype[Any], name: str) -> None:
     """Integers become floats beside floats, and a uint64 beside an int64. That must round none of them."""
-    if dtype.kind not in "fc" or values.dtype.kind not in "iu" or not values.size:
+    if dtype.kind not in "fc" or values.dtype.kind not in "iu":
         return
-    if max(-int(values.min()), int(values.max())) > 1 << (bits := np.finfo(dtype).nmant + 1):
+    with np.errstate(invalid="ignore"):
+        rounded = values[values.astype(dtype).real.astype(values.dtype) != values]
+    if rounded.size:
         raise BadValueError(
-            f"{name} has {values.dtype.name} values past 2**{bits} beside numbers of another type, and the "
-            f"{dtype.name} that they share would round them.",
+            f"{name} has the integer {rounded[0]} beside numbers of another type, and the {dtype.name} that "
+            "they share would round it.",
             kind="bad_column",
             remedy="Give them all one type, or keep them under different keys.",
         )

@@ -211,7 +211,7 @@ def _has_lost_its_name(whole: np.memmap[Any, Any]) -> bool:
     return False
 
 
-def mapped_file(array: NDArray[Any], counters: Counters) -> Source | None:
+def mapped_file(array: NDArray[Any], counters: Counters, is_versioned: bool = False) -> Source | None:
     """The part of a file that holds just this array's values, in order, if there is one."""
     whole = array
     while isinstance(whole.base, np.ndarray):
@@ -222,9 +222,9 @@ def mapped_file(array: NDArray[Any], counters: Counters) -> Source | None:
     if not (whole.filename and os.path.isfile(whole.filename)) or _has_lost_its_name(whole):
         return None
     offset = whole.offset + array.ctypes.data - whole.ctypes.data
-    # A write through any mapping moves the file's times only if it finds its page clean.
-    with suppress(OSError), open(whole.filename, "rb") as opened:
-        os.fsync(opened)
+    if is_versioned:  # A write through any mapping moves the file's times only if it finds its page clean.
+        with suppress(OSError), open(whole.filename, "rb") as opened:
+            os.fsync(opened)
     file = LocalFile(os.fspath(whole.filename), counters)
     if offset + array.nbytes > file.size:
         return None
@@ -236,7 +236,7 @@ def mapped_file(array: NDArray[Any], counters: Counters) -> Source | None:
 
 def array_source(array: NDArray[Any], name: str, counters: Counters, is_versioned: bool) -> Source:
     """If it `is_versioned`, an array in memory is known by a digest, so that a later run finds its frames."""
-    if (file := mapped_file(array, counters)) is None:
+    if (file := mapped_file(array, counters, is_versioned)) is None:
         return _InMemory(array, name, is_versioned)
     if is_versioned and array.flags.writeable:  # On tmpfs, its writes leave the file's times alone.
         file.identity = _digest(array)

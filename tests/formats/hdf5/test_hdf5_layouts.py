@@ -343,7 +343,7 @@ def test_widening_rounds_no_integer(tmp_path, other):
         lambda: opened(path, episodes=[0], features={"t": ["t", "u"]})[0],
         lambda: ff.Dataset.from_episodes([{"t": stamps}, {"t": small}], fps=10),
     ):
-        with pytest.raises(ValueError, match=r"'t' has int64 values past 2\*\*53"):
+        with pytest.raises(ValueError, match="'t' has the integer 1700000000000000001 beside"):
             read()
 
 

@@ -159,10 +159,11 @@ def test_a_virtual_camera_gives_no_black_frames(tmp_path, fault):
                 ".", "ep0/cam" if fault == "itself" else fault, (4, 16, 24, 3), "u1"
             )
         file.create_virtual_dataset("ep0/cam", layout)
-    if fault in ("absent", "itself"):
-        refusal(lambda: opened(path), "bad_path", "'ep0/cam' maps .* absent or itself virtual")
+    if fault == "itself":
+        refusal(lambda: opened(path), "bad_path", "'ep0/cam' maps itself")
     else:
-        refusal(lambda: opened(path)[5], "missing_frames", "'ep0/cam' has parts that were never written")
+        assert np.array_equal(stacked(opened(path), "cam", [0, 1, 2]), PICTURES[:3])
+        refusal(lambda: opened(path)[5], "missing_frames", "has only its fill value in row 5")
 
 
 def test_a_filter_that_h5py_lacks_is_named(tmp_path):

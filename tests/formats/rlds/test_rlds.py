@@ -391,7 +391,7 @@ def test_instructions_and_fields_in_unusual_places_are_not_lost(tmp_path):
     steps, episode = {"action": tensor("float32")}, {"action": np.ones(2), "language_instruction": ["pour"]}
     others = {"language_instruction": TEXT, "length": tensor("float32")}
     dataset = opened(write_rlds(tmp_path / "a", steps, [[episode | {"length": np.array([0.25])}]], others))
-    assert dataset[1]["task"] == "pour"
+    assert dataset[1]["task"] == opened(tmp_path / "a", task="language_instruction")[1]["task"] == "pour"
     assert (dataset.meta.episodes["length"], dataset.meta.episodes["stored/length"]) == ([2], [0.25])
     steps["language_instruction"], episode["language_instruction"] = tensor("string", 1), ["pick", "pour"]
     assert [item["task"] for item in opened(write_rlds(tmp_path / "b", steps, [[episode]]))[:]] == [

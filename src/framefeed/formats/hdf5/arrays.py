@@ -51,21 +51,12 @@ class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
     base: int
     """Where the addresses in its `POINTER`s count from."""
     has_unknown_gaps: bool = False
-    """Whether some values were never written, and `chunks` does not say which."""
+    """Whether some chunks were never written, and HDF5 does not say which."""
+    is_virtual: bool = False
     image: tuple[int, int, int] | None = None
     """If its rows are image files, the channels, height and width of one."""
     pointers: bytes = b""
     """If those files lie in the heap, each row's `POINTER`."""
-
-    @property
-    def grid(self) -> list[int]:
-        """The number of chunks along each axis."""
-        return [-(-side // part) for side, part in zip(self.shape, self.chunk)]
-
-    @property
-    def is_complete(self) -> bool:
-        """False if `chunks` shows that some were never written."""
-        return self.chunks is None or len(self.chunks) == math.prod(self.grid) * CHUNK.itemsize
 
     @property
     def holds_bytes(self) -> bool:
@@ -88,11 +79,11 @@ class ArrayReader:
         self._dtype = POINTER if array.is_variable else np.dtype(array.dtype)
         self._rows_a_chunk, self.slab_len = array.chunk[0], array.chunk[0] if array.filters else 1
         self.tile = array.shape[1:] if array.needs_h5py else array.chunk[1:]
-        self._grid = array.grid
+        self._grid = [-(-side // part) for side, part in zip(array.shape, array.chunk)]
         self._chunks_a_slab = math.prod(self._grid[1:])
         self._tile_bytes = math.prod(array.chunk[1:]) * self._dtype.itemsize
         self._chunks = np.frombuffer(array.chunks or b"", CHUNK)
-        self.is_complete = array.is_complete
+        self.is_complete = array.chunks is None or len(self._chunks) == math.prod(self._grid)
         self._verified: set[int] = set()
         slab_bytes = self._chunks_a_slab * self._tile_bytes * self.slab_len
         self._check_size(slab_bytes, "one row or slab")

@@ -95,7 +95,22 @@ class PixelRows(_Camera, SlabStream):
         self.is_raw = not (array.filters or array.needs_h5py or reader.file.is_remote)
 
     def fetch_tiles(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Tiles]]:
-        return self.reader.fetch_tiles(spans)
+        reads = self.reader.fetch_tiles(spans)
+        return [partial(self._mapped, read) for read in reads] if self.reader.array.is_virtual else reads
+
+    def _mapped(self, read: Callable[[], Tiles]) -> Tiles:
+        """A virtual dataset gives its fill value wherever it maps nothing, or nothing that was written."""
+        tiles, fill = read(), self.reader.array.fill or bytes(1)
+
+        def checked(row: int) -> Sequence[Buffer]:
+            (data,) = found = tiles(row)
+            if data == fill * (len(data) // len(fill)):
+                cause = f"{self.reader.path!r} is virtual, and has only its fill value in row {row}"
+                remedy = "Leave the episode out. If the picture is truly blank, copy it to a plain array."
+                raise bad_file(self.reader.file, cause, "missing_frames", remedy)
+            return found
+
+        return checked
 
     def read_tiles(self, frame_id: int) -> list[Buffer]:
         return [self.reader.file.read(*each) for each in self.reader.tile_ranges(frame_id)]

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from graphlib import CycleError, TopologicalSorter
 from posixpath import normpath
 from typing import Any, NamedTuple, TypeAlias
 
@@ -89,8 +90,8 @@ class _Found(NamedTuple):
     array: Array | None
     values: dict[bytes, Value | None]
     members: list[_Link]
-    sources: list[tuple[str, int]] | None = None
-    """For a virtual dataset, the path of each array that it maps, and how many of its values that gives."""
+    sources: tuple[str, ...] = ()
+    """For a virtual dataset, the paths of the arrays that it maps."""
 
 
 def _text(name: bytes) -> str:
@@ -100,7 +101,7 @@ def _text(name: bytes) -> str:
 def _walk(library: Library) -> FileIndex:
     """Level by level. A soft link may lead through a link to another file, so those are followed last."""
     index, waiting = FileIndex({}, {}), [_Link(b"", ())]
-    virtual: dict[str, list[tuple[str, int]]] = {}
+    virtual: dict[str, tuple[str, ...]] = {}
     # Groups that are linked more than once can give a small file any number of paths.
     left = limit = min(MAX_PATHS, 1024 + library.file.size // 16)
     while waiting:
@@ -109,39 +110,19 @@ def _walk(library: Library) -> FileIndex:
         for link, found in zip(level, library.each(partial(_visit, library), level)):
             if found.array:
                 index.arrays[_text(link.path[1:])] = found.array
-            if found.sources is not None:
+            if found.sources:
                 virtual[_text(link.path[1:])] = found.sources
             index.values |= {_text(at[1:]): each for at, each in found.values.items() if each is not None}
             waiting += found.members
             if (left := left - len(found.members)) < 0 or len(link.above) > MAX_DEPTH:
                 cause = f"it is past the limit of {limit} paths, or of {MAX_DEPTH} groups in a path"
                 raise bad_file(library.file, cause, "too_large", "Split it, or leave it out.")
-    for path, sources in virtual.items():
-        for name in (name for name, _ in sources if name in virtual or name not in index.arrays):
-            # The first would give fill values, and the second may lead back to itself and crash HDF5.
-            cause = f"the virtual dataset {path!r} maps {name!r:.200}, which is absent or itself virtual"
-            raise bad_file(library.file, cause, "bad_path", "Map it to the arrays that hold the data.")
-        given = sum(count for name, count in sources if _is_whole(index.arrays[name]))
-        index.arrays[path] = replace(
-            array := index.arrays[path], has_unknown_gaps=given < math.prod(array.shape)
-        )
+    try:
+        TopologicalSorter(virtual).prepare()
+    except CycleError as error:  # Reading it would crash HDF5.
+        cause = f"the virtual dataset {error.args[1][0]!r} maps itself"
+        raise bad_file(library.file, cause, "bad_path", "Map it to the arrays that hold the data.") from None
     return index
-
-
-def _is_whole(array: Array) -> bool:
-    return array.is_complete and not array.has_unknown_gaps
-
-
-def _sources(h5py: Any, item: Any) -> list[tuple[str, int]]:
-    """A mapping with no end counts as giving nothing, since HDF5 does not say how far it reaches."""
-    settings, sources = item.get_create_plist(), []
-    for number in range(settings.get_virtual_count()):
-        space = settings.get_virtual_vspace(number)
-        is_endless = space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab()
-        is_endless = is_endless and any(h5py.h5s.UNLIMITED in each for each in space.get_regular_hyperslab())
-        name = normpath(f"/{settings.get_virtual_dsetname(number)}").lstrip("/")
-        sources.append((name, 0 if is_endless else space.get_select_npoints()))
-    return sources
 
 
 def _leaves(library: Library, path: bytes, how: str) -> BadValueError:
@@ -160,8 +141,10 @@ def _visit(library: Library, link: _Link) -> _Found:
         raise
     if isinstance(item, h5py.h5d.DatasetID):
         array = _array(library, path, item)
-        if item.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
-            return _Found(array, {}, [], _sources(h5py, item) if array else None)
+        if (settings := item.get_create_plist()).get_layout() == h5py.h5d.VIRTUAL:
+            names = map(settings.get_virtual_dsetname, range(settings.get_virtual_count()))
+            sources = (normpath(f"/{name}").lstrip("/").replace("%%", "%") for name in names)
+            return _Found(array and replace(array, is_virtual=True), {}, [], tuple(sources))
         is_single = item.shape == () or (item.shape == (1,) and h5py.check_string_dtype(item.dtype))
         is_single = is_single and _is_small(h5py, item)
         return _Found(array, {path: _value(h5py.Dataset(item)[()])} if is_single else {}, [])

@@ -152,11 +152,16 @@ def episodes_in(index: FileIndex) -> list[Episode]:
 
 def misnamed_episodes(index: FileIndex, episodes: list[Episode]) -> list[str]:
     """The groups beside the first episode that hold all that it holds, but are not named as episodes."""
-    if not (episodes[0].group and (paths := list(episodes[0].arrays))):
+    if not ((first := episodes[0].group) and (paths := list(episodes[0].arrays))):
         return []
     groups = {path.removesuffix(f"/{paths[0]}") for path in index.arrays} - {each.group for each in episodes}
-    beside = (group for group in groups if dirname(group) == dirname(episodes[0].group))
-    return sorted(group for group in beside if all(f"{group}/{path}" in index.arrays for path in paths))
+    beside = (group for group in groups if dirname(group) == dirname(first))
+
+    def rows(group: str) -> list[tuple[int, ...] | None]:
+        arrays = (index.arrays.get(f"{group}/{path}") for path in paths)
+        return [each.shape[1:] if each else None for each in arrays]
+
+    return sorted(group for group in beside if rows(group) == rows(first))
 
 
 def split_names(index: FileIndex, episodes: list[Episode]) -> list[str]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from posixpath import basename
 from typing import Any
 
 from framefeed.arguments import checked_fps
@@ -16,7 +17,7 @@ from framefeed.errors import BadValueError
 from framefeed.formats.rlds.features import Field
 from framefeed.formats.rlds.source import Episodes, RLDSSource
 from framefeed.formats.rlds.split import Split
-from framefeed.formats.stored_paths import Features, ItemKeys, Task, with_stored_fields
+from framefeed.formats.stored_paths import Features, ItemKeys, Stored, Task, with_stored_fields
 from framefeed.pixels.picture import MAX_PIXELS
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata
@@ -100,12 +101,16 @@ def _describe(
     if is_local and options.cache_dir and lies_in(os.path.expanduser(options.cache_dir), name):
         raise BadValueError(f"cache_dir lies inside {name}, which is never written to.", remedy="Move it.")
     stored = {path: field.stored for path, field in split.steps.items()}
-    keys = ItemKeys(name, stored, options, features, task, _USUAL_TASKS)
+    texts = [path for path, field in split.metadata.items() if field.stored == Stored("text")]
+    is_outside = isinstance(task, str) and task in texts and task not in stored
+    keys = ItemKeys(name, stored, options, features, "" if is_outside else task, _USUAL_TASKS)
     found = split.scan(episodes, keys.task_path)
-    whole = [n for n, path in enumerate(split.metadata) if path.rpartition("/")[2] in _USUAL_TASKS]
-    if task is None and not keys.task_path and whole:
-        texts = {n: text for n, each in found.items() if isinstance(text := each.metadata[whole[0]], str)}
-        found = {number: each._replace(tasks=[(0, texts.get(number, ""))]) for number, each in found.items()}
+    if is_outside or (task is None and not keys.task_path):
+        paths = [each for each in texts if (each == task if task else basename(each) in _USUAL_TASKS)]
+        places = list(map(list(split.metadata).index, paths))
+        for number, each in found.items():
+            sentence = next(filter(None, map(each.metadata.__getitem__, places)), "")
+            found[number] = each._replace(tasks=[(0, sentence)])
     elif not keys.task_path:
         sentences = keys.sentences(split.total_episodes)
         found = {number: each._replace(tasks=[(0, sentences[number])]) for number, each in found.items()}

@@ -79,7 +79,8 @@ class Store:
         ends = (array := ZarrArray(self.folder, self.root + _ENDS, spec)).read(0, spec.shape[0])
         for chunk in (each for n in array.slab_numbers(0, len(ends)) for each in array.slab(n).chunks):
             if isinstance(chunk, MissingFileError):  # Its fill value would join episodes.
-                raise chunk.within(name, remedy="Copy the store again.")
+                cause, remedy = f"{name}: its chunk {chunk.file} is absent.", "Copy the store again."
+                raise MissingFileError(cause, kind="missing_file", file=chunk.file, remedy=remedy)
         edges = np.concatenate([[0], ends.astype(np.int64)])
         if (falls := edges[1:] < edges[:-1]).any():
             raise _wrong_ends(name, f"episode {falls.argmax()} ends before it begins")
