@@ -134,9 +134,9 @@ def test_zeros_that_would_decode_as_flat_blocks_do_not_finish_a_jpeg():
 
 
 def test_spare_bytes_in_the_header_hide_no_damage():
-    data = saved(NOISY, "JPEG", restart_marker_rows=1).replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+    data = saved(NOISY, "JPEG", quality=95).replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
     with pytest.raises(CodecError, match="premature end"):
-        read_image(data[: data.index(b"\xff\xd0") + 20] + data[data.index(b"\xff\xd1") :])
+        read_image(data[:-5] + data[-2:])
 
 
 def chunk(name, body):

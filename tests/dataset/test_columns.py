@@ -636,7 +636,7 @@ def test_added_columns_keep_what_a_source_says_of_itself():
 
 def test_mixtures_and_joins_round_no_integer():
     whole, floats = (
-        ff.Dataset.from_episodes([{"t": [each], "x": np.ones(1, "f4")}])
+        ff.Dataset.from_episodes([{"t": [each], "x": np.ones(1, "f4")}], array_type="numpy")
         for each in (2**24 + 1, np.float32(1))
     )
     with pytest.raises(ValueError, match="'t' has the integer 16777217 beside"):
