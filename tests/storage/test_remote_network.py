@@ -106,7 +106,9 @@ def test_both_clients_take_the_proxy(start, tmp_path, monkeypatch, service, vari
         proxy.login = f"user:{SECRET}"
         monkeypatch.setenv(variable, f"{proxy.login}@127.0.0.1:{proxy.port}")
         folder = assert_readable(server, service)
-        assert len(proxy.seen) == len(server.transports) == 1
+        assert len(proxy.seen) == server.connections > 0
+        # obstore frees a connection on another thread, so its next request may not find it yet.
+        assert server.connections == 1 or service == "gs"
         assert proxy.login.encode() not in pickle.dumps(folder)
         proxy.target = None
         for exempt in ("*", "example.org, 127.0.0.0/8", f"127.0.0.1:{server.port}"):

@@ -56,6 +56,7 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport):
         self.transport = transport
         self.server.transports.add(transport)
+        self.server.connections += 1
 
     def connection_lost(self, _):
         self.server.transports.discard(self.transport)
@@ -123,7 +124,7 @@ class ObjectServer:
         """`tls` is a server's `ssl.SSLContext`."""
         self.folder, self.latency_s = str(folder), latency_s
         self.seen, self.faults, self.transports = [], [], set()
-        self.held = []
+        self.held, self.connections = [], 0
         self.loop = asyncio.new_event_loop()
         listen = self.loop.create_server(self.protocol, "127.0.0.1", 0, backlog=1024, ssl=tls)
         self._listener = self.loop.run_until_complete(listen)
