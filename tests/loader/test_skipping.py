@@ -34,8 +34,9 @@ def sound(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    root = make_dataset(tmp_path_factory.mktemp("damaged"))
+def root(sound, tmp_path_factory):
+    """A copy, since x264 does not always give the same pixels twice."""
+    root = shutil.copytree(sound, tmp_path_factory.mktemp("damaged"), dirs_exist_ok=True)
     damage(root / VIDEO, 7, 22)
     return root
 
