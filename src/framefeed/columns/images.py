@@ -1,6 +1,8 @@
 """A column of image files, as a stream in which every row is a keyframe."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,8 +13,8 @@ from framefeed.columns.image_ranges import ImageRanges, find_ranges
 from framefeed.columns.parquet import RowFile
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
-from framefeed.errors import BadValueError
-from framefeed.executor import ThreadPool, call, holding_on
+from framefeed.errors import BadValueError, FramefeedError
+from framefeed.executor import ThreadPool, call, holding_on, result_of
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.records import Records
@@ -54,12 +56,13 @@ class ImageColumn(StillStream):
         if (source := self._file.source) and places:
             reads = fetch_ranges(source, (place.ranges for place in places.values()))
             fetches = {row: partial(_from_place, places[row], read) for row, read in zip(places, reads)}
+        downloads: dict[int, Future[None]] = {}
         if self._file.is_remote:
             for group in {self._group_of(row) for row, _ in spans if row not in places}:
                 if _groups.get().peek((self.identity, group)) is None:
-                    # A failure here is met again, and reported, by the thread that needs the image.
-                    call(ThreadPool("images", _GROUPS_AT_ONCE), partial(self._fetch_group, group))
-        return [fetches.get(row) or partial(self._image, row) for row, _ in spans]
+                    pool = ThreadPool("images", _GROUPS_AT_ONCE)
+                    downloads[group] = call(pool, partial(self._fetch_group, group)).future
+        return [fetches.get(row) or partial(self._image, row, downloads) for row, _ in spans]
 
     def _place(self, row: int) -> ImageRanges | None:
         """None where the image must, or had better, come from its whole row group."""
@@ -110,8 +113,11 @@ class ImageColumn(StillStream):
             return images
         return _passing.get().get((self.identity, group), partial(self._read_group, group))
 
-    def _image(self, row: int) -> Packets:
+    def _image(self, row: int, downloads: dict[int, Future[None]]) -> Packets:
         source, group = self._file.source, self._group_of(row)
+        if group in downloads:  # A thread that waits can give way to an earlier batch. One that reads cannot.
+            with suppress(FramefeedError):  # It is met again below.
+                result_of(downloads[group])
         if self._file.is_remote:
             self._fetch_group(group)
         if source and (place := self._place(row)):  # Its group has been read since the read was planned.
