@@ -59,14 +59,15 @@ class Episodes:
 
     def read(self, slot: int, paths: Sequence[str]) -> dict[str, Any]:
         """As `LateRows` takes them. All the reads of numbers are announced before any is waited for."""
+        readers = dict(zip(paths, self.readers(slot, paths)))
         reads = {
             path: reader.texts if self._paths[path].kind == "text" else reader.fetch_values()
-            for path, reader in zip(paths, self.readers(slot, paths))
+            for path, reader in readers.items()
         }
         found: dict[str, Any] = {path: read()[: self._length(slot)] for path, read in reads.items()}
         for path in (path for path in paths if self._paths[path].kind == "numbers"):
             dtype = np.dtype(self._paths[path].dtype)
-            check_widening(found[path], dtype, f"{self._members[slot].open().name}: {path!r}")
+            check_widening(found[path], dtype, f"{readers[path].file.name}: {path!r}")
             values = found[path].astype(dtype, copy=False)
             found[path] = values if self._paths[path].is_array else list(values)
         return found
