@@ -89,7 +89,8 @@ def test_a_write_that_was_cut_short_harms_nobody(subject):
     assert [text(records, key) for key in ("before", "after")] == [b"1", b"2"]
 
 
-def test_forked_children_write_at_once(subject):
+@pytest.mark.parametrize("expected_count", [100, 100_000])
+def test_forked_children_write_at_once_and_lose_no_record(subject, expected_count):
     script = """
 records.put("parent", [b"p"])
 children = []
@@ -101,9 +102,20 @@ for child in range(3):
 assert not any(os.waitpid(pid, 0)[1] for pid in children)
 keys = [f"{child} {n}" for child in range(3) for n in range(2000)]
 found = {key: each.data.tobytes().decode() for key in keys if (each := records.get(key))}
-assert len(found) > 3000 and all(key == value for key, value in found.items())
+assert len(found) == 6000 and all(key == value for key, value in found.items())
 """
-    run_script(OPEN.replace(", 1,", ", 100_000,") + script, subject)
+    run_script(OPEN.replace(", 1,", f", {expected_count},") + script, subject)
+
+
+def test_a_writer_that_is_stopped_in_its_turn_is_passed_over(subject, monkeypatch):
+    monkeypatch.setattr(records_module, "_WRITE_PATIENCE_S", 0.01)
+    records = Records(subject, LARGE, 1, "label")
+    stalled = "os.writev = lambda *_: (print(flush=True), time.sleep(99))\nrecords.put('a', [b'theirs'])"
+    with start_script(OPEN + stalled, subject) as other:
+        other.stdout.readline()
+        records.put("a", [b"ours"])
+        other.kill()
+    assert text(records, "a") == b"ours"
 
 
 def test_a_claim_ends_with_its_holder(subject):

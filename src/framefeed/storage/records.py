@@ -8,9 +8,9 @@ as much of it in memory as it has room for. Format version 2, in the machine's b
     records  each a 16-byte digest of its key, the u64 offset of the record before it in its bucket, a u64
              length, and then so many bytes, padded to a multiple of 8
 
-No byte of a record is written twice, and its bucket points to it only once it is whole. So nobody takes a
-lock, and a process may be stopped or killed at any point. Two that write to one bucket at the same moment
-may lose one of their records, which whoever misses it makes again.
+No byte of a record is written twice, and its bucket points to it only once it is whole. So readers take no
+lock, and a process may be stopped or killed at any point. Writers to one bucket take turns. One that is
+stopped in its turn is passed over, and may then drop later records, which whoever misses them makes again.
 """
 
 import errno
@@ -24,7 +24,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,6 +50,7 @@ _HEADER = struct.Struct("=16sQQ")
 _MAX_PARTS = 512
 _MAX_PRIVATE_BYTES = 1 << 28
 _FIRST_MAPPED_BYTES = 1 << 33
+_WRITE_PATIENCE_S = 2.0
 POLL_S = 0.002
 """How often to look again for what another process has claimed."""
 
@@ -243,8 +244,9 @@ class Records:
         region, digest = self._opened(), bytes(16) if key is None else _digest(key)
         bucket, length = self._bucket(digest), sum(memoryview(part).nbytes for part in parts)
         padding = bytes(-length % 8)
+        turn = nullcontext() if key is None else self.turn_to_make(f"bucket {bucket}", _WRITE_PATIENCE_S)
         try:
-            with self._lock.get():
+            with turn, self._lock.get():
                 whole = [_HEADER.pack(digest, region.buckets[bucket], length), *parts, padding]
                 offset = region.append(whole, _HEADER.size + length + len(padding))
                 self.memory = region.memory
