@@ -398,15 +398,6 @@ def giving_way(function: Callable[[], R]) -> R:
         _current.gives_way = False
 
 
-def holding_on(function: Callable[[], R]) -> R:
-    """Inside `giving_way`, a call that keeps its thread, since a repeat would fetch all its bytes again."""
-    outer, _current.gives_way = _current.gives_way, False
-    try:
-        return function()
-    finally:
-        _current.gives_way = outer
-
-
 def _give_way() -> None:
     if _current.gives_way and _current.place is not None:
         queue, entry = _current.place

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,8 @@ from framefeed.columns.image_ranges import ImageRanges, find_ranges
 from framefeed.columns.parquet import RowFile
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
-from framefeed.errors import BadValueError, FramefeedError
-from framefeed.executor import ThreadPool, call, holding_on, result_of
+from framefeed.errors import BadValueError
+from framefeed.executor import ThreadPool, call, result_of
 from framefeed.lru import Lru
 from framefeed.process import ProcessLocal
 from framefeed.storage.records import Records
@@ -24,7 +23,8 @@ from framefeed.storage.source import Buffer
 MAX_GROUP_BYTES = 1 << 30
 # The others stay only for the threads that were waiting for them.
 _PASSING_GROUP_BYTES = 1 << 24
-_GROUPS_AT_ONCE = 8
+# Decode threads only wait for these, and so can give way to an earlier batch.
+_DOWNLOADS = ThreadPool("images", 8)
 PATIENCE_S = 30.0
 
 
@@ -60,8 +60,7 @@ class ImageColumn(StillStream):
         if self._file.is_remote:
             for group in {self._group_of(row) for row, _ in spans if row not in places}:
                 if _groups.get().peek((self.identity, group)) is None:
-                    pool = ThreadPool("images", _GROUPS_AT_ONCE)
-                    downloads[group] = call(pool, partial(self._fetch_group, group)).future
+                    downloads[group] = call(_DOWNLOADS, partial(self._fetch_group, group)).future
         return [fetches.get(row) or partial(self._image, row, downloads) for row, _ in spans]
 
     def _place(self, row: int) -> ImageRanges | None:
@@ -115,21 +114,22 @@ class ImageColumn(StillStream):
 
     def _image(self, row: int, downloads: dict[int, Future[None]]) -> Packets:
         source, group = self._file.source, self._group_of(row)
-        if group in downloads:  # A thread that waits can give way to an earlier batch. One that reads cannot.
-            with suppress(FramefeedError):  # It is met again below.
-                result_of(downloads[group])
-        if self._file.is_remote:
-            self._fetch_group(group)
+        if group in downloads:
+            result_of(downloads[group])
         if source and (place := self._place(row)):  # Its group has been read since the read was planned.
             return _from_place(place, fetch_ranges(source, [place.ranges])[0])
-        image = self._images(group)[row - int(self._file.group_edges[group])]
+        if self._file.is_remote and _groups.get().peek((self.identity, group)) is None:
+            images = result_of(call(_DOWNLOADS, partial(self._images, group)).future)
+        else:
+            images = self._images(group)
+        image = images[row - int(self._file.group_edges[group])]
         if not image.is_valid:
             cause = f"{self.name}, row {row}: the image's bytes are not in the file."
             raise BadValueError(cause, kind="no_frame", file=self.name, remedy="Embed them.")
         return Packets(CodecConfig("image"), [memoryview(image.as_buffer())])
 
     def _read_group(self, group: int) -> Any:
-        table, stored = holding_on(partial(self._file.read_with_bytes, self._key, group))
+        table, stored = self._file.read_with_bytes(self._key, group)
         column, key = table[self._key], f"{self.identity} {group}"
         if pa.types.is_struct(column.type) and (field := column.type.get_field_index("bytes")) >= 0:
             column = column.flatten()[field]
