@@ -537,7 +537,13 @@ def test_episodes_may_differ_in_having_one_value_or_one_for_each_row():
 
 
 @pytest.mark.parametrize(
-    ("given", "message"), [([1] * 20 + ["a"], "some of each"), (np.ma.masked_equal(range(21), 0), "masked")]
+    ("given", "message"),
+    [
+        ([1] * 20 + ["a"], "some of each"),
+        (np.ma.masked_equal(range(21), 0), "masked"),
+        ([np.ma.masked_equal([1, 0], 0)] * 21, "masked"),
+        ([0.5] * 20 + [2**53 + 1], "integer 9007199254740993 beside"),
+    ],
 )
 def test_values_that_would_change_in_an_array_are_refused(given, message):
     with pytest.raises(BadValueError, match=message):

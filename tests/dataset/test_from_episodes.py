@@ -176,6 +176,8 @@ def test_a_mapping_whose_file_lacks_its_values_is_read_from_memory(tmp_path, cha
         ("depth", np.ma.masked_equal(np.zeros((2, 8, 8, 1), np.uint16), 0), "masked"),
         ("z", [np.ma.masked_equal([1, 0], 0)] * 2, "masked"),
         ("z", np.ma.masked, "masked"),
+        ("z", [[0.5, 2**53 + 1], [np.inf, 2**53]], "integer 9007199254740993 beside"),
+        ("z", [np.uint64(2**63 + 1), np.int64(-1)], "integer 9223372036854775809 beside"),
         ("z", np.ones(2, np.longdouble), "is not numbers"),
         ("task", ["pick", float("nan")], "is not text"),
     ],
@@ -183,6 +185,14 @@ def test_a_mapping_whose_file_lacks_its_values_is_read_from_memory(tmp_path, cha
 def test_values_that_would_pass_for_others_are_refused(key, value, cause):
     with pytest.raises(BadValueError, match=f"episode 0, key '{key}'.*{cause}"):
         opened([{"action": [1, 2], key: value}])
+
+
+def test_a_table_of_several_types_rounds_no_integer():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"x": [0.5, 1e300], "time_ns": [2**60, 2**60 + 256]})
+    assert opened([{"z": table}])[1]["z"].tolist() == [1e300, 2**60 + 256]
+    with pytest.raises(BadValueError, match=f"episode 0, key 'z'.*integer {2**60 + 1} beside"):
+        opened([{"z": table.assign(time_ns=[2**60, 2**60 + 1])}])
 
 
 def test_tasks_may_be_objects_as_pandas_keeps_them():

@@ -15,7 +15,7 @@ from framefeed.cache.frames import Contents
 from framefeed.dataset.options import Options
 from framefeed.errors import BadTypeError, BadValueError, errors_at, errors_within
 from framefeed.executor import map_parallel
-from framefeed.samples.array_column import ArrayColumn, check_unmasked
+from framefeed.samples.array_column import ArrayColumn, check_conversion
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.footage import ARRAY_ENCODINGS, Footage, ImageFiles, PackedPictures, VideoFile
 from framefeed.samples.meta import DatasetMetadata, column_feature
@@ -162,12 +162,13 @@ def _footage(files: LateFiles, options: Options, value: Any, name: str) -> Foota
 
 
 def _array(value: Any, name: str) -> NDArray[Any]:
-    check_unmasked(value, "it")
+    array: NDArray[Any] = np.empty(0, object)
     with suppress(ValueError, TypeError, RuntimeError):
-        array: NDArray[Any] = np.asanyarray(value)
-        if array.dtype.kind in "biufc" and array.dtype.char not in "gG":  # torch has no long doubles.
-            return array
-    raise _not_of_one_kind(value, "numbers of one shape, nor files of one kind")
+        array = np.asanyarray(value)
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":  # torch has no long doubles.
+        raise _not_of_one_kind(value, "numbers of one shape, nor files of one kind")
+    check_conversion(value, array, "it")
+    return array
 
 
 def _texts(value: Any, name: str) -> NDArray[Any]:

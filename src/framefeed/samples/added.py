@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from framefeed.arguments import IntArray
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError, MissingFileError, counted
-from framefeed.samples.array_column import ArrayColumn, check_widening, common_dtype
+from framefeed.samples.array_column import ArrayColumn, check_conversion, check_widening, common_dtype
 from framefeed.samples.meta import Feature, column_feature, element_names
 from framefeed.samples.source import SampleSource, StreamShare
 
@@ -182,6 +182,7 @@ def _array(value: Any, name: str) -> NDArray[Any]:
         raise _unusable(name, f"cannot be read as an array: {error}") from None
     if array.dtype.kind not in "biufcU" and not all(isinstance(each, str) for each in array.flat):
         raise _unusable(name, "has values that are neither numbers nor text, or some of each")
+    check_conversion(array if _is_path(value) else value, array, name)
     return array
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from math import prod
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -30,18 +31,29 @@ def check_widening(values: NDArray[Any], dtype: np.dtype[Any], name: str) -> Non
     with np.errstate(invalid="ignore"):
         rounded = values[values.astype(dtype).real.astype(values.dtype) != values]
     if rounded.size:
-        raise BadValueError(
-            f"{name} has the integer {rounded[0]} beside numbers of another type, and the {dtype.name} that "
-            "they share would round it.",
-            kind="bad_column",
-            remedy="Give them all one type, or keep them under different keys.",
-        )
+        raise _rounding_error(name, rounded[0], dtype)
 
 
-def check_unmasked(values: Any, name: str) -> None:
-    if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
+def _rounding_error(name: str, integer: int, dtype: np.dtype[Any]) -> BadValueError:
+    return BadValueError(
+        f"{name} has the integer {integer} beside numbers of another type, and the {dtype.name} that "
+        "they share would round it.",
+        kind="bad_column",
+        remedy="Give them all one type, or keep them under different keys.",
+    )
+
+
+def check_conversion(given: Any, array: NDArray[Any], name: str) -> None:
+    """`array` is what NumPy made of a user's values. That must have dropped no mask, and rounded none."""
+    if any(map(np.ma.is_masked, given if isinstance(given, list | tuple) else [given])):
         cause = f"{name} is a masked array, and its hidden values would count as real."
         raise BadValueError(cause, kind="bad_column", remedy="Give its filled(), and its mask as a column.")
+    is_mixed = array.dtype.kind in "fc" and not hasattr(given, "dtype")  # A list, or a table of pandas.
+    if is_mixed and (is_large := abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)).any():
+        exact = np.array(given.astype(object) if hasattr(given, "astype") else given, object)
+        for each, made in zip(exact[is_large], array[is_large]):
+            if isinstance(each, Integral) and int(each) != int(made.real):
+                raise _rounding_error(name, int(each), array.dtype)
 
 
 class ArrayColumn:
@@ -52,7 +64,6 @@ class ArrayColumn:
 
     def __init__(self, name: str, arrays: Sequence[NDArray[Any]], counters: Counters) -> None:
         """All must have rows of one shape."""
-        check_unmasked(arrays, f"The column {name!r}")
         self.shape: tuple[int, ...] = arrays[0].shape[1:]
         self.dtype = np.result_type(*{each.dtype for each in arrays}).newbyteorder("=")
         for each in arrays:
