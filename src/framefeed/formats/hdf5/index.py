@@ -140,8 +140,8 @@ def _visit(library: Library, link: _Link) -> _Found:
             return _Found(None, {}, [])
         raise
     if isinstance(item, h5py.h5d.DatasetID):
-        array = _array(library, path, item)
-        if (settings := item.get_create_plist()).get_layout() == h5py.h5d.VIRTUAL:
+        array = _array(library, path, item, settings := item.get_create_plist())
+        if settings.get_layout() == h5py.h5d.VIRTUAL:
             names = map(settings.get_virtual_dsetname, range(settings.get_virtual_count()))
             sources = (normpath(f"/{name}").lstrip("/").replace("%%", "%") for name in names)
             return _Found(array and replace(array, is_virtual=True), {}, [], tuple(sources))
@@ -186,10 +186,9 @@ def _value(stored: Any) -> Value | None:
     return value if isinstance(value, bool | int | float) else None
 
 
-def _array(library: Library, path: bytes, item: Any) -> Array | None:
+def _array(library: Library, path: bytes, item: Any, settings: Any) -> Array | None:
     """None unless it has an axis, and holds numbers or strings."""
-    h5py, settings = library.h5py, item.get_create_plist()
-    layout = settings.get_layout()
+    h5py, layout = library.h5py, settings.get_layout()
     if settings.get_external_count():
         raise _leaves(library, path, "keeps its values in another file")
     sources = range(settings.get_virtual_count() if layout == h5py.h5d.VIRTUAL else 0)
