@@ -45,9 +45,12 @@ class Counters:
 
     def _count_read(self, size: int) -> None:
         with _lock.get():
-            for each in filter(None, (self, *(mixture() for mixture in self._mixtures))):
-                each.bytes_read += size
-                each.read_requests += 1
+            self.bytes_read += size
+            self.read_requests += 1
+            for reference in self._mixtures:
+                if mixture := reference():
+                    mixture.bytes_read += size
+                    mixture.read_requests += 1
 
     def _report_reads_to(self, mixture: "Counters") -> None:
         """A mixture reads through its sources' storage, which counts here. A copy does not report."""

@@ -67,6 +67,12 @@ class PictureLayout:
     def tile_bytes(self) -> int:
         return math.prod(self.tile) * np.dtype(self.dtype).itemsize
 
+    @cached_property
+    def _checked_bytes(self) -> int:
+        """Those of all its tiles, unless the picture is too large."""
+        check_size(self.planes_shape[2], self.planes_shape[1])
+        return math.prod(self.grid) * self.tile_bytes
+
     def picture(self, tiles: Sequence[Buffer]) -> Picture:
         """Colour is resized as every raw picture is."""
         if self.is_depth:
@@ -84,17 +90,15 @@ class PictureLayout:
         return planes[:3] if len(planes) > 1 else planes.repeat(3, axis=0)
 
     def _stored(self, tiles: Sequence[Buffer]) -> NDArray[Any]:
-        channels, height, width = self.planes_shape
-        check_size(width, height)
-        data = tiles[0] if len(tiles) == 1 else b"".join(tiles)
-        if (size := memoryview(data).nbytes) != (due := math.prod(self.grid) * self.tile_bytes):
+        due, data = self._checked_bytes, tiles[0] if len(tiles) == 1 else b"".join(tiles)
+        if (size := memoryview(data).nbytes) != due:
             raise CodecError(f"its chunks hold {size} bytes of it, where its shape calls for {due}")
         if self.tile == self.shape:
             whole: NDArray[Any] = np.ndarray(self.shape, self.dtype, data)
             return whole if self.channels_first else whole.transpose(2, 0, 1)
         axes = (0, 3, 1, 4, 2, 5) if self.channels_first else (2, 5, 0, 3, 1, 4)
         values = np.frombuffer(data, self.dtype).reshape(*self.grid, *self.tile).transpose(axes)
-        a, b, c, d, e, f = values.shape
+        (a, b, c, d, e, f), (channels, height, width) = values.shape, self.planes_shape
         return values.reshape(a * b, c * d, e * f)[:channels, :height, :width]
 
 

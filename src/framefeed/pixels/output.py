@@ -6,6 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
+from functools import cache, partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -144,6 +145,10 @@ class Rendering(NamedTuple):
         return cls(programs, layout, wanted.frame_shape(channels, fitted), _FLOAT32 if is_float else _UINT8)
 
 
+def _unchanged_rendering(wanted: PixelFormat, size: Size) -> Rendering:
+    return Rendering.of(wanted, 3, size, whole_picture(size))
+
+
 class ArrayOutput(OutputBuffer):
     """Blocks are NumPy arrays."""
 
@@ -152,6 +157,7 @@ class ArrayOutput(OutputBuffer):
         self._buffers = buffers
         self._blocks: dict[int, NDArray[Any]] = {}
         self._lock = threading.Lock()
+        self._unchanged = cache(partial(_unchanged_rendering, pixels))
         self._renderings: dict[tuple[Any, ...], Rendering | None] = {}
         is_plain = pixels.content == "rgb" and not (pixels.bgr or pixels.adjustment)
         self._is_full_rgb = is_plain and pixels.to_float in (None, unit_floats)
@@ -171,8 +177,7 @@ class ArrayOutput(OutputBuffer):
             return self._jobs(picture, rendering, repeat(0), slots)
         planes = convert(picture, wanted, orientation)[:: -1 if wanted.bgr else 1]
         if not turned and wanted.to_float in (None, unit_floats) and kernel.can_unpack(planes):
-            size = planes.shape[1], planes.shape[2]
-            return self._jobs(planes, Rendering.of(wanted, 3, size, whole_picture(size)), repeat(0), slots)
+            return self._jobs(planes, self._unchanged(planes.shape[1:]), repeat(0), slots)
         first = self._write([upright(p, orientation) for p in planes] if turned else planes, slots[0])
         for slot in slots[1:]:
             self._frame(slot, first.shape, first.dtype)[...] = first
@@ -184,9 +189,7 @@ class ArrayOutput(OutputBuffer):
         kind = frame.format.name, size, frame.colorspace, frame.color_range, frame.interlaced_frame
         if kind not in self._renderings:
             is_exact = self.wanted.size in (None, size) and kernel_is_exact(frame)
-            self._renderings[kind] = (
-                Rendering.of(self.wanted, 3, size, whole_picture(size)) if is_exact else None
-            )
+            self._renderings[kind] = self._unchanged(size) if is_exact else None
         return self._renderings[kind]
 
     def _jobs(
