@@ -248,6 +248,14 @@ class Conformance:
             assert np.array_equal(pictures(dataset), plain[:, ::-1, ::-1][..., 3:44, 10:62])
         assert sorted(dataset.meta.shapes[CAMERA]) == [3, 41, 52]
 
+    def test_a_mixtures_camera_goes_over_its_sources_own(self, opened):
+        plain, crop = pictures(opened()), (3, 10, 41, 52)
+        own = opened(cameras=[ff.Camera(CAMERA, channels="bgr", flip="vertical", crop=(0, 0, 8, 8))])
+        mixture = ff.Mixture([own], cameras=[ff.Camera(CAMERA, crop=crop)])
+        assert np.array_equal(pictures(mixture), plain[:, ::-1, ::-1][..., 3:44, 10:62])
+        outer = ff.Mixture([mixture], cameras=[ff.Camera(CAMERA, channels="rgb", flip="horizontal")])
+        assert np.array_equal(pictures(outer), plain[..., ::-1][..., 3:44, 10:62])
+
     def test_statistics(self, entry, opened):
         dataset = opened()
         decoded = dataset.counters.packets_decoded

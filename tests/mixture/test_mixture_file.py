@@ -13,6 +13,7 @@ from framefeed.errors import BadValueError, MissingFileError
 from framefeed.integrations.lerobot.relative import take_relative_stats, with_absolute_actions
 from framefeed.mixture.file import read_mixture_file
 from support.datasets import edit_json
+from support.hdf5 import write_hdf5
 from support.mixtures import checked_pass, other  # noqa: F401
 from support.remote import SECRET, isolated, serve  # noqa: F401
 
@@ -275,6 +276,22 @@ def test_side_files_joined_columns_and_relative_actions(derived, painted):
         mixture.meta.stats["action"]["mean"], batch["action"][~batch["action_is_pad"]].mean(0), 1e-5
     )
     assert not [fault for fault in ff.check(derived(DERIVED)).faults if fault.stops_training]
+
+
+@pytest.mark.parametrize("place", ["runs", "runs/*.hdf5"])
+def test_a_pattern_of_side_files_pairs_up_with_numbered_episodes(tmp_path, place):
+    (folder := tmp_path / "runs").mkdir()
+    for number in range(12):
+        write_hdf5(folder / f"episode_{number}.hdf5", {"action": np.full((20, 2), float(number))})
+        np.save(folder / f"episode_{number}.npy", np.full(20, number))
+    (path := tmp_path / "mix.toml").write_text(f'[[source]]\nhdf5 = "{place}"\nadd = {{z = "runs/*.npy"}}')
+    mixture = ff.Mixture.from_file(path, array_type="numpy")
+    assert mixture.column("z")[::20].tolist() == mixture.column("action")[::20, 0].tolist() == [*range(12)]
+    path.write_text('[[source]]\nclips = "runs/*.hdf5"')
+    assert read_mixture_file(path).sources[0].location[2].endswith("episode_10.hdf5")
+    path.write_text('[[source]]\nclips = "runs"\nadd = {z = "runs/*.npy"}')
+    with pytest.raises(BadValueError, match=r"whether .*episode_10\.npy or .*episode_2\.npy comes first"):
+        read_mixture_file(path)
 
 
 @pytest.mark.parametrize(

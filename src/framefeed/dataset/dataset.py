@@ -490,6 +490,7 @@ def _new_driver(description: Description, options: Options) -> BatchDriver:
     array_type, samples = options.arrays_on(engine), options.samples_of(description)
     stats = partial(source_stats, source, samples.cameras, options.decode_parallelism, engine.counters)
     description.meta._complete(samples.cameras, stats)
+    description.meta._swapped = frozenset(key for key, each in samples.cameras.items() if each.is_swapped)
     if description.population is not None:
         description.meta._sample_rows = description.population.layout()
     if source.added_keys:

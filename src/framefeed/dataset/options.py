@@ -148,7 +148,8 @@ class Options:
         steps = description.steps or self._steps(description)
         cameras, name = dict(description.cameras), description.source.name
         with errors_within(name):
-            cameras |= {key: cameras[key].adjusted(each) for key, each in self.adjustments.items()}
+            for key, each in self.adjustments.items():
+                cameras[key] = description.source.adjusted(key, cameras[key], each)
         cameras = self.shaped(cameras, name)
         varying = {key: each for key, each in varying_offsets(self.delta_steps).items() if key in steps}
         return Samples(description.source, cameras, steps, self._frame_cache(description, cameras), varying)

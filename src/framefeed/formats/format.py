@@ -38,6 +38,8 @@ class Format:
     """A URL that ends in one of these is taken for a file, and not for a folder."""
     takes_lists: bool = False
     """Whether its class takes a list of places as well as one."""
+    sorts_as_text: bool = False
+    """Whether "run_10" comes before "run_2" among the matches of a pattern, as it did when released."""
     takes_hub_ids: bool = False
     """Whether its class resolves `owner/name` itself. Other classes are given the id's `hf://` URL."""
     revision_option: str | None = None

@@ -110,7 +110,10 @@ class DatasetInspector(Inspector):
 
     def _read(self, samples: Samples, key: str, episode_rows: IntArray, indices: list[int]) -> Any:
         """Frames at full size and with no augmentation, and depth in millimetres."""
-        rows, camera = episode_rows[indices], samples.cameras[key].shaped(None, False, None, False)
+        rows, camera = episode_rows[indices], samples.cameras[key]
+        if key in self.adjustments:
+            camera = samples.source.adjusted(key, camera, self.adjustments[key])
+        camera = camera.shaped(None, False, None, False)
         output = self.engine.output(camera.pixels, len(rows))
         describe = partial(samples.describe, key, rows, 1)
         shares = samples.source.frames(key, rows, samples.source.episodes_of(rows))

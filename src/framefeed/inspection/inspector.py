@@ -21,6 +21,7 @@ from framefeed.errors import BadValueError, FramefeedError, counted
 from framefeed.inspection.report import Checker
 from framefeed.inspection.streams import check_stream
 from framefeed.inspection.tracks import EpisodeTracks
+from framefeed.pixels.camera import Camera
 from framefeed.storage.source import Access
 from framefeed.video.stream import TimedStream
 
@@ -72,6 +73,8 @@ class Inspector(ABC):
     """What messages call it."""
     cameras: list[str]
     """The cameras that the user chose, or else all."""
+    adjustments: Mapping[str, Camera] = {}
+    """By camera, what a mixture changes of this source's pictures."""
     resized: Collection[str] = ()
     """The cameras whose pictures are brought to one size as they are read, so that mixed sizes do no harm."""
     assumed = ""

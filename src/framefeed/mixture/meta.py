@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from framefeed.errors import counted
 from framefeed.mixture.forms import Column, corner
 from framefeed.mixture.samples import MixedSource
-from framefeed.samples.meta import DatasetMetadata, Feature, Stats, camera_feature, column_feature
+from framefeed.samples.meta import (
+    DatasetMetadata,
+    Feature,
+    Stats,
+    camera_feature,
+    column_feature,
+    with_red_and_blue_swapped,
+)
 from framefeed.samples.population import Population
 from framefeed.samples.spans import Spans
 from framefeed.samples.stats import (
@@ -230,6 +237,9 @@ class MixtureMetadata(DatasetMetadata):
             if stats is None or any(part.keys[key] not in sound for key in known if key in part.keys):
                 rows = Spans.range(0, int(part.samples.source.edges[-1]))
                 sound = sample_stats(part.samples, rows, per_step=False) | sound
+            for own, camera in part.samples.cameras.items():
+                if own in sound and camera.is_swapped != (own in self._metas[number]._swapped):
+                    sound[own] = with_red_and_blue_swapped(sound[own])
             own_stats.append(sound)
         return own_stats
 

@@ -111,7 +111,7 @@ class Mixture(Dataset):
         before, parts = parts, with_windows(parts, delta_timestamps, delta_steps)
         leaves = list(map(leaf_of, parts, before, (leaf for each in sources for leaf in _leaves_of(each))))
         self._leaves = leaves
-        parts = with_cameras(with_pictures(parts, leaves, options), options.camera_names)
+        parts = with_cameras(with_pictures(parts, options), options.camera_names)
         columns, views = forms_of(parts, [leaf.meta.features for leaf in leaves])
         drivers = [each._driver for each in sources]
         engine = _one_engine(drivers, labels, decode_parallelism)

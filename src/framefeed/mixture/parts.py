@@ -206,19 +206,19 @@ def leaf_of(part: Part, before: Part, leaf: Leaf) -> Leaf:
     return leaf._replace(meta=derived_meta(leaf.description.meta, samples))
 
 
-def with_pictures(parts: Sequence[Part], leaves: Sequence[Leaf], options: Options) -> list[Part]:
+def with_pictures(parts: Sequence[Part], options: Options) -> list[Part]:
     """The options that shape pictures. In a mixture, one that is None leaves each source its own."""
     adjustments = options.adjustments
     one_of("return_uint8", options.return_uint8, None, False, True)
     for name, given in (("image_size", options.image_size), ("augment", options.augment)):
         _check_keys(name, given if isinstance(given, Mapping) else (), _camera_keys(parts), "cameras")
     shaped = []
-    for part, leaf in zip(parts, leaves):
+    for part in parts:
         with errors_within(part.label) if adjustments else nullcontext():
             cameras = {
-                own: _shaped(options, key, each, leaf.description.cameras[own])
+                own: _shaped(options, key, part)
                 for key, own in part.keys.items()
-                if (each := part.samples.cameras.get(own))
+                if own in part.samples.cameras
             }
         shaped.append(replace(part, samples=replace(part.samples, cameras=cameras)))
     sizes = (each.pixels.size for part in shaped for each in part.cameras.values())
@@ -226,7 +226,8 @@ def with_pictures(parts: Sequence[Part], leaves: Sequence[Leaf], options: Option
     return shaped
 
 
-def _shaped(options: Options, key: str, camera: CameraSpec, stored: CameraSpec) -> CameraSpec:
+def _shaped(options: Options, key: str, part: Part) -> CameraSpec:
+    camera = part.cameras[key]
     own = camera.pixels
     is_skipped = camera.is_depth and not isinstance(options.augment, Mapping)
     chosen = Options(
@@ -236,7 +237,7 @@ def _shaped(options: Options, key: str, camera: CameraSpec, stored: CameraSpec) 
         channels_last=own.channels_last if options.channels_last is None else options.channels_last,
     )
     if key in options.adjustments:
-        camera = stored.adjusted(options.adjustments[key])
+        camera = part.samples.source.adjusted(part.keys[key], camera, options.adjustments[key])
     to_float = own.to_float
     if options.return_uint8 is not None and not camera.is_depth:
         to_float = None if options.return_uint8 else unit_floats

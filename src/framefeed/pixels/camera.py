@@ -52,16 +52,19 @@ def with_camera(
 ) -> tuple[PixelFormat, Size]:
     """`pixels` with the camera's changes, and the size of its pictures after them.
 
+    An earlier `Camera`'s changes hold where this one's argument is None.
+
     `stored_size` is the size at which the pictures are displayed. `decoded_as` is the order in which the
     decoder takes the colours to be stored, such as "bgr" for a ROS image that is labelled bgr8.
     """
     if camera.channels and pixels.content == "depth":
         raise BadValueError(f"{camera!r} names a depth camera, which has no colours. Leave channels= out.")
+    earlier = pixels.adjustment or Adjustment()
     adjustment = Adjustment(
-        swap_red_blue=camera.channels not in (None, decoded_as),
-        flip_rows=camera.flip in ("vertical", "both"),
-        flip_columns=camera.flip in ("horizontal", "both"),
-        crop=camera.crop,
+        swap_red_blue=camera.channels != decoded_as if camera.channels else earlier.swap_red_blue,
+        flip_rows=camera.flip != "horizontal" if camera.flip else earlier.flip_rows,
+        flip_columns=camera.flip != "vertical" if camera.flip else earlier.flip_columns,
+        crop=camera.crop or earlier.crop,
     )
     try:
         _, _, height, width = adjustment.box_in(stored_size)

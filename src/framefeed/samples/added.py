@@ -87,6 +87,9 @@ class ExtendedSource(SampleSource):
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
         return self._whole.frames(camera, rows, episodes)
 
+    def stored_order(self, camera: str) -> str:
+        return self._whole.stored_order(camera)
+
 
 class WithColumns(ExtendedSource):
     def __init__(self, whole: SampleSource, columns: Mapping[str, Column | Joined]) -> None:

@@ -67,8 +67,6 @@ class CameraSpec:
     """The unit of a depth camera's values."""
     other_sizes: frozenset[Size] = frozenset()
     """The sizes that its pictures are known to have besides `stored_size`."""
-    decoded_as: str = "rgb"
-    """The order in which its decoder takes the colours to be stored."""
     is_raw: bool = False
     """Whether its pictures are not video, but are decoded to FFmpeg's frames, and so resized by FFmpeg."""
     uncropped_sizes: tuple[Size, ...] = ()
@@ -96,16 +94,18 @@ class CameraSpec:
     def frame_shape(self) -> tuple[int, ...]:
         return self.pixels.frame_shape(1 if self.is_depth else 3, self.stored_size)
 
-    def adjusted(self, camera: Camera) -> Self:
-        """The stored camera with these changes. Call it before `shaped`."""
-        pixels, size = with_camera(self.pixels, camera, self.stored_size, decoded_as=self.decoded_as)
-        return replace(
-            self,
-            pixels=pixels,
-            stored_size=size,
-            uncropped_sizes=(self.stored_size, *sorted(self.other_sizes)) if camera.crop else (),
-            other_sizes=frozenset() if camera.crop else self.other_sizes,
-        )
+    @property
+    def is_swapped(self) -> bool:
+        """Whether a `Camera` exchanges the red and blue that its decoder gives."""
+        return bool(self.pixels.adjustment and self.pixels.adjustment.swap_red_blue)
+
+    def adjusted(self, camera: Camera, decoded_as: str = "rgb") -> Self:
+        """The camera with these changes over those of any earlier `Camera`. Call `shaped` after it."""
+        sizes = self.uncropped_sizes or (self.stored_size, *sorted(self.other_sizes))
+        pixels, size = with_camera(self.pixels, camera, sizes[0], decoded_as=decoded_as)
+        if not (pixels.adjustment and pixels.adjustment.crop):
+            return replace(self, pixels=pixels)
+        return replace(self, pixels=pixels, stored_size=size, uncropped_sizes=sizes, other_sizes=frozenset())
 
     def shaped(
         self, size: Size | None, letterbox: bool | str, augment: Augment | None, channels_last: bool

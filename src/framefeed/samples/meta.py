@@ -43,6 +43,11 @@ def camera_feature(dtype: str, shape: tuple[int, ...], channels_last: bool, is_d
     return column_feature(dtype, shape, names) | ({"info": {"is_depth_map": True}} if is_depth else {})
 
 
+def with_red_and_blue_swapped(stats: Mapping[str, Any]) -> dict[str, Any]:
+    """A camera's statistics. Those of grey, and the count, stay as they are."""
+    return {name: np.flip(each).copy() if np.size(each) == 3 else each for name, each in stats.items()}
+
+
 class DatasetMetadata:
     """What a dataset holds. It describes all of its episodes, whatever `select` chose. Pickles.
 
@@ -58,6 +63,8 @@ class DatasetMetadata:
     _derived_stats: Callable[[], Stats] | None = None
     _sample_rows: Spans | None = None
     """The rows that are samples, if not all are."""
+    _swapped: frozenset[str] = frozenset()
+    """The cameras whose red and blue a `Camera` exchanges, in the items and so in the statistics."""
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from framefeed.cache.frames import Contents
 from framefeed.codecs.stream import Stream
 from framefeed.engine.engine import Engine, Request
 from framefeed.engine.plan import group_edges
+from framefeed.pixels.camera import Camera
 from framefeed.pixels.convert import PixelFormat
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.mapping import UserFunction
@@ -101,6 +102,14 @@ class SampleSource(ABC):
     @abstractmethod
     def frames(self, camera: str, rows: IntArray, episodes: IntArray) -> Iterable[StreamShare]:
         """Each row's frame, stream by stream. `episodes` has each row's episode."""
+
+    def stored_order(self, camera: str) -> str:
+        """The order in which the camera's decoder takes colours to be stored: "rgb" or "bgr"."""
+        return "rgb"
+
+    def adjusted(self, camera: str, spec: CameraSpec, given: Camera) -> CameraSpec:
+        """One of its cameras under a `Camera`. The stored order may cost reads, so it is asked for last."""
+        return spec.adjusted(given, self.stored_order(camera) if given.channels else "rgb")
 
     def first_shape(self, camera: str, engine: Engine) -> tuple[int, ...]:
         """The channels, height and width of the first row's picture, for files that do not declare them."""

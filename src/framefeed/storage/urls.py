@@ -1,7 +1,8 @@
-"""Telling URLs from paths, and showing them without their secrets."""
+"""Telling URLs from paths, sorting them, and showing them without their secrets."""
 
 import os
 import re
+from typing import Any
 
 WEB_SCHEMES = ("http", "https")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
@@ -39,3 +40,9 @@ def shown(location: str) -> str:
     """
     query = _WEB_QUERY if re.search(r"(?i)\bhttps?:/", location) else _QUERY
     return re.sub("(://?)[^/]*@", r"\1", query.sub("", location))
+
+
+def by_numbers(name: str) -> list[Any]:
+    """The key that sorts "demo_2" before "demo_10"."""
+    parts = re.split(r"([0-9]{1,30})", name)
+    return [[int(part) if n % 2 else part for n, part in enumerate(parts)], name]

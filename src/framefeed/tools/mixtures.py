@@ -1,7 +1,7 @@
 """The inspector of a mixture. Each source is opened alone, so that a bad one does not hide the others."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pkgutil import resolve_name
 from typing import Any
@@ -20,6 +20,7 @@ from framefeed.inspection.tracks import EpisodeTracks
 from framefeed.mixture.file import read_mixture_file
 from framefeed.mixture.mixture import Mixture
 from framefeed.mixture.samples import MixedSource
+from framefeed.pixels.camera import Camera
 
 WINDOWS = ("delta_steps", "delta_timestamps")
 # A command decodes on the CPU, and keeps nothing.
@@ -49,6 +50,8 @@ class MixtureSource:
     """Whether the mixture gives one size to this source's pictures of a camera, by the mixture's key."""
     options: ReadOptions
     """The mixture's options, with its keys for the chosen cameras."""
+    adjustments: Mapping[str, Camera] = field(default_factory=dict)
+    """The mixture's `Camera`s, by its keys."""
 
     @property
     def all_cameras(self) -> dict[str, str]:
@@ -67,6 +70,8 @@ class MixtureSource:
             *inspector.resized,
             *(key for key, name in self.cameras.items() if self.is_resized(name)),
         }
+        given = self.adjustments
+        inspector.adjustments = {key: given[name] for key, name in self.cameras.items() if name in given}
         return inspector
 
 
@@ -182,6 +187,7 @@ class MixtureFileInspector(MixtureInspector):
                 each.rename,
                 is_resized,
                 self.options,
+                Options(cameras=file.options.get("cameras")).adjustments,
             )
             for n, each in enumerate(file.sources)
         ]

@@ -21,5 +21,6 @@ FORMAT = Format(
     {"ClipDataset": "framefeed.formats.clips.dataset"},
     suffixes=SUFFIXES,
     takes_lists=True,
+    sorts_as_text=True,
     inspector="framefeed.formats.clips.checks:open_inspector",
 )

@@ -1,7 +1,6 @@
 """Which HDF5 files a path, a folder or a list means, and in what order."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,15 +11,9 @@ from framefeed.storage.formats import HDF5_SUFFIXES, open_file, wrong_folder
 from framefeed.storage.local import FileVersion, files_in, files_of
 from framefeed.storage.locations import open_folder
 from framefeed.storage.source import WAITING_THREADS, Access, ByteSpan, Folder, Location, Source
-from framefeed.storage.urls import scheme_of, suffix_of
+from framefeed.storage.urls import by_numbers, scheme_of, suffix_of
 
 WANTED = "HDF5"
-
-
-def by_numbers(name: str) -> list[Any]:
-    """The key that sorts "demo_2" before "demo_10"."""
-    parts = re.split(r"([0-9]{1,30})", name)
-    return [[int(part) if n % 2 else part for n, part in enumerate(parts)], name]
 
 
 class Member(NamedTuple):

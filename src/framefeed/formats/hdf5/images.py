@@ -49,6 +49,14 @@ def is_usual_camera(array: Array) -> bool:
     return bool(picture_shape(array)) and (len(array.shape) != 3 or _is_named_depth(array))
 
 
+def stored_orders(array: Array, is_swapped: bool | None) -> set[str]:
+    """The orders in which a camera's rows may be taken to be stored. `is_swapped` is that of `ImageRows`."""
+    if is_swapped is None or not array.image:
+        return {"rgb"}
+    may_have_bare_rows = array.is_variable and array.path.split(b"/")[-2] == b"rgb_images"
+    return {"rgb", "bgr"} if may_have_bare_rows else {"bgr" if is_swapped else "rgb"}
+
+
 def _bare_pixels(array: Array, data: Buffer) -> tuple[str, int, int] | None:
     """The encoding, height and width of a row of RoboMIND's that is no image file."""
     if not array.is_variable:

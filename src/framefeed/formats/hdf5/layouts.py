@@ -13,11 +13,11 @@ from typing import Any
 
 from framefeed.arguments import checked_fps
 from framefeed.formats.hdf5.arrays import Array, ArrayReader
-from framefeed.formats.hdf5.files import by_numbers
 from framefeed.formats.hdf5.images import is_usual_camera
 from framefeed.formats.hdf5.index import FileIndex, Value
 from framefeed.formats.hdf5.library import bad_file
 from framefeed.storage.source import Source
+from framefeed.storage.urls import by_numbers
 
 TASK_NAMES = ("language_instruction", "language_raw", "instruction", "task", "prompt")
 _EPISODE = re.compile(r"(demo|traj|trajectory|episode|ep|trial|rollout)[_ -]?[0-9].*", re.IGNORECASE)

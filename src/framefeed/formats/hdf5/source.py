@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 
 from framefeed.arguments import IntArray
-from framefeed.errors import errors_at
+from framefeed.errors import BadValueError, errors_at
 from framefeed.formats.hdf5.arrays import Array, ArrayReader
 from framefeed.formats.hdf5.episodes import Found, checked_length
 from framefeed.formats.hdf5.files import Files
-from framefeed.formats.hdf5.images import ImageRows, PixelRows
+from framefeed.formats.hdf5.images import ImageRows, PixelRows, stored_orders
 from framefeed.formats.late_rows import LateRows, PathSource
 from framefeed.formats.stored_paths import ItemKeys, Stored
 from framefeed.lru import dataset_lru
@@ -50,12 +50,13 @@ class Episodes:
     def _length(self, slot: int) -> int:
         return self.edges.item(slot + 1) - self.edges.item(slot)
 
+    def array(self, slot: int, path: str) -> Array:
+        begin, end = self._starts[slot * len(self._places) + self._places[path] :][:2]
+        return msgspec.msgpack.decode(self.packed[begin:end].data, type=Array)
+
     def readers(self, slot: int, paths: Sequence[str]) -> list[ArrayReader]:
-        file, first = self._members[slot].open(), slot * len(self._places)
-        spans = (self._starts[first + self._places[path] :][:2] for path in paths)
-        return [
-            ArrayReader(file, msgspec.msgpack.decode(self.packed[a:b].data, type=Array)) for a, b in spans
-        ]
+        file = self._members[slot].open()
+        return [ArrayReader(file, self.array(slot, path)) for path in paths]
 
     def read(self, slot: int, paths: Sequence[str]) -> dict[str, Any]:
         """As `LateRows` takes them. All the reads of numbers are announced before any is waited for."""
@@ -105,6 +106,18 @@ class HDF5Source(PathSource):
                 with errors_at(self.episode_numbers.item(slot), camera):
                     stream.reader.require_written(steps[places])
             yield StreamShare(stream, steps[places], places)
+
+    def stored_order(self, camera: str) -> str:
+        path, orders = self._keys.cameras[camera], set[str]()
+        for slot, is_swapped in enumerate(self._swaps[camera]):
+            orders |= stored_orders(self._episodes.array(slot, path), is_swapped)
+        if len(orders) > 1:
+            raise BadValueError(
+                f"some pictures of {path!r} may be taken as RGB and others as BGR, which a mixture's "
+                "channels= cannot change.",
+                remedy="Give channels= in this source's own cameras.",
+            )
+        return orders.pop()
 
     def _stream(self, camera: str, slot: int) -> ImageRows | PixelRows:
         with errors_at(self.episode_numbers.item(slot), camera):

@@ -17,7 +17,7 @@ from framefeed.formats.lerobot_base.modality import Modality, Part
 from framefeed.formats.lerobot_base.stats import FeatureStats
 from framefeed.formats.lerobot_base.storage import Storage
 from framefeed.samples.camera import CameraSpec
-from framefeed.samples.meta import DatasetMetadata, Stats
+from framefeed.samples.meta import DatasetMetadata, Stats, with_red_and_blue_swapped
 from framefeed.storage.source import Access
 
 
@@ -111,6 +111,7 @@ class LeRobotDatasetMetadata(DatasetMetadata):
         replaced = {*renamed, *renamed.values(), *self._parts}
         stats = {key: each for key, each in stored.items() if key not in replaced}
         stats |= {name: copy.deepcopy(stored[key]) for name, key in renamed.items() if key in stored}
+        stats |= {key: with_red_and_blue_swapped(stats[key]) for key in self._swapped & stats.keys()}
         for key, part in self._parts.items():
             if part.span and part.column in stored:
                 stats[key] = part.stats(stored[part.column], layout.features)

@@ -15,7 +15,7 @@ from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Options
 from framefeed.errors import BadValueError
 from framefeed.formats.rlds.features import Field
-from framefeed.formats.rlds.source import Episodes, RLDSSource
+from framefeed.formats.rlds.source import SWAPPED, Episodes, RLDSSource
 from framefeed.formats.rlds.split import Split
 from framefeed.formats.stored_paths import Features, ItemKeys, Stored, Task, with_stored_fields
 from framefeed.pixels.picture import MAX_PIXELS
@@ -40,7 +40,6 @@ _STORED_AS_BGR = {
     "stanford_hydra_dataset_converted_externally_to_rlds": ((240, 320), ["image", "wrist_image"]),
     "utaustin_mutex": ((128, 128), ["image", "wrist_image"]),
 }
-_SWAPPED = CodecConfig(STILL, b"rgb8")
 _BY_DTYPE = {"uint8": b"", "uint16": b"16uc1", "float32": FLOAT_AS_RGBA.encode()}
 _DEPTH_UNITS = {"uint16": "millimetres", "float32": "metres"}
 
@@ -120,10 +119,7 @@ def _describe(
 
     configs = {path: _config(split.dataset, split.steps[path]) for path in keys.cameras.values()}
     source = RLDSSource(split, found, keys, configs, fps)
-    cameras = {
-        key: _camera(source, key, split.steps[path], configs[path], options)
-        for key, path in keys.cameras.items()
-    }
+    cameras = {key: _camera(source, key, split.steps[path], options) for key, path in keys.cameras.items()}
     meta = RLDSMetadata(keys.column_features | source.index_features, fps, source.edges, source.sentences)
     meta.stored_episodes = source.episodes
     fields = dict(zip(split.metadata, map(list, zip(*(each.metadata for each in found.values())))))
@@ -133,7 +129,7 @@ def _describe(
     contents = Contents(
         f"{name} {split.name}", meta.total_frames * len(configs), len(found) * len(configs), files
     )
-    swapped = ", ".join(key for key, camera in cameras.items() if camera.decoded_as == "bgr")
+    swapped = ", ".join(key for key in cameras if source.stored_order(key) == "bgr")
     assumed = f"{swapped} taken as BGR" if swapped else "Taken as upright RGB"
     assumed += ". RLDS does not say: ff.Camera sets channels and flip."
     for key, path in keys.cameras.items():
@@ -147,13 +143,13 @@ def _describe(
 def _config(dataset: str, field: Field) -> CodecConfig:
     size, names = _STORED_AS_BGR.get(dataset, ((), []))
     is_bgr = field.shape == (*size, 3) and field.key.removeprefix("steps/observation/") in names
-    return _SWAPPED if is_bgr else CodecConfig(STILL, _BY_DTYPE[field.dtype])
+    return SWAPPED if is_bgr else CodecConfig(STILL, _BY_DTYPE[field.dtype])
 
 
-def _camera(source: RLDSSource, key: str, field: Field, config: CodecConfig, options: Options) -> CameraSpec:
+def _camera(source: RLDSSource, key: str, field: Field, options: Options) -> CameraSpec:
     height, width, _ = field.shape
     if not (height and width and height * width <= MAX_PIXELS):
         height, width = source.first_shape(key, options.engine)[1:]
     shape = 3 if field.dtype == "uint8" else 1, height, width
     camera = CameraSpec.of_shape(shape, options.return_uint8, options.depth_output_unit)
-    return replace(camera, is_video=False, decoded_as="bgr" if config == _SWAPPED else "rgb")
+    return replace(camera, is_video=False)

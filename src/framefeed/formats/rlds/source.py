@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
 from framefeed.codecs.images import deep_channels
+from framefeed.codecs.raw import STILL
 from framefeed.codecs.stream import CodecConfig, Packets
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.engine.stills import StillStream
@@ -26,6 +27,8 @@ from framefeed.storage.source import Buffer, Source
 Read: TypeAlias = Callable[[Source, Span, int, Sequence[str]], dict[str, Any]]
 """Gives an episode's values by path, from its file, its record's payload and its length."""
 
+SWAPPED = CodecConfig(STILL, b"rgb8")
+"""The decoder of image files that hold BGR."""
 _DECLARED_IN = "features.json"
 _EPISODE_BYTES = 128
 
@@ -111,6 +114,9 @@ class RLDSSource(PathSource):
             slot = episodes.item(places[0])
             stream = streams.get((path, slot), partial(self._stream, camera, slot))
             yield StreamShare(stream, steps[places], places)
+
+    def stored_order(self, camera: str) -> str:
+        return "bgr" if self._configs[self._keys.cameras[camera]] == SWAPPED else "rgb"
 
     def _stream(self, camera: str, slot: int) -> _Images:
         places = self._places.store.of_episode(path := self._keys.cameras[camera], slot)

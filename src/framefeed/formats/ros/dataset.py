@@ -245,7 +245,7 @@ def _camera_specs(
         if spec.is_depth and key in scales:
             values = DepthValues(options.depth_output_unit, float(scales[key]))
             spec = replace(spec, pixels=replace(spec.pixels, to_float=values))
-        specs[key] = replace(spec, decoded_as=source.stored_order(key)) if orders.get(key) else spec
+        specs[key] = spec
     return specs
 
 

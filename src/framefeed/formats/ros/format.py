@@ -30,5 +30,6 @@ FORMAT = Format(
     {"RecordingDataset": "framefeed.formats.ros.dataset"},
     suffixes=_SUFFIXES,
     takes_lists=True,
+    sorts_as_text=True,
     inspector="framefeed.formats.ros.checks:RecordingInspector",
 )

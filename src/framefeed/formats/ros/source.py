@@ -70,7 +70,7 @@ class RecordingSource(NumberedSource):
             yield StreamShare(self.streams[camera][recordings[slots[0]]], frame_ids[slots], slots)
 
     def stored_order(self, camera: str) -> str:
-        """The order in which the camera's decoder takes colours to be stored, which all recordings share."""
+        """All the recordings must share it."""
         recordings, episodes = np.unique(self._recording_of_episode, return_index=True)
         streams = [self.streams[camera][each] for each in recordings]
         firsts = self._frame_ids[camera][self.edges[episodes]].tolist()
