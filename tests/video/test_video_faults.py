@@ -1,7 +1,10 @@
 import contextlib
 import os
 import struct
+import warnings
+from contextlib import suppress
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -85,6 +88,26 @@ def test_damage_is_an_error_and_never_a_neighbour(tmp_path, codec, damage):
                 assert f"a.mp4, frame {frame} " in str(error)
                 failed.append(frame)
         assert set(range(18, 24)) <= set(failed) <= set(range(15, 36 if damage == "cut" else 24))
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("junk", [b"\x7f\xff\xff\xff", bytes(4), bytes(9999)], ids=["long", "zero", "hole"])
+def test_a_damaged_length_hides_no_frame(tmp_path, codec, name, junk):
+    sound = write_video(tmp_path / name, 17, codec, gop=8, b_frames=3, open_gop=True)
+    expected, content = oracle(sound), sound.read_bytes()
+    with av.open(str(sound)) as container:
+        packets = list(map(bytes, container.demux(video=0)))
+    for number, data in enumerate(packets[:13]):
+        path = tmp_path / f"{number}{name}"
+        path.write_bytes(content.replace(data, junk[: len(data)] + data[len(junk) :]))
+        with warnings.catch_warnings(action="ignore"):
+            video, found = ff.Video(path), {}
+            for index in range(len(video)):
+                with suppress(ValueError):
+                    found[index] = video.frames_at_indices([index]).data[0]
+        assert len(video) == 17 and 0 < len(found) < 17
+        assert all(np.array_equal(picture, expected[index]) for index, picture in found.items())
 
 
 @pytest.mark.parametrize("codec", ["h264", "hevc"])

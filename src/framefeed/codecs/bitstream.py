@@ -67,10 +67,12 @@ def _at_most(value: int, limit: int) -> int:
 def nal_units(data: Buffer, length_size: int) -> Iterator[Buffer]:
     """The non-empty NAL units of a packet, framed by lengths or, if `length_size` is 0, by start codes."""
     if length_size:
-        position = 0
+        begin, position = -1, 0
         while position + length_size < len(data):
-            begin = position + length_size
+            follows_zero, begin = begin == position, position + length_size
             position = begin + int.from_bytes(data[position:begin])
+            if follows_zero and position > len(data):  # A length was zeroed, and this one is picture data.
+                return
             if position > begin:
                 yield data[begin:position]
     else:

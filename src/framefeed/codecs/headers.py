@@ -144,9 +144,14 @@ class NalReader(HeaderReader):
         if slices:
             return self._picture(before, slices, after)
         # A packet is sound only if its units fill it. Any other has lost its picture.
-        framed_bytes = sum(len(unit) + self._length_size for _, unit in before)
-        is_whole = before and not is_damaged and (not self._length_size or framed_bytes == len(data))
+        is_whole = before and not is_damaged and self._fill(before, data)
         return Role.HIDDEN if is_whole else Role.UNKNOWN, NO_POSITION
+
+    def _fill(self, units: Units, data: Buffer) -> bool:
+        """A unit whose length is damaged may reach past the packet's end, and swallow its slices."""
+        size, last = self._length_size, units[-1][1]
+        is_cut = data[:4] != START_CODE and int.from_bytes(data[-len(last) - size :][:size]) != len(last)
+        return not size or (sum(len(unit) + size for _, unit in units) == len(data) and not is_cut)
 
     @abstractmethod
     def _picture(self, before: Units, slices: list[Buffer], after: Units) -> Header: ...
@@ -235,7 +240,9 @@ class _Hevc(NalReader):
         if kind >= 16:
             role = Role.KEY if kind in (18, 20) or not self.reorders else Role.OPEN_KEY
             # Where streams were spliced, the pictures that lead on from the lost one are not shown.
-            self._drops_leading, self._has_ended = kind < 21 or self._has_ended, False
+            self._drops_leading, self._has_ended = kind < 19 or (kind == 21 and self._has_ended), False
+        elif kind < 6:  # Leading pictures that come after this one belong to a keyframe that is damaged.
+            self._drops_leading = False
         if after:
             self.remember(after)
         if kind in (19, 20):

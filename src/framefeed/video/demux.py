@@ -11,6 +11,7 @@ from typing import Any
 import av
 import numpy as np
 
+from framefeed.codecs.bitstream import length_size_of
 from framefeed.codecs.decoder import CodecError
 from framefeed.codecs.headers import READ_CODECS, Role
 from framefeed.codecs.stream import CodecConfig, StreamIndex, Transport
@@ -154,6 +155,8 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
         is_key = packet.is_keyframe
         if not has_flags and role not in (Role.ENTRY, Role.UNKNOWN):
             is_key = role <= Role.OPEN_KEY  # These files have no flags, and FFmpeg guesses.
+        if not rows and role is Role.UNKNOWN and config.codec == "h264" and length_size_of(config):
+            is_key = True  # FFmpeg takes the flag from a damaged one, and frames would count from the next.
         rows.extend((*place, is_key, NO_TIME if time is None else time, packet.is_discard))
         if orientation is None and (is_key or role <= Role.OPEN_KEY):
             orientation = _orientation(frame := _first_frame(packet))
