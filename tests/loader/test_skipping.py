@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import framefeed as ff
 from support.datasets import edit_column, make_dataset
 from support.loading import checked, halve, read
+from support.media import zero_packets
 from support.object_server import Fault, ObjectServer
 from support.recordings import painted_packets, video_messages, write_recording
 
@@ -18,14 +20,6 @@ VIDEO = "videos/cam/chunk-000/file-000.mp4"
 DAMAGED = {7, 22, 23}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def damage(path, *packets):
-    index, content = ff.Video(path)._stream.index, bytearray(path.read_bytes())
-    for packet in packets:
-        begin, size = int(index.offsets[packet]), int(index.sizes[packet])
-        content[begin : begin + size] = bytes(size)
-    path.write_bytes(content)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +31,7 @@ def sound(tmp_path_factory):
 def root(sound, tmp_path_factory):
     """A copy, since x264 does not always give the same pixels twice."""
     root = shutil.copytree(sound, tmp_path_factory.mktemp("damaged"), dirs_exist_ok=True)
-    damage(root / VIDEO, 7, 22)
+    zero_packets(root / VIDEO, 7, 22)
     return root
 
 
@@ -80,7 +74,7 @@ def test_the_other_samples_keep_their_places(sound, root, anywhere, options, loa
     "encoding", [{"gop": 10}, {"gop": 10, "b_frames": 2, "codec": "hevc", "open_gop": True}]
 )
 def test_just_the_samples_that_fail_alone_are_skipped_whatever_the_cache(tmp_path, in_process, encoding):
-    damage(make_dataset(tmp_path, **encoding) / VIDEO, 6)
+    zero_packets(make_dataset(tmp_path, **encoding) / VIDEO, 6)
     alone, failing = read(tmp_path), set()
     for row in range(50):
         try:
@@ -278,3 +272,24 @@ def test_ranks_keep_equal_counts_and_resume_alike(root, in_process, sharding):
 def test_a_rank_with_nothing_sound_says_so(root):
     with pytest.raises(ValueError, match="no sound sample"):
         checked(read(root).to_dataloader(sampler=[7, 22], on_error="skip"))
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": "8MiB"}], ids=["plain", "cache"])
+@pytest.mark.parametrize("look_ahead", [0, "1MiB"])
+@pytest.mark.parametrize("open_gop", [False, True])
+def test_what_is_skipped_does_not_depend_on_the_batch_or_the_stores(tmp_path, options, look_ahead, open_gop):
+    sound = make_dataset(tmp_path / "sound", lengths=[24], gop=8, b_frames=3, open_gop=open_gop)
+    for packet in range(9, 18):
+        root = shutil.copytree(sound, tmp_path / str(packet))
+        index = ff.Video(root / VIDEO)._stream.index
+        with open(root / VIDEO, "r+b") as file:  # Its header stays, and so says whether others rest on it.
+            file.seek(int(index.offsets[packet]))
+            file.write(b"\x7f\xff\xff\xff")
+        plain, readable = read(root), []
+        for row in range(24):
+            with suppress(ValueError):
+                readable.append(int(plain[row]["index"]))
+        assert 0 < len(readable) < 24
+        loader = read(root, **options).to_dataloader(12, True, on_error="skip", look_ahead=look_ahead)
+        for _ in range(2):
+            assert sorted(row for batch in checked(loader) for row in batch) == readable

@@ -1,9 +1,12 @@
 """Clips that carry a number in their pixels, and a decode from the start as the oracle."""
 
 import os
+import pickle
 import sys
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import wraps
+from pathlib import Path
 
 import av
 import numpy as np
@@ -68,6 +71,26 @@ def scheduling_kept():
 
 
 @scheduling_kept()
+def _the_same_each_time(write):
+    """x264 does not always encode a clip to the same bytes, and tests compare clips that they made alike."""
+    encoded = {}
+
+    @wraps(write)
+    def written(path, frames, *arguments, **options):
+        is_listed = isinstance(frames, range | list) and all(type(each) is int for each in frames)
+        if not (is_listed or isinstance(frames, int)):
+            return write(path, frames, *arguments, **options)
+        if (key := pickle.dumps((Path(path).suffix, frames, arguments, options))) in encoded:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_bytes(encoded[key])
+        elif os.path.getsize(write(path, frames, *arguments, **options)) < 1 << 17:
+            encoded[key] = Path(path).read_bytes()
+        return path
+
+    return written
+
+
+@_the_same_each_time
 def write_video(
     path,
     frames,
@@ -105,6 +128,15 @@ def write_video(
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return path
+
+
+def zero_packets(path, *numbers):
+    with av.open(str(path)) as container:
+        places = [(packet.pos, packet.size) for packet in container.demux(video=0)]
+    with open(path, "r+b") as file:
+        for begin, size in map(places.__getitem__, numbers):
+            file.seek(begin)
+            file.write(bytes(size))
 
 
 def to_rgb(frame):

@@ -448,7 +448,7 @@ class Read:
                     at_fault = None
             except DecodeError as error:
                 target = wanted[min((p for p in wanted if p >= error.packet), default=max(wanted))][0]
-                if also:
+                if partition or also or len(self._by_gop(targets)) > 1:
                     is_in_doubt = True
                 elif error.kind == "cut_short" or not request.stream.blames_index(first):
                     raise self._named(self._undecodable(target, error), target) from None
@@ -459,21 +459,28 @@ class Read:
             except FramefeedError as error:
                 if at_fault is not None:
                     raise self._named(error.within(self._frame_name(at_fault)), at_fault) from None
-                if not (also and isinstance(error, BadValueError) and error.kind != RENUMBERED):
+                is_shared = partition or also or len(self._by_gop(targets)) > 1
+                if not (is_shared and isinstance(error, BadValueError) and error.kind != RENUMBERED):
                     raise self._named(error, targets[0]) from error.__cause__
                 is_in_doubt = True
             finally:
                 self._counters._count_decoding(-1)
-            if partition:
+            if partition and not is_in_doubt:
                 partition.publish(receipts)
         for each in reserved:
             each.settle(not (is_stale or is_in_doubt or decoder.met_damage))
-        if is_in_doubt:  # The damage may lie in a packet that only look-ahead wanted.
-            run_here(self._decode_steps(np.sort(targets), None))
+        if is_in_doubt:  # The damage may lie in a packet that only a store wanted, or only another GOP.
+            for gop in self._by_gop(targets):
+                run_here(self._decode_steps(gop, None))
         elif is_stale:
             self._read_again(sorted(targets))
         elif stay_open and request.cursor:
             request.cursor.park(decoder)
+
+    def _by_gop(self, targets: list[int]) -> list[IntArray]:
+        chosen = np.sort(targets)
+        starts = self._targets.start[chosen]
+        return [chosen[starts == start] for start in np.unique(starts)]
 
     def _deliver_kept(self, found: Iterable[tuple[int, int]], load: Load, is_cache: bool) -> None:
         """`found` has each target, and what to load for it."""
