@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import shutil
 import signal
 import threading
 import warnings
@@ -18,6 +19,7 @@ from framefeed.loader.helpers import pool
 from framefeed.loader.helpers.transport import MAX_BUFFERS
 from support.datasets import edit_json, make_dataset
 from support.loading import checked, eventually, halve, helpers, is_gone, read, run_script, start_script
+from support.media import zero_packets
 from support.object_server import Fault, ObjectServer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
@@ -387,15 +389,20 @@ def test_close_waits_for_a_dropped_pass_and_the_loader_can_go_on(large, anywhere
     assert dataset.counters.packets_decoded == decoded + 1 and len(checked(loader)) == 10
 
 
-def test_helpers_let_go_of_a_dropped_datasets_cache(large):
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_helpers_let_go_of_a_dropped_datasets_cache(large, tmp_path, is_damaged):
     def holders():
         return sum("memfd:framefeed" in Path(f"/proc/{each.pid}/maps").read_text() for each in helpers())
 
     gc.collect()
     eventually(lambda: not holders())
-    dataset = read(large, cache="17MiB")
-    checked(dataset.to_dataloader(8))
-    assert holders()
+    root = shutil.copytree(large, tmp_path / "copy")
+    if is_damaged:
+        zero_packets(root / "videos/cam/chunk-000/file-000.mp4", 7)
+    dataset = read(root, cache="17MiB")
+    checked(dataset.to_dataloader(8, on_error="skip" if is_damaged else "raise"))
+    assert holders() and bool(dataset.counters.samples_skipped) == is_damaged
     del dataset
     assert eventually(lambda: not holders())
 

@@ -1,5 +1,6 @@
 """A helper's main program: it runs readers for its parent, and ends with it."""
 
+import gc
 import os
 import socket
 import threading
@@ -9,6 +10,7 @@ import weakref
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 from framefeed.counters import Counters
@@ -22,6 +24,7 @@ from framefeed.samples.samples import Samples
 from framefeed.storage.shared_answers import SharedAnswers, answers_of_unpickled
 
 _TICK_S = 0.1
+_TICKS_A_COLLECTION = 10
 _NOTHING = Counters()
 
 
@@ -37,6 +40,8 @@ class _Server:
         self._readers: dict[int, BatchReader] = {}
         self._tokens: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """The source of each reader's scope."""
+        self._forgotten = weakref.WeakSet[Samples]()
+        """An error leaves cycles that hold a dataset and its cache, and an idle helper never collects."""
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=UserWarning)
         warnings.filterwarnings("always", category=RuntimeWarning)
@@ -76,8 +81,11 @@ class _Server:
 
     def _watch(self, parent: int) -> None:
         """The channel ends with the parent too, unless a child that it forked in C still holds its end."""
+        ticks = count()
         while os.getppid() == parent:
             time.sleep(_TICK_S)
+            if next(ticks) % _TICKS_A_COLLECTION == 0 and self._forgotten:
+                gc.collect()
             self._lender.collect()
             if not self._sources:
                 self._lender.clear()
@@ -95,7 +103,8 @@ class _Server:
         self._sources[token] = samples, counters, answers
 
     def forget(self, token: int) -> None:
-        self._sources.pop(token, None)
+        if source := self._sources.pop(token, None):
+            self._forgotten.add(source[0])
 
     def open(
         self,
