@@ -282,6 +282,27 @@ def test_torchs_samplers_are_foreseen_and_their_generators_move_as_before(roots,
     assert counters.packets_decoded < 6 * FRAMES
 
 
+@pytest.mark.parametrize("library", ["random", "numpy.random", "torch"])
+def test_a_sharded_sampler_that_draws_with_the_trainer_is_not_foreseen(painted, library):
+    module = pytest.importorskip(library)
+    seed = module.manual_seed if library == "torch" else module.seed
+    draw = (lambda: float(module.rand(1))) if library == "torch" else module.random
+
+    class Lazy:
+        def __len__(self):
+            return 50
+
+        def __iter__(self):
+            return (int(50 * draw()) for _ in range(50))
+
+    def run(**options):
+        seed(0)
+        loader = read(painted).to_dataloader(2, sampler=Lazy(), **options)
+        return [(batch["index"].tolist(), draw()) for batch in loader]
+
+    assert run(shard_sampler=True, look_ahead="1MiB") == run(look_ahead=0)
+
+
 def test_any_other_sampler_is_read_three_batches_ahead_on_any_machine(painted):
     def sampler():
         for number in range(50):

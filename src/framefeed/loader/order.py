@@ -80,8 +80,10 @@ class BatchOrder(Protocol):
 
     checksum: int | None
     """For a sharded sampler, a checksum of its first round, once that has been read."""
-    is_foreseeable: bool
-    """Whether reading it further ahead moves no random number that the program may use."""
+
+    @property
+    def is_foreseeable(self) -> bool:
+        """Whether reading it further ahead moves no random number that the program may use."""
 
     def batch(self, number: int) -> IndicesOrError | None:
         """None past the last."""

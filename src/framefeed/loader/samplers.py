@@ -1,12 +1,15 @@
 """The order of a user's sampler, whole or shared out among ranks."""
 
 import copy
+import pickle
+import random
 import sys
 import zlib
 from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from functools import cached_property
 from itertools import islice, pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -155,7 +158,7 @@ class SamplerOrder:
     ) -> None:
         """However far it is read, the sampler's generator moves as if only `usual_ahead` batches were."""
         self._arguments = sampler, dataset, template, segments, rank, usual_ahead
-        self.is_foreseeable, self._usual_ahead = sampler.is_foreseeable, usual_ahead
+        self._usual_ahead = usual_ahead
         self._generator = sampler.generator
         self._unshown: deque[tuple[int, Any, Any]] = deque()
         """Each round that was read early and moved the generator, with its states before and after."""
@@ -178,6 +181,16 @@ class SamplerOrder:
         self._has_ended = self._was_interrupted = False
         self._checksum_so_far = 0
         self.checksum: int | None = None
+
+    @cached_property
+    def is_foreseeable(self) -> bool:
+        """The rounds that are read in any case show whether it goes on drawing from a global generator."""
+        if not self._sampler.is_foreseeable:
+            return False
+        self.batch(self._first_kept)
+        before = _global_random_states()
+        self.batch(self._first_kept + self._usual_ahead - 1)
+        return before == _global_random_states()
 
     def batch(self, number: int) -> IndicesOrError | None:
         while self._next <= number and not self._has_ended:
@@ -306,6 +319,11 @@ class SamplerOrder:
         again, mine = divmod(self._rank, len(places))
         indices = self._template._replace(rows=numbers, repeats=repeats + again * len(numbers))
         return (numbers, repeats), indices.part(places[mine])
+
+
+def _global_random_states() -> bytes:
+    torch = sys.modules.get("torch")
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()))
 
 
 def _for_each_rank(lengths: list[int], world_size: int) -> list[slice]:
