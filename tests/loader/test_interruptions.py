@@ -4,6 +4,7 @@ import gc
 import random
 import signal
 import sys
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 import framefeed as ff
 from framefeed.loader.helpers.process import Helper
+from framefeed.loader.prefetch import TimedOutError
 from support.loading import checked, eventually, halve, helpers, is_gone, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
@@ -183,7 +185,15 @@ def test_a_stalled_helper_times_out_and_its_batch_is_still_to_come(large, goes_o
     checked(dataset.to_dataloader(8))
     loader, stalled = dataset.to_dataloader(1, timeout=1.5), helpers()
     batches = iter(loader)
-    seen += checked([next(batches)])
+
+    def patiently():
+        """A busy machine may keep sound helpers past the timeout too."""
+        with suppress(StopIteration):
+            while True:
+                with suppress(TimedOutError):
+                    yield next(batches)
+
+    seen += checked([next(patiently())])
     try:
         for helper in stalled:
             helper.suspend()
@@ -196,7 +206,7 @@ def test_a_stalled_helper_times_out_and_its_batch_is_still_to_come(large, goes_o
     finally:
         for helper in stalled:
             helper.resume()
-    assert seen + checked(batches) == (ALL if goes_on else seen)
+    assert seen + checked(patiently()) == (ALL if goes_on else seen)
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])

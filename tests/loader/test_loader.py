@@ -18,7 +18,7 @@ from framefeed.executor import default_parallelism
 from framefeed.loader import reader
 from framefeed.pixels.output import ArrayOutput
 from support.datasets import code, make_dataset
-from support.loading import checked, halve, read
+from support.loading import checked, eventually, halve, read
 from support.media import painted_numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
@@ -266,7 +266,7 @@ def test_a_dropped_batch_is_freed_without_the_collector(painted, anywhere):
         batches = iter(read(painted).to_dataloader(16))
         memory = weakref.ref(next(batches)["cam"].base)
         next(batches)
-        assert memory() is None
+        assert eventually(lambda: memory() is None)  # The thread that brought it may be yet to let go.
     finally:
         gc.enable()
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import gc
 import os
 import pickle
 import resource
@@ -35,6 +36,7 @@ def limited_to(limit):
 
 @contextmanager
 def none_left():
+    gc.collect()  # A later collection would free the descriptors that earlier tests' garbage holds.
     with limited_to(open_count() + 10), ExitStack() as held:
         with suppress(OSError):
             while True:

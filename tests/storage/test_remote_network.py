@@ -13,6 +13,7 @@ import pytest
 from framefeed.storage.locations import open_folder
 from framefeed.storage.network import CERTIFICATE_VARIABLES, Connection, obstore_options
 from framefeed.storage.source import Access
+from support.loading import eventually
 from support.object_server import ObjectServer
 from support.proxy import ProxyServer, new_authority
 from support.remote import SECRET, cloud_options, isolated  # noqa: F401
@@ -106,7 +107,7 @@ def test_both_clients_take_the_proxy(start, tmp_path, monkeypatch, service, vari
         proxy.login = f"user:{SECRET}"
         monkeypatch.setenv(variable, f"{proxy.login}@127.0.0.1:{proxy.port}")
         folder = assert_readable(server, service)
-        assert len(proxy.seen) == server.connections > 0
+        assert eventually(lambda: len(proxy.seen) == server.connections > 0)  # One may be in its handshake.
         # obstore frees a connection on another thread, so its next request may not find it yet.
         assert server.connections == 1 or service == "gs"
         assert proxy.login.encode() not in pickle.dumps(folder)

@@ -150,6 +150,8 @@ class ObjectServer:
         self._thread.join()
         if tasks := asyncio.all_tasks(self.loop):
             self.loop.run_until_complete(asyncio.wait(tasks))
+        self.loop.call_soon(stop)  # For the connections that came in as it stopped.
+        self.loop.run_forever()
         self.loop.close()
 
     def requests_for(self, text):
