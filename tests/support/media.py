@@ -70,7 +70,6 @@ def scheduling_kept():
             os.sched_setscheduler(0, *before)
 
 
-@scheduling_kept()
 def _the_same_each_time(write):
     """x264 does not always encode a clip to the same bytes, and tests compare clips that they made alike."""
     encoded = {}
@@ -91,6 +90,7 @@ def _the_same_each_time(write):
 
 
 @_the_same_each_time
+@scheduling_kept()
 def write_video(
     path,
     frames,
