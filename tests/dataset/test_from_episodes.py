@@ -6,6 +6,7 @@ import pickle
 import time
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -178,6 +179,8 @@ def test_a_mapping_whose_file_lacks_its_values_is_read_from_memory(tmp_path, cha
         ("z", np.ma.masked, "masked"),
         ("z", [[0.5, 2**53 + 1], [np.inf, 2**53]], "integer 9007199254740993 beside"),
         ("z", [np.uint64(2**63 + 1), np.int64(-1)], "integer 9223372036854775809 beside"),
+        ("z", [np.array(2**53 + 1), 0.5], "integer 9007199254740993 beside"),
+        ("z", pa.array([2**53 + 1, None]), "integer 9007199254740993 beside"),
         ("z", np.ones(2, np.longdouble), "is not numbers"),
         ("task", ["pick", float("nan")], "is not text"),
     ],
@@ -193,6 +196,8 @@ def test_a_table_of_several_types_rounds_no_integer():
     assert opened([{"z": table}])[1]["z"].tolist() == [1e300, 2**60 + 256]
     with pytest.raises(BadValueError, match=f"episode 0, key 'z'.*integer {2**60 + 1} beside"):
         opened([{"z": table.assign(time_ns=[2**60, 2**60 + 1])}])
+    with pytest.raises(BadValueError, match=f"integer {2**60 + 1} beside"):
+        opened([{"z": pandas.Series([2**60 + 1, None], dtype="Int64")}])
 
 
 def test_tasks_may_be_objects_as_pandas_keeps_them():

@@ -93,3 +93,27 @@ def test_the_commands_draw_what_the_items_have(tmp_path):
     item = ff.open_dataset(path, channels_last=True, **PLAIN)[3]
     for picture in (item["top"], dict(track.read([3]))[3]):
         assert np.array_equal(picture, pixels[3, ::-1, :, ::-1][1:9, 2:12])
+
+
+@pytest.mark.parametrize("crop_at", ["top", "source"])
+@pytest.mark.parametrize("size_at", ["top", "source"])
+def test_check_knows_that_a_crop_takes_no_small_picture(tmp_path, crop_at, size_at):
+    for name, side in (("a", 32), ("b", 16)):
+        arrays = {"img": np.zeros((20, side, side, 3), np.uint8), "action": np.zeros((20, 2))}
+        hdf5.write_hdf5(tmp_path / f"{name}.hdf5", arrays)
+    lines = {"top": "", "source": '[[source]]\nhdf5 = ["a.hdf5", "b.hdf5"]\n'}
+    lines[crop_at] += 'cameras = [{key = "img", crop = [0, 0, 20, 20]}]\n'
+    lines[size_at] += "image_size = [8, 8]\n"
+    (path := tmp_path / "mix.toml").write_text("".join(lines.values()))
+    for subject in (path, ff.open_dataset(path, **PLAIN)):
+        assert [each.episode for each in ff.check(subject).faults if each.stops_training] == [1]
+
+
+def test_choosing_a_camera_keeps_the_files_changes_to_it(tmp_path):
+    text = 'cameras = [{key = "img", crop = [0, 0, 8, 8]}]\n'
+    for side in (32, 16):
+        arrays = {"img": np.zeros((20, side, side, 3), np.uint8), "action": np.zeros((20, 2))}
+        hdf5.write_hdf5(tmp_path / f"{side}.hdf5", arrays)
+        text += f'[[source]]\nhdf5 = "{side}.hdf5"\n'
+    (path := tmp_path / "mix.toml").write_text(text)
+    assert not ff.check(path, cameras=["img"]).faults

@@ -289,9 +289,12 @@ def test_a_pattern_of_side_files_pairs_up_with_numbered_episodes(tmp_path, place
     assert mixture.column("z")[::20].tolist() == mixture.column("action")[::20, 0].tolist() == [*range(12)]
     path.write_text('[[source]]\nclips = "runs/*.hdf5"')
     assert read_mixture_file(path).sources[0].location[2].endswith("episode_10.hdf5")
-    path.write_text('[[source]]\nclips = "runs"\nadd = {z = "runs/*.npy"}')
-    with pytest.raises(BadValueError, match=r"whether .*episode_10\.npy or .*episode_2\.npy comes first"):
-        read_mixture_file(path)
+    for number in range(12):
+        np.save(tmp_path / f"{number:02}.npy", np.full(20, number))
+    for clips, add in (("runs", "runs/*.npy"), ("runs/*.hdf5", "*.npy")):
+        path.write_text(f'[[source]]\nclips = "{clips}"\nadd = {{z = "{add}"}}')
+        with pytest.raises(BadValueError, match=r"episode_10\.\w+ comes before .*episode_2\..*List the"):
+            read_mixture_file(path)
 
 
 @pytest.mark.parametrize(

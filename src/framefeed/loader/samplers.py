@@ -185,7 +185,7 @@ class SamplerOrder:
     @cached_property
     def is_foreseeable(self) -> bool:
         """The rounds that are read in any case show whether it goes on drawing from a global generator."""
-        if not self._sampler.is_foreseeable:
+        if not self._sampler.is_foreseeable or self._usual_ahead < 2:
             return False
         self.batch(self._first_kept)
         before = _global_random_states()

@@ -280,23 +280,26 @@ def _source(table: dict[str, Any], shared: Mapping[str, Any], home: _Home) -> So
     rename = _dotted("rename", table.pop("rename", {}))
     if both := [key for key in drop if key in rename]:
         raise BadValueError(f"both rename and drop name {both[0]!r}.", remedy="Keep it in one of them.")
-    given, derived = table.pop(kind), _derived(table, home, found)
+    given = table.pop(kind)
     if found.takes_lists:
-        location = _files(kind, given, home, sorted if found.sorts_as_text else _by_numbers)
+        location = _files(kind, given, home, as_text=found.sorts_as_text)
     else:
         location = _place(found, given, home, "root" in table)
+    derived = _derived(table, home, location, found)
     options = {key: value for key, value in shared.items() if key in found.parameters} | _options(table, home)
     return SourceEntry(kind, location, options, rename | dict.fromkeys(drop), weight, derived)
 
 
-def _derived(table: dict[str, Any], home: _Home, found: Format) -> Derived:
+def _derived(table: dict[str, Any], home: _Home, location: str | list[str], found: Format) -> Derived:
     """It takes its keys out of the table."""
     add, join, relative = (_dotted(key, table.pop(key, {})) for key in ("add", "join", "relative"))
     absolute = _typed(table.pop("absolute", []), list[str], "absolute must be a list of joints' names")
     if absolute and not relative:
         raise BadValueError("absolute is for relative actions.", remedy="Add relative, or take it out.")
-    in_order = _in_either_order if found.sorts_as_text else _by_numbers
-    files = {key: _files("add", each, home, in_order) for key, each in add.items()}
+    files = {key: _files("add", each, home) for key, each in add.items()}
+    for key, each in files.items():
+        if isinstance(each, list) and len(each) > (len(add[key]) if isinstance(add[key], list) else 1):
+            _check_pairing(location, each, found)
     for path in (path for each in files.values() for path in ([each] if isinstance(each, str) else each)):
         if "://" in path or not path.endswith(".npy"):
             raise BadValueError(f"add takes .npy files on this machine, not {shown(path)}.")
@@ -325,22 +328,20 @@ def _place(found: Format, given: Any, home: _Home, has_root: bool) -> str:
     return str(given) if has_root or is_id else path
 
 
-def _by_numbers(paths: list[str]) -> list[str]:
-    return sorted(paths, key=by_numbers)
-
-
-def _in_either_order(paths: list[str]) -> list[str]:
-    """Files for the episodes of a source whose own files may be in the order of their names or numbers."""
-    for as_text, as_number in zip(sorted(paths), _by_numbers(paths)):
-        if as_text != as_number:
+def _check_pairing(places: str | list[str], files: list[str], found: Format) -> None:
+    """A pattern's side files come by their numbers, so the source's own must too."""
+    if isinstance(places, str):  # Nothing has listed the folder yet, but its names are likely to be alike.
+        places = sorted(files) if found.sorts_as_text else []
+    for given, by_number in zip(places, sorted(places, key=by_numbers)):
+        if given != by_number:
             raise BadValueError(
-                f"add's pattern does not say whether {as_text} or {as_number} comes first.",
-                remedy="List the files in the order of the episodes, or pad their numbers with zeros.",
+                f"{shown(given)} comes before {shown(by_number)}, so a pattern cannot pair add's files with "
+                "the episodes.",
+                remedy="List the source's files and add's, in one order.",
             )
-    return sorted(paths)
 
 
-def _files(kind: str, given: Any, home: _Home, in_order: Callable[[list[str]], list[str]]) -> str | list[str]:
+def _files(kind: str, given: Any, home: _Home, *, as_text: bool = False) -> str | list[str]:
     """One path or a list of them, with each pattern replaced by the files on this machine that match it."""
     paths = []
     for each in given if isinstance(given, list) and given else [given]:
@@ -348,7 +349,8 @@ def _files(kind: str, given: Any, home: _Home, in_order: Callable[[list[str]], l
         if "://" in path or os.path.lexists(path) or glob.escape(each) == each:
             paths.append(path)
         elif found := glob.glob(os.path.expanduser(each), root_dir=home.folder, recursive=True):
-            paths += in_order([os.path.join(home.folder, match) for match in found])
+            matches = (os.path.join(home.folder, match) for match in found)
+            paths += sorted(matches, key=None if as_text else by_numbers)
         else:
             raise MissingFileError(
                 f"nothing matches {path}.", kind="missing_file", remedy="Correct the pattern."

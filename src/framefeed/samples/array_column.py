@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from math import prod
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -48,12 +47,18 @@ def check_conversion(given: Any, array: NDArray[Any], name: str) -> None:
     if any(map(np.ma.is_masked, given if isinstance(given, list | tuple) else [given])):
         cause = f"{name} is a masked array, and its hidden values would count as real."
         raise BadValueError(cause, kind="bad_column", remedy="Give its filled(), and its mask as a column.")
-    is_mixed = array.dtype.kind in "fc" and not hasattr(given, "dtype")  # A list, or a table of pandas.
-    if is_mixed and (is_large := abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)).any():
-        exact = np.array(given.astype(object) if hasattr(given, "astype") else given, object)
-        for each, made in zip(exact[is_large], array[is_large]):
-            if isinstance(each, Integral) and int(each) != int(made.real):
+    is_converted = array.dtype.kind in "fc" and not isinstance(given, np.ndarray | np.generic)
+    if is_converted and (is_large := abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)).any():
+        for each, made in zip(_as_objects(given)[is_large], array[is_large]):
+            if (type(each) is int or np.asarray(each).dtype.kind in "iu") and int(each) != int(made.real):
                 raise _rounding_error(name, int(each), array.dtype)
+
+
+def _as_objects(given: Any) -> NDArray[Any]:
+    """pandas and Arrow would go through floats, for the sake of other columns or of missing values."""
+    if hasattr(given, "to_pylist") and not hasattr(given, "columns"):
+        return np.array(given.to_pylist(), object)
+    return np.array(given.astype(object) if hasattr(given, "iloc") else given, object)
 
 
 class ArrayColumn:

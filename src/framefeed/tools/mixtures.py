@@ -21,6 +21,7 @@ from framefeed.mixture.file import read_mixture_file
 from framefeed.mixture.mixture import Mixture
 from framefeed.mixture.samples import MixedSource
 from framefeed.pixels.camera import Camera
+from framefeed.samples.camera import CameraSpec
 
 WINDOWS = ("delta_steps", "delta_timestamps")
 # A command decodes on the CPU, and keeps nothing.
@@ -46,8 +47,8 @@ class MixtureSource:
     name: str
     open: Callable[[], Dataset]
     rename: Mapping[str, str | None]
-    is_resized: Callable[[str], bool]
-    """Whether the mixture gives one size to this source's pictures of a camera, by the mixture's key."""
+    is_resized: Callable[[str, CameraSpec], bool]
+    """Whether the mixture takes pictures of any size, from its key for a camera and the source's own."""
     options: ReadOptions
     """The mixture's options, with its keys for the chosen cameras."""
     adjustments: Mapping[str, Camera] = field(default_factory=dict)
@@ -66,11 +67,8 @@ class MixtureSource:
 
     def inspector(self) -> Inspector:
         inspector = inspector_of(self.open(), replace(self.options, cameras=list(self.cameras)))
-        inspector.resized = {
-            *inspector.resized,
-            *(key for key, name in self.cameras.items() if self.is_resized(name)),
-        }
-        given = self.adjustments
+        own, given = self.open().batch_driver().samples.cameras, self.adjustments
+        inspector.resized = {key for key, name in self.cameras.items() if self.is_resized(name, own[key])}
         inspector.adjustments = {key: given[name] for key, name in self.cameras.items() if name in given}
         return inspector
 
@@ -142,7 +140,7 @@ class OpenMixtureInspector(MixtureInspector):
         mixed, options = driver.samples.source, replace(options, cameras=self.cameras)
         assert isinstance(mixed, MixedSource)
 
-        def is_resized(number: int, key: str) -> bool:
+        def is_resized(number: int, key: str, _: CameraSpec) -> bool:
             cameras = (part.cameras.get(key) for part in mixed.parts if part.number == number)
             return key in self.resized or all(each.takes_any_size for each in cameras if each)
 
@@ -165,19 +163,25 @@ class MixtureFileInspector(MixtureInspector):
     def __init__(self, path: str, options: ReadOptions) -> None:
         file = read_mixture_file(path, options.storage_options)
         self._file = file = file.adjusted(_NOT_FOR_COMMANDS, options.frames_by, options.tolerance_s)
-        self._chosen = file.options.get("cameras") if options.cameras is None else options.cameras
+        self._chosen = file.options.get("cameras")
+        adjustments = Options(cameras=self._chosen).adjustments
+        if options.cameras is not None:
+            given = [options.cameras] if isinstance(options.cameras, str) else options.cameras
+            self._chosen = [adjustments.get(key, key) for key in given]
         listed = [self._chosen] if isinstance(self._chosen, str) else self._chosen
         names = Options(cameras=listed).camera_names
         super().__init__(file.path, replace(options, cameras=names))
         self.refuse("A revision", options.revision, "one dataset")
         if not isinstance(names, Collection | None) or isinstance(names, Mapping):
             raise BadValueError(f"{self.name}: cameras must be a list of keys, not {self._chosen!r:.200}.")
-        given = (each.location for each in file.sources)
-        self.locations = [place for each in given for place in ([each] if isinstance(each, str) else each)]
+        places = (each.location for each in file.sources)
+        self.locations = [place for each in places for place in ([each] if isinstance(each, str) else each)]
         sizes = file.options.get("image_size")
 
-        def is_resized(key: str) -> bool:
-            return key in sizes if isinstance(sizes, Mapping) else bool(sizes)
+        def is_resized(key: str, own: CameraSpec) -> bool:
+            is_sized = own.pixels.size or (key in sizes if isinstance(sizes, Mapping) else sizes)
+            is_cropped = own.uncropped_sizes or (key in adjustments and adjustments[key].crop)
+            return bool(is_sized and not is_cropped)
 
         self.sources = [
             MixtureSource(
@@ -187,7 +191,7 @@ class MixtureFileInspector(MixtureInspector):
                 each.rename,
                 is_resized,
                 self.options,
-                Options(cameras=file.options.get("cameras")).adjustments,
+                adjustments,
             )
             for n, each in enumerate(file.sources)
         ]
