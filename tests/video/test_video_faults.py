@@ -90,24 +90,55 @@ def test_damage_is_an_error_and_never_a_neighbour(tmp_path, codec, damage):
         assert set(range(18, 24)) <= set(failed) <= set(range(15, 36 if damage == "cut" else 24))
 
 
-@pytest.mark.parametrize("codec", ["h264", "hevc"])
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-@pytest.mark.parametrize("junk", [b"\x7f\xff\xff\xff", bytes(4), bytes(9999)], ids=["long", "zero", "hole"])
-def test_a_damaged_length_hides_no_frame(tmp_path, codec, name, junk):
-    sound = write_video(tmp_path / name, 17, codec, gop=8, b_frames=3, open_gop=True)
+def damaged_at_each_packet(sound, junk, shift=0):
+    """For each of the first packets: a video with `junk` in it, its warnings, and its readable frames.
+
+    None of those may differ from the sound file's. The junk begins `shift` bytes into the packet.
+    """
     expected, content = oracle(sound), sound.read_bytes()
     with av.open(str(sound)) as container:
-        packets = list(map(bytes, container.demux(video=0)))
-    for number, data in enumerate(packets[:13]):
-        path = tmp_path / f"{number}{name}"
-        path.write_bytes(content.replace(data, junk[: len(data)] + data[len(junk) :]))
-        with warnings.catch_warnings(action="ignore"):
-            video, found = ff.Video(path), {}
+        places = [
+            (content.index(bytes(each), each.pos), each.size) for each in container.demux() if each.size
+        ]
+    for number, (begin, size) in enumerate(places[:13]):
+        part, path = junk[: max(0, size - shift)], sound.with_stem(str(number))
+        path.write_bytes(content[: begin + shift] + part + content[begin + shift + len(part) :])
+        with warnings.catch_warnings(record=True, action="always") as caught, suppress(ValueError):
+            video, readable = ff.Video(path), 0
             for index in range(len(video)):
                 with suppress(ValueError):
-                    found[index] = video.frames_at_indices([index]).data[0]
-        assert len(video) == 17 and 0 < len(found) < 17
-        assert all(np.array_equal(picture, expected[index]) for index, picture in found.items())
+                    assert np.array_equal(video.frames_at_indices([index]).data[0], expected[index]), number
+                    readable += 1
+            yield video, caught, readable
+
+
+@pytest.mark.parametrize(
+    ("codec", "open_gop"), [("h264", True), ("h264", False), ("hevc", True), ("hevc", False), ("av1", False)]
+)
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("junk", [b"\x7f\xff\xff\xff", bytes(4), bytes(9999)], ids=["long", "zero", "hole"])
+def test_a_damaged_start_of_a_packet_hides_no_frame(tmp_path, codec, open_gop, name, junk):
+    if codec == "av1" and any(junk):
+        pytest.skip("AV1's packets do not begin with a length")
+    sound = write_video(tmp_path / name, 17, codec, gop=8, b_frames=3, open_gop=open_gop)
+    found = [(len(video), readable) for video, _, readable in damaged_at_each_packet(sound, junk)]
+    assert len(found) == 13 and all(0 < readable < length == 17 for length, readable in found)
+
+
+def test_a_hole_inside_an_av1_picture_is_an_error(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (4, 64, 96, 3), np.uint8)
+    found = list(
+        damaged_at_each_packet(write_video(tmp_path / "a.mp4", noise, "av1", gop=2), bytes(512), 256)
+    )
+    assert [readable for *_, readable in found] == [2, 3, 2, 3]
+
+
+@pytest.mark.parametrize("b_frames", [0, 3])
+@pytest.mark.parametrize("shift", [-7, -4, -3, -2, -1])
+def test_a_hole_in_a_matroska_blocks_header_shifts_no_frame(tmp_path, b_frames, shift):
+    sound = write_video(tmp_path / "a.mkv", 17, gop=8, b_frames=b_frames)
+    found = list(damaged_at_each_packet(sound, bytes(24), shift))
+    assert len(found) > 10 and all(len(video) == 17 or caught for video, caught, _ in found)
 
 
 @pytest.mark.parametrize("codec", ["h264", "hevc"])

@@ -109,7 +109,8 @@ class FfmpegCodec(Codec):
         if context.type != "video":
             raise ValueError("it is not a video codec")
         if name == "libdav1d":
-            context.options = {"max_frame_delay": "1"}
+            # Strict, it refuses what the reference decoder does, such as a tile with a hole in it.
+            context.options = {"max_frame_delay": "1", "strict": "1"}
         return cast(av.VideoCodecContext, context)
 
     def decode(self, data: Buffer | None, tag: int) -> list[tuple[int, Picture | None]]:

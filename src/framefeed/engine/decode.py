@@ -176,7 +176,9 @@ class RunDecoder:
         """Whether the packet may be skipped, and whether it is plainly damaged."""
         assert self._codec is not None
         if self._codec.inspector is None:
-            return not self._codec.needs_earlier_packets, False
+            # To AV1, zeros are a unit of a reserved type, which a decoder passes over.
+            is_zeroed = self._codec.config.codec == "av1" and data[:1] == b"\0"
+            return not self._codec.needs_earlier_packets, is_zeroed
         disposable, reconfigures, has_hole = self._codec.inspector.inspect(data)
         self._reusable &= not reconfigures
         return disposable and self._reusable, has_hole

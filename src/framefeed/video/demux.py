@@ -11,7 +11,7 @@ from typing import Any
 import av
 import numpy as np
 
-from framefeed.codecs.bitstream import length_size_of
+from framefeed.codecs.bitstream import length_size_of, split_packet
 from framefeed.codecs.decoder import CodecError
 from framefeed.codecs.headers import READ_CODECS, Role
 from framefeed.codecs.stream import CodecConfig, StreamIndex, Transport
@@ -35,6 +35,7 @@ from framefeed.video.transport import Locator, find_cells
 _BLOCK_HEADER_BYTES = 32
 _RAW = ("h264", "hevc")
 # FFmpeg's rate for a raw stream that states none.
+_MAX_B_FRAMES, _USUAL_REORDER_DEPTH = 16, 2
 _DEFAULT_FPS = 25
 # Before version 19, PyAV refuses a file whose title or other tag is not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if AV_MAJOR < 19 else {}
@@ -68,10 +69,11 @@ def index_demuxed(source: Source, container_format: str, stream_index: int | Non
             pixels = {i: v.codec_context.width * v.codec_context.height for i, v in videos.items()}
             number, chosen = choose_stream(stream_index, pixels, is_film)
             track, scan = _read_track(source, container, videos[number], container_format)
+            may_reorder = videos[number].codec_context.has_b_frames
     except av.FFmpegError as error:
         raise ContainerError(f"its header is damaged ({error.strerror})") from None
     index = rebuilt_index(source, replace(track, chosen_stream=chosen), scan)
-    return index if index.broken_at is None else _without_uncertain_frames(index)
+    return index if index.broken_at is None else _without_uncertain_frames(index, may_reorder)
 
 
 def _config(context: Any) -> CodecConfig:
@@ -142,7 +144,7 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
     config, places = _config(video.codec_context), _Places(source, container_format, video)
     fps = (video.codec_context.framerate if is_raw else video.guessed_rate) or _DEFAULT_FPS
     rows, scan, has_flags = array("q"), Scan(config), not (is_raw or places.transport)
-    orientation = None
+    orientation, latest = None, NO_TIME
     for packet in _packets(container, video):
         check_stop()
         check_packet_count(len(rows) // 5 + 1)
@@ -155,8 +157,9 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
         is_key = packet.is_keyframe
         if not has_flags and role not in (Role.ENTRY, Role.UNKNOWN):
             is_key = role <= Role.OPEN_KEY  # These files have no flags, and FFmpeg guesses.
-        if not rows and role is Role.UNKNOWN and config.codec == "h264" and length_size_of(config):
-            is_key = True  # FFmpeg takes the flag from a damaged one, and frames would count from the next.
+        if time is not None and time > latest:
+            # FFmpeg takes the flag from a damaged keyframe, which would join two GOPs or lose the first.
+            is_key, latest = is_key or (role is Role.UNKNOWN and _has_lost_slices(config, data)), time
         rows.extend((*place, is_key, NO_TIME if time is None else time, packet.is_discard))
         if orientation is None and (is_key or role <= Role.OPEN_KEY):
             orientation = _orientation(frame := _first_frame(packet))
@@ -176,11 +179,19 @@ def _read_track(source: Source, container: Any, video: Any, container_format: st
     return track, scan
 
 
-def _without_uncertain_frames(index: StreamIndex) -> StreamIndex:
+def _has_lost_slices(config: CodecConfig, data: bytes) -> bool:
+    size = config.codec == "h264" and length_size_of(config)
+    return bool(size) and not split_packet(False, data, size)[1]
+
+
+def _without_uncertain_frames(index: StreamIndex, may_reorder: bool) -> StreamIndex:
     """Lost packets may show before the last ones that are there, whose numbers would then be too low."""
     count = len(index.packet_of_frame)
     decode_ranks = np.argsort(np.argsort(index.packet_of_frame))
-    count -= int((decode_ranks - np.arange(count)).max(initial=0))
+    depth = int((decode_ranks - np.arange(count)).max(initial=0))
+    if may_reorder and count <= _MAX_B_FRAMES + 1:  # So few packets may not show how deep it goes.
+        depth = max(depth, min(_USUAL_REORDER_DEPTH, count - 1))
+    count -= depth
     return replace(index, packet_of_frame=index.packet_of_frame[:count], times_ns=index.times_ns[:count])
 
 

@@ -8,7 +8,7 @@ from framefeed.storage.source import Source
 
 _HEAD_BYTES = 12
 MAX_ELEMENTS = 1 << 27
-_SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+_SEGMENT, _CLUSTER, _SIMPLE_BLOCK = 0x18538067, 0x1F43B675, 0xA3
 # Every element that RFC 9559 allows at the top of a file, in a segment or in a cluster.
 _LEAVES = {0x1A45DFA3, 0x114D9B74, 0x1549A966, 0x1654AE6B, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367}
 _LEAVES |= {0xEC, 0xBF, 0xE7, 0x5854, 0xA7, 0xAB, 0xA3, 0xA0, 0xAF}
@@ -28,6 +28,9 @@ def _matroska_element(head: bytes) -> _Element | None:
     name, size_len = int.from_bytes(head[:name_len]), 9 - head[name_len].bit_length()
     header, unknown = name_len + size_len, (1 << 7 * size_len) - 1
     body = int.from_bytes(head[name_len:header]) & unknown
+    # After a block's track come two bytes of time, its flags and its data. A hole may have reached the time.
+    if name == _SIMPLE_BLOCK and (head[header:][:1] == b"\0" or head[header + 2 :][:6] == bytes(6)):
+        return None
     if name in (_SEGMENT, _CLUSTER):
         return _Element(0 if body == unknown else header + body, header)
     return _Element(header + body, header + body) if name in _LEAVES else None
