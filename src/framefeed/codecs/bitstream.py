@@ -67,14 +67,13 @@ def _at_most(value: int, limit: int) -> int:
 def nal_units(data: Buffer, length_size: int) -> Iterator[Buffer]:
     """The non-empty NAL units of a packet, framed by lengths or, if `length_size` is 0, by start codes."""
     if length_size:
-        begin, position = -1, 0
+        position = 0
         while position + length_size < len(data):
-            follows_zero, begin = begin == position, position + length_size
+            begin = position + length_size
             position = begin + int.from_bytes(data[position:begin])
-            if follows_zero and position > len(data):  # A length was zeroed, and this one is picture data.
+            if position == begin:  # FFmpeg refuses a length of 0. What follows a hole would pass for units.
                 return
-            if position > begin:
-                yield data[begin:position]
+            yield data[begin:position]
     else:
         begins = [match.end() for match in _START_CODE.finditer(data)]
         for begin, following in zip(begins, [*begins[1:], len(data) + 3]):
