@@ -1,5 +1,8 @@
+import time
+
 import pytest
 
+from framefeed.pixels.output import ArrayOutput
 from support.media import write_video
 
 
@@ -44,9 +47,17 @@ def test_the_report_in_words(run, painted):
     )
 
 
-def test_augmentation_is_measured_and_blamed_when_it_is_slowest(run, painted):
+def test_augmentation_is_measured_and_blamed_when_it_is_slowest(run, painted, monkeypatch):
+    skipped_s, put = [0.0], ArrayOutput.put
+
+    def slow_put(*arguments):
+        skipped_s[0] += 1000
+        put(*arguments)
+
+    monkeypatch.setattr(ArrayOutput, "put", slow_put)
+    monkeypatch.setattr("framefeed.tools.bench.perf_counter", lambda: time.perf_counter() + skipped_s[0])
     assert not bench(run, painted)["transforms_are_slowest"]
-    report = bench(run, painted, "--augment", "--image-size=1500x1500", "--camera=cam")
+    report = bench(run, painted, "--augment", "--image-size=64x64", "--camera=cam")
     assert (report["augment"], report["transforms_are_slowest"]) == ("lerobot", True)
 
 

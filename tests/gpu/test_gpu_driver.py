@@ -34,6 +34,7 @@ def build(folder):
 
 @pytest.mark.skipif(AV_MAJOR < 18, reason="this av is too old for NVDEC")
 @pytest.mark.skipif(sys.platform != "linux", reason="the mock is a Linux library")
+@pytest.mark.timeout(600)
 def test_the_checks_on_the_mock_driver(tmp_path):
     build(tmp_path)
     libraries = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))

@@ -20,6 +20,7 @@ os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLE
 os.environ |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DATA_DISABLE_PROGRESS_BARS": "1"}
 ray = pytest.importorskip("ray")
 ffray = pytest.importorskip("framefeed.ray")
+pytestmark = pytest.mark.timeout(600)  # The first test also waits for Ray to start.
 
 
 @pytest.fixture(scope="module")
