@@ -39,7 +39,7 @@ class Format:
     takes_lists: bool = False
     """Whether its class takes a list of places as well as one."""
     sorts_as_text: bool = False
-    """Whether "run_10" comes before "run_2" among the matches of a pattern, as it did when released."""
+    """Whether "run_10" comes before "run_2" among the matches of a pattern. Saved orders rest on that."""
     takes_hub_ids: bool = False
     """Whether its class resolves `owner/name` itself. Other classes are given the id's `hf://` URL."""
     revision_option: str | None = None
