@@ -7,7 +7,7 @@ on the caller's thread.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -38,6 +38,7 @@ class Delivered(NamedTuple):
 class Decoding(NamedTuple):
     """A batch that is on its way. Each call waits for its result."""
 
+    rows: IntArray
     spec: OutputSpec
     decoded: Callable[[], Decoded]
     next_stage: Callable[[bool], Stage]
@@ -98,6 +99,8 @@ class BatchDriver:
     def _rows(self, indices: BatchIndices) -> BatchIndices:
         layout, numbers = self.population.layout(indices.draw), indices.rows
         found = indices.through(layout)
+        if numbers.max(initial=0) < layout.size:
+            return found
         # A number that only a subclass's `__len__` allows is past the last row too, and is refused there.
         past_the_end = numbers - layout.size + self.population.episode_edges[-1]
         return found._replace(rows=np.where(numbers < layout.size, found.rows, past_the_end))
@@ -110,7 +113,7 @@ class BatchDriver:
     def read(self, indices: BatchIndices, collate: bool, begun: Decoding | None = None) -> Delivered:
         """These samples, as one batch or as items. `begun` was planned from `rows` and `output_spec`."""
         if begun:
-            return self._arrays(self._rows(indices).rows, begun)
+            return self._arrays(begun)
         indices, spec, scope = self.rows(indices), self.output_spec(collate, self.engine.parallelism), Scope()
 
         def within_scope(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -119,15 +122,15 @@ class BatchDriver:
 
         try:
             batch = within_scope(plan_batch, self.samples, self.engine, indices, spec, NO_STORES)
-            begun = Decoding(
-                spec, lambda: within_scope(batch.decode, URGENT), lambda _: within_scope(batch.next_stage)
+            decode = partial(within_scope, batch.decode, URGENT)
+            return self._arrays(
+                Decoding(indices.rows, spec, decode, lambda _: within_scope(batch.next_stage))
             )
-            return self._arrays(indices.rows, begun)
         finally:
             scope.cancel()
 
-    def _arrays(self, rows: IntArray, decoding: Decoding) -> Delivered:
-        decoded, kind = decoding.decoded(), self.array_type
+    def _arrays(self, decoding: Decoding) -> Delivered:
+        rows, decoded, kind = decoding.rows, decoding.decoded(), self.array_type
         if decoded.streams:
             self.engine.note_cpu_routes(decoded.streams)
         rows = np.delete(rows, list(decoded.faults)) if decoded.faults else rows

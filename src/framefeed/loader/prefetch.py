@@ -178,7 +178,9 @@ class PrefetchIterator:
         try:
             if isinstance(pending.indices, Exception):
                 raise pending.indices
-            begun = Decoding(self._opened_for[1], lambda: results.pop().result(), next_stage)
+            assert pending.task
+            rows = pending.task.indices.rows
+            begun = Decoding(rows, self._opened_for[1], lambda: results.pop().result(), next_stage)
             return driver.read(pending.indices, self._options.collate, begun)
         finally:  # Else an error and its traceback would keep each other, and this pass.
             del pending.indices, pending.decoded
