@@ -542,6 +542,7 @@ def test_episodes_may_differ_in_having_one_value_or_one_for_each_row():
         ([1] * 20 + ["a"], "some of each"),
         (np.ma.masked_equal(range(21), 0), "masked"),
         ([np.ma.masked_equal([1, 0], 0)] * 21, "masked"),
+        ([[(np.ones(2), np.ma.masked_equal([1, 0], 0))]] * 21, "masked"),
         ([0.5] * 20 + [2**53 + 1], "integer 9007199254740993 beside"),
     ],
 )

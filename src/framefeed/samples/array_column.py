@@ -44,7 +44,7 @@ def _rounding_error(name: str, integer: int, dtype: np.dtype[Any]) -> BadValueEr
 
 def check_conversion(given: Any, array: NDArray[Any], name: str) -> None:
     """`array` is what NumPy made of a user's values. That must have dropped no mask, and rounded none."""
-    if any(map(np.ma.is_masked, given if isinstance(given, list | tuple) else [given])):
+    if _hides_values(given):
         cause = f"{name} is a masked array, and its hidden values would count as real."
         raise BadValueError(cause, kind="bad_column", remedy="Give its filled(), and its mask as a column.")
     is_converted = array.dtype.kind in "fc" and not isinstance(given, np.ndarray | np.generic)
@@ -52,6 +52,19 @@ def check_conversion(given: Any, array: NDArray[Any], name: str) -> None:
         for each, made in zip(_as_objects(given)[is_large], array[is_large]):
             if (type(each) is int or np.asarray(each).dtype.kind in "iu") and int(each) != int(made.real):
                 raise _rounding_error(name, int(each), array.dtype)
+
+
+def _hides_values(given: Any) -> bool:
+    level = [given]
+    while level:
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(map(np.ma.is_masked, level)):
+            return True
+        is_nested = any(issubclass(kind, list | tuple) for kind in kinds)
+        level = (
+            [item for each in level if isinstance(each, list | tuple) for item in each] if is_nested else []
+        )
+    return False
 
 
 def _as_objects(given: Any) -> NDArray[Any]:
