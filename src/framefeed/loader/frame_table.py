@@ -82,7 +82,8 @@ class FrameTable:
         self._first_byte = slot_bytes(8 * int(edges[-1]))
         if not os.fstat(descriptor).st_size:
             os.ftruncate(descriptor, self._first_byte + shape.capacity)
-        self._memory = SharedMapping(descriptor, self._first_byte + shape.capacity).array()
+        self._mapping = SharedMapping(descriptor, self._first_byte + shape.capacity)
+        self._memory, self._has_huge_pages = self._mapping.array(), HAS_MEMORY_FILES
         parts = np.split(self._memory[: 8 * edges[-1]].view(np.int64), edges[1:-1])
         self._header, self._sizes, self._schedules = parts[0], parts[1], parts[2].reshape(2, -1)
         columns = parts[3].reshape(7, count)
@@ -254,6 +255,9 @@ class FrameTable:
                 self._header[_PROMISED] += size - self._size[slot]
                 self._offset[slot], self._size[slot] = self._first_byte + top, size
                 self._header[_TOP] = top + size
+                if self._has_huge_pages:  # A refusal can be slow, so the first is taken for all.
+                    begin = self._first_byte + top
+                    self._has_huge_pages = self._mapping.take_huge_pages(begin, begin + size)
         if size > self._size[slot]:
             return False
         self._layouts[slot] = layout

@@ -22,7 +22,9 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 HAS_MEMORY_FILES = hasattr(_libc, "memfd_create")
 _CLOSE_ON_EXEC = 1
 _MOVE_TO_FIXED = 3
-_REMOVE_PAGES = 9
+_REMOVE_PAGES, _COLLAPSE = 9, 25
+_FIXED = 0x10
+HUGE_PAGE = 1 << 21
 # statfs's numbers for ext4, XFS, Btrfs, ZFS, F2FS and bcachefs, and for tmpfs, ramfs and overlayfs.
 _LOCAL_FILE_SYSTEMS = (
     *(0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0xCA451A4E),
@@ -59,20 +61,28 @@ def map_file(descriptor: int, length: int, *, as_copy: bool = False) -> NDArray[
     return np.frombuffer(memoryview(memory) if as_copy else memoryview(memory).toreadonly(), np.uint8)
 
 
+def _aligned_room(size: int) -> int:
+    """Reserve addresses that begin at a huge page, as a mapping must for its file's huge pages to be used."""
+    size += -size % mmap.PAGESIZE
+    room = _checked(_libc.mmap(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0))
+    before = -room % HUGE_PAGE
+    _libc.munmap(room, before)
+    _libc.munmap(room + before + size, HUGE_PAGE - before)
+    return room + before
+
+
 class SharedMapping:
     """A memory file, writable, and mapped while this or any of its arrays lives. Holds no descriptor."""
 
     def __init__(self, descriptor: int, size: int, *, may_go_private: bool = False) -> None:
         self._size = size
-        self.address = self._map(descriptor, _READ_WRITE, mmap.MAP_SHARED)
+        self.address = _aligned_room(size)
         weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
+        _checked(_libc.mmap(self.address, size, _READ_WRITE, mmap.MAP_SHARED | _FIXED, descriptor, 0))
         if may_go_private:  # Only a descriptor can make this mapping, so it is made now, and costs nothing.
-            self._private = self._map(descriptor, 0, mmap.MAP_PRIVATE)
+            self._private = _checked(_libc.mmap(None, size, 0, mmap.MAP_PRIVATE, descriptor, 0))
             self._unmap_private = weakref.finalize(self, _libc.munmap, self._private, size)
             self._unmap_private.atexit = False
-
-    def _map(self, descriptor: int, access: int, sharing: int) -> int:
-        return _checked(_libc.mmap(None, self._size, access, sharing, descriptor, 0))
 
     @property
     def __array_interface__(self) -> dict[str, object]:
@@ -89,6 +99,17 @@ class SharedMapping:
         _libc.mremap.restype = ctypes.c_ssize_t
         _checked(_libc.mremap(private, size, size, _MOVE_TO_FIXED, ctypes.c_void_p(self.address)))
         self._unmap_private.detach()
+
+    def take_huge_pages(self, begin: int, end: int) -> bool:
+        """Give memory to the huge pages that begin in this unused range, and say whether the system would.
+
+        Small pages cost several times more to get and to free than to fill. It takes Linux 6.1 or later.
+        """
+        for at in range(begin + -begin % HUGE_PAGE, min(end, self._size - HUGE_PAGE + 1), HUGE_PAGE):
+            ctypes.string_at(self.address + at, 1)  # Linux wants one small page to start from.
+            if _libc.madvise(ctypes.c_void_p(self.address + at), ctypes.c_size_t(HUGE_PAGE), _COLLAPSE):
+                return False
+        return True
 
     def free_pages(self) -> None:
         """In every process that has mapped the file."""

@@ -138,6 +138,7 @@ class BufferLender(BufferPool):
             undo.callback(os.close, descriptor := memory_file("batch", size))
             mapping = SharedMapping(descriptor, size)
             undo.pop_all()
+            mapping.take_huge_pages(0, size)
             self._announce(number, size, descriptor)
             self._numbers[mapping.address] = number
             weakref.finalize(block := mapping.array(), self._free, mapping).atexit = False
