@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.pixels.picture import UPRIGHT, Orientation, Size
+from framefeed.pixels.picture import UPRIGHT, Orientation, Picture, Size
 from framefeed.storage.source import Buffer
 
 MAX_PACKETS = 1 << 24
@@ -102,13 +102,8 @@ class Stream(ABC):
         """The name of the file that holds it."""
         return self.whole_name
 
-    @property
-    def gives_planes(self) -> bool:
-        """Whether it is raw and upright, and has `planes`."""
-        return False
-
-    def planes(self, frame_id: int) -> NDArray[Any]:
-        """What decoding and converting a frame would give at full size, as a view of the stored bytes."""
+    def raw_frame(self, frame_id: int) -> Picture:
+        """Of a stream that `is_raw`, a frame that is wanted at full size. It may view the stored bytes."""
         raise NotImplementedError
 
     def picture_sizes(self, declared: Size | None) -> Sequence[Size]:

@@ -280,7 +280,7 @@ class Read:
 
     def _raw_frames(self) -> RawFrames | None:
         streams = [
-            each.stream if each.stream.gives_planes and not each.output.pixels.is_resized else None
+            each.stream if each.stream.is_raw and not each.output.pixels.is_resized else None
             for each in self._requests
         ]
         return RawFrames(streams, self._counters) if any(each is not None for each in streams) else None

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from numpy.typing import NDArray
-
 from framefeed.arguments import IntArray
 from framefeed.codecs.slabs import SLAB, PictureLayout, Slab, Tiles
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
+from framefeed.pixels.picture import Picture
 from framefeed.storage.source import Buffer
 
 
@@ -37,11 +36,7 @@ class SlabStream(Stream):
         """One frame's, here and now. A format may have a shorter way."""
         return self.fetch_tiles([(frame_id, frame_id + 1)])[0]()(frame_id)
 
-    @property
-    def gives_planes(self) -> bool:
-        return self.is_raw
-
-    def planes(self, frame_id: int) -> NDArray[Any]:
+    def raw_frame(self, frame_id: int) -> Picture:
         return self.layout.planes(self.read_tiles(frame_id))
 
     def __len__(self) -> int:

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framefeed.arguments import IntArray
-from framefeed.codecs.encodings import RAW
+from framefeed.codecs.encodings import RAW, raw_picture
 from framefeed.codecs.images import is_plain
 from framefeed.codecs.stream import CodecConfig, Gop, Packets, Places, Stream
 from framefeed.engine.fetch import fetch_ranges
 from framefeed.lru import Lru
+from framefeed.pixels.picture import Picture
 from framefeed.process import ProcessLocal
 from framefeed.storage.source import Buffer, Source
 
@@ -58,6 +59,10 @@ class PackedStills(StillStream):
 
     def __len__(self) -> int:
         return len(self._edges) - 1
+
+    def raw_frame(self, frame_id: int) -> Picture:
+        begin, end = self._edges[frame_id], self._edges[frame_id + 1]
+        return raw_picture(self.config, self._source.read(begin, end - begin))
 
     def fetch(self, spans: Sequence[tuple[int, int]]) -> list[Callable[[], Packets]]:
         edges = self._edges

@@ -60,7 +60,7 @@ class RawFrames(FrameStore):
     """Frames that lie in their files as they are wanted, so that the files serve as a store."""
 
     def __init__(self, streams: Sequence[Stream | None], counters: Counters) -> None:
-        """`streams` has, for each partition, a stream that `gives_planes`, or else None."""
+        """`streams` has, for each partition, a stream that `is_raw`, or else None."""
         self._streams, self._counters = streams, counters
 
     def find(self, partitions: Sequence[str], partition_of_packet: IntArray, packets: IntArray) -> Found:
@@ -70,9 +70,9 @@ class RawFrames(FrameStore):
             stream: Stream | None = streams[place]
             assert stream is not None
             with suppress(FramefeedError, CodecError):  # Decoding the frame meets it again, and reports it.
-                planes = stream.planes(frame_ids[place])
+                picture = stream.raw_frame(frame_ids[place])
                 self._counters._count_packets(1)
-                return planes
+                return picture
             return None
 
         return np.array([each is not None for each in streams], bool), load
