@@ -410,6 +410,22 @@ def test_the_oldest_layout_and_a_deleted_topic(tmp_path):
     assert ff.Episode(path).topics == {CAMERA: "sensor_msgs/msg/Image"} and shown(path) == list(range(24))
 
 
+def test_topics_keep_their_ids_in_tables_that_were_filtered_with_sql(tmp_path):
+    """CREATE TABLE AS makes `id` a plain column, and numbers the rows anew."""
+    cameras = {"/a": 0, "/b": 8, "/c": 16}
+    images = [m._replace(topic=t) for t, first in cameras.items() for m in raw_images()[first:][:8]]
+    sql = "".join(
+        f"CREATE TABLE t AS SELECT * FROM {name} WHERE {key} > 1; DROP TABLE {name};"
+        f"ALTER TABLE t RENAME TO {name};"
+        for name, key in [("topics", "id"), ("messages", "topic_id")]
+    )
+    episode = ff.Episode(write_db3(tmp_path / "a.db3", images, then=sql))
+    found = {topic: numbers(episode.frames(topic, fps=None)) for topic in episode.cameras}
+    assert found == {"/b": list(range(8, 16)), "/c": list(range(16, 24))}
+    twice = write_db3(tmp_path / "b.db3", images, then=f"{sql} UPDATE topics SET id = 2")
+    assert "two different topics share id 2" in refusal(twice).cause
+
+
 def test_custom_types_are_read_by_the_users_definitions(tmp_path, monkeypatch, expected):
     rename = f"UPDATE topics SET type = 'lab/msg/Grip' WHERE name = '{GRIPPER}'"
     path = write_db3(tmp_path / "a.db3", scene(), then=HUMBLE + rename)

@@ -22,7 +22,7 @@ _COLUMNS = {
 
 
 class Db3File(Container):
-    MAGIC, SUFFIX, NOUN, STORED_AS = pages.MAGIC, ".db3", "a ROS 2 bag in SQLite", "db3-index-v1"
+    MAGIC, SUFFIX, NOUN, STORED_AS = pages.MAGIC, ".db3", "a ROS 2 bag in SQLite", "db3-index-v2"
     REPAIR, SHRINK = (
         "sqlite3 IN.db3 .recover | sqlite3 OUT.db3",
         "Split or filter it with `ros2 bag convert`.",
@@ -39,8 +39,12 @@ class Db3File(Container):
         if root_page := roots.get("message_definitions"):
             for _, (_, name, language, definition) in database.rows(root_page, 4):
                 definitions[text(name)] = text(language), text(definition).encode()
-        for number, (_, topic, name, encoding) in database.rows(roots["topics"], 4):
-            index.channels[number] = Channel(text(topic), text(encoding), number)
+        for row_id, (own_id, topic, name, encoding) in database.rows(roots["topics"], 4):
+            # A primary key is stored as the row's id. A table that was copied with SQL has it as a column.
+            number = own_id if isinstance(own_id, int) else row_id
+            channel = Channel(text(topic), text(encoding), number)
+            if index.channels.setdefault(number, channel) != channel:
+                raise ContainerError(f"two different topics share id {number}")
             index.schemas[number] = interned(Schema(text(name), *definitions.get(text(name), ("", b""))))
         for leaf, cells in database.leaves(roots["messages"]):
             is_first = True
