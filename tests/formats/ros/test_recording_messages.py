@@ -13,7 +13,7 @@ from mcap.reader import make_reader
 from PIL import Image
 
 import framefeed as ff
-from framefeed.formats.ros.messages import MessageError, Schema, decoder_for
+from framefeed.formats.ros.messages import MessageError, Schema, decoder_for, field_names
 from support.media import paint
 from support.recordings import (
     CAMERA,
@@ -255,6 +255,28 @@ def test_ros_schemas_as_editors_save_them(language, save):
     decode = decoder_for(Schema("a/msg/B", language, save(DEFINITIONS[language])), "cdr")
     message = decode(struct.pack(">IdI2s", 0, 1.5, 2, b"ab"))
     assert (message.inner.x, bytes(message.data)) == (1.5, b"ab")
+
+
+def test_a_byte_is_unsigned_in_ros_2_and_signed_in_ros_1():
+    text = b"byte one\nbyte[3] fixed\nbyte[] more"
+    idl = b"module a { module msg { struct B { octet one; octet fixed[3]; sequence<octet> more; }; }; };"
+    payload = bytes([200, 1, 128, 255]) + struct.pack("<IB", 1, 129)
+    for language, definition, encoding, header, expected in [
+        ("ros2msg", text, "cdr", b"\0\1\0\0", [200, 1, 128, 255, 129]),
+        ("ros2idl", idl, "cdr", b"\0\1\0\0", [200, 1, 128, 255, 129]),
+        ("ros1msg", text, "ros1", b"", [-56, 1, -128, -1, -127]),
+    ]:
+        message = decoder_for(Schema("a/msg/B", language, definition), encoding)(header + payload)
+        assert [message.one, *message.fixed.tolist(), *message.more.tolist()] == expected
+    assert decoder_for(Schema("std_msgs/msg/Byte", "", b""), "cdr")(b"\0\1\0\0\xc8").data == 200
+
+
+@pytest.mark.parametrize("constant", ["uint8 idle=1", "int8 Mode_2 = -2 # Why.", "string EMPTY="])
+def test_ros_1_constants_of_any_name_and_value(constant):
+    text = f"{constant}\nint8 x#y=1\na/C modes\n# int8 z=1\nint8 y # = 2\n{RULE}\nMSG: a/C\n{constant}"
+    message = decoder_for(Schema("a/B", "ros1msg", text.encode()), "ros1")(b"\3\4")
+    assert (message.x, message.y) == (3, 4)
+    assert field_names(decoder_for(Schema("a/C", "ros1msg", constant.encode()), "ros1")(b"")) == ()
 
 
 def test_a_ros_schema_may_leave_out_only_the_standard_definitions():

@@ -34,8 +34,9 @@ _CORRECT_PATH = (
     'thing, as in "/joint_states.position[elbow]".'
 )
 # Raise this version when aligning the same files would give another result. Earlier ones lack what would
-# tell whether their samples are sound: the names in messages, and the losses of `Latest`.
-_STORED_AS = "alignment-v3"
+# tell whether their samples are sound: the names in messages, and the losses of `Latest`. Version 3 took
+# ROS 2's bytes as signed.
+_STORED_AS = "alignment-v4"
 
 
 class Gap(NamedTuple):

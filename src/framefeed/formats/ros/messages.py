@@ -25,6 +25,8 @@ _INSTALLED = "installed"
 """The language of a schema that was put together from the user's .msg files."""
 _TYPE_NAME = re.compile(r"\w{1,99}/msg/\w{1,99}", re.ASCII)
 _FIELD_TYPE = re.compile(r"^[ \t]*(?:(\w{1,99})/(?:msg/)?)?([A-Z]\w{0,98})", re.ASCII | re.MULTILINE)
+# Constants take no room in a message, and rosbags refuses some that ROS 1 allows, such as lower-case ones.
+_CONSTANT = re.compile(r"^\w+ \w+ ?=.*", re.MULTILINE)
 
 
 class Schema(NamedTuple):
@@ -138,7 +140,7 @@ def _ros_decoder(schema: Schema, distribution: str) -> Decode:
             types |= get_types_from_idl("\n".join(line for line in lines if not line.startswith("#")))
     elif definitions:
         text = f"\n{_RULE}\n".join("\n".join([f"MSG: {each}", *lines, ""]) for each, lines in definitions)
-        types |= get_types_from_msg(text.partition("\n")[2], definitions[0][0])
+        types |= get_types_from_msg(_CONSTANT.sub("", text.partition("\n")[2]), definitions[0][0])
     # Some writers leave out the definitions that every ROS installation has.
     due = [name, *(used for each in types.values() for used in _types_used(each))]
     for each in due:
@@ -151,12 +153,22 @@ def _ros_decoder(schema: Schema, distribution: str) -> Decode:
             types[each] = standard[each]
             due += _types_used(standard[each])
     _check_ros_types(types)
+    if distribution != "ROS1_NOETIC":
+        types = {key: ([], [(n, _unsigned(kind)) for n, kind in each[1]]) for key, each in types.items()}
     store = get_typestore(Stores.EMPTY)
     store.register({key: value for key, value in types.items() if key not in store.fielddefs})
     store.get_msgdef(name)
     return partial(
         store.deserialize_ros1 if distribution == "ROS1_NOETIC" else store.deserialize_cdr, typename=name
     )
+
+
+def _unsigned(kind: Any) -> Any:
+    """A field's type with uint8 for byte. rosbags reads a byte as signed, which it is only in ROS 1."""
+    node, detail = kind
+    if isinstance(detail[0], tuple):  # An array or a sequence, with its length.
+        return node, (_unsigned(detail[0]), detail[1])
+    return (node, ("uint8", 0)) if detail == ("byte", 0) else kind
 
 
 @cache
