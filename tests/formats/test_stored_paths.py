@@ -43,6 +43,13 @@ def test_a_task_may_be_sentences():
     assert keys_of(task=["a_b", "c"]).sentences(2) == ["a_b", "c"]
     with pytest.raises(ValueError, match="for the 3 episodes"):
         keys_of(task=["a", "b"]).sentences(3)
+    assert list(map(type, keys_of(task=np.array(["a", "b"])).sentences(2))) == [str, str]
+
+
+@pytest.mark.parametrize("task", [{"0": "fold it", "1": "wipe it"}, {"fold it", "wipe it"}])
+def test_a_dicts_keys_or_a_sets_order_never_give_the_tasks(task):
+    with pytest.raises(ValueError, match="a list of sentences"):
+        keys_of(task=task).sentences(2)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -147,8 +147,9 @@ class ItemKeys:
     def sentences(self, episodes: int) -> list[str]:
         """Each episode's task, where there is no `task_path`."""
         task = self._task
-        tasks = [task] * episodes if isinstance(task, str) or not np.iterable(task) else list(task)
+        is_list = np.iterable(task) and not isinstance(task, str | Mapping | Set)
+        tasks = list(task) if is_list else [task] * episodes
         if len(tasks) != episodes or not all(isinstance(each, str) for each in tasks):
             count = counted(episodes, "episode")
             raise BadValueError(f"task must be a path, a sentence, or a list of sentences for the {count}.")
-        return tasks
+        return list(map(str, tasks))
