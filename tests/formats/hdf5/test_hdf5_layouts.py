@@ -326,6 +326,13 @@ def test_tasks(tmp_path):
         opened(path, task="lang_goal")
 
 
+@pytest.mark.parametrize("dtype", ["S4", h5py.string_dtype()])
+def test_a_task_may_have_an_axis_of_one(tmp_path, dtype):
+    texts = ["push", "push", "pull", "pull"]
+    arrays = {"action": actions(0, 4), "prompt": np.array(texts, dtype)[:, None]}
+    assert everything(opened(write_hdf5(tmp_path / "a.h5", arrays)))["task"] == texts
+
+
 def test_types_are_widened_and_constants_left_out(tmp_path):
     for number, gripper in enumerate([np.ones((8, 1), "i8"), np.full((9, 1), 0.5, ">f4")]):
         write_hdf5(tmp_path / f"{number}.h5", {"action": gripper, "intrinsics": np.eye(3)})

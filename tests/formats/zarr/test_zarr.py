@@ -276,6 +276,14 @@ def test_tasks(tmp_path, version, dtype):
     assert opened(path, task=["one", "two"], episodes=[1])[0]["task"] == "two"
 
 
+@pytest.mark.parametrize("dtype", ["U4", "S4"])
+def test_a_task_may_have_an_axis_of_one(tmp_path, dtype):
+    texts = ["push"] * 4 + ["pull"] * 6
+    path = write_store(tmp_path, {"task": np.array(texts, dtype)[:, None]}, ENDS)
+    batch = everything(opened(path, features={"said": "task"}))
+    assert batch["task"].tolist() == batch["said"].tolist() == texts
+
+
 def test_chosen_episodes_keep_their_numbers_and_empty_ones_are_left_out(tmp_path):
     path = write_store(tmp_path, {"img": PICTURES, "action": ACTIONS}, [0, 3, 3, 7, 10])
     assert opened(path).meta.episodes["episode_index"] == [1, 3, 4]

@@ -95,7 +95,7 @@ def stored_paths(found: list[Found], cameras: list[str], features: list[str]) ->
 
 def _column(arrays: list[Array]) -> Stored:
     """Shapes may differ by episode, as the simulator's states do between LIBERO's tasks."""
-    if all(each.dtype[1] == "S" and len(each.shape) == 1 for each in arrays):
+    if all(each.dtype[1] == "S" and set(each.shape[1:]) <= {1} for each in arrays):
         return Stored("text")
     if any(each.is_variable or each.dtype[1] in "SV" for each in arrays):
         return Stored("unreadable")

@@ -115,7 +115,7 @@ def _stored(path: str, spec: ArraySpec, cameras: list[str], features: list[str])
     if spec.dtype is None or not spec.shape:
         return Stored("unreadable")
     if spec.dtype.kind in "OSU":
-        return Stored("text", shape=spec.shape[1:])
+        return Stored("text", shape=() if set(spec.shape[1:]) == {1} else spec.shape[1:])
     if picture_layout(spec) if path in cameras else path not in features and is_usual_camera(path, spec):
         return Stored("camera")
     return Stored("numbers", spec.dtype.name, spec.shape[1:])

@@ -49,6 +49,7 @@ class Episodes:
         values = array.read(*self.span(slot))
         if values.dtype.kind not in "OSU":
             return values
+        values = values.reshape(-1) if set(values.shape[1:]) == {1} else values
         with decoding(array.name):
             if values.dtype.kind == "U" and values.view(np.uint32).max(initial=0) > 0x10FFFF:
                 raise ValueError("it is not UTF-32")
