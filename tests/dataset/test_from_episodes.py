@@ -119,6 +119,14 @@ def test_depth_is_in_millimetres(as_files):
     assert np.allclose(dataset[1]["depth"][0], depth[1, ..., 0] / 1000)
 
 
+@pytest.mark.parametrize("orders", [">>", "<>", "><"])
+def test_depth_may_have_either_byte_order(orders):
+    depth = np.arange(2 * 8 * 8, dtype=np.uint16).reshape(2, 8, 8, 1) * 500
+    dataset = opened([{"depth": depth.astype(f"{each}u2")} for each in orders], depth_output_unit="m")
+    assert dataset.meta.depth_keys == ["depth"]
+    assert all(np.allclose(dataset[row]["depth"][0], depth[1, ..., 0] / 1000) for row in (1, 3))
+
+
 def test_files_are_opened_on_first_use(tmp_path):
     episodes = [
         episode(tmp_path, 0, "array"),

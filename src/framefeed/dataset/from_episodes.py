@@ -141,7 +141,8 @@ def _is_camera(value: Any) -> bool:
     ):
         return True
     with suppress(ValueError, TypeError, RuntimeError):
-        return (array := np.asarray(first)).ndim == 4 and (array.shape[3], array.dtype.str) in ARRAY_ENCODINGS
+        array = np.asarray(first)
+        return array.ndim == 4 and (array.shape[3], array.dtype.newbyteorder("<").str) in ARRAY_ENCODINGS
     return False
 
 
@@ -154,6 +155,7 @@ def _footage(files: LateFiles, options: Options, value: Any, name: str) -> Foota
     if isinstance(value, list | tuple) and all(isinstance(each, bytes) for each in value):
         return PackedPictures.of_images(value, name, options.access.counters, is_cached)
     if _is_camera(array := _array(value, name)) and array.size:
+        array = array.astype(array.dtype.newbyteorder("<"), copy=False)
         return PackedPictures.of_array(array, name, options.access.counters, is_cached)
     remedy = "Give a video, a list of image files, or uint8 of shape (frames, height, width, 3)."
     raise BadValueError(
