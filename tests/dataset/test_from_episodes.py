@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import time
+from collections import deque
 
 import numpy as np
 import pyarrow as pa
@@ -185,6 +186,7 @@ def test_a_mapping_whose_file_lacks_its_values_is_read_from_memory(tmp_path, cha
         ("depth", np.ma.masked_equal(np.zeros((2, 8, 8, 1), np.uint16), 0), "masked"),
         ("z", [np.ma.masked_equal([1, 0], 0)] * 2, "masked"),
         ("z", [[np.ones(2), np.ma.masked_equal([1, 0], 0)]] * 2, "masked"),
+        ("z", deque([np.ma.masked_equal([1, 0], 0)] * 2), "masked"),
         ("z", np.ma.masked, "masked"),
         ("z", [[0.5, 2**53 + 1], [np.inf, 2**53]], "integer 9007199254740993 beside"),
         ("z", [np.uint64(2**63 + 1), np.int64(-1)], "integer 9223372036854775809 beside"),

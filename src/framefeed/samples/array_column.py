@@ -15,6 +15,8 @@ from framefeed.samples.spans import edges_of
 from framefeed.storage.given import mapped_file
 from framefeed.storage.source import Source
 
+_FLAT = (str, bytes, memoryview)
+
 
 def common_dtype(dtypes: Collection[np.dtype[Any]]) -> np.dtype[Any]:
     """The type in which columns of these types are put together. Whole numbers do not widen a float32."""
@@ -60,10 +62,8 @@ def _hides_values(given: Any) -> bool:
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(map(np.ma.is_masked, level)):
             return True
-        is_nested = any(issubclass(kind, list | tuple) for kind in kinds)
-        level = (
-            [item for each in level if isinstance(each, list | tuple) for item in each] if is_nested else []
-        )
+        nested = {kind for kind in kinds if issubclass(kind, Sequence) and not issubclass(kind, _FLAT)}
+        level = [item for each in level if type(each) in nested for item in each] if nested else []
     return False
 
 
