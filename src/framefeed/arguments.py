@@ -3,7 +3,7 @@
 import difflib
 import operator
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from numbers import Real
 from typing import Any
 
@@ -63,6 +63,12 @@ def one_of(name: str, value: Any, *allowed: Any) -> None:
 def one_or_several(value: Any) -> list[Any]:
     """A list of what was given. A string is one value, as is anything that cannot be iterated."""
     return [value] if isinstance(value, str) or not np.iterable(value) else list(value)
+
+
+def one_for_each(value: Any, count: int) -> list[Any]:
+    """A list of what was given, or one value `count` times. A string, a dict or a set is one value."""
+    is_list = np.iterable(value) and not isinstance(value, str | Mapping | Set)
+    return list(value) if is_list else [value] * count
 
 
 def name_pairs(names: Any) -> list[tuple[Any, Any]]:

@@ -3,13 +3,13 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray, of_kind
+from framefeed.arguments import IntArray, of_kind, one_for_each
 from framefeed.dataset.options import Options
 from framefeed.errors import BadTypeError, BadValueError, counted
 from framefeed.samples.array_column import check_widening
@@ -146,9 +146,7 @@ class ItemKeys:
 
     def sentences(self, episodes: int) -> list[str]:
         """Each episode's task, where there is no `task_path`."""
-        task = self._task
-        is_list = np.iterable(task) and not isinstance(task, str | Mapping | Set)
-        tasks = list(task) if is_list else [task] * episodes
+        tasks = one_for_each(self._task, episodes)
         if len(tasks) != episodes or not all(isinstance(each, str) for each in tasks):
             count = counted(episodes, "episode")
             raise BadValueError(f"task must be a path, a sentence, or a list of sentences for the {count}.")

@@ -275,6 +275,8 @@ def test_a_real_robots_joints(data):
         ({"clock": "wall"}, "clock must be"),
         ({"tolerance_s": -1}, "tolerance_s must be"),
         ({"task": None}, "task must be"),
+        ({"task": {"first.mcap": "pick", "second.mcap": "place"}}, "task must be"),
+        ({"task": {"pick", "place"}}, "task must be"),
         ({"cameras": 1}, "cameras must be"),
         ({"cameras": {1: CAMERA}}, "cameras must be"),
         ({"features": {1: f"{JOINTS}.position"}}, "must be a dict"),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from framefeed.arguments import checked_fps, name_pairs, one_of, seconds
+from framefeed.arguments import checked_fps, name_pairs, one_for_each, one_of, seconds
 from framefeed.cache.frames import Contents
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.options import Augments, Cameras, ImageSize, ImageTransforms, Options
@@ -257,7 +257,7 @@ def _listed(paths: Any) -> list[Location]:
 
 
 def _listed_tasks(task: Any, count: int) -> list[Field]:
-    tasks = [task] * count if isinstance(task, str) or not np.iterable(task) else list(task)
+    tasks = one_for_each(task, count)
     if len(tasks) != count or not all(isinstance(each, str | Latest) for each in tasks):
         raise BadValueError(
             f"task must be a sentence or a Latest, or one for each of the {count} recordings."
