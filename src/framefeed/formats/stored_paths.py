@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,7 +20,7 @@ Features: TypeAlias = Mapping[str, str | Sequence[str]] | None
 Task: TypeAlias = str | Sequence[str] | None
 
 _TAKEN = {*INDEX_COLUMNS, "task"}
-_LIKE_A_PATH = re.compile(r"\S*[/_]\S*")
+_LIKE_A_PATH = re.compile(r"\S*[/_]\S*|(task|instruction|prompt)s?|lang|language")
 
 
 class Stored(NamedTuple):
@@ -74,8 +74,12 @@ class ItemKeys:
         features: Features,
         task: Task,
         usual_tasks: Sequence[str] = (),
+        other_paths: Iterable[str] = (),
     ) -> None:
-        """Where `task` is None, the first of `usual_tasks` that is the path of some text stands for it."""
+        """Where `task` is None, the first of `usual_tasks` that is the path of some text stands for it.
+
+        `other_paths` has what is stored but has no row for each step, such as attributes.
+        """
         self._name, self._stored = name, dict(stored)
         available = [path for path, each in stored.items() if each.kind == "camera"]
         self.cameras = options.chosen_cameras(available, name)
@@ -97,7 +101,8 @@ class ItemKeys:
         self._task = next((path for path in usual_tasks if path in texts), "") if task is None else task
         self.task_path = self._task if isinstance(self._task, str) and self._task in texts else None
         # A mistyped path must not become every item's sentence.
-        if isinstance(task, str) and not self.task_path and (task in stored or _LIKE_A_PATH.fullmatch(task)):
+        names = {*stored, *(path.rpartition("/")[2] for path in {*texts, *other_paths})}
+        if isinstance(task, str) and not self.task_path and (task in names or _LIKE_A_PATH.fullmatch(task)):
             raise self._no_such("text", task, texts, " A sentence with no spaces goes in a list by episode.")
 
     def _no_such(self, noun: str, path: str, known: list[str], hint: str = "") -> BadValueError:

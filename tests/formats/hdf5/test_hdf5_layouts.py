@@ -333,6 +333,37 @@ def test_a_task_may_have_an_axis_of_one(tmp_path, dtype):
     assert everything(opened(write_hdf5(tmp_path / "a.h5", arrays)))["task"] == texts
 
 
+@pytest.mark.parametrize("is_attribute", [False, True])
+def test_a_single_value_may_have_several_axes_of_one(tmp_path, is_attribute):
+    task = {"task": np.array([[b"lift it"]])}
+    arrays, attributes = ({}, task) if is_attribute else (task, {})
+    attributes = {"/": attributes | {"fps": np.array([[20.0]])}}
+    dataset = opened(write_hdf5(tmp_path / "a.h5", arrays | {"action": actions(0, 4)}, attributes))
+    assert everything(dataset)["task"] == ["lift it"] * 4 and dataset.meta.fps == 20
+
+
+def test_the_nearest_task_and_rate_hold_whatever_their_names(tmp_path):
+    groups = ["a/demo_0", "a/demo_1", "a/demo_2", "b/demo_0"]
+    attributes = {
+        "/": {"language_instruction": "of the file", "fps": 30},
+        "a": {"task": "of the group"},
+        "a/demo_0": {"prompt": "its own", "frame_rate": 10},
+        "a/demo_1": {"ep_meta": json.dumps({"lang": "in its meta"})},
+    }
+    path = write_hdf5(tmp_path / "a.h5", {f"{each}/action": actions(0, 1) for each in groups}, attributes)
+    assert everything(opened(path))["task"] == ["its own", "in its meta", "of the group", "of the file"]
+    assert [opened(path, episodes=each).meta.fps for each in ([0], [1, 3], [0, 1])] == [10, 30, None]
+
+
+@pytest.mark.parametrize("name", ["goals", "number", "aim", "said", "instruction"])
+def test_the_name_of_what_is_no_task_does_not_become_the_sentence(tmp_path, name):
+    arrays = {"action": actions(0, 8), "goals": ["up", "down"], "meta/aim": "up", "obs/said": ["up"] * 8}
+    path = write_hdf5(tmp_path / "a.h5", arrays, {"/": {"number": 3, "instruction": ["up", "down"]}})
+    with pytest.raises(ValueError, match=f"no text that can be read at '{name}'"):
+        opened(path, task=name)
+    assert opened(path, task=[name])[0]["task"] == name
+
+
 def test_types_are_widened_and_constants_left_out(tmp_path):
     for number, gripper in enumerate([np.ones((8, 1), "i8"), np.full((9, 1), 0.5, ">f4")]):
         write_hdf5(tmp_path / f"{number}.h5", {"action": gripper, "intrinsics": np.eye(3)})

@@ -244,7 +244,7 @@ def test_a_second_opening_and_a_pickle_need_no_h5py(tmp_path, monkeypatch):
 def test_a_stale_or_damaged_index_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FRAMEFEED_CACHE_HOME", str(tmp_path / "home"))
     opened(path := write_aloha(tmp_path / "a.h5", 0, 3))
-    (stored,) = (tmp_path / "home/indexes/hdf5-v2").iterdir()
+    (stored,) = (tmp_path / "home/indexes/hdf5-v3").iterdir()
     stored.write_bytes(stored.read_bytes()[:-9])
     assert np.array_equal(stacked(opened(path), TOP), painted(0, 3))
     assert np.array_equal(stacked(opened(write_aloha(path, 1, 4)), TOP), painted(1, 4))

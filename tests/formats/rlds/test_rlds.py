@@ -387,6 +387,16 @@ def test_any_damage_is_read_or_refused_by_name(tmp_path):
     assert 30 < refused < 120
 
 
+def test_a_fields_name_does_not_become_the_sentence(tmp_path):
+    episode = {"action": np.ones(2), "aim": np.array([0.25])}
+    folder = write_rlds(
+        tmp_path / "a", {"action": tensor("float32")}, [[episode]], {"aim": tensor("float32")}
+    )
+    with pytest.raises(ValueError, match="no text that can be read at 'aim'"):
+        opened(folder, task="aim")
+    assert opened(folder, task="pour")[0]["task"] == "pour"
+
+
 def test_instructions_and_fields_in_unusual_places_are_not_lost(tmp_path):
     steps, episode = {"action": tensor("float32")}, {"action": np.ones(2), "language_instruction": ["pour"]}
     others = {"language_instruction": TEXT, "length": tensor("float32")}

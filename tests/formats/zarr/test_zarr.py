@@ -284,6 +284,14 @@ def test_a_task_may_have_an_axis_of_one(tmp_path, dtype):
     assert batch["task"].tolist() == batch["said"].tolist() == texts
 
 
+@pytest.mark.parametrize("name", ["task", "aim"])
+def test_an_attributes_name_does_not_become_the_sentence(tmp_path, name):
+    path = write_store(tmp_path, {"action": ACTIONS}, ENDS, attributes={name: "push it"})
+    with pytest.raises(ValueError, match=f"no text that can be read at '{name}'"):
+        opened(path, task=name)
+    assert opened(path, task="push")[0]["task"] == "push"
+
+
 def test_chosen_episodes_keep_their_numbers_and_empty_ones_are_left_out(tmp_path):
     path = write_store(tmp_path, {"img": PICTURES, "action": ACTIONS}, [0, 3, 3, 7, 10])
     assert opened(path).meta.episodes["episode_index"] == [1, 3, 4]

@@ -92,7 +92,8 @@ def _describe(
 ) -> Description:
     found, total = find_episodes(files, split, numbers)
     stored = stored_paths(found, paths_in(options.camera_names), paths_in(features))
-    keys = ItemKeys(files.name, stored, options, features, _own_task(found, total, task), TASK_NAMES)
+    others = {path for each in found for path in (*each.episode.values, *each.episode.arrays)} - stored.keys()
+    keys = ItemKeys(files.name, stored, options, features, _own_task(found, total, task), TASK_NAMES, others)
     paths = [*keys.cameras.values(), *keys.column_paths, *filter(None, [keys.task_path])]
     episodes = Episodes(files, found, {path: stored[path] for path in paths})
 

@@ -29,7 +29,7 @@ _SMALLEST_IMAGE_BYTES = 64
 # robomimic keeps a simulator's whole scene in this attribute of each episode.
 _UNREAD_ATTRIBUTES = (b"model_file",)
 # After an empty header, a `FileIndex` in MessagePack.
-_STORED = IndexFormat("hdf5-v2")
+_STORED = IndexFormat("hdf5-v3")
 
 
 class FileIndex(msgspec.Struct, array_like=True):
@@ -145,7 +145,7 @@ def _visit(library: Library, link: _Link) -> _Found:
             names = map(settings.get_virtual_dsetname, range(settings.get_virtual_count()))
             sources = (normpath(f"/{name}").lstrip("/").replace("%%", "%") for name in names)
             return _Found(array and replace(array, is_virtual=True), {}, [], tuple(sources))
-        is_single = item.shape == () or (item.shape == (1,) and h5py.check_string_dtype(item.dtype))
+        is_single = item.shape == () or (_has_one_value(item) and h5py.check_string_dtype(item.dtype))
         is_single = is_single and _is_small(h5py, item)
         return _Found(array, {path: _value(h5py.Dataset(item)[()])} if is_single else {}, [])
     if not isinstance(item, h5py.h5g.GroupID) or (address := hash(item)) in link.above:
@@ -156,7 +156,7 @@ def _visit(library: Library, link: _Link) -> _Found:
         raise _leaves(library, b"%s/%s" % (path, name), "is a link to another file")
     attributes, values = h5py.Group(item).attrs, {}
     for each in (h5py.h5a.open(item, index=number) for number in range(h5py.h5a.get_num_attrs(item))):
-        if each.name not in _UNREAD_ATTRIBUTES and each.shape in ((), (1,)) and _is_small(h5py, each):
+        if each.name not in _UNREAD_ATTRIBUTES and _has_one_value(each) and _is_small(h5py, each):
             values[b"%s/%s" % (path, each.name)] = _value(attributes[each.name])
     above, soft = (*link.above, address), h5py.h5l.TYPE_SOFT
     return _Found(
@@ -170,6 +170,10 @@ def _dtype(item: Any) -> np.dtype[Any] | None:
     except (TypeError, ValueError):  # NumPy has no such type.
         return None
     return dtype
+
+
+def _has_one_value(item: Any) -> bool:
+    return item.shape is not None and math.prod(item.shape) == 1
 
 
 def _is_small(h5py: Any, item: Any) -> bool:

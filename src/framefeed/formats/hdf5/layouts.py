@@ -40,6 +40,8 @@ class Episode:
     own_values: dict[str, Value] = field(default_factory=dict)
     values: dict[str, Value] = field(default_factory=dict)
     """Its own, and those of the groups above it."""
+    levels: list[dict[str, Value]] = field(default_factory=list)
+    """The same, group by group, from its own up to the file's."""
 
     @cached_property
     def lengths(self) -> dict[str, int]:
@@ -59,28 +61,11 @@ class Episode:
 
     @property
     def fps(self) -> float | None:
-        settings = self._json("env_args")
-        for find in (
-            lambda: self.values.get("fps", self.values.get("frame_rate")),
-            lambda: settings["env_kwargs"]["control_freq"],
-            lambda: round(1 / (settings["sim_args"]["dt"] * float(settings["sim_args"]["decimation"])), 6),
-        ):
-            with suppress(LookupError, TypeError, ValueError, ArithmeticError):
-                return checked_fps(find())
-        return None
+        return next(filter(None, map(_fps_in, self.levels)), None)
 
     @property
     def task(self) -> str:
-        found: list[Any] = [self.values.get(name) for name in TASK_NAMES]
-        for name, key in (("problem_info", "language_instruction"), ("ep_meta", "lang"), ("instructions", 0)):
-            with suppress(LookupError, TypeError):
-                found.append(None if isinstance(parsed := self._json(name), str) else parsed[key])
-        return next((each for each in found if each and isinstance(each, str)), "")
-
-    def _json(self, name: str) -> Any:
-        with suppress(ValueError, RecursionError):
-            return json.loads(str(self.values.get(name, "")))
-        return None
+        return next(filter(None, map(_task_in, self.levels)), "")
 
     @cached_property
     def is_robotwin(self) -> bool:
@@ -101,6 +86,32 @@ class Episode:
     @property
     def is_upside_down(self) -> bool:
         return self.values.get("macros_image_convention") == "opengl"
+
+
+def _fps_in(values: dict[str, Value]) -> float | None:
+    settings = _json(values, "env_args")
+    for find in (
+        lambda: values.get("fps", values.get("frame_rate")),
+        lambda: settings["env_kwargs"]["control_freq"],
+        lambda: round(1 / (settings["sim_args"]["dt"] * float(settings["sim_args"]["decimation"])), 6),
+    ):
+        with suppress(LookupError, TypeError, ValueError, ArithmeticError):
+            return checked_fps(find())
+    return None
+
+
+def _task_in(values: dict[str, Value]) -> str:
+    found: list[Any] = [values.get(name) for name in TASK_NAMES]
+    for name, key in (("problem_info", "language_instruction"), ("ep_meta", "lang"), ("instructions", 0)):
+        with suppress(LookupError, TypeError):
+            found.append(None if isinstance(parsed := _json(values, name), str) else parsed[key])
+    return next((each for each in found if each and isinstance(each, str)), "")
+
+
+def _json(values: dict[str, Value], name: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(str(values[name])) if name in values else None
+    return None
 
 
 def _commonest(lengths: Iterable[int]) -> int:
@@ -144,9 +155,10 @@ def episodes_in(index: FileIndex) -> list[Episode]:
         else:
             outer[path.rpartition("/")[0]][path.rpartition("/")[2]] = value
     for group, episode in episodes.items():
-        for above in ("", *accumulate(group.split("/")[:-1], "{}/{}".format)):
-            episode.values |= outer.get(above, {})
-        episode.values |= episode.own_values
+        above = ("", *accumulate(group.split("/")[:-1], "{}/{}".format))
+        episode.levels = [episode.own_values, *(outer.get(each, {}) for each in reversed(above))]
+        for values in reversed(episode.levels):
+            episode.values |= values
     return [episodes[group] for group in sorted(episodes, key=by_numbers)]
 
 

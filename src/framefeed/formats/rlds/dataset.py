@@ -102,7 +102,7 @@ def _describe(
     stored = {path: field.stored for path, field in split.steps.items()}
     texts = [path for path, field in split.metadata.items() if field.stored == Stored("text")]
     is_outside = isinstance(task, str) and task in texts and task not in stored
-    keys = ItemKeys(name, stored, options, features, "" if is_outside else task, _USUAL_TASKS)
+    keys = ItemKeys(name, stored, options, features, "" if is_outside else task, _USUAL_TASKS, split.metadata)
     found = split.scan(episodes, keys.task_path)
     if is_outside or (task is None and not keys.task_path):
         paths = [each for each in texts if (each == task if task else basename(each) in _USUAL_TASKS)]

@@ -136,7 +136,7 @@ def _describe(
     videos, attributes = video_cameras(store, numbers.item(0)), store.attributes()
     stored = dict.fromkeys(videos, Stored("camera"))
     stored |= {path: _stored(path, spec, as_cameras, as_features) for path, spec in specs.items()}
-    keys = ItemKeys(store.name, stored, options, features, task, _USUAL_TASKS)
+    keys = ItemKeys(store.name, stored, options, features, task, _USUAL_TASKS, attributes)
 
     cameras: dict[str, ArrayCamera | VideoCamera] = {}
     for path in keys.cameras.values():
