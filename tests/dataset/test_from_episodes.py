@@ -211,6 +211,19 @@ def test_a_table_of_several_types_rounds_no_integer():
         opened([{"z": pandas.Series([2**60 + 1, None], dtype="Int64")}])
 
 
+def test_an_array_that_cannot_be_sliced_is_refused_by_its_key():
+    class Sparse:
+        """As torch's sparse tensors are."""
+
+        shape = (LENGTH, 3)
+
+        def __getitem__(self, rows):
+            raise NotImplementedError
+
+    with pytest.raises(BadValueError, match=r"episode 0, key 'contacts'.*is not numbers"):
+        opened([{"contacts": Sparse()}])
+
+
 def test_tasks_may_be_objects_as_pandas_keeps_them():
     dataset = opened([{"action": [1, 2], "task": np.array(["pick", "pour"], object)}])
     assert [item["task"] for item in dataset[:]] == ["pick", "pour"]

@@ -135,12 +135,12 @@ class EpisodesSource(NumberedSource):
 
 
 def _is_camera(value: Any) -> bool:
-    first = value[:1] if isinstance(value, list | tuple) or bool(getattr(value, "shape", False)) else value
-    if isinstance(first, _LOCATION) or (
-        isinstance(first, list | tuple) and first and isinstance(first[0], (*_LOCATION, bytes))
-    ):
-        return True
     with suppress(ValueError, TypeError, RuntimeError):
+        has_rows = isinstance(value, list | tuple) or bool(getattr(value, "shape", False))
+        if isinstance(first := value[:1] if has_rows else value, _LOCATION) or (
+            isinstance(first, list | tuple) and first and isinstance(first[0], (*_LOCATION, bytes))
+        ):
+            return True
         array = np.asarray(first)
         return array.ndim == 4 and (array.shape[3], array.dtype.newbyteorder("<").str) in ARRAY_ENCODINGS
     return False
