@@ -174,3 +174,23 @@ def test_a_cameras_statistics_with_nan_count_for_nothing(painted):
     first.meta.stats["cam"] = {"mean": np.full((3, 1, 1), 0.25)}
     second.meta.stats["cam"] = {"mean": np.full((3, 1, 1), np.nan)}
     assert ff.Mixture([first, second]).meta.stats["cam"]["mean"].ravel().tolist() == [0.25] * 3
+
+
+@pytest.mark.parametrize("samples", [(7, 20), (21, 20)], ids=["by size", "weighted"])
+def test_padding_in_time_gives_a_source_no_weight(samples):
+    sources = [
+        ff.Dataset.from_episodes(
+            [{"action": first + np.arange(float(length))} for length in lengths],
+            delta_steps={"action": range(4)},
+            array_type="numpy",
+        ).map_columns(lambda batch: batch | {"action": -batch["action"]})
+        for first, lengths in [(0, [3, 4]), (100, [20])]
+    ]
+    mixture = ff.Mixture(sources, samples, samples=sum(samples))
+    values, is_pad = (np.stack([item[key] for item in mixture[:]]) for key in ("action", "action_is_pad"))
+    by_step, pooled = (mixture.compute_stats(per_step)["action"] for per_step in (True, False))
+    cases = [({k: v[n] for k, v in by_step.items()}, values[~is_pad[:, n], n]) for n in range(4)]
+    for stats, real in [*cases, (pooled, values[~is_pad])]:
+        np.testing.assert_allclose([stats["mean"][0], stats["std"][0]], [real.mean(), real.std()])
+        quantiles = [stats[name][0] for name in QUANTILES]
+        np.testing.assert_allclose(quantiles, np.quantile(real, list(QUANTILES.values())), atol=1e-9)

@@ -89,9 +89,13 @@ def computed_stats(
 def _of_tallies(
     column: Column, tallies: Mapping[int, Tally], weights: Sequence[float], samples: int
 ) -> KeyStats:
-    stats = _merged(column, [(n, weights[n] * bool(each.count), each.stats()) for n, each in tallies.items()])
+    stats = _merged(column, [(n, weights[n] * each.real_share, each.stats()) for n, each in tallies.items()])
     kept = [
-        (column.aligned(n, each.kept, 0), np.atleast_1d(column.real(n)), weights[n] * samples)
+        (
+            column.aligned(n, each.kept, 0),
+            np.atleast_1d(column.real(n)),
+            weights[n] * each.real_share * samples,
+        )
         for n, each in tallies.items()
         if each.count
     ]

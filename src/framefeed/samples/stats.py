@@ -188,7 +188,7 @@ class Tally:
 
     def __init__(self, form: NDArray[Any], rows: int, room: int) -> None:
         self._shape, self.width = form.shape[1:] or (1,), int(np.prod(form.shape[1:]))
-        self.count = 0
+        self.count, self._rows = 0, rows
         self._origin = np.zeros(self.width)
         """The first row. Counted from zero, values that lie far from it would lose their spread."""
         self._mean, self._squares = np.zeros(self.width), np.zeros(self.width)
@@ -228,6 +228,11 @@ class Tally:
         places = (self._random.random_sample(len(seen)) * seen).astype(np.int64)
         (chosen,) = (places < room).nonzero()
         self._kept[:, places[chosen]] = values[:, free + chosen]
+
+    @property
+    def real_share(self) -> float:
+        """The share of its rows that had a value, and were not padding."""
+        return self.count / max(1, self._rows)
 
     @property
     def kept(self) -> NDArray[Any]:
