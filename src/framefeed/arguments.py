@@ -60,6 +60,11 @@ def one_of(name: str, value: Any, *allowed: Any) -> None:
         raise BadValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 
+def is_ordered(value: Any) -> bool:
+    """Whether it gives its values in the order written. A set does not, and a dict or text gives others."""
+    return np.iterable(value) and not isinstance(value, set | frozenset | Mapping | str | bytes)
+
+
 def one_or_several(value: Any) -> list[Any]:
     """A list of what was given. A string is one value, as is anything that cannot be iterated."""
     return [value] if isinstance(value, str) or not np.iterable(value) else list(value)

@@ -482,7 +482,7 @@ def test_what_cannot_be_stacked_is_refused_at_once_by_name(painted, other, sourc
     [
         *(({"weights": each}, "weights must be a number from 0 for each of the 2") for each in (
             [1], [0, 0], [1, -1], [1, float("nan")], [1, float("inf")], [1, True],
-            "31", 3, [1, "2"], {0: 1, 1: 1},
+            "31", 3, [1, "2"], {0: 1, 1: 1}, {3, 1}, b"31",
         )),
         ({"weights": [1, 1], "size_power": 1}, "Leave one out"),
         ({"size_power": -1}, "size_power must be"),
@@ -515,6 +515,8 @@ def test_bad_sources(painted, other):
     for datasets, message in [([], "is empty"), (read(painted), "must be a list"), ([[1]], "use its select")]:
         with pytest.raises(ff.FramefeedError, match=message):
             ff.Mixture(datasets)
+    with pytest.raises(ff.FramefeedError, match="must be a list"):
+        ff.Mixture({read(painted), read(other)}, [3, 1])
     with pytest.warns(UserWarning, match=r"source 1 .* is never read, since its share of 80 samples"):
         mixed(painted, other, [1000, 1])
 

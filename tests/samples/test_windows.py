@@ -27,6 +27,18 @@ def test_steps_that_are_not_whole_rows_are_refused(given):
         steps_of({"action": given})
 
 
+@pytest.mark.parametrize("given", [{-2, -1, 0}, frozenset({-1, 0}), {0: 1}, "12", b"12"])
+def test_offsets_that_are_not_values_in_order_are_refused(given):
+    with pytest.raises(BadValueError, match=r"delta_steps\['action'\] must be"):
+        steps_of({"action": given})
+    with pytest.raises(BadValueError, match=r"delta_timestamps\['action'\] must be a list"):
+        steps_of(None, {"action": given})
+    assert steps_of({"action": {0: 5, -2: 6}.keys()}, {"camera": iter([0, -0.1])}) == {
+        "action": [0, -2],
+        "camera": [0, -1],
+    }
+
+
 def test_other_mistakes_are_named():
     with pytest.raises(BadValueError, match="both delta_timestamps and delta_steps name 'action'"):
         steps_of({"action": [0]}, {"action": [0.0]})

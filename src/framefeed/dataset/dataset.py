@@ -278,6 +278,7 @@ class Dataset:
         Raises:
             ValueError: This is a mixture with weights, whose samples change with the epoch.
         """
+        of_kind("key", key, str, "the name of one column")
         return whole_column(self._driver, key, self._indices(np.empty(0, np.int64)))
 
     def episode(self, index: int) -> dict[str, Any]:
@@ -506,6 +507,9 @@ def _transforms_by_camera(given: ImageTransforms, cameras: Sequence[Any]) -> Map
 
 
 def _chosen(indices: Any, count: int, source: str) -> Spans:
+    if np.ma.isMaskedArray(indices) and np.ma.is_masked(indices):
+        cause = f"{source}: select was given a masked array, and its hidden values would count as real."
+        raise BadValueError(cause, remedy="Give filled(False) of booleans, or compressed() of numbers.")
     given = indices
     try:
         if isinstance(indices, slice):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from framefeed.arguments import whole_number
+from framefeed.arguments import is_ordered, whole_number
 from framefeed.cache.frames import Contents, FrameCache
 from framefeed.dataset.dataset import Dataset
 from framefeed.dataset.epoch import Epoch
@@ -261,7 +261,9 @@ Dataset._concatenate = _concatenated
 
 
 def _checked_sources(datasets: Any) -> tuple[Dataset, ...]:
-    if isinstance(datasets, Dataset | str | os.PathLike | Mapping) or not isinstance(datasets, Iterable):
+    if isinstance(datasets, Dataset | os.PathLike) or not (
+        isinstance(datasets, Iterable) and is_ordered(datasets)
+    ):
         raise BadTypeError(
             f"datasets must be a list of datasets, not {datasets!r:.200}. For a file, use from_file."
         )
@@ -300,11 +302,11 @@ def _shares(weights: Any, power: Any, sizes: list[int], labels: list[str]) -> li
     if power is not None:
         raise BadValueError("weights and size_power each give the shares. Leave one out.")
     given = weights.tolist() if hasattr(weights, "tolist") else weights
-    given = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping | str) else []
+    given = list(given) if is_ordered(given) else []
     if len(given) != len(sizes) or not all(_is_number(each, 1e100) for each in given) or not any(given):
         raise BadValueError(
             f"weights must be a number from 0 for each of the {counted(len(sizes), 'source')}, "
-            f"and not all 0, but is {weights!r:.200}."
+            f"in their order, and not all 0, but is {weights!r:.200}."
         )
     for weight, size, label in zip(given, sizes, labels):
         if weight and not size:

@@ -114,8 +114,13 @@ class ColumnMapping:
     def _value(self, key: str, value: Any, own_input: Any, count: int) -> Any:
         """An array with memory of its own, or a list."""
         if value is not own_input:
+            if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+                cause = f"gave {key!r} as a masked array, whose hidden values would count as real"
+                raise self._error(cause, "Give its filled(), and its mask under another key.")
             is_list = isinstance(value, list | tuple) and not all(isinstance(v, _NUMBER) for v in value)
             value = list(value) if is_list else np.asarray(value).copy()
+            if isinstance(value, np.ndarray) and not value.dtype.isnative:  # torch takes no other order.
+                value = value.astype(value.dtype.newbyteorder("="))
         if (length := len(value) if getattr(value, "ndim", 1) else None) != count:
             given = "a single value" if length is None else f"{length} samples"
             raise self._error(

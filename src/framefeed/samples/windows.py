@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from framefeed.arguments import IntArray, of_kind
+from framefeed.arguments import IntArray, is_ordered, of_kind
 from framefeed.errors import BadValueError
 from framefeed.pixels.draws import Keys, uniform
 from framefeed.samples.mapping import UserFunction
@@ -80,7 +80,7 @@ def window_steps(
                 remedy="Pass fps=, or give the window in rows with delta_steps.",
             )
         try:
-            offsets_s = np.fromiter(offsets, np.float64)
+            offsets_s = np.fromiter(offsets if is_ordered(offsets) else (), np.float64)
         except (TypeError, ValueError):
             offsets_s = np.empty(0)
         if not len(offsets_s) or not (np.abs(offsets_s) < 1e9).all():
@@ -115,7 +115,7 @@ def window_steps(
 
 def _whole_steps(given: Iterable[int], name: str) -> IntArray:
     try:
-        offsets = list(islice(given, _LONGEST_WINDOW + 1))
+        offsets = list(islice(given, _LONGEST_WINDOW + 1)) if is_ordered(given) else []
         rows = [operator.index(each) for each in offsets if not isinstance(each, bool | np.bool_)]
     except TypeError:
         offsets = rows = []
