@@ -3,7 +3,7 @@
 import difflib
 import operator
 import os
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -72,8 +72,7 @@ def one_or_several(value: Any) -> list[Any]:
 
 def one_for_each(value: Any, count: int) -> list[Any]:
     """A list of what was given, or one value `count` times. A string, a dict or a set is one value."""
-    is_list = np.iterable(value) and not isinstance(value, str | Mapping | Set)
-    return list(value) if is_list else [value] * count
+    return list(value) if is_ordered(value) else [value] * count
 
 
 def name_pairs(names: Any) -> list[tuple[Any, Any]]:
@@ -92,10 +91,23 @@ def check_keys(keys: Iterable[str], known: Collection[str], subject: str) -> Non
             raise BadValueError(f"{subject} takes no {key!r:.200}.", remedy=remedy)
 
 
+def check_unmasked(given: Any, name: str, remedy: str, kind: str | None = None, depth: int = 0) -> None:
+    """NumPy drops the mask of an array that it converts, also of one that lies up to `depth` lists deep."""
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        cause = f"{name} is a masked array, and its hidden values would count as real."
+        raise BadValueError(cause, kind=kind, remedy=remedy)
+    is_list = depth and isinstance(given, Sequence) and not isinstance(given, str | memoryview)
+    # The types of a long list of numbers are quicker to look through than the numbers.
+    if is_list and (depth > 1 or any(issubclass(each, np.ma.MaskedArray) for each in set(map(type, given)))):
+        for each in given:
+            check_unmasked(each, name, remedy, kind, depth - 1)
+
+
 def checked_indices(indices: Any, count: int, source: str, noun: str) -> IntArray:
     """`indices` as a fresh array within `range(count)`. Negative ones count from the end."""
     if hasattr(indices, "__iter__") and not hasattr(indices, "shape"):
         indices = list(indices)
+    check_unmasked(indices, f"{source}: the list of {noun}s", "Give its compressed().")
     try:
         array = np.asarray(indices)
     except ValueError:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray, checked_indices, of_kind, one_of, whole_number
+from framefeed.arguments import IntArray, check_unmasked, checked_indices, of_kind, one_of, whole_number
 from framefeed.counters import Counters
 from framefeed.dataset.adding import with_added
 from framefeed.dataset.epoch import MAX_EPOCH, Epoch
@@ -507,9 +507,9 @@ def _transforms_by_camera(given: ImageTransforms, cameras: Sequence[Any]) -> Map
 
 
 def _chosen(indices: Any, count: int, source: str) -> Spans:
-    if np.ma.isMaskedArray(indices) and np.ma.is_masked(indices):
-        cause = f"{source}: select was given a masked array, and its hidden values would count as real."
-        raise BadValueError(cause, remedy="Give filled(False) of booleans, or compressed() of numbers.")
+    check_unmasked(
+        indices, f"{source}: the selection", "Give filled(False) of booleans, or compressed() of numbers."
+    )
     given = indices
     try:
         if isinstance(indices, slice):

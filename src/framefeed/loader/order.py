@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, check_unmasked
 from framefeed.engine.plan import group_edges
 from framefeed.errors import BadValueError
 from framefeed.loader.blocks import ShuffleBuffer
@@ -321,6 +321,7 @@ def _pick_permuted(random: np.random.RandomState, lengths: IntArray, rising: Any
 
 def running_weights(weights: Any, population: Population, samples: int, source: str) -> NDArray[np.float64]:
     """In a mixture with shares of its own, there is a weight for each sample of each source in turn."""
+    check_unmasked(weights, f"{source}: weights", "Give its filled(0).")
     try:
         is_listed = hasattr(weights, "shape") or isinstance(weights, Mapping | Set)
         values = np.asarray(weights if is_listed else list(weights), np.float64)

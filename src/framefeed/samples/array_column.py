@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framefeed.arguments import IntArray
+from framefeed.arguments import IntArray, check_unmasked
 from framefeed.counters import Counters
 from framefeed.errors import BadValueError
 from framefeed.samples.spans import edges_of
 from framefeed.storage.given import mapped_file
 from framefeed.storage.source import Source
-
-_FLAT = (str, bytes, memoryview)
 
 
 def common_dtype(dtypes: Collection[np.dtype[Any]]) -> np.dtype[Any]:
@@ -46,25 +44,12 @@ def _rounding_error(name: str, integer: int, dtype: np.dtype[Any]) -> BadValueEr
 
 def check_conversion(given: Any, array: NDArray[Any], name: str) -> None:
     """`array` is what NumPy made of a user's values. That must have dropped no mask, and rounded none."""
-    if _hides_values(given):
-        cause = f"{name} is a masked array, and its hidden values would count as real."
-        raise BadValueError(cause, kind="bad_column", remedy="Give its filled(), and its mask as a column.")
+    check_unmasked(given, name, "Give its filled(), and its mask as a column.", "bad_column", array.ndim)
     is_converted = array.dtype.kind in "fc" and not isinstance(given, np.ndarray | np.generic)
     if is_converted and (is_large := abs(array) >= 2.0 ** (np.finfo(array.dtype).nmant + 1)).any():
         for each, made in zip(_as_objects(given)[is_large], array[is_large]):
             if (type(each) is int or np.asarray(each).dtype.kind in "iu") and int(each) != int(made.real):
                 raise _rounding_error(name, int(each), array.dtype)
-
-
-def _hides_values(given: Any) -> bool:
-    level = [given]
-    while level:
-        kinds = set(map(type, level))
-        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(map(np.ma.is_masked, level)):
-            return True
-        nested = {kind for kind in kinds if issubclass(kind, Sequence) and not issubclass(kind, _FLAT)}
-        level = [item for each in level if type(each) in nested for item in each] if nested else []
-    return False
 
 
 def _as_objects(given: Any) -> NDArray[Any]:

@@ -461,3 +461,9 @@ def test_arguments_of_the_wrong_kind_are_named(painted, name):
 def test_bad_arguments_are_named(painted, options, message):
     with pytest.raises(ValueError, match=message):
         read(painted, **options)
+
+
+@pytest.mark.parametrize("mask", [[False, False, True], list(np.array([False, False, True]))])
+def test_booleans_are_no_episode_numbers(painted, mask):
+    with pytest.raises(TypeError, match="episodes must be a list of episode numbers"):
+        read(painted, episodes=mask)

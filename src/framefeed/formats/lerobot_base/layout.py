@@ -156,7 +156,7 @@ class Selection:
         """`accepted` gives those of some episodes that pass the user's filter."""
         numbers, lengths = layout.episodes.numbers("episode_index"), layout.episodes.numbers("length")
         try:
-            self.asked = None if episodes is None else [operator.index(number) for number in episodes]
+            self.asked = None if episodes is None else list(map(_episode_number, episodes))
         except TypeError:
             raise BadTypeError(f"episodes must be a list of episode numbers, not {episodes!r}.") from None
         chosen = np.ones(len(numbers), bool)
@@ -212,3 +212,10 @@ class RowOfIndex(Mapping[int, int]):
 
     def __len__(self) -> int:
         return int(self._edges[-1])
+
+
+def _episode_number(given: Any) -> int:
+    """A list of booleans is meant as a mask, and would choose episodes 0 and 1."""
+    if isinstance(given, bool) or str(getattr(given, "dtype", "")).endswith("bool"):
+        raise TypeError
+    return operator.index(given)
