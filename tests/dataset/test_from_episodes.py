@@ -6,6 +6,7 @@ import pickle
 import time
 from collections import deque
 
+import av
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -341,3 +342,30 @@ def test_bad_arguments_are_refused():
         opened(rows, delta_timestamps={"action": [0]})
     with pytest.raises(BadValueError, match=r"key 'index'.*another name"):
         opened([{"index": np.zeros(3)}])
+
+
+def test_a_video_of_16_bit_grey_is_not_taken_for_colour(tmp_path):
+    frames = [av.VideoFrame.from_ndarray(np.full((64, 96), 1234, np.uint16), "gray16le")] * 2
+    write_video(path := tmp_path / "depth.mkv", frames, "ffv1", pix_fmt="gray16le")
+    with pytest.raises(BadValueError, match=r"episode 0, camera 'depth'.*16-bit grey video.*PNG"):
+        opened([{"depth": path}])[0]
+    assert ff.ClipDataset([path], 1, array_type="numpy", return_uint8=True)[0]["video"].max() == 5
+
+
+def test_videos_of_different_rates_need_fps(tmp_path):
+    episodes = [{"cam": tmp_path / f"{fps}.mp4"} for fps in (30, 29, 10)]
+    for each in episodes:
+        write_video(each["cam"], LENGTH, fps=int(each["cam"].stem))
+    dataset = opened(episodes)
+    assert dataset[LENGTH + 3]["timestamp"] == np.float32(3 / 30)
+    with pytest.raises(BadValueError, match=r"episode 2, key 'cam'.*10 frames a second.* 30\b.*fps="):
+        dataset[2 * LENGTH]
+    assert opened(episodes, fps=20)[2 * LENGTH + 3]["timestamp"] == np.float32(3 / 20)
+
+
+def test_masked_numbers_choose_no_samples():
+    dataset, hidden = opened([{"z": np.arange(3)}]), np.ma.array([0, 1, 2], mask=[1, 0, 0])
+    with pytest.raises(BadValueError, match="masked array"):
+        dataset.__getitems__(hidden)
+    with pytest.raises(BadValueError, match=r"weights is a masked array.*filled\(0\)"):
+        dataset.to_dataloader(1, True, weights=hidden)

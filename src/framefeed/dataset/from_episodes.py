@@ -1,5 +1,6 @@
 """The format of `Dataset.from_episodes`: videos, image files and arrays, listed episode by episode."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -26,6 +27,8 @@ from framefeed.storage.source import WAITING_THREADS, ByteSpan
 from framefeed.storage.urls import shown
 
 T = TypeVar("T")
+_JITTER = 0.1
+"""How far the mean rates of videos may differ and still be one rate."""
 _LOCATION = (str, os.PathLike, ByteSpan)
 
 
@@ -87,6 +90,9 @@ class EpisodesSource(NumberedSource):
 
         self.shapes: dict[str, tuple[int, ...]] = {}
         """By camera, that of its first picture."""
+        videos = (each[0] for each in self.footage.values() if isinstance(each[0], VideoFile))
+        self._first_fps = None if fps else next((each.stream.mean_fps or None for each in videos), None)
+        self.fps = fps or self._first_fps
         self._checked, self._is_resized = set[tuple[str, int]](), set(filter(options.sets_size, stored))
         for key, each in self.footage.items():
             for number in (n for n in range(len(each)) if not (n and each[n].locations)):
@@ -94,8 +100,6 @@ class EpisodesSource(NumberedSource):
             if key not in self.shapes:
                 cause = "its first picture is not a PNG, JPEG, TIFF, WebP or BMP image"
                 raise _bad(0, key, cause, "Replace it.", "damaged")
-        videos = (each[0] for each in self.footage.values() if isinstance(each[0], VideoFile))
-        self.fps = fps or next((each.stream.mean_fps or None for each in videos), None)
         self.column_keys = [*self.columns, *self.index_features]
 
     def column(self, key: str, rows: IntArray) -> Any:
@@ -131,6 +135,11 @@ class EpisodesSource(NumberedSource):
                 is_depth = shape[0] != first[0]
                 remedy = "Give depth a key of its own." if is_depth else "Pass image_size=(height, width)."
                 raise _bad(number, camera, cause, remedy, "mixed_sizes")
+            rate = footage.stream.mean_fps if isinstance(footage, VideoFile) else 0
+            if rate and self._first_fps and not math.isclose(rate, self._first_fps, rel_tol=_JITTER):
+                cause = f"it has {rate:g} frames a second, and the first video has {self._first_fps:g}"
+                remedy = "Pass fps= if the rows have one rate. Otherwise mix a dataset for each rate."
+                raise _bad(number, camera, cause, remedy, "wrong_fps")
             self._checked.add((camera, number))
 
 

@@ -80,7 +80,7 @@ class PixelFormat:
     is_depth_assumed: bool = False
     """Whether nothing declares those bits. Caches of earlier releases may then hold rescaled values."""
     is_one_kind: bool = False
-    """Whether a picture of colour is refused among depth, and one of depth among colour."""
+    """Whether colour is refused among depth, and depth or 16-bit grey video among colour."""
     declared_size: Size | None = None
     """The size that a letterboxed camera's pictures are said to have. Only the keys of caches rest on it."""
 
@@ -147,6 +147,12 @@ def fitted_size(stored: Size, wanted: PixelFormat, orientation: Orientation) -> 
 
 def check_depth_or_colour(picture: Picture, wanted: PixelFormat) -> None:
     is_depth = isinstance(picture, np.ndarray) and len(picture) == 1
+    if wanted.is_one_kind and isinstance(picture, av.VideoFrame) and picture.format.name.startswith("gray16"):
+        raise BadValueError(
+            "it is 16-bit grey video, and would lose its values as 8-bit colour.",
+            kind="unsupported",
+            remedy="Give depth as 16-bit PNG files or as an array, or leave the camera out with cameras=.",
+        )
     if wanted.is_one_kind and is_depth != (wanted.content == "depth"):
         kinds = ("depth", "colour or grey") if is_depth else ("colour or grey", "depth")
         raise BadValueError(

@@ -18,6 +18,7 @@ from framefeed.errors import BadValueError, FramefeedError, counted, warn_of
 from framefeed.formats.clips.catalogue import VideoFile, VideoInfo, survey
 from framefeed.formats.clips.listing import list_videos, name_of
 from framefeed.formats.clips.source import CAMERA, ClipSource
+from framefeed.pixels.convert import PixelFormat, unit_floats
 from framefeed.pixels.picture import Size
 from framefeed.samples.camera import CameraSpec
 from framefeed.samples.meta import DatasetMetadata, camera_feature, column_feature
@@ -97,8 +98,8 @@ class ClipDataset(Dataset):
         infos = [each.info for each in usable.values()]
         size, meta = _metadata(infos, source.edges, keys)
         sizes = frozenset((each.height, each.width) for each in infos)
-        camera = CameraSpec.of_shape((3, *size), return_uint8, "mm")
-        camera = replace(camera, keeps_single_step=len(offsets) == 1, other_sizes=sizes - {size})
+        pixels = PixelFormat(to_float=None if return_uint8 else unit_floats)
+        camera = CameraSpec(pixels, size, keeps_single_step=len(offsets) == 1, other_sizes=sizes - {size})
         files = partial(files_of, [each.identity for each in usable.values()])
         contents = Contents(name, meta.total_frames * len(keys), len(usable) * len(keys), files)
         population = _first_frames(source.edges, counts, step)
