@@ -259,7 +259,8 @@ def test_ros_schemas_as_editors_save_them(language, save):
 
 def test_a_byte_is_unsigned_in_ros_2_and_signed_in_ros_1():
     text = b"byte one\nbyte[3] fixed\nbyte[] more"
-    idl = b"module a { module msg { struct B { octet one; octet fixed[3]; sequence<octet> more; }; }; };"
+    members = b"octet one; octet__3 fixed; sequence<octet> more;"  # rosidl gives each array type a name.
+    idl = b"module a { module msg { typedef octet octet__3[3]; struct B { %s }; }; };" % members
     payload = bytes([200, 1, 128, 255]) + struct.pack("<IB", 1, 129)
     for language, definition, encoding, header, expected in [
         ("ros2msg", text, "cdr", b"\0\1\0\0", [200, 1, 128, 255, 129]),

@@ -168,7 +168,7 @@ def _unsigned(kind: Any) -> Any:
     node, detail = kind
     if isinstance(detail[0], tuple):  # An array or a sequence, with its length.
         return node, (_unsigned(detail[0]), detail[1])
-    return (node, ("uint8", 0)) if detail == ("byte", 0) else kind
+    return (node, ("uint8", 0)) if detail in (("byte", 0), ("octet", 0)) else kind
 
 
 @cache
