@@ -47,9 +47,7 @@ def open_theirs(kind, state, workload, workers):
     context.set_forkserver_preload(["pypaimon.multimodal", "datasets", "torchcodec.decoders"])
     in_workers = {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": context}
     state["batches"] = Batches()
-    state["loader"] = dataset.to_dataloader(
-        batch_sampler=state["batches"], **(in_workers if workers else {}), **cold_options()
-    )
+    state["loader"] = dataset.to_dataloader(batch_sampler=state["batches"], **(in_workers if workers else {}))
 
 
 def open_ours(kind, state, workload, _):
