@@ -93,6 +93,8 @@ def check_keys(keys: Iterable[str], known: Collection[str], subject: str) -> Non
 
 def check_unmasked(given: Any, name: str, remedy: str, kind: str | None = None, depth: int = 0) -> None:
     """NumPy drops the mask of an array that it converts, also of one that lies up to `depth` lists deep."""
+    if type(given) is np.ndarray:  # As each batch's rows are. NumPy 2 imports `np.ma` when it is first named.
+        return
     if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
         cause = f"{name} is a masked array, and its hidden values would count as real."
         raise BadValueError(cause, kind=kind, remedy=remedy)
