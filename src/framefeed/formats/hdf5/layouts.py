@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -38,10 +38,13 @@ class Episode:
     group: str
     arrays: dict[str, Array] = field(default_factory=dict)
     own_values: dict[str, Value] = field(default_factory=dict)
-    values: dict[str, Value] = field(default_factory=dict)
-    """Its own, and those of the groups above it."""
     levels: list[dict[str, Value]] = field(default_factory=list)
-    """The same, group by group, from its own up to the file's."""
+    """The values of each group, from its own up to the file's."""
+
+    @cached_property
+    def values(self) -> dict[str, Value]:
+        """Those of all the levels. The nearest holds."""
+        return dict(ChainMap(*self.levels))
 
     @cached_property
     def lengths(self) -> dict[str, int]:
@@ -157,8 +160,6 @@ def episodes_in(index: FileIndex) -> list[Episode]:
     for group, episode in episodes.items():
         above = ("", *accumulate(group.split("/")[:-1], "{}/{}".format))
         episode.levels = [episode.own_values, *(outer.get(each, {}) for each in reversed(above))]
-        for values in reversed(episode.levels):
-            episode.values |= values
     return [episodes[group] for group in sorted(episodes, key=by_numbers)]
 
 
