@@ -13,7 +13,7 @@ from mcap.reader import make_reader
 from PIL import Image
 
 import framefeed as ff
-from framefeed.formats.ros.messages import MessageError, Schema, decoder_for, field_names
+from framefeed.formats.ros.messages import MessageError, Schema, capture_time_ns, decoder_for, field_names
 from support.media import paint
 from support.recordings import (
     CAMERA,
@@ -270,6 +270,15 @@ def test_a_byte_is_unsigned_in_ros_2_and_signed_in_ros_1():
         message = decoder_for(Schema("a/msg/B", language, definition), encoding)(header + payload)
         assert [message.one, *message.fixed.tolist(), *message.more.tolist()] == expected
     assert decoder_for(Schema("std_msgs/msg/Byte", "", b""), "cdr")(b"\0\1\0\0\xc8").data == 200
+
+
+def test_a_time_is_unsigned_in_ros_1_and_a_duration_signed():
+    payload = struct.pack("<IIIIii", 0, 3_000_000_000, 7, 0, -1, -5)
+    message = decoder_for(Schema("a/B", "ros1msg", b"Header header\nduration late"), "ros1")(payload)
+    assert capture_time_ns(message) == 3_000_000_000_000_000_007
+    assert (message.late.sec, message.late.nanosec) == (-1, -5)
+    in_ros_2 = decoder_for(Schema("a/msg/B", "ros2msg", b"builtin_interfaces/Time at"), "cdr")
+    assert in_ros_2(b"\0\1\0\0" + struct.pack("<iI", -2, 7)).at.sec == -2
 
 
 @pytest.mark.parametrize("constant", ["uint8 idle=1", "int8 Mode_2 = -2 # Why.", "string EMPTY="])

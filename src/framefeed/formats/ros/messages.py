@@ -27,6 +27,8 @@ _TYPE_NAME = re.compile(r"\w{1,99}/msg/\w{1,99}", re.ASCII)
 _FIELD_TYPE = re.compile(r"^[ \t]*(?:(\w{1,99})/(?:msg/)?)?([A-Z]\w{0,98})", re.ASCII | re.MULTILINE)
 # Constants take no room in a message, and rosbags refuses some that ROS 1 allows, such as lower-case ones.
 _CONSTANT = re.compile(r"^\w+ \w+ ?=.*", re.MULTILINE)
+# rosbags reads ROS 1's `time` and `duration` as ROS 2's, which have signed seconds and unsigned nanoseconds.
+_ROS1_TIMES = {"builtin_interfaces/msg/Time": "uint32", "builtin_interfaces/msg/Duration": "int32"}
 
 
 class Schema(NamedTuple):
@@ -153,9 +155,12 @@ def _ros_decoder(schema: Schema, distribution: str) -> Decode:
             types[each] = standard[each]
             due += _types_used(standard[each])
     _check_ros_types(types)
-    if distribution != "ROS1_NOETIC":
-        types = {key: ([], [(n, _unsigned(kind)) for n, kind in each[1]]) for key, each in types.items()}
     store = get_typestore(Stores.EMPTY)
+    if distribution == "ROS1_NOETIC":
+        for key, number in _ROS1_TIMES.items():
+            store.fielddefs[key] = get_types_from_msg(f"{number} sec\n{number} nanosec", key)[key]
+    else:
+        types = {key: ([], [(n, _unsigned(kind)) for n, kind in each[1]]) for key, each in types.items()}
     store.register({key: value for key, value in types.items() if key not in store.fielddefs})
     store.get_msgdef(name)
     return partial(
