@@ -369,3 +369,17 @@ def test_masked_numbers_choose_no_samples():
         dataset.__getitems__(hidden)
     with pytest.raises(BadValueError, match=r"weights is a masked array.*filled\(0\)"):
         dataset.to_dataloader(1, True, weights=hidden)
+
+
+def test_image_files_as_bytearrays_of_one_length_are_a_camera():
+    frames = pictures(0)
+    dataset = opened([{"cam": [bytearray(encoded(each, "BMP")) for each in frames]}])
+    assert np.array_equal(dataset[3]["cam"], frames[3].transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize("mode", ["YCbCr", "HSV", "LAB"])
+def test_pil_images_must_be_in_rgb(mode):
+    images = list(map(Image.fromarray, frames := pictures(0)))
+    assert np.array_equal(opened([{"cam": images}])[3]["cam"], frames[3].transpose(2, 0, 1))
+    with pytest.raises(BadValueError, match=f"episode 1, key 'cam'.*{mode}.*convert"):
+        opened([{"cam": images}, {"cam": [*images[1:], Image.new(mode, images[0].size)]}])

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _JITTER = 0.1
 """How far the mean rates of videos may differ and still be one rate."""
 _LOCATION = (str, os.PathLike, ByteSpan)
+_BYTES = (bytes, bytearray)
 
 
 def describe_episodes(
@@ -147,7 +148,7 @@ def _is_camera(value: Any) -> bool:
     with suppress(ValueError, TypeError, RuntimeError):
         has_rows = isinstance(value, list | tuple) or bool(getattr(value, "shape", False))
         if isinstance(first := value[:1] if has_rows else value, _LOCATION) or (
-            isinstance(first, list | tuple) and first and isinstance(first[0], (*_LOCATION, bytes))
+            isinstance(first, list | tuple) and first and isinstance(first[0], (*_LOCATION, *_BYTES))
         ):
             return True
         array = np.asarray(first)
@@ -161,9 +162,12 @@ def _footage(files: LateFiles, options: Options, value: Any, name: str) -> Foota
         return VideoFile(value, files)
     if isinstance(value, list | tuple) and all(isinstance(each, _LOCATION) for each in value):
         return ImageFiles(value, files)
-    if isinstance(value, list | tuple) and all(isinstance(each, bytes) for each in value):
+    if isinstance(value, list | tuple) and all(isinstance(each, _BYTES) for each in value):
         return PackedPictures.of_images(value, name, options.access.counters, is_cached)
     if _is_camera(array := _array(value, name)) and array.size:
+        modes = [] if hasattr(value, "shape") else [getattr(each, "mode", None) for each in value]
+        for mode in (each for each in modes if each in ("YCbCr", "HSV", "LAB")):
+            raise BadValueError(f"it has a PIL image in {mode}.", remedy='Give its convert("RGB").')
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
         return PackedPictures.of_array(array, name, options.access.counters, is_cached)
     remedy = "Give a video, a list of image files, or uint8 of shape (frames, height, width, 3)."
